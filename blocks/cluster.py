@@ -1,0 +1,112 @@
+"""A cluster is three small protocols: a scheduler, files and nodes.
+
+Any call may raise `Unreachable`, which says nothing of whether it took effect, or `Mistake`.
+A later call reconnects by itself.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from blocks.job import JobRef, JobSpec, Status
+from jobs.contract.errors import PassingFault
+
+
+class Unreachable(PassingFault):
+    """The cluster or its scheduler didn't answer."""
+
+    def __init__(self, message: str, cause: str = "connection") -> None:
+        super().__init__(message, cause)
+
+
+class Scheduler(Protocol):
+    """Runs jobs, and never retries one by itself."""
+
+    def room(self, job: JobSpec) -> int:
+        """How many of the job's elements one submission may hold now. At least 1."""
+
+    def submit(self, job: JobSpec) -> str:
+        """Queue the job so that it can't start before `release`, and return its id."""
+
+    def release(self, job: JobRef) -> None:
+        """Let it start. Safe to repeat, at once or after the job has ended: it never runs twice."""
+
+    def cancel_namesakes(self, job: JobRef) -> None:
+        """Cancel every other submission with this name."""
+
+    def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
+        """The status of every element, by job id. Raises sooner than guess that one is gone."""
+
+    def cancel(self, job: JobRef) -> None:
+        """Send SIGTERM, and SIGKILL after a grace. Doesn't wait, and is safe on a job that has ended."""
+
+    def clean_up(self, job: JobRef) -> None:
+        """Remove what an ended job left behind (objects, secrets), but not its logs. Safe to repeat."""
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    size: int
+    modified: float
+    is_folder: bool = False
+
+
+class Files(Protocol):
+    """The shared disk, by absolute POSIX paths. Writing makes any missing parent folders."""
+
+    def stat(self, path: str) -> FileInfo | None: ...
+
+    def list(self, folder: str) -> dict[str, FileInfo]:
+        """By name. Empty for a folder that isn't there."""
+
+    def read(self, path: str, offset: int = 0, limit: int | None = None) -> bytes | None:
+        """None for a file that isn't there."""
+
+    def write(self, path: str, content: bytes, private: bool = False) -> None:
+        """Replace atomically. A private file has mode 600 from its first byte."""
+
+    def create(self, path: str, content: bytes) -> bool:
+        """Write atomically unless the file exists. Of any number of rivals, one gets True."""
+
+    def remove(self, path: str) -> None:
+        """Remove a file or a whole folder, if it is there."""
+
+    def free_bytes(self, path: str) -> int:
+        """The room on the disk that holds `path`, or would hold it."""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    state: Literal["idle", "busy", "drained", "down"]
+    gpus: int = 0
+    reason: str = ""
+    """Why it is drained or down, as given to `drain`."""
+
+
+class Nodes(Protocol):
+    def list(self, partition: str = "") -> list[Node]:
+        """The nodes that jobs could use. `partition` replaces the cluster's own."""
+
+    def drain(self, name: str, reason: str) -> None:
+        """Keep new jobs off a node. Those that run there go on."""
+
+    def resume(self, name: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Connection:
+    scheduler: Scheduler
+    files: Files
+    nodes: Nodes
+    close: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of `pretrain-flows check`."""
+
+    subject: str
+    ok: bool
+    detail: str = ""
+    fix: str = ""

@@ -1,0 +1,36 @@
+"""Fetch the secret that a `SecretReference` points to, on the flow's own machine."""
+
+import os
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from jobs.contract.errors import Mistake
+
+
+def resolve_secret(reference: str) -> SecretStr:
+    place, _, name = reference.partition(":")
+    value = {"env": _from_variable, "file": _from_file, "block": _from_block}[place](name)
+    if not value:
+        raise Mistake(f"The secret {reference} is missing or empty.")
+    return SecretStr(value)
+
+
+def _from_variable(name: str) -> str:
+    return os.environ.get(name, "")
+
+
+def _from_file(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig").strip()
+    except OSError as error:
+        raise Mistake(f"Can't read the secret in {path}: {error.strerror}.") from error
+
+
+def _from_block(name: str) -> str:
+    from prefect.blocks.system import Secret
+
+    try:
+        return str(Secret.load(name.removeprefix("secret/"), _sync=True).get())  # type: ignore[call-arg,union-attr]
+    except ValueError as error:
+        raise Mistake(f'Prefect has no Secret block named "{name}".') from error

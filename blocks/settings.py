@@ -1,0 +1,59 @@
+"""What every kind of cluster is told. Importing this costs no Prefect, so a bad file is refused quickly."""
+
+import posixpath
+from abc import abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, Field, StringConstraints
+
+from blocks.cluster import Connection, Finding
+from blocks.job import Container, JobSpec, Resources
+from jobs.contract.settings import SecretReference
+
+VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+def _flag_as_text(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+VariableValue = Annotated[str | None, BeforeValidator(_flag_as_text)]
+
+
+class ClusterSettings(Resources):
+    """A cluster file. Its resources are the defaults of every stage."""
+
+    simulated: ClassVar[bool] = False
+    """Its GPUs are simulated, and its jobs run on the flow's own machine."""
+    poll_seconds: ClassVar[tuple[float, float]] = (1.0, 30.0)
+    """The pause between polls of a new job, and of one that has run for long."""
+
+    kind: str
+    workdir: str = Field(description="The folder, shared by all nodes, that holds runs and prepared data.")
+    python: str = Field("", description="The jobs' interpreter, inside the container where there is one.")
+    container: Container = Field(Container(), description="The container that jobs run in.")
+    platform: str = Field("", description="A profile of network variables and mounts, such as aws-p5.")
+    env: dict[VariableName, VariableValue] = Field({}, description="Variables for all jobs. null unsets one.")
+    ngc_key: SecretReference = Field("", description="Where the NGC API key is: env:, file: or block:NAME.")
+
+    @abstractmethod
+    def connect(self) -> Connection:
+        """Reach the cluster. Raises `Mistake` for what the user must mend, such as a refused key."""
+
+    @abstractmethod
+    def render(self, job: JobSpec) -> str:
+        """The script or manifests that would be submitted. Needs no connection and shows no secret."""
+
+    def check(self, connection: Connection) -> Iterator[Finding]:
+        """What `pretrain-flows check` can tell of this kind of cluster without running a job."""
+        yield from ()
+
+    def locate(self, path: str) -> str:
+        """The absolute form of a path on the cluster that a user wrote."""
+        return posixpath.normpath(posixpath.join(self.workdir, path))
+
+    def relative_to(self, folder: Path) -> Self:
+        """These settings, with the paths of the flow's own machine read from the cluster file's folder."""
+        return self

@@ -1,0 +1,21 @@
+"""The kinds of failure. Their messages are shown to users as they are, with no traceback."""
+
+
+class PretrainError(Exception):
+    """A failure that has been explained. `cause` is a short word that programs can compare."""
+
+    def __init__(self, message: str, cause: str = "error") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class Mistake(PretrainError):
+    """Trying again can't help, so the message says what to change."""
+
+
+class PassingFault(PretrainError):
+    """Trying again may help: the network, a node, preemption, a time limit or a hang."""
+
+
+class Cancelled(PretrainError):
+    """Someone stopped the run or its job on purpose."""

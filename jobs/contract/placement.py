@@ -1,0 +1,47 @@
+"""The environment variables by which a cluster tells each of a job's processes where it stands."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from jobs.contract.errors import PassingFault
+
+RECORDS = "PF_RECORDS"
+"""The folder that takes the job's records, as `<element>.json`. Set by the flow."""
+SUCCESSOR = "PF_SUCCESSOR"
+"""The ledger entry that the next attempt would have. Set by the flow."""
+ATTEMPT = "PF_ATTEMPT"
+"""The attempt's own folder, for logs and markers. Set by the flow."""
+
+
+def _variable(name: str, default: Any) -> Any:
+    return field(default_factory=lambda: type(default)(os.environ.get(name) or default))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Set by the cluster. The defaults are those of a program run by hand."""
+
+    element: int = _variable("PF_ELEMENT", 0)
+    node: str = _variable("PF_NODE", "localhost")
+    node_rank: int = _variable("PF_NODE_RANK", 0)
+    nodes: int = _variable("PF_NODES", 1)
+    master_addr: str = _variable("PF_MASTER_ADDR", "127.0.0.1")
+    master_port: int = _variable("PF_MASTER_PORT", 29500)
+    gpus: int = _variable("PF_GPUS", 0)
+    granted_cpus: int = _variable("PF_CPUS", 0)
+    deadline: float = _variable("PF_DEADLINE", 0.0)
+    """When the time limit ends the job, in Unix time, or 0."""
+
+    @property
+    def cpus(self) -> int:
+        """The cores that this process may keep busy."""
+        visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(self.granted_cpus or visible, visible)
+
+
+def ensure_newest() -> None:
+    """Call before publishing or pruning: an attempt that was given up for lost may still be running."""
+    successor = os.environ.get(SUCCESSOR)
+    if successor and os.path.exists(successor):
+        raise PassingFault("A newer attempt has taken over, so this one stops.", "superseded")

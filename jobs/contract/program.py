@@ -1,0 +1,74 @@
+"""The frame of every program that runs on a node: settings in, and a record or a failure event out."""
+
+import argparse
+import errno
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.events import emit
+from jobs.contract.placement import RECORDS, Placement, ensure_newest
+from jobs.contract.records import Record, write_atomically
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def main(settings_type: type[S], work: Callable[[S], Record | None]) -> None:
+    """Run `work` on the JSON file that `--settings` names."""
+    parser = argparse.ArgumentParser(description=work.__doc__)
+    parser.add_argument("--settings", type=Path, required=True, help=f"{settings_type.__name__}, as JSON")
+    path = parser.parse_args().settings
+    run(lambda: work(_read_settings(settings_type, path)))
+
+
+def run(work: Callable[[], Record | None]) -> None:
+    """Publish what `work` returns. Of a job's several processes, all but one return None."""
+    try:
+        if (record := work()) is not None:
+            publish(record)
+    except PretrainError as error:
+        _fail(error)
+    except Exception as error:
+        traceback.print_exc()
+        _fail(_explain(error))
+
+
+def publish(record: Record) -> None:
+    if folder := os.environ.get(RECORDS):
+        ensure_newest()
+        write_atomically(Path(folder, f"{Placement().element}.json"), record.encode())
+    else:
+        print(record.model_dump_json(indent=1))
+
+
+def _read_settings(settings_type: type[S], path: Path) -> S:
+    try:
+        return settings_type.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError) as error:
+        raise Mistake(f"Can't read the settings in {path}: {error}") from error
+
+
+def _explain(error: Exception) -> PretrainError:
+    number = getattr(error, "errno", None)
+    if number in (errno.ENOSPC, errno.EDQUOT):
+        return Mistake(f"The disk is full ({error}). Free some space, and run again.", "disk_full")
+    if number in (errno.ESTALE, errno.EIO) or isinstance(error, ConnectionError | TimeoutError):
+        return PassingFault(f"{type(error).__name__}: {error}", "network")
+    if isinstance(error, MemoryError):
+        return Mistake("The job ran out of memory. Ask for more in `resources`.", "out_of_memory")
+    return Mistake(f"{type(error).__name__}: {error}")
+
+
+def _fail(error: PretrainError) -> NoReturn:
+    passing = isinstance(error, PassingFault)
+    if RECORDS in os.environ:
+        emit("failure", passing=passing, cause=error.cause, message=str(error))
+    else:
+        print(error, file=sys.stderr)
+    sys.exit(os.EX_TEMPFAIL if passing else 1)

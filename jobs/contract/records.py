@@ -1,0 +1,68 @@
+"""Records: the small files, written last, that alone mean that work is done."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from jobs.contract.errors import Mistake
+
+R = TypeVar("R", bound="Record")
+
+
+class Record(BaseModel):
+    """A new field needs a default, so that stored records stay readable. Any other change raises `format`."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    format: int = 1
+
+    def paths(self) -> list[str]:
+        """The outputs that this record vouches for."""
+        return []
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(indent=1).encode() + b"\n"
+
+    @classmethod
+    def decode(cls: type[R], content: bytes, path: str) -> R:
+        try:
+            fields = json.loads(content)
+            if isinstance(fields, dict) and fields.get("format", 1) > cls.model_fields["format"].default:
+                raise Mistake(f"{path} was written by a newer pretrain-flows. Upgrade to read it.")
+            return cls.model_validate(fields)
+        except (ValidationError, ValueError, TypeError) as error:
+            raise Mistake(f"{path} is damaged. Remove it to have its work done again.") from error
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old content or the new, and the new survives a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with aside.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def fingerprint(*parts: Any) -> str:
+    """A short hash of what determines an output.
+
+    Settings at their default are left out, so that adding a setting doesn't orphan finished work.
+    It follows that the default of a fingerprinted setting can never change.
+    """
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, BaseModel):
+            return value.model_dump(mode="json", exclude_defaults=True)
+        raise TypeError(f"{type(value).__name__} has no stable fingerprint")
+
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=plain).encode()).hexdigest()[:12]

@@ -1,0 +1,71 @@
+"""What all settings share: strict keys, durations with units, and references to secrets."""
+
+import math
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
+
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NUMBER = r"\d+(?:\.\d+)?"
+_WITH_UNITS = re.compile(rf"(?:{_NUMBER}\s*[dhms]\s*)+")
+_CLOCK = re.compile(r"(?:(\d+)[-:])?(\d+):([0-5]?\d):([0-5]?\d)")
+
+
+class Settings(BaseModel):
+    """A group of settings. A key that it doesn't know is an error, never ignored."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+def parse_duration(value: Any) -> float:
+    """Read `90s`, `1h30m`, `1:00:00`, `1-12:00:00` or a bare number, as seconds."""
+    text = str(value).strip().lower()
+    if _WITH_UNITS.fullmatch(text):
+        parts = re.findall(rf"({_NUMBER})\s*([dhms])", text)
+        return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in parts)
+    if clock := _CLOCK.fullmatch(text):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        # `10:00` is refused too: Slurm reads it as minutes, and most people as hours.
+        raise ValueError(f"{value!r} is not a duration; write it as 90s, 10m, 4h, 1:00:00 or 1-12:00:00")
+    return number
+
+
+def format_duration(seconds: float) -> str:
+    """Write seconds for people, to two units: `4.2s`, `3m 05s`, `2d 04h`."""
+    if seconds < 10:
+        return f"{seconds:.1f}s"
+    whole = round(seconds)
+    for large, small in ("dh", "hm", "ms"):
+        if whole >= _UNIT_SECONDS[large]:
+            count, rest = divmod(whole, _UNIT_SECONDS[large])
+            return f"{count}{large} {rest // _UNIT_SECONDS[small]:02d}{small}"
+    return f"{whole}s"
+
+
+def _check_secret_reference(value: str) -> str:
+    if value and not re.fullmatch(r"(env|file|block):.+", value):
+        raise ValueError("give the secret's place, not its value: env:NAME, file:PATH or block:NAME")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema({"type": ["string", "number"]})]
+"""Seconds, which users may write with units."""
+
+SecretReference = Annotated[str, AfterValidator(_check_secret_reference)]
+"""Where a secret is kept, or empty. Settings are printed and stored, so they never hold the secret itself."""
+
+CommaSeparated = BeforeValidator(_as_list)
+"""Lets a list of plain words be written as `a,b`: `Annotated[list[str], CommaSeparated]`."""

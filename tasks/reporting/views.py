@@ -1,0 +1,42 @@
+"""What a stage can publish. The same view becomes a Prefect artifact and a part of the HTML report."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from jobs.contract.records import Record
+
+
+class _View(Record):
+    key: str = Field(pattern=r"^[a-z0-9-]+$")
+    """Publishing the same key again replaces the view."""
+    title: str
+
+
+class Table(_View):
+    kind: Literal["table"] = "table"
+    rows: list[dict[str, str | int | float | None]]
+
+
+class Text(_View):
+    """Plain text. It is never read as Markdown or HTML."""
+
+    kind: Literal["text"] = "text"
+    text: str
+
+
+class LineChart(_View):
+    kind: Literal["line_chart"] = "line_chart"
+    x_label: str
+    y_label: str
+    series: dict[str, list[tuple[float, float]]]
+
+
+class HeatMap(_View):
+    kind: Literal["heat_map"] = "heat_map"
+    unit: str
+    cells: list[tuple[str, str, float]]
+    """Row, column and value. Pairs that weren't measured are left out."""
+
+
+View = Table | Text | LineChart | HeatMap

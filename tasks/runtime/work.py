@@ -1,0 +1,112 @@
+"""How a stage describes its work to the runtime, and what it hears back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Literal
+
+from pydantic import BaseModel
+
+from blocks.job import JobRef, JobSpec, Status
+from jobs.contract.events import Event, parse_event
+from jobs.contract.records import R, Record
+
+Kind = Literal["done", "fault", "mistake", "cancelled"]
+
+
+class Ending(BaseModel):
+    """How one element of an attempt ended."""
+
+    kind: Kind
+    cause: str = ""
+    """A value of `blocks.job.State`, `lost`, or the `cause` of the error that ended it."""
+    message: str = ""
+    exit_code: int | None = None
+    nodes: tuple[str, ...] = ()
+
+
+class Attempt(Record):
+    """A ledger entry: the one submission that may run as this attempt."""
+
+    number: int
+    request: str
+    """Tells this work from other work that shares the ledger."""
+    job: JobRef
+    submitted: float
+    gpus: int = 0
+    """For each element, over all its nodes."""
+
+
+class Outcome(Record):
+    """How an attempt ended, as the ledger keeps it."""
+
+    endings: dict[int, Ending]
+    started: float | None = None
+    """When it was first seen running."""
+    ended: float
+    progressed: bool = False
+    """It got something done that lasts, so it doesn't use up the retry budget."""
+    final: bool = False
+    """The flow gave up here, so the next one starts with a whole budget."""
+
+    @property
+    def failure(self) -> Ending | None:
+        """The ending that decides what happens next, if any went wrong."""
+        by_kind = {ending.kind: ending for ending in reversed(self.endings.values())}
+        return by_kind.get("mistake") or by_kind.get("cancelled") or by_kind.get("fault")
+
+
+class Observer:
+    """Follows an attempt. A flow that attaches to one is told the end of its log again."""
+
+    def begin(self, attempt: Attempt) -> None:
+        """An attempt was submitted or attached to."""
+
+    def translate(self, line: str) -> Event | None:
+        """The event that a log line stands for."""
+        return parse_event(line)
+
+    def event(self, element: int, event: Event) -> None:
+        """Called for each event. The runtime itself shows `progress` and `note`."""
+
+    def tick(self, statuses: dict[int, Status]) -> None:
+        """Called after each poll that succeeded. Raise `PassingFault` or `Mistake` to end the job."""
+
+    def progressed(self) -> bool:
+        """Whether the attempt got something done that lasts, short of a record."""
+        return False
+
+
+@dataclass(frozen=True)
+class Work(Generic[R]):
+    """A job, and where its results go. Each of the job's elements ends by publishing one record."""
+
+    job: JobSpec
+    folder: str
+    """Named for the work's fingerprint. The runtime keeps `records/` and `ledger/` in it."""
+    returns: type[R]
+    preview: Callable[[int], R]
+    """An element's record with placeholders, for a dry run."""
+    inputs: Callable[[int], Sequence[str]] = lambda element: ()
+    """What an element reads. An earlier stage's output that has gone missing is made again first."""
+    intermediate: bool = False
+    """Its outputs may be removed, and are then made again only when later work needs them."""
+    ledger: str = ""
+    """In place of `folder/ledger`, for differing requests that must never run at once."""
+    observer: Observer = field(default_factory=Observer)
+
+    @property
+    def ledger_folder(self) -> str:
+        return self.ledger or f"{self.folder}/ledger"
+
+    def record_path(self, element: int) -> str:
+        return f"{self.folder}/records/{element}.json"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One try of a job whose failures are findings: each element's ending, and the end of its log."""
+
+    endings: dict[int, Ending]
+    logs: dict[int, str]
+    folder: str = ""
+    """Where the whole logs are."""
