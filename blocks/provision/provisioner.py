@@ -1,0 +1,58 @@
+"""What a cloud must do to give a stage a cluster. Any call may raise `PassingFault` or `Mistake`."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+
+class Report(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def progress(self, fraction: float | None, text: str) -> None: ...
+
+    def show(self, title: str, text: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Login:
+    """What the cluster file's `ssh` section says. Either may be empty."""
+
+    user: str = ""
+    key_file: str = ""
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to reach a cluster that exists."""
+
+    host: str
+    user: str
+    key_file: str
+    machine: str
+    """Differs for each machine that ever stands behind `host`, as the host's key does."""
+    partition: str
+    proxy_command: str = ""
+
+
+class Provisioner(Protocol):
+    def plan(self, report: Report) -> Access:
+        """Show all that `create` would make, and return placeholders. Needs no tool, credentials or network."""
+
+    def create(self, report: Report) -> Access:
+        """Make what is missing and adopt the rest. Safe to repeat after a crash at any point."""
+
+    def find(self) -> Access:
+        """Reach what exists, and change nothing."""
+
+    def inventory(self, storage: bool) -> list[str]:
+        """What `destroy` would remove, in words."""
+
+    def destroy(self, report: Report, storage: bool) -> None:
+        """Remove what is ours, and the shared storage only if told to. Safe to repeat."""
+
+
+@runtime_checkable
+class Repairer(Protocol):
+    """A provisioner that can also mend nodes."""
+
+    def repair(self, nodes: list[str], report: Report) -> list[str]:
+        """Do to these Slurm nodes what the settings ask, wait, and return those it was done to."""
