@@ -1,15 +1,123 @@
-"""Settings and records of training."""
+"""Settings, events and records of training.
 
-from pydantic import Field
+Every engine's job tells its story in these events, from one process, or its engine translates its log to them:
 
+| kind | fields |
+|---|---|
+| `step` | `step` (from 1), `total`, `loss`; where known `lr`, `grad_norm`, `seconds`, `tokens_per_second`, `mfu`, `time` |
+| `resumed` | `step`: the one it goes on from, 0 on a fresh start |
+| `validation` | `step`, `loss` |
+| `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |
+| `phase` | `name`: `starting` or `saving`, whose allowance replaces `hang_timeout` until the next `step` |
+"""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from jobs.contract.data import Corpus
+from jobs.contract.recipe import ModelOverrides, OptimizerOverrides, Recipe
 from jobs.contract.records import Record
-from jobs.contract.settings import Settings
+from jobs.contract.settings import Duration, SecretReference, Settings, parse_duration
+
+OLDEST_TORCH = "2.8"
+CHECKPOINT_RECORD = "checkpoint.json"
+REFERENCE_FILE = "reference.safetensors"
+"""A probe batch's `input_ids`, and the `logits` that the model gave for it."""
+
+
+def _steps_or_duration(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip().isdigit():
+        if not re.search("[dhms:]", value.lower()) or not parse_duration(value):
+            raise ValueError("give a number of steps, or a duration with its unit such as 30m")
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | str) or int(value) < 0:
+        raise ValueError("give a whole number of steps, or a duration with its unit such as 30m")
+    return int(value)
+
+
+def _as_numbers(value: Any) -> Any:
+    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _three_shares(shares: list[float]) -> list[float]:
+    if shares and (len(shares) != 3 or not shares[0]):
+        raise ValueError("give the shares of training, validation and test data, such as 98,1,1")
+    return shares
+
+
+Shares = Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(_as_numbers)]
+Switch = bool | Literal["auto"]
+
+
+class WandbSettings(Settings):
+    """Weights & Biases."""
+
+    project: str = Field("", description="The project that takes the metrics. Empty: none are sent.")
+    entity: str = Field("", description="The team or user that owns the project.")
+    api_key: SecretReference = Field("", description="Where the API key is: env:, file: or block:NAME.")
 
 
 class TrainSettings(Settings):
     """What to train, and how."""
 
+    recipe: str = Field("tiny", description="A recipe's name, such as gpt3/126m, or the path of your own.")
+    model: ModelOverrides = Field(ModelOverrides(), description="Overrides of the recipe's model.")
+    optimizer: OptimizerOverrides = Field(
+        OptimizerOverrides(), description="Overrides of the recipe's optimizer."
+    )
+    global_batch_size: int = Field(0, ge=0, description="Sequences in a step. 0: the recipe's.")
+    seed: int = Field(1234, ge=0, lt=2**32, description="Seeds the weights, the data's order and dropout.")
+    split: Annotated[Shares, AfterValidator(_three_shares)] = Field(
+        [], description="The shares of training, validation and test data. Empty: the recipe's."
+    )
+    weights: Shares = Field([], description="Each shard's weight in the blend, in order. Empty: by size.")
+    resume_from: str = Field("", description="Fork from a checkpoint: a run's name, NAME@STEP, or a folder.")
+    skip_batches: int = Field(0, ge=0, description="Batches to pass over after `resume_from`'s step.")
+
+    max_steps: int = Field(0, ge=0, description="The step at which training ends. 0: the recipe's.")
+    max_time: Duration = Field(0, description="End for good after this much training time. 0: no limit.")
+
+    engine: Literal["torch", "megatron", "nemo2", "nemo1"] = Field("torch", description="What trains.")
+    overrides: dict[str, Any] = Field({}, description="Settings in the engine's own terms. Not for torch.")
+    python: str = Field("", description="The engine's own interpreter, in place of the cluster's.")
+    image: str = Field("", description="The engine's own container image, in place of the cluster's.")
+
     nodes: int = Field(2, ge=1, description="How many nodes train.")
+    min_nodes: int = Field(0, ge=0, description="With no spare node, go on with as few as this. 0: wait.")
+    processes_per_node: int = Field(0, ge=0, description="0: one for each GPU, or one on CPUs.")
+    micro_batch_size: int = Field(0, ge=0, description="Sequences that a GPU takes at once. 0: the recipe's.")
+    data_parallel: Literal["auto", "replicated", "sharded", "hybrid"] = Field(
+        "auto", description="hybrid shards within a node. auto takes the least sharding that fits."
+    )
+    tensor_parallel: int = Field(0, ge=0, description="GPUs that split each layer. 0: the recipe's.")
+    pipeline_parallel: int = Field(0, ge=0, description="Pipeline stages. Not for torch. 0: the recipe's.")
+    sequence_parallel: Switch = Field(
+        "auto", description="Split sequences across tensor-parallel GPUs. Not for torch."
+    )
+    precision: Literal["auto", "bf16", "fp32", "fp8"] = Field(
+        "auto", description="auto: bf16 with fp32 master weights on GPUs, fp32 on CPUs. fp8 is not for torch."
+    )
+    compile: Switch = Field("auto", description="Use torch.compile. auto: on GPUs.")
+    activation_checkpointing: Switch = Field(
+        "auto", description="Recompute each block in the backward pass. auto: where memory would run out."
+    )
+    numa_binding: bool = Field(True, description="Keep each process on the cores next to its GPU.")
+    gpu_memory_gb: float = Field(80, gt=0, description="A GPU's memory in GiB, for the plan.")
+    gpu_tflops: float = Field(0, ge=0, description="A GPU's peak bf16 TFLOP/s, for MFU. 0: by its name.")
+
+    checkpoint_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = Field(
+        0, description="Steps, or a duration with its unit. 0: the recipe's."
+    )
+    keep_checkpoints: int = Field(3, ge=2, description="The newest to keep. The best is kept as well.")
+    validate_every: int = Field(0, ge=0, description="Steps between validations. 0: the recipe's.")
+    validation_batches: int = Field(0, ge=0, description="Batches in a validation. 0: the recipe's.")
+    hang_timeout: Duration = Field(600, gt=0, description="A job with no step for this long is hung.")
+    startup_timeout: Duration = Field(1800, gt=0, description="The allowance to start, load and compile.")
+    save_timeout: Duration = Field(1800, gt=0, description="The allowance to save a checkpoint.")
+    rehearse: bool = Field(False, description="First try a few steps, a save and a resume at full scale.")
+    wandb: WandbSettings = Field(WandbSettings(), description="Send metrics to Weights & Biases.")
 
 
 class Checkpoint(Record):
@@ -21,9 +129,52 @@ class Checkpoint(Record):
     step: int
     engine: str = "torch"
     validation_loss: float | None = None
+    first_loss: float | None = None
+    recent_losses: list[float] = []
+    seconds: float = 0
+    """The training time up to here, over all attempts."""
+    skipped_batches: int = 0
+    """How far the data's order is ahead of the step."""
+    files: dict[str, tuple[int, int]] = {}
+    """Each file's size and CRC-32, by its name in the folder."""
 
     def paths(self) -> list[str]:
         return [self.path]
+
+
+def checkpoint_folder(checkpoints: str, step: int) -> str:
+    return f"{checkpoints}/step-{step:08d}"
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return bool(re.fullmatch(r"step-\d{8,}", name))
+
+
+class TrainJob(BaseModel):
+    """What an engine's program is told. Sizes and values that a recipe has are read from `recipe`."""
+
+    name: str = "run"
+    """The run's name."""
+    folder: str
+    """Takes `checkpoints/` and `tensorboard/`."""
+    settings: TrainSettings = TrainSettings()
+    """No `auto` is left in them, and `processes_per_node` isn't 0."""
+    recipe: Recipe
+    corpus: Corpus
+    gpus: bool = False
+    fork: Checkpoint | None = None
+    """Where to start while the run has no checkpoint of its own."""
+    rehearsal: bool = False
+    """The torch engine resumes from its own save half way, and reports each rank's speed."""
+
+    @property
+    def checkpoints(self) -> str:
+        return f"{self.folder}/checkpoints"
+
+    @property
+    def vocab_size(self) -> int:
+        """Before padding."""
+        return self.corpus.vocab_size if self.corpus.prefixes else self.recipe.model.vocab_size
 
 
 class TrainedModel(Record):
@@ -38,3 +189,20 @@ class TrainedModel(Record):
     """The shares of training, validation and test data."""
     recipe: dict[str, object]
     """The resolved settings, for the model card."""
+    tokens_per_second: float = 0
+    rank_seconds: dict[str, float] = {}
+    """In a rehearsal: how long each rank took over the same work, done alone."""
+
+    @classmethod
+    def at(cls, checkpoint: Checkpoint, recipe: Recipe) -> "TrainedModel":
+        """Training that ended with this checkpoint."""
+        losses = checkpoint.recent_losses or [float("nan")]
+        return cls(
+            checkpoint=checkpoint,
+            steps=checkpoint.step,
+            first_loss=losses[0] if checkpoint.first_loss is None else checkpoint.first_loss,
+            final_loss=sum(losses) / len(losses),
+            tokens_seen=checkpoint.step * recipe.tokens_per_step,
+            split=recipe.split,
+            recipe=recipe.model_dump(mode="json"),
+        )

@@ -1,0 +1,17 @@
+# Small enough to train on a laptop's CPU in seconds.
+model:
+  architecture: llama
+  layers: 2
+  hidden: 96
+  heads: 4
+  ffn: 256
+  context: 128
+  tie_embeddings: true
+optimizer: {lr: 6.0e-3, warmup_steps: 10}
+global_batch_size: 8
+micro_batch_size: 4
+max_steps: 100
+split: [96, 2, 2]
+checkpoint_every: 50
+validate_every: 50
+validation_batches: 2

@@ -1,0 +1,124 @@
+"""A recipe: the model, the optimizer and the batch, with every value settled."""
+
+import math
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional
+
+from pydantic import Field, create_model
+
+from jobs.contract.settings import Settings
+
+VOCABULARY_MULTIPLE = 128
+"""Embeddings are padded to this, whatever the layout, so that a checkpoint fits every layout."""
+
+
+class ModelShape(Settings):
+    """The model."""
+
+    architecture: Literal["gpt", "gpt_improved", "llama"] = Field(
+        "llama",
+        description="gpt: GPT-3. gpt_improved: with SwiGLU, rotary on half of each head and no biases. llama.",
+    )
+    layers: int = Field(2, ge=1, description="Transformer blocks.")
+    hidden: int = Field(128, ge=1, description="The width of the residual stream.")
+    heads: int = Field(4, ge=1, description="Attention heads.")
+    kv_heads: int = Field(0, ge=0, description="Key and value heads. 0: as many as `heads`.")
+    ffn: int = Field(0, ge=0, description="The width of the feed-forward layer. 0: four times `hidden`.")
+    context: int = Field(128, ge=2, description="Tokens in a sequence.")
+    vocab_size: int = Field(
+        50257, ge=2, description="The vocabulary of synthetic data. Real data takes its tokenizer's."
+    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on attention, and for gpt on residuals too.")
+    init_std: float = Field(0.02, gt=0, description="The standard deviation of the initial weights.")
+    rotary_base: float = Field(10000.0, gt=0, description="The base of rotary position embeddings.")
+    norm_epsilon: float = Field(1e-5, gt=0, description="The epsilon of the normalization layers.")
+    tie_embeddings: bool = Field(False, description="The output layer shares the embedding's weights.")
+    config: str | dict[str, Any] = Field(
+        "",
+        description="Any transformers causal-LM config, in place of the shape above, `context` aside: "
+        "its keys with `model_type`, or the path of a config.json on the flow's machine.",
+    )
+
+    @property
+    def parameters_per_layer(self) -> int:
+        attention = 2 * self.hidden * (self.hidden + self.hidden // self.heads * self.kv_heads)
+        if self.architecture == "gpt":
+            return attention + 2 * self.hidden * self.ffn + 9 * self.hidden + self.ffn
+        norms = (4 if self.architecture == "gpt_improved" else 2) * self.hidden
+        return attention + 3 * self.hidden * self.ffn + norms
+
+    def parameters(self, vocab_size: int) -> int:
+        """Exact for the three architectures, and an estimate for any other config."""
+        embeddings = padded_vocabulary(vocab_size) * self.hidden * (1 if self.tie_embeddings else 2)
+        positions = self.context * self.hidden if self.architecture == "gpt" else 0
+        last_norm = self.hidden * (1 if self.architecture == "llama" else 2)
+        return self.layers * self.parameters_per_layer + embeddings + positions + last_norm
+
+    def flops_per_token(self, parameters: int) -> int:
+        """Forward and backward, as the PaLM paper counts them."""
+        return 6 * parameters + 12 * self.layers * self.hidden * self.context
+
+
+class Optimizer(Settings):
+    """AdamW, with a linear warm-up and a cosine decay."""
+
+    lr: float = Field(3e-4, gt=0, description="The highest learning rate.")
+    min_lr_ratio: float = Field(0.1, ge=0, le=1, description="The share of `lr` at which the decay ends.")
+    warmup_steps: int = Field(0, ge=0, description="Steps over which the learning rate rises.")
+    decay_steps: int = Field(
+        0, ge=0, description="The step at which the decay ends. 0: the `max_steps` that the run began with."
+    )
+    weight_decay: float = Field(0.1, ge=0, description="Weight decay, on matrices only.")
+    beta1: float = Field(0.9, ge=0, lt=1, description="Adam's first beta.")
+    beta2: float = Field(0.95, ge=0, lt=1, description="Adam's second beta.")
+    epsilon: float = Field(1e-8, gt=0, description="Adam's epsilon.")
+    clip: float = Field(1.0, ge=0, description="The largest gradient norm. 0: no clipping.")
+
+    def rate(self, step: int) -> float:
+        """The learning rate of a step, counted from 1."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        done = min(1.0, (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * done)) / 2)
+
+
+class Recipe(Settings):
+    """A recipe file. Once resolved, it has the run's overrides, and no 0 that stands for another value."""
+
+    model: ModelShape = ModelShape()
+    optimizer: Optimizer = Optimizer()
+    global_batch_size: int = Field(ge=1)
+    micro_batch_size: int = Field(ge=1)
+    max_steps: int = Field(ge=1)
+    split: list[float] = [99990, 8, 2]
+    """The shares of training, validation and test data. They add up to 1 once resolved."""
+    tensor_parallel: int = Field(1, ge=1)
+    pipeline_parallel: int = Field(1, ge=1)
+    checkpoint_every: int | str = "30m"
+    """Steps, or a duration with its unit."""
+    validate_every: int = Field(2000, ge=1)
+    validation_batches: int = Field(10, ge=1)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch_size * self.model.context
+
+
+def padded_vocabulary(vocab_size: int) -> int:
+    return -(-vocab_size // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+
+
+def _overrides(name: str, settings: type[Settings]) -> Any:
+    """The same keys, each of which may be left out to keep the recipe's value."""
+    fields: dict[str, Any] = {}
+    for key, field in settings.model_fields.items():
+        checked: Any = Annotated[(field.annotation, *field.metadata)] if field.metadata else field.annotation
+        fields[key] = (Optional[checked], Field(None, description=field.description))  # noqa: UP045
+    summary = f"{settings.__doc__} A key that is left out keeps the recipe's value."
+    return create_model(name, __base__=Settings, __doc__=summary, __module__=__name__, **fields)
+
+
+if TYPE_CHECKING:
+    ModelOverrides = OptimizerOverrides = Settings
+else:
+    ModelOverrides = _overrides("ModelOverrides", ModelShape)
+    OptimizerOverrides = _overrides("OptimizerOverrides", Optimizer)
