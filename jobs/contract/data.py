@@ -1,16 +1,115 @@
-"""Settings and records of the data stages."""
+"""Settings of the data stages, and the record that they hand to training."""
 
-from pydantic import Field
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator
 
 from jobs.contract.records import Record
-from jobs.contract.settings import Settings
+from jobs.contract.settings import CommaSeparated, Settings
+
+PILE_MIRROR = "https://huggingface.co/datasets/monology/pile-uncopyrighted/resolve/main/train"
+GPT2 = "openai-community/gpt2"
+_MOST_SHARDS = 100_000
 
 
-class DataSettings(Settings):
+def parse_shards(text: str) -> list[int]:
+    """The numbers in a range such as `0,3-5`, in order."""
+    numbers: set[int] = set()
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+        if not found or not int(found[1]) <= int(found[2] or found[1]) < _MOST_SHARDS:
+            raise ValueError(f"{text!r} is not a range of shards; write it as 0-29 or 0,3-5")
+        numbers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return sorted(numbers)
+
+
+def _check_shards(text: str) -> str:
+    if text:
+        parse_shards(text)
+    return text
+
+
+def _join_list(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list) else value
+
+
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
+
+
+class HubSettings(Settings):
+    """Which part of a Hugging Face data set to take."""
+
+    config: str = Field("", description="The data set's configuration. Empty: its default one.")
+    split: str = Field("train", description="The split.")
+    revision: str = Field("main", description="A branch, tag or commit.")
+    jobs: int = Field(8, ge=1, le=4096, description="How many jobs share the data set's files.")
+
+
+class ReadingSettings(Settings):
+    """How files become documents."""
+
+    text_field: str = Field("text", min_length=1, description="The field or column that holds the text.")
+    text_documents: Literal["file", "paragraph", "line"] = Field(
+        "file", description="What one document is in a plain text file."
+    )
+    exclude_subsets: Annotated[list[str], CommaSeparated] = Field(
+        [], description="Values of meta.pile_set_name whose documents are left out."
+    )
+    match_special_tokens: bool = Field(
+        False, description="Turn a literal <|endoftext|> in a document into that token, instead of text."
+    )
+    max_bad_records: int = Field(0, ge=0, description="How many unreadable records each shard may skip.")
+    max_document_mb: float = Field(256, gt=0, le=2000, description="A larger record is a bad record.")
+
+
+class DataSettings(ReadingSettings):
     """Where the text comes from, and how it becomes tokens."""
 
-    source: str | list[str] = Field("sample", description="Where the text comes from.")
-    tokenizer: str = Field("train", description="The tokenizer.")
+    source: str | list[str] = Field(
+        "sample",
+        description="sample, synthetic, pile or hf://datasets/OWNER/NAME; or one or more paths, folders and "
+        "globs on the cluster (also of .bin files), https:// addresses and s3:// addresses.",
+    )
+    shards: Annotated[str, BeforeValidator(_join_list), AfterValidator(_check_shards)] = Field(
+        "", description="Which of the source's files to take, from 0, such as 0-29 or 0,3-5. Empty: all."
+    )
+    mirror: str = Field(
+        PILE_MIRROR,
+        description="The address or folder that holds the Pile's NN.jsonl.zst files. "
+        "The default is the uncopyrighted edition.",
+    )
+    hub: HubSettings = Field(HubSettings(), description="For an hf://datasets/ source.")
+    sha256: dict[str, Sha256] = Field({}, description="Hashes that downloads must have, by file name.")
+    connections: int = Field(8, ge=1, le=64, description="How many ranges of a file are fetched at once.")
+    remove_archives: bool = Field(
+        False, description="Remove each download once it is extracted. Never removes your own files."
+    )
+    check_disk: bool = Field(True, description="Refuse to start when the data seems too large for the disk.")
+    tokenizer: str = Field(
+        "auto",
+        min_length=1,
+        description="A hub id (NAME or NAME@REVISION), a tokenizer.json, a folder that holds one or "
+        "vocab.json and merges.txt, or train. auto: train for the sample, and GPT-2's otherwise.",
+    )
+    vocab_size: int = Field(
+        0, ge=0, description="The size of a trained tokenizer. 0: 2,048 for the sample, and 32,768 otherwise."
+    )
+    eod_token: str = Field("", description="The token that ends each document. Empty: the tokenizer's own.")
+
+    @field_validator("source")
+    @classmethod
+    def _names_something(cls, source: str | list[str]) -> str | list[str]:
+        if not source or (isinstance(source, list) and not all(source)):
+            raise ValueError("name a source, such as sample, pile or a path")
+        return source
+
+    @field_validator("vocab_size")
+    @classmethod
+    def _holds_every_byte(cls, size: int) -> int:
+        if 0 < size < 257:
+            raise ValueError("it needs at least 257: one token for each byte, and one to end documents")
+        return size
 
 
 class Corpus(Record):
