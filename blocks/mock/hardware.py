@@ -1,0 +1,24 @@
+"""Simulated GPU hardware: stand-ins for `nvidia-smi`, `dcgmi` and `all_reduce_perf`.
+
+They are shell scripts, so that hundreds of nodes can run them at once. Each reads `PF_NODE`, `PF_NODELIST`
+and `PF_MOCK_FAULTS` (`node=kind,...`), and prints what the real tool would.
+"""
+
+import os
+from importlib import resources
+from pathlib import Path
+
+from jobs.contract.records import write_atomically
+
+
+def install_tools(folder: Path) -> dict[str, str]:
+    """Write the tools into `folder`, and return the variables by which jobs find them."""
+    for tool in resources.files("blocks.mock").joinpath("tools").iterdir():
+        path, content = folder / tool.name, tool.read_bytes()
+        if not (os.access(path, os.X_OK) and path.read_bytes() == content):
+            # Another flow's jobs may be running the tool, so it is never seen without its mode.
+            aside = folder / f".{tool.name}.{os.getpid()}"
+            write_atomically(aside, content)
+            aside.chmod(0o755)
+            aside.replace(path)
+    return {"PATH": f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
