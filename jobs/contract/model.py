@@ -1,0 +1,229 @@
+"""Settings and records of conversion, evaluation and export, and what their programs are told."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from jobs.contract.data import Corpus
+from jobs.contract.records import Record
+from jobs.contract.settings import CommaSeparated, Settings
+from jobs.contract.train import Checkpoint, TrainedModel
+
+LAUNCHER_TASKS = ("lambada_openai", "boolq", "race", "piqa", "hellaswag", "winogrande", "wikitext")
+HELD_OUT_METRICS = ("loss", "perplexity", "bits_per_byte")
+MANIFEST = "manifest.json"
+
+Format = Literal["onnx", "triton", "gguf", "huggingface"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+OnnxDtype = Literal["float32", "float16"]
+GgufDtype = Literal["auto", "float32", "bfloat16", "float16", "q8_0"]
+TritonBackend = Literal["onnxruntime", "vllm"]
+
+
+def _which_checkpoint(value: Any) -> Any:
+    if value in ("latest", "best"):
+        return value
+    if step := re.fullmatch(r"(?:step-)?0*([1-9][0-9]*)", str(value)):
+        return int(step[1])
+    raise ValueError("give latest, best or a step's number")
+
+
+def _without_repeats(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
+def _expand_tasks(names: list[str]) -> list[str]:
+    expanded = (LAUNCHER_TASKS if name == "launcher" else (name,) for name in names)
+    return _without_repeats([task for tasks in expanded for task in tasks])
+
+
+def _check_bucket(address: str) -> str:
+    if address and not re.fullmatch(r"s3://[A-Za-z0-9][A-Za-z0-9._-]+(/.*)?", address):
+        raise ValueError("write it as s3://BUCKET/PREFIX")
+    return address.rstrip("/")
+
+
+def _check_endpoint(address: str) -> str:
+    if address and not re.fullmatch(r"https?://[^\s@]+", address):
+        raise ValueError("write it as https://HOST, and give credentials under `secrets`")
+    return address
+
+
+class ConvertSettings(Settings):
+    """Which checkpoint becomes a Hugging Face model, and how it is stored."""
+
+    checkpoint: Annotated[int | str, BeforeValidator(_which_checkpoint)] = Field(
+        "latest", description="latest, best (the lowest validation loss) or a step's number."
+    )
+    dtype: Dtype = Field("auto", description="The weights' type. auto: the one that training computed in.")
+    shard_gb: float = Field(5, gt=0, description="The size at which another safetensors file begins.")
+    tolerance: float = Field(
+        0,
+        ge=0,
+        lt=1,
+        description="The relative error allowed between the converted model's logits and the checkpoint's. "
+        "0: 0.002 in float32 throughout, and 0.05 otherwise.",
+    )
+
+
+class HeldOutSettings(Settings):
+    """The text on which loss is measured, and the sample that the model writes."""
+
+    text: str = Field("", description="A UTF-8 text file on the cluster, in place of the held-out tokens.")
+    max_tokens: int = Field(
+        1_000_000, ge=0, description="The most tokens to score, spread evenly over the data. 0: all."
+    )
+    prompt: str = Field("The", min_length=1, description="The start of the sample that the model writes.")
+
+
+class HarnessSettings(Settings):
+    """Tasks of lm-evaluation-harness."""
+
+    tasks: Annotated[list[str], CommaSeparated, AfterValidator(_expand_tasks)] = Field(
+        [], description="lm-evaluation-harness tasks. `launcher` stands for the NeMo launcher's seven."
+    )
+    task_dir: str = Field("", description="A folder on the cluster with task files of your own.")
+    few_shot: int = Field(-1, ge=-1, description="Examples in each prompt. -1: each task's own number.")
+    limit: int = Field(0, ge=0, description="The most examples to take from each task. 0: all.")
+
+
+class EvaluateSettings(HarnessSettings, HeldOutSettings):
+    """How the converted model is measured, and what it must reach to be exported."""
+
+    batch_size: int = Field(8, ge=1, description="Sequences that are scored at once.")
+    at_most: dict[str, float] = Field(
+        {}, description="Export only if these results are no higher, such as {perplexity: 30}."
+    )
+    at_least: dict[str, float] = Field(
+        {}, description="Export only if these results are no lower, such as {piqa/acc: 0.6}."
+    )
+
+
+class ExportSettings(Settings):
+    """The formats to serve the model in, and where they go."""
+
+    formats: Annotated[list[Format], CommaSeparated, AfterValidator(_without_repeats)] = Field(
+        ["onnx"], description="Any of onnx, triton, gguf and huggingface (the converted model itself)."
+    )
+    onnx_dtype: OnnxDtype = Field("float32", description="The type that the ONNX graph computes in.")
+    gguf_dtype: GgufDtype = Field(
+        "auto", description="The type of the GGUF file's matrices. auto: the converted model's."
+    )
+    triton_backend: TritonBackend = Field("onnxruntime", description="The back end that Triton serves with.")
+    upload: Annotated[str, AfterValidator(_check_bucket)] = Field(
+        "", description="An s3://BUCKET/PREFIX that takes the exports. Empty: no upload."
+    )
+    upload_endpoint: Annotated[str, AfterValidator(_check_endpoint)] = Field(
+        "", description="The address of an S3-compatible store. Empty: Amazon's."
+    )
+
+
+class ConvertedModel(Record):
+    """A Hugging Face folder that gave its checkpoint's reference outputs."""
+
+    path: str
+    fingerprint: str
+    step: int
+    model_type: str
+    dtype: str
+    parameters: int
+    logit_error: float
+    """Relative to the spread of the reference logits."""
+    files: list[str] = []
+
+    def paths(self) -> list[str]:
+        return [f"{self.path}/{name}" for name in self.files] or [self.path]
+
+
+class Evaluation(Record):
+    """What was measured of a model."""
+
+    results: dict[str, float] = {}
+    """By the names that thresholds use: those of `HELD_OUT_METRICS`, and `TASK/METRIC`."""
+    standard_errors: dict[str, float] = {}
+    tokens: int = 0
+    """How many the loss is a mean of."""
+    source: str = ""
+    """What those tokens were, for people."""
+    sample: str = ""
+
+
+class FileSum(BaseModel):
+    size: int
+    sha256: str
+
+
+class Manifest(Record):
+    """`manifest.json`: every file of an export, by its path from the manifest's folder."""
+
+    model: str
+    step: int
+    files: dict[str, FileSum]
+    results: dict[str, float] = {}
+
+
+class Exported(Record):
+    """One format's folder."""
+
+    path: str
+    files: dict[str, FileSum] = {}
+    checked: str = ""
+    """How it was compared with the converted model, for people."""
+
+    def paths(self) -> list[str]:
+        return [f"{self.path}/{name}" for name in (*self.files, MANIFEST)]
+
+
+class Uploaded(Record):
+    address: str
+    sent_bytes: int = 0
+    """Less than the files' size where an earlier try had sent some."""
+
+
+class ConvertJob(BaseModel):
+    name: str = "model"
+    output: str
+    fingerprint: str = ""
+    settings: ConvertSettings = ConvertSettings()
+    checkpoint: Checkpoint
+    trained: TrainedModel
+    corpus: Corpus
+    data: dict[str, str] = {}
+    """Where the data came from, as rows of the model card."""
+
+
+class HeldOutJob(BaseModel):
+    model: str
+    """A folder, or by hand a hub id."""
+    settings: HeldOutSettings = HeldOutSettings()
+    batch_size: int = 8
+    context: int = 0
+    """The length of the windows that are scored. 0: the longest that the model takes."""
+    corpus: Corpus | None = None
+    split: list[float] = []
+
+
+class HarnessJob(BaseModel):
+    model: str
+    output: str
+    """Takes the harness's whole report."""
+    settings: HarnessSettings
+    batch_size: int = 8
+
+
+class ExportJob(BaseModel):
+    name: str = "model"
+    output: str
+    model: ConvertedModel
+    settings: ExportSettings = ExportSettings()
+    onnx: Exported | None = None
+    """What Triton's ONNX Runtime back end serves."""
+
+
+class UploadJob(BaseModel):
+    address: str
+    endpoint: str = ""
+    manifest: Manifest
+    sources: dict[str, str]
+    """Where each of the manifest's files is on the disk."""
