@@ -74,6 +74,8 @@ class KubernetesSettings(ClusterSettings):
     """A Kubernetes cluster, reached only through its API."""
 
     poll_seconds: ClassVar[tuple[float, float]] = (1.0, 10.0)
+    runs_mpi: ClassVar[bool] = False
+    runs_on_host: ClassVar[bool] = False
 
     kind: Literal["kubernetes"] = "kubernetes"
     kubeconfig: str = Field(
