@@ -1,0 +1,11 @@
+# Azure ND A100 v4, with InfiniBand. Microsoft's HPC image holds the topology file.
+env:
+  NCCL_TOPO_FILE: /opt/microsoft/ndv4-topo.xml
+  NCCL_IB_PCI_RELAXED_ORDERING: 2
+  NCCL_IB_TIMEOUT: 22
+  NCCL_DEBUG: INFO
+  UCX_IB_PCI_RELAXED_ORDERING: auto
+  UCX_TLS: rc
+  OMPI_MCA_pml: ucx
+  OMPI_MCA_btl: ^openib
+mounts: [/opt/microsoft]
