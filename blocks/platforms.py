@@ -1,29 +1,35 @@
 """Platform profiles: the network variables, topology file and mounts that a cloud's GPU nodes need."""
 
-import difflib
 from functools import cache
 from importlib.resources import files
 
 import yaml
+from pydantic import Field
 
 from blocks.job import JobSpec
 from blocks.settings import ClusterSettings, VariableName, VariableValue
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import Settings
+from jobs.contract.suggest import did_you_mean
 
 _FOLDER = files("data") / "platforms"
 
 
+class Floor(Settings):
+    """The least bus bandwidth that two healthy nodes reach in an all-reduce, as the platform publishes it."""
+
+    bandwidth: float = Field(0, description="In GB/s. 0: none is published.")
+    mib: int = Field(0, description="The message size at which it holds.")
+    algorithm: str = Field("", description="The NCCL_ALGO under which it holds. Empty: NCCL's choice.")
+
+
 class Platform(Settings):
-    env: dict[VariableName, VariableValue] = {}
-    mounts: list[str] = []
-    """Host folders that a GPU job's container needs."""
-    library_path: list[str] = []
-    """Goes in front of `LD_LIBRARY_PATH`."""
-    topology_files: list[str] = []
-    """The first that exists where the job runs becomes `NCCL_TOPO_FILE`."""
-    mpi: str = "pmix"
-    """Slurm's MPI plugin."""
+    env: dict[VariableName, VariableValue] = Field({}, description="Variables for all jobs.")
+    mounts: list[str] = Field([], description="Host folders that a GPU job's container needs.")
+    library_path: list[str] = Field([], description="Goes in front of LD_LIBRARY_PATH.")
+    topology_files: list[str] = Field([], description="The first that a job finds becomes NCCL_TOPO_FILE.")
+    mpi: str = Field("pmix", description="Slurm's MPI plugin.")
+    floor: Floor = Floor()
 
 
 def platform_names() -> list[str]:
@@ -37,9 +43,8 @@ def load_platform(name: str) -> Platform:
         return Platform()
     names = platform_names()
     if name not in names:
-        close = difflib.get_close_matches(name, names, n=1)
-        hint = f'Did you mean "{close[0]}"? ' if close else ""
-        raise Mistake(f'There is no platform "{name}". {hint}The platforms are {", ".join(names)}.')
+        hint = did_you_mean(name, names) or f" There are {', '.join(names)}."
+        raise Mistake(f'There is no platform "{name}".{hint}')
     return Platform.model_validate(yaml.safe_load((_FOLDER / f"{name}.yaml").read_text(encoding="utf-8")))
 
 

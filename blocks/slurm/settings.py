@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from blocks.cluster import Connection, Finding
 from blocks.job import JobSpec
 from blocks.platforms import load_platform
+from blocks.provision.settings import AnyProvision, ImageBuild
 from blocks.settings import ClusterSettings
 from blocks.ssh.settings import SshSettings
 from jobs.contract.errors import Mistake
@@ -27,6 +28,8 @@ class SlurmSettings(ClusterSettings):
         "compute", description="Which nodes run the jobs that need the internet: installs and downloads."
     )
     proxy: str = Field("", description="The HTTP proxy of those jobs, such as http://proxy:3128.")
+    provision: AnyProvision | None = Field(None, description="A cloud cluster to create. It fills in `ssh`.")
+    build_image: ImageBuild = Field(ImageBuild(), description="A training image to build, for `container`.")
 
     @field_validator("workdir")
     @classmethod
@@ -53,12 +56,11 @@ class SlurmSettings(ClusterSettings):
             raise ValueError("a proxy with a password goes in the run file's `secrets`, as https_proxy")
         return proxy
 
-    @field_validator("ssh")
-    @classmethod
-    def _names_a_host(cls, ssh: SshSettings) -> SshSettings:
-        if not ssh.host and ssh != SshSettings():
-            raise ValueError("give `host`, or leave out `ssh` on the login node")
-        return ssh
+    @model_validator(mode="after")
+    def _names_a_host(self) -> Self:
+        if not self.ssh.host and not self.provision and self.ssh != SshSettings():
+            raise ValueError("give ssh.host, or leave out `ssh` on the login node")
+        return self
 
     def runs_on_login_node(self, job: JobSpec) -> bool:
         return job.needs_internet and self.internet == "login"
@@ -79,4 +81,5 @@ class SlurmSettings(ClusterSettings):
         return check(self, connection)
 
     def relative_to(self, folder: Path) -> Self:
-        return self.model_copy(update={"ssh": self.ssh.relative_to(folder)})
+        provision = self.provision.relative_to(folder) if self.provision else None
+        return self.model_copy(update={"ssh": self.ssh.relative_to(folder), "provision": provision})

@@ -17,3 +17,5 @@ library_path:
 topology_files:
   - /opt/amazon/ofi-nccl/share/aws-ofi-nccl/xml/p4d-24xl-topo.xml
   - /opt/aws-ofi-nccl/share/aws-ofi-nccl/xml/p4d-24xl-topo.xml
+# From NVIDIA's NeMo launcher.
+floor: {bandwidth: 35, mib: 8192}

@@ -17,3 +17,5 @@ library_path:
 topology_files:
   - /opt/amazon/ofi-nccl/share/aws-ofi-nccl/xml/p4de-24xl-topo.xml
   - /opt/aws-ofi-nccl/share/aws-ofi-nccl/xml/p4de-24xl-topo.xml
+# From NVIDIA's NeMo launcher, for p4d, whose network is the same.
+floor: {bandwidth: 35, mib: 8192}

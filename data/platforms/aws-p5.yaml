@@ -17,3 +17,5 @@ library_path:
 topology_files:
   - /opt/amazon/ofi-nccl/share/aws-ofi-nccl/xml/p5.48xl-topo.xml
   - /opt/aws-ofi-nccl/share/aws-ofi-nccl/xml/p5.48xl-topo.xml
+# From ParallelCluster's tests.
+floor: {bandwidth: 250, mib: 1024}

@@ -9,3 +9,5 @@ env:
   OMPI_MCA_pml: ucx
   OMPI_MCA_btl: ^openib
 mounts: [/opt/microsoft]
+# From NVIDIA's NeMo launcher.
+floor: {bandwidth: 180, mib: 8192}

@@ -16,3 +16,5 @@ env:
 mounts: [/var/lib/gib]
 library_path: [/var/lib/gib/lib64]
 mpi: pmi2
+# From Google's cluster-health-scanner, whose figure is an average over sizes and so a lower bound here.
+floor: {bandwidth: 250, mib: 8192}

@@ -12,3 +12,5 @@ env:
   UCX_NET_DEVICES: eth0
   OMPI_MCA_pml: ucx
   OMPI_MCA_btl: ^openib
+# From NVIDIA's NeMo launcher.
+floor: {bandwidth: 170, mib: 10240, algorithm: Ring}
