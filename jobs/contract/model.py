@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from jobs.contract.data import Corpus
+from jobs.contract.recipe import Recipe
 from jobs.contract.records import Record
 from jobs.contract.settings import CommaSeparated, Settings
 from jobs.contract.train import Checkpoint, TrainedModel
@@ -192,6 +193,13 @@ class ConvertJob(BaseModel):
     data: dict[str, str] = {}
     """Where the data came from, as rows of the model card."""
 
+    @property
+    def vocab_size(self) -> int:
+        """Before padding."""
+        if self.corpus.prefixes:
+            return self.corpus.vocab_size
+        return Recipe.model_validate(self.trained.recipe).model.vocab_size
+
 
 class HeldOutJob(BaseModel):
     model: str
@@ -219,6 +227,8 @@ class ExportJob(BaseModel):
     settings: ExportSettings = ExportSettings()
     onnx: Exported | None = None
     """What Triton's ONNX Runtime back end serves."""
+    results: dict[str, float] = {}
+    """The evaluation's, for the model card."""
 
 
 class UploadJob(BaseModel):

@@ -1,0 +1,137 @@
+"""Turns a checkpoint into a Hugging Face folder, a tensor at a time, and checks the result."""
+
+import copy
+import shutil
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig
+
+from jobs.contract.errors import Mistake
+from jobs.contract.events import emit
+from jobs.contract.model import ConvertedModel, ConvertJob
+from jobs.contract.program import main
+from jobs.model.card import CARD, model_card
+from jobs.model.compare import FULL_PRECISION, HALF_PRECISION
+from jobs.model.folders import file_names, folder_aside
+from jobs.model.gpt2 import as_gpt2
+from jobs.model.loading import load_tokenizer, prepare_process, skeleton
+from jobs.model.reference import Reference
+from jobs.model.shards import Layout, write_shards
+from jobs.model.sources.base import Source, open_source
+
+
+def convert(job: ConvertJob) -> ConvertedModel:
+    """Turn a checkpoint into a Hugging Face folder that gives the checkpoint's reference outputs."""
+    prepare_process()
+    reference = Reference.of(job.checkpoint.path)
+    dtype = job.settings.dtype.replace("auto", "float32" if reference.full_precision else "bfloat16")
+    with folder_aside(Path(job.output)) as folder:
+        config, parameters = write_model(job, folder, getattr(torch, dtype))
+        if job.corpus.tokenizer_dir:
+            _write_tokenizer(job.corpus.tokenizer_dir, folder, config)
+        emit("progress", done=0, total=0, unit="", text="checking the logits")
+        model = ConvertedModel(
+            path=job.output,
+            fingerprint=job.fingerprint,
+            step=job.checkpoint.step,
+            model_type=config.model_type,
+            dtype=dtype,
+            parameters=parameters,
+            logit_error=reference.error_of(folder),
+        )
+        _judge(job, model, reference)
+        (folder / CARD).write_text(model_card(job, model), encoding="utf-8")
+        model.files = file_names(folder)
+    return model
+
+
+def write_model(job: ConvertJob, folder: Path, dtype: torch.dtype) -> tuple[PretrainedConfig, int]:
+    """Write the weights and their config. Returns that config and the number of parameters."""
+    source = as_gpt2(open_source(job))
+    model = skeleton(_published_config(job, source), dtype)
+    layout = _without_tied_copies(model.state_dict(keep_vars=True))
+    _check_room(folder, sum(tensor.nbytes for tensor in layout.values()))
+    write_shards(folder, layout, lambda name: _fit(source, name, layout[name]), job.settings.shard_gb * 1e9)
+    model.config.architectures, model.config.dtype = [type(model).__name__], dtype
+    model.config.save_pretrained(folder)
+    GenerationConfig.from_model_config(model.config).save_pretrained(folder)
+    return model.config, model.num_parameters()
+
+
+def _published_config(job: ConvertJob, source: Source) -> PretrainedConfig:
+    config = copy.deepcopy(source.config)
+    text = config.get_text_config()
+    text.vocab_size = job.vocab_size
+    text.bos_token_id = text.eos_token_id = job.corpus.eod_id if job.corpus.prefixes else None
+    text.pad_token_id = None
+    text.use_cache = True
+    return config
+
+
+def _without_tied_copies(tensors: Layout) -> Layout:
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
+
+
+def _check_room(folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise Mistake(
+            f"The converted model needs {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free. "
+            "Free some space, and run again.",
+            "disk_full",
+        )
+
+
+def _fit(source: Source, name: str, planned: torch.Tensor) -> torch.Tensor:
+    """The tensor in its published type, without the vocabulary's padding."""
+    tensor = source.read(name)
+    padded = source.config.get_text_config().vocab_size
+    if tensor.ndim and planned.ndim and len(tensor) == padded:
+        tensor = tensor[: len(planned)]
+    if tensor.shape != planned.shape:
+        raise Mistake(
+            f"{name} has the shape {list(tensor.shape)}, and the model needs {list(planned.shape)}."
+        )
+    stored = tensor.to(planned.dtype)
+    if not _is_finite(stored):
+        if _is_finite(tensor):
+            raise Mistake(f"{name} has values too large for float16. Set convert.dtype to bfloat16.")
+        raise Mistake(f"{name} holds NaN or infinity. Choose an earlier step with convert.checkpoint.")
+    return stored
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    # NaN spreads to both extremes, and finding those takes no copy of the tensor.
+    return not tensor.numel() or all(extreme.isfinite() for extreme in (tensor.min(), tensor.max()))
+
+
+def _write_tokenizer(source: str, folder: Path, config: PretrainedConfig) -> None:
+    """Copy it, and say so if transformers would swap it for the model type's usual one."""
+    for path in Path(source).iterdir():
+        if path.is_file() and path.name.startswith(("tokenizer", "special_tokens_map")):
+            shutil.copyfile(path, folder / path.name)
+    probe = " The quick brown fox's 12345 jumps,\n\n  über 犬!"
+    if AutoTokenizer.from_pretrained(folder).encode(probe) != load_tokenizer(folder).encode(probe):
+        emit(
+            "note",
+            text=f"AutoTokenizer puts its own rules in place of this tokenizer's for {config.model_type} models. "
+            "Load it with PreTrainedTokenizerFast instead.",
+        )
+
+
+def _judge(job: ConvertJob, model: ConvertedModel, reference: Reference) -> None:
+    exact = reference.full_precision and model.dtype == "float32"
+    tolerance = job.settings.tolerance or (FULL_PRECISION if exact else HALF_PRECISION)
+    if model.logit_error > tolerance:
+        raise Mistake(
+            f"The converted model doesn't give the outputs recorded with {job.checkpoint.path}: its logits are "
+            f"off by {model.logit_error:.2g} of their spread, and {tolerance:g} is allowed. It was discarded.\n"
+            "Rounding causes a few hundredths at most: for that, set convert.dtype to float32 or raise "
+            "convert.tolerance. More means a damaged checkpoint, or another version of transformers than trained it.",
+            "mismatch",
+        )
+
+
+if __name__ == "__main__":
+    main(ConvertJob, convert)

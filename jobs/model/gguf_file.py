@@ -1,0 +1,130 @@
+"""Writes a model as one GGUF file for llama.cpp, a tensor at a time, and reads it back."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from safetensors import safe_open
+
+from jobs.contract.errors import Mistake
+from jobs.contract.events import emit
+from jobs.contract.limits import check_gguf_model
+from jobs.contract.model import Exported, ExportJob
+from jobs.contract.program import main
+from jobs.model.folders import export_with
+from jobs.model.gguf_metadata import describe_model, describe_tokenizer, layer_count
+
+_ARCHITECTURES = {
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "stablelm": gguf.MODEL_ARCH.STABLELM,
+}
+_TYPES = {
+    "float32": (Type.F32, gguf.LlamaFileType.ALL_F32),
+    "float16": (Type.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "bfloat16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
+    "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
+_ROUNDING = 1 / 127
+"""One step of q8_0, the coarsest type, as a share of a tensor's largest value."""
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    file: Path
+    source_name: str
+    shape: tuple[int, ...]
+    transposed: bool
+    rotary_heads: int
+
+    def read(self) -> np.ndarray:
+        with safe_open(self.file, "pt") as file:
+            tensor = file.get_tensor(self.source_name).to(torch.float32)
+        if self.rotary_heads:
+            # transformers rotates each head's two halves against each other, and llama.cpp its neighbours.
+            tensor = tensor.unflatten(0, (self.rotary_heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+        return (tensor.T if self.transposed else tensor).contiguous().numpy()
+
+
+def export(job: ExportJob) -> Exported:
+    """Write a converted model as GGUF."""
+    source = Path(job.model.path)
+    config = json.loads((source / "config.json").read_bytes())
+    check_gguf_model(config)
+    wanted, file_type = _TYPES[job.settings.gguf_dtype.replace("auto", job.model.dtype)]
+    tensors = _plan(source, config)
+
+    def write(folder: Path) -> str:
+        writer = gguf.GGUFWriter(folder / "model.gguf", config["model_type"])
+        writer.add_name(job.name)
+        writer.add_file_type(file_type)
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        describe_model(writer, config)
+        describe_tokenizer(writer, json.loads((source / "tokenizer.json").read_bytes()), config)
+        _write_tensors(writer, tensors, wanted)
+        _read_back(folder / "model.gguf", tensors)
+        return f"all {len(tensors)} tensors read back as the model's"
+
+    return export_with(job, write)
+
+
+def _plan(folder: Path, config: dict[str, Any]) -> dict[str, _Tensor]:
+    kind = config["model_type"]
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[kind], layer_count(config))
+    rotary = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"} if kind == "llama" else {}
+    tensors = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        for name, shape in shapes.items():
+            if (target := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
+                raise Mistake(f"GGUF has no place for {name}. Take gguf out of export.formats.")
+            transposed = name.startswith("transformer.h.") and len(shape) == 2
+            heads = config[rotary[layer]] if (layer := name.split(".")[-2]) in rotary else 0
+            tensors[target] = _Tensor(path, name, shape[::-1] if transposed else shape, transposed, heads)
+    if kind == "stablelm":
+        # For this architecture llama.cpp doesn't fall back on the embedding.
+        tensors.setdefault("output.weight", tensors["token_embd.weight"])
+    return tensors
+
+
+def _type_of(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
+    """llama.cpp needs vectors and positions in float32, and quantizes only rows of whole blocks."""
+    if len(shape) == 1 or name == "position_embd.weight":
+        return Type.F32
+    return Type.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+
+
+def _write_tensors(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], wanted: Type) -> None:
+    types = {name: _type_of(name, tensor.shape, wanted) for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        byte_shape = gguf.quant_shape_to_byte_shape(tensor.shape, types[name])
+        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), int(np.prod(byte_shape)), types[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for done, (name, tensor) in enumerate(tensors.items(), 1):
+        writer.write_tensor_data(gguf.quantize(tensor.read(), types[name]))
+        emit("progress", done=done, total=len(tensors), unit="tensors")
+    writer.close()
+
+
+def _read_back(path: Path, tensors: dict[str, _Tensor]) -> None:
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for name, tensor in tensors.items():
+        expected, found = tensor.read(), gguf.dequantize(stored[name].data, stored[name].tensor_type)
+        if not np.abs(found - expected).max() <= _ROUNDING * np.abs(expected).max() + 1e-5:
+            raise Mistake(
+                f"{name} doesn't read back from the GGUF file as it was, so the export was discarded.\n"
+                "Set export.gguf_dtype to bfloat16 or float32.",
+                "mismatch",
+            )
+
+
+if __name__ == "__main__":
+    main(ExportJob, export)

@@ -1,0 +1,39 @@
+"""GPT trains as GPTBigCode, whose plain linear layers split across GPUs, and is published as GPT-2."""
+
+import torch
+from transformers import GPT2Config
+
+from jobs.model.sources.base import Source
+
+_SHARED_KEYS = (
+    "vocab_size",
+    "n_positions",
+    "n_embd",
+    "n_layer",
+    "n_head",
+    "n_inner",
+    "activation_function",
+    "resid_pdrop",
+    "embd_pdrop",
+    "attn_pdrop",
+    "layer_norm_epsilon",
+    "initializer_range",
+    "scale_attn_weights",
+    "tie_word_embeddings",
+)
+
+
+def as_gpt2(source: Source) -> Source:
+    """The same model as GPT-2, if it is one."""
+    if source.config.model_type != "gpt_bigcode" or source.config.multi_query:
+        return source
+    config = GPT2Config(**{key: getattr(source.config, key) for key in _SHARED_KEYS})
+
+    def read(name: str) -> torch.Tensor:
+        tensor = source.read(name)
+        if ".c_attn." in name:
+            # From q, k and v for each head in turn, to all of q, all of k and all of v.
+            tensor = tensor.unflatten(0, (config.n_head, 3, -1)).transpose(0, 1).flatten(0, 2)
+        return tensor.T if name.startswith("transformer.h.") and tensor.ndim == 2 else tensor
+
+    return Source(config, read)

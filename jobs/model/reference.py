@@ -1,0 +1,40 @@
+"""The outputs that training recorded with a checkpoint, which its conversion must give again."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from jobs.contract.errors import Mistake
+from jobs.contract.train import REFERENCE_FILE
+from jobs.model.compare import logit_error
+from jobs.model.loading import input_device, loaded
+
+
+@dataclass(frozen=True)
+class Reference:
+    input_ids: torch.Tensor
+    logits: torch.Tensor
+    full_precision: bool
+
+    @classmethod
+    def of(cls, checkpoint: str) -> "Reference":
+        path = Path(checkpoint, REFERENCE_FILE)
+        try:
+            with safe_open(path, "pt") as file:
+                precision = (file.metadata() or {}).get("precision", "fp32")
+                return cls(
+                    file.get_tensor("input_ids"), file.get_tensor("logits").float(), precision == "fp32"
+                )
+        except (FileNotFoundError, SafetensorError) as error:
+            raise Mistake(
+                f"{path} is missing or damaged, so a conversion can't be checked.\n"
+                "Choose another checkpoint with convert.checkpoint."
+            ) from error
+
+    def error_of(self, folder: Path) -> float:
+        """How far the logits of the model in `folder` are from these."""
+        with loaded(folder, torch.float32) as model, torch.no_grad():
+            logits = model(self.input_ids.to(input_device(model)), use_cache=False).logits.float().cpu()
+        return logit_error(logits.numpy(), self.logits[..., : logits.shape[-1]].numpy())

@@ -1,0 +1,221 @@
+"""The evaluate stage: held-out loss, a line of sampled text, and tasks of lm-evaluation-harness."""
+
+import math
+from collections.abc import Iterator
+from typing import TypeVar
+
+from blocks.job import JobSpec
+from jobs.contract.data import Corpus
+from jobs.contract.errors import Mistake
+from jobs.contract.model import (
+    HELD_OUT_METRICS,
+    ConvertedModel,
+    EvaluateSettings,
+    Evaluation,
+    HarnessJob,
+    HarnessSettings,
+    HeldOutJob,
+    HeldOutSettings,
+)
+from jobs.contract.recipe import Recipe
+from jobs.contract.records import fingerprint
+from jobs.contract.settings import Settings
+from jobs.contract.suggest import did_you_mean
+from jobs.contract.train import TrainedModel
+from tasks.convert import on_gpus
+from tasks.reporting.views import Table, Text
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
+from tasks.runtime.work import Work
+from tasks.train.recipes import resolve_recipe
+
+_S = TypeVar("_S", bound=Settings)
+_MOST_TASK_FILES = 5000
+
+
+def _check(run: Run) -> None:
+    settings = run.settings.evaluate
+    if run.settings.data.source == "synthetic" and (settings.tasks or settings.text):
+        key = "tasks" if settings.tasks else "text"
+        raise Mistake(f"evaluate.{key}: a model of synthetic data has no tokenizer, so it can't read text.")
+    if settings.task_dir and not settings.tasks:
+        raise Mistake("evaluate.task_dir: name the tasks to run from it in evaluate.tasks.")
+    if settings.tasks:
+        run.require("eval", "lm_eval")
+    check_thresholds(run)
+    # A cluster that this run creates has no files yet.
+    if not getattr(run.cluster, "provision", None):
+        _identity(run, "text", settings.text)
+        _identity(run, "task_dir", settings.task_dir)
+
+
+def check_thresholds(run: Run) -> None:
+    """Refuse a threshold for something that won't be measured."""
+    settings = run.settings.evaluate
+    for key, name, _ in _thresholds(settings):
+        task = name.partition("/")[0]
+        if name in HELD_OUT_METRICS:
+            held_out = run.settings.data.source != "synthetic" and any(
+                resolve_recipe(run.settings.train).split[1:]
+            )
+            if not (held_out or settings.text):
+                raise Mistake(f"evaluate.{key}: this run holds no data out, so {name} can't be measured.")
+        elif task == name:
+            raise Mistake(
+                f'evaluate.{key}: "{name}" is not a result.{did_you_mean(name, HELD_OUT_METRICS)}\n'
+                f"Give {', '.join(HELD_OUT_METRICS)} or TASK/METRIC, such as piqa/acc."
+            )
+        # A group's tasks are named after it: mmlu has mmlu_anatomy.
+        elif not any(task == listed or task.startswith(f"{listed}_") for listed in settings.tasks):
+            raise Mistake(
+                f'evaluate.{key}: "{task}" is not in evaluate.tasks.{did_you_mean(task, settings.tasks)}'
+            )
+
+
+@stage(check=_check)
+def evaluate(run: Run, model: ConvertedModel, trained: TrainedModel, corpus: Corpus) -> Evaluation:
+    """Measure the converted model."""
+    if not corpus.prefixes:
+        run.report.note("Synthetic data leaves nothing to measure the model on.")
+        return Evaluation()
+    evaluation = _held_out(run, model, trained, corpus)
+    # Shown now as well, in case the harness fails or takes hours.
+    _present(run, evaluation)
+    if run.settings.evaluate.tasks:
+        tasks = _harness(run, model)
+        evaluation.results |= tasks.results
+        evaluation.standard_errors |= tasks.standard_errors
+        _present(run, evaluation)
+    if not (run.dry or run.selected("export")):
+        for miss in missed_thresholds(run.settings.evaluate, evaluation):
+            run.report.note(f"This model won't be exported: {miss}")
+    return evaluation
+
+
+def _held_out(run: Run, model: ConvertedModel, trained: TrainedModel, corpus: Corpus) -> Evaluation:
+    settings = _part(run.settings.evaluate, HeldOutSettings)
+    text = _identity(run, "text", settings.text)
+    settings.text = settings.text and run.cluster.locate(settings.text)
+    job = HeldOutJob(
+        model=model.path,
+        settings=settings,
+        batch_size=run.settings.evaluate.batch_size,
+        context=Recipe.model_validate(trained.recipe).model.context,
+        corpus=corpus,
+        split=trained.split,
+    )
+    folder = f"{run.dir}/evaluate/held-out-{fingerprint(model.fingerprint, settings, text, trained.split)}"
+    spec = JobSpec.module("jobs.model.held_out", job, **on_gpus(run, _gpus_for(run, model)))
+    inputs = model.paths() + ([] if settings.text else corpus.paths())
+    return run.execute(Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: inputs))[0]
+
+
+def _harness(run: Run, model: ConvertedModel) -> Evaluation:
+    settings = _part(run.settings.evaluate, HarnessSettings)
+    task_files = _identity(run, "task_dir", settings.task_dir)
+    settings.task_dir = settings.task_dir and run.cluster.locate(settings.task_dir)
+    settings.tasks = sorted(settings.tasks)
+    folder = f"{run.dir}/evaluate/tasks-{fingerprint(model.fingerprint, settings, task_files)}"
+    job = HarnessJob(
+        model=model.path,
+        output=f"{folder}/report.json",
+        settings=settings,
+        batch_size=run.settings.evaluate.batch_size,
+    )
+    options = on_gpus(run, _gpus_for(run, model))
+    spec = JobSpec.module("jobs.model.harness", job, needs_internet=not settings.task_dir, **options)
+    (evaluation,) = run.execute(
+        Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: model.paths())
+    )
+    run.outputs(tasks=evaluation.results, report=job.output)
+    return evaluation
+
+
+def _part(settings: EvaluateSettings, kind: type[_S]) -> _S:
+    return kind(**settings.model_dump(include=set(kind.model_fields)))
+
+
+def _gpus_for(run: Run, model: ConvertedModel) -> int:
+    """As few as hold the weights in half of their memory."""
+    size = model.parameters * (4 if model.dtype == "float32" else 2)
+    needed = math.ceil(2 * size / (run.settings.train.gpu_memory_gb * 2**30))
+    return min(max(1, needed), run.resources("evaluate").gpus_per_node)
+
+
+def _identity(run: Run, key: str, path: str) -> list[tuple[str, int, float]]:
+    """The names, sizes and times of a user's file or of all in a folder, so that an edit is evaluated anew."""
+    if not path or run.dry:
+        return []
+    path = run.cluster.locate(path)
+    info = run.files.stat(path)
+    if info is None or info.is_folder != (key == "task_dir"):
+        raise Mistake(
+            f"evaluate.{key}: there is no {'folder' if key == 'task_dir' else 'file'} {path} on the cluster."
+        )
+    files, pending = [], [(path, info)]
+    while pending:
+        path, info = pending.pop()
+        if not info.is_folder:
+            files.append((path, info.size, info.modified))
+            continue
+        entries = run.files.list(path).items()
+        pending += [
+            (f"{path}/{name}", entry) for name, entry in entries if not name.startswith((".", "__pycache__"))
+        ]
+        if len(files) + len(pending) > _MOST_TASK_FILES or path == run.cluster.workdir:
+            raise Mistake(
+                f"evaluate.{key}: give a folder that holds only tasks, in at most {_MOST_TASK_FILES} files."
+            )
+    return sorted(files)
+
+
+def _present(run: Run, evaluation: Evaluation) -> None:
+    results = evaluation.results
+    run.outputs(**{name: results[name] for name in HELD_OUT_METRICS if name in results})
+    if evaluation.sample:
+        run.report.headline("Sample", evaluation.sample)
+        run.report.publish(Text(key="sample", title="Text that the model wrote", text=evaluation.sample))
+    if results:
+        where = f" ({evaluation.tokens:,} tokens of {evaluation.source})" if evaluation.tokens else ""
+        rows = [_row(run.settings.evaluate, evaluation, name) for name in results]
+        run.report.publish(Table(key="evaluation", title=f"Evaluation{where}", rows=rows))
+
+
+def _row(
+    settings: EvaluateSettings, evaluation: Evaluation, name: str
+) -> dict[str, str | int | float | None]:
+    value, error = evaluation.results[name], evaluation.standard_errors.get(name)
+    verdicts = [
+        f"{key.replace('_', ' ')} {limit:g}: {'met' if _meets(key, value, limit) else 'missed'}"
+        for key, subject, limit in _thresholds(settings)
+        if subject == name
+    ]
+    return {
+        "result": name,
+        "value": round(value, 4),
+        "standard error": None if error is None else round(error, 4),
+        "threshold": "; ".join(verdicts),
+    }
+
+
+def _thresholds(settings: EvaluateSettings) -> Iterator[tuple[str, str, float]]:
+    for key, limits in (("at_most", settings.at_most), ("at_least", settings.at_least)):
+        yield from ((key, name, limit) for name, limit in limits.items())
+
+
+def _meets(key: str, value: float, limit: float) -> bool:
+    return value <= limit if key == "at_most" else value >= limit
+
+
+def missed_thresholds(settings: EvaluateSettings, evaluation: Evaluation) -> list[str]:
+    """A sentence for each threshold that isn't met. One that wasn't measured isn't met."""
+    misses = []
+    for key, name, limit in _thresholds(settings):
+        if (value := evaluation.results.get(name)) is None:
+            hint = did_you_mean(name, list(evaluation.results))
+            misses.append(f"evaluate.{key} names {name}, which wasn't measured.{hint}")
+        elif not _meets(key, value, limit):
+            misses.append(
+                f"{name} is {value:.5g}, and evaluate.{key} asks for {key.replace('_', ' ')} {limit:g}."
+            )
+    return misses

@@ -1,0 +1,164 @@
+"""The export stage: each format by a job of its own, so that a change redoes only what it touches."""
+
+import json
+from typing import Any
+
+from blocks.job import JobSpec
+from jobs.contract.data import Corpus
+from jobs.contract.errors import Mistake
+from jobs.contract.limits import check_gguf_model, check_onnx_model, gguf_pre_tokenizer
+from jobs.contract.model import (
+    ConvertedModel,
+    Evaluation,
+    Exported,
+    ExportJob,
+    ExportSettings,
+    Format,
+    Manifest,
+    Uploaded,
+    UploadJob,
+)
+from jobs.contract.records import fingerprint
+from tasks.evaluate import check_thresholds, missed_thresholds
+from tasks.reporting.views import Table
+from tasks.runtime.run import Run
+from tasks.runtime.stage import named_errors, stage
+from tasks.runtime.work import Work
+from tasks.train.recipes import resolve_recipe
+
+_PROGRAMS = {"onnx": "onnx_graph", "triton": "triton", "gguf": "gguf_file", "huggingface": "huggingface"}
+
+
+def _check(run: Run) -> None:
+    settings = run.settings.export
+    if settings.upload and not settings.formats:
+        raise Mistake("export.upload: there is nothing to upload, as export.formats is empty.")
+    if run.settings.data.source == "synthetic" and (needy := _needs_tokenizer(settings)):
+        raise Mistake(
+            f"{needy} needs a tokenizer, and a model of synthetic data has none.\nChange export.formats."
+        )
+    # The built-in architectures fit every format.
+    config = resolve_recipe(run.settings.train).model.config
+    if isinstance(config, dict) and config:
+        _check_model(settings, config)
+    if "gguf" in settings.formats:
+        run.require("gguf", "gguf")
+    check_thresholds(run)
+    if _has_thresholds(run) and run.selected("train") and not run.selected("evaluate"):
+        raise _not_evaluated()
+
+
+def _check_model(settings: ExportSettings, config: dict[str, Any]) -> None:
+    if "onnx" in settings.formats or (
+        "triton" in settings.formats and settings.triton_backend == "onnxruntime"
+    ):
+        check_onnx_model(config)
+    if "gguf" in settings.formats:
+        check_gguf_model(config)
+
+
+def _needs_tokenizer(settings: ExportSettings) -> str:
+    if "gguf" in settings.formats:
+        return "GGUF"
+    return "vLLM" if "triton" in settings.formats and settings.triton_backend == "vllm" else ""
+
+
+def check_tokenizer(run: Run, corpus: Corpus) -> None:
+    """Refuse a tokenizer that the formats can't hold. It is known only after the data stages, so call this then."""
+    if run.dry or not (run.selected("export") and isinstance(corpus, Corpus)):
+        return
+    if "gguf" in run.settings.export.formats:
+        with named_errors("export"):
+            if content := run.files.read(f"{corpus.tokenizer_dir}/tokenizer.json"):
+                gguf_pre_tokenizer(json.loads(content))
+
+
+@stage(check=_check)
+def export(run: Run, model: ConvertedModel, evaluation: Evaluation | None) -> dict[Format, Exported]:
+    """Write the model in each format, and upload those, if it meets its thresholds."""
+    _enforce_thresholds(run, evaluation)
+    results = evaluation.results if evaluation else {}
+    exports = {}
+    for name in run.settings.export.formats:
+        exports[name] = _export(run, model, name, results)
+        run.outputs(**{name: exports[name].path})
+    if exports:
+        rows = [_row(name, exported) for name, exported in exports.items()]
+        run.report.publish(Table(key="exports", title="Exports", rows=rows))
+    if run.settings.export.upload:
+        run.outputs(upload=_upload(run, model, list(exports.values()), results).address)
+    return exports
+
+
+def _has_thresholds(run: Run) -> bool:
+    return bool(run.settings.evaluate.at_most or run.settings.evaluate.at_least)
+
+
+def _not_evaluated() -> Mistake:
+    return Mistake(
+        "the run has thresholds, which need an evaluation.\nAdd evaluate to the stages.", "missing_input"
+    )
+
+
+def _enforce_thresholds(run: Run, evaluation: Evaluation | None) -> None:
+    if run.dry or not _has_thresholds(run):
+        return
+    if evaluation is None:
+        raise _not_evaluated()
+    if misses := missed_thresholds(run.settings.evaluate, evaluation):
+        advice = "Train it further or change the thresholds. The converted model is kept."
+        raise Mistake("\n".join([f"the model isn't exported: {misses[0]}", *misses[1:], advice]), "threshold")
+
+
+def _export(run: Run, model: ConvertedModel, name: Format, results: dict[str, float]) -> Exported:
+    settings = run.settings.export
+    serves_onnx = name == "triton" and settings.triton_backend == "onnxruntime"
+    onnx = _export(run, model, "onnx", results) if serves_onnx else None
+    depends_on = {
+        "onnx": settings.onnx_dtype,
+        "triton": settings.onnx_dtype if onnx else settings.triton_backend,
+        "gguf": settings.gguf_dtype.replace("auto", model.dtype),
+        "huggingface": results,
+    }
+    label = f"{name}-{fingerprint(model.fingerprint, depends_on[name])}"
+    folder = f"{run.dir}/export/{label}"
+    job = ExportJob(
+        name=run.settings.name,
+        output=f"{folder}/{name}",
+        model=model,
+        settings=settings,
+        onnx=onnx,
+        results=results,
+    )
+    spec = JobSpec.module(f"jobs.model.{_PROGRAMS[name]}", job)
+    inputs = (onnx or model).paths()
+    return run.execute(Work(spec, folder, Exported, lambda _: Exported(path=job.output), lambda _: inputs))[0]
+
+
+def _row(name: str, exported: Exported) -> dict[str, str | int | float | None]:
+    size = sum(file.size for file in exported.files.values())
+    return {"format": name, "path": exported.path, "MB": round(size / 1e6, 1), "check": exported.checked}
+
+
+def _upload(run: Run, model: ConvertedModel, exports: list[Exported], results: dict[str, float]) -> Uploaded:
+    """Folders in the bucket are named by fingerprint too, so no upload overwrites another model."""
+    settings = run.settings.export
+    files, sources = {}, {}
+    for exported in sorted(exports, key=lambda exported: exported.path):
+        label = exported.path.split("/")[-2]
+        for name, file in exported.files.items():
+            files[f"{label}/{name}"], sources[f"{label}/{name}"] = file, f"{exported.path}/{name}"
+    job = UploadJob(
+        address=f"{settings.upload}/{run.settings.name}-step{model.step}-{model.fingerprint}",
+        endpoint=settings.upload_endpoint,
+        manifest=Manifest(model=run.settings.name, step=model.step, files=files, results=results),
+        sources=sources,
+    )
+    work = Work(
+        JobSpec.module("jobs.model.upload", job, needs_internet=True),
+        f"{run.dir}/export/upload-{fingerprint(job.address, job.endpoint, job.manifest)}",
+        Uploaded,
+        preview=lambda _: Uploaded(address=job.address),
+        inputs=lambda _: list(sources.values()),
+    )
+    return run.execute(work)[0]
