@@ -27,6 +27,9 @@ class ClusterSettings(Resources):
 
     simulated: ClassVar[bool] = False
     """Its GPUs are simulated, and its jobs run on the flow's own machine."""
+    runs_mpi: ClassVar[bool] = True
+    runs_on_host: ClassVar[bool] = True
+    """A job with no container is possible."""
     poll_seconds: ClassVar[tuple[float, float]] = (1.0, 30.0)
     """The pause between polls of a new job, and of one that has run for long."""
 

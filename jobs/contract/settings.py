@@ -4,7 +4,7 @@ import math
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
 
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _NUMBER = r"\d+(?:\.\d+)?"
@@ -16,6 +16,18 @@ class Settings(BaseModel):
     """A group of settings. A key that it doesn't know is an error, never ignored."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_sections(cls, values: Any) -> Any:
+        """A section whose lines are all commented out reads as null."""
+        if not isinstance(values, dict):
+            return values
+        defaults = {
+            name: field.get_default(call_default_factory=True) for name, field in cls.model_fields.items()
+        }
+        sections = {name for name, default in defaults.items() if isinstance(default, BaseModel | dict)}
+        return {key: value for key, value in values.items() if value is not None or key not in sections}
 
 
 def parse_duration(value: Any) -> float:

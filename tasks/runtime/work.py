@@ -22,14 +22,16 @@ class Ending(BaseModel):
     message: str = ""
     exit_code: int | None = None
     nodes: tuple[str, ...] = ()
+    log: str = ""
+    """The path of the log that best explains it."""
 
 
 class Attempt(Record):
     """A ledger entry: the one submission that may run as this attempt."""
 
     number: int
-    request: str
-    """Tells this work from other work that shares the ledger."""
+    records: str
+    """Where its records go, which also tells it from other work in the same ledger. Empty for a survey."""
     job: JobRef
     submitted: float
     gpus: int = 0
@@ -53,6 +55,10 @@ class Outcome(Record):
         """The ending that decides what happens next, if any went wrong."""
         by_kind = {ending.kind: ending for ending in reversed(self.endings.values())}
         return by_kind.get("mistake") or by_kind.get("cancelled") or by_kind.get("fault")
+
+    @property
+    def fruitless_fault(self) -> bool:
+        return self.failure is not None and self.failure.kind == "fault" and not self.progressed
 
 
 class Observer:
@@ -98,8 +104,12 @@ class Work(Generic[R]):
     def ledger_folder(self) -> str:
         return self.ledger or f"{self.folder}/ledger"
 
+    @property
+    def records_folder(self) -> str:
+        return f"{self.folder}/records"
+
     def record_path(self, element: int) -> str:
-        return f"{self.folder}/records/{element}.json"
+        return f"{self.records_folder}/{element}.json"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,119 @@
+"""The process that runs one mock job: it waits for nodes, starts the elements and records their states."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from blocks.job import State, Status
+from blocks.mock.element import CANCEL_GRACE, Element
+from blocks.mock.spool import Order, Progress, Spool, try_lock
+from blocks.mock.strikes import Striker
+from jobs.contract.placement import Placement
+
+_TICK_SECONDS = 0.02
+
+
+class Supervisor:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._spool = Spool(folder.parent.parent)
+        self._order = order = Order.model_validate_json((folder / "order.json").read_bytes())
+        self._statuses = dict.fromkeys(order.elements, Status(State.WAITING))
+        self._running: dict[int, tuple[Element, list[int]]] = {}
+        self._striker = Striker(self._spool, order)
+        self._saved: dict[int, Status] = {}
+        self._env = self._environment()
+        cores = Placement(granted_cpus=0).cpus
+        # All nodes share this machine's cores, so more elements at once would only slow each other.
+        most = len(order.elements) if order.pinned else max(2, cores)
+        self._at_once = min(order.max_parallel or most, most, len(order.elements))
+        self._cores = max(1, cores // self._at_once)
+
+    def run(self) -> None:
+        while any(status.state.live for status in self._statuses.values()):
+            # Removing the run's folder, spool and all, ends its jobs too.
+            if (self._folder / "cancel").exists() or not self._folder.exists():
+                self._cancel()
+            self._poll_running()
+            self._start_waiting()
+            self._save()
+            time.sleep(_TICK_SECONDS)
+
+    def _environment(self) -> dict[str, str]:
+        path = self._folder / "secrets.json"
+        secrets = json.loads(path.read_bytes()) if path.exists() else {}
+        env = {**os.environ, "PYTHONUNBUFFERED": "1", **self._order.env, **secrets}
+        return {name: value for name, value in env.items() if value is not None}
+
+    def _waiting(self) -> list[int]:
+        return [number for number, status in self._statuses.items() if status.state is State.WAITING]
+
+    def _cancel(self) -> None:
+        self._statuses |= dict.fromkeys(self._waiting(), Status(State.CANCELLED))
+        for element, _ in self._running.values():
+            element.end(State.CANCELLED, CANCEL_GRACE)
+
+    def _poll_running(self) -> None:
+        for number, (element, locks) in list(self._running.items()):
+            if self._folder.exists():
+                self._striker.watch(element)
+            self._statuses[number] = element.poll()
+            if not self._statuses[number].state.live:
+                del self._running[number]
+                for lock in locks:
+                    os.close(lock)
+
+    def _start_waiting(self) -> None:
+        for number in self._waiting():
+            if len(self._running) >= self._at_once:
+                return
+            names = self._order.pinned.get(number, self._order.candidates)
+            count = len(names) if self._order.pinned else self._order.nodes
+            if problem := self._impossible(names, count):
+                self._statuses[number] = Status(State.CANNOT_START, problem)
+            elif locks := self._take_nodes(names, count):
+                element = Element(self._order, number, list(locks), self._env, self._cores)
+                self._running[number] = element, list(locks.values())
+                self._statuses[number] = Status(State.RUNNING, nodes=tuple(locks))
+            else:
+                self._statuses[number] = Status(State.WAITING, "for free nodes")
+
+    def _impossible(self, names: list[str], count: int) -> str:
+        if unknown := [name for name in names if name not in self._order.candidates]:
+            return f"the mock has no node {unknown[0]}."
+        if count > len(names):
+            return f"it asks for {count} nodes, and the mock has {len(names)} that it may use. Ask for fewer."
+        return ""
+
+    def _take_nodes(self, names: list[str], count: int) -> dict[str, int]:
+        """All that are needed, or none."""
+        locks: dict[str, int] = {}
+        with self._spool.queue_lock():
+            for name in names:
+                usable = not self._spool.out_of_service(name, self._order.fault_keys)
+                if usable and (lock := try_lock(self._spool.node_lock(name))) is not None:
+                    locks[name] = lock
+                if len(locks) == count:
+                    return locks
+            for lock in locks.values():
+                os.close(lock)
+        return {}
+
+    def _save(self) -> None:
+        if self._statuses == self._saved or not self._folder.exists():
+            return
+        self._saved = dict(self._statuses)
+        processes = {
+            pid: at for element, _ in self._running.values() for pid, at in element.start_times().items()
+        }
+        aside = self._folder / "status.tmp"
+        aside.write_text(Progress(statuses=self._statuses, processes=processes).model_dump_json())
+        aside.replace(self._folder / "status.json")
+
+
+if __name__ == "__main__":
+    job_folder = Path(sys.argv[1])
+    (job_folder / "started").touch(exist_ok=False)
+    Supervisor(job_folder).run()

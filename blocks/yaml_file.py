@@ -1,0 +1,119 @@
+"""Reading YAML as its author meant it.
+
+YAML 1.1 reads `1:00:00` as a number, `6e-4` as text, `no` as false and `010` as eight. Here only decimal
+numbers, `true`, `false` and `null` are anything but text, and a key that is given twice is an error.
+"""
+
+import codecs
+import re
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from jobs.contract.errors import Mistake
+
+_LARGEST_FILE = 1 << 20
+_TAG = "tag:yaml.org,2002:"
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9][0-9_]{0,30}",
+    "float": r"[-+]?(?:[0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?",
+    "merge": r"<<",
+}
+
+
+class _Spelt:
+    """A number that remembers its spelling, for a setting that takes text: `name: 1.10`, `shards: 07`."""
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class _Int(_Spelt, int): ...
+
+
+class _Float(_Spelt, float): ...
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(_TAG + tag, re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
+    }
+
+    def construct_number(self, node: Any) -> int | float:
+        plain, spelt = (int, _Int) if node.tag == _TAG + "int" else (float, _Float)
+        number = plain(node.value.replace("_", ""))
+        if str(number) == node.value:
+            return number
+        remembered = spelt(number)
+        remembered.spelling = node.value
+        return remembered
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f'"{key.value}" is given twice', problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor(_TAG + "int", _Loader.construct_number)
+_Loader.add_constructor(_TAG + "float", _Loader.construct_number)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(_read_text(path), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise Mistake(f"{path}{line}: {error.problem}.{advice}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise Mistake(f"{path} is not YAML: {str(error).splitlines()[0]}.") from error
+    if content is not None and not isinstance(content, dict):
+        raise Mistake(f"{path} should hold `key: value` lines.")
+    return content or {}
+
+
+def parse_value(text: str) -> Any:
+    """The value of `--set key=text`: a list, a mapping or a plain scalar, and otherwise the text itself."""
+    is_scalar = text and any(re.fullmatch(_SCALARS[tag], text) for tag in ("null", "bool", "int", "float"))
+    if is_scalar or text.startswith(("[", "{", '"', "'")):
+        try:
+            return yaml.load(text, _Loader)
+        except yaml.YAMLError:
+            return text
+    return text
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except FileNotFoundError as error:
+        raise Mistake(f"{path} doesn't exist.{_similar_file(path)}") from error
+    except OSError as error:
+        raise Mistake(f"Can't read {path}: {error.strerror}.") from error
+    if len(content) > _LARGEST_FILE:
+        raise Mistake(f"{path} is over 1 MiB, too large for a settings file.")
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise Mistake(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
+
+
+def _similar_file(path: Path) -> str:
+    names = [sibling.name for sibling in path.parent.glob("*")]
+    close = get_close_matches(path.name, names, n=1, cutoff=0.7)
+    return f' Did you mean "{path.with_name(close[0])}"?' if close else ""

@@ -1,0 +1,77 @@
+"""The command line. A command's module is imported only when it is used."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from cyclopts import App
+
+_COMMANDS = {
+    "init": "Write a commented run file and cluster file.",
+    "check": "Try a cluster's connection, scheduler, disk and interpreter.",
+    "pretrain": "Run the pipeline, or carry on where it stopped.",
+    "status": "Show where a run stands.",
+    "logs": "Print the log of a run's job.",
+    "fetch": "Copy a run's report and TensorBoard files to this machine.",
+    "cancel": "Stop a run and its jobs.",
+    "validate": "Test the nodes, and name the bad ones.",
+    "read-log": "Judge a saved dcgmi or all_reduce_perf output.",
+    "provision": "Create a cluster in a cloud.",
+    "teardown": "Delete a cluster that `provision` created.",
+    "serve": "Serve the flows and nightly validation in Prefect's UI.",
+    "save-cluster": "Save a cluster file as a Prefect block.",
+    "import-launcher": "Turn a NeMo launcher's config into a run file and a cluster file.",
+}
+_HELP = """From a GPU cluster to a trained, checked and exported language model.
+
+Examples:
+  pretrain-flows pretrain                      # the whole pipeline, on a mock cluster
+  pretrain-flows init --platform aws-p5        # files to start from
+  pretrain-flows pretrain run.yaml --dry-run   # every script, with nothing submitted
+  pretrain-flows validate --cluster cluster.yaml
+"""
+
+
+def _app() -> "App":
+    from cyclopts import App, Parameter
+
+    app = App(
+        name="pretrain-flows",
+        help=_HELP,
+        help_format="plaintext",
+        version=_version,
+        default_parameter=Parameter(negative=(), show_default=False),
+    )
+    for position, (name, summary) in enumerate(_COMMANDS.items()):
+        function = name.replace("-", "_")
+        app.command(f"flows.cli.{function}:{function}", name=name, help=summary, sort_key=position)
+    return app
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("pretrain-flows")
+
+
+def main(*command: str) -> NoReturn:
+    """Run the command line. A command returns its exit code, or None for 0."""
+    from cyclopts import CycloptsError
+
+    from flows.cli.output import fail
+    from jobs.contract.errors import PretrainError
+
+    arguments = [*command, *sys.argv[1:]]
+    try:
+        sys.exit(_app()(arguments, exit_on_error=False, print_error=False, result_action="return_value") or 0)
+    except (CycloptsError, PretrainError) as error:
+        # A validation that couldn't be made is an error; `failed` would speak of the nodes.
+        status = "error" if arguments[:1] in (["validate"], ["read-log"]) else "failed"
+        sys.exit(fail(str(error), as_json="--json" in arguments, status=status))
+    except KeyboardInterrupt:
+        sys.exit(1)
+    except BrokenPipeError:
+        # As in `| head`. Python flushes standard output once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,112 @@
+"""Prefect for a command: quiet, and with a server of the command's own where none is configured."""
+
+import atexit
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import flows
+from jobs.contract.errors import Mistake
+
+
+@cache
+def use_prefect(port: int = 0) -> str:
+    """Ready this process for Prefect's API, and return its address. A server on a given port has the UI."""
+    _silence()
+    from prefect.context import root_settings_context
+    from prefect.settings import get_current_settings
+
+    if url := get_current_settings().api.url:
+        _require_answer(url)
+        return str(url)
+    env = _start_server(port)
+    os.environ.update(env)
+    import prefect.context
+
+    # Prefect read its settings when it was imported, and its threads look here rather than at a context.
+    prefect.context.GLOBAL_SETTINGS_CONTEXT = root_settings_context()
+    return env["PREFECT_API_URL"]
+
+
+def _silence() -> None:
+    """Logs still reach Prefect's server. The terminal gets our own account, with no tracebacks."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+    # Prefect's own notice about its telemetry would be chatter, and clusters are often cut off anyway.
+    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+
+
+def _require_answer(url: str) -> None:
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise Mistake(
+                f"Prefect's server at {url} doesn't answer ({error}). Start it, or unset PREFECT_API_URL."
+            )
+
+
+def _start_server(port: int) -> dict[str, str]:
+    """Returns the variables that reach it."""
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise Mistake(
+            f"Can't listen on port {port}: {os.strerror(error.errno or 0)}. Choose another with --port, "
+            "or set PREFECT_API_URL to use the server that is there."
+        ) from error
+    with listener, tempfile.TemporaryFile() as log:
+        env = {"PREFECT_API_URL": f"http://127.0.0.1:{listener.getsockname()[1]}/api"}
+        if not port:
+            # Others on a login node can reach its loopback, and the database holds the user's Secret blocks.
+            env["PREFECT_API_AUTH_STRING"] = f"flow:{secrets.token_urlsafe()}"
+        server = _spawn(listener, env, log, with_ui=bool(port))
+        atexit.register(_stop, server)
+        assert server.stdout
+        if server.stdout.readline() != b"ready\n":
+            log.seek(0)
+            ending = log.read().decode(errors="replace").strip().splitlines()[-5:]
+            raise Mistake("Prefect's server didn't start:\n" + "\n".join(ending))
+    return env
+
+
+def _spawn(
+    listener: socket.socket, env: dict[str, str], log: Any, with_ui: bool
+) -> "subprocess.Popen[bytes]":
+    from prefect.settings import get_current_settings
+
+    own = {"PREFECT_UI_API_URL": env["PREFECT_API_URL"]}
+    if password := env.get("PREFECT_API_AUTH_STRING"):
+        own["PREFECT_SERVER_API_AUTH_STRING"] = password
+    return subprocess.Popen(
+        [
+            sys.executable,
+            "-m",
+            "flows.cli.local_server",
+            str(listener.fileno()),
+            *(["--ui"] if with_ui else []),
+        ],
+        cwd=Path(flows.__file__).parent.parent,
+        env={**os.environ, **get_current_settings().to_environment_variables(exclude_unset=True), **own},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        pass_fds=[listener.fileno()],
+        # Out of Ctrl-C's reach, so that the flow can still report how it ended.
+        start_new_session=True,
+    )
+
+
+def _stop(server: "subprocess.Popen[bytes]") -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=10)
+    EventsWorker.drain_all(timeout=10)
+    server.communicate()

@@ -1,0 +1,59 @@
+"""Running a flow, or its dry run, in front of a person."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import yaml
+
+from flows.cli.local_prefect import use_prefect
+from flows.cli.output import print_json
+from tasks.reporting.console import ConsoleDisplay, new_console, printable
+from tasks.reporting.report import Display, displaying
+
+
+@contextmanager
+def on_console() -> Iterator[ConsoleDisplay]:
+    """Import and call the flow inside this. SIGTERM arrives as `SystemExit`, and Ctrl-C as itself."""
+    with new_console(stderr=True).status("Starting Prefect"):
+        use_prefect()
+    from prefect.exceptions import TerminationSignal
+
+    console = ConsoleDisplay()
+    try:
+        with displaying(console):
+            yield console
+    except TerminationSignal as signal:
+        raise SystemExit(1) from signal
+    finally:
+        console.close()
+
+
+class _Shown(Display):
+    def __init__(self, sections: list[dict[str, str]]) -> None:
+        self.sections = sections
+
+    def show(self, title: str, text: str) -> None:
+        self.sections.append({"title": title, "text": text})
+
+    def note(self, stage: str, text: str) -> None:
+        self.show(f"{stage}: note" if stage else "note", text)
+
+
+def print_dry_run(show: Callable[[], object], settings: dict[str, Any], as_json: bool) -> None:
+    """Print the resolved `settings`, by title, and all that `show` tells the displays."""
+    shown = _Shown([])
+    with displaying(shown):
+        show()
+    if as_json:
+        print_json({"status": "dry-run", **settings, "sections": shown.sections})
+        return
+    dumped = {
+        title: yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        for title, values in settings.items()
+    }
+    for title, text in [
+        *dumped.items(),
+        *((section["title"], section["text"]) for section in shown.sections),
+    ]:
+        print(printable(f"# ---- {title} ----\n{text.rstrip()}\n"))

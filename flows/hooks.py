@@ -1,0 +1,52 @@
+"""What the flows give Prefect to call: a run's name, and what Cancel does."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect.blocks.core import Block
+from prefect.runtime import flow_run as current_flow_run
+
+from blocks.kinds import load_cluster, parse_cluster
+from blocks.settings import ClusterSettings
+from jobs.contract.data import DataSettings
+from tasks.provision.stage import locate
+from tasks.runtime.control import cancel_run
+from tasks.runtime.opening import connected
+from tasks.settings import RunSettings
+
+
+def cluster_of(settings: RunSettings, cluster: ClusterSettings | None) -> ClusterSettings:
+    return (cluster or load_cluster(settings.cluster)).relative_to(Path.cwd())
+
+
+def named_after_run() -> str:
+    return _settings(current_flow_run.parameters).name
+
+
+def cancel_jobs(flow: Any, flow_run: Any, state: Any) -> None:
+    """Prefect calls this in another process than the flow's, so it works from the parameters alone."""
+    settings = _settings(flow_run.parameters)
+    cancel_named(cluster_of(settings, stored_cluster(flow_run.parameters)), settings.name)
+
+
+def cancel_named(cluster: ClusterSettings, name: str) -> None:
+    cluster = locate(cluster)
+    with connected(cluster) as connection:
+        cancel_run(cluster, connection, f"{cluster.workdir}/{name}")
+
+
+def stored_cluster(parameters: dict[str, Any]) -> ClusterSettings | None:
+    """The cluster among a flow run's parameters, where a saved block is only a reference."""
+    value = parameters.get("cluster")
+    if not isinstance(value, dict):
+        return value
+    if "$ref" in value:
+        block: Any = Block.load_from_ref(value["$ref"], _sync=True)  # type: ignore[call-arg]
+        return block
+    return parse_cluster({key: item for key, item in value.items() if key != "block_type_slug"}, "cluster")
+
+
+def _settings(parameters: dict[str, Any]) -> RunSettings:
+    if "data" in parameters:
+        return RunSettings.for_data(DataSettings.model_validate(parameters["data"]))
+    return RunSettings.model_validate(parameters.get("settings") or {})

@@ -1,0 +1,62 @@
+"""Where provisioning meets a run: before it is opened, after its validation, and when it is over."""
+
+import time
+
+from blocks.settings import ClusterSettings
+from jobs.contract.validation import Health
+from tasks.provision import stage as provisioning
+from tasks.reporting.report import Report
+from tasks.runtime.retrying import with_retries
+from tasks.runtime.run import Run
+from tasks.runtime.stage import acting_as, is_missing
+from tasks.settings import RunSettings
+from tasks.validate.stage import validate
+
+
+def bring_up(
+    settings: RunSettings, cluster: ClusterSettings, report: Report, dry: bool = False
+) -> ClusterSettings:
+    """The settings that reach the cluster, which is created first if the run asks for that."""
+    if not provisioning.wanted(cluster):
+        return cluster
+    if "provision" not in settings.stages and not dry:
+        return provisioning.locate(cluster)
+    with acting_as(report, "provision"):
+        ready = with_retries(
+            lambda: provisioning.provision(cluster, report, dry), report, settings.retries, time.sleep
+        )
+        report.stage_state.status = "done"
+    return ready
+
+
+def finish_bringing_up(run: Run) -> None:
+    """The part of provisioning that runs on the cluster itself."""
+    if not run.selected("provision") or not (run.cluster.simulated or provisioning.wanted(run.cluster)):
+        return
+
+    def finish() -> None:
+        provisioning.prepare_image(run)
+        if not run.dry:
+            run.report.note(f"The {run.cluster.kind} cluster is up, with {len(run.nodes.list())} nodes.")
+
+    with acting_as(run.report, "provision"):
+        with_retries(finish, run.report, run.settings.retries, run.pause)
+        run.report.stage_state.status = "done"
+
+
+def validate_and_repair(run: Run) -> Health:
+    health = validate(run)
+    if not (run.dry or is_missing(health)) and provisioning.replace_faulty(run, health):
+        return validate(run)
+    return health
+
+
+def tear_down(settings: RunSettings, cluster: ClusterSettings, report: Report) -> None:
+    if settings.teardown and report.state.stages["export"].status in ("done", "cached"):
+        report.stage = "teardown"
+        with_retries(
+            lambda: provisioning.teardown(cluster, report, delete_storage=False),
+            report,
+            settings.retries,
+            time.sleep,
+        )

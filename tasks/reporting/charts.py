@@ -1,0 +1,87 @@
+"""Charts as SVG, for Prefect's artifacts and the HTML report alike."""
+
+import math
+from collections.abc import Callable, Sequence
+from html import escape
+
+from tasks.reporting.views import HeatMap, LineChart
+
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 300, 70, 20, 30, 45
+_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea")
+_MOST_POINTS = 800
+_MOST_LABELS = 48
+
+
+def draw(view: LineChart | HeatMap) -> str:
+    return _line_chart(view) if isinstance(view, LineChart) else _heat_map(view)
+
+
+def _svg(width: float, height: float, title: str, parts: Sequence[str]) -> str:
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
+        f'viewBox="0 0 {width:.0f} {height:.0f}" font-family="sans-serif" font-size="12" role="img">'
+        f'<title>{escape(title)}</title><rect width="100%" height="100%" fill="#fff"/>{"".join(parts)}</svg>'
+    )
+
+
+def _text(x: float, y: float, text: str, anchor: str = "middle", fill: str = "#333", turn: int = 0) -> str:
+    place = f"translate({x:.1f} {y:.1f}) rotate({turn})"
+    return f'<text transform="{place}" text-anchor="{anchor}" fill="{fill}">{escape(text)}</text>'
+
+
+def _axis(values: Sequence[float], start: float, end: float) -> tuple[Callable[[float], float], list[float]]:
+    """The map from values to pixels, and round values to mark."""
+    low, high = min(values, default=0), max(values, default=1)
+    high = high if high > low else low + 1
+    rough = (high - low) / 6
+    unit = 10 ** math.floor(math.log10(rough))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    ticks = [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    return lambda value: start + (value - low) / (high - low) * (end - start), ticks
+
+
+def _line_chart(chart: LineChart) -> str:
+    series = {name: [p for p in points if math.isfinite(p[1])] for name, points in chart.series.items()}
+    everything = [point for points in series.values() for point in points]
+    to_x, x_ticks = _axis([x for x, _ in everything], _LEFT, _WIDTH - _RIGHT)
+    to_y, y_ticks = _axis([y for _, y in everything], _HEIGHT - _BOTTOM, _TOP)
+    parts = [_text(_WIDTH / 2, _HEIGHT - 8, chart.x_label), _text(14, _HEIGHT / 2, chart.y_label, turn=-90)]
+    parts += [_text(to_x(tick), _HEIGHT - _BOTTOM + 18, f"{tick:,.8g}") for tick in x_ticks]
+    for tick in y_ticks:
+        parts.append(f'<path d="M{_LEFT} {to_y(tick):.1f}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>')
+        parts.append(_text(_LEFT - 6, to_y(tick) + 4, f"{tick:,.8g}", "end"))
+    for index, (name, points) in enumerate(series.items()):
+        colour = _COLOURS[index % len(_COLOURS)]
+        pixels = [(to_x(x), to_y(y)) for x, y in points[:: 1 + len(points) // _MOST_POINTS]]
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in pixels)
+        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
+        if len(pixels) < 30:
+            parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>' for x, y in pixels]
+        parts.append(_text(_LEFT + 150 * index, 16, name, "start", colour))
+    return _svg(_WIDTH, _HEIGHT, chart.title, parts)
+
+
+def _heat_map(heat_map: HeatMap) -> str:
+    names = sorted({name for row, column, _ in heat_map.cells for name in (row, column)})
+    size = min(40.0, 640 / max(1, len(names)))
+    margin = 16 + 7 * max(map(len, names), default=0)
+    offsets = {name: margin + index * size for index, name in enumerate(names)}
+    best = max((value for _, _, value in heat_map.cells), default=0) or 1
+    side = size * len(names)
+    parts = [f'<rect x="{margin}" y="{margin}" width="{side:.1f}" height="{side:.1f}" fill="#f3f4f6"/>']
+    for name in names[:: 1 + len(names) // _MOST_LABELS]:
+        parts.append(_text(margin - 6, offsets[name] + size / 2 + 4, name, "end"))
+        parts.append(_text(offsets[name] + size / 2 + 4, margin - 6, name, "start", turn=-90))
+    for row, column, value in heat_map.cells:
+        x, y, drawn = offsets[column], offsets[row], max(size, 3)
+        hue = 120 * max(0.0, 2 * value / best - 1)
+        tip = escape(f"{row} and {column}: {value:.1f} {heat_map.unit}")
+        parts.append(
+            f'<rect x="{x:.1f}" y="{y:.1f}" width="{drawn:.1f}" height="{drawn:.1f}" '
+            f'fill="hsl({hue:.0f},65%,62%)"><title>{tip}</title></rect>'
+        )
+        if size >= 28:
+            parts.append(_text(x + size / 2, y + size / 2 + 4, f"{value:.3g}"))
+    key = f"Green: {best:.3g} {heat_map.unit}. Red: half of that or less. Grey: not measured."
+    parts.append(_text(8, margin + side + 20, key, "start"))
+    return _svg(max(440, margin + side + 10), margin + side + 30, heat_map.title, parts)

@@ -1,0 +1,77 @@
+"""A run's report: one HTML file that needs nothing else, from the same views as the Prefect artifacts."""
+
+import json
+import time
+from dataclasses import dataclass
+from importlib.resources import files as packaged
+
+from blocks.cluster import Files
+from jobs.contract.settings import format_duration
+from tasks.reporting.charts import draw
+from tasks.reporting.stored import stored_views
+from tasks.reporting.summary import headlines, stage_rows
+from tasks.runtime.ledger import Ledger
+from tasks.runtime.state import RunState
+
+REPORT_FILE = "report.html"
+
+
+@dataclass(frozen=True)
+class _Span:
+    """One attempt on the timeline."""
+
+    stage: str
+    job: str
+    start: float
+    end: float
+    kind: str
+    message: str
+    gpus: int
+
+
+def write_report(files: Files, state: RunState) -> str:
+    path = f"{state.run_dir}/{REPORT_FILE}"
+    files.write(path, render_report(files, state).encode())
+    return path
+
+
+def render_report(files: Files, state: RunState) -> str:
+    from jinja2 import Environment, StrictUndefined
+
+    spans = _spans(files, state)
+    began = min((span.start for span in spans), default=0.0)
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string(packaged("data").joinpath("templates/report.html").read_text("utf-8"))
+    return template.render(
+        state=state,
+        rows=stage_rows(state),
+        headlines=headlines(state),
+        spans=spans,
+        began=began,
+        length=max([1.0, *(span.end - began for span in spans)]),
+        gpu_hours=sum(span.gpus * (span.end - span.start) for span in spans) / 3600,
+        views=stored_views(files, state.run_dir),
+        settings=json.dumps(state.settings, indent=2, ensure_ascii=False),
+        draw=draw,
+        duration=format_duration,
+        clock=lambda seconds: time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds)),
+    )
+
+
+def _spans(files: Files, state: RunState) -> list[_Span]:
+    spans = []
+    for name, stage in state.stages.items():
+        for ledger in (Ledger(files, folder) for folder in stage.ledgers):
+            for attempt in ledger.attempts():
+                outcome = ledger.outcome(attempt)
+                failure = outcome.failure if outcome and attempt.records else None
+                start = (outcome and outcome.started) or attempt.submitted
+                end = max(start, outcome.ended if outcome else time.time())
+                kind, message = (failure.kind, failure.message) if failure else ("done", "")
+                gpus = attempt.gpus * len(attempt.job.elements)
+                spans.append(
+                    _Span(name, attempt.job.id, start, end, kind if outcome else "live", message, gpus)
+                )
+    return spans

@@ -1,0 +1,63 @@
+"""Starting and stopping a job so that it runs once, whichever flow dies at whichever step."""
+
+import time
+import uuid
+from dataclasses import replace
+
+from blocks.cluster import Connection
+from blocks.job import JobRef, JobSpec
+from jobs.contract import placement
+from tasks.runtime.ledger import Ledger
+from tasks.runtime.work import Attempt, Ending
+
+STOP_MARKER = "stop.json"
+_RELEASE_MARKER = "released"
+
+
+def place(job: JobSpec, ledger: Ledger, number: int, records: str, token: str = "") -> JobSpec:
+    """The job as attempt `number`. Its folder is its own, so a rival can't overwrite its inputs."""
+    folder = f"{ledger.folder}/{number:04d}-{token or uuid.uuid4().hex[:6]}"
+    env = {placement.ATTEMPT: folder, placement.SUCCESSOR: ledger.entry_path(number + 1)}
+    if records:
+        env[placement.RECORDS] = records
+    return replace(job, name=f"{job.name}-{number}", folder=folder, env=job.env | env)
+
+
+def submit(connection: Connection, ledger: Ledger, job: JobSpec, number: int, records: str) -> Attempt:
+    """Queue the job held and claim the attempt for it. Returns the claim that won, still held."""
+    job = place(job, ledger, number, records)
+    connection.files.write(f"{job.folder}/.keep", b"")
+    for name, text in job.inputs.items():
+        connection.files.write(f"{job.folder}/{name}", text.encode())
+    held = JobRef(
+        id=connection.scheduler.submit(job), name=job.name, folder=job.folder, elements=job.elements
+    )
+    gpus = job.gpus * job.node_count(job.elements[0])
+    winner = ledger.claim(Attempt(number=number, records=records, job=held, submitted=time.time(), gpus=gpus))
+    if winner.job.folder != held.folder:
+        connection.scheduler.cancel(held)
+        connection.scheduler.clean_up(held)
+        connection.files.remove(held.folder)
+    return winner
+
+
+def release(connection: Connection, attempt: Attempt) -> None:
+    """Let the claimed job start, unless that is known to be done: someone may have held it since."""
+    markers = connection.files.list(attempt.job.folder)
+    if _RELEASE_MARKER in markers or STOP_MARKER in markers:
+        return
+    connection.scheduler.release(attempt.job)
+    connection.scheduler.cancel_namesakes(attempt.job)
+    connection.files.write(f"{attempt.job.folder}/{_RELEASE_MARKER}", b"")
+
+
+def stop(connection: Connection, attempt: Attempt, why: Ending) -> None:
+    """End the job. The marker goes first, so that nobody takes the job for lost and retries it."""
+    connection.files.create(f"{attempt.job.folder}/{STOP_MARKER}", why.model_dump_json().encode())
+    connection.scheduler.cancel(attempt.job)
+
+
+def tidy(connection: Connection, attempt: Attempt) -> None:
+    # A submission that reported failure may have reached the queue only after the release.
+    connection.scheduler.cancel_namesakes(attempt.job)
+    connection.scheduler.clean_up(attempt.job)

@@ -1,0 +1,128 @@
+"""What all tests share: an environment that reaches nothing outside, a mock run, the CLI and Prefect."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+
+import pytest
+
+# Set before anything imports Prefect or boto3, and inherited by every process that a test starts.
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
+    del os.environ[name]
+_prefect_home = tempfile.TemporaryDirectory(prefix="prefect-home-")
+os.environ.update(
+    PREFECT_HOME=_prefect_home.name,
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+    PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS="300",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
+
+
+def wait_for(condition, seconds=120, what="the condition"):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def mock_run(tmp_path):
+    """Opens a run on a mock in `tmp_path/runs`. `cluster` is a dict of the mock's settings."""
+    from blocks.mock.settings import MockSettings
+    from tasks.runtime.control import cancel_run
+    from tasks.runtime.opening import open_run
+    from tasks.settings import RunSettings
+
+    with ExitStack() as stack:
+
+        def opened(cluster=None, **settings):
+            mock = MockSettings(**{"workdir": str(tmp_path / "runs"), **(cluster or {})})
+            run = stack.enter_context(open_run(RunSettings(**settings), mock))
+            stack.callback(cancel_run, mock, mock.connect(), run.dir)
+            return run
+
+        yield opened
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs `pretrain-flows` in `tmp_path`. Ask for `prefect_server` too if the command starts a flow."""
+
+    def command(*args, cwd=tmp_path, env=None, timeout=800):
+        argv = [sys.executable, "-m", "flows.cli", *map(str, args)]
+        env = os.environ | (env or {})
+        return subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout)
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def _prefect_api(tmp_path_factory):
+    import httpx
+
+    home, port = tmp_path_factory.mktemp("prefect"), free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    env = os.environ | {
+        "PREFECT_HOME": str(home),
+        "PREFECT_UI_API_URL": url,
+        "PREFECT_UI_STATIC_DIRECTORY": str(home / "ui"),
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5",
+    }
+    argv = [
+        sys.executable,
+        "-m",
+        "uvicorn",
+        "--factory",
+        "prefect.server.api.server:create_app",
+        "--port",
+        str(port),
+    ]
+    with (home / "server.log").open("w") as log:
+        server = subprocess.Popen(argv, env=env, stdout=log, stderr=log)
+
+    def healthy():
+        assert server.poll() is None, (home / "server.log").read_text()
+        try:
+            return httpx.get(f"{url}/health").is_success
+        except httpx.TransportError:
+            time.sleep(0.3)
+            return False
+
+    try:
+        wait_for(healthy, 400, "the Prefect server")
+        yield url
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def prefect_server(_prefect_api, monkeypatch):
+    """The API's address of a real server with its UI, which this process and those it starts then use."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    monkeypatch.setenv("PREFECT_API_URL", _prefect_api)
+    with temporary_settings({PREFECT_API_URL: _prefect_api}):
+        yield _prefect_api
