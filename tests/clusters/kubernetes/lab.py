@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -36,6 +37,11 @@ def why_unavailable():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def until(condition, seconds=240):
@@ -77,6 +83,18 @@ class Lab:
         return done.stdout
 
     @contextmanager
+    def relay(self, port):
+        """A second way to the API, whose connections all break at the end of the block."""
+        listen = f"TCP-LISTEN:{port},bind=127.0.0.1,fork,reuseaddr,nodelay"
+        command = [TOOLS / "deb/usr/bin/socat", listen, f"UNIX-CONNECT:{self.state}/api.sock"]
+        with subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL) as process:
+            try:
+                until(lambda: _listens(port))
+                yield
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
+
+    @contextmanager
     def namespace(self, folder):
         """A new namespace, whose user has only the shipped roles and whose volume is `folder/volume`."""
         space = Namespace(self, f"test-{uuid.uuid4().hex[:8]}", folder)
@@ -92,6 +110,8 @@ class Lab:
         try:
             yield space
         finally:
+            # The namespace's own removal is slow, and the next test needs the nodes' GPUs.
+            space.kubectl("delete", "jobs,pods", "--all", "--force", "--wait=false")
             self.kubectl("delete", "namespace", space.name, "--wait=false")
 
 

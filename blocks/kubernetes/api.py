@@ -1,0 +1,213 @@
+"""The Kubernetes API as plain JSON, with its failures sorted into `Unreachable` and `Mistake`.
+
+The official client reads the kubeconfig and renews its tokens. Its typed calls aren't used: they
+refuse fields that are newer than the client, and their signatures change between its versions.
+"""
+
+import json
+import os
+import ssl
+import time
+from collections.abc import Sequence
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from urllib.parse import urlencode
+
+import urllib3
+import websocket
+import yaml
+from kubernetes import client, config
+from kubernetes.client.rest import RESTClientObject
+from kubernetes.stream.ws_client import websocket_proxycare
+
+from blocks.cluster import Unreachable
+from blocks.kubernetes.pod_spec import Object
+from blocks.kubernetes.settings import KubernetesSettings
+from jobs.contract.errors import Mistake
+
+ROLE_FILE = Path(__file__).parents[2] / "data/kubernetes/role.yaml"
+GROUPS = {"jobs": "batch", "pytorchjobs": "kubeflow.org", "selfsubjectaccessreviews": "authorization.k8s.io"}
+CLUSTER_WIDE = ("nodes", "selfsubjectaccessreviews")
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_CONNECT_SECONDS = 15
+_ANSWER_SECONDS = 70
+
+
+class Refused(Mistake):
+    """The server understood, and said no."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message, "forbidden" if status == 403 else "refused")
+        self.status = status
+
+
+def resource_of(manifest: Object) -> str:
+    return f"{manifest['kind'].lower()}s"
+
+
+class Api:
+    def __init__(self, settings: KubernetesSettings) -> None:
+        self._settings = settings
+        self._clock_offset = 0.0
+        self._log_in()
+
+    def now(self) -> float:
+        """The time on the server's clock, which is the one that stamps its objects."""
+        return time.time() + self._clock_offset
+
+    def get(self, resource: str, name: str) -> Object | None:
+        return self.unless(404, "GET", f"{self._path(resource)}/{name}")
+
+    def find(self, resource: str, labels: str = "", fields: str = "", anywhere: bool = False) -> list[Object]:
+        path = self._path(resource, anywhere)
+        return list(self.call("GET", path, labelSelector=labels, fieldSelector=fields)["items"])
+
+    def create(self, manifest: Object, dry: bool = False) -> Object | None:
+        """None if the name is taken."""
+        options = {"fieldValidation": "Strict", "dryRun": "All" if dry else ""}
+        return self.unless(409, "POST", self._path(resource_of(manifest)), manifest, **options)
+
+    def patch(self, resource: str, name: str, changes: Object) -> None:
+        self.call("PATCH", f"{self._path(resource)}/{name}", changes)
+
+    def delete(self, resource: str, labels: str, at_once: bool = False) -> None:
+        # Left to its default, deleting a Job would orphan its pods.
+        options = {"propagationPolicy": "Background", "gracePeriodSeconds": "0" if at_once else ""}
+        self.unless(404, "DELETE", self._path(resource), None, labelSelector=labels, **options)
+
+    def delete_if_allowed(self, resource: str, labels: str) -> None:
+        """For what a run may never have made, so that it needs no permission that it doesn't use."""
+        self.unless(403, "DELETE", self._path(resource), labelSelector=labels)
+
+    def call(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
+        url = f"{path}?{urlencode({key: value for key, value in query.items() if value})}"
+        response = self._send(method, url, body)
+        if response.status == 401:  # The kubeconfig may have been given a new token since it was read.
+            self._log_in()
+            response = self._send(method, url, body)
+        if date := response.headers.get("Date"):
+            self._clock_offset = parsedate_to_datetime(date).timestamp() - time.time()
+        if response.status >= 300:
+            raise self._failure(response.status, response.data)
+        try:
+            return dict(json.loads(response.data))
+        except ValueError as error:
+            raise self._unreachable("its answer isn't JSON") from error
+
+    def execute(self, pod: str, container: str, command: Sequence[str]) -> websocket.WebSocket:
+        """Start a command in a pod. The first byte of each message is the number of its stream."""
+        query = {
+            "container": container,
+            "command": command,
+            "stdin": "true",
+            "stdout": "true",
+            "stderr": "true",
+        }
+        login = self._login
+        url = f"ws{login.host.removeprefix('http')}{self._path('pods')}/{pod}/exec?{urlencode(query, True)}"
+        tls = {
+            "cert_reqs": ssl.CERT_REQUIRED if login.verify_ssl else ssl.CERT_NONE,
+            "ca_certs": login.ssl_ca_cert,
+            "certfile": login.cert_file,
+            "keyfile": login.key_file,
+            "server_hostname": login.tls_server_name,
+        }
+        try:
+            return websocket.create_connection(
+                url,
+                timeout=_ANSWER_SECONDS,
+                header=self._credentials(),
+                subprotocols=["v4.channel.k8s.io"],
+                sslopt={key: value for key, value in tls.items() if value is not None},
+                **(websocket_proxycare({}, login, url, None) if login.proxy else {}),
+            )
+        except websocket.WebSocketBadStatusException as error:
+            if error.status_code == 403:
+                raise self._failure(403, error.resp_body or b"pods/exec is forbidden") from error
+            raise self._unreachable(f"it answered {error.status_code} for pod {pod}") from error
+        except (websocket.WebSocketException, OSError) as error:
+            raise self._unreachable(str(error)) from error
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def _log_in(self) -> None:
+        self._login = client.Configuration()
+        self.namespace = _load_login(self._settings, self._login)
+        self._pool = RESTClientObject(self._login).pool_manager
+
+    def _credentials(self) -> dict[str, str]:
+        return {entry["key"]: entry["value"] for entry in self._login.auth_settings().values()}
+
+    def _path(self, resource: str, anywhere: bool = False) -> str:
+        root = f"/apis/{GROUPS[resource]}/v1" if resource in GROUPS else "/api/v1"
+        scope = "" if anywhere or resource in CLUSTER_WIDE else f"/namespaces/{self.namespace}"
+        return f"{root}{scope}/{resource}"
+
+    def unless(
+        self, status: int, method: str, path: str, body: Object | None = None, **query: str
+    ) -> Object | None:
+        try:
+            return self.call(method, path, body, **query)
+        except Refused as error:
+            if error.status != status:
+                raise
+            return None
+
+    def _send(self, method: str, url: str, body: Object | None) -> urllib3.BaseHTTPResponse:
+        form = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        try:
+            return self._pool.request(
+                method,
+                self._login.host.rstrip("/") + url,
+                body=None if body is None else json.dumps(body).encode(),
+                headers={"Content-Type": form, "Accept-Encoding": "gzip", **self._credentials()},
+                timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=_ANSWER_SECONDS),
+                retries=False,
+            )
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise Mistake(
+                    f"The kubeconfig doesn't trust the certificate of {self._login.host}: {error}"
+                ) from error
+            raise self._unreachable(str(error.__cause__ or error)) from error
+
+    def _unreachable(self, why: str) -> Unreachable:
+        return Unreachable(f"Can't reach Kubernetes at {self._login.host}: {why.rstrip('.')}.")
+
+    def _failure(self, status: int, body: bytes) -> Exception:
+        try:
+            said = str(json.loads(body)["message"]).rstrip(".")
+        except (ValueError, KeyError, TypeError):
+            said = body.decode(errors="replace").strip()[:300]
+        # A conflict over a quota's counter isn't a name that is taken.
+        if status >= 500 or status in (408, 429) or (status == 409 and "already exists" not in said):
+            return self._unreachable(f"it answered {status}: {said}")
+        if status == 401:
+            return Refused(f"{self._login.host} refused the kubeconfig's credentials. Log in again.", status)
+        advice = f"\nAsk for the permissions in {ROLE_FILE}." if status == 403 and " cannot " in said else ""
+        return Refused(f"Kubernetes refused: {said}.{advice}", status)
+
+
+def _load_login(settings: KubernetesSettings, login: client.Configuration) -> str:
+    """Fill in `login`, and return the namespace to work in."""
+    path = settings.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    exists = any(Path(part).expanduser().is_file() for part in path.split(os.pathsep))
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and not settings.kubeconfig
+    if not exists and not in_pod:
+        raise Mistake(f"There is no kubeconfig at {path}. Set `kubeconfig` in the cluster file.")
+    try:
+        if not exists:
+            config.load_incluster_config(login)
+            return settings.namespace or _OWN_NAMESPACE.read_text().strip()
+        config.load_kube_config(path, settings.context or None, login, persist_config=False)
+        return settings.namespace or _namespace_of(path, settings.context)
+    except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, AttributeError) as error:
+        source = f"the kubeconfig {path}" if exists else "this pod's service account"
+        raise Mistake(f"Can't use {source}: {error}") from error
+
+
+def _namespace_of(path: str, context: str) -> str:
+    merged = config.kube_config.KubeConfigMerger(path).config
+    chosen = config.kube_config.KubeConfigLoader(merged, context or None).current_context
+    return str(chosen["context"].get("namespace") or "default")

@@ -1,0 +1,23 @@
+"""A connection to a Kubernetes cluster."""
+
+from blocks.cluster import Connection
+from blocks.kubernetes.api import Api
+from blocks.kubernetes.files import PodFiles
+from blocks.kubernetes.helper import Helper
+from blocks.kubernetes.nodes import KubernetesNodes
+from blocks.kubernetes.scheduler import KubernetesScheduler
+from blocks.kubernetes.settings import KubernetesSettings
+
+
+def connect(settings: KubernetesSettings) -> Connection:
+    """The helper pod starts only when a file is first asked for."""
+    api = Api(settings)
+    api.call("GET", "/version")
+    helper = Helper(settings, api)
+    files = PodFiles(settings, helper)
+
+    def close() -> None:
+        helper.close()
+        api.close()
+
+    return Connection(KubernetesScheduler(settings, api, files), files, KubernetesNodes(settings, api), close)

@@ -1,0 +1,106 @@
+"""A cluster's nodes, and which of them could ever hold a pod."""
+
+from kubernetes.utils import parse_quantity
+
+from blocks.cluster import Node
+from blocks.kubernetes.api import Api, Refused
+from blocks.kubernetes.pod_spec import NAME_LABEL, Object, tolerations
+from blocks.kubernetes.settings import KubernetesSettings
+
+_REASON = "pretrain-flows/drain-reason"
+_PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
+"""Kubernetes sets these while a node is cordoned, starting or unwell."""
+
+
+class KubernetesNodes:
+    def __init__(self, settings: KubernetesSettings, api: Api) -> None:
+        self._settings, self._api = settings, api
+
+    def drain(self, name: str, reason: str) -> None:
+        self._cordon(name, reason)
+
+    def resume(self, name: str) -> None:
+        self._cordon(name, None)
+
+    def _cordon(self, name: str, reason: str | None) -> None:
+        changes = {
+            "metadata": {"annotations": {_REASON: reason}},
+            "spec": {"unschedulable": reason is not None},
+        }
+        self._api.patch("nodes", name, changes)
+
+    def _busy(self) -> set[str]:
+        """The nodes that run a job of ours, or any pod with GPUs that we may see."""
+        live = "status.phase!=Succeeded,status.phase!=Failed"
+        try:
+            pods = self._api.find("pods", fields=live, anywhere=True)
+        except Refused:
+            pods = self._api.find("pods", fields=live)
+        return {
+            pod["spec"].get("nodeName", "")
+            for pod in pods
+            if NAME_LABEL in pod["metadata"].get("labels", {})
+            or self._settings.gpu_resource in _requests(pod["spec"])
+        }
+
+    def _describe(self, node: Object, busy: set[str]) -> Node:
+        name = node["metadata"]["name"]
+        gpus = int(parse_quantity(node["status"].get("allocatable", {}).get(self._settings.gpu_resource, 0)))
+        ready = next((c for c in node["status"].get("conditions", []) if c["type"] == "Ready"), {})
+        if ready.get("status") != "True":
+            return Node(name, "down", gpus, ready.get("message", ""))
+        if node["spec"].get("unschedulable"):
+            return Node(
+                name, "drained", gpus, node["metadata"].get("annotations", {}).get(_REASON, "cordoned")
+            )
+        return Node(name, "busy" if name in busy else "idle", gpus)
+
+    def list(self, partition: str = "") -> list[Node]:
+        """Kubernetes has no partitions: `node_selector` chooses the nodes."""
+        settings = self._settings
+        pod = {"nodeSelector": settings.node_selector, "tolerations": tolerations(settings)}
+        usable = [node for node in self._api.find("nodes") if not obstacle(pod, node)]
+        # Most GPU clusters have a few plain nodes for their own services.
+        with_gpus = [node for node in usable if settings.gpu_resource in node["status"].get("capacity", {})]
+        busy = self._busy()
+        return [self._describe(node, busy) for node in (settings.gpus_per_node and with_gpus) or usable]
+
+
+def obstacle(pod: Object, node: Object) -> str:
+    """What would keep a pod with this spec off the node even if it were empty and well."""
+    if not _named(pod, node["metadata"]["name"]):
+        return "not among the nodes that the job may use"
+    for key, value in pod.get("nodeSelector", {}).items():
+        if node["metadata"].get("labels", {}).get(key) != value:
+            return f"without the label {key}={value}"
+    for taint in node["spec"].get("taints", []):
+        lasting = taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_PASSING_TAINTS)
+        if lasting and not any(_tolerates(toleration, taint) for toleration in pod.get("tolerations", [])):
+            return f"with the taint {taint['key']}"
+    for resource, amount in _requests(pod).items():
+        offered = node["status"].get("allocatable", {}).get(resource, "0")
+        if parse_quantity(offered) < parse_quantity(amount):
+            return f"with {offered} {resource} where it asks for {amount}"
+    return ""
+
+
+def _requests(pod: Object) -> dict[str, str]:
+    resources = (container.get("resources", {}) for container in pod.get("containers", []))
+    return {name: amount for asked in resources for name, amount in asked.get("requests", {}).items()}
+
+
+def _named(pod: Object, name: str) -> bool:
+    affinity = pod.get("affinity", {}).get("nodeAffinity", {})
+    terms = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [{}])
+    return any(
+        all((name in rule["values"]) == (rule["operator"] == "In") for rule in term.get("matchFields", []))
+        for term in terms
+    )
+
+
+def _tolerates(toleration: Object, taint: Object) -> bool:
+    return (
+        toleration.get("key", taint["key"]) == taint["key"]
+        and toleration.get("effect", taint["effect"]) == taint["effect"]
+        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", ""))
+    )

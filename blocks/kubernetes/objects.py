@@ -1,0 +1,122 @@
+"""The few things that we read from pods, Jobs and PyTorchJobs."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from blocks.kubernetes.manifests import ELEMENT_LABEL
+from blocks.kubernetes.pod_spec import CONTAINER, ID_LABEL, Object
+
+_INDEX = "batch.kubernetes.io/job-completion-index"
+_SILENCE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class _View:
+    raw: Object
+
+    @property
+    def name(self) -> str:
+        return str(self.raw["metadata"]["name"])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.raw["metadata"].get("labels", {}))
+
+    @property
+    def owner(self) -> str:
+        """The submission's id."""
+        return self.labels[ID_LABEL]
+
+    @property
+    def spec(self) -> Object:
+        return dict(self.raw["spec"])
+
+    @property
+    def status(self) -> Object:
+        return dict(self.raw.get("status") or {})
+
+    @property
+    def deleted(self) -> bool:
+        return "deletionTimestamp" in self.raw["metadata"]
+
+    def condition(self, kind: str, value: str = "True") -> Object:
+        conditions = self.status.get("conditions") or []
+        return next((c for c in conditions if (c["type"], c["status"]) == (kind, value)), {})
+
+
+class Pod(_View):
+    @property
+    def phase(self) -> str:
+        return str(self.status.get("phase", "Pending"))
+
+    @property
+    def node(self) -> str:
+        return str(self.spec.get("nodeName", ""))
+
+    @property
+    def index(self) -> int:
+        if _INDEX in (annotations := self.raw["metadata"].get("annotations", {})):
+            return int(annotations[_INDEX])
+        is_worker = self.labels.get("training.kubeflow.org/replica-type") == "worker"
+        return int(self.labels.get("training.kubeflow.org/replica-index", 0)) + is_worker
+
+    @property
+    def waiting(self) -> Object:
+        """Why a container waits. One that an operator put in front of ours comes first."""
+        containers = self.status.get("initContainerStatuses", []) + self.status.get("containerStatuses", [])
+        return next((c["state"]["waiting"] for c in containers if "waiting" in c.get("state", {})), {})
+
+    @property
+    def terminated(self) -> Object:
+        ours = (c for c in self.status.get("containerStatuses", []) if c["name"] == CONTAINER)
+        return next((c.get("state", {}).get("terminated", {}) for c in ours), {})
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    def element(self, elements: tuple[int, ...]) -> int:
+        return int(self.labels[ELEMENT_LABEL]) if ELEMENT_LABEL in self.labels else elements[self.index]
+
+    def abandoned(self, now: float) -> bool:
+        """Its time to stop has run out, and its node says nothing. It would stay so for ever."""
+        if self.ended or not self.deleted:
+            return False
+        due = datetime.fromisoformat(self.raw["metadata"]["deletionTimestamp"])
+        return now > due.timestamp() + _SILENCE_SECONDS
+
+
+class Workload(_View):
+    """A Job or a PyTorchJob."""
+
+    @property
+    def is_array(self) -> bool:
+        return ELEMENT_LABEL not in self.labels
+
+    @property
+    def pods_per_element(self) -> int:
+        if replicas := self.spec.get("pytorchReplicaSpecs"):
+            return sum(role["replicas"] for role in replicas.values())
+        return 1 if self.is_array else int(self.spec["completions"])
+
+    @property
+    def suspended(self) -> bool:
+        return bool(self.spec.get("runPolicy", self.spec).get("suspend"))
+
+    def elements(self, elements: tuple[int, ...]) -> tuple[int, ...]:
+        return elements if self.is_array else (int(self.labels[ELEMENT_LABEL]),)
+
+    def succeeded(self, elements: tuple[int, ...]) -> set[int]:
+        if self.condition("Complete") or self.condition("Succeeded"):
+            return set(self.elements(elements))
+        return self._listed("completedIndexes", elements)
+
+    def failed(self, elements: tuple[int, ...]) -> set[int]:
+        if self.condition("Failed") or self.condition("FailureTarget"):
+            return set(self.elements(elements)) - self.succeeded(elements)
+        return self._listed("failedIndexes", elements)
+
+    def _listed(self, field: str, elements: tuple[int, ...]) -> set[int]:
+        """The elements at an array's indexes, which are written as `1,3-5`."""
+        spans = [span.split("-") for span in self.status.get(field, "").split(",") if span and self.is_array]
+        return {element for span in spans for element in elements[int(span[0]) : int(span[-1]) + 1]}
