@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ import pytest
 import yaml
 
 from blocks.slurm.settings import SlurmSettings
+from tests.conftest import wait_for
 
 HERE = Path(__file__).parent
 PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "sshd", "ssh", "socat", "ip")
@@ -30,15 +30,6 @@ def unavailable(reason):
     if os.environ.get("CI") == "true":
         pytest.fail(reason)
     pytest.skip(reason)
-
-
-def wait_until(condition, seconds=180):
-    """The condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"Gave up waiting for {condition}"
-        time.sleep(0.2)
-    return value
 
 
 @dataclass
@@ -83,10 +74,10 @@ class Slurm:
         """Cancel every job, and put every node back in service."""
         if self.run("squeue", "-h"):
             self.run("scancel", "--user=root")
-            wait_until(lambda: not self.run("squeue", "-h"))
+            wait_for(lambda: not self.run("squeue", "-h"))
         if out := self.run("sinfo", "-h", "-p", "gpu", "-t", "down,drain", "-o", "%N"):
             self.run("scontrol", "update", f"nodename={out}", "state=resume")
-            wait_until(lambda: self.run("sinfo", "-h", "-p", "gpu", "-o", "%t") == "idle")
+            wait_for(lambda: self.run("sinfo", "-h", "-p", "gpu", "-o", "%t") == "idle")
 
 
 @contextmanager

@@ -1,0 +1,76 @@
+"""Running Slurm's commands, and telling a scheduler that is away from one that says no."""
+
+import re
+from collections.abc import Sequence
+
+from blocks.cluster import Unreachable
+from blocks.ssh.shell import Result, Shell, join
+from jobs.contract.errors import Mistake
+
+_AWAY = re.compile(
+    r"timed out|unable to contact|connect failure|connection (refused|reset)|zero bytes|standby mode|munge"
+    r"|temporarily (unavailable|unable|disabled)|try again|transport endpoint|communication"
+    r"|unexpected (missing|message)|protocol authentication|rate limit|i/o error",
+    re.IGNORECASE,
+)
+# A user's own SQUEUE_PARTITION would hide jobs, and the SLURM_ variables of an allocation that
+# the flow itself runs in would leak into its jobs.
+_CLEAN_ENVIRONMENT = """
+for name in $(compgen -e); do
+  case $name in
+    SLURM_CONF* | SLURM_JWT | SLURM_CLUSTERS | SLURM_HOME | SLURM_ROOT) ;;
+    SQUEUE_* | SACCT_* | SINFO_* | SCANCEL_* | SLURM_* | SLURMD_*) unset "$name" ;;
+    SBATCH_ARRAY_INX | SBATCH_ERROR | SBATCH_WAIT) unset "$name" ;;
+  esac
+done
+"""
+
+
+def shell_setup(modules: Sequence[str]) -> str:
+    """Runs once in each new shell."""
+    loads = [
+        f"{join(['module', 'add', name])} || PF_MISSING_MODULES+={join([f' {name}'])}" for name in modules
+    ]
+    return "\n".join([*loads, "command -v sbatch || module add slurm", _CLEAN_ENVIRONMENT])
+
+
+class Commands:
+    def __init__(self, shell: Shell) -> None:
+        self.shell = shell
+
+    def attempt(self, *command: str) -> Result:
+        """The result, even a refusal. Raises if Slurm is missing or didn't answer."""
+        result = self.shell.run(*command)
+        if result.code == 127:
+            raise Mistake(
+                f"{command[0]} isn't on the PATH of a login shell on {self.shell.name}. "
+                "Name Slurm's module in `modules`, or give the login node in `ssh`.",
+                "no_slurm",
+            )
+        if result.code and (result.code > 128 or _AWAY.search(result.errors)):
+            raise Unreachable(f"Slurm didn't answer {command[0]}: {words_of(result)}.")
+        return result
+
+    def rows(self, *command: str, empty_if: str = "") -> list[list[str]]:
+        """A query's lines, split on `|`. A query that fails says nothing, so it raises `Unreachable`."""
+        result = self.attempt(*command)
+        if result.code and not (empty_if and empty_if in result.errors):
+            raise Unreachable(f"{command[0]} failed: {words_of(result)}.")
+        return [
+            [field.strip() for field in line.split("|")] for line in result.output.splitlines() if "|" in line
+        ]
+
+    def optional_rows(self, *command: str) -> list[list[str]]:
+        """For accounting, which a site may have off, down, or not installed."""
+        result = self.shell.run(*command)
+        return [] if result.code else [line.split("|") for line in result.output.splitlines() if "|" in line]
+
+    def settings(self, *subject: str) -> dict[str, str]:
+        """What `scontrol show` says of something, by key. Empty for what isn't there."""
+        return dict(re.findall(r"(\w+) *= ?(\S*)", self.attempt("scontrol", "show", *subject).output))
+
+
+def words_of(result: Result) -> str:
+    """A command's complaint, on one line and without Slurm's prefixes."""
+    lines = (re.sub(r"^(\w+: )?(error|fatal): ", "", line).strip(" .") for line in result.errors.splitlines())
+    return "; ".join(dict.fromkeys(filter(None, lines)))[-600:] or f"exit code {result.code}"

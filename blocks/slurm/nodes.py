@@ -1,0 +1,105 @@
+"""The cluster's nodes, by sinfo and scontrol."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from blocks.cluster import Node
+from blocks.slurm.commands import Commands, words_of
+from jobs.contract.errors import Mistake
+from jobs.contract.suggest import did_you_mean
+
+_SYMBOLS = "*~#!%$@^-+"
+
+
+@dataclass(frozen=True)
+class NodeRow:
+    """A node in one of its partitions."""
+
+    name: str
+    partition: str
+    is_default: bool
+    slurm_state: str
+    gpus: int
+    most_nodes: str
+    longest: str
+    reason: str
+
+    @property
+    def state(self) -> Literal["idle", "busy", "drained", "down"]:
+        plain = self.slurm_state.rstrip(_SYMBOLS)
+        if plain.startswith(("drain", "fail", "maint")):
+            return "drained"
+        if plain in ("down", "unknown", "inval", "future", "error") or "*" in self.slurm_state:
+            return "down"
+        return "idle" if plain in ("idle", "planned", "powered_down") else "busy"
+
+    @property
+    def is_out_for_good(self) -> bool:
+        """Someone took it out. One that is rebooting, silent or under maintenance may come back by itself."""
+        coming_back = set(self.slurm_state) & set("*~#!%$@^") or self.slurm_state.startswith("maint")
+        return self.state in ("drained", "down") and not coming_back
+
+
+def node_rows(commands: Commands) -> list[NodeRow]:
+    lines = commands.rows("sinfo", "--all", "--Node", "--noheader", "--format=%N|%P|%T|%G|%s|%l|%E")
+    return [
+        NodeRow(
+            name,
+            partition.rstrip("*"),
+            partition.endswith("*"),
+            state,
+            count_gpus(gres),
+            size.rpartition("-")[2],
+            longest,
+            "" if reason == ["none"] else "|".join(reason),
+        )
+        for name, partition, state, gres, size, longest, *reason in lines
+    ]
+
+
+def count_gpus(gres: str) -> int:
+    """From the likes of `gpu:a100:4(S:0),gpu:v100:2,shard:8`."""
+    entries = re.sub(r"\(.*?\)", "", gres).split(",")
+    return sum(int(match[1]) for entry in entries if (match := re.fullmatch(r"gpu(?::.+)?:(\d+)", entry)))
+
+
+def in_partition(rows: list[NodeRow], partition: str) -> list[NodeRow]:
+    """Each node once. `partition` may be a list with commas, or empty for the default."""
+    wanted = partition.split(",")
+    return list({r.name: r for r in rows if (r.partition in wanted if partition else r.is_default)}.values())
+
+
+class SlurmNodes:
+    def __init__(self, commands: Commands, partition: str) -> None:
+        self._commands, self._partition = commands, partition
+
+    def list(self, partition: str = "") -> list[Node]:
+        partition, rows = partition or self._partition, node_rows(self._commands)
+        if found := in_partition(rows, partition):
+            return [Node(row.name, row.state, row.gpus, row.reason) for row in found]
+        names = sorted({row.partition for row in rows})
+        what = (
+            f'Slurm has no nodes in a partition "{partition}".'
+            if partition
+            else "Slurm has no default partition."
+        )
+        hint = did_you_mean(partition, names)
+        raise Mistake(f"{what}{hint} Set `partition` to one of: {', '.join(names)}.", "partition")
+
+    def drain(self, name: str, reason: str) -> None:
+        # Slurm refuses to drain without a reason.
+        self._update("drain", name, f"Reason={' '.join(reason.split()) or 'pretrain-flows'}")
+
+    def resume(self, name: str) -> None:
+        # After `resume`, Slurm counts a node as silent until its next ping, and after `undrain` it doesn't.
+        states = {row.slurm_state for row in node_rows(self._commands) if row.name == name}
+        self._update("undrain" if states & {"drained", "draining"} else "resume", name)
+
+    def _update(self, action: str, name: str, *more: str) -> None:
+        result = self._commands.attempt("scontrol", "update", f"NodeName={name}", f"State={action}", *more)
+        in_service = action == "resume" and "Invalid node state" in result.errors
+        if result.code and not in_service:
+            raise Mistake(
+                f"Slurm wouldn't {action} {name}: {words_of(result)}. That takes an operator's rights."
+            )

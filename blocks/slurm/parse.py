@@ -1,0 +1,146 @@
+"""What Slurm prints, as values. Pure functions, on named columns that Slurm 22 to 25 all have."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+from ClusterShell.RangeSet import RangeSet
+
+from blocks.job import State, Status
+
+SQUEUE_COLUMNS = (
+    "ArrayJobID ArrayTaskID Name State exit_code NodeList Partition NumNodes TimeLimit ReqNodes Reason"
+)
+SACCT_COLUMNS = "JobID,JobName,State,ExitCode,NodeList"
+
+_ENDED = {
+    "COMPLETED": State.EXITED,
+    "FAILED": State.EXITED,
+    "TIMEOUT": State.TIMED_OUT,
+    "NODE_FAIL": State.NODE_FAILED,
+    "BOOT_FAIL": State.NODE_FAILED,
+    "PREEMPTED": State.PREEMPTED,
+    "OUT_OF_MEMORY": State.OUT_OF_MEMORY,
+    "CANCELLED": State.CANCELLED,
+    "DEADLINE": State.CANNOT_START,
+}
+_NOT_AT_WORK = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_LAUNCH_FAILED_SIGNAL = 53
+_LAUNCH_FAILED = (
+    "Slurm couldn't launch it, most often because a node can't write to its folder. "
+    "Put `workdir` on a disk that all nodes share; `pretrain-flows check` tests that."
+)
+_PAST_DEADLINE = "it can't end before the --deadline in sbatch_args."
+_SAID = r"\*\*\* {} \S+ ON \S+ (?:CANCELLED|FAILED) AT \S+ "
+_LAST_WORDS = {
+    _SAID.format("(?:JOB|STEP)") + "DUE TO TIME LIMIT": State.TIMED_OUT,
+    _SAID.format("(?:JOB|STEP)") + "DUE TO (?:PREEMPTION|JOB REQUEUE)": State.PREEMPTED,
+    _SAID.format("(?:JOB|STEP)") + "DUE TO NODE FAILURE|srun: error: Node failure on": State.NODE_FAILED,
+    r"error: (?:Detected \d+ oom.kill event|Exceeded (?:job|step) memory limit)": State.OUT_OF_MEMORY,
+    r"^srun: error: .*: Out Of Memory$": State.OUT_OF_MEMORY,
+    # Only the job's own line will do: a step is also "cancelled" when one of its tasks fails.
+    _SAID.format("JOB") + r"(?:DUE to SIGNAL \w+ )?\*\*\*": State.CANCELLED,
+}
+_ADVICE = {
+    r"unrecognized option '--container": "This Slurm has no Pyxis. Set container.runtime to apptainer, "
+    "or leave out `container`.",
+    r"execve\(\): apptainer: No such": "The node has no apptainer on its PATH. Name its module in `modules`.",
+    r"pyxis: (failed to import|couldn't start)|FATAL: .*(image|container)": "The container didn't start. "
+    "Check container.image and container.mounts, and `ngc_key` for an image from NGC.",
+    r"(Couldn't find the specified plugin name for|cannot find \w+ plugin for) mpi/": "This Slurm lacks that "
+    "MPI plugin. Put one that `srun --mpi=list` shows in srun_args, as --mpi=NAME.",
+    r"^sh: .*exec: .*not found": "Its program isn't there. Check `python`, and the container's mounts.",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """A job, or one element of an array."""
+
+    job_id: str
+    index: int | None
+    name: str
+    state: str
+    exit_code: int = 0
+    signal: int = 0
+    nodes: str = ""
+    partition: str = ""
+    node_count: int = 1
+    time_limit: str = ""
+    required_nodes: str = ""
+    reason: str = ""
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+
+def expand(hostlist: str) -> tuple[str, ...]:
+    if hostlist in ("", "(null)", "None assigned", "n/a"):
+        return ()
+    return (
+        tuple(NodeSet(hostlist, resolver=RESOLVER_NOGROUP)) if "[" in hostlist else tuple(hostlist.split(","))
+    )
+
+
+def _indices(text: str) -> list[int | None]:
+    """`7`, a folded `[1-9%2]`, or nothing for a job that is no array."""
+    ranges = text.strip("[]").partition("%")[0].replace(":", "/")
+    return [int(index) for index in RangeSet(ranges)] if ranges[:1].isdigit() else [None]
+
+
+def queue_rows(lines: list[list[str]]) -> Iterator[Row]:
+    for job_id, task, name, state, status, nodes, partition, count, limit, required, reason, *_ in lines:
+        # squeue gives the raw status of wait(2).
+        code, signal = divmod(int(status) & 0xFFFF, 256) if status.isdigit() else (0, 0)
+        least = int(re.sub(r"\D.*", "", count) or 1)
+        for index in _indices(task):
+            yield Row(
+                job_id,
+                index,
+                name,
+                state,
+                code,
+                signal & 127,
+                nodes,
+                partition,
+                least,
+                limit,
+                required,
+                reason,
+            )
+
+
+def accounting_rows(lines: list[list[str]]) -> Iterator[Row]:
+    for full_id, name, state, status, nodes in (line for line in lines if len(line) == 5):
+        job_id, _, task = full_id.partition("_")
+        code, signal = map(int, status.split(":"))
+        # The state may read `CANCELLED by 0`.
+        for index in _indices(task):
+            yield Row(job_id, index, name, state.split()[0], code, signal, nodes)
+
+
+def status_of(row: Row) -> Status:
+    nodes = expand(row.nodes)
+    if row.state.startswith(_NOT_AT_WORK):
+        return Status(State.WAITING, row.reason if row.state == "PENDING" else row.state.lower(), nodes)
+    # COMPLETING too: its processes may still be writing. So is any state that a newer Slurm adds.
+    if not row.ended:
+        return Status(State.RUNNING, nodes=nodes)
+    if row.reason == "JobLaunchFailure" or (row.state == "FAILED" and row.signal == _LAUNCH_FAILED_SIGNAL):
+        return Status(State.CANNOT_START, _LAUNCH_FAILED, nodes)
+    state = _ENDED[row.state]
+    if state is not State.EXITED:
+        return Status(state, _PAST_DEADLINE if row.state == "DEADLINE" else "", nodes)
+    code = 128 + row.signal if row.signal else row.exit_code
+    return Status(state, nodes=nodes, exit_code=code or int(row.state == "FAILED"))
+
+
+def state_in_log(text: str) -> State | None:
+    """How Slurm ended a job, from what slurmstepd and srun wrote as it did."""
+    return next((state for words, state in _LAST_WORDS.items() if re.search(words, text, re.MULTILINE)), None)
+
+
+def advice_in_log(text: str) -> str:
+    return next((advice for words, advice in _ADVICE.items() if re.search(words, text, re.MULTILINE)), "")

@@ -1,0 +1,145 @@
+"""Submitting, releasing and cancelling Slurm jobs."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from blocks import containers
+from blocks.cluster import Files, Unreachable
+from blocks.job import JobRef, JobSpec, Status
+from blocks.secrets import resolve_secret
+from blocks.slurm import login_node, options, script
+from blocks.slurm.commands import Commands, words_of
+from blocks.slurm.limits import Limits
+from blocks.slurm.login_node import LoginNode, is_on_login_node
+from blocks.slurm.nodes import node_rows
+from blocks.slurm.poll import GROUPS_FILE, Poller
+from jobs.contract.errors import Mistake, PretrainError
+
+if TYPE_CHECKING:
+    from blocks.slurm.settings import SlurmSettings
+
+_QUEUE_FULL = re.compile(r"(Max|Grp)Submit|queue (is )?full", re.IGNORECASE)
+_ALREADY = re.compile(
+    r"already (finished|complet)|Invalid job id|no longer pending|not pending", re.IGNORECASE
+)
+_FIXES = {
+    r"QOSMin": "Give this stage a `partition` or `qos` that takes jobs without GPUs, under `resources`.",
+    r"time limit|MaxWall": "Change `time_limit`, or choose another partition or `qos`.",
+    r"account": "Correct `account`: `sacctmgr show assoc user=$USER` lists yours.",
+    r"qos": "Correct `qos`, or ask for less in the stage's `resources`.",
+    r"partition": "Correct `partition`: `sinfo -s` lists them.",
+    r"reservation": "Correct `reservation`: `scontrol show reservation` lists them.",
+    r"feature": "Correct `constraint`: `sinfo -o %f` lists the nodes' features.",
+    r"gres|generic resource": "Set `gpu_request` to gpus-per-node, gres or none, and check `gpu_type`.",
+    r"node configuration|count|memory|processors": "Ask for no more nodes, `gpus_per_node`, `cpus` or "
+    "`memory` than the partition has: `sinfo -o '%P %D %G %c %m'` shows that.",
+    r"option": "Correct `sbatch_args`.",
+}
+
+
+class SlurmScheduler:
+    def __init__(self, cluster: "SlurmSettings", commands: Commands, files: Files) -> None:
+        self._cluster, self._commands, self._files = cluster, commands, files
+        self._limits, self._poller = Limits(commands), Poller(commands, files)
+        self._login_node = LoginNode(commands.shell, files)
+
+    def room(self, job: JobSpec) -> int:
+        return len(job.elements) if self._cluster.runs_on_login_node(job) else self._limits.room(job)
+
+    def submit(self, job: JobSpec) -> str:
+        job = self._without_unknown_exclusions(job)
+        path = f"{job.folder}/{script.SCRIPT_FILE}"
+        self._files.write(path, script.render(self._cluster, job).encode())
+        if options.is_shared(job):
+            self._files.write(f"{job.folder}/{GROUPS_FILE}", json.dumps(job.pinned).encode())
+        secrets = {name: secret.get_secret_value() for name, secret in job.secrets.items()}
+        if secrets := secrets | self._log_in_to_ngc(job):
+            text = script.secrets_text(secrets)
+            self._files.write(f"{job.folder}/{script.SECRETS_FILE}", text.encode(), private=True)
+        if self._cluster.runs_on_login_node(job):
+            return login_node.new_id()
+        try:
+            return self._sbatch(job, path)
+        except PretrainError:
+            # If it was queued after all, it is never released.
+            self._remove_secrets(job.folder)
+            raise
+
+    def release(self, job: JobRef) -> None:
+        if is_on_login_node(job):
+            self._login_node.release(job)
+        elif job.id in self._named(job, "--states=pending"):
+            self._act("release", job.id, "scontrol", "release", job.id)
+
+    def cancel_namesakes(self, job: JobRef) -> None:
+        for other in self._named(job, "--me") - {job.id}:
+            self._act("cancel", other, "scancel", other)
+
+    def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
+        statuses = self._poller.poll([job for job in jobs if not is_on_login_node(job)])
+        return statuses | {job.id: self._login_node.poll(job) for job in jobs if is_on_login_node(job)}
+
+    def cancel(self, job: JobRef) -> None:
+        if is_on_login_node(job):
+            self._login_node.cancel(job)
+        elif job.id in self._named(job):
+            self._act("cancel", job.id, "scancel", job.id)
+
+    def clean_up(self, job: JobRef) -> None:
+        self._remove_secrets(job.folder)
+
+    def _remove_secrets(self, folder: str) -> None:
+        self._files.remove(f"{folder}/{script.SECRETS_FILE}")
+
+    def _named(self, job: JobRef, *filters: str) -> set[str]:
+        """The live jobs of this name. An id alone may by now belong to another job."""
+        query = ("squeue", "--noheader", "--all", f"--name={job.name}", "--format=%F|", *filters)
+        return {row[0] for row in self._commands.rows(*query)}
+
+    def _act(self, verb: str, job_id: str, *command: str) -> None:
+        result = self._commands.attempt(*command)
+        if result.code and not all(_ALREADY.search(line) for line in result.errors.splitlines()):
+            raise Mistake(f"Slurm wouldn't {verb} job {job_id}: {words_of(result)}.")
+
+    def _sbatch(self, job: JobSpec, path: str) -> str:
+        # The script has the same options, but a user's SBATCH_ variables would win over those.
+        result = self._commands.attempt("sbatch", "--parsable", *options.sbatch_options(job), path)
+        if result.code == 0:
+            if ids := re.findall(
+                r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", result.output, re.MULTILINE
+            ):
+                return ids[-1]
+            raise Unreachable(f"sbatch gave no job id, but: {result.output.strip()[-200:]!r}.")
+        why = words_of(result)
+        if _QUEUE_FULL.search(why):
+            self._limits.refused(job)
+            raise Unreachable(f"Slurm takes no more of your jobs for now: {why}.", "queue_full")
+        fix = next((fix for words, fix in _FIXES.items() if re.search(words, why, re.IGNORECASE)), "")
+        raise Mistake(f"Slurm refused the job: {why}.\n{fix}".strip(), "refused")
+
+    def _without_unknown_exclusions(self, job: JobSpec) -> JobSpec:
+        """Slurm refuses to exclude a node that has since left the cluster."""
+        if not job.excluded:
+            return job
+        known = {row.name for row in node_rows(self._commands)}
+        return replace(job, excluded=tuple(name for name in job.excluded if name in known))
+
+    def _log_in_to_ngc(self, job: JobSpec) -> dict[str, str]:
+        """Installs the key where enroot reads it, or returns the variables that Apptainer does."""
+        container = script.container_of(self._cluster, job)
+        if not (self._cluster.ngc_key and containers.is_from_ngc(container)):
+            return {}
+        key = resolve_secret(self._cluster.ngc_key).get_secret_value()
+        if len(key.split()) != 1:
+            raise Mistake(f"The NGC key in {self._cluster.ngc_key} must be one word.")
+        if container.runtime == "apptainer":
+            return {"APPTAINER_DOCKER_USERNAME": containers.NGC_USER, "APPTAINER_DOCKER_PASSWORD": key}
+        where = 'printf %s "${ENROOT_CONFIG_PATH:-${XDG_CONFIG_HOME:-$HOME/.config}/enroot}/.credentials"'
+        path = self._commands.shell.script(where).output
+        before = (self._files.read(path) or b"").decode(errors="surrogateescape")
+        if (after := containers.with_ngc_login(before, key)) != before:
+            self._files.write(path, after.encode(errors="surrogateescape"), private=True)
+        return {}

@@ -1,0 +1,117 @@
+"""One SSH connection made by paramiko, which is made again when it has dropped."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import paramiko
+
+from blocks.cluster import Unreachable
+from blocks.ssh import host_keys
+from blocks.ssh.config import Target
+from blocks.ssh.login import Login
+from blocks.ssh.streams import ANSWER_SECONDS, ProcessStream
+from jobs.contract.errors import Mistake
+
+_CONNECT_SECONDS = 60
+_LOGIN_SECONDS = 300
+_KEEP_ALIVE_SECONDS = 30
+_BROKEN = (OSError, EOFError, paramiko.SSHException)
+
+# paramiko logs a traceback for each failure that it also raises.
+_LOG = logging.getLogger("pretrain_flows_ssh")
+_LOG.addHandler(logging.NullHandler())
+_LOG.propagate = False
+
+
+class DirectLink:
+    def __init__(self, target: Target) -> None:
+        self.name = target.host
+        self._target, self._login = target, Login(target)
+        self._jump = DirectLink(target.jump) if target.jump else None
+        self._transport: paramiko.Transport | None = None
+        self._has_connected = False
+        self._lock = threading.RLock()
+
+    def open_shell(self) -> paramiko.Channel:
+        return self._session(lambda channel: channel.exec_command("exec bash -l"))
+
+    def open_sftp(self) -> paramiko.Channel:
+        return self._session(lambda channel: channel.invoke_subsystem("sftp"))
+
+    def close(self) -> None:
+        transport, self._transport = self._transport, None
+        if transport:
+            transport.close()
+            transport.sock.close()
+        if self._jump:
+            self._jump.close()
+
+    def _session(self, start: Callable[[paramiko.Channel], None]) -> paramiko.Channel:
+        channel = self._channel("session")
+        channel.settimeout(ANSWER_SECONDS)
+        try:
+            start(channel)
+        except _BROKEN as error:
+            self.close()
+            raise Unreachable(f"{self.name} wouldn't start a shell or SFTP ({error}).") from error
+        return channel
+
+    def _channel(self, kind: str, to: tuple[str, int] | None = None) -> paramiko.Channel:
+        with self._lock:
+            if self._transport and self._transport.is_active():
+                # A connection that died in silence still looks active.
+                with suppress(*_BROKEN):
+                    return self._transport.open_channel(
+                        kind, to, ("127.0.0.1", 0), timeout=_KEEP_ALIVE_SECONDS
+                    )
+            self.close()
+            try:
+                return self._connect().open_channel(kind, to, ("127.0.0.1", 0), timeout=_CONNECT_SECONDS)
+            except BaseException as error:
+                carrier = self._transport.sock if self._transport else None
+                said = carrier.last_words() if isinstance(carrier, ProcessStream) else ""
+                self.close()
+                if isinstance(error, _BROKEN):
+                    raise self._explained(error, said, to) from error
+                raise
+
+    def _explained(self, error: Exception, said: str, to: tuple[str, int] | None) -> Exception:
+        if isinstance(error, socket.gaierror) and not self._has_connected:
+            return Mistake(f'Can\'t find the host "{self.name}". Check ssh.host, and your network or VPN.')
+        where = f"{to[0]} through {self._target}" if to else self._target
+        cause = said or getattr(error, "strerror", "") or str(error) or "it hung up"
+        return Unreachable(f"Can't connect to {where}: {cause.rstrip('.')}.")
+
+    def _connect(self) -> paramiko.Transport:
+        transport = self._transport = paramiko.Transport(self._carrier())
+        transport.set_log_channel(_LOG.name)
+        transport.banner_timeout = _CONNECT_SECONDS
+        transport.auth_timeout = _LOGIN_SECONDS
+        known = host_keys.known_keys(self._target)
+        # A host has keys of several kinds, so ask for one that can be checked.
+        kinds = {entry.kind for entry in known if not entry.marker}
+        options = transport.get_security_options()
+        options.key_types = sorted(
+            options.key_types,
+            key=lambda kind: ("ssh-rsa" if kind.startswith("rsa-") else kind) not in kinds,
+        )
+        transport.start_client(timeout=_CONNECT_SECONDS)
+        host_keys.verify(self._target, transport.get_remote_server_key(), known)
+        self._login.authenticate(transport)
+        transport.set_keepalive(_KEEP_ALIVE_SECONDS)
+        self._has_connected = True
+        return transport
+
+    def _carrier(self) -> socket.socket | paramiko.Channel:
+        address = (self._target.host, self._target.port)
+        if self._target.proxy_command:
+            # It keeps the terminal, on which it may ask for a password.
+            return ProcessStream(["sh", "-c", self._target.proxy_command], own_session=False)
+        if self._jump:
+            return self._jump._channel("direct-tcpip", address)
+        carrier = socket.create_connection(address, timeout=_KEEP_ALIVE_SECONDS)
+        carrier.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return carrier
