@@ -90,7 +90,7 @@ class Stage(Generic[P, T]):
         with acting_as(run.report, self.name):
             if missing:
                 raise Mistake(
-                    f'it needs the output of {missing[-1]}, which run "{run.settings.name}" doesn\'t have for '
+                    f'it needs the output of {missing[-1]}, which run "{run.settings.name}" lacks for '
                     f"these settings.\nAdd {', '.join(missing)} to the stages.",
                     "missing_input",
                 )

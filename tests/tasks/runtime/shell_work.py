@@ -1,0 +1,50 @@
+"""Work made of a few lines of shell, which runs on any cluster and counts how often it starts."""
+
+from pathlib import Path
+
+from blocks.job import JobSpec
+from jobs.contract.records import Record
+from tasks.runtime.stage import stage
+from tasks.runtime.work import Work
+
+PUBLISH = """
+mkdir -p "$PF_RECORDS"; echo made > "$HERE/out-$PF_ELEMENT"
+echo "{\\"path\\": \\"$HERE/out-$PF_ELEMENT\\"}" > "$PF_RECORDS/.$PF_ELEMENT"
+mv "$PF_RECORDS/.$PF_ELEMENT" "$PF_RECORDS/$PF_ELEMENT.json"
+"""
+WAIT_FOR_GATE = 'until [ -e "$HERE/gate" ]; do sleep 0.05; done'
+FIRST_TRY = '[ "$(grep -c "^$PF_ELEMENT$" "$HERE/starts")" = 1 ]'
+
+
+class Made(Record):
+    path: str
+
+    def paths(self):
+        return [self.path]
+
+
+def shell_work(run, script="", name="work", elements=(0,), job=None, **options):
+    folder = f"{run.dir}/{name}"
+    whole = f'echo $PF_ELEMENT >> "$HERE/starts"\n{script}\n{PUBLISH}'
+    spec = JobSpec(("sh", "-c", whole), elements=elements, env={"HERE": folder}, **(job or {}))
+    return Work(spec, folder, Made, preview=lambda element: Made(path="<made>"), **options)
+
+
+def starts(work):
+    """The element of each start, in order."""
+    path = Path(work.folder, "starts")
+    return [int(line) for line in path.read_text().split()] if path.exists() else []
+
+
+def open_gate(work):
+    Path(work.folder, "gate").touch()
+
+
+@stage
+def download(run, work):
+    return run.execute(work)
+
+
+@stage
+def tokenize(run, work, earlier=()):
+    return run.execute(work)
