@@ -10,7 +10,7 @@ from tasks.runtime.retrying import with_retries
 from tasks.runtime.run import Run
 from tasks.runtime.stage import acting_as, is_missing
 from tasks.settings import RunSettings
-from tasks.validate.stage import validate
+from tasks.validate.stage import Unfit, validate
 
 
 def bring_up(
@@ -45,7 +45,13 @@ def finish_bringing_up(run: Run) -> None:
 
 
 def validate_and_repair(run: Run) -> Health:
-    health = validate(run)
+    try:
+        health = validate(run)
+    except Unfit as unfit:
+        # Too few nodes are left, which replacing the faulty ones mends.
+        if not provisioning.replace_faulty(run, unfit.health):
+            raise
+        return validate(run)
     if not (run.dry or is_missing(health)) and provisioning.replace_faulty(run, health):
         return validate(run)
     return health

@@ -19,9 +19,12 @@ def load_notifier(block: str) -> Any:
     return notifier
 
 
-def send_notification(block: str, subject: str, body: str, report: Report) -> None:
+def send_notification(block: str, subject: str, body: str, report: Report) -> bool:
+    """Returns whether it was sent."""
     try:
         load_notifier(block).notify(report.redact(body), subject=report.redact(subject))
     except Exception as error:
         # A chat service's outage must not end a run. Its error's text may hold the webhook's secret URL.
         report.note(f"The notification through {block} wasn't sent ({type(error).__name__}).")
+        return False
+    return True

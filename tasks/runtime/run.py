@@ -157,9 +157,10 @@ class Run:
     def outputs(self, **values: Any) -> None:
         self.report.stage_state.outputs.update(values)
 
-    def notify(self, subject: str, body: str) -> None:
-        if self.settings.notify and not self.dry:
-            send_notification(self.settings.notify, subject, body, self.report)
+    def notify(self, subject: str, body: str) -> bool:
+        """Returns whether a notification was sent."""
+        wanted = bool(self.settings.notify) and not self.dry
+        return wanted and send_notification(self.settings.notify, subject, body, self.report)
 
     def pause(self, seconds: float) -> None:
         self.attempts.pause(seconds)
