@@ -136,8 +136,8 @@ class Helper:
                 told = True
                 logging.getLogger(__name__).warning("Waiting for pod %s: %s", pod.name, status.reason)
             time.sleep(min(2.0, 0.1 + waited / 20))
-        if pod and pod.terminated.get("reason") == "StartError":
-            raise Mistake(f"The pod that reads the volume needs `sh`: {pod.terminated.get('message')}")
+        if pod and 0 < pod.terminated.get("exitCode", 0) <= 128:
+            raise Mistake(f"The pod that reads the volume can't run `sh`: {pod.terminated.get('message')}")
         if pod is None or pod.ended:
             raise Unreachable(f"Pod {self._name}, which reads the volume, ended as it started.")
 

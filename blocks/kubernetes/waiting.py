@@ -96,7 +96,8 @@ class Waiting:
         others = "".join(f"; {count} {why}" for why, count in obstacles.most_common(3))
         return (
             f"it is unschedulable: it needs {nodes_needed} of the cluster's {len(nodes)} nodes, "
-            f"and {fitting} could hold its pod{others}.\nAsk for less, check `node_selector` and `tolerations`, "
+            f"and {fitting} could hold its pod{others}.\n"
+            "Ask for less, check `node_selector` and `tolerations`, "
             "or set `autoscaling: true` if nodes are added on demand."
         ), True
 

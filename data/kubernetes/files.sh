@@ -7,7 +7,7 @@ format='%s/%Y/%y/%f/%n//'
 
 # Takes all A bytes even if it can't keep them, so that none is read as a request.
 receive() {
-  aside=${path%/*}/.$token.tmp
+  aside=${path%/*}/.${token#?}.tmp # Not the whole token, since an error may quote this name.
   head -c "$a" | {
     mkdir -p "${path%/*}/" && { [ "$b" = 0 ] || umask 077; } &&
       dd of="$aside" bs=65536 conv=fsync status=none || { cat >/dev/null; false; }

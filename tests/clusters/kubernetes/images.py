@@ -26,7 +26,7 @@ def write_images(busybox, path):
             config = {
                 "architecture": "amd64",
                 "os": "linux",
-                "config": {"Cmd": command, "Env": ["PATH=/usr/bin:/bin"]},
+                "config": {"Cmd": command, "Env": ["PATH=/bin:/usr/bin"]},
                 "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
             }
             _add(archive, f"{number}.tar", layer)

@@ -18,6 +18,7 @@ import yaml
 
 from blocks.kubernetes.settings import KubernetesSettings
 from tests.clusters.kubernetes.images import HOSTFS, write_images
+from tests.conftest import free_port
 
 ROOT = Path(__file__).parents[3]
 TOOLS = ROOT / ".tools/kubernetes"
@@ -34,18 +35,13 @@ def why_unavailable():
     return ""
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def _listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def until(condition, seconds=240):
-    """What `condition` returns, once that is true."""
+    """What `condition` returns, once that is true. It is asked sparingly, since asking starts kubectl."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"{condition} wasn't true within {seconds} s"
