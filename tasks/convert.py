@@ -48,8 +48,8 @@ def _check_step(run: Run, recipe: Recipe, step: int) -> None:
     coming = range((reached // every + 1) * every, last, every) if isinstance(every, int) else range(0)
     if step not in saved and step not in coming:
         raise Mistake(
-            f"convert.checkpoint: step {step} has no checkpoint, and will get none: training saves every {every} "
-            f"{'steps ' if isinstance(every, int) else ''}and at its last step, {last}.\n"
+            f"convert.checkpoint: step {step} has no checkpoint, and will get none: "
+            f"checkpoint_every is {every}, and the last step is {last}.\n"
             f"Choose latest, best or another step.{_listed(saved)}"
         )
     newer = sum(other > step for other in (*saved, *coming)) + 1

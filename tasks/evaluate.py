@@ -143,7 +143,7 @@ def _gpus_for(run: Run, model: ConvertedModel) -> int:
 
 
 def _identity(run: Run, key: str, path: str) -> list[tuple[str, int, float]]:
-    """The names, sizes and times of a user's file or of all in a folder, so that an edit is evaluated anew."""
+    """The size and time of a user's file, or of each in a folder, so that an edit is evaluated anew."""
     if not path or run.dry:
         return []
     path = run.cluster.locate(path)

@@ -64,10 +64,8 @@ def _needs_tokenizer(settings: ExportSettings) -> str:
 
 
 def check_tokenizer(run: Run, corpus: Corpus) -> None:
-    """Refuse a tokenizer that the formats can't hold. It is known only after the data stages, so call this then."""
-    if run.dry or not (run.selected("export") and isinstance(corpus, Corpus)):
-        return
-    if "gguf" in run.settings.export.formats:
+    """Refuse a tokenizer that a format can't hold. It is first known between tokenize and train."""
+    if run.selected("export") and "gguf" in run.settings.export.formats:
         with named_errors("export"):
             if content := run.files.read(f"{corpus.tokenizer_dir}/tokenizer.json"):
                 gguf_pre_tokenizer(json.loads(content))

@@ -1,4 +1,4 @@
-"""Which models and tokenizers each export format can hold. The flow asks before training, and the job again."""
+"""Which models and tokenizers each export format can hold, so that the flow can ask before training."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -41,7 +41,7 @@ def model_card(job: ConvertJob, model: ConvertedModel) -> str:
     }
     sections = [
         _HEADER,
-        f"# {job.name}\n",
+        f"# {_text(job.name)}\n",
         f"A `{model.model_type}` base model of {model.parameters:,} parameters in {model.dtype}, from step "
         f"{checkpoint.step:,} of {job.trained.steps:,}. It is not tuned to follow instructions.\n",
         _USAGE if corpus.tokenizer_dir else _NO_TOKENIZER,

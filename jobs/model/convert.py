@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.model import ConvertedModel, ConvertJob
 from jobs.contract.program import main
+from jobs.contract.train import Checkpoint
 from jobs.model.card import CARD, model_card
 from jobs.model.compare import FULL_PRECISION, HALF_PRECISION
 from jobs.model.folders import file_names, folder_aside
@@ -19,11 +21,15 @@ from jobs.model.loading import load_tokenizer, prepare_process, skeleton
 from jobs.model.reference import Reference
 from jobs.model.shards import Layout, write_shards
 from jobs.model.sources.base import Source, open_source
+from jobs.training.store import damage
+
+_READERS = 8
 
 
 def convert(job: ConvertJob) -> ConvertedModel:
     """Turn a checkpoint into a Hugging Face folder that gives the checkpoint's reference outputs."""
     prepare_process()
+    _check_whole(job.checkpoint)
     reference = Reference.of(job.checkpoint.path)
     dtype = job.settings.dtype.replace("auto", "float32" if reference.full_precision else "bfloat16")
     with folder_aside(Path(job.output)) as folder:
@@ -44,6 +50,15 @@ def convert(job: ConvertJob) -> ConvertedModel:
         (folder / CARD).write_text(model_card(job, model), encoding="utf-8")
         model.files = file_names(folder)
     return model
+
+
+def _check_whole(checkpoint: Checkpoint) -> None:
+    """Comparing logits would miss a flipped bit, or a rare token's embedding."""
+    emit("progress", done=0, total=0, unit="", text="verifying the checkpoint")
+    with ThreadPoolExecutor(_READERS) as pool:
+        findings = list(pool.map(lambda share: damage(checkpoint, share, _READERS), range(_READERS)))
+    if found := next(filter(None, findings), ""):
+        raise Mistake(f"{checkpoint.path} is damaged: {found}.\nChoose another step with convert.checkpoint.")
 
 
 def write_model(job: ConvertJob, folder: Path, dtype: torch.dtype) -> tuple[PretrainedConfig, int]:
@@ -115,8 +130,8 @@ def _write_tokenizer(source: str, folder: Path, config: PretrainedConfig) -> Non
     if AutoTokenizer.from_pretrained(folder).encode(probe) != load_tokenizer(folder).encode(probe):
         emit(
             "note",
-            text=f"AutoTokenizer puts its own rules in place of this tokenizer's for {config.model_type} models. "
-            "Load it with PreTrainedTokenizerFast instead.",
+            text=f"For {config.model_type} models, AutoTokenizer splits text by rules of its own. "
+            "Load this model's tokenizer with PreTrainedTokenizerFast instead.",
         )
 
 
@@ -125,10 +140,10 @@ def _judge(job: ConvertJob, model: ConvertedModel, reference: Reference) -> None
     tolerance = job.settings.tolerance or (FULL_PRECISION if exact else HALF_PRECISION)
     if model.logit_error > tolerance:
         raise Mistake(
-            f"The converted model doesn't give the outputs recorded with {job.checkpoint.path}: its logits are "
-            f"off by {model.logit_error:.2g} of their spread, and {tolerance:g} is allowed. It was discarded.\n"
-            "Rounding causes a few hundredths at most: for that, set convert.dtype to float32 or raise "
-            "convert.tolerance. More means a damaged checkpoint, or another version of transformers than trained it.",
+            f"The converted model doesn't give the outputs recorded with {job.checkpoint.path}: its logits "
+            f"are off by {model.logit_error:.2g} of their spread, and {tolerance:g} is allowed. "
+            "It was discarded.\nRounding causes a few hundredths at most: for that, set convert.dtype to "
+            "float32 or raise convert.tolerance. For more, convert with the transformers that trained it.",
             "mismatch",
         )
 

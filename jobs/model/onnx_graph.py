@@ -1,5 +1,6 @@
 """Exports a model to ONNX, with a KV cache and any batch size and length."""
 
+import inspect
 import logging
 import shutil
 import warnings
@@ -43,10 +44,15 @@ class _FlatCache(torch.nn.Module):
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
-            past_key_values=cache,
-            use_cache=True,
+            **_using(self.model, cache),
         )
         return output.logits, *_tensors_of(cache)
+
+
+def _using(model: PreTrainedModel, cache: DynamicCache) -> dict[str, object]:
+    """transformers has renamed the argument, and a model ignores one that it doesn't know."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return {name: cache, "use_cache": True}
 
 
 def _tensors_of(cache: DynamicCache) -> list[torch.Tensor]:
@@ -57,7 +63,7 @@ def export(job: ExportJob) -> Exported:
     """Export a converted model to ONNX, and check it with ONNX Runtime."""
     prepare_process()
     dtype = getattr(torch, job.settings.onnx_dtype)
-    _check_memory(job.model.parameters * dtype.itemsize)
+    _check_memory(job.model.parameters * torch.float32.itemsize)
 
     def write(folder: Path) -> str:
         model = load_whole(job.model.path, dtype, attn_implementation="eager")
@@ -77,8 +83,8 @@ def export(job: ExportJob) -> Exported:
 def _check_memory(weights: int) -> None:
     if (free := available_memory()) < 2 * weights:
         raise Mistake(
-            f"An ONNX export holds the weights twice, which takes {2 * weights / 1e9:.0f} GB, and this job has "
-            f"{free / 1e9:.0f} GB.\nRaise resources.export.memory, or choose formats that need little: gguf, "
+            f"An ONNX export needs {2 * weights / 1e9:.1f} GB, twice the float32 weights, and this job has "
+            f"{free / 1e9:.1f} GB.\nRaise resources.export.memory, or choose formats that need little: gguf, "
             "huggingface, or triton with triton_backend: vllm.",
             "out_of_memory",
         )
@@ -90,7 +96,7 @@ def _example(model: PreTrainedModel) -> tuple[torch.Tensor, torch.Tensor, torch.
     ids = torch.zeros(batch, seen + new, dtype=torch.int64)
     cache = DynamicCache()
     with torch.no_grad():
-        model(ids[:, :seen], past_key_values=cache, use_cache=True)
+        model(ids[:, :seen], **_using(model, cache))
     positions = torch.arange(seen, seen + new).repeat(batch, 1)
     past = [tensor.contiguous() for tensor in _tensors_of(cache)]
     return ids[:, seen:].contiguous(), torch.ones_like(ids), positions, past

@@ -22,7 +22,7 @@ _PART_BYTES = 32 << 20
 _MOST_PARTS = 10_000
 _CONNECTIONS = 8
 _PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "NoSuchUpload", "InvalidPart"}
-_CREDENTIALS = "Name AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY under `secrets` in the run file, or give the nodes a role."
+_CREDENTIALS = "Put AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY under `secrets`, or give the nodes a role."
 
 
 def upload(job: UploadJob) -> Uploaded:
