@@ -3,6 +3,16 @@
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from jobs.contract.errors import Mistake
+
+PARTITION = "gpu"
+
+
+class NotProvisioned(Mistake):
+    def __init__(self, name: str, detail: str) -> None:
+        advice = "`pretrain-flows provision` creates it, or waits for it."
+        super().__init__(f'The cluster "{name}" {detail}. {advice}', "not_provisioned")
+
 
 class Report(Protocol):
     def note(self, text: str) -> None: ...
@@ -27,15 +37,17 @@ class Access:
     host: str
     user: str
     key_file: str
-    machine: str
-    """Differs for each machine that ever stands behind `host`, as the host's key does."""
+    known_hosts: str
+    """A file for this machine alone, since clouds give an old address or name to a new machine."""
     partition: str
     proxy_command: str = ""
+    new: bool = False
+    """It has only just come up, so its services may still be starting."""
 
 
 class Provisioner(Protocol):
     def plan(self, report: Report) -> Access:
-        """Show all that `create` would make, and return placeholders. Needs no tool, credentials or network."""
+        """Show all that `create` would make, and return placeholders. Needs no tool or credentials."""
 
     def create(self, report: Report) -> Access:
         """Make what is missing and adopt the rest. Safe to repeat after a crash at any point."""

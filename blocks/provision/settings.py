@@ -30,6 +30,10 @@ class ProvisionSettings(Settings):
     def provisioner(self, login: Login) -> Provisioner:
         raise NotImplementedError
 
+    def goes_with_cluster(self, workdir: str) -> str:
+        """The shared folder that can't outlive the cluster's machines, if results may be in one."""
+        return ""
+
     def relative_to(self, folder: Path) -> Self:
         """These settings, with the paths of the flow's own machine read from the cluster file's folder."""
         given = {name: path for name in self.local_paths if (path := getattr(self, name))}
@@ -55,7 +59,6 @@ class AwsSettings(ProvisionSettings):
         "", pattern=r"^(s3://[^/]+.*)?$", description="An s3:// prefix whose files appear in /fsx/import."
     )
     volume_gib: int = Field(500, ge=50, le=16384, description="Each node's own disk, which holds images.")
-    rollback: bool = Field(True, description="Let AWS remove a cluster that fails. false keeps it for study.")
     tags: dict[str, str] = Field({}, description="More tags for all that is created.")
     overrides: dict[str, Any] = Field({}, description="Merged over the cluster's config, in AWS's own keys.")
 
@@ -72,6 +75,9 @@ class AwsSettings(ProvisionSettings):
         if self.storage_gib != 1200 and (self.storage_gib <= 0 or self.storage_gib % 2400):
             raise ValueError(f"storage_gib is {self.storage_gib}; FSx takes 1200, or a multiple of 2400")
         return self
+
+    def goes_with_cluster(self, workdir: str) -> str:
+        return workdir if workdir.split("/")[1] in ("home", "opt") else ""
 
 
 class ParallelClusterSettings(AwsSettings):
@@ -92,17 +98,21 @@ class ParallelClusterSettings(AwsSettings):
     placement_group: bool = Field(
         True, description="Keep the nodes close together, in a new placement group."
     )
-    capacity_reservation: str = Field("", description="The id of a capacity reservation or a Capacity Block.")
+    capacity_reservation: str = Field("", pattern=r"^(cr-\w+)?$", description="A capacity reservation's id.")
+    capacity_block: bool = Field(False, description="The reservation is a Capacity Block for ML.")
     ami: str = Field("", description="An AMI that already has ParallelCluster. Empty: AWS's own.")
     parent_ami: str = Field(
         "", description="An AMI, such as a Deep Learning AMI, to build the nodes' AMI on."
     )
+    rollback: bool = Field(True, description="Let AWS remove a cluster that fails. false keeps it for study.")
     pcluster: str = Field("pcluster", description="The pcluster command, if it isn't on PATH.")
 
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
         if self.ami and self.parent_ami:
             raise ValueError("give ami to use an image, or parent_ami to build one, but not both")
+        if self.capacity_block and not self.capacity_reservation:
+            raise ValueError("capacity_block needs the block's id in capacity_reservation")
         if self.public_subnet and not self.subnet:
             raise ValueError("public_subnet goes with subnet and security_group")
         return self
@@ -134,9 +144,9 @@ class HyperPodSettings(AwsSettings):
     training_plan: str = Field("", description="The ARN of a training plan that reserves the GPU nodes.")
     lifecycle_scripts: str = Field("", description="A folder with your on_create.sh. Empty: AWS's scripts.")
     lifecycle_commit: str = Field(
-        "e67fc352de83e13ad6a34b4a33da11c8a71b4d9c",
+        "7217859f67bc693c52ff175ccc6082c41dbd7a1b",
         pattern=r"^[0-9a-f]{40}$",
-        description="The commit of aws-samples/awsome-distributed-training that AWS's scripts come from.",
+        description="The commit of awslabs/awsome-distributed-training that AWS's scripts come from.",
     )
     faulty_nodes: Literal["leave", "reboot", "replace"] = Field(
         "leave", description="What to do with nodes that validation finds faulty, before it runs again."
@@ -158,7 +168,7 @@ class NepheleSettings(ProvisionSettings):
     cloud: Literal["azure", "oci"] = Field("azure", description="The cloud. The checkout must support it.")
     region: str = Field(min_length=1, description="The region, such as West US 2.")
     zone: str = Field("", description="The availability zone, such as 1.")
-    node_type: Literal["x8a100", "x8v100", "x4v100"] = Field("x8a100", description="Nephele's type of node.")
+    node_type: Literal["x8a100", "x4v100"] = Field("x8a100", description="Nephele's type of node.")
     credentials: dict[VariableName, SecretReference] = Field(
         {}, description="Where each of the cloud's variables is kept, if not in the environment already."
     )
@@ -168,11 +178,14 @@ class NepheleSettings(ProvisionSettings):
 
         return Nephele(self)
 
+    def goes_with_cluster(self, workdir: str) -> str:
+        return "/nfs"
+
 
 class GcpToolkitSettings(ProvisionSettings):
     """A Slurm cluster on Google Cloud, made by the Cluster Toolkit."""
 
-    local_paths = ("blueprint", "state_dir")
+    local_paths = ("blueprint",)
 
     kind: Literal["gcp-toolkit"] = "gcp-toolkit"
     project: str = Field(min_length=1, description="The id of the Google Cloud project.")
@@ -182,9 +195,6 @@ class GcpToolkitSettings(ProvisionSettings):
     storage_gib: int = Field(2560, ge=2560, description="The size of the Filestore that is mounted at /home.")
     blueprint: str = Field("", description="Your own blueprint, in place of the one that is rendered.")
     overrides: dict[str, Any] = Field({}, description="Merged over the blueprint, in the Toolkit's own keys.")
-    state_dir: str = Field(
-        "~/.local/state/pretrain-flows", description="Keeps the deployment's folder, which teardown needs."
-    )
 
     def provisioner(self, login: Login) -> Provisioner:
         from blocks.provision.gcp_toolkit import GcpToolkit

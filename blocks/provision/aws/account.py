@@ -1,0 +1,117 @@
+"""One AWS account and region: calls that are retried and paged, and whose errors are explained."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from blocks.provision.settings import AwsSettings
+from jobs.contract.errors import Mistake, PassingFault
+
+TAG = "pretrain-flows:cluster"
+Reply = dict[str, Any]
+RETRIES = Config(retries={"mode": "standard", "total_max_attempts": 8}, connect_timeout=15)
+
+_THROTTLED = ("Throttl", "RequestLimitExceeded", "TooManyRequests", "SlowDown")
+_BAD_CREDENTIALS = (
+    "ExpiredToken",
+    "RequestExpired",
+    "InvalidClientTokenId",
+    "UnrecognizedClient",
+    "AuthFailure",
+)
+_NO_CREDENTIALS = (
+    exceptions.NoCredentialsError,
+    exceptions.PartialCredentialsError,
+    exceptions.CredentialRetrievalError,
+    exceptions.ProfileNotFound,
+    exceptions.SSOError,
+    exceptions.TokenRetrievalError,
+)
+
+
+class Refused(Mistake):
+    """AWS said no. `cause` is its code for why."""
+
+
+class Account:
+    def __init__(self, settings: AwsSettings) -> None:
+        self.settings = settings
+        self._clients: dict[str, Any] = {}
+        # With the kind, so that two services' clusters of one name never share, or delete, a network.
+        self.mark = f"{settings.kind}/{settings.name}"
+
+    @property
+    def tags(self) -> list[dict[str, str]]:
+        return [
+            {"Key": key, "Value": value} for key, value in (self.settings.tags | {TAG: self.mark}).items()
+        ]
+
+    def owns(self, tags: Iterable[Reply] | None) -> bool:
+        return any(tag["Key"] == TAG and tag["Value"] == self.mark for tag in tags or ())
+
+    @property
+    def tag_filter(self) -> list[Reply]:
+        return [{"Name": f"tag:{TAG}", "Values": [self.mark]}]
+
+    @cached_property
+    def id(self) -> str:
+        """Asking for it proves the credentials."""
+        return self.call("sts", "get_caller_identity")["Account"]
+
+    def client(self, service: str) -> Any:
+        if service not in self._clients:
+            self._clients[service] = self._session.client(service, config=RETRIES)
+        return self._clients[service]
+
+    def call(self, service: str, operation: str, **parameters: Any) -> Reply:
+        with self._explained(service, operation):
+            return getattr(self.client(service), operation)(**parameters)
+
+    def each(self, service: str, operation: str, key: str, **parameters: Any) -> Iterator[Reply]:
+        """The items under `key`, over all pages."""
+        with self._explained(service, operation):
+            for page in self.client(service).get_paginator(operation).paginate(**parameters):
+                yield from page.get(key, ())
+
+    @cached_property
+    def _session(self) -> boto3.Session:
+        return boto3.Session(profile_name=self.settings.profile or None, region_name=self.settings.region)
+
+    @contextmanager
+    def _explained(self, service: str, operation: str) -> Iterator[None]:
+        call = f"{service} {operation.replace('_', '-')}"
+        try:
+            yield
+        except _NO_CREDENTIALS as error:
+            raise self._credentials_mistake(str(error)) from error
+        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+            raise PassingFault(f"Can't reach AWS for {call}: {error}", "network") from error
+        except exceptions.BotoCoreError as error:
+            raise Mistake(f"Can't ask AWS for {call}: {error}") from error
+        except exceptions.ClientError as error:
+            code, message = (error.response["Error"].get(key, "") for key in ("Code", "Message"))
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            if code.startswith(_BAD_CREDENTIALS):
+                raise self._credentials_mistake(f"{code}: {message}") from error
+            if code.startswith(_THROTTLED) or status >= 500:
+                raise PassingFault(f"AWS is too busy for {call}: {code}: {message}", "throttled") from error
+            raise Refused(f"AWS refused {call}: {code}: {message}{_advice(code)}", code) from error
+
+    def _credentials_mistake(self, reason: str) -> Mistake:
+        profile = f" --profile {self.settings.profile}" if self.settings.profile else ""
+        return Mistake(
+            f"Your AWS credentials are missing or have expired ({reason}). "
+            f"Renew them, as with `aws sso login{profile}`, and run the same command again.",
+            "credentials",
+        )
+
+
+def _advice(code: str) -> str:
+    return (
+        "\nAsk for more in the Service Quotas console, or for fewer nodes." if "LimitExceeded" in code else ""
+    )

@@ -1,0 +1,86 @@
+"""The scripts that set up each HyperPod node: the user's folder, or AWS's at a pinned commit."""
+
+import codecs
+import http.client
+import tarfile
+import urllib.error
+import urllib.request
+import zlib
+from pathlib import Path
+
+from blocks.provision.settings import HyperPodSettings
+from jobs.contract.errors import Mistake, PassingFault
+
+ENTRY = "on_create.sh"
+ARCHIVE = "https://github.com/awslabs/awsome-distributed-training/archive/{commit}.tar.gz"
+FOLDER = "1.architectures/5.sagemaker-hyperpod/LifecycleScripts/base-config/"
+_MOST_FILES, _MOST_BYTES = 1000, 256 * 2**20
+
+
+def source(settings: HyperPodSettings) -> str:
+    return settings.lifecycle_scripts or f"{FOLDER} of {ARCHIVE.format(commit=settings.lifecycle_commit)}"
+
+
+def load(settings: HyperPodSettings) -> dict[str, bytes]:
+    """The scripts, by their path in the folder."""
+    if settings.lifecycle_scripts:
+        scripts = _read(Path(settings.lifecycle_scripts).expanduser())
+    else:
+        scripts = _download(ARCHIVE.format(commit=settings.lifecycle_commit))
+    if ENTRY not in scripts:
+        raise Mistake(f"There is no {ENTRY} in {source(settings)}, and HyperPod starts each node with it.")
+    return scripts
+
+
+def _read(folder: Path) -> dict[str, bytes]:
+    scripts, size = {}, 0
+    try:
+        for path in folder.rglob("*") if (folder / ENTRY).is_file() else ():
+            name = path.relative_to(folder)
+            if path.is_file() and not {".git", "__pycache__"} & set(name.parts):
+                size += path.stat().st_size
+                if len(scripts) >= _MOST_FILES or size > _MOST_BYTES:
+                    raise Mistake(
+                        f"{folder} holds over {_MOST_FILES} files or 256 MiB. Keep only scripts there."
+                    )
+                scripts[name.as_posix()] = _for_linux(path)
+    except OSError as error:
+        raise Mistake(f"Can't read {error.filename}: {error.strerror}.") from error
+    return scripts
+
+
+def _for_linux(path: Path) -> bytes:
+    """bash fails on a script saved with a BOM or CRLF, and would do so a quarter of an hour from now."""
+    content = path.read_bytes()
+    if path.suffix in (".sh", ".py"):
+        return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return content
+
+
+def _download(url: str) -> dict[str, bytes]:
+    scripts: dict[str, bytes] = {}
+    try:
+        with (
+            urllib.request.urlopen(url, timeout=60) as reply,
+            tarfile.open(fileobj=reply, mode="r|gz") as tar,
+        ):
+            for member in tar:
+                path = member.name.partition("/")[2]
+                if not path.startswith(FOLDER):
+                    if scripts:
+                        # The archive is sorted, so the large remainder holds no more of them.
+                        return scripts
+                elif member.isfile() and (file := tar.extractfile(member)):
+                    scripts[path.removeprefix(FOLDER)] = file.read()
+    except (OSError, EOFError, tarfile.TarError, zlib.error, http.client.HTTPException) as error:
+        if isinstance(error, urllib.error.HTTPError) and error.code == 404:
+            raise Mistake(f"There is nothing at {url}. Check provision.lifecycle_commit.") from error
+        raise PassingFault(
+            f"Can't fetch AWS's lifecycle scripts from {url}: {error}. "
+            "provision.lifecycle_scripts takes a folder of your own.",
+            "network",
+        ) from error
+    if scripts:
+        # tarfile takes a stream that breaks off between two files for a whole one.
+        raise PassingFault(f"The download of {url} broke off.", "network")
+    return scripts

@@ -1,0 +1,98 @@
+"""The configs that the `pcluster` command reads."""
+
+from blocks.provision.aws.account import Account, Reply
+from blocks.provision.aws.lustre import MOUNT
+from blocks.provision.aws.prerequisites import Foundation
+from blocks.provision.provisioner import PARTITION
+from blocks.provision.settings import ParallelClusterSettings
+from blocks.provision.shapes import merged
+from jobs.contract.records import fingerprint
+
+NODE_SCRIPT = "parallelcluster-node.sh"
+SHAPE_TAG = "pretrain-flows:shape:"
+_SHAPE = (
+    *("nodes", "instance_type", "head_type", "os", "volume_gib", "efa", "placement_group"),
+    *("capacity_reservation", "ami", "parent_ami", "subnet", "file_system", "ssh_from"),
+)
+
+
+def shape(settings: ParallelClusterSettings) -> dict[str, str]:
+    """Kept in the cluster's tags, as `pcluster` gives back the config only behind a signed link."""
+    values = {name: str(getattr(settings, name)) for name in _SHAPE}
+    values["overrides"] = fingerprint(settings.overrides) if settings.overrides else ""
+    return {name: value for name, value in values.items() if value}
+
+
+def cluster_config(
+    settings: ParallelClusterSettings, foundation: Foundation, key_pair: str, ami: str
+) -> Reply:
+    head = {
+        "InstanceType": settings.head_type,
+        "Networking": {
+            "SubnetId": settings.public_subnet or foundation.public_subnet or foundation.subnet,
+            "AdditionalSecurityGroups": [foundation.security_group],
+        },
+        "Ssh": {"KeyName": key_pair, "AllowedIps": settings.ssh_from},
+        "LocalStorage": {"RootVolume": {"Size": settings.volume_gib}},
+        **_set_up("head", foundation),
+    }
+    storage = {"FsxLustreSettings": {"FileSystemId": foundation.file_system.id}}
+    config = {
+        "Region": settings.region,
+        "Image": {"Os": settings.os, **({"CustomAmi": ami} if ami else {})},
+        "HeadNode": head,
+        "Scheduling": {"Scheduler": "slurm", "SlurmQueues": [_queue(settings, foundation)]},
+        "SharedStorage": [{"Name": "fsx", "MountDir": MOUNT, "StorageType": "FsxLustre", **storage}],
+    }
+    marks = [{"Key": SHAPE_TAG + name, "Value": value} for name, value in shape(settings).items()]
+    return merged(config, settings.overrides) | {"Tags": Account(settings).tags + marks}
+
+
+def image_id(settings: ParallelClusterSettings) -> str:
+    return f"{settings.name}-ami-{fingerprint(settings.parent_ami)}"
+
+
+def image_config(settings: ParallelClusterSettings, foundation: Foundation) -> Reply:
+    return {
+        "Region": settings.region,
+        "Image": {"Tags": Account(settings).tags},
+        "Build": {
+            "InstanceType": settings.head_type,
+            "ParentImage": settings.parent_ami,
+            "SubnetId": foundation.subnet,
+            "SecurityGroupIds": [foundation.security_group],
+            "Tags": Account(settings).tags,
+        },
+    }
+
+
+def _queue(settings: ParallelClusterSettings, foundation: Foundation) -> Reply:
+    reservation = {"CapacityReservationTarget": {"CapacityReservationId": settings.capacity_reservation}}
+    nodes = {
+        "Name": "node",
+        "InstanceType": settings.instance_type,
+        "MinCount": settings.nodes,
+        "MaxCount": settings.nodes,
+        "Efa": {"Enabled": settings.efa},
+        **(reservation if settings.capacity_reservation else {}),
+    }
+    return {
+        "Name": PARTITION,
+        "CapacityType": "CAPACITY_BLOCK" if settings.capacity_block else "ONDEMAND",
+        "ComputeResources": [nodes],
+        "ComputeSettings": {"LocalStorage": {"RootVolume": {"Size": settings.volume_gib}}},
+        "Networking": {
+            "SubnetIds": [foundation.subnet],
+            "AdditionalSecurityGroups": [foundation.security_group],
+            # A Capacity Block is placed already, and a group of ours could put it out of reach.
+            "PlacementGroup": {"Enabled": settings.placement_group and not settings.capacity_block},
+        },
+        **_set_up("compute", foundation),
+    }
+
+
+def _set_up(node: str, foundation: Foundation) -> Reply:
+    return {
+        "Iam": {"S3Access": [{"BucketName": foundation.bucket, "KeyName": f"{foundation.prefix}*"}]},
+        "CustomActions": {"OnNodeConfigured": {"Script": foundation.scripts + NODE_SCRIPT, "Args": [node]}},
+    }

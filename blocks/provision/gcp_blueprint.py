@@ -1,0 +1,101 @@
+"""The blueprint that Google's Cluster Toolkit deploys."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from blocks.provision.provisioner import PARTITION
+from blocks.provision.settings import GcpToolkitSettings
+from blocks.provision.shapes import merged
+from jobs.contract.errors import Mistake
+
+Blueprint = dict[str, Any]
+LABEL = "pretrain-flows"
+_SLURM = "community/modules/{}/schedmd-slurm-gcp-v6-{}"
+
+
+def render(settings: GcpToolkitSettings) -> Blueprint:
+    base = _read(settings.blueprint) if settings.blueprint else _default(settings)
+    ours = {
+        "project_id": settings.project,
+        "deployment_name": settings.name,
+        "region": settings.zone.rpartition("-")[0],
+        "zone": settings.zone,
+        "labels": {LABEL: settings.name},
+    }
+    blueprint = merged(merged(base, settings.overrides), {"vars": ours})
+    try:
+        split_groups(blueprint)
+    except (KeyError, TypeError) as error:
+        raise Mistake(
+            "A blueprint needs deployment_groups, each with a group and modules with a source."
+        ) from error
+    return blueprint
+
+
+def split_groups(blueprint: Blueprint) -> tuple[list[Blueprint], list[Blueprint]]:
+    """The groups that hold storage or that it may stand on, and those after them."""
+    groups = blueprint["deployment_groups"]
+    stores = [any("file-system/" in module["source"] for module in group["modules"]) for group in groups]
+    kept = max((index + 1 for index, has_storage in enumerate(stores) if has_storage), default=0)
+    return groups[:kept], groups[kept:]
+
+
+def _read(path: str) -> Blueprint:
+    try:
+        return dict(yaml.safe_load(Path(path).expanduser().read_bytes()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise Mistake(f"Can't read the blueprint {path}: {error}") from error
+
+
+def _module(name: str, source: str, *use: str, **settings: Any) -> Blueprint:
+    return {"id": name, "source": source, "use": list(use), "settings": settings}
+
+
+def _default(settings: GcpToolkitSettings) -> Blueprint:
+    storage = [
+        _module("network", "modules/network/vpc"),
+        _module("private_access", "modules/network/private-service-access", "network"),
+        _module(
+            "home",
+            "modules/file-system/filestore",
+            *("network", "private_access"),
+            local_mount="/home",
+            size_gb=settings.storage_gib,
+        ),
+    ]
+    cluster = [
+        _module(
+            "nodes",
+            _SLURM.format("compute", "nodeset"),
+            "network",
+            machine_type=settings.machine_type,
+            node_count_static=settings.nodes,
+            node_count_dynamic_max=0,
+            bandwidth_tier="gvnic_enabled",
+            disk_type="pd-ssd",
+            disk_size_gb=200,
+            allow_automatic_updates=False,
+            **({"reservation_name": settings.reservation} if settings.reservation else {}),
+        ),
+        _module(
+            "partition",
+            _SLURM.format("compute", "partition"),
+            "nodes",
+            partition_name=PARTITION,
+            is_default=True,
+            exclusive=False,
+        ),
+        _module("login", _SLURM.format("scheduler", "login"), "network", machine_type="n2-standard-4"),
+        _module(
+            "controller",
+            _SLURM.format("scheduler", "controller"),
+            *("network", "partition", "home", "login"),
+            enable_slurm_auth=True,
+            # A cluster file can't name a home folder, as OS Login chooses the user's name.
+            controller_startup_script="#!/bin/bash\ninstall -d -m 1777 /home/shared\n",
+        ),
+    ]
+    groups = [{"group": "storage", "modules": storage}, {"group": "cluster", "modules": cluster}]
+    return {"blueprint_name": LABEL, "deployment_groups": groups}

@@ -1,0 +1,47 @@
+"""The `provision` and `teardown` flows."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+
+from blocks.registered import AnyCluster, SlurmCluster
+from tasks.cluster_life import bring_up, finish_bringing_up
+from tasks.provision import stage
+from tasks.provision.summary import SETTINGS, summary
+from tasks.runtime.opening import new_report, open_run
+from tasks.runtime.retrying import with_retries
+
+
+@flow(name="provision", persist_result=False)
+def provision(cluster: AnyCluster) -> dict[str, Any]:
+    """Create the cluster and its training image, or adopt them if they exist.
+
+    Args:
+        cluster: A cluster with a `provision` or `build_image` section.
+    """
+    report = new_report(SETTINGS)
+    reached = bring_up(SETTINGS, cluster.relative_to(Path.cwd()), report)
+    with open_run(SETTINGS, reached, report=report) as run:
+        finish_bringing_up(run)
+        return summary(run)
+
+
+@flow(name="teardown", persist_result=False)
+def teardown(cluster: SlurmCluster, delete_storage: bool = False, even_if_busy: bool = False) -> None:
+    """Remove what `provision` created.
+
+    Args:
+        cluster: A cluster with a `provision` section.
+        delete_storage: Also delete the file system and the bucket, with every checkpoint and model on them.
+        even_if_busy: End any jobs that are running. Otherwise a cluster in use is left alone.
+    """
+    report = new_report(SETTINGS)
+    report.stage = "teardown"
+    with_retries(
+        lambda: stage.teardown(cluster.relative_to(Path.cwd()), report, delete_storage, even_if_busy),
+        report,
+        SETTINGS.retries,
+        time.sleep,
+    )

@@ -1,0 +1,69 @@
+"""What Slurm says of a cluster, where the cloud only knows that its machines are on."""
+
+from collections.abc import Callable, Collection
+
+from blocks.cluster import Node
+from blocks.provision.provisioner import Report
+from blocks.provision.waiting import Pending, wait
+from blocks.slurm.settings import SlurmSettings
+from jobs.contract.errors import Mistake, PretrainError
+from tasks.runtime.opening import connected
+
+STARTUP_SECONDS = 1200.0
+FINISHING_SECONDS = 120.0
+"""A job's nodes stay busy for a while after it has ended."""
+
+
+def await_slurm(cluster: SlurmSettings, count: int, report: Report) -> None:
+    """A new login node may refuse the key, or lack sinfo, until its start-up scripts have run."""
+    up: list[Node] = []
+
+    def look() -> Pending | None:
+        try:
+            with connected(cluster) as connection:
+                up[:] = [node for node in connection.nodes.list() if node.state != "down"]
+        except Mistake as mistake:
+            if mistake.cause == "host_key":
+                raise
+            return Pending(str(mistake))
+        return None if len(up) >= count else Pending(f"{len(up)} of {count} nodes are up")
+
+    if timeout := _timeout_of(lambda: wait("Slurm", look, report, STARTUP_SECONDS)):
+        if not up:
+            raise timeout
+        report.note(f"Only {len(up)} of {count} nodes have joined Slurm.")
+
+
+def await_nodes(list_nodes: Callable[[], list[Node]], names: Collection[str], report: Report) -> None:
+    """Wait for repaired nodes to rejoin. Validation tells of any that don't."""
+
+    def look() -> Pending | None:
+        down = [node.name for node in list_nodes() if node.name in names and node.state == "down"]
+        return Pending(f"{len(down)} still down") if down else None
+
+    _timeout_of(lambda: wait("the repaired nodes", look, report, STARTUP_SECONDS))
+
+
+def busy_nodes(cluster: SlurmSettings, report: Report) -> list[str]:
+    """The nodes that go on running jobs. A cluster that doesn't answer is an error, not an idle one."""
+    busy: list[str] = []
+
+    def look() -> Pending | None:
+        with connected(cluster) as connection:
+            busy[:] = [node.name for node in connection.nodes.list() if node.state == "busy"]
+        return Pending(f"{len(busy)} nodes are busy") if busy else None
+
+    timeout = _timeout_of(lambda: wait("the cluster's jobs", look, report, FINISHING_SECONDS))
+    if timeout and not busy:
+        raise timeout
+    return busy
+
+
+def _timeout_of(waiting: Callable[[], None]) -> PretrainError | None:
+    try:
+        waiting()
+    except Mistake as mistake:
+        if mistake.cause != "timeout":
+            raise
+        return mistake
+    return None

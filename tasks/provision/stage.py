@@ -1,0 +1,171 @@
+"""Create, find, mend and remove the cluster that a cluster file describes. It knows no cloud by name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from blocks.provision.provisioner import Access, Login, Provisioner, Repairer, Report
+from blocks.provision.settings import ProvisionSettings
+from blocks.secrets import resolve_secret
+from blocks.settings import ClusterSettings
+from blocks.slurm.settings import SlurmSettings
+from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.validation import Health
+from tasks.provision import readiness
+from tasks.provision.image import build_image, with_image
+from tasks.runtime.run import Run
+
+
+def wanted(cluster: ClusterSettings) -> bool:
+    """Whether the cluster file asks for a cluster or an image to be made."""
+    return isinstance(cluster, SlurmSettings) and bool(cluster.provision or cluster.build_image.base)
+
+
+def provision(cluster: ClusterSettings, report: Report, dry: bool) -> ClusterSettings:
+    """Create what is missing, and return the settings that reach it."""
+    if not isinstance(cluster, SlurmSettings) or not wanted(cluster):
+        return cluster
+    _check_image(cluster)
+    if not cluster.provision:
+        return with_image(cluster)
+    provisioner = _provisioner(cluster, cluster.provision)
+    if dry:
+        return _reached(cluster, provisioner.plan(report))
+    if cluster.ngc_key:
+        # Its absence would otherwise show only once the nodes are being paid for.
+        resolve_secret(cluster.ngc_key)
+    with _with_costs(provisioner):
+        access = provisioner.create(report)
+        reached = _reached(cluster, access)
+        if access.new:
+            readiness.await_slurm(reached, cluster.provision.nodes, report)
+    return reached
+
+
+def locate(cluster: ClusterSettings) -> ClusterSettings:
+    """The settings that reach what exists. Creates nothing."""
+    if not isinstance(cluster, SlurmSettings):
+        return cluster
+    if not cluster.provision:
+        return with_image(cluster)
+    return _reached(cluster, _provisioner(cluster, cluster.provision).find())
+
+
+def prepare_image(run: Run) -> None:
+    if isinstance(run.cluster, SlurmSettings) and run.cluster.build_image.base:
+        build_image(run, run.cluster)
+
+
+def replace_faulty(run: Run, health: Health) -> bool:
+    """Reboot or replace the faulty nodes, if the cluster file asks. True if they need validating again."""
+    cluster = run.cluster
+    faulty = [name for name, node in health.nodes.items() if node.verdict == "faulty"]
+    if not (faulty and isinstance(cluster, SlurmSettings) and cluster.provision):
+        return False
+    provisioner = _provisioner(cluster, cluster.provision)
+    if not isinstance(provisioner, Repairer):
+        return False
+    try:
+        repaired = provisioner.repair(faulty, run.report)
+    except PretrainError as error:
+        # The healthy nodes are idle meanwhile, and training can go around the others.
+        run.report.note(f"The faulty nodes weren't repaired, and stay out of training. {error}")
+        return False
+    if repaired:
+        readiness.await_nodes(run.nodes.list, repaired, run.report)
+    return bool(repaired)
+
+
+def check_teardown(cluster: ClusterSettings, delete_storage: bool) -> None:
+    """Refuse a teardown that would take results with it. Needs no connection."""
+    if not isinstance(cluster, SlurmSettings) or not cluster.provision or delete_storage:
+        return
+    if folder := cluster.provision.goes_with_cluster(cluster.workdir):
+        raise Mistake(
+            f"{folder} is on the cluster's own machines, so a teardown would delete it. "
+            "Copy your results off, and then run `pretrain-flows teardown --delete-storage`."
+        )
+
+
+def inventory(cluster: ClusterSettings, storage: bool) -> list[str]:
+    """What a teardown would remove, in words."""
+    if not isinstance(cluster, SlurmSettings) or not cluster.provision:
+        return []
+    return _provisioner(cluster, cluster.provision).inventory(storage)
+
+
+def teardown(
+    cluster: ClusterSettings, report: Report, delete_storage: bool, even_if_busy: bool = False
+) -> None:
+    """Remove what `provision` made. Another run may be training there, so by default it must be idle."""
+    if not isinstance(cluster, SlurmSettings) or not cluster.provision:
+        return
+    check_teardown(cluster, delete_storage)
+    provisioner = _provisioner(cluster, cluster.provision)
+    with _with_costs(provisioner):
+        if not even_if_busy:
+            _require_idle(cluster, provisioner, report)
+        doomed = provisioner.inventory(delete_storage)
+        provisioner.destroy(report, delete_storage)
+    report.note(_listed("Removed:", doomed) or "There was nothing to remove.")
+    if kept := provisioner.inventory(storage=True):
+        report.note(_listed("Kept, until `pretrain-flows teardown --delete-storage`:", kept))
+
+
+def _provisioner(cluster: SlurmSettings, settings: ProvisionSettings) -> Provisioner:
+    return settings.provisioner(Login(cluster.ssh.user, cluster.ssh.key_file))
+
+
+def _reached(cluster: SlurmSettings, access: Access) -> SlurmSettings:
+    ssh = cluster.ssh
+    filled = {
+        "host": access.host,
+        "user": access.user,
+        "key_file": access.key_file,
+        "known_hosts": ssh.known_hosts or access.known_hosts,
+        "accept_new_host_key": True,
+        "proxy_command": ssh.proxy_command or ("" if ssh.proxy_jump else access.proxy_command),
+    }
+    update = {"ssh": ssh.model_copy(update=filled), "partition": cluster.partition or access.partition}
+    return with_image(cluster.model_copy(update=update))
+
+
+def _check_image(cluster: SlurmSettings) -> None:
+    if cluster.build_image.base and cluster.container.runtime != "pyxis":
+        raise Mistake("build_image makes a .sqsh file, which needs container.runtime to be pyxis.")
+
+
+def _require_idle(cluster: SlurmSettings, provisioner: Provisioner, report: Report) -> None:
+    try:
+        access = provisioner.find()
+    except Mistake as mistake:
+        if mistake.cause != "not_provisioned":
+            raise
+        return
+    if busy := readiness.busy_nodes(_reached(cluster, access), report):
+        raise Mistake(
+            f"The cluster wasn't torn down, as other jobs are running on {len(busy)} nodes.", "busy"
+        )
+
+
+@contextmanager
+def _with_costs(provisioner: Provisioner) -> Iterator[None]:
+    """Add to a failure what it leaves behind."""
+    try:
+        yield
+    except PretrainError as error:
+        if error.cause != "missing_tool":
+            error.args = (f"{error}\n{_left_behind(provisioner)}",)
+        raise
+
+
+def _left_behind(provisioner: Provisioner) -> str:
+    try:
+        left = provisioner.inventory(storage=True)
+    except PretrainError:
+        return "Whatever was created before still exists. `pretrain-flows teardown` lists it before it acts."
+    title = "These still exist. `pretrain-flows teardown` removes them, and --delete-storage their storage:"
+    return _listed(title, left) or "Nothing of this cluster file's exists, so nothing is being paid for."
+
+
+def _listed(title: str, items: list[str]) -> str:
+    return "\n  ".join([title, *items]) if items else ""
