@@ -10,6 +10,9 @@ from pathlib import Path
 
 from jobs.contract.records import write_atomically
 
+SIMULATED_FLOOR = 150.0
+"""In GB/s, for messages of 1 GiB or more. Healthy simulated pairs reach about 186, and slow ones 70."""
+
 
 def install_tools(folder: Path) -> dict[str, str]:
     """Write the tools into `folder`, and return the variables by which jobs find them."""

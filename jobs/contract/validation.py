@@ -9,6 +9,7 @@ from jobs.contract.records import Record
 from jobs.contract.settings import Duration, Settings
 
 Verdict = Literal["healthy", "faulty", "misconfigured", "untested"]
+Status = Literal["pass", "incomplete", "fail", "error"]
 Check = Literal["inventory", "dcgm", "nccl"]
 _GPU_TAG = re.compile(r" \[GPUs (\w+)\]$")
 
@@ -35,7 +36,7 @@ class ValidationSettings(Settings):
         "auto", description="What runs all_reduce. auto: nccl-tests where there are GPUs and MPI, else torch."
     )
     nccl_tests_source: str = Field(
-        "https://github.com/NVIDIA/nccl-tests/archive/refs/tags/v2.16.4.tar.gz",
+        "https://github.com/NVIDIA/nccl-tests/archive/refs/tags/v2.17.1.tar.gz",
         description="What to build all_reduce_perf from where it is missing: a URL, .tar.gz or folder.",
     )
     nccl_timeout: Duration = Field(600, gt=0, description="The longest one all_reduce probe may run.")
@@ -64,6 +65,9 @@ class ValidationSettings(Settings):
         "", description="A URL to ping after each validation, or where it is kept: env:, file: or block:NAME."
     )
 
+    def runs(self, check: str | None) -> bool:
+        return {"dcgm": self.dcgm, "nccl": self.nccl}.get(check or "", True)
+
     @field_validator("heartbeat")
     @classmethod
     def _is_url_or_reference(cls, value: str) -> str:
@@ -86,7 +90,7 @@ class NodeHealth(BaseModel):
     check: Check | None = None
     """The check that it didn't pass."""
     suspect: bool = False
-    """It failed together with another node, and the two couldn't be told apart."""
+    """It has failed a test, but wasn't shown to be the cause. Training avoids it, and it isn't drained."""
     bandwidth: float | None = None
     """Its best bus bandwidth, in GB/s."""
     hardware: str = ""
@@ -114,12 +118,14 @@ class Pair(BaseModel):
 class Health(Record):
     """What a validation found. `Health()` knows nothing, and avoids no node."""
 
-    status: Literal["pass", "incomplete", "fail", "error"] = "incomplete"
+    status: Status = "incomplete"
     simulated: bool = False
     cause: str = ""
     """What went wrong that no single node is to blame for."""
     rounds: int = 0
     pairs: list[Pair] = []
+    method: str = ""
+    """Stands for how bandwidth was measured. Empty where it can't be compared with other nights'."""
     nodes: dict[str, NodeHealth] = {}
     notes: list[str] = []
     changes: list[str] = []

@@ -1,0 +1,119 @@
+"""`pretrain-flows validate`."""
+
+import shlex
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from blocks.parsing import parse_settings, with_assignments
+from blocks.settings import ClusterSettings
+from flows.cli.common import Assignments, Cluster, DryRunFlag, JsonFlag, named_cluster
+from flows.cli.local_prefect import use_prefect
+from flows.cli.output import fail, print_json
+from flows.cli.running import on_console, print_dry_run
+from jobs.contract.errors import Mistake
+from jobs.contract.validation import Health
+from tasks.provision.stage import locate
+from tasks.reporting.console import printable, shortened
+from tasks.reporting.notify import load_notifier
+from tasks.reporting.report import Report
+from tasks.runtime.opening import connected
+from tasks.runtime.run import Run
+from tasks.runtime.state import RunState
+from tasks.validate.plan import make_plan
+from tasks.validate.stage import Unfit
+from tasks.validate.standalone import ValidationRun, check_offline, show_validation
+from tasks.validate.views import headline
+
+_EXIT_CODES = {"pass": 0, "incomplete": 0, "fail": 2, "error": 1}
+
+
+def validate(
+    *,
+    cluster: Cluster,
+    nodelist: Annotated[str, Parameter(help="The nodes, as sinfo writes them: gpu-[01-08].")] = "",
+    nodes: Annotated[int, Parameter(help="How many nodes to test, idle ones first.")] = 0,
+    partition: Annotated[str, Parameter(help="The Slurm partition, in place of the cluster's.")] = "",
+    dcgm: Annotated[bool, Parameter(help="Run only the GPU diagnostic.")] = False,
+    nccl: Annotated[bool, Parameter(help="Run only all_reduce.")] = False,
+    drain: Annotated[bool, Parameter(help="Drain faulty nodes, and resume those that now pass.")] = False,
+    assignments: Assignments = (),
+    dry_run: DryRunFlag = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Test the nodes, and name the bad ones. Exits with 2 if there are any, and 1 if the test itself failed.
+
+    Examples:
+      pretrain-flows validate --cluster mock
+      pretrain-flows validate --cluster cluster.yaml --nodelist 'gpu-[01-08]' --nccl
+      pretrain-flows validate --cluster cluster.yaml --drain --set validation.dcgm_level=2
+    """
+    values = with_assignments({}, assignments)
+    flags: dict[str, Any] = {"nodelist": nodelist, "nodes": nodes, "drain": drain}
+    flags = {name: value for name, value in flags.items() if value}
+    _put(values, ["validation"], flags | ({"dcgm": dcgm, "nccl": nccl} if dcgm or nccl else {}))
+    _put(values, ["resources", "validate"], {"partition": partition} if partition else {})
+    settings, named = parse_settings(ValidationRun, values), named_cluster(cluster)
+    if dry_run:
+        resolved = {"settings": settings.model_dump(mode="json"), "cluster": named.model_dump(mode="json")}
+        print_dry_run(lambda: show_validation(settings, named), resolved, as_json)
+        return 0
+    try:
+        health = _run(settings, named)
+    except Unfit as error:
+        health = error.health
+        fail(str(error))
+    except (KeyboardInterrupt, SystemExit) as stop:
+        raise Mistake(_parting_words(cluster, settings.name)) from stop
+    if as_json:
+        print_json(health.model_dump(mode="json", exclude={"format", "method"}))
+    else:
+        _print(health)
+    return _EXIT_CODES[health.status]
+
+
+def _put(values: Any, path: list[str], flags: dict[str, Any]) -> None:
+    """A section that `--set` gave a wrong type is left for the settings' own check to name."""
+    for key in path if flags else ():
+        values = values.setdefault(key, {}) if isinstance(values, dict) else None
+    if isinstance(values, dict):
+        values.update(flags)
+
+
+def _run(settings: ValidationRun, cluster: ClusterSettings) -> Health:
+    check_offline(settings, cluster)
+    if settings.notify:
+        # With someone to tell, every failure must happen inside the flow, which tells them.
+        use_prefect()
+        load_notifier(settings.notify)
+        return _run_flow(settings, cluster)
+    if "block:" in cluster.model_dump_json():
+        use_prefect()
+    located = locate(cluster)
+    with connected(located) as connection:
+        # Refuses an unknown node or partition without waiting for Prefect.
+        run = Run(settings.as_run(), located, connection, Report(RunState(name=settings.name), displays=[]))
+        make_plan(run, settings.validation, {})
+        return _run_flow(settings, cluster)
+
+
+def _run_flow(settings: ValidationRun, cluster: ClusterSettings) -> Health:
+    with on_console():
+        from blocks.registered import as_block
+        from flows.validate import validate as flow
+
+        return flow(as_block(cluster), settings)
+
+
+def _parting_words(cluster: str, name: str) -> str:
+    cancel = shlex.join(["pretrain-flows", "cancel", "--cluster", cluster, "--set", f"name={name}"])
+    return f"The flow was stopped. The same command carries on. To end its jobs on a cluster:\n  {cancel}"
+
+
+def _print(health: Health) -> None:
+    width = max(map(len, ["node", *health.nodes]))
+    print(f"\n{'node':<{width}}  {'verdict':<13}  {'GB/s':>7}  reason")
+    for name, node in health.nodes.items():
+        speed = "" if node.bandwidth is None else f"{node.bandwidth:.4g}"
+        print(printable(f"{name:<{width}}  {node.verdict:<13}  {speed:>7}  {node.reason}".rstrip()))
+    print(printable(f"\n{health.status}: {headline(health)}\nLogs: {shortened(health.folder)}"))

@@ -1,0 +1,110 @@
+"""Running one check on many groups of nodes: once each, and in as few submissions as the site allows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from typing import Any
+
+from blocks.job import JobSpec, Resources, State
+from jobs.contract.errors import Cancelled
+from jobs.contract.records import Record
+from jobs.contract.settings import format_duration
+from tasks.runtime.run import Run
+from tasks.runtime.work import Ending
+from tasks.validate.sweep import Group
+
+_TRIES = 3
+_INTERRUPTIONS = ("lost", State.CANCELLED, State.PREEMPTED)
+_TIME_LIMIT_MARGIN = 120
+
+
+@dataclass(frozen=True)
+class Result:
+    nodes: Group
+    ending: Ending
+    log: str
+    deadline: float
+
+    @property
+    def not_run(self) -> str:
+        """Why it says nothing of its nodes, if so."""
+        if self.ending.cause == "not_started":
+            return "it was busy, and the job didn't start in time"
+        return (
+            f"the job {self.ending.message}"
+            if self.ending.cause in (*_INTERRUPTIONS, State.CANNOT_START)
+            else ""
+        )
+
+    @property
+    def broke_off(self) -> str:
+        """How a job that ran was ended from outside, if so."""
+        if self.ending.cause in ("deadline", State.TIMED_OUT):
+            return f"it didn't finish within {format_duration(self.deadline)}"
+        return "a node failed while it ran" if self.ending.cause == State.NODE_FAILED else ""
+
+
+class _Batches(Record):
+    size: int
+
+
+def resources_of(run: Run) -> Resources:
+    """Checks go where training goes, and hold their nodes whole: DCGM fails healthy nodes otherwise."""
+    training = run.resources("train").model_dump(exclude={"time_limit", "cpus", "memory"})
+    return run.resources("validate", Resources(**training | {"exclusive": True, "max_parallel": 0}))
+
+
+def script_job(script: str, *arguments: str, **options: Any) -> JobSpec:
+    text = files("tasks.validate").joinpath("scripts", script).read_text(encoding="utf-8")
+    return JobSpec(("sh", script, *arguments), {script: text}, uses_gpus=True, **options)
+
+
+@dataclass(frozen=True)
+class Checks:
+    """The jobs of one validation."""
+
+    run: Run
+    folder: str
+    start_within: float
+
+    def on(self, groups: Sequence[Group], name: str, job: JobSpec, deadline: float) -> list[Result]:
+        """The result for each group. A group whose job was lost or preempted is run again."""
+        # The scheduler's own limit ends a hung check even if no flow is watching, and lets it backfill.
+        limit = {"time_limit": deadline + _TIME_LIMIT_MARGIN}
+        job = replace(job, resources=resources_of(self.run).model_copy(update=limit))
+        results: dict[Group, Result] = {}
+        pending = list(groups)
+        for attempt in range(1, _TRIES + 1):
+            if pending:
+                folder = f"{self.folder}/{name}" + (f"-try-{attempt}" if attempt > 1 else "")
+                results |= {
+                    result.nodes: result for result in self._in_batches(pending, folder, job, deadline)
+                }
+                pending = [group for group in pending if results[group].ending.cause in _INTERRUPTIONS]
+        return [results[group] for group in groups]
+
+    def _in_batches(self, groups: list[Group], folder: str, job: JobSpec, deadline: float) -> list[Result]:
+        room = len(groups) if self.run.dry else self.run.scheduler.room(_pinned(job, groups))
+        size = self.run.create(f"{folder}/batches.json", _Batches(size=room)).size
+        results = []
+        for start in range(0, len(groups), size):
+            batch, place = groups[start : start + size], f"{folder}/{start}" if start else folder
+            survey = self.run.survey(_pinned(job, batch), place, deadline, self.start_within)
+            self._stop_if_cancelled(place, list(survey.endings.values()))
+            results += [
+                Result(group, survey.endings[e], survey.logs[e], deadline) for e, group in enumerate(batch)
+            ]
+        return results
+
+    def _stop_if_cancelled(self, folder: str, endings: list[Ending]) -> None:
+        """A cancel ends the flow that sees it happen. A later flow runs the cancelled part again."""
+        if any(ending.kind == "cancelled" for ending in endings):
+            attempt = self.run.ledger(f"{folder}/ledger").latest()
+            if attempt and self.run.attempts.witnessed(attempt):
+                raise Cancelled(f"job {attempt.job.id} was cancelled.", "cancelled")
+
+
+def _pinned(job: JobSpec, groups: Sequence[Group]) -> JobSpec:
+    return replace(
+        job, elements=tuple(range(len(groups))), pinned=dict(enumerate(groups)), nodes=len(groups[0])
+    )

@@ -1,0 +1,116 @@
+"""One validation, from its plan to a verdict for every node."""
+
+from collections.abc import Sequence
+
+from jobs.contract.records import Record
+from jobs.contract.validation import Health, NodeHealth, Pair, Status, ValidationSettings
+from jobs.health.inventory import Inventory
+from tasks.runtime.run import Run
+from tasks.validate.checks import Checks
+from tasks.validate.node_checks import NodeFindings, check_each_node
+from tasks.validate.plan import Plan, list_fleet, unavailable
+from tasks.validate.probes import Probe, choose_probe
+from tasks.validate.sweep import Evidence, Group, Rules, next_round, verdicts
+
+
+class _Round(Record):
+    """Depends on the nodes' states of the moment, so the first flow to get here decides it for all."""
+
+    groups: list[Group]
+    gone: dict[str, NodeHealth]
+    """Nodes that have become unavailable."""
+
+
+def examine(run: Run, settings: ValidationSettings, plan: Plan, folder: str) -> Health:
+    checks = Checks(run, folder, settings.start_within)
+    found = check_each_node(checks, settings, plan.nodes, plan.gpus)
+    health = Health(simulated=run.cluster.simulated, folder=folder, notes=plan.notes + found.notes)
+    health.nodes, health.cause = dict(found.nodes), found.cause
+    if settings.nccl:
+        _add_sweep(checks, settings, plan, found, health)
+    health.nodes = dict(sorted((health.nodes | plan.left_out).items()))
+    health.status = _status(
+        health, tested=found.diagnosed or any(p.result != "not_run" for p in health.pairs)
+    )
+    return health
+
+
+def _add_sweep(
+    checks: Checks, settings: ValidationSettings, plan: Plan, found: NodeFindings, health: Health
+) -> None:
+    if checks.run.dry:
+        entrants = dict.fromkeys(plan.nodes, Inventory())
+    else:
+        # Where DCGM fails everywhere, the network can still be tested.
+        entrants = {
+            name: contents
+            for name, contents in found.inventories.items()
+            if (node := found.nodes[name]).verdict == "healthy" or (node.suspect and node.check == "dcgm")
+        }
+    measured: list[Pair] = []
+    gone: dict[str, NodeHealth] = {}
+    if len(entrants) >= 2:
+        probe = choose_probe(checks, settings, entrants, plan.gpus)
+        measured, gone = _sweep(checks, probe, list(entrants), settings.nccl_timeout)
+        evidence, health.method = Evidence(measured, probe.rules), probe.method
+    else:
+        evidence = Evidence([], Rules())
+    judged, cause = verdicts(list(entrants), evidence)
+    health.pairs, health.cause = evidence.pairs, "; ".join(filter(None, [health.cause, cause]))
+    health.rounds = max((pair.round for pair in measured), default=0)
+    for name, verdict in judged.items():
+        if name in gone and verdict.verdict == "untested" and not cause:
+            verdict = gone[name].model_copy(update={"suspect": verdict.suspect and not gone[name].bad})
+        health.nodes[name] = _combined(health.nodes[name], verdict)
+
+
+def _sweep(
+    checks: Checks, probe: Probe, nodes: list[str], deadline: float
+) -> tuple[list[Pair], dict[str, NodeHealth]]:
+    run = checks.run
+    measured: list[Pair] = []
+    gone: dict[str, NodeHealth] = {}
+    number = 1
+    while True:
+        path = f"{checks.folder}/round-{number}.json"
+        if (planned := run.read(path, _Round)) is None:
+            lost = _newly_unavailable(run, [pair for pair in measured if pair.round == number - 1])
+            groups = next_round(nodes, set(nodes) - gone.keys() - lost.keys(), measured, probe.rules)
+            planned = run.create(path, _Round(groups=groups, gone=lost))
+        gone |= planned.gone
+        if not planned.groups or (run.dry and measured):
+            return measured, gone
+        run.report.progress(None, f"all_reduce round {number}, on {sum(map(len, planned.groups))} nodes")
+        results = checks.on(planned.groups, f"round-{number}", probe.job, deadline)
+        measured += [probe.measure(result, number) for result in results]
+        number += 1
+
+
+def _newly_unavailable(run: Run, last_round: Sequence[Pair]) -> dict[str, NodeHealth]:
+    if all(pair.result == "pass" for pair in last_round):
+        return {}
+    fleet, lost = list_fleet(run), {}
+    for pair in last_round:
+        for node in (fleet[name] for name in pair.nodes if name in fleet):
+            if node.state == "down" and pair.result == "error":
+                lost[node.name] = NodeHealth(
+                    verdict="faulty", check="nccl", reason="it went down during all_reduce"
+                )
+            # A node that has just run a check may still show as busy with it.
+            elif node.state in ("down", "drained") or (node.state == "busy" and pair.result == "not_run"):
+                lost[node.name] = unavailable(node)
+    return lost
+
+
+def _combined(alone: NodeHealth, paired: NodeHealth) -> NodeHealth:
+    decides = paired if alone.verdict == "healthy" or paired.bad else alone
+    facts = {"hardware": alone.hardware, "inventory": alone.inventory, "bandwidth": paired.bandwidth}
+    return decides.model_copy(update=facts | {"warnings": alone.warnings + paired.warnings})
+
+
+def _status(health: Health, tested: bool) -> Status:
+    if any(node.bad for node in health.nodes.values()):
+        return "fail"
+    if health.cause or not tested:
+        return "error"
+    return "pass" if all(node.verdict == "healthy" for node in health.nodes.values()) else "incomplete"

@@ -1,0 +1,187 @@
+"""What each node can be asked alone: its inventory, and DCGM's diagnostic."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from blocks.job import Container, JobSpec, State
+from jobs.contract.errors import Mistake
+from jobs.contract.validation import Check, NodeHealth, ValidationSettings, Verdict
+from jobs.health import dcgm, inventory
+from jobs.health.inventory import Inventory
+from jobs.health.text import last_line
+from tasks.runtime.run import Run
+from tasks.validate.checks import Checks, Result, script_job
+from tasks.validate.sweep import NEARLY_ALL
+
+_INVENTORY_DEADLINE = 600
+"""Long, because a container's first start on a node counts towards it."""
+_DCGM_DEADLINES = {1: 600, 2: 1200, 3: 3600, 4: 4 * 3600}
+_DCGM_ALREADY_RUNNING = 217
+_NO_VERDICT = "DCGM gave no verdict"
+_GET_DCGM = "Install DCGM, or set validation.dcgm_image to a tag of nvcr.io/nvidia/cloud-native/dcgm."
+
+
+@dataclass
+class NodeFindings:
+    nodes: dict[str, NodeHealth] = field(default_factory=dict)
+    inventories: dict[str, Inventory] = field(default_factory=dict)
+    """Of the nodes that answered."""
+    diagnosed: bool = False
+    """DCGM gave a verdict on some node."""
+    cause: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def dcgm_deadline(settings: ValidationSettings) -> float:
+    return settings.dcgm_timeout or _DCGM_DEADLINES[settings.dcgm_level]
+
+
+def check_each_node(
+    checks: Checks, settings: ValidationSettings, nodes: list[str], gpus: int
+) -> NodeFindings:
+    """`gpus` is how many each node should have."""
+    listed, diagnosed = _run_jobs(checks, settings, nodes)
+    found = NodeFindings()
+    for node, result in listed.items():
+        contents = inventory.read(result.log + (diagnosed[node].log if node in diagnosed else ""))
+        found.nodes[node] = _judge_inventory(result, contents, gpus)
+        if contents.complete:
+            found.inventories[node] = contents
+    sound = [node for node, health in found.nodes.items() if health.verdict == "healthy"]
+    diagnoses = {node: _judge_dcgm(diagnosed[node], settings, gpus) for node in sound if node in diagnosed}
+    if diagnoses and not gpus and settings.nccl and all(d.verdict != "healthy" for d in diagnoses.values()):
+        found.notes.append("DCGM was left out: gpus_per_node is 0, and it passes on no node.")
+    else:
+        found.nodes |= diagnoses
+        found.diagnosed = any(health.verdict != "untested" for health in diagnoses.values())
+    _look_for_common_cause(found, listed | diagnosed)
+    _add_inventories(found)
+    return found
+
+
+def _run_jobs(
+    checks: Checks, settings: ValidationSettings, nodes: list[str]
+) -> tuple[dict[str, Result], dict[str, Result]]:
+    """Each node's inventory and its diagnosis. One job does both, unless they need different containers."""
+
+    def run_on(names: list[str], name: str, job: JobSpec, deadline: float) -> dict[str, Result]:
+        checks.run.report.progress(None, f"{name} on {len(names)} nodes")
+        return {result.nodes[0]: result for result in checks.on([(n,) for n in names], name, job, deadline)}
+
+    cluster = checks.run.cluster
+    # The mock's software and kernel log are those of the flow's own machine.
+    listing = ["gpus"] if cluster.simulated else ["gpus", "software"]
+    container = _dcgm_container(checks.run, settings) if settings.dcgm else None
+    diagnosis = script_job("node.sh", *listing, f"dcgm={settings.dcgm_level}", container=container)
+    if settings.dcgm and container is None:
+        both = run_on(nodes, "dcgm", diagnosis, dcgm_deadline(settings))
+        return both, both
+    listed = run_on(nodes, "inventory", script_job("node.sh", *listing), _INVENTORY_DEADLINE)
+    answered = [node for node in nodes if checks.run.dry or listed[node].ending.kind == "done"]
+    return listed, run_on(answered, "dcgm", diagnosis, dcgm_deadline(settings)) if settings.dcgm else {}
+
+
+def _dcgm_container(run: Run, settings: ValidationSettings) -> Container | None:
+    """Where DCGM runs, or None for where other jobs do."""
+    image, usual = settings.dcgm_image, run.cluster.container
+    if image.endswith((".sqsh", ".sif")):
+        image = run.cluster.locate(image)
+        if not run.dry and run.files.stat(image) is None:
+            raise Mistake(f"validation.dcgm_image: there is no {image} on the cluster.")
+    if run.cluster.simulated or image == usual.image or not (image or run.cluster.runs_on_host):
+        return None
+    return usual.model_copy(update={"image": image})
+
+
+def _failed(check: Check, verdict: Verdict, reason: str) -> NodeHealth:
+    return NodeHealth(verdict=verdict, check=check, reason=reason)
+
+
+def _judge_inventory(result: Result, contents: Inventory, gpus: int) -> NodeHealth:
+    if result.not_run:
+        return _failed("inventory", "untested", result.not_run)
+    if not inventory.read(result.log).complete:
+        if result.broke_off:
+            return _failed("inventory", "faulty", f"the inventory failed: {result.broke_off}")
+        said = last_line(result.log) or result.ending.message
+        return _failed("inventory", "misconfigured", f"a job can't run on it: {said}")
+    seen = len(contents.gpu_ids)
+    # Without nvidia-smi, the diagnostic and the probe count the GPUs.
+    if "nvidia-smi" in contents.tools and seen < gpus:
+        reason = f"nvidia-smi sees {seen} of {gpus} GPUs" + (
+            f": {contents.problem}" if contents.problem else ""
+        )
+        if "version mismatch" in contents.problem:
+            return _failed("inventory", "misconfigured", f"{reason}. Reboot it, to load the new driver.")
+        return _failed("inventory", "faulty", reason)
+    if (errors := contents.facts.get("ecc_errors", "0")) != "0":
+        return _failed(
+            "inventory", "faulty", f"{errors} uncorrected ECC errors since its GPUs were last reset"
+        )
+    return NodeHealth(verdict="healthy")
+
+
+def _judge_dcgm(result: Result, settings: ValidationSettings, gpus: int) -> NodeHealth:
+    found = dcgm.read(result.log)
+    if found.verdict == "fail":
+        if found.fix:
+            return _failed("dcgm", "misconfigured", f"DCGM: {found.reason} Fix: {found.fix}")
+        return _failed("dcgm", "faulty", f"DCGM: {found.reason}")
+    if result.not_run:
+        return _failed("dcgm", "untested", result.not_run)
+    if result.broke_off:
+        return _failed("dcgm", "faulty", f"DCGM: {result.broke_off}")
+    if result.ending.exit_code == _DCGM_ALREADY_RUNNING:
+        return _failed("dcgm", "untested", "it is busy with another DCGM diagnostic")
+    if problem := _dcgm_problem(result, found, settings):
+        return _failed("dcgm", "misconfigured", f"{_NO_VERDICT}: {problem}")
+    if 0 < found.gpus < gpus:
+        return _failed("dcgm", "faulty", f"DCGM sees {found.gpus} of {gpus} GPUs")
+    return NodeHealth(verdict="healthy", warnings=[f"DCGM warns of {test}" for test in found.warned_tests])
+
+
+def _dcgm_problem(result: Result, found: dcgm.DcgmResult, settings: ValidationSettings) -> str:
+    contents = inventory.read(result.log)
+    if contents.complete and "dcgmi" not in contents.tools:
+        return f"dcgmi isn't on the PATH. Fix: {_GET_DCGM}"
+    if found.verdict == "error":
+        fix = " Fix: Start it: systemctl start nvidia-dcgm." if "host engine" in found.reason else ""
+        return found.reason + fix
+    if result.ending.kind != "done":
+        return f"its tests passed, but the job {result.ending.message}"
+    if settings.dcgm_level > 1 and not found.tested_hardware:
+        return f"level {settings.dcgm_level} ran no hardware test"
+    return ""
+
+
+def _look_for_common_cause(found: NodeFindings, results: dict[str, Result]) -> None:
+    """Take the blame off nodes when nearly all of them fail one check."""
+    if results and all(result.ending.cause == State.CANNOT_START for result in results.values()):
+        found.cause = f"no check could start: {next(iter(results.values())).not_run}"
+        return
+    tested = sum(health.verdict != "untested" for health in found.nodes.values())
+    for check, count in Counter(health.check for health in found.nodes.values() if health.bad).most_common(1):
+        failing = {
+            name: health for name, health in found.nodes.items() if health.bad and health.check == check
+        }
+        # One or two nodes that are checked by name may well all be broken, unless the tool never ran.
+        no_verdicts = all(health.reason.startswith(_NO_VERDICT) for health in failing.values())
+        if count < NEARLY_ALL * tested or not (tested >= 3 or no_verdicts):
+            return
+        name, example = next(iter(failing.items()))
+        found.cause = (
+            f"the {check} check failed on {count} of {tested} nodes, so the cause is likely cluster-wide "
+            f"({name}: {example.reason})"
+        )
+        for name, health in failing.items():
+            reason = f"likely a cluster-wide cause: {health.reason}"
+            found.nodes[name] = NodeHealth(verdict="untested", check=check, reason=reason, suspect=True)
+
+
+def _add_inventories(found: NodeFindings) -> None:
+    for name, oddities in inventory.oddities(found.inventories).items():
+        health, contents = found.nodes[name], found.inventories[name]
+        health.hardware, health.inventory = contents.hardware, contents.facts
+        health.warnings += oddities
+        if xids := contents.facts.get("xids"):
+            health.warnings.append(f"its kernel log has Xid errors: {xids}")

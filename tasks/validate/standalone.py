@@ -1,0 +1,77 @@
+"""Validation as a run of its own: by hand, or every night."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from blocks.secrets import resolve_secret
+from blocks.settings import ClusterSettings
+from jobs.contract.errors import PretrainError
+from jobs.contract.settings import Settings
+from jobs.contract.validation import Health, ValidationSettings
+from tasks.provision.stage import locate
+from tasks.reporting.notify import send_notification
+from tasks.reporting.report import Report
+from tasks.runtime.dry import DryRun
+from tasks.runtime.opening import new_report, open_run
+from tasks.runtime.state import RunState
+from tasks.settings import RunSettings, StageResources
+from tasks.validate.stage import validate
+
+_PING_SECONDS = 10
+
+
+class ValidationRun(Settings):
+    """The keys of a run file that a validation alone has a use for."""
+
+    name: str = Field("validation", min_length=1, description="The folder that keeps its logs and history.")
+    validation: ValidationSettings = Field(ValidationSettings(), description="The checks of the nodes.")
+    resources: dict[Literal["validate"], StageResources] = Field({}, description="Over the cluster's own.")
+    notify: str = Field("", description="A Prefect notification block, such as slack-webhook/NAME.")
+
+    @model_validator(mode="after")
+    def _name_suits_a_run(self) -> Self:
+        RunSettings._is_a_folder_name(self.name)
+        return self
+
+    def as_run(self) -> RunSettings:
+        mine = {name: getattr(self, name) for name in ValidationRun.model_fields}
+        return RunSettings(**mine, stages=["validate"])
+
+
+def check_offline(settings: ValidationRun, cluster: ClusterSettings) -> None:
+    validate.check(DryRun(settings.as_run(), cluster, Report(RunState(name=settings.name), displays=[])))
+
+
+def show_validation(settings: ValidationRun, cluster: ClusterSettings) -> None:
+    """A dry run: tell the displays of the jobs up to the first round of all_reduce."""
+    check_offline(settings, cluster)
+    validate(DryRun(settings.as_run(), cluster, new_report(settings.as_run())))
+
+
+def run_validation(settings: ValidationRun, cluster: ClusterSettings) -> Health:
+    """Raises `Unfit`, which holds the findings, if the validation itself failed."""
+    report = new_report(settings.as_run())
+    try:
+        with open_run(settings.as_run(), locate(cluster), [validate], report) as run:
+            health = validate(run)
+    except Exception as error:
+        # A run tells of its own failure, once it is open. One that can't reach its cluster never is.
+        if settings.notify and not report.state.error:
+            send_notification(settings.notify, f"{settings.name} failed", str(error), report)
+        raise
+    if settings.validation.heartbeat:
+        _ping(settings.validation.heartbeat, report)
+    return health
+
+
+def _ping(heartbeat: str, report: Report) -> None:
+    import httpx
+
+    try:
+        url = heartbeat if heartbeat.startswith("http") else resolve_secret(heartbeat).get_secret_value()
+        httpx.get(url, timeout=_PING_SECONDS, follow_redirects=True).raise_for_status()
+    except (httpx.HTTPError, httpx.InvalidURL, PretrainError) as error:
+        # The URL is a secret, and httpx's messages hold it.
+        why = error if isinstance(error, PretrainError) else type(error).__name__
+        report.note(f"The heartbeat wasn't sent ({why}).")

@@ -1,0 +1,228 @@
+"""Whom to pair in the next round, and whom the results blame. Pure: it runs nothing.
+
+A pair is as good as its worse node, so one pass clears both, and a failure beside a node that has passed
+points at the other. A node is blamed only after two failures.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from jobs.contract.validation import NodeHealth, Pair
+
+Group = tuple[str, ...]
+NEARLY_ALL = 0.8
+_USUAL_ROUNDS = 3
+_MOST_ROUNDS = 6
+"""For fleets with so few good nodes that suspects must take turns with them."""
+_MISSING_SOFTWARE = re.compile(r"not found|No module named|cannot open shared object|Failed to open lib")
+_SOCKET_FIX = (
+    "NCCL fell back to TCP sockets on it. Check its InfiniBand or EFA devices, NCCL's network plugin "
+    "and NCCL_IB_DISABLE."
+)
+
+
+@dataclass(frozen=True)
+class Rules:
+    floor: float = 0
+    """For two nodes, in GB/s."""
+    share_of_median: float = 0.85
+    group_size: int = 2
+    round_robin: bool = False
+
+
+class Evidence:
+    """What the measurements so far say. `quantile` is the part of the fleet that sets the standard."""
+
+    def __init__(self, measured: Sequence[Pair], rules: Rules, quantile: float = 0.5) -> None:
+        self.pairs = _graded(measured, rules, quantile)
+        self.passed = {node for pair in self.pairs if pair.result == "pass" for node in pair.nodes}
+        self.failures: dict[str, list[Pair]] = defaultdict(list)
+        for pair in self.pairs:
+            for node in pair.nodes if pair.result in ("slow", "wrong", "error") else ():
+                self.failures[node].append(pair)
+        self.blamed = {
+            node
+            for node, failures in self.failures.items()
+            if node not in self.passed and len(failures) >= 2 and self.telling(node)
+        }
+        self.unexplained = self._trace_wrong_values()
+
+    def telling(self, node: str) -> list[Pair]:
+        """Its failures beside nodes that have all passed."""
+        return [pair for pair in self.failures.get(node, []) if set(pair.nodes) - {node} <= self.passed]
+
+    def _trace_wrong_values(self) -> dict[str, Pair]:
+        """Blame nodes that gave wrong values twice, even between passes. Returns who shares the rest."""
+        wrong = [pair for pair in self.pairs if pair.result == "wrong"]
+        counts = Counter(node for pair in wrong for node in pair.nodes)
+        wrong = [pair for pair in wrong if not any(counts[n] >= 2 and n in self.blamed for n in pair.nodes)]
+        counts = Counter(node for pair in wrong for node in pair.nodes if pair in self.telling(node))
+        repeaters = {node for node, count in counts.items() if count >= 2}
+        self.blamed |= repeaters
+        return {node: pair for pair in wrong if repeaters.isdisjoint(pair.nodes) for node in pair.nodes}
+
+
+def _graded(measured: Sequence[Pair], rules: Rules, quantile: float) -> list[Pair]:
+    # The standard comes from each node's best, so that a slow node doesn't drag its partners into it.
+    best: dict[int, dict[str, float]] = defaultdict(dict)
+    for pair in measured:
+        for node in pair.nodes if pair.result == "pass" else ():
+            best[len(pair.nodes)][node] = max(best[len(pair.nodes)].get(node, 0), pair.bandwidth or 0)
+    usual = {size: sorted(nodes.values())[int(len(nodes) * quantile)] for size, nodes in best.items()}
+
+    def grade(pair: Pair) -> Pair:
+        speed, size = pair.bandwidth or 0, len(pair.nodes)
+        if size == 2 and speed < rules.floor:
+            limit = f"the floor of {rules.floor:g}"
+        elif speed < rules.share_of_median * usual[size]:
+            limit = f"{rules.share_of_median:.0%} of the fleet's median of {usual[size]:.4g}"
+        else:
+            return pair
+        return pair.model_copy(update={"result": "slow", "detail": f"{speed:.4g} GB/s is under {limit}"})
+
+    return [grade(pair) if pair.result == "pass" else pair for pair in measured]
+
+
+def next_round(
+    nodes: Sequence[str], free: Collection[str], measured: Sequence[Pair], rules: Rules
+) -> list[Group]:
+    """The groups to run at once, of those `nodes` that are still `free`. Empty when the sweep is over."""
+    done = max((pair.round for pair in measured), default=0)
+    # Three nodes have no median until each pair has run: a slow one may be in the first two.
+    every_pair = rules.round_robin or (len(nodes) == 3 and not rules.floor and rules.group_size == 2)
+    if every_pair and (groups := _round_robin(nodes, free, measured)):
+        return groups
+    if done == 0:
+        present = [node for node in nodes if node in free]
+        size = max(2, min(rules.group_size, len(present)))
+        return [tuple(present[start : start + size]) for start in range(0, len(present) - size + 1, size)]
+    if done < _USUAL_ROUNDS:
+        # Retest against the fastest: with many slow nodes, most pairs are slow, and so is the median.
+        return _retests(nodes, free, Evidence(measured, rules, quantile=0.9), confirm=True)
+    evidence = Evidence(measured, rules)
+    return _retests(nodes, free, evidence, confirm=False) if done < _MOST_ROUNDS and evidence.passed else []
+
+
+def _round_robin(nodes: Sequence[str], free: Collection[str], measured: Sequence[Pair]) -> list[Group]:
+    """The first round of the circle method that hasn't been run."""
+    tried = {frozenset(pair.nodes) for pair in measured}
+    seats = [*nodes, ""] if len(nodes) % 2 else list(nodes)
+    for _ in seats[1:]:
+        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+        groups: list[Group] = [(a, b) for a, b in facing if a in free and b in free]
+        if groups and frozenset(groups[0]) not in tried:
+            return groups
+        seats = [seats[0], seats[-1], *seats[1:-1]]
+    return []
+
+
+def _retests(nodes: Sequence[str], free: Collection[str], evidence: Evidence, confirm: bool) -> list[Group]:
+    """Give each node in doubt a new partner: one that has passed, or failing that another in doubt."""
+    place = {node: number for number, node in enumerate(nodes)}
+    ran = [pair for pair in evidence.pairs if pair.result != "not_run"]
+    tried = {frozenset(pair.nodes) for pair in ran}
+    missed = Counter(node for pair in evidence.pairs if pair.result == "not_run" for node in pair.nodes)
+    present = [node for node in nodes if node in free and missed[node] < 2]
+    trusted = evidence.passed - evidence.blamed - evidence.unexplained.keys()
+    good = [node for node in present if node in trusted]
+    waiting = sorted(
+        (node for node in present if node not in trusted and _in_doubt(node, evidence, confirm)),
+        key=lambda node: (node in evidence.blamed, len(evidence.failures.get(node, []))),
+    )
+    groups: list[Group] = []
+    while waiting:
+        node = waiting.pop(0)
+        for pool in (good, waiting):
+            # Nodes with neighbouring names tend to share a switch, as the pairs of the first round did.
+            new = (other for other in pool if frozenset((node, other)) not in tried)
+            if partner := min(new, key=lambda other: abs(place[other] - place[node]), default=""):
+                pool.remove(partner)
+                groups.append((node, partner))
+                break
+    if groups and not any(len(pair.nodes) == 2 for pair in ran):
+        # Pairs are judged against pairs, and after a round of larger groups there are none yet.
+        groups += zip(good[::2], good[1::2], strict=False)
+    return groups
+
+
+def _in_doubt(node: str, evidence: Evidence, confirm: bool) -> bool:
+    if node in evidence.blamed:
+        return confirm and (len(evidence.telling(node)) < 2 or node in evidence.unexplained)
+    return confirm or node not in evidence.passed
+
+
+def verdicts(nodes: Sequence[str], evidence: Evidence) -> tuple[dict[str, NodeHealth], str]:
+    """Each node's verdict, and the cause if failures can't be laid on single nodes."""
+    tested = evidence.passed | evidence.failures.keys()
+    failing = tested - evidence.passed
+    cause = ""
+    if failing and len(failing) >= NEARLY_ALL * len(tested):
+        cause = _common_cause(evidence, len(failing), len(tested))
+    taken_part: dict[str, list[Pair]] = defaultdict(list)
+    for pair in evidence.pairs:
+        for node in pair.nodes:
+            taken_part[node].append(pair)
+    found = {}
+    for node in nodes:
+        if cause and node not in evidence.passed:
+            health = NodeHealth(verdict="untested", check="nccl", reason=cause, suspect=node in failing)
+        else:
+            health = _verdict(node, evidence, taken_part[node])
+        health.bandwidth = max(
+            (p.bandwidth for p in taken_part[node] if p.bandwidth is not None), default=None
+        )
+        found[node] = health
+    return found, cause
+
+
+def _common_cause(evidence: Evidence, failing: int, tested: int) -> str:
+    failures = [pair for pair in evidence.pairs if pair.result in ("slow", "wrong", "error")]
+    commonest = Counter(pair.result for pair in failures).most_common(1)[0][0]
+    example = next(pair for pair in failures if pair.result == commonest)
+    seen = f"{' with '.join(example.nodes[:2])}: {example.detail}"
+    seen += "; NCCL fell back to TCP sockets" if example.on_sockets else ""
+    if tested <= 3:
+        return f"all_reduce failed, and there are too few good nodes to tell which is at fault ({seen})"
+    return f"all_reduce failed on {failing} of {tested} nodes, so the cause is likely cluster-wide ({seen})"
+
+
+def _verdict(node: str, evidence: Evidence, pairs: list[Pair]) -> NodeHealth:
+    failures = evidence.failures.get(node, [])
+    if node in evidence.blamed:
+        return _blame(node, evidence)
+    if node in evidence.passed and (pair := evidence.unexplained.get(node)):
+        reason = f"all_reduce {_told(node, pair)}. It didn't recur, so any of these nodes may be the cause"
+        return NodeHealth(verdict="faulty", check="nccl", reason=reason, suspect=True)
+    if node in evidence.passed:
+        odd = [pair for pair in failures if set(pair.nodes) <= evidence.passed - evidence.blamed]
+        warnings = [f"it passed, but all_reduce {_told(node, pair)}" for pair in odd[:3]]
+        return NodeHealth(verdict="healthy", warnings=warnings)
+    if failures:
+        reason = f"too few good nodes to tell if it is at fault: all_reduce {_told(node, failures[-1])}"
+        return NodeHealth(verdict="untested", check="nccl", reason=reason, suspect=True)
+    reason = (
+        f"all_reduce didn't run: {pairs[-1].detail}"
+        if pairs
+        else "too few nodes: it had no all_reduce partner"
+    )
+    return NodeHealth(verdict="untested", check="nccl", reason=reason)
+
+
+def _blame(node: str, evidence: Evidence) -> NodeHealth:
+    telling = evidence.telling(node)
+    worst = max(reversed(telling), key=lambda pair: pair.result == "wrong")
+    reason = f"all_reduce {_told(node, worst)}; it failed in {len(evidence.failures[node])} tests"
+    sockets_are_usual = any(pair.on_sockets for pair in evidence.pairs if pair.result == "pass")
+    if worst.result != "wrong" and node in worst.on_sockets and not sockets_are_usual:
+        return NodeHealth(verdict="misconfigured", check="nccl", reason=f"{reason}. {_SOCKET_FIX}")
+    if worst.result == "error" and _MISSING_SOFTWARE.search(worst.detail):
+        return NodeHealth(verdict="misconfigured", check="nccl", reason=f"{reason}. Install what is missing.")
+    return NodeHealth(verdict="faulty", check="nccl", reason=reason)
+
+
+def _told(node: str, pair: Pair) -> str:
+    others = [other for other in pair.nodes if other != node]
+    partners = others[0] if len(others) == 1 else f"{len(others)} nodes from {others[0]} to {others[-1]}"
+    return f"{'was slow' if pair.result == 'slow' else 'failed'} with {partners}: {pair.detail}"

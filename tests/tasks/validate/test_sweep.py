@@ -1,0 +1,174 @@
+"""The pairing and the blame, against simulated fleets."""
+
+import random
+from itertools import combinations
+
+import pytest
+
+from jobs.contract.validation import Pair
+from tasks.validate.sweep import Evidence, Rules, next_round, verdicts
+
+SPEED = 180.0
+
+
+def names(count):
+    return [f"n{number:04d}" for number in range(count)]
+
+
+def sweep(nodes, measure, rules=Rules()):  # noqa: B008
+    """`measure(group, round)` gives a bandwidth, a result, or the fields of a pair."""
+    measured, rounds = [], 0
+    while groups := next_round(nodes, set(nodes), measured, rules):
+        rounds += 1
+        members = [node for group in groups for node in group]
+        assert len(members) == len(set(members)), "a node is in two groups at once"
+        assert len({len(group) for group in groups}) == 1
+        for group in groups:
+            found = measure(group, rounds)
+            if not isinstance(found, dict):
+                found = (
+                    {"result": found} if isinstance(found, str) else {"result": "pass", "bandwidth": found}
+                )
+            measured.append(Pair(nodes=group, round=rounds, **found))
+    judged, cause = verdicts(nodes, Evidence(measured, rules))
+    return judged, cause, measured
+
+
+def fleet(defects, rng=None):
+    """A defect is a share of the healthy speed, `wrong` or `error`."""
+
+    def measure(group, _):
+        present = [defects[node] for node in group if node in defects]
+        noise = rng.gauss(1, 0.03) if rng else 1
+        return next((kind for kind in ("error", "wrong") if kind in present), None) or (
+            SPEED * min(present, default=1) * noise
+        )
+
+    return measure
+
+
+def having(judged, verdict):
+    return {node for node, health in judged.items() if health.verdict == verdict}
+
+
+@pytest.mark.parametrize("floor", [0, 150])
+@pytest.mark.parametrize(("sizes", "seeds"), [(range(3, 21), 25), ((33, 64, 127, 256), 4), ((1023, 1024), 1)])
+def test_every_bad_node_is_named_and_no_other_within_three_rounds(sizes, seeds, floor):
+    for count in sizes:
+        for seed in range(seeds):
+            rng = random.Random(f"{count} {seed} {floor}")
+            nodes = names(count)
+            bad = rng.sample(nodes, rng.randint(0, count // 5) if seed % 2 else count // 5)
+            defects = {node: rng.choice([rng.uniform(0.05, 0.7), 0.5, "wrong", "error"]) for node in bad}
+            judged, cause, measured = sweep(nodes, fleet(defects, rng), Rules(floor=floor))
+            case = f"{count} nodes, seed {seed}"
+            assert having(judged, "faulty") == set(bad), case
+            assert having(judged, "healthy") == set(nodes) - set(bad), case
+            assert measured[-1].round <= 3, case
+            assert not cause
+
+
+def test_a_healthy_even_fleet_takes_one_round_and_one_bad_node_two():
+    assert sweep(names(8), fleet({}))[2][-1].round == 1
+    judged, _, measured = sweep(names(8), fleet({"n0003": 0.4}))
+    assert measured[-1].round == 2
+    assert "72 GB/s is under 85% of the fleet's median of 180" in judged["n0003"].reason
+
+
+@pytest.mark.parametrize("count", [3, 4, 5])
+@pytest.mark.parametrize("defect", [0.5, "wrong", "error"])
+def test_one_bad_node_of_a_few_is_found_in_any_place(count, defect):
+    for bad in names(count):
+        judged, _, measured = sweep(names(count), fleet({bad: defect}))
+        assert having(judged, "healthy") == set(names(count)) - {bad}
+        assert having(judged, "faulty") == {bad}
+        assert measured[-1].round <= 3
+
+
+def test_slow_nodes_in_most_pairs_do_not_become_the_standard():
+    for bad in combinations(names(8), 3):
+        judged, _, _ = sweep(names(8), fleet(dict.fromkeys(bad, 0.5)))
+        assert having(judged, "faulty") == set(bad)
+        assert len(having(judged, "healthy")) == 5
+
+
+def test_a_failure_that_passes_is_only_a_warning():
+    judged, _, _ = sweep(
+        names(8), lambda group, number: "error" if "n0000" in group and number == 1 else SPEED
+    )
+    assert len(having(judged, "healthy")) == 8
+    assert "failed with n0001" in judged["n0000"].warnings[0]
+
+
+def test_wrong_values_seen_once_are_never_retried_into_a_pass():
+    judged, _, _ = sweep(
+        names(8), lambda group, number: "wrong" if "n0000" in group and number == 1 else SPEED
+    )
+    assert having(judged, "faulty") == {"n0000", "n0001"}
+    assert judged["n0000"].suspect
+    assert judged["n0001"].suspect
+
+
+def test_wrong_values_that_come_back_after_a_pass_name_their_node():
+    judged, _, _ = sweep(
+        names(8), lambda group, number: "wrong" if "n0000" in group and number != 2 else SPEED
+    )
+    assert having(judged, "faulty") == {"n0000"}
+    assert not judged["n0000"].suspect
+
+
+def test_a_slow_partner_does_not_explain_wrong_values():
+    def measure(group, number):
+        return "wrong" if number == 1 and "n0000" in group else fleet({"n0001": 0.5})(group, number)
+
+    judged, _, _ = sweep(names(8), measure)
+    assert judged["n0000"].verdict != "healthy"
+
+
+@pytest.mark.parametrize("defect", [0.5, "wrong", "error"])
+@pytest.mark.parametrize("healthy", [0, 2])
+def test_when_nearly_everything_fails_no_node_is_blamed(defect, healthy):
+    judged, cause, _ = sweep(names(16), fleet(dict.fromkeys(names(16)[healthy:], defect)), Rules(floor=150))
+    assert "cluster-wide" in cause
+    assert len(having(judged, "untested")) == 16 - healthy
+
+
+def test_two_nodes_that_fail_together_are_too_few_to_tell():
+    judged, cause, _ = sweep(names(2), fleet({"n0001": "error"}))
+    assert "too few good nodes" in cause
+    assert having(judged, "untested") == set(names(2))
+
+
+def test_a_node_whose_jobs_never_start_is_untested_and_its_partner_gets_another():
+    judged, cause, _ = sweep(names(8), lambda group, _: "not_run" if "n0002" in group else SPEED)
+    assert having(judged, "untested") == {"n0002"}
+    assert not judged["n0002"].suspect
+    assert not cause
+
+
+def test_a_socket_fallback_is_a_setting():
+    def measure(group, _):
+        fallen = {"bandwidth": 2.0, "on_sockets": ("n0005",)} if "n0005" in group else {"bandwidth": SPEED}
+        return {"result": "pass", **fallen}
+
+    judged, _, _ = sweep(names(8), measure)
+    assert having(judged, "misconfigured") == {"n0005"}
+    assert "NCCL_IB_DISABLE" in judged["n0005"].reason
+
+
+@pytest.mark.parametrize("count", [6, 7])
+def test_a_round_robin_runs_every_pair_once_and_shows_a_bad_link(count):
+    link = {"n0001", "n0004"}
+    rules = Rules(round_robin=True)
+    judged, _, measured = sweep(names(count), lambda group, _: 60.0 if set(group) == link else SPEED, rules)
+    assert sorted(tuple(sorted(pair.nodes)) for pair in measured) == list(combinations(names(count), 2))
+    assert len(having(judged, "healthy")) == count
+    assert {node for node, health in judged.items() if health.warnings} == link
+
+
+@pytest.mark.parametrize("defect", [0.5, "wrong", "error"])
+def test_larger_groups_are_followed_by_pairs_that_name_the_node(defect):
+    judged, _, measured = sweep(names(18), fleet({"n0006": defect, "n0017": defect}), Rules(group_size=4))
+    assert {len(pair.nodes) for pair in measured if pair.round == 1} == {4}
+    assert having(judged, "faulty") == {"n0006", "n0017"}
+    assert len(having(judged, "healthy")) == 16
