@@ -3,13 +3,23 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializationInfo,
+    StringConstraints,
+    field_serializer,
+    field_validator,
+)
 
 from jobs.contract.records import Record
 from jobs.contract.settings import CommaSeparated, Settings
 
 PILE_MIRROR = "https://huggingface.co/datasets/monology/pile-uncopyrighted/resolve/main/train"
 GPT2 = "openai-community/gpt2"
+SHOWN = {"shown": True}
+"""The context for `model_dump` that hides the queries and logins of addresses."""
 _MOST_SHARDS = 100_000
 
 
@@ -28,6 +38,12 @@ def _check_shards(text: str) -> str:
     if text:
         parse_shards(text)
     return text
+
+
+def _shown(address: str) -> str:
+    if not address.startswith(("http://", "https://")):
+        return address
+    return re.sub(r"(?<=\?).+|(?<=://)[^/?]*(?=@)", "[secret]", address)
 
 
 def _join_list(value: Any) -> Any:
@@ -103,6 +119,13 @@ class DataSettings(ReadingSettings):
         if not source or (isinstance(source, list) and not all(source)):
             raise ValueError("name a source, such as sample, pile or a path")
         return source
+
+    @field_serializer("source", "mirror")
+    def _hide_secrets(self, value: Any, info: SerializationInfo):  # type: ignore[no-untyped-def]
+        """Dump with `context=SHOWN` to print or store. With no return type, the schema stays the field's."""
+        if info.context != SHOWN:
+            return value
+        return [_shown(each) for each in value] if isinstance(value, list) else _shown(value)
 
     @field_validator("vocab_size")
     @classmethod

@@ -1,0 +1,121 @@
+"""Turn files into batches of documents, and count or refuse the records that aren't any."""
+
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+
+from jobs.contract.data import ReadingSettings
+from jobs.contract.errors import Mistake
+from jobs.contract.shards import Input, Irregularities
+from jobs.corpus.archives import Damaged, Member, members, open_file
+from jobs.corpus.formats import Problem, read_rows
+
+BATCH_BYTES = 2 << 20
+_BATCH_DOCUMENTS = 16384
+_REPORTED_PROBLEMS = 5
+
+
+@dataclass
+class Batch:
+    texts: list[bytes] = field(default_factory=list)
+    """Valid UTF-8, and never empty."""
+    subsets: list[str] = field(default_factory=list)
+
+
+def total_size(inputs: list[Input]) -> int:
+    try:
+        return sum(os.path.getsize(file.path) for file in inputs)
+    except FileNotFoundError as error:
+        raise Mistake(f"{error.filename} doesn't exist, or this node can't see it.") from error
+
+
+class BadRecords:
+    """Lets a number of bad records pass, and stops at the next."""
+
+    def __init__(self, allowed: int) -> None:
+        self._allowed = allowed
+        self.count = 0
+        self.first: list[str] = []
+
+    def add(self, place: str, problem: str) -> None:
+        self.count += 1
+        if self.count > self._allowed:
+            so_far = f"That makes {self.count} bad records. " if self._allowed else ""
+            raise Mistake(
+                f"{place}: {problem}.\n{so_far}"
+                "Mend the file, or raise data.max_bad_records to skip such records.",
+                "bad_record",
+            )
+        if self.count <= _REPORTED_PROBLEMS:
+            self.first.append(f"{place}: {problem}")
+
+
+class Reader:
+    def __init__(self, inputs: list[Input], settings: ReadingSettings) -> None:
+        self._inputs = inputs
+        self._settings = settings
+        self._irregular = Irregularities()
+        self.bad = BadRecords(settings.max_bad_records)
+        self.size = total_size(inputs)
+        self.position = 0
+        """How many of the files' `size` bytes have been read."""
+
+    @property
+    def irregular(self) -> Irregularities:
+        return self._irregular.model_copy(
+            update={"bad": self.bad.count, "first_bad": "".join(self.bad.first[:1])}
+        )
+
+    def batches(self) -> Generator[Batch, None, None]:
+        batch, size, before = Batch(), 0, 0
+        for file in self._inputs:
+            with open_file(file.path) as stream:
+                try:
+                    for member in members(stream, file.label):
+                        for text, subset in self._documents(member):
+                            batch.texts.append(text)
+                            batch.subsets.append(subset)
+                            size += len(text)
+                            if size >= BATCH_BYTES or len(batch.texts) >= _BATCH_DOCUMENTS:
+                                self.position = before + (stream.raw.tell() if stream.seekable() else 0)
+                                yield batch
+                                batch, size = Batch(), 0
+                except Damaged as damage:
+                    self.bad.add(f"{file.label}, line 1", str(damage))
+            self.position = before = before + os.path.getsize(file.path)
+        if batch.texts:
+            yield batch
+
+    def _documents(self, member: Member) -> Iterator[tuple[bytes, str]]:
+        excluded, irregular = set(self._settings.exclude_subsets), self._irregular
+        unit, number = "line", 0
+        try:
+            unit, rows = read_rows(member, self._settings)
+            for number, text, subset in rows:
+                if subset in excluded:
+                    irregular.excluded[subset] = irregular.excluded.get(subset, 0) + 1
+                elif type(text) is str and text:
+                    yield self._as_utf8(text), subset
+                elif text is None or text == "":
+                    irregular.empty += 1
+                else:
+                    self.bad.add(f"{member.label}, {unit} {number}", self._describe(text))
+        except Damaged as damage:
+            self.bad.add(f"{member.label}, {unit} {number + 1}", str(damage))
+
+    def _as_utf8(self, text: str) -> bytes:
+        try:
+            return text.encode()
+        except UnicodeEncodeError:
+            self._irregular.repaired += 1
+            return replace_surrogates(text).encode()
+
+    def _describe(self, value: object) -> str:
+        if isinstance(value, Problem):
+            return value
+        return f'"{self._settings.text_field}" is of type {type(value).__name__}, not text'
+
+
+def replace_surrogates(text: str) -> str:
+    """Pairs are joined, and lone ones become U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

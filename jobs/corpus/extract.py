@@ -1,0 +1,73 @@
+"""Unpack a shard's archives. Reading one to its end checks its length and any checksum."""
+
+import io
+import re
+from pathlib import Path
+
+from jobs.contract import program
+from jobs.contract.errors import Mistake
+from jobs.contract.placement import Placement
+from jobs.contract.shards import ExtractRequest, Input, ShardFiles
+from jobs.corpus.archives import CHUNK, Damaged, Member, members, open_file
+from jobs.corpus.aside import written_aside
+from jobs.corpus.documents import total_size
+from jobs.corpus.progress import Progress
+
+_PACKING = re.compile(r"([.](zstd?|gz|gzip|bz2|xz|zip))+$", re.IGNORECASE)
+
+
+class _Extraction:
+    def __init__(self, request: ExtractRequest, element: int) -> None:
+        self._request = request
+        self._element = element
+        self._progress = Progress(total_size(request.shards[element]))
+        self._read = 0
+        self._written = 0
+        self._lines = 0
+        self._count = 0
+
+    def unpack(self, file: Input) -> list[Input]:
+        made: list[Input] = []
+        self._lines = 0
+        with open_file(file.path) as stream:
+            try:
+                for member in members(stream, file.label):
+                    made.append(self._write(member, stream.raw) if member.unpacked else file)
+            except Damaged as damage:
+                if not self._request.max_bad_records:
+                    raise Mistake(
+                        f"{file.label}, line {self._lines + 1}: {damage}.\nFetch the file again, "
+                        "or raise data.max_bad_records to take what comes before that.",
+                        "bad_record",
+                    ) from damage
+                # Tokenizing reads the archive itself as far as it goes, and counts the damage.
+                for extracted in made:
+                    Path(extracted.path).unlink()
+                made = [file]
+        self._read += total_size([file])
+        return made
+
+    def _write(self, member: Member, archive: io.RawIOBase) -> Input:
+        # Only the last part of a member's name is used, so that none can lead out of the folder.
+        name = re.sub(r"[^\w.-]", "_", _PACKING.sub("", member.label.rpartition("/")[2]))[-60:]
+        path = Path(self._request.folder, f"{self._element:05d}-{self._count}-{name}")
+        self._count += 1
+        self._lines = 0
+        with written_aside(path) as output:
+            while chunk := member.stream.read1(CHUNK):
+                output.write(chunk)
+                self._lines += chunk.count(b"\n")
+                self._written += len(chunk)
+                self._progress.update(self._read + archive.tell(), self._written)
+        return Input(path=str(path), label=member.label)
+
+
+def extract_shard(request: ExtractRequest) -> ShardFiles:
+    """Unpack the shard that this array element stands for. A file that is no archive stays where it is."""
+    element = Placement().element
+    extraction = _Extraction(request, element)
+    return ShardFiles(files=[made for file in request.shards[element] for made in extraction.unpack(file)])
+
+
+if __name__ == "__main__":
+    program.main(ExtractRequest, extract_shard)

@@ -1,0 +1,101 @@
+"""Stream one job's part of a Hugging Face data set into a shard in the Pile's format."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+import zstandard
+
+from jobs.contract import program
+from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.placement import Placement
+from jobs.contract.remote import PASSING_STATUSES, scrub, split_hub
+from jobs.contract.shards import HubRequest, Input, ShardFiles
+from jobs.corpus.aside import written_aside
+from jobs.corpus.formats import SUBSET_FIELD, missing_field, subset_of
+from jobs.corpus.progress import Progress
+
+_ROWS_AT_ONCE = 256
+_NETWORK_ERRORS = {"TransportError", "ConnectionError", "TimeoutError", "ClientError", "OfflineModeIsEnabled"}
+
+
+def stream_part(request: HubRequest) -> ShardFiles:
+    """Fetch the part that this array element stands for."""
+    (download,) = request.shards[Placement().element]
+    part = int(download.source.name.partition(".")[0])
+    progress, size = Progress(0), 0
+    with written_aside(Path(download.path)) as file:
+        compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
+        for lines in _explained(_lines(request, part), request.address):
+            file.write(compressor.compress(lines))
+            progress.update(size := size + len(lines))
+        file.write(compressor.flush())
+    return ShardFiles(files=[Input(path=download.path, label=download.source.location)])
+
+
+def _lines(request: HubRequest, part: int) -> Iterator[bytes]:
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
+    name, _, files = split_hub(request.address)
+    hub, field = request.hub, request.text_field
+    # Streaming keeps only locks there, and a node's home folder may not be writable.
+    with tempfile.TemporaryDirectory() as cache:
+        whole = datasets.load_dataset(
+            name,
+            hub.config or None,
+            data_files={hub.split: files} if files else None,
+            split=hub.split,
+            revision=hub.revision,
+            streaming=True,
+            cache_dir=cache,
+        )
+        # Parts are whole files: sharing one would have each job download all of it.
+        parts = min(hub.jobs, whole.num_shards)
+        if part >= parts:
+            return
+        for table in whole.shard(parts, part).with_format("arrow").iter(_ROWS_AT_ONCE):
+            if field not in table.column_names:
+                raise Mistake(f"{request.address}: {missing_field(field, table.column_names)}.")
+            rows = table.select([column for column in table.column_names if column in (field, "meta")])
+            yield b"".join(_line(row, field) for row in rows.to_pylist())
+
+
+def _line(row: dict[str, Any], field: str) -> bytes:
+    subset = subset_of(row.get("meta"))
+    record = {"meta": {SUBSET_FIELD: subset}} if subset else {}
+    return orjson.dumps({**record, field: row[field]}, bytes.decode, orjson.OPT_APPEND_NEWLINE)
+
+
+def _explained(lines: Iterator[bytes], address: str) -> Iterator[bytes]:
+    try:
+        yield from lines
+    except (PretrainError, MemoryError):
+        raise
+    except Exception as error:
+        text = f"{address}: {scrub(str(error).strip()) or type(error).__name__}"
+        if _is_passing(error):
+            raise PassingFault(text, "network") from None
+        raise Mistake(
+            f"{text}\nCheck data.source and data.hub; a gated data set needs HF_TOKEN in `secrets`."
+        ) from None
+
+
+def _is_passing(error: BaseException | None) -> bool:
+    """By the names of classes, since `datasets` uses several HTTP libraries and wraps their errors."""
+    while error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in PASSING_STATUSES or _NETWORK_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    program.main(HubRequest, stream_part)

@@ -1,0 +1,138 @@
+"""One shard, from its files to `.bin` and `.idx`: reading, encoding and writing go on at once."""
+
+import ctypes
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+
+from jobs.contract.data import ReadingSettings
+from jobs.contract.shards import Counts, ShardRequest, TokenizedShard
+from jobs.corpus.documents import Batch, Reader
+from jobs.corpus.encoders import FastEncoder, ReferenceEncoder, Unsuitable
+from jobs.corpus.indexed import IndexedWriter, token_dtype, write_indexed
+from jobs.corpus.progress import Progress, note
+from jobs.corpus.vocabulary import Vocabulary
+
+_FIRST_CHECK = 16
+_BATCHES_BETWEEN_CHECKS = 4
+_CACHE_BYTES_PER_CORE = 90_000_000
+_MOST_SUBSETS = 200
+_MOST_BATCHES = 32
+
+
+def tokenize_shard(
+    shard: ShardRequest, vocabulary: Vocabulary, reading: ReadingSettings, cores: int
+) -> TokenizedShard:
+    # Both libraries size their thread pools from this, when they first use them.
+    os.environ["RAYON_NUM_THREADS"] = str(cores)
+    reference = ReferenceEncoder(vocabulary.definition, reading.match_special_tokens)
+    try:
+        fast = FastEncoder(vocabulary.definition, reading.match_special_tokens, reference)
+        return _Pass(fast, vocabulary, cores).run(shard, reading)
+    except Unsuitable as reason:
+        note(f"Using tokenizers, which is much slower: {reason}.")
+    # From the start: what gigatoken made before its mistake was found can't be trusted.
+    return _Pass(reference, vocabulary, cores).run(shard, reading)
+
+
+@dataclass(frozen=True)
+class _Finished:
+    """A batch as it is stored."""
+
+    tokens: np.ndarray
+    lengths: np.ndarray
+    sizes: list[int]
+    subsets: list[str]
+    rerouted: int
+
+
+class _Pass:
+    def __init__(self, encoder: FastEncoder | ReferenceEncoder, vocabulary: Vocabulary, cores: int) -> None:
+        self._encoder = encoder
+        self._vocabulary = vocabulary
+        self._cores = min(cores, _MOST_BATCHES)
+        self._subsets: dict[str, Counts] = {}
+        self._rerouted = 0
+        self._bytes = 0
+        self._process = psutil.Process()
+        self._ceiling = self._memory() + self._cores * _CACHE_BYTES_PER_CORE
+
+    def run(self, shard: ShardRequest, reading: ReadingSettings) -> TokenizedShard:
+        reader = Reader(shard.inputs, reading)
+        with write_indexed(shard.prefix, self._vocabulary.size) as writer:
+            self._pump(reader, writer)
+        for problem in reader.bad.first:
+            note(f"Skipped {problem}.")
+        return TokenizedShard(
+            key=shard.key,
+            prefix=shard.prefix,
+            counts=Counts.total(self._subsets.values()),
+            subsets=dict(sorted(self._subsets.items())),
+            irregular=reader.irregular,
+            encoder=self._encoder.name,
+            rerouted=self._rerouted,
+        )
+
+    def _pump(self, reader: Reader, writer: IndexedWriter) -> None:
+        progress = Progress(reader.size)
+        at_once = self._cores + 1 if isinstance(self._encoder, FastEncoder) else 1
+        pending: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(at_once) as encoding, ThreadPoolExecutor(1) as writing:
+            for number, batch in enumerate(reader.batches()):
+                pending.append(
+                    writing.submit(self._store, encoding.submit(self._encode, batch, number), writer)
+                )
+                if len(pending) > at_once:
+                    pending.popleft().result()
+                if isinstance(self._encoder, FastEncoder) and self._memory() > self._ceiling:
+                    _drain(pending)
+                    self._release_memory(self._encoder)
+                progress.update(reader.position, self._bytes)
+            _drain(pending)
+
+    def _encode(self, batch: Batch, number: int) -> _Finished:
+        if isinstance(self._encoder, FastEncoder) and number % _BATCHES_BETWEEN_CHECKS == 0:
+            self._encoder.check(batch.texts, 1 if number else _FIRST_CHECK)
+        encoded = self._encoder.encode(batch.texts)
+        ids = encoded.ids.astype(token_dtype(self._vocabulary.size))
+        tokens = np.insert(ids, np.cumsum(encoded.lengths), self._vocabulary.eod_id)
+        return _Finished(
+            tokens, encoded.lengths + 1, list(map(len, batch.texts)), batch.subsets, encoded.rerouted
+        )
+
+    def _store(self, coming: Future[_Finished], writer: IndexedWriter) -> None:
+        batch = coming.result()
+        writer.add(batch.tokens, batch.lengths)
+        self._rerouted += batch.rerouted
+        self._bytes += sum(batch.sizes)
+        names = {name: code for code, name in enumerate(dict.fromkeys(batch.subsets))}
+        codes = np.array([names[name] for name in batch.subsets])
+        sums = (
+            np.bincount(codes, weights).astype(int).tolist() for weights in (None, batch.lengths, batch.sizes)
+        )
+        for name, documents, tokens, size in zip(names, *sums, strict=True):
+            listed = name if name in self._subsets or len(self._subsets) < _MOST_SUBSETS else "(others)"
+            counts = self._subsets.setdefault(listed, Counts())
+            counts.documents += documents
+            counts.tokens += tokens
+            counts.bytes += size
+
+    def _memory(self) -> int:
+        return self._process.memory_info().rss
+
+    def _release_memory(self, encoder: FastEncoder) -> None:
+        encoder.forget_words()
+        # glibc keeps what its threads have freed, unless it is asked.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        # What is still held isn't the cache's, and mustn't have it emptied at every batch.
+        self._ceiling = max(self._ceiling, self._memory() + self._cores * _CACHE_BYTES_PER_CORE // 2)
+
+
+def _drain(pending: deque[Future[None]]) -> None:
+    while pending:
+        pending.popleft().result()

@@ -1,0 +1,91 @@
+"""Tokenize JSONL, Parquet, Arrow or text files, plain or compressed, into Megatron's .bin and .idx."""
+
+import argparse
+import os
+import sys
+
+# No linear algebra is done here, and starting OpenBLAS's threads costs more than loading numpy.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+from pydantic import ValidationError
+
+from jobs.contract import program
+from jobs.contract.data import ReadingSettings
+from jobs.contract.errors import Mistake
+from jobs.contract.placement import Placement
+from jobs.contract.shards import Counts, Input, ShardRequest, TokenizedShard, TokenizeRequest
+from jobs.corpus.indexed import read_index, read_tokens
+from jobs.corpus.pipeline import tokenize_shard
+from jobs.corpus.vocabulary import Vocabulary
+
+_CHECKED_PLACES = 64
+_CHECKED_TOKENS = 1 << 16
+
+
+def tokenize_element(request: TokenizeRequest) -> TokenizedShard:
+    """Tokenize the shard that this array element stands for."""
+    placement = Placement()
+    shard = request.shards[placement.element]
+    if not shard.inputs:
+        return _inspect(shard, request.tokenizer.vocab_size)
+    return tokenize_shard(shard, Vocabulary.stored(request.tokenizer), request.reading, placement.cpus)
+
+
+def _inspect(shard: ShardRequest, vocab_size: int) -> TokenizedShard:
+    """Check files that came tokenized. An id beyond the vocabulary would stop training much later."""
+    index = read_index(shard.prefix)
+    tokens = read_tokens(shard.prefix)
+    for start in range(0, len(tokens), max(_CHECKED_TOKENS, len(tokens) // _CHECKED_PLACES)):
+        part = tokens[start : start + _CHECKED_TOKENS]
+        if len(beyond := part[(part < 0) | (part.astype(int) >= vocab_size)]):
+            raise Mistake(
+                f"{shard.prefix}.bin holds the id {beyond[0]}, and the tokenizer has {vocab_size:,} tokens. "
+                "Set data.tokenizer to the one that made the file."
+            )
+    counts = Counts(documents=index.documents, tokens=index.tokens)
+    return TokenizedShard(key=shard.key, prefix=shard.prefix, counts=counts)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m jobs.corpus.tokenize", description=__doc__)
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="Files, taken in this order.")
+    parser.add_argument("--tokenizer", required=True, help="A folder, a tokenizer.json or a hub id.")
+    parser.add_argument("--output-prefix", required=True, metavar="P", help="Writes P.bin and P.idx.")
+    parser.add_argument("--eod-token", default="", help="The token that ends each document.")
+    for name, field in ReadingSettings.model_fields.items():
+        flag = "--" + name.replace("_", "-")
+        action = "store_true" if field.annotation is bool else "store"
+        parser.add_argument(flag, action=action, default=field.default, help=field.description)
+    return parser
+
+
+def _by_hand() -> TokenizedShard:
+    try:
+        options = _parser().parse_args()
+    except SystemExit as stop:
+        # argparse's 2 is the exit code that means faulty nodes.
+        sys.exit(1 if stop.code else 0)
+    try:
+        reading = ReadingSettings(**{name: getattr(options, name) for name in ReadingSettings.model_fields})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Mistake(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}.") from error
+    outputs = {os.path.realpath(options.output_prefix + ending) for ending in (".bin", ".idx")}
+    for path in options.inputs:
+        if os.path.isdir(path):
+            raise Mistake(f"{path} is a folder. Name its files.")
+        if os.path.realpath(path) in outputs:
+            raise Mistake(f"{path} would be overwritten. Choose another --output-prefix.")
+    shard = ShardRequest(
+        inputs=[Input(path=path, label=path) for path in options.inputs], prefix=options.output_prefix
+    )
+    return tokenize_shard(
+        shard, Vocabulary.named(options.tokenizer, options.eod_token), reading, Placement().cpus
+    )
+
+
+if __name__ == "__main__":
+    if any(word.partition("=")[0] == "--settings" for word in sys.argv):
+        program.main(TokenizeRequest, tokenize_element)
+    else:
+        program.run(_by_hand)

@@ -1,0 +1,205 @@
+"""Load, fetch or train a tokenizer, and store it with the data."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from jobs.contract import program
+from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.placement import Placement, ensure_newest
+from jobs.contract.records import write_atomically
+from jobs.contract.shards import StoredTokenizer, TokenizerRequest
+from jobs.contract.tokenizer_files import CONFIGS, choose_files, is_hub_id
+from jobs.corpus.documents import Reader
+
+_END_OF_TEXT = "<|endoftext|>"
+_USUAL_ENDS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_TRAINING_BYTES = 256_000_000
+_TRAINING_PIECE = 100_000
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    definition: str
+    """The text of a tokenizer.json."""
+    size: int
+    eod_id: int
+
+    @classmethod
+    def stored(cls, record: StoredTokenizer) -> "Vocabulary":
+        return cls(Path(record.folder, "tokenizer.json").read_text("utf-8"), record.vocab_size, record.eod_id)
+
+    @classmethod
+    def named(cls, name: str, eod_token: str = "") -> "Vocabulary":
+        """From a file, a folder or the hub."""
+        path = Path(name).absolute()
+        if path.exists():
+            folder, chosen = (path, "") if path.is_dir() else (path.parent, path.name)
+            files = choose_files(str(folder), os.listdir(folder), chosen)
+        elif is_hub_id(name):
+            files = _fetch(name)
+        else:
+            raise Mistake(f"The tokenizer {name} doesn't exist.")
+        return _finish(*_load(files, eod_token))
+
+
+def _read_json(path: str) -> Any:
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise Mistake(f"{path} is not JSON ({error}).") from error
+    if not isinstance(content, dict):
+        raise Mistake(f"{path} is not a tokenizer's file: it holds no JSON object.")
+    return content
+
+
+def _byte_level(model: models.BPE) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _from_merges(vocab: str, merges: str) -> Tokenizer:
+    lines = Path(merges).read_text("utf-8-sig").split("\n")
+    pairs: list[Any] = [
+        tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")
+    ]
+    return _byte_level(models.BPE(_read_json(vocab), pairs))
+
+
+def _load(files: list[str], eod_token: str) -> tuple[Tokenizer, str]:
+    configs = [file for file in files if os.path.basename(file) in CONFIGS]
+    parts = [file for file in files if file not in configs] or configs[:1]
+    try:
+        if len(parts) == 2:
+            tokenizer = _from_merges(*parts)
+        else:
+            content = Path(parts[0]).read_bytes()
+            tokenizer = Tokenizer.from_str(content.decode(json.detect_encoding(content)))
+    except (Mistake, OSError):
+        raise
+    except Exception as error:
+        # tokenizers raises nothing more exact.
+        raise Mistake(
+            f"{parts[0]} can't be loaded ({error}). Give a tokenizer.json, or vocab.json and merges.txt."
+        ) from error
+    own = [_read_json(config).get("eos_token") for config in configs]
+    candidates = [
+        token.get("content") if isinstance(token, dict) else token for token in (*own, *_USUAL_ENDS)
+    ]
+    for token in [eod_token] if eod_token else candidates:
+        if token and tokenizer.token_to_id(token) is not None:
+            return tokenizer, token
+    lacking = f'no token "{eod_token}"' if eod_token else "no usual end-of-document token"
+    raise Mistake(f"{parts[0]} has {lacking}. Name one of its tokens in data.eod_token.")
+
+
+def _fetch(name: str) -> list[str]:
+    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub.utils import disable_progress_bars, logging
+
+    disable_progress_bars()
+    logging.set_verbosity_error()
+    repository, _, revision = name.partition("@")
+    found: dict[str, str] = {}
+    for file in ("tokenizer.json", "vocab.json", "merges.txt", *CONFIGS):
+        if "tokenizer.json" in found and file not in CONFIGS:
+            continue
+        try:
+            with suppress(errors.RemoteEntryNotFoundError):
+                found[file] = hf_hub_download(repository, file, revision=revision or None)
+        except errors.LocalEntryNotFoundError as error:
+            # Offline, the cache may hold a tokenizer without the files that only describe it.
+            if file not in CONFIGS:
+                raise PassingFault(f"Can't reach the hub for the tokenizer {name}.", "network") from error
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            if status == 429 or status >= 500:
+                raise PassingFault(
+                    f"The hub answered {status} for the tokenizer {name}.", "network"
+                ) from error
+            raise Mistake(
+                f"The tokenizer {name} is no file here, and the hub answered {status} for it. "
+                "Check its name; a private or gated one needs HF_TOKEN in `secrets`."
+            ) from error
+    return [found[os.path.basename(file)] for file in choose_files(name, found)]
+
+
+def _training_text(request: TokenizerRequest) -> Iterator[list[str]]:
+    """The same amount from the start of each file."""
+    for file in request.inputs:
+        left = _TRAINING_BYTES // len(request.inputs)
+        with closing(Reader([file], request.reading).batches()) as batches:
+            for batch in batches:
+                pieces = []
+                for text in batch.texts:
+                    starts = range(0, min(len(text), left), _TRAINING_PIECE)
+                    pieces += [text[at : at + _TRAINING_PIECE].decode(errors="ignore") for at in starts]
+                    left -= len(text)
+                yield pieces
+                if left <= 0:
+                    break
+
+
+def _train(request: TokenizerRequest) -> tuple[Tokenizer, str]:
+    os.environ["RAYON_NUM_THREADS"] = str(Placement().cpus)
+    eod_token = request.eod_token or _END_OF_TEXT
+    tokenizer = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=request.vocab_size,
+        special_tokens=[eod_token],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_training_text(request), trainer)
+    return tokenizer, eod_token
+
+
+def _finish(tokenizer: Tokenizer, eod_token: str) -> Vocabulary:
+    """Make it give a text the ids that training sees: all of them, the same each time, and no others."""
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout = None
+    if tokenizer.num_special_tokens_to_add(False):
+        tokenizer.post_processor = None
+    eod_id = tokenizer.token_to_id(eod_token)
+    if eod_token in _USUAL_ENDS and eod_id not in tokenizer.get_added_tokens_decoder():
+        tokenizer.add_special_tokens([eod_token])
+    return Vocabulary(tokenizer.to_str(), max(tokenizer.get_vocab().values()) + 1, eod_id)
+
+
+def store(request: TokenizerRequest) -> StoredTokenizer:
+    """Store a tokenizer as a folder that transformers loads."""
+    if request.vocab_size:
+        tokenizer, eod_token = _train(request)
+    else:
+        tokenizer, eod_token = _load(request.files or _fetch(request.hub_id), request.eod_token)
+    vocabulary = _finish(tokenizer, eod_token)
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": eod_token,
+        "eos_token": eod_token,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    ensure_newest()
+    write_atomically(Path(request.folder, "tokenizer.json"), vocabulary.definition.encode())
+    write_atomically(Path(request.folder, "tokenizer_config.json"), json.dumps(config, indent=1).encode())
+    digest = hashlib.sha256(f"{vocabulary.eod_id} {vocabulary.definition}".encode()).hexdigest()
+    return StoredTokenizer(
+        folder=request.folder, digest=digest, vocab_size=vocabulary.size, eod_id=vocabulary.eod_id
+    )
+
+
+if __name__ == "__main__":
+    program.main(TokenizerRequest, store)

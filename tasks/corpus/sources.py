@@ -1,0 +1,224 @@
+"""From `data.source` to files, and from files to shards."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from jobs.contract.data import DataSettings, parse_shards
+from jobs.contract.errors import Mistake
+from jobs.contract.records import Record
+from jobs.contract.remote import HUB_DATASETS, split_hub
+from jobs.contract.shards import SourceFile
+from jobs.contract.suggest import did_you_mean
+from tasks.corpus import remote
+from tasks.corpus.paths import MISSING, find_files
+
+if TYPE_CHECKING:
+    from tasks.runtime.run import Run
+
+SAMPLE, SYNTHETIC, PILE = "sample", "synthetic", "pile"
+_SAMPLE_SHARDS = 2
+_PILE_SHARDS = 30
+_MOST_ADDRESSES = 100_000
+_MOST_LONE_FILES = 32
+_GROUP_BYTES = 256_000_000
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+
+
+class Listing(Record):
+    """The source's files, as they were last seen."""
+
+    files: list[SourceFile]
+
+    @property
+    def blind(self) -> bool:
+        """Some of them couldn't be seen from the flow's machine."""
+        return any(file.size is None and not file.version for file in self.files)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one array element works on."""
+
+    files: list[SourceFile]
+    tokenized: bool = False
+    """Its files are a `.bin` and an `.idx`."""
+
+    @property
+    def name(self) -> str:
+        more = len(self.files) - 1
+        return self.files[0].name + (f" and {more} more" if more and not self.tokenized else "")
+
+
+def is_local(location: str) -> bool:
+    return "://" not in location
+
+
+def is_web(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
+def kind_of(data: DataSettings) -> str:
+    """`sample`, `synthetic`, `pile`, `hub` or `files`."""
+    names = _as_list(data.source)
+    for name in names:
+        kind = name if name in (SAMPLE, SYNTHETIC, PILE) else "hub" if name.startswith(HUB_DATASETS) else ""
+        if kind and len(names) > 1:
+            raise Mistake(f"data.source: {name} can't be combined with other sources.")
+        if kind:
+            return kind
+    return "files"
+
+
+def _as_list(source: str | list[str]) -> list[str]:
+    return [source] if isinstance(source, str) else source
+
+
+def addresses(data: DataSettings) -> list[str]:
+    """The paths and addresses that the source names, with their secrets still in them."""
+    if kind_of(data) == PILE:
+        base, mark, query = data.mirror.partition("?")
+        numbers = _chosen(data.shards, _PILE_SHARDS, "the Pile")
+        return [f"{base.rstrip('/')}/{number:02d}.jsonl.zst{mark}{query}" for number in numbers]
+    return [address for pattern in _as_list(data.source) for address in _expand(pattern)]
+
+
+def _expand(pattern: str) -> Iterator[str]:
+    if not (found := _RANGE.search(pattern)):
+        yield pattern.removeprefix("file://")
+        return
+    numbers = range(int(found[1]), int(found[2]) + 1)
+    if not 0 < numbers.stop - numbers.start <= _MOST_ADDRESSES:
+        raise Mistake(f"data.source: the range {found[0]} must hold 1 to {_MOST_ADDRESSES:,} numbers.")
+    for number in numbers:
+        yield from _expand(f"{pattern[: found.start()]}{number:0{len(found[1])}d}{pattern[found.end() :]}")
+
+
+def _chosen(shards: str, count: int, what: str) -> list[int]:
+    numbers = parse_shards(shards) if shards else list(range(count))
+    if numbers[-1] >= count:
+        raise Mistake(f"data.shards asks for shard {numbers[-1]}, and {what} has only 0-{count - 1}.")
+    return numbers
+
+
+def environment(run: "Run") -> dict[str, str]:
+    """The variables that decide how a job reaches the source, as near as the flow can tell."""
+    cluster = {name: value for name, value in run.cluster.env.items() if value is not None}
+    return {
+        **os.environ,
+        **cluster,
+        **{name: each.get_secret_value() for name, each in run.secrets().items()},
+    }
+
+
+def whole_addresses(run: "Run") -> dict[str, str]:
+    """Those with a query or a login, which reach the job as a secret."""
+    found = {}
+    for address in filter(is_web, addresses(run.settings.data)):
+        file, whole = remote.unseen(address), remote.fill_in(address, environment(run))
+        if whole != file.location:
+            found[file.location + file.key] = whole
+    return found
+
+
+def hub_revision(data: DataSettings) -> str:
+    return split_hub(_as_list(data.source)[0])[1] or data.hub.revision
+
+
+def list_source(run: "Run") -> Listing:
+    data = run.settings.data
+    kind, names = kind_of(data), addresses(data)
+    if kind == SAMPLE:
+        parts = (f"{SAMPLE}://{SAMPLE}/{number:02d}.jsonl.zst" for number in range(_SAMPLE_SHARDS))
+        return Listing(files=[SourceFile(location=part, size=400_000, version="1") for part in parts])
+    if kind == "hub":
+        return _list_hub(run, names[0])
+    files = list({file.location + file.key: file for file in _list_files(run, names)}.values())
+    if kind != PILE and data.shards and not run.dry:
+        units = _units(files)
+        files = [
+            file for number in _chosen(data.shards, len(units), "the source") for file in units[number].files
+        ]
+    return Listing(files=files)
+
+
+def _list_hub(run: "Run", address: str) -> Listing:
+    data = run.settings.data
+    revision = hub_revision(data)
+    seen = SourceFile(location=address) if run.dry else remote.probe_hub(address, revision, environment(run))
+    numbers = _chosen(data.shards, data.hub.jobs, "data.hub.jobs")
+    # Each job's part is a file of its own, and all that decides its content is in its key.
+    key = f"{data.hub.config}/{data.hub.split}/{data.hub.jobs}/{seen.version or revision}/{data.text_field}"
+    parts = (f"{address.rstrip('/')}/{number:05d}.jsonl.zst" for number in numbers)
+    return Listing(files=[SourceFile(location=part, key=key, version=seen.version) for part in parts])
+
+
+def _list_files(run: "Run", names: list[str]) -> Iterator[SourceFile]:
+    web, s3 = list(filter(is_web, names)), [name for name in names if name.startswith("s3://")]
+    for name in names:
+        if not (is_local(name) or is_web(name) or name.startswith("s3://")):
+            raise Mistake(
+                f"data.source: {urlsplit(name).scheme}:// isn't known here. "
+                f"Use a path, https://, s3:// or {HUB_DATASETS}."
+            )
+    seen: dict[str, list[SourceFile]] = {}
+    if web and not run.dry:
+        seen |= {
+            name: [file] for name, file in zip(web, remote.probe_web(web, environment(run)), strict=True)
+        }
+    if s3 and not run.dry:
+        seen |= dict(zip(s3, remote.list_s3(s3, environment(run)), strict=True))
+    for name in names:
+        yield from _list_local(run, name) if is_local(name) else seen.get(name) or [remote.unseen(name)]
+
+
+def _list_local(run: "Run", name: str) -> list[SourceFile]:
+    path = run.cluster.locate(name)
+    if run.dry:
+        return [SourceFile(location=path)]
+    try:
+        return find_files(run.files, path, run.cluster.workdir)
+    except Mistake as error:
+        if error.cause == MISSING and "," in name:
+            return [
+                file for part in name.split(",") if part.strip() for file in _list_local(run, part.strip())
+            ]
+        if name.isalpha() and (suggestion := did_you_mean(name, [SAMPLE, SYNTHETIC, PILE])):
+            raise Mistake(f'data.source: "{name}" is no source or file.{suggestion}', MISSING) from error
+        raise
+
+
+def _units(files: list[SourceFile]) -> list[Shard]:
+    by_location = {file.location: file for file in files}
+    units = []
+    for file in files:
+        stem, ending = file.location[:-4], file.location[-4:]
+        if ending == ".bin" and f"{stem}.idx" in by_location:
+            units.append(Shard([file, by_location[f"{stem}.idx"]], tokenized=True))
+        elif ending != ".idx":
+            units.append(Shard([file]))
+        elif f"{stem}.bin" not in by_location:
+            raise Mistake(f"data.source: {file.location} has no .bin beside it.")
+    return units
+
+
+def divide(listing: Listing) -> list[Shard]:
+    """A shard for each file. Among many, small neighbours share one, as a job costs more than they do."""
+    units = _units(listing.files)
+    if len(units) <= _MOST_LONE_FILES:
+        return units
+    shards: list[Shard] = []
+    room = 0
+    for unit in units:
+        size = unit.files[0].size
+        size = _GROUP_BYTES + 1 if size is None or unit.tokenized else size
+        if shards and size <= room:
+            shards[-1].files.extend(unit.files)
+        else:
+            shards.append(unit)
+            room = _GROUP_BYTES
+        room -= size
+    return shards

@@ -1,0 +1,170 @@
+"""The stages from a source to tokens. Each works only on the shards that a later one still needs."""
+
+from dataclasses import dataclass, field
+
+from jobs.contract.data import PILE_MIRROR, Corpus
+from jobs.contract.errors import Mistake
+from jobs.contract.records import fingerprint
+from jobs.contract.shards import ShardFiles, StoredTokenizer, TokenizedShard
+from jobs.contract.suggest import did_you_mean
+from tasks.corpus.disk import check_disk
+from tasks.corpus.paths import MISSING
+from tasks.corpus.plan import Inputs, Plan
+from tasks.corpus.sources import PILE, SYNTHETIC, is_local, kind_of
+from tasks.corpus.summary import summarize
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
+from tasks.runtime.work import Work
+
+_GPT2_VOCABULARY = 50257
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files of each shard that is yet to be tokenized, by its number."""
+
+    shards: Inputs = field(default_factory=dict)
+
+
+def _check(run: Run) -> None:
+    data = run.settings.data
+    if kind_of(data) == SYNTHETIC:
+        return
+    plan = Plan(run)
+    listing, tokenizer = plan.origins.listing, plan.origins.tokenizer
+    if listing.error and listing.error.cause == MISSING and plan.unread:
+        raise listing.error
+    if tokenizer.error and not plan.tokenizer:
+        raise tokenizer.error
+    if tokenizer.record.vocab_size and any(shard.tokenized for shard in plan.shards):
+        raise Mistake(
+            "data.tokenizer: .bin files need the tokenizer that made them, not a newly trained one."
+        )
+    if data.vocab_size and not tokenizer.record.vocab_size:
+        raise Mistake(
+            "data.vocab_size is the size of a trained tokenizer. Remove it, or set data.tokenizer to train."
+        )
+    downloads = {file.name for file in listing.record.files if not is_local(file.location)}
+    for name in data.sha256.keys() - downloads if kind_of(data) != PILE and not run.dry else ():
+        raise Mistake(
+            f'data.sha256 names "{name}", which is none of the downloads.{did_you_mean(name, downloads)}'
+        )
+    check_disk(run, plan)
+
+
+def _begin(run: Run) -> Plan:
+    plan = Plan(run)
+    if not run.report.muted and not plan.origins.listing.record.blind:
+        plan.origins.keep(run)
+    return plan
+
+
+def _execute(run: Run, work: Work[ShardFiles], has_part: bool) -> Inputs:
+    """`has_part`: the stage has a part in this source, even if later work has made it needless."""
+    if has_part and not run.report.muted:
+        run.remember(run.ledger(work.ledger_folder))
+        run.outputs(folder=work.folder)
+    records = run.execute(work) if work.job.elements else []
+    return {number: record.files for number, record in zip(work.job.elements, records, strict=True)}
+
+
+@stage(check=_check)
+def download(run: Run) -> Files:
+    """Bring the source's files to the cluster, unless they are there."""
+    data = run.settings.data
+    if kind_of(data) == SYNTHETIC:
+        return Files()
+    plan = _begin(run)
+    if kind_of(data) == PILE and data.mirror == PILE_MIRROR:
+        run.report.note("The default mirror holds the uncopyrighted edition of the Pile, with fewer subsets.")
+    if error := plan.origins.listing.error:
+        run.report.note(
+            f"Going by the source as it was last seen. {str(error).removeprefix('data.source: ')}"
+        )
+    _execute(run, plan.download_work(plan.unread), any(map(plan.fetched, range(len(plan.shards)))))
+    return Files(plan.archives(plan.untokenized))
+
+
+@stage(check=_check)
+def extract(run: Run, archives: Files) -> Files:
+    """Unpack the archives. Where this stage is left out, the next one reads them as they are."""
+    if kind_of(run.settings.data) == SYNTHETIC:
+        return Files()
+    plan = _begin(run)
+    if not run.selected("extract"):
+        return Files(archives.shards | plan.extracted)
+    has_part = bool(plan.extract_work(plan.archives(range(len(plan.shards)))).job.elements)
+    texts = _execute(run, plan.extract_work(archives.shards), has_part)
+    if run.settings.data.remove_archives:
+        for number, files in texts.items():
+            for path in {each.path for each in plan.fetched(number)} - {file.path for file in files}:
+                run.files.remove(path)
+    return Files(archives.shards | texts)
+
+
+@stage(check=_check)
+def tokenize(run: Run, texts: Files) -> Corpus:
+    """Store the tokenizer, and write each shard as a Megatron `.bin` and `.idx`."""
+    corpus = _synthetic() if kind_of(run.settings.data) == SYNTHETIC else _tokenize(run, texts.shards)
+    run.outputs(prefixes=corpus.prefixes, documents=corpus.documents, tokens=corpus.tokens)
+    return corpus
+
+
+def _tokenize(run: Run, texts: Inputs) -> Corpus:
+    plan = _begin(run)
+    (tokenizer,) = run.execute(plan.tokenizer_work(texts))
+    work = plan.tokens_work(tokenizer, texts)
+    finished, own = plan.finished_tokens(tokenizer), run.recorded(work)
+    for number, record in finished.items():
+        if own.get(number) != record:
+            run.write(work.record_path(number), record)
+    shards = run.execute(work)
+    if not run.report.muted:
+        plan.origins.keep(run)
+    names = [shard.name for shard in plan.shards]
+    if not (run.dry or run.report.muted):
+        summarize(run, names, shards)
+        _refuse_bad_records(run, names, shards)
+    return _corpus(fingerprint(work.folder.removeprefix(run.data_dir)), tokenizer, shards)
+
+
+def _refuse_bad_records(run: Run, names: list[str], shards: list[TokenizedShard]) -> None:
+    """The shards may have been made by a run that allowed more."""
+    for name, shard in zip(names, shards, strict=True):
+        if shard.irregular.bad > run.settings.data.max_bad_records:
+            raise Mistake(
+                f"{name} has {shard.irregular.bad:,} bad records, the first in {shard.irregular.first_bad}.\n"
+                "Mend the file, or raise data.max_bad_records to skip such records.",
+                "bad_record",
+            )
+
+
+def _corpus(identity: str, tokenizer: StoredTokenizer, shards: list[TokenizedShard]) -> Corpus:
+    filled = [shard for shard in shards if shard.counts.tokens]
+    if not filled:
+        raise Mistake(
+            "the source holds no documents. Check data.source, data.text_field and data.exclude_subsets."
+        )
+    return Corpus(
+        fingerprint=identity,
+        prefixes=[shard.prefix for shard in filled],
+        shard_tokens=[shard.counts.tokens for shard in filled],
+        documents=sum(shard.counts.documents for shard in filled),
+        tokens=sum(shard.counts.tokens for shard in filled),
+        tokenizer_dir=tokenizer.folder,
+        vocab_size=tokenizer.vocab_size,
+        eod_id=tokenizer.eod_id,
+    )
+
+
+def _synthetic() -> Corpus:
+    return Corpus(
+        fingerprint=SYNTHETIC,
+        prefixes=[],
+        shard_tokens=[],
+        documents=0,
+        tokens=0,
+        tokenizer_dir="",
+        vocab_size=_GPT2_VOCABULARY,
+        eod_id=_GPT2_VOCABULARY - 1,
+    )

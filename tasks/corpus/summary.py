@@ -1,0 +1,53 @@
+"""Tell the user what the tokenized shards hold."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from jobs.contract.shards import Counts, TokenizedShard
+from jobs.contract.suggest import did_you_mean
+from tasks.reporting.views import Table
+
+if TYPE_CHECKING:
+    from tasks.runtime.run import Run
+
+
+def summarize(run: "Run", names: list[str], shards: list[TokenizedShard]) -> None:
+    subsets = {
+        name: Counts.total(shard.subsets[name] for shard in shards if name in shard.subsets)
+        for name in sorted({name for shard in shards for name in shard.subsets})
+    }
+    by_shard = [
+        {
+            "shard": name,
+            **shard.counts.model_dump(),
+            **shard.irregular.model_dump(include={"empty", "bad", "repaired"}),
+        }
+        for name, shard in zip(names, shards, strict=True)
+    ]
+    run.report.publish(Table(key="tokens-by-shard", title="Tokens by shard", rows=by_shard))
+    if any(subsets):
+        rows = [
+            {"pile_set_name": name or "(none)", **counts.model_dump()} for name, counts in subsets.items()
+        ]
+        run.report.publish(Table(key="tokens-by-subset", title="Tokens by subset", rows=rows))
+    excluded = sum((Counter(shard.irregular.excluded) for shard in shards), Counter[str]())
+    tallies = {
+        "empty_documents": (sum(s.irregular.empty for s in shards), "Empty or null texts skipped"),
+        "bad_records": (sum(s.irregular.bad for s in shards), "Bad records skipped"),
+        "repaired_documents": (
+            sum(s.irregular.repaired for s in shards),
+            "Texts with lone surrogates replaced",
+        ),
+        "excluded_documents": (excluded.total(), "Documents in subsets that were left out"),
+        "rerouted_documents": (
+            sum(shard.rerouted for shard in shards),
+            "Documents sent to tokenizers, for characters that gigatoken may get wrong",
+        ),
+    }
+    for key, (count, meaning) in tallies.items():
+        if count:
+            run.outputs(**{key: count})
+            run.report.note(f"{meaning}: {count:,}.")
+    for name in run.settings.data.exclude_subsets:
+        if name not in excluded:
+            run.report.note(f'No document is in the subset "{name}".{did_you_mean(name, subsets)}')
