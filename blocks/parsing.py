@@ -89,7 +89,7 @@ def _better_key(model: type[BaseModel], path: list[Any]) -> str:
     for step in path[:-1]:
         annotations = [inner for outer in annotations for inner in _step_into(outer, step)]
     siblings = [
-        name for annotation in annotations for each in _models(annotation) for name in each.model_fields
+        name for annotation in annotations for each in models_in(annotation) for name in each.model_fields
     ]
     elsewhere = [key for key in _all_keys(model) if key.rpartition(".")[2] == path[-1]]
     close = did_you_mean(str(path[-1]), siblings)
@@ -99,18 +99,18 @@ def _better_key(model: type[BaseModel], path: list[Any]) -> str:
 def _step_into(annotation: Any, step: Any) -> list[Any]:
     if get_origin(annotation) in (list, dict):
         return [get_args(annotation)[-1]]
-    return [each.model_fields[step].annotation for each in _models(annotation) if step in each.model_fields]
+    return [each.model_fields[step].annotation for each in models_in(annotation) if step in each.model_fields]
 
 
-def _models(annotation: Any) -> Iterator[type[BaseModel]]:
+def models_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     elif get_origin(annotation) not in (list, dict):
         for member in get_args(annotation):
-            yield from _models(member)
+            yield from models_in(member)
 
 
 def _all_keys(model: type[BaseModel]) -> Iterator[str]:
     for name, field in model.model_fields.items():
         yield name
-        yield from (f"{name}.{key}" for inner in _models(field.annotation) for key in _all_keys(inner))
+        yield from (f"{name}.{key}" for inner in models_in(field.annotation) for key in _all_keys(inner))

@@ -1,41 +1,32 @@
 """The Prefect blocks. Prefect imports this module by itself, through the package's entry point."""
 
-import base64
-from typing import Any
-
-from prefect.blocks.core import Block
-from pydantic import ConfigDict
-
+from blocks.base_block import BaseBlock
 from blocks.kubernetes.settings import KubernetesSettings
 from blocks.mock.settings import MockSettings
+from blocks.provision.registered import (
+    GcpToolkitProvisioner,
+    HyperPodProvisioner,
+    NepheleProvisioner,
+    ParallelClusterProvisioner,
+)
 from blocks.settings import ClusterSettings
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
 
-_LOGO = (
-    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" fill="#2563eb">'
-    '<path d="M2 2h9v9H2zM13 2h9v9h-9zM2 13h9v9H2zM13 13h9v9h-9z"/></svg>'
-)
 
-
-class _ClusterBlock(Block):
-    model_config = ConfigDict(extra="forbid")
-    _logo_url: Any = "data:image/svg+xml;base64," + base64.b64encode(_LOGO.encode()).decode()
-
-
-class MockCluster(MockSettings, _ClusterBlock):
+class MockCluster(MockSettings, BaseBlock):
     """A cluster on this machine: jobs queue on named nodes and run as local processes."""
 
     _block_type_name = "Mock Cluster"
 
 
-class SlurmCluster(SlurmSettings, _ClusterBlock):
+class SlurmCluster(SlurmSettings, BaseBlock):
     """A Slurm cluster, reached over SSH or from its login node."""
 
     _block_type_name = "Slurm Cluster"
 
 
-class KubernetesCluster(KubernetesSettings, _ClusterBlock):
+class KubernetesCluster(KubernetesSettings, BaseBlock):
     """A Kubernetes cluster with a shared volume, reached through its API."""
 
     _block_type_name = "Kubernetes Cluster"
@@ -47,6 +38,13 @@ _BY_KIND: dict[str, type[AnyCluster]] = {
     "slurm": SlurmCluster,
     "kubernetes": KubernetesCluster,
 }
+BLOCKS: tuple[type[BaseBlock], ...] = (
+    *_BY_KIND.values(),
+    ParallelClusterProvisioner,
+    HyperPodProvisioner,
+    NepheleProvisioner,
+    GcpToolkitProvisioner,
+)
 
 
 def as_block(cluster: ClusterSettings) -> AnyCluster:
@@ -65,3 +63,13 @@ def load_saved(reference: str) -> AnyCluster:
             f'Prefect has no block "{reference}". `pretrain-flows save-cluster` makes one.'
         ) from error
     return block
+
+
+def save(cluster: ClusterSettings, name: str, overwrite: bool = False) -> str:
+    """Returns the reference that loads it."""
+    reference = f"{cluster.kind}-cluster/{name}"
+    try:
+        as_block(cluster).save(name, overwrite=overwrite, _sync=True)  # type: ignore[call-arg]
+    except ValueError as error:
+        raise Mistake(f'The block "{reference}" exists. Give --overwrite, or another name.') from error
+    return reference

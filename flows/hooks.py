@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect.blocks.core import Block
+from prefect.client.orchestration import get_client
 from prefect.runtime import flow_run as current_flow_run
 
 from blocks.kinds import load_cluster, parse_cluster
@@ -25,8 +26,16 @@ def named_after_run() -> str:
 
 def cancel_jobs(flow: Any, flow_run: Any, state: Any) -> None:
     """Prefect calls this in another process than the flow's, so it works from the parameters alone."""
-    settings = _settings(flow_run.parameters)
-    cancel_named(cluster_of(settings, stored_cluster(flow_run.parameters)), settings.name)
+    if _someone_cancelled(flow_run):
+        settings = _settings(flow_run.parameters)
+        cancel_named(cluster_of(settings, stored_cluster(flow_run.parameters)), settings.name)
+
+
+def _someone_cancelled(flow_run: Any) -> bool:
+    """A runner that shuts down calls the hook too, but only a person's Cancel goes through the server first."""
+    with get_client(sync_client=True) as client:
+        history = sorted(client.read_flow_run_states(flow_run.id), key=lambda state: state.timestamp)
+    return [state for state in history if not state.is_final()][-1].is_cancelling()
 
 
 def cancel_named(cluster: ClusterSettings, name: str) -> None:

@@ -106,6 +106,11 @@ class Spool:
     def out_of_service(self, node: str, fault_keys: list[str]) -> NodeMark | None:
         return next((mark for mark in self.marks(node, fault_keys) if mark.state != "degraded"), None)
 
+    def is_down(self, node: str, fault_keys: list[str]) -> bool:
+        # Asked of every busy node many times a second, so one look at the disk settles the usual case.
+        marked = (self.nodes / f"{node}.down.json").exists()
+        return marked and any(mark.state == "down" for mark in self.marks(node, fault_keys))
+
     def mark(self, node: str, mark: NodeMark) -> None:
         write_atomically(self.nodes / f"{node}.{mark.state}.json", mark.model_dump_json().encode())
 

@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 
 from blocks.job import State
-from blocks.mock.element import CANCEL_GRACE, WARNING_GRACE, Element
+from blocks.mock.element import WARNING_GRACE, Element
 from blocks.mock.spool import NodeMark, Order, Spool, Strike
 from jobs.contract.events import parse_event
 
@@ -44,8 +44,6 @@ class Striker:
     def _strike(self, strike: Strike, element: Element, victim: str) -> None:
         if strike.kind == "dies":
             self._spool.mark(victim, NodeMark(state="down", reason="Not responding", fault_key=strike.key))
-            element.signal_node(victim, signal.SIGKILL)
-            element.end(State.NODE_FAILED, CANCEL_GRACE, f"{victim} stopped responding.")
         elif strike.kind == "hangs":
             self._spool.mark(victim, NodeMark(state="degraded", fault_key=strike.key))
             element.signal_node(victim, signal.SIGSTOP)

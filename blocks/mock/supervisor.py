@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -59,11 +60,18 @@ class Supervisor:
         for number, (element, locks) in list(self._running.items()):
             if self._folder.exists():
                 self._striker.watch(element)
+                self._end_if_down(element)
             self._statuses[number] = element.poll()
             if not self._statuses[number].state.live:
                 del self._running[number]
                 for lock in locks:
                     os.close(lock)
+
+    def _end_if_down(self, element: Element) -> None:
+        for node in [] if element.ending else element.nodes:
+            if self._spool.is_down(node, self._order.fault_keys):
+                element.signal_node(node, signal.SIGKILL)
+                element.end(State.NODE_FAILED, CANCEL_GRACE, f"{node} stopped responding.")
 
     def _start_waiting(self) -> None:
         for number in self._waiting():

@@ -23,9 +23,7 @@ _COMMANDS = {
     "save-cluster": "Save a cluster file as a Prefect block.",
     "import-launcher": "Turn a NeMo launcher's config into a run file and a cluster file.",
 }
-_HELP = """From a GPU cluster to a trained, checked and exported language model.
-
-Examples:
+_EXAMPLES = """Examples:
   pretrain-flows pretrain                      # the whole pipeline, on a mock cluster
   pretrain-flows init --platform aws-p5        # files to start from
   pretrain-flows pretrain run.yaml --dry-run   # every script, with nothing submitted
@@ -38,7 +36,8 @@ def _app() -> "App":
 
     app = App(
         name="pretrain-flows",
-        help=_HELP,
+        help="From a GPU cluster to a trained, checked and exported language model.",
+        help_epilogue=_EXAMPLES,
         help_format="plaintext",
         version=_version,
         default_parameter=Parameter(negative=(), show_default=False),

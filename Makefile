@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: run dev test quick lint docs
+
+# The whole pipeline on the mock cluster. Pass options as in: make run ARGS="--set train.max_steps=300"
+run: .venv/installed
+	@$(BIN)/python -m flows.pretrain $(ARGS)
+
+dev: .venv/installed-dev
+
+test: dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not nemo2" $(ARGS)
+
+# For the edit loop: no torch, no Prefect server and no real cluster.
+quick: dev
+	$(BIN)/pytest -q -n 2 -m "not (slow or slurm or kubernetes or megatron or nemo2)" $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: dev
+	$(BIN)/python -m docs.generate
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Name one with: make PYTHON=python3.11")'
+	@$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv, which takes a few minutes the first time." >&2
+	@$(INSTALL) --editable . >&2
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	@touch $@ .venv/installed

@@ -1,0 +1,57 @@
+"""The deployments that people start by hand, and putting deployments on a server."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from prefect.client.orchestration import get_client
+from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
+from prefect.types.entrypoint import EntrypointType
+
+from blocks.kinds import load_cluster
+from blocks.registered import BLOCKS, AnyCluster, load_saved, save
+from flows.pretrain import prepare_data, pretrain
+from flows.provision import provision, teardown
+from flows.validate import validate
+from jobs.contract.errors import Mistake
+
+
+def register_blocks() -> AnyCluster:
+    """Returns the saved mock, which a user may have edited since it was first saved."""
+    for block in BLOCKS:
+        block.register_type_and_schema(_sync=True)  # type: ignore[call-arg]
+    try:
+        return load_saved("mock-cluster/mock")
+    except Mistake:
+        return load_saved(save(load_cluster("mock"), "mock"))
+
+
+def on_demand(default_cluster: AnyCluster) -> list[RunnerDeployment]:
+    # A loaded block is stored as a reference, so a deployment holds none of its values.
+    preset = {"cluster": default_cluster}
+    flows: list[tuple[Any, dict[str, Any]]] = [
+        (pretrain, preset),
+        (prepare_data, preset),
+        (validate, preset),
+        (provision, {}),
+        (teardown, {}),
+    ]
+    return [
+        RunnerDeployment.from_flow(
+            flow, flow.name, parameters=values, entrypoint_type=EntrypointType.MODULE_PATH
+        )
+        for flow, values in flows
+    ]
+
+
+def deploy(deployments: Sequence[RunnerDeployment], work_pool: str) -> None:
+    """Hand them to a work pool, whose workers have this package installed."""
+    with get_client(sync_client=True) as client:
+        try:
+            client.read_work_pool(work_pool)
+        except ObjectNotFound as error:
+            raise Mistake(
+                f'Prefect has no work pool "{work_pool}". Make one: prefect work-pool create NAME --type process'
+            ) from error
+    for deployment in deployments:
+        deployment.apply(work_pool_name=work_pool, _sync=True)  # type: ignore[call-arg]

@@ -1,0 +1,48 @@
+"""`pretrain-flows serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from deployments.nightly import load_schedules, nightly_deployment
+from flows.cli.local_prefect import use_prefect
+from tasks.reporting.console import new_console
+
+
+def serve(
+    schedules_file: Annotated[
+        Path | None, Parameter(name="SCHEDULES.yaml", help="The clusters to validate each night.")
+    ] = None,
+    /,
+    *,
+    port: Annotated[int, Parameter(help="The port of the server that starts if none is configured.")] = 4200,
+    work_pool: Annotated[str, Parameter(help="Deploy to this work pool and exit, in place of serving.")] = "",
+) -> None:
+    """Serve the flows and nightly validation in Prefect's UI.
+
+    Examples:
+      pretrain-flows serve
+      pretrain-flows serve schedules.yaml --work-pool login-node
+    """
+    schedules = load_schedules(schedules_file)
+    with new_console(stderr=True).status("Starting Prefect"):
+        api = use_prefect(0 if work_pool else port)
+        import prefect
+        from prefect.settings import get_current_settings
+
+        from deployments.catalog import deploy, on_demand, register_blocks
+
+        deployments = [*on_demand(register_blocks()), *map(nightly_deployment, schedules)]
+    names = ", ".join(deployment.name for deployment in deployments)
+    if work_pool:
+        deploy(deployments, work_pool)
+        print(f'Deployed to work pool "{work_pool}": {names}.')
+        return
+    for deployment in deployments:
+        # So that they are there by the time the address is opened.
+        deployment.apply(_sync=True)  # type: ignore[call-arg]
+    address = (get_current_settings().ui_url or api.removesuffix("/api")).rstrip("/")
+    print(f"Serving {names}.\nOpen {address}/deployments", flush=True)
+    print("Ctrl-C stops serving and the schedules. A real cluster's jobs keep running.", flush=True)
+    prefect.serve(*deployments, print_starting_message=False, query_seconds=2)

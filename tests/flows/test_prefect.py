@@ -1,0 +1,87 @@
+"""What a run looks like in a real Prefect server."""
+
+import json
+
+import httpx
+import pytest
+
+from jobs.contract.errors import Mistake
+from tasks.reporting.views import Table, Text
+from tests.conftest import wait_for
+from tests.tasks.runtime.shell_work import FIRST_TRY, download, shell_work, starts
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def in_flow(prefect_server, mock_run):
+    """Calls `body(run)` in a flow. Returns its state, and a reader of what the server holds of it."""
+    from prefect import flow
+
+    def call(body, **settings):
+        state = flow(lambda: body(mock_run(**settings)), name="test")(return_state=True)
+        selection = {"flow_runs": {"id": {"any_": [str(state.state_details.flow_run_id)]}}}
+
+        def read(what, **more):
+            query = {"logs": {"flow_run_id": selection["flow_runs"]["id"]}} if what == "logs" else selection
+            return httpx.post(f"{prefect_server}/{what}/filter", json=query | more, timeout=60).json()
+
+        return state, read
+
+    return call
+
+
+def ended_task(read):
+    tasks = wait_for(
+        lambda: [task for task in read("task_runs") if task["state_type"] in ("COMPLETED", "FAILED")]
+    )
+    assert len(tasks) == 1
+    return tasks[0]
+
+
+def test_a_passing_fault_is_a_prefect_retry_and_job_logs_arrive_without_a_flood(in_flow):
+    script = f"{FIRST_TRY} && exit 75\nseq -f 'line %g' 5000"
+    state, read = in_flow(lambda run: download(run, shell_work(run, script)), name="retried")
+    task = ended_task(read)
+    assert state.is_completed()
+    assert (task["name"], task["run_count"]) == ("download retried", 2)
+    logs = wait_for(lambda: [log for log in read("logs") if log["message"].startswith("line ")])
+    assert logs[0]["task_run_id"] == task["id"]
+    assert not read("logs", offset=400)
+
+
+def test_a_mistake_is_not_retried(in_flow):
+    works = []
+
+    def body(run):
+        works.append(shell_work(run, "exit 2"))
+        download(run, works[0])
+
+    state, read = in_flow(body)
+    assert isinstance(state.result(raise_on_failure=False), Mistake)
+    assert ended_task(read)["run_count"] == 1
+    assert starts(works[0]) == [0]
+
+
+def test_views_become_artifacts(in_flow):
+    def body(run):
+        run.report.publish(Table(key="counts", title="Counts", rows=[{"shard": "00", "tokens": 5}]))
+        run.report.publish(Text(key="words", title="Words", text="# not a heading"))
+
+    _, read = in_flow(body, name="Ünusual name!")
+    artifacts = {artifact["key"]: artifact["data"] for artifact in read("artifacts")}
+    assert json.loads(artifacts["nusual-name-counts"]) == [{"shard": "00", "tokens": 5}]
+    assert artifacts["nusual-name-words"] == "    # not a heading\n"
+
+
+def test_a_saved_cluster_is_the_same_as_its_file(cli, prefect_server, tmp_path):
+    from blocks.kinds import load_cluster
+
+    (tmp_path / "lab.yaml").write_text(
+        "kind: slurm\nworkdir: /fsx/a\nssh: {host: login}\nenv: {A: null}\ntime_limit: 1h"
+    )
+    assert "slurm-cluster/lab" in cli("save-cluster", "lab.yaml").stdout
+    written, saved = load_cluster("lab.yaml", tmp_path), load_cluster("slurm-cluster/lab")
+    assert {name: getattr(saved, name) for name in type(written).model_fields} == dict(written)
+    with pytest.raises(Mistake, match="no block"):
+        load_cluster("slurm-cluster/other")
