@@ -16,7 +16,7 @@ class ModelShape(Settings):
 
     architecture: Literal["gpt", "gpt_improved", "llama"] = Field(
         "llama",
-        description="gpt: GPT-3. gpt_improved: with SwiGLU, rotary on half of each head and no biases. llama.",
+        description="gpt is GPT-3. gpt_improved adds SwiGLU and rotary embeddings, and drops biases.",
     )
     layers: int = Field(2, ge=1, description="Transformer blocks.")
     hidden: int = Field(128, ge=1, description="The width of the residual stream.")

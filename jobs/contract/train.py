@@ -1,14 +1,14 @@
 """Settings, events and records of training.
 
-Every engine's job tells its story in these events, from one process, or its engine translates its log to them:
+One process of each engine's job prints these events, or the engine translates its log to them:
 
 | kind | fields |
 |---|---|
-| `step` | `step` (from 1), `total`, `loss`; where known `lr`, `grad_norm`, `seconds`, `tokens_per_second`, `mfu`, `time` |
+| `step` | `step` (from 1), `total`, `loss`; where known `lr`, `grad_norm`, `seconds`, `mfu`, `time` |
 | `resumed` | `step`: the one it goes on from, 0 on a fresh start |
 | `validation` | `step`, `loss` |
 | `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |
-| `phase` | `name`: `starting` or `saving`, whose allowance replaces `hang_timeout` until the next `step` |
+| `phase` | `name`: a sign of life. `starting` and `saving` have their own allowance, until the next |
 """
 
 import re
@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from jobs.contract.data import Corpus
+from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides, Recipe
 from jobs.contract.records import Record
 from jobs.contract.settings import Duration, SecretReference, Settings, parse_duration
@@ -87,7 +88,7 @@ class TrainSettings(Settings):
     nodes: int = Field(2, ge=1, description="How many nodes train.")
     min_nodes: int = Field(0, ge=0, description="With no spare node, go on with as few as this. 0: wait.")
     processes_per_node: int = Field(0, ge=0, description="0: one for each GPU, or one on CPUs.")
-    micro_batch_size: int = Field(0, ge=0, description="Sequences that a GPU takes at once. 0: the recipe's.")
+    micro_batch_size: int = Field(0, ge=0, description="Most sequences on a GPU at once. 0: the recipe's.")
     data_parallel: Literal["auto", "replicated", "sharded", "hybrid"] = Field(
         "auto", description="hybrid shards within a node. auto takes the least sharding that fits."
     )
@@ -116,8 +117,18 @@ class TrainSettings(Settings):
     hang_timeout: Duration = Field(600, gt=0, description="A job with no step for this long is hung.")
     startup_timeout: Duration = Field(1800, gt=0, description="The allowance to start, load and compile.")
     save_timeout: Duration = Field(1800, gt=0, description="The allowance to save a checkpoint.")
-    rehearse: bool = Field(False, description="First try a few steps, a save and a resume at full scale.")
+    rehearse: bool = Field(False, description="Only try a few steps, a save and a resume at full scale.")
     wandb: WandbSettings = Field(WandbSettings(), description="Send metrics to Weights & Biases.")
+
+    def allowance(self, phase: str) -> float:
+        """How long a job may go without a sign of life in this phase."""
+        own = {"starting": self.startup_timeout, "saving": self.save_timeout}
+        return max(self.hang_timeout, own.get(phase, 0))
+
+    def shards(self, data_size: int, tensor_size: int) -> int:
+        """Into how many parts the `data_size` data-parallel ranks cut the model's state."""
+        within_node = max(1, self.processes_per_node // tensor_size)
+        return {"sharded": data_size, "hybrid": within_node}.get(self.data_parallel, 1)
 
 
 class Checkpoint(Record):
@@ -129,6 +140,8 @@ class Checkpoint(Record):
     step: int
     engine: str = "torch"
     validation_loss: float | None = None
+    identity: str = ""
+    """The `TrainJob.identity` that it was trained under."""
     first_loss: float | None = None
     recent_losses: list[float] = []
     seconds: float = 0
@@ -140,6 +153,17 @@ class Checkpoint(Record):
 
     def paths(self) -> list[str]:
         return [self.path]
+
+    @classmethod
+    def found_in(cls, folder: str, content: bytes) -> "Checkpoint | None":
+        """The record of a folder, which may have been moved since. None if it is damaged."""
+        try:
+            return cls.decode(content, folder).model_copy(update={"path": folder})
+        except Mistake as error:
+            # Only damage has a cause. A newer format is no reason to pass a checkpoint over.
+            if error.__cause__ is None:
+                raise
+            return None
 
 
 def checkpoint_folder(checkpoints: str, step: int) -> str:
@@ -161,11 +185,13 @@ class TrainJob(BaseModel):
     """No `auto` is left in them, and `processes_per_node` isn't 0."""
     recipe: Recipe
     corpus: Corpus
+    identity: str = ""
+    """A hash of the settings and data that may never change within a run."""
     gpus: bool = False
     fork: Checkpoint | None = None
     """Where to start while the run has no checkpoint of its own."""
     rehearsal: bool = False
-    """The torch engine resumes from its own save half way, and reports each rank's speed."""
+    """Time each rank as well."""
 
     @property
     def checkpoints(self) -> str:
@@ -192,6 +218,9 @@ class TrainedModel(Record):
     tokens_per_second: float = 0
     rank_seconds: dict[str, float] = {}
     """In a rehearsal: how long each rank took over the same work, done alone."""
+
+    def paths(self) -> list[str]:
+        return self.checkpoint.paths()
 
     @classmethod
     def at(cls, checkpoint: Checkpoint, recipe: Recipe) -> "TrainedModel":

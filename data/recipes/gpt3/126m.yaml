@@ -10,5 +10,5 @@ model:
   tie_embeddings: true
 optimizer: {lr: 6.0e-4, warmup_steps: 636}
 global_batch_size: 256
-micro_batch_size: 4
+micro_batch_size: 16
 max_steps: 600000

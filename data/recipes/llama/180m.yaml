@@ -11,7 +11,7 @@ model:
   rotary_base: 500000
 optimizer: {lr: 3.0e-4, warmup_steps: 100}
 global_batch_size: 512
-micro_batch_size: 16
+micro_batch_size: 32
 max_steps: 1000
 split: [990, 8, 2]
 validate_every: 100

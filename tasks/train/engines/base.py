@@ -12,12 +12,10 @@ from tasks.train.plan import Plan
 class Engine(ABC):
     feeds: ClassVar[tuple[str, ...]] = ("convert", "evaluate", "export")
     """The later stages that can use its checkpoints. Selecting another is refused before any job."""
-    uneven_batches: ClassVar[bool] = False
-    """It can train at a global batch that its data-parallel ranks and micro-batch don't divide."""
 
     @abstractmethod
     def check(self, plan: Plan) -> None:
-        """Raise `Mistake` for what this engine can't do. The sizes that all engines need are checked already."""
+        """Raise `Mistake` for what this engine can't do. The sizes that all need are checked already."""
 
     @abstractmethod
     def job(self, plan: Plan, task: TrainJob) -> JobSpec:

@@ -1,0 +1,87 @@
+"""The model and its optimizer, and the three things done with them: learn, measure and probe."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from jobs.contract.train import TrainJob
+from jobs.training.batches import Batch
+from jobs.training.optimizer import ShardedAdamW
+from jobs.training.order import mix
+from jobs.training.parallel import build_parallel
+from jobs.training.world import World
+
+_ATTENTION_KERNELS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+
+
+class Learner:
+    def __init__(self, job: TrainJob, world: World) -> None:
+        self._job, self._world = job, world
+        self._module = build_parallel(job, world)
+        self.config = self._module.model.config
+        self._parameters = dict(self._module.named_parameters())
+        self.parameter_count = sum(parameter.numel() for parameter in self._parameters.values())
+        learning = {name: each for name, each in self._parameters.items() if each.requires_grad}
+        self._optimizer = ShardedAdamW(learning, job.recipe.optimizer, world)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """What a checkpoint holds, sharing memory with the model. A tied weight appears once."""
+        stored = self._module.state_dict()
+        buffers = {name: buffer for name, buffer in self._module.named_buffers() if name in stored}
+        return {name: stored[name] for name in self._parameters} | buffers | self._optimizer.state()
+
+    def learn(self, step: int, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns this rank's summed loss and the gradient's norm, without waiting for the device."""
+        # Dropout then needs no saved state. Ranks that split a layer must drop the same residuals.
+        torch.manual_seed(mix(self._job.settings.seed, step, self._world.data_rank))
+        # FSDP averages gradients over the ranks, and the loss is a mean over the step's tokens.
+        scale = self._world.data_size / self._job.recipe.tokens_per_step
+        total = torch.zeros((), device=self._world.device)
+        with self._attention():
+            for number, (input_ids, labels) in enumerate(batch, 1):
+                self._exchange_gradients(last=number == len(batch))
+                loss = self._module(input_ids, labels)
+                (loss * scale).backward()
+                total += loss.detach()
+        return total, self._optimizer.update(step)
+
+    def measure(self, batch: Batch) -> torch.Tensor:
+        """This rank's summed loss."""
+        with self._evaluating(), self._attention():
+            return torch.stack([self._module(input_ids, labels) for input_ids, labels in batch]).sum()
+
+    def probe(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """The logits. Every rank must ask, with the same ids."""
+        eager = torch.compiler.set_stance("force_eager") if self._job.settings.compile else nullcontext()
+        with self._evaluating(), eager:
+            return self._module(input_ids.to(self._world.device)).cpu()
+
+    def _exchange_gradients(self, last: bool) -> None:
+        """Replicas talk once a step. Shards scatter after every micro-batch, to stay small."""
+        if self._world.mesh["shard"].size() == 1:
+            self._module.set_requires_gradient_sync(last)
+            self._module.set_reshard_after_backward(last)
+        elif self._world.mesh["replicate"].size() > 1:
+            self._module.set_requires_all_reduce(last)
+
+    def _attention(self) -> AbstractContextManager[None]:
+        return sdpa_kernel(_ATTENTION_KERNELS, set_priority=True) if self._job.gpus else nullcontext()
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self._module.eval()
+        with torch.no_grad():
+            yield
+        self._module.train()
+        # With no backward pass, the gathered weights would stay in place of the shards.
+        for module in self._module.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()

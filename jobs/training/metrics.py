@@ -1,0 +1,128 @@
+"""Metrics go to the job's log, TensorBoard and Weights & Biases. Losing the last two is no failure."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from jobs.contract.events import emit
+from jobs.contract.records import fingerprint
+from jobs.contract.train import TrainJob
+
+_PEAK_TFLOPS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+}
+"""Dense bf16, by a part of the card's name. The first match counts."""
+
+
+def peak_tflops(card: str) -> float:
+    """0 for a card that isn't known."""
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if name in card), 0)
+
+
+class _TensorBoard:
+    name = "TensorBoard"
+
+    def __init__(self, job: TrainJob, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Purging hides the steps that an interrupted attempt took past its checkpoint.
+        self._writer = SummaryWriter(f"{job.folder}/tensorboard", purge_step=first_step, flush_secs=30)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _Wandb:
+    name = "Weights & Biases"
+
+    def __init__(self, job: TrainJob, first_step: int) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            project=job.settings.wandb.project,
+            entity=job.settings.wandb.entity or None,
+            name=job.name,
+            id=fingerprint(job.folder, job.identity),
+            resume="allow",
+            dir=job.folder,
+            config=job.recipe.model_dump(mode="json"),
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        # Its own step may never go back, and ours does after an interruption.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Metrics:
+    """For one process of the job."""
+
+    def __init__(self, job: TrainJob, resumed: int, peak_tokens_per_second: float = 0) -> None:
+        self._job, self._peak = job, peak_tokens_per_second
+        self._recent_seconds: list[float] = []
+        self._sinks: list[Any] = []
+        emit("resumed", step=resumed)
+        for kind in [_TensorBoard, _Wandb] if job.settings.wandb.project else [_TensorBoard]:
+            with _forgiven(kind.name):
+                self._sinks.append(kind(job, resumed + 1))
+
+    @property
+    def typical_seconds(self) -> float:
+        """The median time of the last steps."""
+        return sorted(self._recent_seconds)[(len(self._recent_seconds) - 1) // 2]
+
+    def step(self, step: int, loss: float, grad_norm: float, seconds: float) -> None:
+        recipe = self._job.recipe
+        self._recent_seconds = [*self._recent_seconds[-49:], seconds]
+        rate = recipe.tokens_per_step / seconds
+        values = {
+            "loss": loss,
+            "lr": recipe.optimizer.rate(step),
+            "grad_norm": grad_norm,
+            "seconds": seconds,
+            "tokens_per_second": rate,
+            "seconds_left": (recipe.max_steps - step) * self.typical_seconds,
+            **({"mfu": rate / self._peak} if self._peak else {}),
+        }
+        short = {name: float(f"{value:.7g}") for name, value in values.items()}
+        emit("step", step=step, total=recipe.max_steps, **short, time=round(time.time(), 3))
+        self._each(lambda sink: sink.log(step, values))
+
+    def validation(self, step: int, loss: float) -> None:
+        emit("validation", step=step, loss=loss)
+        self._each(lambda sink: sink.log(step, {"validation_loss": loss}))
+
+    def close(self) -> None:
+        self._each(lambda sink: sink.close())
+
+    def _each(self, action: Callable[[Any], None]) -> None:
+        sinks, self._sinks = self._sinks, []
+        for sink in sinks:
+            with _forgiven(sink.name):
+                action(sink)
+                self._sinks.append(sink)
+
+
+@contextmanager
+def _forgiven(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        emit("note", text=f"Training goes on without {name}: {type(error).__name__}: {error}")

@@ -1,0 +1,113 @@
+"""From a recipe to one of transformers' own models, with no memory behind it yet."""
+
+import math
+import zlib
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from jobs.contract.errors import Mistake
+from jobs.contract.recipe import ModelShape, padded_vocabulary
+from jobs.contract.suggest import did_you_mean
+from jobs.training.order import mix
+
+# transformers builds no mask for an attention of a name that it doesn't know. Its own "sdpa" first looks
+# for packed sequences, which makes the CPU wait for the GPU in every forward pass.
+_CAUSAL_SDPA = "causal_sdpa"
+transformers.AttentionInterface.register(_CAUSAL_SDPA, sdpa_attention_forward)
+
+
+def build_on_meta(shape: ModelShape, vocab_size: int, eod_id: int) -> Any:
+    keys = dict(shape.config) if isinstance(shape.config, dict) else _keys_of(shape)
+    tokens = {"bos_token_id": eod_id, "eos_token_id": eod_id, "pad_token_id": None}
+    keys |= {"vocab_size": padded_vocabulary(vocab_size), **tokens, "dtype": "float32"}
+    keys.pop("torch_dtype", None)
+    if (kind := keys["model_type"]) not in transformers.CONFIG_MAPPING:
+        hint = did_you_mean(kind, transformers.CONFIG_MAPPING.keys())
+        raise Mistake(f'train.model.config: transformers has no model_type "{kind}".{hint}')
+    attention = {} if shape.config else {"attn_implementation": _CAUSAL_SDPA}
+    try:
+        with torch.device("meta"):
+            config = transformers.AutoConfig.for_model(**keys)
+            model = transformers.AutoModelForCausalLM.from_config(config, **attention)
+    except ValueError as error:
+        raise Mistake(f"train.model: transformers can't build it: {str(error).splitlines()[0]}") from error
+    model.config.architectures = [type(model).__name__]
+    return model
+
+
+def _keys_of(shape: ModelShape) -> dict[str, Any]:
+    common = {"initializer_range": shape.init_std, "tie_word_embeddings": shape.tie_embeddings}
+    if shape.architecture == "gpt":
+        # GPT-2 with nn.Linear in place of Conv1D, which tensor parallelism can't split.
+        return common | {
+            "model_type": "gpt_bigcode",
+            "multi_query": False,
+            "n_layer": shape.layers,
+            "n_embd": shape.hidden,
+            "n_head": shape.heads,
+            "n_inner": shape.ffn,
+            "n_positions": shape.context,
+            "layer_norm_epsilon": shape.norm_epsilon,
+            **dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], shape.dropout),
+        }
+    rotary = {"rope_type": "default", "rope_theta": shape.rotary_base}
+    common |= {
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "intermediate_size": shape.ffn,
+        "max_position_embeddings": shape.context,
+        "attention_dropout": shape.dropout,
+    }
+    if shape.architecture == "llama":
+        return common | {"model_type": "llama", "rms_norm_eps": shape.norm_epsilon, "rope_parameters": rotary}
+    rotary["partial_rotary_factor"] = 0.5
+    return common | {
+        "model_type": "stablelm",
+        "layer_norm_eps": shape.norm_epsilon,
+        "rope_parameters": rotary,
+    }
+
+
+def blocks_of(model: Any) -> dict[str, nn.Module]:
+    """The repeated layers, by name."""
+    blocks: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        nested = any(name.startswith(f"{outer}.") for outer in blocks)
+        if type(module).__name__ in (model._no_split_modules or ()) and not nested:
+            blocks[name] = module
+    return blocks
+
+
+@torch.no_grad()
+def initialize(model: Any, part: str, modules: list[nn.Module], device: torch.device, seed: int) -> None:
+    """Give some of the model's modules memory and first values.
+
+    Whole tensors are drawn from a seed made of the part's name, so every rank and layout gets the same ones.
+    """
+    for module in modules:
+        module.to_empty(device=device, recurse=False)
+        for parameter in module.parameters(recurse=False):
+            parameter.fill_(math.nan)
+    # `to_empty` parts the output layer from the embedding.
+    model.tie_weights()
+    torch.manual_seed(mix(seed, zlib.crc32(part.encode())))
+    # Children first, since a parent may refine what they got.
+    for module in reversed(modules):
+        model._init_weights(module)
+    for module in modules:
+        if any(parameter.isnan().any() for parameter in module.parameters(recurse=False)):
+            raise Mistake(f"train.model.config: transformers gives {type(module).__name__} no first weights.")
+
+
+@torch.no_grad()
+def scale_residual_outputs(block: nn.Module, layers: int) -> None:
+    """As GPT-2 and Megatron do, so that the residual stream doesn't grow with depth."""
+    for name, parameter in block.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            parameter /= math.sqrt(2 * layers)

@@ -1,0 +1,61 @@
+"""When to save and when to stop. Each rank votes, and any vote carries."""
+
+import signal
+import time
+from typing import NamedTuple
+
+from jobs.contract.placement import Placement
+from jobs.contract.settings import parse_duration
+from jobs.contract.train import TrainJob
+
+_SLOW_DISK_BYTES_A_SECOND = 100e6
+_EXIT_SECONDS = 5
+
+
+class Votes(NamedTuple):
+    save: bool
+    out_of_time: bool
+    """`max_time` is used up."""
+    near_limit: bool
+    terminated: bool
+
+
+class Pacing:
+    def __init__(self, job: TrainJob, began: float, earlier_seconds: float, state_bytes: int) -> None:
+        """`began` is when this attempt did, by the monotonic clock."""
+        self._job, self._origin = job, began - earlier_seconds
+        self._saved = self._voted = time.monotonic()
+        self._turns: list[float] = []
+        self._terminated = False
+        placement = Placement()
+        self._deadline = placement.deadline
+        # Until a save has been timed. The cap keeps a short job from stopping after its first step.
+        guess = state_bytes / placement.nodes / _SLOW_DISK_BYTES_A_SECOND
+        self._guessed_save = min(guess, max(0.0, self._deadline - time.time()) / 8)
+        signal.signal(signal.SIGTERM, self._on_termination)
+
+    @property
+    def seconds(self) -> float:
+        """The training time so far, over all attempts."""
+        return time.monotonic() - self._origin
+
+    def saved(self) -> None:
+        self._saved = time.monotonic()
+
+    def vote(self, step: int, longest_save: float) -> Votes:
+        now = time.monotonic()
+        every, max_time = self._job.recipe.checkpoint_every, self._job.settings.max_time
+        due = step % every == 0 if isinstance(every, int) else now - self._saved >= parse_duration(every)
+        # A save under way may have to end before the last one can begin.
+        needed = 2 * (self._longest_turn(now) + (longest_save or self._guessed_save)) + _EXIT_SECONDS
+        near_limit = 0 < self._deadline <= time.time() + needed
+        return Votes(due, 0 < max_time <= self.seconds, near_limit, self._terminated)
+
+    def _longest_turn(self, now: float) -> float:
+        """The longest time between votes, leaving out the first, which includes compiling."""
+        self._turns = [*self._turns[:1], max([now - self._voted, *self._turns[1:]])]
+        self._voted = now
+        return max(self._turns[1:], default=0.0)
+
+    def _on_termination(self, number: int, frame: object) -> None:
+        self._terminated = True

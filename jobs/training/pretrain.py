@@ -1,0 +1,32 @@
+"""The torch engine's program, run once on each node: python -m jobs.training.pretrain --settings FILE."""
+
+import gc
+import os
+import time
+
+from jobs.contract.train import TrainedModel, TrainJob
+from jobs.training.failures import explained_failures
+from jobs.training.launch import become_worker, run_and_exit
+from jobs.training.watchdog import Watchdog
+
+
+def pretrain(job: TrainJob) -> TrainedModel | None:
+    """Train a language model, going on from its newest checkpoint."""
+    began = time.monotonic()
+    if not become_worker("jobs.training.pretrain", job.settings.processes_per_node, job.gpus):
+        return None
+    with Watchdog(job.settings, leads=os.environ["RANK"] == "0") as watchdog, explained_failures():
+        # Start-up makes millions of objects that never die. Collections would walk them again and again,
+        # and later stall one rank, and so all of them, for a large part of a step.
+        gc.disable()
+        from jobs.training.loop import Training
+        from jobs.training.world import join
+
+        training = Training(job, join(job), watchdog, began)
+        gc.freeze()
+        gc.enable()
+        return training.run()
+
+
+if __name__ == "__main__":
+    run_and_exit(TrainJob, pretrain)

@@ -1,0 +1,70 @@
+"""Sequences of tokens by their number, from memory-mapped shards or made up."""
+
+from typing import Protocol
+
+import numpy as np
+
+from jobs.contract.errors import Mistake
+from jobs.contract.train import TrainJob
+from jobs.corpus.indexed import read_tokens
+from jobs.training.order import Blend
+from jobs.training.splits import Part, TokenRange, token_ranges
+
+
+class Sequences(Protocol):
+    size: int
+    """How many there are before they repeat."""
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        """The context and one token more, which is the last label."""
+
+
+def open_sequences(job: TrainJob, part: Part) -> Sequences | None:
+    """None where this part of the split is too small for one sequence."""
+    if not job.corpus.prefixes:
+        return _Synthetic(job, part)
+    ranges = token_ranges(job.corpus, job.recipe.split, part)
+    sizes = [max(0, stop - start - 1) // job.recipe.model.context for _, start, stop in ranges]
+    if not any(size and weight for size, weight in zip(sizes, job.settings.weights or sizes, strict=True)):
+        return None
+    return _Mapped(job, ranges, Blend(sizes, job.settings.weights, job.settings.seed))
+
+
+class _Mapped:
+    def __init__(self, job: TrainJob, ranges: list[TokenRange], blend: Blend) -> None:
+        self.size = blend.size
+        self._ranges, self._blend = ranges, blend
+        self._context, self._vocab_size = job.recipe.model.context, job.vocab_size
+        self._open: dict[str, np.ndarray] = {}
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        shard, window = self._blend[number]
+        prefix, first, _ = self._ranges[shard]
+        start = first + window * self._context
+        tokens = self._tokens(prefix)[start : start + self._context + 1].astype(np.int64)
+        if tokens.min() < 0 or tokens.max() >= self._vocab_size:
+            # On a GPU this would be a device-side assert, which looks like broken hardware.
+            raise Mistake(
+                f"{prefix}.bin has a token near position {start:,} that is outside the vocabulary of "
+                f"{self._vocab_size:,}. Set data.tokenizer to the one that made the file."
+            )
+        return tokens
+
+    def _tokens(self, prefix: str) -> np.ndarray:
+        if prefix not in self._open:
+            # Each map holds a file open, and a process may often have only 1,024.
+            if len(self._open) >= 256:
+                del self._open[next(iter(self._open))]
+            self._open[prefix] = np.asarray(read_tokens(prefix))
+        return self._open[prefix]
+
+
+class _Synthetic:
+    size = 1 << 62
+
+    def __init__(self, job: TrainJob, part: Part) -> None:
+        self._key = (job.settings.seed, part == "train")
+        self._length, self._vocab_size = job.recipe.model.context + 1, job.vocab_size
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        return np.random.default_rng((*self._key, number)).integers(self._vocab_size, size=self._length)

@@ -1,0 +1,104 @@
+"""The folder of checkpoints: what is in it, whether it is whole, and what may go. Needs no torch."""
+
+import os
+import shutil
+import uuid
+import zlib
+from pathlib import Path
+
+from jobs.contract.errors import Mistake
+from jobs.contract.placement import ensure_newest
+from jobs.contract.records import write_atomically
+from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, checkpoint_folder, is_checkpoint_name
+
+_UNFINISHED = ".unfinished-"
+
+
+def folders(checkpoints: str) -> list[Path]:
+    """Those named as checkpoints, oldest first."""
+    return sorted(path for path in Path(checkpoints).glob("step-*") if is_checkpoint_name(path.name))
+
+
+def read(folder: Path) -> Checkpoint | None:
+    """None where the record is missing or damaged."""
+    try:
+        return Checkpoint.found_in(str(folder), (folder / CHECKPOINT_RECORD).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def kept(checkpoints: str) -> list[Checkpoint]:
+    """The complete checkpoints, oldest first."""
+    return [checkpoint for folder in folders(checkpoints) if (checkpoint := read(folder))]
+
+
+def checksum(path: Path) -> tuple[int, int]:
+    """A file's size and CRC-32."""
+    size = crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return size, crc
+
+
+def damage(checkpoint: Checkpoint, rank: int = 0, world_size: int = 1) -> str:
+    """What is wrong with this rank's share of the files, if anything. A disk that fails to read raises."""
+    for name in sorted(checkpoint.files)[rank::world_size]:
+        try:
+            if checksum(Path(checkpoint.path, name)) != checkpoint.files[name]:
+                return f"{name} isn't as it was written"
+        except FileNotFoundError:
+            return f"{name} is missing"
+    return ""
+
+
+def unfinished_folder(checkpoints: str) -> Path:
+    """A new name to write under, which no reader takes for a checkpoint."""
+    return Path(checkpoints, _UNFINISHED + uuid.uuid4().hex[:12])
+
+
+def remove_unfinished(checkpoints: str) -> None:
+    """Clear what killed attempts left. Call it before this attempt's first save."""
+    ensure_newest()
+    for folder in Path(checkpoints).glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def set_aside(folder: Path) -> Path:
+    """Take a damaged checkpoint out of use, without destroying what someone may yet rescue."""
+    ensure_newest()
+    return folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}"))
+
+
+def commit(written: Path, draft: Checkpoint) -> Checkpoint:
+    """Give a fully written folder its record and its name, in one step as readers see it."""
+    final = Path(checkpoint_folder(str(written.parent), draft.step))
+    checkpoint = draft.model_copy(update={"path": str(final), "id": uuid.uuid4().hex[:12]})
+    write_atomically(written / CHECKPOINT_RECORD, checkpoint.encode())
+    _sync_folder(written)
+    ensure_newest()
+    if final.exists():
+        raise Mistake(f"{final} was made by something else while this job trained. Is a second one running?")
+    written.rename(final)
+    _sync_folder(final.parent)
+    return checkpoint
+
+
+def prune(checkpoints: str, keep: int) -> None:
+    """Leave the newest `keep`, and the one with the lowest validation loss."""
+    found = kept(checkpoints)
+    validated = [(c.validation_loss, c.step) for c in found if c.validation_loss is not None]
+    best = min(validated)[1] if validated else None
+    for checkpoint in found[:-keep]:
+        if checkpoint.step != best:
+            ensure_newest()
+            # Renamed first, so that a kill never leaves half a checkpoint under its own name.
+            shutil.rmtree(Path(checkpoint.path).rename(unfinished_folder(checkpoints)), ignore_errors=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,93 @@
+"""The job's processes: joining them, and how they are laid out."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.placement import Placement
+from jobs.contract.train import OLDEST_TORCH, TrainJob
+from jobs.training.numa import bind_near_gpu
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    mesh: DeviceMesh
+    """Its dimensions are replicate, shard and tensor."""
+    rank: int
+    size: int
+    tensor_size: int
+    side_group: Any
+    """On CPUs, for checkpoints: a save in the background hangs if it shares training's group."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.tensor_size
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.tensor_size
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. Not for use during a save, which has the group to itself."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.side_group)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.side_group)
+        return box[0]
+
+
+def join(job: TrainJob) -> World:
+    """Meet the other processes, by the variables that torchrun sets, and take a device."""
+    if torch.__version__ < OLDEST_TORCH:
+        raise Mistake(
+            f"Training needs torch {OLDEST_TORCH} or newer, and the job has {torch.__version__}. "
+            "Give the cluster a newer `python` or container."
+        )
+    torch.set_num_threads(max(1, Placement().cpus // job.settings.processes_per_node))
+    device = _take_gpu(job) if job.gpus else torch.device("cpu")
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if job.gpus else "gloo", timeout=_patience(job))
+    size, tensor = dist.get_world_size(), job.recipe.tensor_parallel
+    shards = job.settings.shards(size // tensor, tensor)
+    shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+    side_group = dist.new_group(backend="gloo", timeout=_patience(job))
+    return World(device, mesh, dist.get_rank(), size, tensor, side_group)
+
+
+def _patience(job: TrainJob) -> timedelta:
+    """Longer than the watchdog's, which says more about a hang than a timeout does."""
+    return timedelta(seconds=2 * max(job.settings.allowance("starting"), job.settings.allowance("saving")))
+
+
+def _take_gpu(job: TrainJob) -> torch.device:
+    wanted, index = job.settings.processes_per_node, int(os.environ["LOCAL_RANK"])
+    if not torch.backends.cuda.is_built():
+        raise Mistake(
+            f"The job's torch ({torch.__version__}) has no CUDA. Give the cluster a `python` or a container "
+            "that has, or set gpus_per_node to 0."
+        )
+    if (found := torch.cuda.device_count()) < wanted:
+        raise PassingFault(f"{Placement().node} shows {found} of its {wanted} GPUs.", "gpu_error")
+    torch.cuda.set_device(index)
+    if job.settings.numa_binding:
+        cards = [torch.cuda.get_device_properties(each) for each in range(wanted)]
+        addresses = [f"{c.pci_domain_id:04x}:{c.pci_bus_id:02x}:{c.pci_device_id:02x}.0" for c in cards]
+        bind_near_gpu(addresses, index)
+    return torch.device("cuda", index)

@@ -1,0 +1,40 @@
+"""The built-in engine: transformers' model classes on torchrun, FSDP2 and torch.distributed.checkpoint."""
+
+from blocks.job import JobSpec
+from jobs.contract.errors import Mistake
+from jobs.contract.train import TrainJob
+from tasks.train.engines.base import Engine
+from tasks.train.plan import Plan
+
+# Without this, memory that a shard's gather frees is often too broken up to use again.
+_GPU_VARIABLES = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+class TorchEngine(Engine):
+    def check(self, plan: Plan) -> None:
+        settings, tensor = plan.settings, plan.recipe.tensor_parallel
+        elsewhere = {
+            "overrides": settings.overrides,
+            "sequence_parallel": settings.sequence_parallel,
+            "precision=fp8": settings.precision == "fp8",
+        }
+        if name := next((name for name, asked in elsewhere.items() if asked), ""):
+            raise Mistake(
+                f"train.{name} is for NVIDIA's engines. Leave it out, or set train.engine to megatron."
+            )
+        if tensor > 1 and plan.recipe.model.config:
+            raise Mistake(
+                "train.tensor_parallel needs a train.model.architecture, whose layers it knows. "
+                "With train.model.config, set it to 1 and use train.data_parallel=sharded."
+            )
+        if settings.data_parallel == "hybrid" and settings.processes_per_node % tensor:
+            raise Mistake(
+                f"train.data_parallel=hybrid shards within a node, so train.tensor_parallel ({tensor}) "
+                f"must divide a node's {settings.processes_per_node} processes."
+            )
+
+    def job(self, plan: Plan, task: TrainJob) -> JobSpec:
+        return JobSpec.module("jobs.training.pretrain", task, env=_GPU_VARIABLES if task.gpus else {})
+
+
+ENGINE = TorchEngine()

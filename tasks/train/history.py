@@ -1,0 +1,114 @@
+"""What each attempt did, kept beside its log, and the summary that follows from it."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from jobs.contract.records import Record
+from jobs.contract.settings import format_duration
+from tasks.reporting.views import LineChart, Table
+from tasks.runtime.ledger import Ledger
+from tasks.runtime.run import Run
+from tasks.runtime.work import Attempt, Outcome
+
+
+class Story(Record):
+    resumed: int = 0
+    """The step that it went on from."""
+    step: int = 0
+    saved: int = 0
+    """The step of its last checkpoint."""
+    timed_steps: int = 0
+    timed_seconds: float = 0
+    """Over the steps that a flow saw, without the first, which includes compiling."""
+    best_rate: float = 0
+    """Tokens a second on each node, over the run's best stretch."""
+    losses: dict[int, float] = {}
+    validation_losses: dict[int, float] = {}
+
+
+class Chapter(NamedTuple):
+    attempt: Attempt
+    outcome: Outcome | None
+    story: Story
+
+
+def story_path(attempt: Attempt) -> str:
+    return f"{attempt.job.folder}/story.json"
+
+
+def read_story(run: Run, attempt: Attempt) -> Story | None:
+    return run.read(story_path(attempt), Story)
+
+
+def read_chapters(run: Run, ledger: Ledger) -> list[Chapter]:
+    return [
+        Chapter(each, ledger.outcome(each), read_story(run, each) or Story()) for each in ledger.attempts()
+    ]
+
+
+def loss_chart(stories: list[Story]) -> LineChart:
+    """The steps that a later attempt took again are left out."""
+    series: dict[str, dict[int, float]] = {"training": {}, "validation": {}}
+    for story in (story for story in stories if story.step > story.resumed):
+        for name, points in (("training", story.losses), ("validation", story.validation_losses)):
+            series[name] = {
+                step: loss for step, loss in series[name].items() if step <= story.resumed
+            } | points
+    lines = {
+        name: [(float(x), y) for x, y in sorted(points.items())] for name, points in series.items() if points
+    }
+    return LineChart(key="train-loss", title="Loss", x_label="step", y_label="loss", series=lines)
+
+
+def summarize(run: Run, ledger: Ledger) -> None:
+    """Publish the loss, each interruption with its cause and the steps lost, and the share of useful time."""
+    if not (chapters := read_chapters(run, ledger)):
+        return
+    run.report.publish(loss_chart([chapter.story for chapter in chapters]))
+    kept = _kept_steps([chapter.story for chapter in chapters])
+    rows = _interruptions(chapters, kept)
+    if rows:
+        run.report.publish(Table(key="train-interruptions", title="Interruptions", rows=rows))
+        told = [f"{row['cause']} at step {row['step']} ({row['steps lost']} lost)" for row in rows]
+        earlier = f"{len(told) - 5} earlier; " if len(told) > 5 else ""
+        run.report.headline("interruptions", earlier + "; ".join(told[-5:]))
+    spent, useful = _seconds_spent(chapters), 0.0
+    for (_, _, story), last in zip(chapters, kept, strict=True):
+        useful += max(0, last - story.resumed) * story.timed_seconds / max(1, story.timed_steps)
+    share = min(1.0, useful / spent) if spent else 0.0
+    run.outputs(interruptions=rows, useful_share=round(share, 4))
+    if useful:
+        run.report.headline("useful steps", f"{share:.0%} of {format_duration(spent)}")
+
+
+def _kept_steps(stories: list[Story]) -> list[int]:
+    """The last step of each attempt that still counts."""
+    kept = [max(stories[-1].saved, stories[-1].resumed)]
+    for story, following in reversed(list(pairwise(stories))):
+        kept.insert(0, min(max(story.step, story.resumed), following.resumed, kept[0]))
+    return kept
+
+
+def _interruptions(chapters: list[Chapter], kept: list[int]) -> list[dict[str, str | int | float | None]]:
+    return [
+        {
+            "job": attempt.job.id,
+            "cause": outcome.failure.cause,
+            "step": max(story.step, story.resumed),
+            "steps lost": max(0, story.step - last),
+            "detail": outcome.failure.message.partition("\n")[0],
+        }
+        for (attempt, outcome, story), last in zip(chapters, kept, strict=True)
+        if outcome and outcome.failure
+    ]
+
+
+def _seconds_spent(chapters: list[Chapter]) -> float:
+    """Healing and queueing after a fault count. The first wait in the queue and people's pauses don't."""
+    spent, since = 0.0, None
+    for attempt, outcome, _ in chapters:
+        if outcome:
+            spent += max(0.0, outcome.ended - (since or outcome.started or attempt.submitted))
+            healed = outcome.failure and outcome.failure.kind == "fault" and not outcome.final
+            since = outcome.ended if healed else None
+    return spent

@@ -1,0 +1,104 @@
+"""What is checked and estimated before anything is submitted."""
+
+from jobs.contract.errors import Mistake
+from jobs.contract.settings import format_duration
+from tasks.reporting.views import Table
+from tasks.runtime.run import Run
+from tasks.settings import STAGES
+from tasks.train import estimates
+from tasks.train.engines import engine_named
+from tasks.train.identity import check_identity, find_fork
+from tasks.train.plan import Plan, make_plan
+from tasks.train.state import checkpoint_folders, is_live_or_done, kept_checkpoints
+
+
+def plan_for(run: Run, nodes: int = 0) -> Plan:
+    """A plan that the engine accepts, for `nodes` nodes or for as many as the run asks."""
+    gpus = 0 if run.cluster.simulated else run.resources("train").gpus_per_node
+    plan = make_plan(run.settings.train, gpus, nodes)
+    engine_named(plan.settings.engine).check(plan)
+    return plan
+
+
+def check_training(run: Run) -> None:
+    plan = plan_for(run)
+    settings = plan.settings
+    for later in STAGES[STAGES.index("train") + 1 :]:
+        if run.selected(later) and later not in engine_named(settings.engine).feeds:
+            raise Mistake(
+                f"the {settings.engine} engine's checkpoints can't feed {later}. Leave it out of stages."
+            )
+    if settings.wandb.project:
+        run.require("wandb", "wandb")
+    if settings.rehearse or check_identity(run, plan.recipe) is None:
+        find_fork(run, plan.recipe)
+    if not settings.rehearse:
+        _check_extent(run, plan)
+    if not is_live_or_done(run):
+        _check_disk(run, plan)
+
+
+def show_plan(run: Run, plan: Plan) -> None:
+    lines = _describe(plan)
+    run.report.publish(
+        Table(key="train-plan", title="Plan", rows=[{"": k, "plan": v} for k, v in lines.items()])
+    )
+    if run.dry:
+        run.report.show("train: plan", "\n".join(f"{name}: {text}" for name, text in lines.items()))
+    elif plan.gpus_per_node:
+        run.report.note(". ".join(f"{name.capitalize()}: {text}" for name, text in lines.items()) + ".")
+    if plan.gpus_per_node and plan.memory.total > plan.settings.gpu_memory_gb * estimates.GIB:
+        run.report.note(
+            "That may not fit a GPU. Lower train.micro_batch_size, or try it with train.rehearse."
+        )
+
+
+def _describe(plan: Plan) -> dict[str, str]:
+    recipe, settings = plan.recipe, plan.settings
+    layout = [f"{plan.data_parallel_size} data-parallel ({settings.data_parallel})"]
+    sizes = {"tensor": recipe.tensor_parallel, "pipeline": recipe.pipeline_parallel}
+    layout += [f"{size} {name}-parallel" for name, size in sizes.items() if size > 1]
+    layout += ["activation checkpointing"] * bool(settings.activation_checkpointing)
+    parameters = f"{recipe.model.parameters(recipe.model.vocab_size):,} parameters"
+    count = estimates.checkpoints_at_once(recipe, settings)
+    lines = {
+        "model": f"roughly {parameters}" if recipe.model.config else parameters,
+        "steps": f"{recipe.max_steps:,} of {recipe.tokens_per_step:,} tokens",
+        "layout": f"{plan.nodes} nodes, {', '.join(layout)}, {settings.precision}",
+        "disk": f"up to {count} checkpoints of {_size(estimates.checkpoint_bytes(recipe))}",
+    }
+    if plan.gpus_per_node:
+        seconds = recipe.max_steps * estimates.seconds_a_step(recipe, settings, plan.world_size)
+        lines["memory"] = f"about {_size(plan.memory.total)} of each GPU's {settings.gpu_memory_gb:g} GiB"
+        lines["duration"] = (
+            f"about {format_duration(seconds)} ({seconds * plan.world_size / 3600:,.0f} GPU-hours) at "
+            f"{estimates.ASSUMED_MFU:.0%} of {settings.gpu_tflops or estimates.ASSUMED_TFLOPS:g} TFLOP/s"
+        )
+    return lines
+
+
+def _check_extent(run: Run, plan: Plan) -> None:
+    kept = kept_checkpoints(run)
+    if kept and kept[-1].step > plan.recipe.max_steps:
+        raise Mistake(
+            f"train.max_steps is {plan.recipe.max_steps}, and this run is at step {kept[-1].step} already. "
+            f"Set it to {kept[-1].step} or more. convert.checkpoint picks an earlier checkpoint."
+        )
+
+
+def _check_disk(run: Run, plan: Plan) -> None:
+    # Only the tokenizer can tell the vocabulary, so this counts what is certain.
+    recipe = plan.recipe.model_copy(update={"model": plan.recipe.model.model_copy(update={"vocab_size": 2})})
+    count = 2 if plan.settings.rehearse else estimates.checkpoints_at_once(recipe, plan.settings)
+    more = max(1, count - len(checkpoint_folders(run)))
+    needed, free = more * estimates.checkpoint_bytes(recipe), run.files.free_bytes(run.dir)
+    if needed > free:
+        raise Mistake(
+            f"{more} checkpoints need {_size(needed)}, and {run.cluster.workdir} has {_size(free)}. "
+            "Free some space, or lower train.keep_checkpoints.",
+            "disk_full",
+        )
+
+
+def _size(count: float) -> str:
+    return f"{count / estimates.GIB:,.1f} GiB" if count >= estimates.GIB else f"{count / (1 << 20):,.0f} MiB"
