@@ -92,9 +92,7 @@ class SlurmNodes:
         self._update("drain", name, f"Reason={' '.join(reason.split()) or 'pretrain-flows'}")
 
     def resume(self, name: str) -> None:
-        # After `resume`, Slurm counts a node as silent until its next ping, and after `undrain` it doesn't.
-        states = {row.slurm_state for row in node_rows(self._commands) if row.name == name}
-        self._update("undrain" if states & {"drained", "draining"} else "resume", name)
+        self._update("resume", name)
 
     def _update(self, action: str, name: str, *more: str) -> None:
         result = self._commands.attempt("scontrol", "update", f"NodeName={name}", f"State={action}", *more)

@@ -40,9 +40,13 @@ _FIXES = {
 }
 
 
+def fix_for_refusal(why: str) -> str:
+    return next((fix for words, fix in _FIXES.items() if re.search(words, why, re.IGNORECASE)), "")
+
+
 class SlurmScheduler:
     def __init__(self, cluster: "SlurmSettings", commands: Commands, files: Files) -> None:
-        self._cluster, self._commands, self._files = cluster, commands, files
+        self._cluster, self.commands, self._files = cluster, commands, files
         self._limits, self._poller = Limits(commands), Poller(commands, files)
         self._login_node = LoginNode(commands.shell, files)
 
@@ -97,16 +101,16 @@ class SlurmScheduler:
     def _named(self, job: JobRef, *filters: str) -> set[str]:
         """The live jobs of this name. An id alone may by now belong to another job."""
         query = ("squeue", "--noheader", "--all", f"--name={job.name}", "--format=%F|", *filters)
-        return {row[0] for row in self._commands.rows(*query)}
+        return {row[0] for row in self.commands.rows(*query)}
 
     def _act(self, verb: str, job_id: str, *command: str) -> None:
-        result = self._commands.attempt(*command)
+        result = self.commands.attempt(*command)
         if result.code and not all(_ALREADY.search(line) for line in result.errors.splitlines()):
             raise Mistake(f"Slurm wouldn't {verb} job {job_id}: {words_of(result)}.")
 
     def _sbatch(self, job: JobSpec, path: str) -> str:
         # The script has the same options, but a user's SBATCH_ variables would win over those.
-        result = self._commands.attempt("sbatch", "--parsable", *options.sbatch_options(job), path)
+        result = self.commands.attempt("sbatch", "--parsable", *options.sbatch_options(job), path)
         if result.code == 0:
             if ids := re.findall(
                 r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", result.output, re.MULTILINE
@@ -117,14 +121,13 @@ class SlurmScheduler:
         if _QUEUE_FULL.search(why):
             self._limits.refused(job)
             raise Unreachable(f"Slurm takes no more of your jobs for now: {why}.", "queue_full")
-        fix = next((fix for words, fix in _FIXES.items() if re.search(words, why, re.IGNORECASE)), "")
-        raise Mistake(f"Slurm refused the job: {why}.\n{fix}".strip(), "refused")
+        raise Mistake(f"Slurm refused the job: {why}.\n{fix_for_refusal(why)}".strip(), "refused")
 
     def _without_unknown_exclusions(self, job: JobSpec) -> JobSpec:
         """Slurm refuses to exclude a node that has since left the cluster."""
         if not job.excluded:
             return job
-        known = {row.name for row in node_rows(self._commands)}
+        known = {row.name for row in node_rows(self.commands)}
         return replace(job, excluded=tuple(name for name in job.excluded if name in known))
 
     def _log_in_to_ngc(self, job: JobSpec) -> dict[str, str]:
@@ -138,7 +141,7 @@ class SlurmScheduler:
         if container.runtime == "apptainer":
             return {"APPTAINER_DOCKER_USERNAME": containers.NGC_USER, "APPTAINER_DOCKER_PASSWORD": key}
         where = 'printf %s "${ENROOT_CONFIG_PATH:-${XDG_CONFIG_HOME:-$HOME/.config}/enroot}/.credentials"'
-        path = self._commands.shell.script(where).output
+        path = self.commands.shell.script(where).output
         before = (self._files.read(path) or b"").decode(errors="surrogateescape")
         if (after := containers.with_ngc_login(before, key)) != before:
             self._files.write(path, after.encode(errors="surrogateescape"), private=True)

@@ -13,7 +13,7 @@ DOUBT_SECONDS = 20.0
 
 _LOWER = "Lower the stage's `resources`, or choose another partition or `qos`."
 _NEVER = {
-    r"DependencyNeverSatisfied": "a job that it depends on has failed. Correct the --dependency in sbatch_args.",
+    r"DependencyNeverSatisfied": "a job that it depends on has failed. Correct --dependency in sbatch_args.",
     r"(QOS|Assoc)Max\w*Per(Job|Node)\w*|MaxMemPerLimit": f"it is over a job's limit ({{}}). {_LOWER}",
     r"QOSMin\w+": "it asks for less than its QoS demands ({}). Give the stage another `partition` or `qos`.",
 }

@@ -2,6 +2,7 @@ from pydantic import SecretStr
 
 from blocks.job import PYTHON, JobSpec, Resources, State
 from tests.blocks.contract.driver import shell_job, until_exists
+from tests.conftest import wait_for
 
 AWKWARD = """a b 'c' "d" $(touch ran) `touch ran` $HOME %j \\ é {{ x }}\n#SBATCH --nodes=99"""
 
@@ -28,17 +29,17 @@ def test_a_job_waits_for_its_release_and_runs_once(driver):
 
 
 def test_namesakes_are_cancelled_and_other_jobs_are_not(driver):
-    loser, winner = (driver.submit(shell_job("echo ran >>runs"), name="pf-rivals") for _ in range(2))
-    bystander = driver.submit(shell_job("true"), name="pf-rivals-2")
-    driver.scheduler.release(winner)
+    spec = shell_job(f"{until_exists('go')}; echo ran >>runs")
+    loser, winner = (driver.submit(spec, name="pf-rivals") for _ in range(2))
+    bystander = driver.submit(spec, name="pf-rivals-2")
+    for job in (loser, winner, bystander):
+        driver.scheduler.release(job)
     driver.scheduler.cancel_namesakes(winner)
-    assert driver.finish(winner)[0].state is State.EXITED
-    assert driver.text(winner, "runs") == "ran\n"
-    # Where a name is itself the claim, both submissions are one job.
-    if loser.id != winner.id:
-        assert driver.finish(loser)[0].state in (State.CANCELLED, State.GONE)
-        assert not driver.text(loser, "runs")
-    assert driver.poll(bystander)[0].state is State.WAITING
+    assert not driver.finish(loser)[0].state.live
+    for job in (winner, bystander):
+        driver.touch(job, "go")
+        assert driver.finish(job)[0].state is State.EXITED
+    assert [driver.text(job, "runs") for job in (loser, winner, bystander)] == ["", "ran\n", "ran\n"]
 
 
 def test_each_element_of_an_array_has_its_own_number_log_and_exit_code(driver):
@@ -168,4 +169,4 @@ def test_a_drained_node_keeps_its_reason_and_takes_no_job(driver):
         assert driver.text(job, "node") == f"{last}\n"
     finally:
         driver.nodes.resume(others[-1])
-    assert {node.state for node in driver.nodes.list()} <= {"idle", "busy"}
+    wait_for(lambda: {node.state for node in driver.nodes.list()} <= {"idle", "busy"})

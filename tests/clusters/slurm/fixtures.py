@@ -10,11 +10,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -69,6 +71,20 @@ class Slurm:
 
     def pid(self, daemon):
         return int((self.folder / f"run/{daemon}.pid").read_text())
+
+    def stop_controller(self):
+        """`run("/usr/sbin/slurmctld")` starts it again."""
+        controller = psutil.Process(self.pid("slurmctld"))
+        controller.terminate()
+        with suppress(psutil.NoSuchProcess):
+            wait_for(lambda: controller.status() == psutil.STATUS_ZOMBIE)
+
+    def wait_until_forgotten(self, job):
+        def is_forgotten():
+            time.sleep(1)
+            return not self.run("squeue", "-h", "-t", "all", "-j", job, check=False)
+
+        wait_for(is_forgotten)
 
     def reset(self):
         """Cancel every job, and put every node back in service."""
