@@ -66,10 +66,12 @@ class Schedules(Settings):
 def load_schedules(file: Path | None) -> list[Schedule]:
     """Checked as far as they can be without Prefect. With no file, the mock is validated every night."""
     schedules = parse_settings(Schedules, read_yaml(file) if file else {}, str(file or "")).schedules
+    folder = file.parent if file else Path()
     for schedule in schedules:
-        if schedule.cluster != "mock" and not names_block(schedule.cluster):
-            folder = file.parent if file else Path()
-            check_offline(schedule, load_cluster(schedule.cluster, folder))
+        if names_block(schedule.cluster):
+            continue
+        check_offline(schedule, load_cluster(schedule.cluster, folder))
+        if schedule.cluster != "mock":
             schedule.cluster = str((folder / Path(schedule.cluster).expanduser()).absolute())
     return schedules
 

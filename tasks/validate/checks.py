@@ -1,5 +1,6 @@
 """Running one check on many groups of nodes: once each, and in as few submissions as the site allows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
@@ -70,8 +71,9 @@ class Checks:
     def on(self, groups: Sequence[Group], name: str, job: JobSpec, deadline: float) -> list[Result]:
         """The result for each group. A group whose job was lost or preempted is run again."""
         # The scheduler's own limit ends a hung check even if no flow is watching, and lets it backfill.
-        limit = {"time_limit": deadline + _TIME_LIMIT_MARGIN}
-        job = replace(job, resources=resources_of(self.run).model_copy(update=limit))
+        limit = min(deadline + _TIME_LIMIT_MARGIN, self.run.resources("validate").time_limit or math.inf)
+        job = replace(job, resources=resources_of(self.run).model_copy(update={"time_limit": limit}))
+        deadline = min(deadline, limit)
         results: dict[Group, Result] = {}
         pending = list(groups)
         for attempt in range(1, _TRIES + 1):

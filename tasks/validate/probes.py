@@ -12,12 +12,11 @@ from jobs.contract.records import fingerprint
 from jobs.contract.validation import Pair, ValidationSettings
 from jobs.health import nccl
 from jobs.health.inventory import Inventory
-from jobs.health.text import last_line
 from tasks.runtime.run import Run
 from tasks.validate.checks import Checks, Result, resources_of, script_job
+from tasks.validate.nccl_tests import NotBuilt, find_or_build
 from tasks.validate.sweep import Rules
 
-_BUILD_DEADLINE = 1800
 _GPU_MIB, _CPU_MIB = 1024, 4
 _GPUS_OF_PUBLISHED_FLOORS = 8
 
@@ -70,7 +69,7 @@ def choose_probe(
     run = checks.run
     program = ""
     if settings.probe == "nccl-tests" or (settings.probe == "auto" and gpus and run.cluster.runs_mpi):
-        program = _find_or_build(checks, settings, nodes)
+        program = _all_reduce_perf(checks, settings, nodes)
     real_gpus = resources_of(run).gpus_per_node
     ranks = gpus if program else real_gpus
     floor = _floor(run, ranks, simulated=run.cluster.simulated and bool(program))
@@ -108,29 +107,13 @@ def _sizes(mib: int) -> Sequence[str]:
     return "-b", str(smallest), "-e", str(largest), "-f", "2", "-n", "10"
 
 
-def _find_or_build(checks: Checks, settings: ValidationSettings, nodes: dict[str, Inventory]) -> str:
-    """The path of `all_reduce_perf`, or nothing if the torch probe must stand in."""
-    run, source = checks.run, settings.nccl_tests_source
-    if run.cluster.simulated or all("all_reduce_perf" in node.tools for node in nodes.values()):
-        return "all_reduce_perf"
-    source = source if source.startswith(("http://", "https://")) else run.cluster.locate(source)
-    builder, contents = next(iter(nodes.items()))
-    # A binary fits the GPUs and libraries that it was built with.
-    kept = fingerprint(
-        source, run.cluster.container.image, [contents.facts.get(k) for k in ("gpu", "nccl", "mpi")]
-    )
-    program = f"{run.cluster.workdir}/tools/nccl-tests-{kept}/all_reduce_perf"
-    if run.files.stat(program):
-        return program
-    run.report.progress(None, "building nccl-tests")
-    [result] = checks.on([(builder,)], "build", script_job("build.sh", source, program), _BUILD_DEADLINE)
-    if run.dry or result.ending.kind == "done":
-        return program
-    why = f"nccl-tests couldn't be built: {result.not_run or result.broke_off or last_line(result.log)}"
-    if settings.probe == "nccl-tests":
-        raise Mistake(
-            f"{why}\nPut all_reduce_perf on the nodes' PATH, or set validation.probe to torch. "
-            f"The log is under {checks.folder}/build."
-        )
-    run.report.note(f"{why} The torch probe is used instead.")
-    return ""
+def _all_reduce_perf(checks: Checks, settings: ValidationSettings, nodes: dict[str, Inventory]) -> str:
+    """Its path, or nothing if the torch probe stands in."""
+    try:
+        return find_or_build(checks, settings.nccl_tests_source, nodes)
+    except NotBuilt as error:
+        if settings.probe == "nccl-tests":
+            advice = "Put all_reduce_perf on the nodes' PATH, or set validation.probe to torch."
+            raise Mistake(f"{error}\n{advice}") from error
+        checks.run.report.note(f"{error} The torch probe is used instead.")
+        return ""

@@ -12,12 +12,6 @@ fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir "$work/source"
-case $source in
-http://* | https://*)
-    curl -fsSL --retry 2 --connect-timeout 20 -o "$work/source.tar.gz" "$source"
-    source=$work/source.tar.gz
-    ;;
-esac
 if [ -d "$source" ]; then
     cp -R "$source/." "$work/source"
 else

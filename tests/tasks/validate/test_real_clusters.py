@@ -1,0 +1,79 @@
+"""Real schedulers, the real torch probe on gloo, and simulated GPU tools on the nodes' PATH."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from blocks.mock.hardware import install_tools
+from tasks.runtime.opening import open_run
+from tasks.settings import RunSettings
+from tasks.validate.stage import validate
+from tests.clusters.kubernetes.images import BUSYBOX
+from tests.tasks.validate.conftest import not_healthy
+
+pytestmark = pytest.mark.slow
+
+
+def simulating(tools, faults=""):
+    install_tools(tools)
+    return {"PATH": f"{tools}:/usr/bin:/bin", "PF_MOCK_FAULTS": faults}
+
+
+def validated(cluster, **settings):
+    """The findings, and the jobs that it took."""
+    with open_run(RunSettings(stages=["validate"], validation=settings), cluster) as run:
+        return validate(run), run.report.state.stages["validate"].jobs
+
+
+@pytest.mark.slurm
+def test_slurm_drains_a_planted_node_sweeps_the_rest_and_takes_it_back(slurm, tmp_path):
+    cluster = slurm.settings(gpus_per_node=0, env=simulating(tmp_path, "gpu-02=gpu_memory"))
+    health, _ = validated(cluster, nodelist="gpu-[00-04]", drain=True)
+    assert not_healthy(health) == {"gpu-02": "faulty"}
+    assert [pair.bandwidth > 0 for pair in health.pairs if pair.round == 1] == [True, True]
+    assert slurm.run("sinfo", "-hR", "-o", "%N %100E").startswith("gpu-02 pretrain-flows dcgm: DCGM: memory")
+
+    mended = cluster.model_copy(update={"env": simulating(tmp_path)})
+    assert validated(mended, nodelist="gpu-02", nccl=False, drain=True)[0].resumed == ["gpu-02"]
+    assert not slurm.run("sinfo", "-hR")
+
+
+@pytest.mark.slurm
+def test_slurm_builds_nccl_tests_once_and_names_a_slow_node_under_mpi(slurm, tmp_path):
+    env = simulating(tmp_path / "tools", "gpu-05=slow_link")
+    # A stand-in for the sources, whose "build" is the simulated program.
+    (source := tmp_path / "nccl-tests").mkdir()
+    (tmp_path / "tools/all_reduce_perf").rename(source / "all_reduce_perf")
+    recipe = '[ $(MPI) = 1 ] && [ -d "$(MPI_HOME)" ] && mkdir $(BUILDDIR) && cp all_reduce_perf $(BUILDDIR)'
+    (source / "Makefile").write_text(f"all:\n\t{recipe}\n")
+    (tmp_path / "tools/mpicc").symlink_to(shutil.which("true"))
+    archive = shutil.make_archive(str(tmp_path / "source"), "gztar", tmp_path, "nccl-tests")
+    cluster = slurm.settings(gpus_per_node=8, env=env, internet="login")
+    settings = {"dcgm": False, "nccl_tests_source": Path(archive).as_uri()}
+
+    health, jobs = validated(cluster, **settings)
+    assert not_healthy(health) == {"gpu-05": "faulty"}
+    assert len(jobs) == len(["inventory", "download", "build"]) + health.rounds
+    again, jobs = validated(cluster, nodelist="gpu-[00-01]", **settings)
+    assert (again.status, len(jobs)) == ("pass", 2)
+
+
+@pytest.mark.kubernetes
+def test_kubernetes_cordons_a_planted_node_and_sweeps_the_rest(kubernetes):
+    cluster = kubernetes.settings(
+        gpus_per_node=0, env=simulating(kubernetes.volume / "tools", "n2=gpu_memory")
+    )
+    try:
+        # DCGM gets a container of its own, which has no Python.
+        health, _ = validated(cluster, nodelist="n[1-3]", drain=True, dcgm_image=BUSYBOX)
+        assert not_healthy(health) == {"n2": "faulty"}
+        assert health.pairs[0].bandwidth > 0
+        cordoned = [node for node in kubernetes.get("nodes") if node["spec"].get("unschedulable")]
+        assert [node["metadata"]["name"] for node in cordoned] == ["n2"]
+
+        mended = cluster.model_copy(update={"env": simulating(kubernetes.volume / "tools")})
+        assert validated(mended, nodelist="n2", nccl=False, drain=True)[0].resumed == ["n2"]
+        assert not any(node["spec"].get("unschedulable") for node in kubernetes.get("nodes"))
+    finally:
+        kubernetes.kubectl("uncordon", "n2")
