@@ -80,6 +80,13 @@ class RunSettings(Settings):
             self.name = str(source) if plain else f"run-{fingerprint(source)[:6]}"
         return self
 
+    @model_validator(mode="after")
+    def _ends_with_a_rehearsal(self) -> Self:
+        # A rehearsal leaves no checkpoint for the later stages.
+        if self.train.rehearse and "train" in self.stages:
+            self.stages = self.stages[: self.stages.index("train") + 1]
+        return self
+
     @classmethod
     def for_data(cls, data: DataSettings) -> Self:
         """A run that only prepares this data."""

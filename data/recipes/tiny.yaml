@@ -2,15 +2,15 @@
 model:
   architecture: llama
   layers: 2
-  hidden: 96
+  hidden: 64
   heads: 4
-  ffn: 256
+  ffn: 128
   context: 128
-  tie_embeddings: true
-optimizer: {lr: 6.0e-3, warmup_steps: 10}
+  init_std: 0.1
+optimizer: {lr: 1.0e-2, warmup_steps: 10}
 global_batch_size: 8
 micro_batch_size: 4
-max_steps: 100
+max_steps: 120
 split: [96, 2, 2]
 checkpoint_every: 50
 validate_every: 50

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from jobs.contract.errors import Mistake, PassingFault, PretrainError
 from jobs.contract.placement import Placement
 
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.IGNORECASE)
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED", re.IGNORECASE)
 _OUR_FAULT = re.compile(r"device-side assert|no kernel image|driver .*(too old|insufficient)|ncclInvalid")
 _GPU = re.compile(r"CUDA (driver |unknown )?(error|initialization)|STATUS_EXECUTION_FAILED|No CUDA GPUs")
 _PEER = re.compile(
