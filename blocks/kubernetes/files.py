@@ -63,7 +63,7 @@ class PodFiles:
 
 
 def _raise_if_failed(action: str, path: str, answer: Answer, harmless: tuple[str, ...]) -> None:
-    causes = [line.rpartition(": ")[2] for line in answer.errors.splitlines()]
+    causes = [line.rpartition(": ")[2] for line in answer.errors.replace(path, "").splitlines()]
     if answer.code == 0 or (causes and all(cause in harmless for cause in causes)):
         return
     cause = next((cause for cause in reversed(causes) if cause not in harmless), "it was interrupted")

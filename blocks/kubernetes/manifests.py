@@ -106,14 +106,14 @@ class Manifests:
         count = len(self.job.elements)
         at_once = min(count, self.job.resources.max_parallel or count)
         spec = {"completions": count, "parallelism": at_once, "backoffLimitPerIndex": 0}
-        return self._indexed_job(self.id, self._labels(), spec, self._pod(self.job.elements, "127.0.0.1"))
+        return self._indexed_job(self.id, self._labels(), spec, self._pod(self.job.elements))
 
     def _gang(self, element: int) -> Object:
         """One element's pods. When one fails, the Job's controller ends the others."""
         name, nodes = self._name(element), self.job.node_count(element)
-        pod = self._pod((element,), f"{name}-0.{self.id}" if nodes > 1 else "127.0.0.1")
+        pod = self._pod((element,)) | {"subdomain": self.id}
         spec = {"completions": nodes, "parallelism": nodes, "backoffLimit": 0}
-        return self._indexed_job(name, self._labels(element), spec, pod | {"subdomain": self.id})
+        return self._indexed_job(name, self._labels(element), spec, pod)
 
     def _indexed_job(self, name: str, labels: dict[str, str], spec: Object, pod: Object) -> Object:
         spec = {"completionMode": "Indexed", **spec, "template": self._template(labels, pod)}
@@ -121,7 +121,7 @@ class Manifests:
 
     def _pytorch_job(self, element: int) -> Object:
         name, labels = self._name(element), self._labels(element)
-        pod = self._pod((element,), f"{name}-master-0", PF_MASTER_LEAVES_LAST="1")
+        pod = self._pod((element,), PF_MASTER_LEAVES_LAST="1")
         pod["containers"][0]["ports"] = [{"name": "pytorchjob-port", "containerPort": _PORT}]
         replicas = {
             role: {"replicas": count, "restartPolicy": "Never", "template": self._template(labels, pod)}
@@ -134,6 +134,7 @@ class Manifests:
         return {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": metadata, "spec": spec}
 
     def _service(self) -> Object:
+        """Makes the pods' host names resolve, which torchrun and Gloo rely on."""
         spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {ID_LABEL: self.id}}
         metadata = {"name": self.id, "labels": self._labels()}
         return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
@@ -158,7 +159,7 @@ class Manifests:
         }
         return {"metadata": {"labels": labels, "annotations": keep | self.settings.annotations}, "spec": pod}
 
-    def _pod(self, elements: tuple[int, ...], master: str, **variables: str) -> Object:
+    def _pod(self, elements: tuple[int, ...], **variables: str) -> Object:
         settings, job = self.settings, self.job
         image = job.container or settings.container
         if not image.image:
@@ -166,7 +167,7 @@ class Manifests:
         command = ["sh", f"{job.folder}/{STATE_FOLDER}/wrapper.sh", *job.argv(settings.python or "python3")]
         container = {
             "command": [literal(word) for word in command],
-            "env": self._variables(elements, {"PF_MASTER_ADDR": master, **variables}),
+            "env": self._variables(elements, variables),
             "resources": self._resources(),
         }
         on_host_network = settings.host_network and job.node_count(elements[0]) > 1

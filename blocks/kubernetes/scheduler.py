@@ -8,7 +8,7 @@ from blocks.job import JobRef, JobSpec, Status
 from blocks.kubernetes.api import Api, Refused
 from blocks.kubernetes.check import TRAINING_OPERATOR
 from blocks.kubernetes.job_folder import CANCELLED, CLEANED, MANIFESTS, RELEASED, JobFolder
-from blocks.kubernetes.manifests import Manifests, is_array, job_resource, name_label
+from blocks.kubernetes.manifests import STATE_FOLDER, Manifests, is_array, job_resource, name_label
 from blocks.kubernetes.objects import Pod, Workload
 from blocks.kubernetes.pod_spec import ID_LABEL, NAME_LABEL, Object, script
 from blocks.kubernetes.settings import KubernetesSettings
@@ -25,6 +25,8 @@ class KubernetesScheduler:
     def __init__(self, settings: KubernetesSettings, api: Api, files: Files) -> None:
         self._settings, self._api, self._files = settings, api, files
         self._waiting = Waiting(settings, api)
+        # A held job has no object, so its namesakes find it by an entry here, `<name>.<id>`.
+        self._register = f"{settings.workdir}/{STATE_FOLDER}"
 
     def room(self, job: JobSpec) -> int:
         # Nothing could hold separate Jobs to `max_parallel`, so they go in waves.
@@ -40,6 +42,7 @@ class KubernetesScheduler:
         folder = JobFolder(self._files, job.folder)
         folder.write("wrapper.sh", script("wrapper.sh"))
         folder.write(MANIFESTS, json.dumps(workload))
+        self._files.write(f"{self._register}/{name_label(job.name)}.{manifests.id}", job.folder.encode())
         ngc_key = self._settings.ngc_key and resolve_secret(self._settings.ngc_key).get_secret_value()
         variables = {name: value.get_secret_value() for name, value in job.secrets.items()}
         for secret in manifests.secrets(variables, ngc_key):
@@ -58,7 +61,13 @@ class KubernetesScheduler:
             self._delete(job, f"{ID_LABEL}={job.id}")
 
     def cancel_namesakes(self, job: JobRef) -> None:
-        self._delete(job, f"{NAME_LABEL}={name_label(job.name)},{ID_LABEL}!={job.id}")
+        name = name_label(job.name)
+        for entry in self._files.list(self._register):
+            if entry.startswith(f"{name}.") and entry != f"{name}.{job.id}":
+                if folder := self._files.read(f"{self._register}/{entry}"):
+                    JobFolder(self._files, folder.decode()).mark(CANCELLED)
+                self._files.remove(f"{self._register}/{entry}")
+        self._delete(job, f"{NAME_LABEL}={name},{ID_LABEL}!={job.id}")
 
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
         if not jobs:
@@ -92,6 +101,7 @@ class KubernetesScheduler:
         self._delete(job, f"{ID_LABEL}={job.id}")
         # A pod whose node is gone would never finish being deleted.
         self._api.delete("pods", f"{ID_LABEL}={job.id}", at_once=True)
+        self._files.remove(f"{self._register}/{name_label(job.name)}.{job.id}")
 
     def _folder(self, job: JobRef) -> JobFolder:
         return JobFolder(self._files, job.folder)

@@ -49,10 +49,9 @@ await_peers() {
 }
 
 set_variables() {
-  if [ -n "$PF_PINNED" ]; then
-    # Which pod lands on the first node isn't known beforehand, so it has no name to look up.
-    until read -r _ PF_MASTER_ADDR <"$state/$PF_ELEMENT.0.claim"; do sleep 1; done
-  fi
+  # Its address, not its name: DNS learns a new pod late, and remembers a miss for up to 30 s.
+  until read -r _ PF_MASTER_ADDR <"$state/$PF_ELEMENT.0.claim"; do sleep 1; done
+  export PF_MASTER_ADDR
   [ -z "$PF_PYTHON_PATH" ] || export PYTHONPATH="$PF_PYTHON_PATH${PYTHONPATH:+:$PYTHONPATH}"
   [ -z "$PF_LIBRARY_PATH" ] || export LD_LIBRARY_PATH="$PF_LIBRARY_PATH${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
   for file in $PF_TOPOLOGY_FILES; do
@@ -66,7 +65,7 @@ set_variables() {
 run_task() {
   trap : TERM
   [ "$PF_TASKS" = 1 ] || export PF_LOCAL_RANK="$task"
-  (exec "$@") && exit
+  (exec "$@" >>"$own.log" 2>&1) && exit
   code=$?
   [ "$(oom_kills)" = "$oom_kills_before" ] || note out_of_memory
   note "exited:$code"
@@ -107,7 +106,7 @@ trap 'failed=1; end_tasks' USR1
 trap leave USR2
 [ "$PF_TIME_LIMIT" = 0 ] || later "$PF_TIME_LIMIT" ALRM
 while [ "$task" -lt "$PF_TASKS" ] && [ -z "$stopped$failed" ]; do
-  run_task "$@" >>"$own.log" 2>&1 &
+  run_task "$@" &
   pids="$pids $!" task=$((task + 1))
 done
 for pid in $pids; do wait "$pid" || failed=1; done

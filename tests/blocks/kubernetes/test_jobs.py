@@ -113,6 +113,13 @@ def test_pinned_pairs_keep_their_rank_order_and_find_each_other(drive):
 
     assert {element: status.nodes for element, status in driver.ended(pinned).items()} == pairs
     assert driver.logs(pinned) == {"0.0.log": "", "0.1.log": "n4\n", "5.0.log": "", "5.1.log": "n2\n"}
+    named = driver.start(
+        'peer=$(hostname | sed "s/.$/$((1 - PF_NODE_RANK))/").$(hostname -d); '
+        "until getent hosts $peer; do sleep .5; done; "
+        "touch seen$PF_NODE_RANK; until [ -e seen0 ] && [ -e seen1 ]; do sleep .2; done",
+        nodes=2,
+    )
+    assert driver.ended(named)[0].exit_code == 0
     for job in (free, on_host_network):
         master = driver.ended(job)[0].nodes[0]
         assert driver.logs(job)["0.1.log"] == f"{master}\n"

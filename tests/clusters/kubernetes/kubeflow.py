@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import pytest
 
 from blocks.kubernetes.api import Api
-from tests.clusters.kubernetes.lab import ROOT
+from tests.clusters.kubernetes.lab import ROOT, until
 
 CRDS = ROOT.parent / "shared/clusters/kubernetes/crds"
 _CRD = "crd/pytorchjobs.kubeflow.org"
@@ -27,8 +27,9 @@ def pytorchjob_crd(lab, version):
     if not path.exists():
         pytest.skip(f"Kubeflow's CRD isn't at {path}")
     lab.kubectl("apply", "--server-side", "-f", "-", stdin=gzip.decompress(path.read_bytes()).decode())
-    lab.kubectl("wait", "--for=condition=Established", _CRD, "--timeout=200s")
     try:
+        until(lambda: '"pytorchjobs"' in lab.kubectl("get", _CRD, "-o", "jsonpath={.status.acceptedNames}"))
+        lab.kubectl("wait", "--for=condition=Established", _CRD, "--timeout=200s")
         yield
     finally:
         lab.kubectl("delete", _CRD)
