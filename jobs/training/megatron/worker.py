@@ -1,0 +1,73 @@
+"""The frame of a process that trains with Megatron Core, by itself or under NeMo 2."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from importlib import metadata
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+from jobs.contract.errors import Mistake
+from jobs.contract.train import TrainedModel, TrainJob
+from jobs.training.failures import explained_failures
+from jobs.training.launch import become_worker, run_and_exit
+from jobs.training.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from jobs.training.megatron.session import Session
+
+J = TypeVar("J", bound=TrainJob)
+Loop = Callable[["Session"], None]
+
+
+def main(module: str, job_type: type[J], load_loop: Callable[[], Loop]) -> NoReturn:
+    """Run `module` once for each of the node's GPUs. `load_loop` imports the engine."""
+    run_and_exit(job_type, lambda job: _train(module, job, load_loop))
+
+
+def require(package: str, wanted: str) -> None:
+    """NVIDIA's entry points change between releases, so only the tested one is taken."""
+    try:
+        found = metadata.version(package)
+    except metadata.PackageNotFoundError:
+        found = "none"
+    if not f"{found}.".startswith(f"{wanted}."):
+        raise Mistake(
+            f"This engine needs {package} {wanted}, and {sys.executable} has {found}. "
+            "Give train.python or train.image one that has it."
+        )
+
+
+def _train(module: str, job: TrainJob, load_loop: Callable[[], Loop]) -> TrainedModel | None:
+    """Train with one of NVIDIA's engines, going on from the run's newest checkpoint."""
+    began = time.monotonic()
+    if not become_worker(module, job.settings.processes_per_node, job.gpus):
+        return None
+    with Watchdog(job.settings, leads=os.environ["RANK"] == "0") as watchdog, explained_failures():
+        loop = load_loop()
+        from jobs.training.megatron.session import Session
+        from jobs.training.resuming import starting_point
+        from jobs.training.world import join
+
+        world = join(job)
+        standing = starting_point(job, world)
+        if standing.step >= job.recipe.max_steps or 0 < job.settings.max_time <= standing.seconds:
+            return TrainedModel.at(standing, job.recipe) if world.leads else None
+        return _run(loop, Session(job, world, watchdog, standing, began))
+
+
+def _run(loop: Loop, session: "Session") -> TrainedModel | None:
+    try:
+        loop(session)
+    finally:
+        if session.metrics:
+            session.metrics.close()
+    if session.result is None:
+        raise Mistake(
+            f"The engine stopped at step {session.standing.step}, before the end. See train.overrides."
+        )
+    if not session.metrics:
+        return None
+    trained = TrainedModel.at(session.result, session.job.recipe)
+    trained.tokens_per_second = session.job.recipe.tokens_per_step / session.metrics.typical_seconds
+    return trained

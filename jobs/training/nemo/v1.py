@@ -1,0 +1,176 @@
+"""The nemo1 engine's program, run once for each GPU: python -m jobs.training.nemo.v1 --settings FILE.
+
+Each starts NeMo's script. That of rank 0 also follows it, and keeps the run's checkpoints.
+"""
+
+import json
+import math
+import shutil
+import signal
+import time
+from pathlib import Path
+
+from jobs.contract.engines import NEMO1_CONFIG, NEMO1_RESULTS, NEMO1_RESUME, Nemo1Job
+from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.events import emit
+from jobs.contract.placement import ensure_newest
+from jobs.contract.program import main
+from jobs.contract.records import fingerprint, write_atomically
+from jobs.contract.train import Checkpoint, TrainedModel
+from jobs.training import store
+from jobs.training.nemo import v1_saves
+from jobs.training.nemo.progress import Step, is_validating, read_step
+from jobs.training.nemo.script import Script, rank_variables
+from jobs.training.pacing import Pacing
+from jobs.training.watchdog import Watchdog
+
+_LOSSES_AVERAGED = 10
+
+
+def train(job: Nemo1Job) -> TrainedModel | None:
+    """Train with NeMo 1, going on from the run's newest checkpoint."""
+    variables = rank_variables(job.settings.processes_per_node)
+    leads, standing = variables["RANK"] == "0", _starting_point(job)
+    if _is_the_end(job, standing):
+        return TrainedModel.at(standing, job.recipe) if leads else None
+    # A folder of its own, as an attempt that was given up for lost may still be writing in the one before.
+    results = Path(job.folder, "nemo1", f"attempt-{fingerprint(str(Path.cwd()))}")
+    variables[NEMO1_RESULTS] = str(results)
+    if resume := str(v1_saves.nemo_folder(standing)) if standing.path else job.start:
+        variables[NEMO1_RESUME] = resume
+    if job.vocabulary:
+        _write_vocabulary(Path(job.corpus.tokenizer_dir, "tokenizer.json"), Path(job.vocabulary))
+    if leads:
+        _clear_earlier_attempts(job)
+    script = Script(job.script, [f"--config-path={Path.cwd()}", f"--config-name={NEMO1_CONFIG}"], variables)
+    if leads:
+        with Watchdog(job.settings, leads=True) as watchdog:
+            return _Follower(job, standing, script, results, watchdog).follow()
+    # NeMo listens on rank 0, which tells the others when to save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for _ in script.lines():
+        pass
+    script.raise_if_failed()
+    return None
+
+
+def _starting_point(job: Nemo1Job) -> Checkpoint:
+    """Every rank finds the same, since nothing is saved until all of them have started."""
+    if kept := store.kept(job.checkpoints):
+        if kept[-1].identity != job.identity:
+            raise Mistake(f"{kept[-1].path} was trained with other settings or data. Choose another name.")
+        return kept[-1]
+    start = job.fork or Checkpoint(path="", id="", step=0, engine="nemo1")
+    return start.model_copy(update={"identity": job.identity, "seconds": 0})
+
+
+def _is_the_end(job: Nemo1Job, checkpoint: Checkpoint) -> bool:
+    return checkpoint.step >= job.recipe.max_steps or 0 < job.settings.max_time <= checkpoint.seconds
+
+
+def _write_vocabulary(tokenizer: Path, folder: Path) -> None:
+    if not (folder / "merges.txt").exists():
+        model = json.loads(tokenizer.read_bytes())["model"]
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+        write_atomically(folder / "vocab.json", json.dumps(model["vocab"]).encode())
+        write_atomically(folder / "merges.txt", "\n".join(["#version: 0.2", *merges, ""]).encode())
+
+
+def _clear_earlier_attempts(job: Nemo1Job) -> None:
+    store.remove_unfinished(job.checkpoints)
+    for unfinished in Path(job.folder, "nemo1").glob("attempt-*/checkpoints"):
+        ensure_newest()
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+class _Follower:
+    def __init__(
+        self, job: Nemo1Job, standing: Checkpoint, script: Script, results: Path, watchdog: Watchdog
+    ) -> None:
+        self._job, self._script, self._results, self._watchdog = job, script, results, watchdog
+        self._saved = standing
+        self._step, self._first_loss, self._losses = (
+            standing.step,
+            standing.first_loss,
+            standing.recent_losses,
+        )
+        state_bytes = 14 * job.recipe.model.parameters(job.vocab_size)
+        self._pacing = Pacing(job, time.monotonic(), standing.seconds, state_bytes)
+        self._saving_since = self._longest_save = 0.0
+        self._why_stopped = "preempted"
+        signal.signal(signal.SIGTERM, lambda number, frame: script.stop())
+
+    def follow(self) -> TrainedModel:
+        emit("resumed", step=self._step)
+        for lines in self._script.lines():
+            for line in lines:
+                if (step := read_step(line)) and step.number > self._step:
+                    self._count(step)
+                elif is_validating(line):
+                    self._watchdog.expect("validating")
+            self._look_for_saves()
+        if _is_the_end(self._job, self._saved):
+            return TrainedModel.at(self._saved, self._job.recipe)
+        # NeMo's exit code is 0 after a signal too, so only a checkpoint of the last step means done.
+        kept = f"The newest checkpoint is of step {self._saved.step}."
+        if self._script.stopped:
+            raise PassingFault(f"It was told to stop. {kept}", self._why_stopped)
+        self._script.raise_if_failed()
+        raise PassingFault(f"NeMo ended at step {self._step}, before the last. {kept}", "ended_early")
+
+    def _count(self, step: Step) -> None:
+        recipe = self._job.recipe
+        if not math.isfinite(step.loss):
+            # Without a signal, on which NeMo would save the damaged weights.
+            self._script.kill()
+            raise Mistake(
+                f"The loss isn't finite at step {step.number}. The checkpoints up to step "
+                f"{self._saved.step} are kept. Fork from one under a new name, with train.resume_from.",
+                "not_finite",
+            )
+        self._step, self._losses = step.number, [*self._losses[1 - _LOSSES_AVERAGED :], step.loss]
+        self._first_loss = step.loss if self._first_loss is None else self._first_loss
+        speed = {"seconds": step.seconds, "tokens_per_second": recipe.tokens_per_step / (step.seconds or 1)}
+        fields = {"loss": step.loss, "time": round(time.time(), 3), **(speed if step.seconds else {})}
+        emit("step", step=step.number, total=recipe.max_steps, **fields)
+        self._watchdog.beat()
+        if self._saving_since:
+            self._watchdog.expect("saving")
+        if self._pacing.vote(step.number, self._longest_save).near_limit and not self._script.stopped:
+            self._why_stopped = "timed_out"
+            self._script.stop()
+
+    def _look_for_saves(self) -> None:
+        if (saved := v1_saves.newest_finished(self._results)) and saved.step > self._saved.step:
+            self._keep(saved)
+        now = time.monotonic()
+        if not v1_saves.is_saving(self._results):
+            self._longest_save = max(self._longest_save, now - (self._saving_since or now))
+            self._saving_since = 0
+        elif not self._saving_since:
+            self._saving_since = now
+            self._watchdog.expect("saving")
+
+    def _keep(self, saved: v1_saves.Saved) -> None:
+        job = self._job
+        # Between validations, the name repeats the last one's loss.
+        validated = (
+            saved.step % min(job.recipe.validate_every, job.recipe.max_steps) == 0
+            and saved.validation_loss > 0
+        )
+        news = {
+            "step": saved.step,
+            "validation_loss": saved.validation_loss if validated else None,
+            "first_loss": self._first_loss,
+            "recent_losses": self._losses,
+            "seconds": self._pacing.seconds,
+        }
+        self._saved = v1_saves.adopt(saved, self._saved.model_copy(update=news), job.checkpoints)
+        if validated:
+            emit("validation", step=saved.step, loss=saved.validation_loss)
+        emit("checkpoint", step=saved.step)
+        store.prune(job.checkpoints, job.settings.keep_checkpoints)
+
+
+if __name__ == "__main__":
+    main(Nemo1Job, train)

@@ -1,0 +1,72 @@
+"""Packs a checkpoint of NeMo 1's into a .nemo file, with NeMo's own script. Run once for each of its GPUs."""
+
+import tarfile
+from pathlib import Path
+
+import yaml
+
+from jobs.contract.engines import NEMO_FILE, NemoFileJob
+from jobs.contract.errors import Mistake
+from jobs.contract.model import ConvertedModel
+from jobs.contract.placement import ensure_newest
+from jobs.contract.program import main
+from jobs.training.nemo.script import Script, rank_variables
+from jobs.training.nemo.v1_saves import HPARAMS, nemo_folder
+
+
+def pack(job: NemoFileJob) -> ConvertedModel | None:
+    """Turn a checkpoint into a .nemo file."""
+    variables = rank_variables(job.processes_per_node)
+    source, aside = nemo_folder(job.checkpoint), Path.cwd() / NEMO_FILE
+    hparams = Path.cwd() / f"hparams-{variables['RANK']}.yaml"
+    hparams.write_text(_for_loading(Path(job.checkpoint.path, HPARAMS)), encoding="utf-8")
+    options = {
+        "gpus_per_node": job.processes_per_node,
+        "model_type": "gpt",
+        "precision": "bf16-mixed",
+        "checkpoint_folder": source.parent,
+        "checkpoint_name": source.name,
+        "hparams_file": hparams,
+        "nemo_file_path": aside,
+        "tensor_model_parallel_size": job.tensor_parallel,
+        "pipeline_model_parallel_size": job.pipeline_parallel,
+    }
+    script = Script(job.script, [f"--{name}={value}" for name, value in options.items()], variables)
+    for _ in script.lines():
+        pass
+    script.raise_if_failed()
+    if variables["RANK"] != "0":
+        return None
+    _check(aside)
+    ensure_newest()
+    Path(job.model.path).mkdir(parents=True, exist_ok=True)
+    aside.replace(Path(job.model.path, NEMO_FILE))
+    return job.model
+
+
+def _for_loading(path: Path) -> str:
+    """Training's settings, less those that need a process group of training's size."""
+    if not path.exists():
+        raise Mistake(
+            f"{path} is missing. NeMo writes it through its TensorBoard logger, which must stay on."
+        )
+    hparams = yaml.safe_load(path.read_bytes())
+    model = hparams["cfg"]
+    model["activations_checkpoint_granularity"] = model["activations_checkpoint_method"] = None
+    model["optim"]["name"] = "fused_adam"
+    model["ub_tp_comm_overlap"], model["context_parallel_size"] = False, 1
+    return yaml.safe_dump(hparams)
+
+
+def _check(path: Path) -> None:
+    try:
+        with tarfile.open(path) as archive:
+            parts = {part for name in archive.getnames() for part in Path(name).parts}
+    except (OSError, tarfile.TarError) as error:
+        raise Mistake(f"NeMo's script ended well, but left no whole {path}: {error}") from error
+    if "model_config.yaml" not in parts or not parts & {"model_weights", "model_weights.ckpt"}:
+        raise Mistake(f"{path} lacks the model's config or its weights.")
+
+
+if __name__ == "__main__":
+    main(NemoFileJob, pack)
