@@ -8,7 +8,7 @@ from tasks.provision import stage as provisioning
 from tasks.reporting.report import Report
 from tasks.runtime.retrying import with_retries
 from tasks.runtime.run import Run
-from tasks.runtime.stage import acting_as, is_missing
+from tasks.runtime.stage import acting_as
 from tasks.settings import RunSettings
 from tasks.validate.stage import Unfit, validate
 
@@ -52,7 +52,8 @@ def validate_and_repair(run: Run) -> Health:
         if not provisioning.replace_faulty(run, unfit.health):
             raise
         return validate(run)
-    if not (run.dry or is_missing(health)) and provisioning.replace_faulty(run, health):
+    # A validation that was skipped returns an earlier one's findings, which have been acted on.
+    if run.report.state.stages["validate"].status == "done" and provisioning.replace_faulty(run, health):
         return validate(run)
     return health
 
