@@ -1,19 +1,20 @@
 """What all our Prefect blocks share."""
 
-import base64
 from typing import Any
 
-from prefect.blocks.core import Block
+from prefect.blocks.core import Block, schema_extra
+from prefect.filesystems import RemoteFileSystem
 from pydantic import ConfigDict
 
-_LOGO = (
-    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" fill="#2563eb">'
-    '<path d="M2 2h9v9H2zM13 2h9v9h-9zM2 13h9v9H2zM13 13h9v9h-9z"/></svg>'
-)
+
+def _open_schema(schema: dict[str, Any], model: type[Any]) -> None:
+    schema_extra(schema, model)
+    schema["additionalProperties"] = True
 
 
 class BaseBlock(Block):
-    # Prefect's own blocks take any key, which would let a misspelt one pass.
-    model_config = ConfigDict(extra="forbid")
-    # Without a logo the UI shows a broken image.
-    _logo_url: Any = "data:image/svg+xml;base64," + base64.b64encode(_LOGO.encode()).decode()
+    # Prefect's own blocks take any key, which would let a misspelt one pass. The schema stays open, since
+    # the server checks a reference to a saved block against it.
+    model_config = ConfigDict(extra="forbid", json_schema_extra=_open_schema)
+    # Without a logo the UI shows a broken image, and it takes only a web address.
+    _logo_url = RemoteFileSystem._logo_url

@@ -38,7 +38,11 @@ def on_demand(default_cluster: AnyCluster) -> list[RunnerDeployment]:
     ]
     return [
         RunnerDeployment.from_flow(
-            flow, flow.name, parameters=values, entrypoint_type=EntrypointType.MODULE_PATH
+            flow,
+            flow.name,
+            parameters=values,
+            description=flow.description.splitlines()[0],
+            entrypoint_type=EntrypointType.MODULE_PATH,
         )
         for flow, values in flows
     ]
@@ -51,7 +55,7 @@ def deploy(deployments: Sequence[RunnerDeployment], work_pool: str) -> None:
             client.read_work_pool(work_pool)
         except ObjectNotFound as error:
             raise Mistake(
-                f'Prefect has no work pool "{work_pool}". Make one: prefect work-pool create NAME --type process'
+                f'Prefect has no work pool "{work_pool}". `prefect work-pool create` makes one.'
             ) from error
     for deployment in deployments:
         deployment.apply(work_pool_name=work_pool, _sync=True)  # type: ignore[call-arg]

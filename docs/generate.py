@@ -18,7 +18,8 @@ from tasks.settings import RunSettings
 PAGE = Path(__file__).with_name("settings.md")
 _INTRODUCTION = """# Settings
 
-Generated from the models by `make docs`. The same keys serve in YAML, in `--set a.b=value` and in Prefect's form.
+Generated from the models by `make docs`. The same keys serve in YAML, in `--set a.b=value` and in
+Prefect's form.
 
 - An unknown key or a key given twice is an error. Files are UTF-8 or UTF-16, up to 1 MiB.
 - A duration is `90s`, `10m`, `1h30m`, `1:00:00` or `1-12:00:00`. A bare number is seconds.

@@ -32,7 +32,7 @@ def cancel_jobs(flow: Any, flow_run: Any, state: Any) -> None:
 
 
 def _someone_cancelled(flow_run: Any) -> bool:
-    """A runner that shuts down calls the hook too, but only a person's Cancel goes through the server first."""
+    """A runner that shuts down calls the hook too, but only a person's Cancel reaches the server first."""
     with get_client(sync_client=True) as client:
         history = sorted(client.read_flow_run_states(flow_run.id), key=lambda state: state.timestamp)
     return [state for state in history if not state.is_final()][-1].is_cancelling()

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
 from tasks.cluster_life import bring_up, finish_bringing_up, tear_down, validate_and_repair
 from tasks.convert import convert
 from tasks.corpus.stages import download, extract, tokenize
 from tasks.evaluate import evaluate
 from tasks.export import check_tokenizer, export
+from tasks.provision.stage import check_teardown
 from tasks.reporting.report import Report
 from tasks.runtime.dry import DryRun
 from tasks.runtime.opening import check_stages, new_report, open_run
@@ -47,6 +49,10 @@ def _stages(run: Run) -> None:
 def check_offline(settings: RunSettings, cluster: ClusterSettings) -> None:
     """Refuse what the settings alone rule out, before a connection is made or a cluster is paid for."""
     check_stages(DryRun(settings, cluster, Report(RunState(name=settings.name), displays=[])), STAGES)
+    if settings.teardown:
+        check_teardown(cluster, delete_storage=False)
+    for place in filter(None, settings.secrets.values()):
+        resolve_secret(place)
 
 
 def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:

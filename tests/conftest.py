@@ -41,6 +41,13 @@ def wait_for(condition, seconds=120, what="the condition"):
     return value
 
 
+def unavailable(reason):
+    """Skip the test, except in CI, where nothing may go untested unnoticed."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -23,12 +23,37 @@ _COMMANDS = {
     "save-cluster": "Save a cluster file as a Prefect block.",
     "import-launcher": "Turn a NeMo launcher's config into a run file and a cluster file.",
 }
-_EXAMPLES = """Examples:
-  pretrain-flows pretrain                      # the whole pipeline, on a mock cluster
-  pretrain-flows init --platform aws-p5        # files to start from
-  pretrain-flows pretrain run.yaml --dry-run   # every script, with nothing submitted
-  pretrain-flows validate --cluster cluster.yaml
-"""
+_EXAMPLES = {
+    "": [
+        "pretrain",
+        "init --platform aws-p5",
+        "pretrain run.yaml --dry-run",
+        "validate --cluster cluster.yaml",
+    ],
+    "init": ["init --platform aws-p5", "init my-run --platform kubernetes"],
+    "check": ["check --cluster cluster.yaml"],
+    "pretrain": [
+        "pretrain",
+        "pretrain --set data.source='texts/*.jsonl.zst'",
+        "pretrain run.yaml --set train.max_steps=500 --dry-run",
+        "pretrain run.yaml --stages convert,export",
+    ],
+    "status": ["status run.yaml --json"],
+    "logs": ["logs run.yaml --stage train --follow"],
+    "fetch": ["fetch run.yaml --to reports/gpt"],
+    "cancel": ["cancel run.yaml"],
+    "validate": ["validate --cluster mock", "validate --cluster cluster.yaml --nodelist 'gpu-[01-08]'"],
+    "read-log": ["read-log all_reduce.log --json"],
+    "provision": ["provision --cluster cluster.yaml --dry-run"],
+    "teardown": ["teardown --cluster cluster.yaml --yes"],
+    "serve": ["serve", "serve schedules.yaml --work-pool login-node"],
+    "save-cluster": ["save-cluster cluster.yaml prod"],
+    "import-launcher": ["import-launcher launcher_scripts/conf"],
+}
+
+
+def _examples(command: str) -> str:
+    return "Examples:\n" + "\n".join(f"  pretrain-flows {example}" for example in _EXAMPLES[command])
 
 
 def _app() -> "App":
@@ -37,14 +62,20 @@ def _app() -> "App":
     app = App(
         name="pretrain-flows",
         help="From a GPU cluster to a trained, checked and exported language model.",
-        help_epilogue=_EXAMPLES,
+        help_epilogue=_examples(""),
         help_format="plaintext",
         version=_version,
         default_parameter=Parameter(negative=(), show_default=False),
     )
     for position, (name, summary) in enumerate(_COMMANDS.items()):
         function = name.replace("-", "_")
-        app.command(f"flows.cli.{function}:{function}", name=name, help=summary, sort_key=position)
+        app.command(
+            f"flows.cli.{function}:{function}",
+            name=name,
+            help=summary,
+            help_epilogue=_examples(name),
+            sort_key=position,
+        )
     return app
 
 

@@ -23,10 +23,7 @@ def fetch(
     assignments: Assignments = (),
     to: Annotated[Path | None, Parameter(help="The folder to fill. By default, NAME-report.")] = None,
 ) -> None:
-    """Copy a run's report and TensorBoard files to this machine. It works during a run too.
-
-    Example: pretrain-flows fetch run.yaml --to reports/gpt
-    """
+    """Copy a run's report and TensorBoard files to this machine. It works during a run too."""
     with reached_run(run_file, cluster, assignments) as (_, connection, run_dir):
         state = current_state(connection, run_dir)
         folder = to or Path(f"{state.name}-report")

@@ -32,10 +32,7 @@ def init(
     *,
     platform: Annotated[str, Parameter(help=_PLATFORM_HELP)] = "mock",
 ) -> None:
-    """Write a commented run.yaml and cluster.yaml. Files that exist are never replaced.
-
-    Example: pretrain-flows init --platform aws-p5
-    """
+    """Write a commented run.yaml and cluster.yaml. Files that exist are never replaced."""
     if platform not in _CLUSTER_FILES:
         hint = did_you_mean(platform, _CLUSTER_FILES) or f" There are {', '.join(_CLUSTER_FILES)}."
         raise Mistake(f'There is no platform "{platform}".{hint}')

@@ -81,7 +81,10 @@ def _spawn(
 ) -> "subprocess.Popen[bytes]":
     from prefect.settings import get_current_settings
 
-    own = {"PREFECT_UI_API_URL": env["PREFECT_API_URL"]}
+    own = {
+        "PREFECT_UI_API_URL": env["PREFECT_API_URL"],
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    }
     if password := env.get("PREFECT_API_AUTH_STRING"):
         own["PREFECT_SERVER_API_AUTH_STRING"] = password
     return subprocess.Popen(

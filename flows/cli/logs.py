@@ -21,10 +21,7 @@ def logs(
     ] = None,
     follow: Annotated[bool, Parameter(alias="-f", help="Keep printing until the stage's jobs end.")] = False,
 ) -> None:
-    """Print the log of a stage's latest job.
-
-    Example: pretrain-flows logs run.yaml --stage train --follow
-    """
+    """Print the log of a stage's latest job."""
     with reached_run(run_file, cluster, assignments) as (located, connection, run_dir):
         for line in stage_log(located, connection, run_dir, stage, follow):
             print(printable(line), flush=follow)

@@ -35,13 +35,7 @@ def pretrain(
     dry_run: DryRunFlag = False,
     as_json: JsonFlag = False,
 ) -> int:
-    """Run the pipeline, or carry on where it stopped.
-
-    Examples:
-      pretrain-flows pretrain
-      pretrain-flows pretrain --set data.source='texts/*.jsonl.zst' --set train.max_steps=500
-      pretrain-flows pretrain run.yaml --stages convert,export
-    """
+    """Run the pipeline, or carry on where it stopped."""
     settings, named = named_run(run_file, cluster, [*assignments, *([f"stages={stages}"] if stages else [])])
     if dry_run:
         resolved = {"settings": settings.model_dump(mode="json"), "cluster": named.model_dump(mode="json")}
@@ -65,9 +59,9 @@ def _checked(settings: RunSettings, cluster: ClusterSettings) -> Iterator[None]:
         yield
         return
     with connected(cluster) as connection:
-        run = Run(settings, cluster, connection, Report(RunState(name=settings.name), displays=[]))
-        run.secrets()
-        check_stages(run, STAGES)
+        check_stages(
+            Run(settings, cluster, connection, Report(RunState(name=settings.name), displays=[])), STAGES
+        )
         yield
 
 

@@ -17,10 +17,7 @@ def save_cluster(
     *,
     overwrite: Annotated[bool, Parameter(help="Replace a block of that name.")] = False,
 ) -> None:
-    """Save a cluster file as a Prefect block, for the UI's picker and for --cluster.
-
-    Example: pretrain-flows save-cluster cluster.yaml prod
-    """
+    """Save a cluster file as a Prefect block, for the UI's picker and for --cluster."""
     cluster = load_cluster(str(cluster_file))
     name = name or re.sub(r"[^a-z0-9]+", "-", cluster_file.stem.lower()).strip("-")
     if not re.fullmatch(r"[a-z0-9-]+", name):

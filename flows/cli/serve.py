@@ -19,12 +19,7 @@ def serve(
     port: Annotated[int, Parameter(help="The port of the server that starts if none is configured.")] = 4200,
     work_pool: Annotated[str, Parameter(help="Deploy to this work pool and exit, in place of serving.")] = "",
 ) -> None:
-    """Serve the flows and nightly validation in Prefect's UI.
-
-    Examples:
-      pretrain-flows serve
-      pretrain-flows serve schedules.yaml --work-pool login-node
-    """
+    """Serve the flows and nightly validation in Prefect's UI."""
     schedules = load_schedules(schedules_file)
     with new_console(stderr=True).status("Starting Prefect"):
         api = use_prefect(0 if work_pool else port)
@@ -43,6 +38,6 @@ def serve(
         # So that they are there by the time the address is opened.
         deployment.apply(_sync=True)  # type: ignore[call-arg]
     address = (get_current_settings().ui_url or api.removesuffix("/api")).rstrip("/")
-    print(f"Serving {names}.\nOpen {address}/deployments", flush=True)
+    print(f"Serving {names}.\nOpen {address} and choose Deployments.", flush=True)
     print("Ctrl-C stops serving and the schedules. A real cluster's jobs keep running.", flush=True)
     prefect.serve(*deployments, print_starting_message=False, query_seconds=2)

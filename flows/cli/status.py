@@ -14,10 +14,7 @@ def status(
     assignments: Assignments = (),
     as_json: JsonFlag = False,
 ) -> None:
-    """Show where a run stands.
-
-    Example: pretrain-flows status run.yaml --json
-    """
+    """Show where a run stands."""
     with reached_run(run_file, cluster, assignments) as (_, connection, run_dir):
         state = current_state(connection, run_dir)
     if as_json:

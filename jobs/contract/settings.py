@@ -15,7 +15,13 @@ _CLOCK = re.compile(r"(?:(\d+)[-:])?(\d+):([0-5]?\d):([0-5]?\d)")
 class Settings(BaseModel):
     """A group of settings. A key that it doesn't know is an error, never ignored."""
 
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        # The heading of a section in Prefect's form.
+        model_title_generator=lambda model: re.sub(r"(Settings|Overrides)$", "", model.__name__),
+    )
 
     @model_validator(mode="before")
     @classmethod

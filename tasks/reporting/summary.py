@@ -22,7 +22,10 @@ def stage_rows(state: RunState, shorten: Callable[[str], str] = str) -> list[Row
 
 
 def headlines(state: RunState) -> dict[str, str]:
-    return {label: text for stage in state.stages.values() for label, text in stage.headlines.items()}
+    stages = state.stages.values()
+    return {
+        label[:1].upper() + label[1:]: text for stage in stages for label, text in stage.headlines.items()
+    }
 
 
 def _paths(stage: StageState) -> list[str]:

@@ -1,6 +1,8 @@
 """What a run looks like in a real Prefect server."""
 
 import json
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -85,3 +87,19 @@ def test_a_saved_cluster_is_the_same_as_its_file(cli, prefect_server, tmp_path):
     assert {name: getattr(saved, name) for name in type(written).model_fields} == dict(written)
     with pytest.raises(Mistake, match="no block"):
         load_cluster("slurm-cluster/other")
+
+
+def test_a_work_pool_runs_a_deployment_that_holds_its_block_as_a_reference(cli, prefect_server, tmp_path):
+    def post(path, body):
+        return httpx.post(f"{prefect_server}/{path}", json=body, timeout=60).raise_for_status().json()
+
+    post("work_pools/", {"name": "pool", "type": "process"})
+    assert cli("serve", "--work-pool", "pool").returncode == 0
+    deployment = httpx.get(f"{prefect_server}/deployments/name/prepare-data/prepare-data").json()
+    assert list(deployment["parameters"]["cluster"]) == ["$ref"]
+    flow_run = post(f"deployments/{deployment['id']}/create_flow_run", {})
+    worker = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "pool", "--run-once"]
+    done = subprocess.run(worker, cwd=tmp_path, capture_output=True, text=True)
+    state = httpx.get(f"{prefect_server}/flow_runs/{flow_run['id']}").json()["state"]
+    assert state["type"] == "COMPLETED", done.stderr
+    assert list(tmp_path.glob("runs/data/**/*.idx"))
