@@ -1,0 +1,66 @@
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jobs.contract.data import ReadingSettings
+from jobs.contract.shards import ExtractRequest, Input, ShardRequest, StoredTokenizer, TokenizeRequest
+from jobs.corpus.extract import extract_shard
+from jobs.corpus.tokenize import tokenize_element
+from tests.jobs.corpus import interrupted
+from tests.jobs.corpus.support import TEXTS, save, shard
+
+
+def visible(folder):
+    return {path.name: path.read_bytes() for path in (folder / "out").glob("[!.]*")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["kill", "full"])
+@pytest.mark.parametrize("program", ["extract", "tokenize"])
+def test_a_stop_at_any_step_leaves_nothing_that_looks_finished(
+    tmp_path, tokenizer_dir, monkeypatch, program, fault
+):
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")
+    inputs = [Input(path=str(save(tmp_path / "in.jsonl.zst", shard())), label="in.jsonl.zst")]
+    tokenizer = StoredTokenizer(folder=str(tokenizer_dir), digest="", vocab_size=600, eod_id=0)
+    shards = {0: ShardRequest(inputs=inputs, prefix="FOLDER/out/p")}
+    request, work = {
+        "extract": (ExtractRequest(shards={0: inputs}, folder="FOLDER/out"), extract_shard),
+        "tokenize": (
+            TokenizeRequest(shards=shards, tokenizer=tokenizer, reading=ReadingSettings()),
+            tokenize_element,
+        ),
+    }[program]
+    save(tmp_path / "settings.json", request.model_dump_json().encode())
+    argv = [sys.executable, "-P", interrupted.__file__, f"jobs.corpus.{program}", fault]
+    log = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    *stopped, finished = sorted(tmp_path.glob("[0-9]*"), key=lambda folder: int(folder.name))
+    whole = visible(finished)
+    assert len(stopped) >= 7
+    assert whole
+    assert (finished / "records/0.json").exists()
+    assert log.count('"cause": "disk_full"') == (len(stopped) if fault == "full" else 0)
+    for folder in stopped:
+        left = visible(folder)
+        assert left.items() <= whole.items()
+        if (folder / "records/0.json").exists() or "p.idx" in left:
+            assert left == whole
+        work(type(request).model_validate_json((folder / "settings.json").read_text()))
+        assert {path.name: path.read_bytes() for path in (folder / "out").iterdir()} == whole
+
+
+def test_a_write_that_fails_midway_leaves_no_file(tmp_path, tokenizer_dir):
+    source = save(tmp_path / "in.zst", shard(TEXTS * 5000))
+    argv = [sys.executable, "-m", "jobs.corpus.tokenize", source, "--tokenizer", tokenizer_dir]
+    failed = subprocess.run(
+        [*argv, "--output-prefix", tmp_path / "out/p"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)),
+        capture_output=True,
+        text=True,
+    )
+    assert failed.returncode == 1
+    assert "File too large" in failed.stderr
+    assert list(Path(tmp_path / "out").iterdir()) == []
