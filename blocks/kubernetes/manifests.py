@@ -34,7 +34,7 @@ _PYTORCHJOB_PREFIX = "pt-"
 def job_id(settings: KubernetesSettings, job: JobSpec) -> str:
     """Unique to the job's folder, and short enough for a host name such as `<id>-<element>-worker-<n>`."""
     prefix = _PYTORCHJOB_PREFIX if job.training and settings.train_as == "pytorchjob" else "pf-"
-    readable = re.sub(r"[^a-z0-9]+", "-", job.name.lower())[:28].strip("-") or "job"
+    readable = re.sub(r"[^a-z0-9]+", "-", job.name.lower().removeprefix("pf-"))[:28].strip("-") or "job"
     return f"{prefix}{readable}-{_digest(job.folder)[:12]}"
 
 

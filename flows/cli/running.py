@@ -11,6 +11,8 @@ from flows.cli.output import print_json
 from tasks.reporting.console import ConsoleDisplay, new_console, printable
 from tasks.reporting.report import Display, displaying
 
+_MANIFEST = "---\napiVersion:"
+
 
 @contextmanager
 def on_console() -> Iterator[ConsoleDisplay]:
@@ -52,8 +54,10 @@ def print_dry_run(show: Callable[[], object], settings: dict[str, Any], as_json:
         title: yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         for title, values in settings.items()
     }
-    for title, text in [
-        *dumped.items(),
-        *((section["title"], section["text"]) for section in shown.sections),
-    ]:
+    sections = [*dumped.items(), *((section["title"], section["text"]) for section in shown.sections)]
+    has_manifests = any(text.startswith(_MANIFEST) for _, text in sections)
+    for title, text in sections:
+        if has_manifests and not text.startswith(_MANIFEST):
+            # As comments, so that kubectl can read the whole output.
+            text = "\n".join(f"# {line}" for line in text.splitlines())
         print(printable(f"# ---- {title} ----\n{text.rstrip()}\n"))
