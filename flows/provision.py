@@ -7,6 +7,7 @@ from typing import Any
 from prefect import flow
 
 from blocks.registered import AnyCluster, SlurmCluster
+from jobs.contract.errors import Mistake
 from tasks.cluster_life import bring_up, finish_bringing_up
 from tasks.provision import stage
 from tasks.provision.summary import SETTINGS, summary
@@ -29,14 +30,19 @@ def provision(cluster: AnyCluster) -> dict[str, Any]:
 
 
 @flow(name="teardown", persist_result=False)
-def teardown(cluster: SlurmCluster, delete_storage: bool = False, even_if_busy: bool = False) -> None:
+def teardown(
+    cluster: SlurmCluster, confirm: str, delete_storage: bool = False, even_if_busy: bool = False
+) -> None:
     """Remove what `provision` created.
 
     Args:
         cluster: A cluster with a `provision` section.
+        confirm: Its provision.name, to show that this is the cluster you mean.
         delete_storage: Also delete the file system and the bucket, with every checkpoint and model on them.
         even_if_busy: End any jobs that are running. Otherwise a cluster in use is left alone.
     """
+    if confirm != (name := stage.provisioned_name(cluster)):
+        raise Mistake(f'Nothing was removed: `confirm` must be the cluster\'s name, "{name}".')
     report = new_report(SETTINGS)
     report.stage = "teardown"
     with_retries(

@@ -17,8 +17,13 @@ def template(name: str) -> str:
     return files("data").joinpath("cloud", name).read_text(encoding="utf-8")
 
 
+class _WithoutAnchors(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
 def as_yaml(config: Any) -> str:
-    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+    return yaml.dump(config, Dumper=_WithoutAnchors, sort_keys=False, allow_unicode=True)
 
 
 def state_folder(*names: str) -> Path:

@@ -1,9 +1,10 @@
 """The `provision` and `build_image` sections of a cluster file. Importing this costs no boto3 or Prefect."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from blocks.provision.provisioner import Login, Provisioner
 from blocks.settings import VariableName
@@ -20,12 +21,17 @@ class ProvisionSettings(Settings):
 
     kind: str
     name: str = Field(
-        pattern=r"^[a-z][a-z0-9]*(-[a-z0-9]+)*$",
-        max_length=30,
-        description="The cluster's name, by which it is found again: lower-case letters, digits and dashes.",
+        description="The cluster's name, by which it is found again: lower-case letters, digits and dashes."
     )
     nodes: int = Field(2, ge=1, le=5000, description="How many GPU nodes to create.")
     timeout: Duration = Field(7200, gt=0, description="The longest to wait for one step of the cloud's.")
+
+    @field_validator("name")
+    @classmethod
+    def _suits_every_cloud(cls, name: str) -> str:
+        if len(name) > 30 or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name):
+            raise ValueError("use up to 30 lower-case letters, digits and single dashes, from a letter on")
+        return name
 
     def provisioner(self, login: Login) -> Provisioner:
         raise NotImplementedError
@@ -72,6 +78,8 @@ class AwsSettings(ProvisionSettings):
             raise ValueError("a new network can't reach file_system: give its subnet and security_group")
         if self.file_system and self.import_path:
             raise ValueError("import_path is for a new file system: link your own to S3 in the FSx console")
+        if any(key.startswith(("pretrain-flows:", "aws:")) for key in self.tags):
+            raise ValueError("tags that start with pretrain-flows: are ours, and those with aws: are AWS's")
         if self.storage_gib != 1200 and (self.storage_gib <= 0 or self.storage_gib % 2400):
             raise ValueError(f"storage_gib is {self.storage_gib}; FSx takes 1200, or a multiple of 2400")
         return self
@@ -129,13 +137,10 @@ class HyperPodSettings(AwsSettings):
     local_paths = ("lifecycle_scripts",)
 
     kind: Literal["hyperpod"] = "hyperpod"
-    instance_type: str = Field("ml.p5.48xlarge", pattern=r"^ml\.[\w.-]+$", description="The GPU nodes' type.")
-    controller_type: str = Field(
-        "ml.m5.4xlarge", pattern=r"^ml\.[\w.-]+$", description="The controller's type."
-    )
+    instance_type: str = Field("ml.p5.48xlarge", description="The GPU nodes' type.")
+    controller_type: str = Field("ml.m5.4xlarge", description="The controller's type.")
     login_type: str = Field(
         "ml.m5.4xlarge",
-        pattern=r"^(ml\.[\w.-]+)?$",
         description="The login node's type. Empty: no login node.",
     )
     role: str = Field(
@@ -151,6 +156,13 @@ class HyperPodSettings(AwsSettings):
     faulty_nodes: Literal["leave", "reboot", "replace"] = Field(
         "leave", description="What to do with nodes that validation finds faulty, before it runs again."
     )
+
+    @field_validator("instance_type", "controller_type", "login_type")
+    @classmethod
+    def _is_sagemakers(cls, value: str, info: ValidationInfo) -> str:
+        if not value.startswith("ml.") and (value or info.field_name != "login_type"):
+            raise ValueError(f"HyperPod's types start with ml., as in ml.{value or 'm5.4xlarge'}")
+        return value
 
     def provisioner(self, login: Login) -> Provisioner:
         from blocks.provision.aws.hyperpod import HyperPod

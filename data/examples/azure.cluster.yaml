@@ -13,5 +13,6 @@ provision:
 workdir: /nfs/runs   # on the cluster's own machines: copy results off before a teardown
 gpus_per_node: 8
 exclusive: true
-platform: azure
+# Not `platform: azure`, which mounts a folder of Microsoft's HPC image. Nephele's nodes run plain Ubuntu.
+env: {UCX_IB_PCI_RELAXED_ORDERING: auto, NCCL_IB_PCI_RELAXED_ORDERING: 2, NCCL_IB_TIMEOUT: 22}
 container: {image: "nvcr.io/nvidia/pytorch:25.06-py3", mounts: [/nfs]}

@@ -19,10 +19,7 @@ _STOPPED = (
 
 
 def provision(*, cluster: Cluster, dry_run: DryRunFlag = False, as_json: JsonFlag = False) -> int:
-    """Create a cloud cluster and its training image, or adopt them if they exist.
-
-    Example: pretrain-flows provision --cluster cluster.yaml --dry-run
-    """
+    """Create a cloud cluster and its training image, or adopt them if they exist."""
     named = named_cluster(cluster)
     if not (wanted(named) or named.simulated):
         raise Mistake(

@@ -5,12 +5,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from blocks.slurm.settings import SlurmSettings
 from flows.cli.common import Cluster, named_cluster
 from flows.cli.output import fail
 from flows.cli.running import on_console
 from jobs.contract.errors import Mistake
-from tasks.provision.stage import check_teardown, inventory
+from tasks.provision.stage import check_teardown, inventory, provisioned_name
 
 
 def teardown(
@@ -21,16 +20,12 @@ def teardown(
         bool, Parameter(help="Also delete the file system and the bucket, with all that is on them.")
     ] = False,
 ) -> int:
-    """Remove what `provision` created. The file system and the bucket are kept.
-
-    Example: pretrain-flows teardown --cluster cluster.yaml
-    """
+    """Remove what `provision` created. The file system and the bucket are kept."""
     named = named_cluster(cluster)
-    if not isinstance(named, SlurmSettings) or not named.provision:
-        raise Mistake(f"{cluster} has no `provision` section, and only what that created is ever removed.")
+    name = provisioned_name(named)
     check_teardown(named, delete_storage)
     if not yes and (doomed := inventory(named, delete_storage)):
-        _confirm(named.provision.name, doomed, delete_storage)
+        _confirm(name, doomed, delete_storage)
     try:
         with on_console():
             from blocks.registered import SlurmCluster, as_block
@@ -38,7 +33,7 @@ def teardown(
 
             block = as_block(named)
             assert isinstance(block, SlurmCluster)
-            flow(block, delete_storage, even_if_busy=True)
+            flow(block, name, delete_storage, even_if_busy=True)
     except (KeyboardInterrupt, SystemExit):
         return fail("Stopped, and some of the cluster may be left. The same command carries on.")
     return 0

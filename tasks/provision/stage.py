@@ -75,6 +75,12 @@ def replace_faulty(run: Run, health: Health) -> bool:
     return bool(repaired)
 
 
+def provisioned_name(cluster: ClusterSettings) -> str:
+    if not isinstance(cluster, SlurmSettings) or not cluster.provision:
+        raise Mistake("The cluster has no `provision` section, and only what that created is ever removed.")
+    return cluster.provision.name
+
+
 def check_teardown(cluster: ClusterSettings, delete_storage: bool) -> None:
     """Refuse a teardown that would take results with it. Needs no connection."""
     if not isinstance(cluster, SlurmSettings) or not cluster.provision or delete_storage:

@@ -75,8 +75,18 @@ class Account:
     def each(self, service: str, operation: str, key: str, **parameters: Any) -> Iterator[Reply]:
         """The items under `key`, over all pages."""
         with self._explained(service, operation):
-            for page in self.client(service).get_paginator(operation).paginate(**parameters):
+            for page in self._pages(service, operation, parameters):
                 yield from page.get(key, ())
+
+    def _pages(self, service: str, operation: str, parameters: Reply) -> Iterator[Reply]:
+        client = self.client(service)
+        if client.can_paginate(operation):
+            yield from client.get_paginator(operation).paginate(**parameters)
+            return
+        # botocore has no paginator for some of FSx's calls.
+        yield (page := getattr(client, operation)(**parameters))
+        while token := page.get("NextToken"):
+            yield (page := getattr(client, operation)(**parameters, NextToken=token))
 
     @cached_property
     def _session(self) -> boto3.Session:

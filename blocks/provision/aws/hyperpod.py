@@ -89,15 +89,8 @@ class HyperPod:
         return found + self._prerequisites.inventory(storage)
 
     def destroy(self, report: Report, storage: bool) -> None:
-        def at_rest() -> Reply | Pending | None:
-            # HyperPod refuses to delete a cluster that is changing.
-            cluster = self._ours()
-            changing = cluster and cluster["ClusterStatus"] not in ("InService", "Failed", "Deleting")
-            return Pending(cluster["ClusterStatus"]) if cluster and changing else cluster
-
-        if cluster := wait(f"cluster {self._name}", at_rest, report, self._settings.timeout):
-            if cluster["ClusterStatus"] != "Deleting":
-                self.account.call("sagemaker", "delete_cluster", ClusterName=cluster["ClusterArn"])
+        if self._ours():
+            wait(f"cluster {self._name}", self._delete, report, self._settings.timeout)
             self._await_deletion(report)
         self._prerequisites.destroy(report, storage)
 
@@ -152,12 +145,29 @@ class HyperPod:
         )
         return Pending(f"{cluster['ClusterStatus']}, {have} of {want} nodes")
 
+    def _delete(self) -> Pending | None:
+        cluster = self._ours()
+        if not cluster or cluster["ClusterStatus"] == "Deleting":
+            return None
+        try:
+            self.account.call("sagemaker", "delete_cluster", ClusterName=cluster["ClusterArn"])
+        except Refused as refusal:
+            if cluster["ClusterStatus"] in ("InService", "Failed") or "AccessDenied" in refusal.cause:
+                raise
+            return Pending(f"can't be deleted while it is {cluster['ClusterStatus']}")
+        return None
+
     def _await_deletion(self, report: Report) -> None:
+        seen = set()
+
         def look() -> Pending | None:
-            cluster = self._describe()
-            if cluster and cluster["ClusterStatus"] == "Failed":
+            if not (cluster := self._describe()):
+                return None
+            seen.add(status := cluster["ClusterStatus"])
+            # Before Deleting, Failed is what it was already.
+            if status == "Failed" and "Deleting" in seen:
                 raise Mistake(f'HyperPod couldn\'t delete "{self._name}": {cluster.get("FailureMessage")}')
-            return Pending(cluster["ClusterStatus"]) if cluster else None
+            return Pending(status)
 
         wait(f"cluster {self._name} to go", look, report, self._settings.timeout)
 

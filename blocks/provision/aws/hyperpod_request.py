@@ -1,6 +1,8 @@
 """What HyperPod is asked to create, and what its lifecycle scripts are told."""
 
 import json
+from functools import cache
+from typing import Any
 
 import botocore.session
 from botocore.validate import ParamValidator
@@ -75,9 +77,14 @@ def shape(cluster: Reply) -> dict[str, str]:
     }
 
 
+@cache
+def _request_model() -> Any:
+    service = botocore.session.get_session().get_service_model("sagemaker")
+    return service.operation_model("CreateCluster").input_shape
+
+
 def _checked(request: Reply) -> Reply:
-    model = botocore.session.get_session().get_service_model("sagemaker").operation_model("CreateCluster")
-    findings = ParamValidator().validate(request, model.input_shape)
+    findings = ParamValidator().validate(request, _request_model())
     if findings.has_errors():
         raise Mistake(f"HyperPod wouldn't take this `provision` section:\n{findings.generate_report()}")
     return request

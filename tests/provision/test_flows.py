@@ -1,0 +1,28 @@
+"""The provisioners as Prefect blocks, and the flows as Prefect's form calls them."""
+
+import pytest
+
+from jobs.contract.errors import Mistake
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_saved_provisioner_serves_a_cluster_whose_teardown_must_be_confirmed(lab, prefect_server, no_slurm):
+    from blocks.provision.registered import GcpToolkitProvisioner
+    from blocks.registered import SlurmCluster
+    from flows.provision import teardown
+    from tasks.provision.stage import provision
+
+    settings = lab.cluster("gcp-toolkit", timeout="1h")
+    GcpToolkitProvisioner(**settings.provision.model_dump()).save("unit", overwrite=True)
+    saved = GcpToolkitProvisioner.load("unit")
+    SlurmCluster(workdir="/home/runs", ssh=settings.ssh, provision=saved).save("provisioned", overwrite=True)
+    cluster = SlurmCluster.load("provisioned")
+    assert (cluster.provision.project, cluster.provision.timeout) == ("my-project", 3600)
+    provision(cluster, lab.report, dry=False)
+
+    with pytest.raises(Mistake, match='must be the cluster\'s name, "unit"'):
+        teardown(cluster, confirm="yes")
+    assert not lab.calls("gcluster destroy")
+    teardown(cluster, confirm="unit")
+    assert lab.calls("gcluster destroy")
