@@ -1,7 +1,7 @@
 """Putting a Slurm cluster's connection together, over SSH or on the login node."""
 
 import shutil
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from blocks.cluster import Connection, Files
@@ -20,23 +20,27 @@ if TYPE_CHECKING:
 def connect(cluster: "SlurmSettings") -> Connection:
     if cluster.provision and not cluster.ssh.host:
         raise Mistake("The cluster's login node isn't known yet. Run `pretrain-flows provision` first.")
-    with ExitStack() as stack:
-        shell, files = _over_ssh(cluster, stack) if cluster.ssh.host else _here(cluster)
-        stack.callback(shell.close)
+    shell, files, close = _over_ssh(cluster) if cluster.ssh.host else _here(cluster)
+    try:
         if missing := shell.script('echo "$PF_MISSING_MODULES"').output.strip():
             raise Mistake(f"`module add {missing}` fails on {shell.name}. Correct `modules`.", "modules")
-        commands = Commands(shell)
-        scheduler = SlurmScheduler(cluster, commands, files)
-        return Connection(scheduler, files, SlurmNodes(commands, cluster.partition), stack.pop_all().close)
+    except BaseException:
+        close()
+        raise
+    commands = Commands(shell)
+    return Connection(
+        SlurmScheduler(cluster, commands, files), files, SlurmNodes(commands, cluster.partition), close
+    )
 
 
-def _here(cluster: "SlurmSettings") -> tuple[Shell, Files]:
+def _here(cluster: "SlurmSettings") -> tuple[Shell, Files, Callable[[], None]]:
     # A login shell may reset the PATH, so it is used only to find Slurm or the `module` command.
     bash = ["bash", "--norc" if shutil.which("sbatch") and not cluster.modules else "-l"]
-    return Shell("this machine", lambda: ProcessStream(bash), shell_setup(cluster.modules)), LocalFiles()
+    shell = Shell("this machine", lambda: ProcessStream(bash), shell_setup(cluster.modules))
+    return shell, LocalFiles(), shell.close
 
 
-def _over_ssh(cluster: "SlurmSettings", stack: ExitStack) -> tuple[Shell, Files]:
+def _over_ssh(cluster: "SlurmSettings") -> tuple[Shell, Files, Callable[[], None]]:
     from blocks.ssh.config import resolve
     from blocks.ssh.direct import DirectLink
     from blocks.ssh.files import SftpFiles
@@ -44,8 +48,11 @@ def _over_ssh(cluster: "SlurmSettings", stack: ExitStack) -> tuple[Shell, Files]
 
     ssh = cluster.ssh
     link = MasterLink(ssh) if ssh.control_master or ssh.control_path else DirectLink(resolve(ssh))
-    stack.callback(link.close)
     shell = Shell(link.name, link.open_shell, shell_setup(cluster.modules))
     files = SftpFiles(link, shell)
-    stack.callback(files.close)
-    return shell, files
+
+    def close() -> None:
+        for part in (files, shell, link):
+            part.close()
+
+    return shell, files, close

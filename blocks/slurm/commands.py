@@ -47,7 +47,7 @@ class Commands:
                 "Name Slurm's module in `modules`, or give the login node in `ssh`.",
                 "no_slurm",
             )
-        if result.code and (result.code > 128 or _AWAY.search(result.errors)):
+        if result.code and (128 < result.code < 255 or _AWAY.search(result.errors)):
             raise Unreachable(f"Slurm didn't answer {command[0]}: {words_of(result)}.")
         return result
 

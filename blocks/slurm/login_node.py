@@ -14,7 +14,7 @@ _SILENT_SECONDS = 180
 # what a runner that has ended wrote is then in the list.
 _LOOK = f"""
 read -r host pid <runner
-age=$(($(date +%s) - $(stat -c %Y runner || stat -c %Y started)))
+age=$(($(date +%s) - $(stat -c %Y runner || stat -c %Y started || date +%s)))
 if [ ! -d started ]; then echo held
 elif [ -e finished ] || [ "$age" -gt {_SILENT_SECONDS} -a "$host" != "$HOSTNAME" ]; then echo ended
 elif [ "$host" = "$HOSTNAME" ] && ! grep -qs {SCRIPT_FILE} "/proc/$pid/cmdline"; then echo ended

@@ -48,8 +48,8 @@ _ADVICE = {
     r"execve\(\): apptainer: No such": "The node has no apptainer on its PATH. Name its module in `modules`.",
     r"pyxis: (failed to import|couldn't start)|FATAL: .*(image|container)": "The container didn't start. "
     "Check container.image and container.mounts, and `ngc_key` for an image from NGC.",
-    r"(Couldn't find the specified plugin name for|cannot find \w+ plugin for) mpi/": "This Slurm lacks that "
-    "MPI plugin. Put one that `srun --mpi=list` shows in srun_args, as --mpi=NAME.",
+    r"srun: error: Invalid MPI type": "This Slurm can't load that MPI plugin. Name another in srun_args, "
+    "such as --mpi=pmi2.",
     r"^sh: .*exec: .*not found": "Its program isn't there. Check `python`, and the container's mounts.",
 }
 

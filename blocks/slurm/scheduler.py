@@ -22,9 +22,7 @@ if TYPE_CHECKING:
     from blocks.slurm.settings import SlurmSettings
 
 _QUEUE_FULL = re.compile(r"(Max|Grp)Submit|queue (is )?full", re.IGNORECASE)
-_ALREADY = re.compile(
-    r"already (finished|complet)|Invalid job id|no longer pending|not pending", re.IGNORECASE
-)
+_ALREADY = re.compile(r"already (finished|complet)|Invalid job id", re.IGNORECASE)
 _FIXES = {
     r"QOSMin": "Give this stage a `partition` or `qos` that takes jobs without GPUs, under `resources`.",
     r"time limit|MaxWall": "Change `time_limit`, or choose another partition or `qos`.",
@@ -75,12 +73,15 @@ class SlurmScheduler:
     def release(self, job: JobRef) -> None:
         if is_on_login_node(job):
             self._login_node.release(job)
-        elif job.id in self._named(job, "--states=pending"):
-            self._act("release", job.id, "scontrol", "release", job.id)
+        elif self._is_held(job):
+            result = self.commands.attempt("scontrol", "release", job.id)
+            # It also complains of a job that it has released but can't run, which a poll explains.
+            if result.code and self._is_held(job):
+                raise Mistake(f"Slurm wouldn't release job {job.id}: {words_of(result)}.")
 
     def cancel_namesakes(self, job: JobRef) -> None:
-        for other in self._named(job, "--me") - {job.id}:
-            self._act("cancel", other, "scancel", other)
+        for other in self._named(job, "--me").keys() - {job.id}:
+            self._scancel(other)
 
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
         statuses = self._poller.poll([job for job in jobs if not is_on_login_node(job)])
@@ -90,7 +91,7 @@ class SlurmScheduler:
         if is_on_login_node(job):
             self._login_node.cancel(job)
         elif job.id in self._named(job):
-            self._act("cancel", job.id, "scancel", job.id)
+            self._scancel(job.id)
 
     def clean_up(self, job: JobRef) -> None:
         self._remove_secrets(job.folder)
@@ -98,15 +99,18 @@ class SlurmScheduler:
     def _remove_secrets(self, folder: str) -> None:
         self._files.remove(f"{folder}/{script.SECRETS_FILE}")
 
-    def _named(self, job: JobRef, *filters: str) -> set[str]:
-        """The live jobs of this name. An id alone may by now belong to another job."""
-        query = ("squeue", "--noheader", "--all", f"--name={job.name}", "--format=%F|", *filters)
-        return {row[0] for row in self.commands.rows(*query)}
+    def _is_held(self, job: JobRef) -> bool:
+        return self._named(job).get(job.id) == "JobHeldUser"
 
-    def _act(self, verb: str, job_id: str, *command: str) -> None:
-        result = self.commands.attempt(*command)
+    def _named(self, job: JobRef, *filters: str) -> dict[str, str]:
+        """The live jobs of this name, and why each waits. An id alone may by now belong to another job."""
+        query = ("squeue", "--noheader", "--all", f"--name={job.name}", "--format=%F|%r", *filters)
+        return {row[0]: row[1] for row in self.commands.rows(*query)}
+
+    def _scancel(self, job_id: str) -> None:
+        result = self.commands.attempt("scancel", job_id)
         if result.code and not all(_ALREADY.search(line) for line in result.errors.splitlines()):
-            raise Mistake(f"Slurm wouldn't {verb} job {job_id}: {words_of(result)}.")
+            raise Mistake(f"Slurm wouldn't cancel job {job_id}: {words_of(result)}.")
 
     def _sbatch(self, job: JobSpec, path: str) -> str:
         # The script has the same options, but a user's SBATCH_ variables would win over those.

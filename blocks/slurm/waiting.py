@@ -12,13 +12,19 @@ DOUBT_SECONDS = 20.0
 """Slurm gives some reasons for a moment only, as after a restart of the controller."""
 
 _LOWER = "Lower the stage's `resources`, or choose another partition or `qos`."
+_TOO_MUCH = (
+    "no node of its partition has what it asks for ({}).\nCompare `gpus_per_node`, `gpu_type`, `cpus`, "
+    "`memory` and `constraint` with `sinfo -o '%P %G %c %m %f'`."
+)
 _NEVER = {
+    # sbatch would refuse such a job, but doesn't look at one that is held.
+    r"BadConstraints": _TOO_MUCH,
     r"DependencyNeverSatisfied": "a job that it depends on has failed. Correct --dependency in sbatch_args.",
     r"(QOS|Assoc)Max\w*Per(Job|Node)\w*|MaxMemPerLimit": f"it is over a job's limit ({{}}). {_LOWER}",
     r"QOSMin\w+": "it asks for less than its QoS demands ({}). Give the stage another `partition` or `qos`.",
 }
 _NEVER_IF_IT_LASTS = {
-    r"BadConstraints|PartitionConfig": f"no node of its partition has what it asks for ({{}}). {_LOWER}",
+    r"PartitionConfig": _TOO_MUCH,
     r"Invalid(Account|QOS)|(Account|QOS)NotAllowed|Job's (account|QOS) not permitted.*": "Slurm says {}. "
     "Correct `account` or `qos`.",
     r"ReservationDeleted": "its reservation was deleted. Correct `reservation`.",
@@ -42,10 +48,8 @@ class Waiting:
         if why := _certain(row, nodes):
             return Status(State.CANNOT_START, why)
         if why := _explained(_NEVER_IF_IT_LASTS, row.reason) or _lacks_nodes(row, nodes):
-            if (
-                time.monotonic() - self._doubted_since.setdefault(row.job_id, time.monotonic())
-                >= DOUBT_SECONDS
-            ):
+            now = time.monotonic()
+            if now - self._doubted_since.setdefault(row.job_id, now) >= DOUBT_SECONDS:
                 return Status(State.CANNOT_START, why)
         elif row.reason != "JobArrayTaskLimit":
             self._doubted_since.pop(row.job_id, None)
