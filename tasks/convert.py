@@ -13,19 +13,14 @@ from jobs.contract.train import Checkpoint, TrainedModel
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Work
+from tasks.train.engines.converting import check_convertible, convert_to_nemo
 from tasks.train.recipes import resolve_recipe
 from tasks.train.state import kept_checkpoints
-
-CONVERTIBLE_ENGINES = ("torch", "megatron", "nemo2")
 
 
 def _check(run: Run) -> None:
     train, wanted = run.settings.train, run.settings.convert.checkpoint
-    if train.engine not in CONVERTIBLE_ENGINES:
-        raise Mistake(
-            f"checkpoints of the {train.engine} engine can't be converted.\n"
-            f"End the stages at train, or set train.engine to one of {', '.join(CONVERTIBLE_ENGINES)}."
-        )
+    check_convertible(train)
     if wanted == "latest" or not run.selected("train"):
         return
     recipe = resolve_recipe(train)
@@ -64,6 +59,8 @@ def _check_step(run: Run, recipe: Recipe, step: int) -> None:
 def convert(run: Run, trained: TrainedModel, corpus: Corpus) -> ConvertedModel:
     """Turn a checkpoint into a Hugging Face folder that gives the checkpoint's own outputs."""
     checkpoint = _choose(run, trained)
+    if run.settings.train.engine == "nemo1":
+        return convert_to_nemo(run, trained, checkpoint)
     # Which checkpoint it is counts, and not the word that chose it.
     key = fingerprint(
         checkpoint.id, corpus.fingerprint, run.settings.convert.model_copy(update={"checkpoint": "latest"})
@@ -93,6 +90,15 @@ def convert(run: Run, trained: TrainedModel, corpus: Corpus) -> ConvertedModel:
     (model,) = run.execute(Work(spec, folder, ConvertedModel, lambda _: preview, lambda _: tokenizer))
     run.outputs(model_dir=model.path)
     return model
+
+
+def check_hugging_face(run: Run) -> None:
+    """For the stages that read a Hugging Face folder."""
+    if run.settings.train.engine == "nemo1":
+        raise Mistake(
+            "the nemo1 engine's checkpoints become a .nemo file, which this stage can't read.\n"
+            "End the stages at convert, or choose another train.engine."
+        )
 
 
 def on_gpus(run: Run, count: int) -> dict[str, Any]:

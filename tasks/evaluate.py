@@ -22,7 +22,7 @@ from jobs.contract.records import fingerprint
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.train import TrainedModel
-from tasks.convert import on_gpus
+from tasks.convert import check_hugging_face, on_gpus
 from tasks.reporting.views import Table, Text
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
@@ -34,6 +34,7 @@ _MOST_TASK_FILES = 5000
 
 
 def _check(run: Run) -> None:
+    check_hugging_face(run)
     settings = run.settings.evaluate
     if run.settings.data.source == "synthetic" and (settings.tasks or settings.text):
         key = "tasks" if settings.tasks else "text"
@@ -78,11 +79,12 @@ def evaluate(run: Run, model: ConvertedModel, trained: TrainedModel, corpus: Cor
     if not corpus.prefixes:
         run.report.note("Synthetic data leaves nothing to measure the model on.")
         return Evaluation()
-    evaluation = _held_out(run, model, trained, corpus)
+    context = Recipe.model_validate(trained.recipe).model.context
+    evaluation = _held_out(run, model, context, corpus, trained.split)
     # Shown now as well, in case the harness fails or takes hours.
     _present(run, evaluation)
     if run.settings.evaluate.tasks:
-        tasks = _harness(run, model)
+        tasks = _harness(run, model, context)
         evaluation.results |= tasks.results
         evaluation.standard_errors |= tasks.standard_errors
         _present(run, evaluation)
@@ -92,7 +94,9 @@ def evaluate(run: Run, model: ConvertedModel, trained: TrainedModel, corpus: Cor
     return evaluation
 
 
-def _held_out(run: Run, model: ConvertedModel, trained: TrainedModel, corpus: Corpus) -> Evaluation:
+def _held_out(
+    run: Run, model: ConvertedModel, context: int, corpus: Corpus, split: list[float]
+) -> Evaluation:
     settings = _part(run.settings.evaluate, HeldOutSettings)
     text = _identity(run, "text", settings.text)
     settings.text = settings.text and run.cluster.locate(settings.text)
@@ -100,17 +104,17 @@ def _held_out(run: Run, model: ConvertedModel, trained: TrainedModel, corpus: Co
         model=model.path,
         settings=settings,
         batch_size=run.settings.evaluate.batch_size,
-        context=Recipe.model_validate(trained.recipe).model.context,
+        context=context,
         corpus=corpus,
-        split=trained.split,
+        split=split,
     )
-    folder = f"{run.dir}/evaluate/held-out-{fingerprint(model.fingerprint, settings, text, trained.split)}"
+    folder = f"{run.dir}/evaluate/held-out-{fingerprint(model.fingerprint, settings, text, split)}"
     spec = JobSpec.module("jobs.model.held_out", job, **on_gpus(run, _gpus_for(run, model)))
     inputs = model.paths() + ([] if settings.text else corpus.paths())
     return run.execute(Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: inputs))[0]
 
 
-def _harness(run: Run, model: ConvertedModel) -> Evaluation:
+def _harness(run: Run, model: ConvertedModel, context: int) -> Evaluation:
     settings = _part(run.settings.evaluate, HarnessSettings)
     task_files = _identity(run, "task_dir", settings.task_dir)
     settings.task_dir = settings.task_dir and run.cluster.locate(settings.task_dir)
@@ -119,6 +123,7 @@ def _harness(run: Run, model: ConvertedModel) -> Evaluation:
     job = HarnessJob(
         model=model.path,
         output=f"{folder}/report.json",
+        context=context,
         settings=settings,
         batch_size=run.settings.evaluate.batch_size,
     )
@@ -172,6 +177,10 @@ def _identity(run: Run, key: str, path: str) -> list[tuple[str, int, float]]:
 def _present(run: Run, evaluation: Evaluation) -> None:
     results = evaluation.results
     run.outputs(**{name: results[name] for name in HELD_OUT_METRICS if name in results})
+    if "loss" in results:
+        run.report.headline(
+            "Held-out loss", f"{results['loss']:.3f} (perplexity {results['perplexity']:,.1f})"
+        )
     if evaluation.sample:
         run.report.headline("Sample", evaluation.sample)
         run.report.publish(Text(key="sample", title="Text that the model wrote", text=evaluation.sample))

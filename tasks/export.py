@@ -19,6 +19,7 @@ from jobs.contract.model import (
     UploadJob,
 )
 from jobs.contract.records import fingerprint
+from tasks.convert import check_hugging_face
 from tasks.evaluate import check_thresholds, missed_thresholds
 from tasks.reporting.views import Table
 from tasks.runtime.run import Run
@@ -30,6 +31,7 @@ _PROGRAMS = {"onnx": "onnx_graph", "triton": "triton", "gguf": "gguf_file", "hug
 
 
 def _check(run: Run) -> None:
+    check_hugging_face(run)
     settings = run.settings.export
     if settings.upload and not settings.formats:
         raise Mistake("export.upload: there is nothing to upload, as export.formats is empty.")

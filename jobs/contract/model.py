@@ -218,6 +218,8 @@ class HarnessJob(BaseModel):
     """Takes the harness's whole report."""
     settings: HarnessSettings
     batch_size: int = 8
+    context: int = 0
+    """Longer prompts are cut to this. 0: the longest that the model takes."""
 
 
 class ExportJob(BaseModel):

@@ -29,6 +29,7 @@ def model_card(job: ConvertJob, model: ConvertedModel) -> str:
     losses = checkpoint.recent_losses
     data = {
         **job.data,
+        "vocabulary": job.vocab_size,
         "documents": corpus.documents or None,
         "tokens": corpus.tokens or None,
         "tokens seen": job.trained.tokens_seen * checkpoint.step // max(1, job.trained.steps),

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import datasets
 import lm_eval
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
@@ -23,11 +24,20 @@ from jobs.model.loading import input_device, load_tokenizer, loaded_for_scoring,
 def evaluate(job: HarnessJob) -> Evaluation:
     """Run lm-evaluation-harness's tasks, and keep its whole report."""
     prepare_process()
+    # Otherwise even local files are reported to the hub, which a node without internet waits for.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     settings = job.settings
     tasks = _find_tasks(settings)
     emit("progress", done=0, total=0, unit="", text=f"running {', '.join(settings.tasks)}")
     with loaded_for_scoring(job.model) as model:
-        scorer = HFLM(model, tokenizer=load_tokenizer(job.model), batch_size=job.batch_size, backend="causal")
+        scorer = HFLM(
+            model,
+            tokenizer=load_tokenizer(job.model),
+            batch_size=job.batch_size,
+            max_length=job.context or None,
+            backend="causal",
+        )
+        # It takes the first parameter's device, which is "meta" for a model that is read from the disk.
         scorer._device = input_device(model)
         report = lm_eval.simple_evaluate(
             scorer,

@@ -124,13 +124,10 @@ def test_a_bad_text_is_named(converted, tmp_path, content, message):
 
 
 def test_the_harness_runs_a_local_task(converted, tmp_path, monkeypatch):
-    import datasets
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from jobs.model.harness import evaluate
 
-    # Otherwise datasets reports each load to the hub.
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.chdir(tmp_path)
     path = converted("llama")[1].path
     model, tokenizer = AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)

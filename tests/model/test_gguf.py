@@ -1,7 +1,6 @@
 """GGUF files, in llama.cpp itself."""
 
 import json
-import os
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 
 from jobs.contract.errors import Mistake
 from jobs.contract.model import ExportJob, ExportSettings
-from tests.conftest import free_port, wait_for
+from tests.conftest import free_port, unavailable, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -27,9 +26,7 @@ TEXTS = [
 @contextmanager
 def llama_cpp(exported):
     if not SERVER.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "llama.cpp is missing: run .ci/install-llama-cpp"
-        )
+        unavailable("llama.cpp is missing: run .ci/install-llama-cpp")
     port, log = free_port(), Path(exported.path).with_name("server.log")
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--threads", "1", "--parallel", "1", "--no-warmup"]
     argv = [

@@ -33,7 +33,7 @@ def custom(**config):
         ({"convert": {"checkpoint": 50}, "train": {"checkpoint_every": "10m"}}, "will get none"),
         ({"convert": {"checkpoint": 70}, "train": {"checkpoint_every": 10}}, "keep_checkpoints to 4"),
         ({"convert": {"checkpoint": "best"}, "train": {"split": "1,0,0"}}, "no validation data"),
-        ({"train": {"engine": "nemo1"}}, "nemo1 engine can't be converted"),
+        ({"train": {"engine": "nemo1"}}, "become a .nemo file"),
         ({"data": SYNTHETIC, "export": GGUF}, "GGUF needs a tokenizer"),
         (
             {"data": SYNTHETIC, "export": {"formats": "triton", "triton_backend": "vllm"}},

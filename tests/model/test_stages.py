@@ -54,6 +54,7 @@ def test_each_change_redoes_only_what_it_touches(pipeline, bucket, s3_endpoint, 
     assert [row["result"] for row in views["evaluation"].rows] == ["loss", "perplexity", "bits_per_byte"]
     assert first["evaluate"].headlines["Sample"] == views["sample"].text != ""
     perplexity = first["evaluate"].outputs["perplexity"]
+    assert f"perplexity {perplexity:,.1f}" in first["evaluate"].headlines["Held-out loss"]
 
     again, views_again = pipeline(convert={"checkpoint": 10}, export={"gguf_dtype": "q8_0"})
     for name in ("convert", "evaluate", "export"):
