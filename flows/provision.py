@@ -1,12 +1,15 @@
 """The `provision` and `teardown` flows."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from prefect import flow
 
+from blocks.provision.provisioner import NotProvisioned
 from blocks.registered import AnyCluster, SlurmCluster
+from flows.hooks import cancel_jobs
 from jobs.contract.errors import Mistake
 from tasks.cluster_life import bring_up, finish_bringing_up
 from tasks.provision import stage
@@ -15,7 +18,14 @@ from tasks.runtime.opening import new_report, open_run
 from tasks.runtime.retrying import with_retries
 
 
-@flow(name="provision", persist_result=False)
+def _cancel_image_job(flow: Any, flow_run: Any, state: Any) -> None:
+    """What the cloud has begun goes on: only `teardown` removes things."""
+    parameters = flow_run.parameters | {"settings": {"name": SETTINGS.name}}
+    with suppress(NotProvisioned):
+        cancel_jobs(flow, flow_run.model_copy(update={"parameters": parameters}), state)
+
+
+@flow(name="provision", on_cancellation=[_cancel_image_job], persist_result=False)
 def provision(cluster: AnyCluster) -> dict[str, Any]:
     """Create the cluster and its training image, or adopt them if they exist.
 

@@ -110,7 +110,7 @@ class GcpToolkit:
         return (kept if storage else []) + ([] if (self._folder / _STOPPED).exists() else others)
 
     def _check(self, blueprint: Blueprint, machines: list[Blueprint]) -> None:
-        if any(LABEL not in machine["labels"] for machine in machines):
+        if machines and not any(LABEL in machine["labels"] for machine in machines):
             raise not_ours(f'The deployment "{self._name}"')
         saved = self._saved()
         if machines and not saved:

@@ -20,7 +20,7 @@ def _let_stacks_delete(patch):
     deletions = {
         nat_gateways.NatGateway: lambda ec2, it: ec2.delete_nat_gateway(it.id),
         elastic_ip_addresses.ElasticAddress: lambda ec2, it: ec2.addresses.remove(it),
-        route_tables.Route: lambda ec2, it: it.route_table.routes.pop(it.id),
+        route_tables.Route: lambda ec2, it: ec2.delete_route(it.route_table.id, it.destination_cidr_block),
         route_tables.RouteTable: lambda ec2, it: ec2.delete_route_table(it.id),
         subnets.SubnetRouteTableAssociation: lambda ec2, it: ec2.get_route_table(
             it.route_table_id

@@ -14,12 +14,12 @@ from blocks.provision.aws.prerequisites import Prerequisites
 from jobs.contract.errors import Mistake
 from tasks.provision.stage import inventory, locate, provision, teardown
 from tests.clusters.slurm.fixtures import unavailable
-from tests.provision.lab import STAND_INS, WITH_MOTO
+from tests.provision.lab import REGION, STAND_INS, WITH_MOTO
 
 pytestmark = [*WITH_MOTO, pytest.mark.usefixtures("no_slurm")]
 RESERVATION = "cr-0123456789abcdef0"
-# These launch an instance with DryRun, or read a key pair's type, in ways that moto doesn't know.
-BEYOND_MOTO = ()
+# These try a launch with instance-store volumes, which moto's EC2 doesn't know.
+BEYOND_MOTO = ("type:HeadNodeLaunchTemplateValidator", "type:ComputeResourceLaunchTemplateValidator")
 
 
 @pytest.fixture
@@ -37,20 +37,26 @@ def real_pcluster(lab, monkeypatch):
 
 
 def _register_ami(aws, tags):
+    from moto.core import DEFAULT_ACCOUNT_ID
+    from moto.ec2.models import ec2_backends
+
     ec2 = aws.client("ec2")
     ami = ec2.register_image(Name="nodes", Architecture="x86_64", RootDeviceName="/dev/sda1")["ImageId"]
+    ec2_backends[DEFAULT_ACCOUNT_ID][REGION].amis[ami].architecture = "x86_64"
     ec2.create_tags(Resources=[ami], Tags=[{"Key": key, "Value": value} for key, value in tags.items()])
     return ami
 
 
 def test_the_real_pcluster_accepts_our_configs_and_we_read_its_answers(aws, lab, real_pcluster):
-    ami = _register_ami(aws, {"parallelcluster:version": "3.16.1", "parallelcluster:os": "ubuntu2204"})
+    ami = _register_ami(
+        aws, {"parallelcluster:version": "3.16.1", "parallelcluster:build_status": "available"}
+    )
     assert real_pcluster.describe("describe-cluster", "--cluster-name", "absent") is None
     assert real_pcluster.describe("describe-image", "--image-id", "absent") is None
     cluster = lab.cluster("parallelcluster", ami=ami, capacity_reservation=RESERVATION)
     provision(cluster, lab.report, dry=False)
     config = yaml.safe_load((lab / "cluster.yaml").read_text())
-    off = ["--suppress-validators", *(f"type:{name}" for name in BEYOND_MOTO)] if BEYOND_MOTO else []
+    off = ["--suppress-validators", *BEYOND_MOTO]
     dry = ["--rollback-on-failure", "false", "--dryrun", "true"]
     create = ["create-cluster", "--cluster-name", "dry", *off, *dry, "--cluster-configuration"]
 

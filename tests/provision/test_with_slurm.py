@@ -18,7 +18,7 @@ from jobs.contract.errors import Mistake
 from tasks.provision import readiness
 from tasks.provision.stage import locate, prepare_image, provision, teardown
 from tasks.provision.summary import SETTINGS
-from tasks.runtime.opening import open_run
+from tasks.runtime.opening import connected, open_run
 from tasks.runtime.stage import acting_as
 from tests.conftest import wait_for
 from tests.provision.lab import WITH_MOTO
@@ -95,7 +95,7 @@ def test_the_commands_pin_the_host_spare_a_busy_cluster_and_ask_first(
     pinned = pins.read_text()
     pins.write_text(f"unit ssh-rsa {RSAKey.generate(1024).get_base64()}\n")
     with pytest.raises(Mistake, match="host key of unit has changed"):
-        provision(cluster, lab.report, dry=False).connect().nodes.list()
+        locate(cluster).connect().nodes.list()
     pins.write_text(pinned)
 
     made = aws.contents()
@@ -113,6 +113,13 @@ def test_the_commands_pin_the_host_spare_a_busy_cluster_and_ask_first(
     assert _teardown_answering(lab, "unit").returncode == 0
     assert "clusters" not in aws.contents()
     assert aws.contents()["file systems"] == 1
+
+
+def test_ssh_outwaits_a_session_that_is_slow_to_open(aws, lab, hyperpod, no_slurm):
+    reached = provision(SlurmSettings(**hyperpod), lab.report, dry=False)
+    (lab / "slow-channel").touch()
+    with connected(reached) as connection:
+        assert len(connection.nodes.list()) == 8
 
 
 def test_a_new_cluster_is_used_with_the_nodes_that_came_but_not_with_none(lab, slurm, monkeypatch):

@@ -65,7 +65,7 @@ class Lustre:
                 raise Mistake(f"There is no FSx for Lustre file system {named} in {self._settings.region}.")
             return named
         for system in self.ours():
-            if system["Lifecycle"] not in ("FAILED", "DELETING"):
+            if system["Lifecycle"] != "DELETING":
                 wanted = _shape(self.request(subnet or "a new one", ""))
                 require_same(f"The file system {system['FileSystemId']}", _shape(system), wanted)
                 return system["FileSystemId"]
@@ -74,8 +74,8 @@ class Lustre:
     def begin(self, subnet: str, security_group: str, report: Report) -> str:
         if existing := self.check(subnet):
             return existing
-        # Any that are left never came up or are on their way out, and would answer to the same token.
-        self.delete(report)
+        # One that is on its way out would answer to the same token.
+        self._await_deletion(report)
         reply = self._account.call("fsx", "create_file_system", **self.request(subnet, security_group))
         report.note(f"Creating the {describe(reply['FileSystem'])}.")
         return reply["FileSystem"]["FileSystemId"]
@@ -94,10 +94,15 @@ class Lustre:
         for system in self.ours():
             if system["Lifecycle"] != "DELETING":
                 self._account.call("fsx", "delete_file_system", FileSystemId=system["FileSystemId"])
+        self._await_deletion(report)
+        if left := self.ours():
+            raise Mistake(
+                f"FSx didn't delete the {describe(left[0])}: it is {left[0]['Lifecycle']}.", "storage"
+            )
 
+    def _await_deletion(self, report: Report) -> None:
         def look() -> Pending | None:
-            left = self.ours()
-            return Pending(f"{left[0]['FileSystemId']} is {left[0]['Lifecycle']}") if left else None
+            return Pending("DELETING") if any(it["Lifecycle"] == "DELETING" for it in self.ours()) else None
 
         wait("the file system to go", look, report, self._settings.timeout)
 

@@ -41,7 +41,7 @@ class Pcluster:
                 return _findings(self.call(*arguments, str(path)), "WARNING")
             except Mistake as mistake:
                 # A rival flow was first. The caller looks at what it made.
-                if " already exists" not in str(mistake):
+                if " already exists" not in str(mistake).splitlines()[0]:
                     raise
                 return []
 
