@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run dev test quick lint docs
+.PHONY: run dev test quick test-nemo2 chaos lint docs
 
 # The whole pipeline on the mock cluster. Pass options as in: make run ARGS="--set train.max_steps=300"
 run: .venv/installed
@@ -16,6 +16,14 @@ test: dev
 # For the edit loop: no torch, no Prefect server and no real cluster.
 quick: dev
 	$(BIN)/pytest -q -n 2 -m "not (slow or slurm or kubernetes or megatron or nemo2)" $(ARGS)
+
+# NeMo 2 itself, on CPUs. Its venv takes minutes to build, so CI leaves it out.
+test-nemo2: dev
+	tests/engines/install-nemo2
+	$(BIN)/pytest -m nemo2 tests/engines $(ARGS)
+
+chaos: dev
+	CHAOS_MOMENTS=50 $(BIN)/pytest -s tests/chaos $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

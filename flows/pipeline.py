@@ -10,6 +10,7 @@ from tasks.corpus.stages import download, extract, tokenize
 from tasks.evaluate import evaluate
 from tasks.export import check_tokenizer, export
 from tasks.provision.stage import check_teardown
+from tasks.reporting.notify import load_notifier
 from tasks.reporting.report import Report
 from tasks.runtime.dry import DryRun
 from tasks.runtime.opening import check_stages, new_report, open_run
@@ -57,6 +58,8 @@ def check_offline(settings: RunSettings, cluster: ClusterSettings) -> None:
 
 def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:
     check_offline(settings, cluster)
+    if settings.notify:
+        load_notifier(settings.notify)
     report = new_report(settings)
     with open_run(settings, bring_up(settings, cluster, report), STAGES, report) as run:
         _stages(run)

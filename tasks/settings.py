@@ -8,7 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from blocks.job import Resources
 from blocks.settings import VariableName
-from jobs.contract.data import DataSettings
+from jobs.contract.data import SHOWN, DataSettings
 from jobs.contract.model import ConvertSettings, EvaluateSettings, ExportSettings
 from jobs.contract.records import fingerprint
 from jobs.contract.settings import CommaSeparated, SecretReference, Settings
@@ -86,6 +86,10 @@ class RunSettings(Settings):
         if self.train.rehearse and "train" in self.stages:
             self.stages = self.stages[: self.stages.index("train") + 1]
         return self
+
+    def shown(self) -> dict[str, Any]:
+        """For printing and storing: without any password or signature that an address holds."""
+        return self.model_dump(mode="json", context=SHOWN)
 
     @classmethod
     def for_data(cls, data: DataSettings) -> Self:

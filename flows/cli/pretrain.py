@@ -38,7 +38,7 @@ def pretrain(
     """Run the pipeline, or carry on where it stopped."""
     settings, named = named_run(run_file, cluster, [*assignments, *([f"stages={stages}"] if stages else [])])
     if dry_run:
-        resolved = {"settings": settings.model_dump(mode="json"), "cluster": named.model_dump(mode="json")}
+        resolved = {"settings": settings.shown(), "cluster": named.model_dump(mode="json")}
         print_dry_run(lambda: show_pipeline(settings, named), resolved, as_json)
         return 0
     with _checked(settings, named):

@@ -1,11 +1,9 @@
 """The display that is Prefect's UI: logs, a progress bar for each stage, and artifacts."""
 
 import base64
-import logging
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from prefect import artifacts
@@ -19,6 +17,7 @@ from tasks.runtime.state import RunState
 
 _PROGRESS_SECONDS = 2.0
 _PROGRESS_LOG_SECONDS = 30.0
+_REST_SECONDS = 600.0
 _LOG_BURST = 200
 _LOG_LINES_A_SECOND = 0.5
 
@@ -39,15 +38,14 @@ class PrefectDisplay(Display):
         self._prefix = re.sub(r"[^a-z0-9]+", "-", run_name.lower()).strip("-") or "run"
         self._bars: dict[str, Any] = {}
         self._filled: set[str] = set()
-        self._bar_at = self._logged_at = -float("inf")
+        self._bar_at = self._logged_at = self._resting_until = -float("inf")
         self._allowance, self._allowance_at, self._left_out = float(_LOG_BURST), time.monotonic(), 0
 
     def changed(self, state: RunState) -> None:
         for name in self._bars.keys() - self._filled:
             if state.stages[name].status == "done":
                 self._filled.add(name)
-                with _tolerated():
-                    artifacts.update_progress_artifact(self._bars[name], 100, f"{name} is done")
+                self._store(artifacts.update_progress_artifact, self._bars[name], 100, f"{name} is done")
         if state.status != "running" and state.follower is None:
             if state.error:
                 get_run_logger().error("%s", state.error)
@@ -64,12 +62,11 @@ class PrefectDisplay(Display):
             return
         self._bar_at = now
         percent, description = round(100 * fraction, 1), as_markdown_text(f"{stage}: {text}")
-        with _tolerated():
-            if stage in self._bars:
-                artifacts.update_progress_artifact(self._bars[stage], percent, description)
-            else:
-                key = f"{self._prefix}-{stage}-progress"
-                self._bars[stage] = artifacts.create_progress_artifact(percent, key, description)
+        key = f"{self._prefix}-{stage}-progress"
+        if stage in self._bars:
+            self._store(artifacts.update_progress_artifact, self._bars[stage], percent, description)
+        elif bar := self._store(artifacts.create_progress_artifact, percent, key, description):
+            self._bars[stage] = bar
 
     def note(self, stage: str, text: str) -> None:
         get_run_logger().info("%s", text)
@@ -88,19 +85,21 @@ class PrefectDisplay(Display):
 
     def publish(self, stage: str, view: View) -> None:
         key, title = f"{self._prefix}-{view.key}", as_markdown_text(view.title)
-        with _tolerated():
-            if isinstance(view, Table):
-                artifacts.create_table_artifact(view.rows, key, title)
-            elif isinstance(view, Text):
-                artifacts.create_markdown_artifact(_as_code_block(view.text), key, title)
-            else:
-                image = base64.b64encode(draw(view).encode()).decode()
-                artifacts.create_image_artifact(f"data:image/svg+xml;base64,{image}", key, title)
+        if isinstance(view, Table):
+            self._store(artifacts.create_table_artifact, view.rows, key, title)
+        elif isinstance(view, Text):
+            self._store(artifacts.create_markdown_artifact, _as_code_block(view.text), key, title)
+        else:
+            image = base64.b64encode(draw(view).encode()).decode()
+            self._store(artifacts.create_image_artifact, f"data:image/svg+xml;base64,{image}", key, title)
 
-
-@contextmanager
-def _tolerated() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        logging.getLogger(__name__).debug("An artifact wasn't stored: %s", error)
+    def _store(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Prefect's client keeps trying for a minute, so after a failure it is left alone for a while."""
+        if time.monotonic() < self._resting_until:
+            return None
+        try:
+            return call(*arguments)
+        except Exception as error:
+            self._resting_until = time.monotonic() + _REST_SECONDS
+            get_run_logger().warning("An artifact wasn't stored: %s", error)
+            return None

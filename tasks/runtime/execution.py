@@ -12,6 +12,8 @@ from tasks.runtime.work import Attempt, Observer, Outcome, Work
 if TYPE_CHECKING:
     from tasks.runtime.run import Run
 
+OTHER_REQUEST = "other_request"
+
 
 class Execution(Generic[R]):
     def __init__(self, run: "Run", work: Work[R], verify: bool) -> None:
@@ -102,5 +104,5 @@ class Execution(Generic[R]):
             raise Mistake(
                 f"job {attempt.job.id} is still at work on this stage with other settings. "
                 "Wait for it, or stop it with `pretrain-flows cancel`.",
-                "other_request",
+                OTHER_REQUEST,
             )

@@ -12,6 +12,7 @@ from tasks.reporting.html import write_report
 from tasks.reporting.report import Report
 from tasks.reporting.stored import StoredDisplay
 from tasks.runtime.control import cancel_run
+from tasks.runtime.execution import OTHER_REQUEST
 from tasks.runtime.retrying import in_flow
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
@@ -39,7 +40,7 @@ def connected(cluster: ClusterSettings) -> Iterator[Connection]:
 def new_report(settings: RunSettings) -> Report:
     """A report to whoever is looking: the console if there is one, and Prefect inside a flow."""
     stages = {name: StageState(status="pending" if name in settings.stages else "skipped") for name in STAGES}
-    state = RunState(name=settings.name, stages=stages, settings=settings.model_dump(mode="json"))  # type: ignore[arg-type]
+    state = RunState(name=settings.name, stages=stages, settings=settings.shown())  # type: ignore[arg-type]
     report = Report(state)
     if in_flow():
         from tasks.reporting.prefect_display import PrefectDisplay
@@ -91,9 +92,9 @@ def _record_failure(run: Run, connection: Connection, error: BaseException) -> N
     if isinstance(error, Exception):
         state.status = "cancelled" if isinstance(error, Cancelled) else "failed"
         state.error = run.report.redact(str(error))
-        run.notify(
-            f"{state.name} {'was cancelled' if state.status == 'cancelled' else 'failed'}", state.error
-        )
+        # When this flow was only refused, the run itself is still going.
+        if getattr(error, "cause", "") != OTHER_REQUEST:
+            run.notify(f"{state.name}: {state.status}", state.error)
     elif isinstance(error, KeyboardInterrupt) and run.cluster.simulated:
         # The mock's jobs use this machine's cores, so Ctrl-C means them too. A real cluster's carry on.
         cancel_run(run.cluster, connection, run.dir)

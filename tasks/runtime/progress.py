@@ -22,9 +22,10 @@ class JobProgress:
         self._text = str(event.get("text", ""))
 
     def update(self, statuses: dict[int, Status]) -> None:
-        """Show only changes, so that a stage which shows its own progress isn't talked over."""
         line = self._measured(statuses) if self._latest else (None, self._queue_text(statuses))
-        if line != self._shown and any(status.state.live for status in statuses.values()):
+        live = {status.state for status in statuses.values() if status.state.live}
+        # Once the job runs only changes are shown, so that a stage's own progress isn't talked over.
+        if live and (line != self._shown or live == {State.WAITING}):
             self._shown = line
             self._show(*line)
 

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from blocks.cluster import Connection, FileInfo
+from blocks.cluster import Connection, FileInfo, Unreachable
 from blocks.job import State, Status
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import TAG, Event
@@ -82,9 +82,9 @@ class Watch:
             return
         try:
             self._observer.tick(statuses)
+        except Unreachable:
+            raise
         except PretrainError as error:
-            if error.cause == "connection":
-                raise
             self.request_stop(ending_of(error))
 
     def _read_live_logs(self, listing: Mapping[str, FileInfo]) -> None:
