@@ -10,6 +10,7 @@ from jobs.contract.model import ConvertedModel, ConvertJob
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel
+from tasks.corpus.tokenizer import tokenizer_name
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Work
@@ -140,4 +141,5 @@ def _describe_data(run: Run) -> dict[str, str]:
     sources = [data.source] if isinstance(data.source, str) else data.source
     # A model card gets published, and an address may carry a password or a signature.
     public = [re.sub(r"(?<=://)[^/]*@|\?.*", "", source) if "://" in source else source for source in sources]
-    return {"source": ", ".join(public), "shards": data.shards, "tokenizer": data.tokenizer}
+    tokenizer = "" if data.source == "synthetic" else tokenizer_name(data)
+    return {"source": ", ".join(public), "shards": data.shards, "tokenizer": tokenizer}

@@ -22,9 +22,9 @@ class _Into(DefaultLoadPlanner):
 class DistributedCheckpoint:
     """`dcp.load` would parse the metadata again for each tensor, and a large run's takes many seconds."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, reader_type: type[FileSystemReader] = FileSystemReader) -> None:
         self._folder = folder
-        self._reader = FileSystemReader(folder)
+        self._reader = reader_type(folder)
         metadata = self._reader.read_metadata()
         self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         stored = metadata.state_dict_metadata.items()
