@@ -9,7 +9,7 @@ from jobs.contract.errors import Mistake
 
 _AWAY = re.compile(
     r"timed out|unable to contact|connect failure|connection (refused|reset)|zero bytes|standby mode|munge"
-    r"|temporarily (unavailable|unable|disabled)|try again|transport endpoint|communication"
+    r"|temporarily (unavailable|unable|disabled)|transport endpoint|communication"
     r"|unexpected (missing|message)|protocol authentication|rate limit|i/o error",
     re.IGNORECASE,
 )

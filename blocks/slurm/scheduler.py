@@ -73,10 +73,10 @@ class SlurmScheduler:
     def release(self, job: JobRef) -> None:
         if is_on_login_node(job):
             self._login_node.release(job)
-        elif self._is_held(job):
+        elif job.id in self._named(job):
             result = self.commands.attempt("scontrol", "release", job.id)
-            # It also complains of a job that it has released but can't run, which a poll explains.
-            if result.code and self._is_held(job):
+            # It also complains of a job that runs already, or is released but can't run.
+            if result.code and self._named(job).get(job.id) == "JobHeldUser":
                 raise Mistake(f"Slurm wouldn't release job {job.id}: {words_of(result)}.")
 
     def cancel_namesakes(self, job: JobRef) -> None:
@@ -98,9 +98,6 @@ class SlurmScheduler:
 
     def _remove_secrets(self, folder: str) -> None:
         self._files.remove(f"{folder}/{script.SECRETS_FILE}")
-
-    def _is_held(self, job: JobRef) -> bool:
-        return self._named(job).get(job.id) == "JobHeldUser"
 
     def _named(self, job: JobRef, *filters: str) -> dict[str, str]:
         """The live jobs of this name, and why each waits. An id alone may by now belong to another job."""

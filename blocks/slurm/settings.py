@@ -63,7 +63,7 @@ class SlurmSettings(ClusterSettings):
         return self
 
     def runs_on_login_node(self, job: JobSpec) -> bool:
-        return job.needs_internet and self.internet == "login"
+        return job.needs_internet and self.internet == "login" and not job.gpus
 
     def connect(self) -> Connection:
         from blocks.slurm.cluster import connect

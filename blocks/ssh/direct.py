@@ -3,6 +3,7 @@
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -12,12 +13,13 @@ from blocks.cluster import Unreachable
 from blocks.ssh import host_keys
 from blocks.ssh.config import Target
 from blocks.ssh.login import Login
-from blocks.ssh.streams import ANSWER_SECONDS, ProcessStream
+from blocks.ssh.streams import ANSWER_SECONDS, ProcessStream, close_quietly
 from jobs.contract.errors import Mistake
 
 _CONNECT_SECONDS = 60
 _LOGIN_SECONDS = 300
 _KEEP_ALIVE_SECONDS = 30
+_PAUSES = (0.3, 1.0, 2.0)
 _BROKEN = (OSError, EOFError, paramiko.SSHException)
 
 # paramiko logs a traceback for each failure that it also raises.
@@ -42,12 +44,15 @@ class DirectLink:
         return self._session(lambda channel: channel.invoke_subsystem("sftp"))
 
     def close(self) -> None:
+        self._drop()
+        if self._jump:
+            self._jump.close()
+
+    def _drop(self) -> None:
         transport, self._transport = self._transport, None
         if transport:
             transport.close()
-            transport.sock.close()
-        if self._jump:
-            self._jump.close()
+            close_quietly(transport.sock)  # type: ignore[arg-type]
 
     def _session(self, start: Callable[[paramiko.Channel], None]) -> paramiko.Channel:
         channel = self._channel("session")
@@ -86,23 +91,39 @@ class DirectLink:
         return Unreachable(f"Can't connect to {where}: {cause.rstrip('.')}.")
 
     def _connect(self) -> paramiko.Transport:
+        known = host_keys.known_keys(self._target)
+        transport = self._greet_patiently({entry.kind for entry in known if not entry.marker})
+        host_keys.verify(self._target, transport.get_remote_server_key(), known)
+        self._login.authenticate(transport)
+        transport.set_keepalive(_KEEP_ALIVE_SECONDS)
+        self._has_connected = True
+        return transport
+
+    def _greet_patiently(self, kinds: set[str]) -> paramiko.Transport:
+        """An sshd with many logins under way hangs up on some at random."""
+        for pause in _PAUSES:
+            began = time.monotonic()
+            try:
+                return self._greet(kinds)
+            except _BROKEN:
+                if self._transport is None or time.monotonic() - began > _KEEP_ALIVE_SECONDS:
+                    raise
+                self._drop()
+                time.sleep(pause)
+        return self._greet(kinds)
+
+    def _greet(self, kinds: set[str]) -> paramiko.Transport:
         transport = self._transport = paramiko.Transport(self._carrier())
         transport.set_log_channel(_LOG.name)
         transport.banner_timeout = _CONNECT_SECONDS
         transport.auth_timeout = _LOGIN_SECONDS
-        known = host_keys.known_keys(self._target)
         # A host has keys of several kinds, so ask for one that can be checked.
-        kinds = {entry.kind for entry in known if not entry.marker}
         options = transport.get_security_options()
         options.key_types = sorted(
             options.key_types,
             key=lambda kind: ("ssh-rsa" if kind.startswith("rsa-") else kind) not in kinds,
         )
         transport.start_client(timeout=_CONNECT_SECONDS)
-        host_keys.verify(self._target, transport.get_remote_server_key(), known)
-        self._login.authenticate(transport)
-        transport.set_keepalive(_KEEP_ALIVE_SECONDS)
-        self._has_connected = True
         return transport
 
     def _carrier(self) -> socket.socket | paramiko.Channel:

@@ -113,7 +113,8 @@ class Login:
                 self._unlocked[file] = key
                 break
         if file in self._unlocked and Path(f"{file}-cert.pub").exists():
-            self._unlocked[file].load_certificate(f"{file}-cert.pub")
+            with suppress(ValueError, OSError):  # The key alone may still do.
+                self._unlocked[file].load_certificate(f"{file}-cert.pub")
         return self._unlocked.get(file)
 
     def _answer(self, title: str, instructions: str, prompts: list[tuple[str, bool]]) -> list[str]:

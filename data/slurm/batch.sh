@@ -30,6 +30,8 @@ first_failure() {
 }
 
 {% endif %}
+away='srun: error: (Unable to (confirm|create) .*(contact|timed out)|Task launch .*(onnection|timed out))'
+
 run_element() {
   local element=${elements[$1]} names address=127.0.0.1 ended= code
   IFS=, read -ra names <<<"$2"
@@ -48,6 +50,8 @@ run_element() {
 {% if several_tasks %}
   [ $code = 0 ] || code=$(first_failure "$element" $code)
 {% endif %}
+  # The controller or a node was away when srun needed it: a passing fault, and not the program's error.
+  [ $code != 0 ] && tail -n 20 "$element.log" | grep -Eq "$away" && code=75
   # Slurm may signal the program a moment before this shell.
   [ $code = 0 ] || [ -n "$ended" ] || sleep 1
   [ -n "$ended" ] || leave_exit_code "$element" $code

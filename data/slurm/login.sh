@@ -7,7 +7,7 @@
 mkdir started 2>/dev/null || exit 0
 echo "$HOSTNAME $$" >runner
 unset SLURMD_NODENAME
-export PF_NODE=$HOSTNAME
+export PF_NODE=$HOSTNAME PF_CPUS={{ job.resources.cpus or 2 }}
 
 run_element() {
   # In a process group of its own, so that all of it can be ended.

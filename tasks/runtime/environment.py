@@ -16,7 +16,7 @@ from tasks.runtime.work import Work
 if TYPE_CHECKING:
     from tasks.runtime.run import Run
 
-_STAGE = "environment"
+_STAGE = "packages"
 _PROGRAM = ("-m", "jobs.environment")
 # On many login nodes, python3 is the system's own and too old.
 _ANY_PYTHON = (

@@ -112,7 +112,8 @@ def image(slurm, tmp_path):
     if not apptainer:
         pytest.skip("Needs Apptainer: run .ci/install-slurm where micromamba is installed.")
     tools = str(Path(apptainer).parent)
-    env = {"PATH": f"{tools}:/usr/bin:/usr/sbin", "HOME": str(tmp_path)}
+    # The tests run as root, for whom Apptainer asks for every capability. Users have none, so ask for none.
+    env = {"PATH": f"{tools}:/usr/bin:/usr/sbin", "HOME": str(tmp_path), "APPTAINER_NO_PRIVS": "1"}
 
     def build(torch):
         root, path = tmp_path / torch, tmp_path / f"{torch}.sif"
@@ -134,7 +135,7 @@ def image(slurm, tmp_path):
         }
 
     profile = slurm.folder / "home/.bash_profile"
-    profile.write_text(f"PATH=$PATH:{tools}")
+    profile.write_text(f"export PATH=$PATH:{tools} APPTAINER_NO_PRIVS=1")
     yield build
     profile.unlink()
 

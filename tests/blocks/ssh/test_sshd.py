@@ -136,6 +136,11 @@ def test_a_proxy_command_that_fails_is_quoted(slurm):
         connect(slurm, **slurm.ssh | {"proxy_command": "echo your token has expired >&2"})
 
 
+def test_a_server_that_hangs_up_on_the_first_try(slurm, home):
+    once = f"mkdir {home}/tried || exec {slurm.ssh['proxy_command']}"
+    assert works(slurm, **slurm.ssh | {"proxy_command": once})
+
+
 def test_riding_on_a_master_connection(slurm, sockets):
     ssh, path = slurm.ssh, sockets / "master"
     # No key, known host or proxy of its own: only the master can carry it.

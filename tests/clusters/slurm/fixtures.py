@@ -21,17 +21,10 @@ import pytest
 import yaml
 
 from blocks.slurm.settings import SlurmSettings
-from tests.conftest import wait_for
+from tests.conftest import unavailable, wait_for
 
 HERE = Path(__file__).parent
 PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "sshd", "ssh", "socat", "ip")
-
-
-def unavailable(reason):
-    """Skip the test, except in CI, where nothing may go untested unnoticed."""
-    if os.environ.get("CI") == "true":
-        pytest.fail(reason)
-    pytest.skip(reason)
 
 
 @dataclass
