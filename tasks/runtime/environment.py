@@ -92,11 +92,11 @@ def _wanted(run: "Run", job: JobSpec, mode: str) -> list[str]:
     stage = run.report.stage
     if mode == "venv":
         return requirements(extras=run.extras)
-    own_engine = run.settings.train.engine != "torch"
-    if stage == "train" and own_engine:
+    by_engine = {"torch": set(), "nemo1": {"train", "convert"}}.get(run.settings.train.engine, {"train"})
+    if stage in by_engine:
         # NeMo and Megatron come with their own packages, which newer ones would break.
         return requirements([], run.extras & {"wandb"})
     if job.python or job.container:
         return requirements([stage], run.extras & {"wandb"})
     # All that the run will need, so that a gap shows now and not after the training.
-    return requirements({stage, *run.settings.stages} - ({"train"} if own_engine else set()), run.extras)
+    return requirements({stage, *run.settings.stages} - by_engine, run.extras)
