@@ -19,12 +19,7 @@ def read_log(
     *,
     as_json: Annotated[bool, Parameter(name="--json", help="Print the result as one JSON document.")] = False,
 ) -> int:
-    """Judge a saved dcgmi or all_reduce_perf output. Exits with 0 for pass, 2 for fail and 1 for error.
-
-    Examples:
-      pretrain-flows read-log dcgmi-220.out
-      pretrain-flows read-log nccl.log --json
-    """
+    """Judge a saved dcgmi or all_reduce_perf output. Exits with 0 for pass, 2 for fail and 1 for error."""
     try:
         with file.expanduser().open("rb") as opened:
             result = logs.read_log(opened.read(logs.MAX_BYTES + 1))

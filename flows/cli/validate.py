@@ -41,13 +41,7 @@ def validate(
     dry_run: DryRunFlag = False,
     as_json: JsonFlag = False,
 ) -> int:
-    """Test the nodes, and name the bad ones. Exits with 2 if there are any, and 1 if the test itself failed.
-
-    Examples:
-      pretrain-flows validate --cluster mock
-      pretrain-flows validate --cluster cluster.yaml --nodelist 'gpu-[01-08]' --nccl
-      pretrain-flows validate --cluster cluster.yaml --drain --set validation.dcgm_level=2
-    """
+    """Test the nodes. Exits with 2 if any is bad, and with 1 if the test itself failed."""
     values = with_assignments({}, assignments)
     flags: dict[str, Any] = {"nodelist": nodelist, "nodes": nodes, "drain": drain}
     flags = {name: value for name, value in flags.items() if value}

@@ -26,6 +26,7 @@ class Inventory:
     """The programs that were found."""
     problem: str = ""
     """What nvidia-smi said in place of a GPU."""
+    begun: bool = False
     complete: bool = False
 
     @property
@@ -54,7 +55,9 @@ def read(text: str) -> Inventory:
     if xids := sorted({int(xid) for xid in values.get("xid", []) if xid.isdecimal()}):
         facts["xids"] = ",".join(map(str, xids))
     problem = next((", ".join(row) for row in rows if row[0] not in gpus), "")
-    return Inventory(tuple(gpus), facts, frozenset(values.get("tool", [])), problem, "end" in values)
+    return Inventory(
+        tuple(gpus), facts, frozenset(values.get("tool", [])), problem, "begin" in values, "end" in values
+    )
 
 
 def oddities(inventories: dict[str, Inventory]) -> dict[str, list[str]]:

@@ -49,13 +49,15 @@ def _add_sweep(
         }
     measured: list[Pair] = []
     gone: dict[str, NodeHealth] = {}
-    if len(entrants) >= 2:
-        probe = choose_probe(checks, settings, entrants, plan.gpus)
+    probe = choose_probe(checks, settings, entrants, plan.gpus) if len(entrants) >= 2 else None
+    if probe:
         measured, gone = _sweep(checks, probe, list(entrants), settings.nccl_timeout)
         evidence, health.method = Evidence(measured, probe.rules), probe.method
     else:
         evidence = Evidence([], Rules())
     judged, cause = verdicts(list(entrants), evidence)
+    if cause and probe and probe.job.mpi and all(pair.result == "error" for pair in measured):
+        health.notes.append("No all_reduce_perf ran to its end. validation.probe: torch needs no MPI.")
     health.pairs, health.cause = evidence.pairs, "; ".join(filter(None, [health.cause, cause]))
     health.rounds = max((pair.round for pair in measured), default=0)
     for name, verdict in judged.items():

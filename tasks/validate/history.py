@@ -42,7 +42,9 @@ class History(BaseModel):
             news = self._follow_hardware(name, node) + self._count_untested(
                 name, node, settings.untested_nights
             )
-            if node.verdict != "untested":
+            if node.verdict == "untested":
+                self._recall_fault(name, node)
+            else:
                 track = self.tracks.setdefault(self.hardware.get(name, name), _Track())
                 news += _new_verdict(track, node, settings) + _new_warnings(track, node)
                 news += _slowing(track, node, health.method)
@@ -61,6 +63,12 @@ class History(BaseModel):
             return []
         before, self.hardware[name] = self.hardware.get(name), node.hardware
         return ["has other GPUs than before"] if before not in (None, node.hardware) else []
+
+    def _recall_fault(self, name: str, node: NodeHealth) -> None:
+        """Being busy doesn't clear a node."""
+        track = self.tracks.get(self.hardware.get(name, name))
+        if track and track.verdict != "healthy" and not node.suspect:
+            node.suspect, node.reason = True, f"{node.reason}, and it was {track.verdict} when last tested"
 
     def _count_untested(self, name: str, node: NodeHealth, nights: int) -> list[str]:
         count = self.untested.pop(name, 0) + 1

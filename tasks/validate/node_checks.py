@@ -97,9 +97,16 @@ def _failed(check: Check, verdict: Verdict, reason: str) -> NodeHealth:
     return NodeHealth(verdict=verdict, check=check, reason=reason)
 
 
+def _not_run(result: Result) -> str:
+    """A slow registry can use up the deadline before the script begins, which is no fault of the node."""
+    if result.ending.cause in ("deadline", State.TIMED_OUT) and not inventory.read(result.log).begun:
+        return f"its job or container didn't start: {result.broke_off}"
+    return result.not_run
+
+
 def _judge_inventory(result: Result, contents: Inventory, gpus: int) -> NodeHealth:
-    if result.not_run:
-        return _failed("inventory", "untested", result.not_run)
+    if why := _not_run(result):
+        return _failed("inventory", "untested", why)
     if not inventory.read(result.log).complete:
         if result.broke_off:
             return _failed("inventory", "faulty", f"the inventory failed: {result.broke_off}")
@@ -127,8 +134,8 @@ def _judge_dcgm(result: Result, settings: ValidationSettings, gpus: int) -> Node
         if found.fix:
             return _failed("dcgm", "misconfigured", f"DCGM: {found.reason} Fix: {found.fix}")
         return _failed("dcgm", "faulty", f"DCGM: {found.reason}")
-    if result.not_run:
-        return _failed("dcgm", "untested", result.not_run)
+    if why := _not_run(result):
+        return _failed("dcgm", "untested", why)
     if result.broke_off:
         return _failed("dcgm", "faulty", f"DCGM: {result.broke_off}")
     if result.ending.exit_code == _DCGM_ALREADY_RUNNING:

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 def simulating(tools, faults=""):
     install_tools(tools)
-    return {"PATH": f"{tools}:/usr/bin:/bin", "PF_MOCK_FAULTS": faults}
+    return {"PATH": f"{tools}:/bin:/usr/bin", "PF_MOCK_FAULTS": faults}
 
 
 def validated(cluster, **settings):
@@ -49,7 +49,8 @@ def test_slurm_builds_nccl_tests_once_and_names_a_slow_node_under_mpi(slurm, tmp
     (source / "Makefile").write_text(f"all:\n\t{recipe}\n")
     (tmp_path / "tools/mpicc").symlink_to(shutil.which("true"))
     archive = shutil.make_archive(str(tmp_path / "source"), "gztar", tmp_path, "nccl-tests")
-    cluster = slurm.settings(gpus_per_node=8, env=env, internet="login")
+    # PMIx doesn't launch on two nodes that are one machine.
+    cluster = slurm.settings(gpus_per_node=8, env=env, internet="login", srun_args=["--mpi=pmi2"])
     settings = {"dcgm": False, "nccl_tests_source": Path(archive).as_uri()}
 
     health, jobs = validated(cluster, **settings)

@@ -46,6 +46,12 @@ def test_busy_nodes_are_untested_and_their_jobs_go_on(mock_run, validated):
     assert run.attempts.is_live(attempt)
 
 
+def test_a_faulty_node_that_is_now_busy_is_still_avoided(mock_run, validated):
+    validated({"node-02": "gpu_memory"}, nccl=False)
+    occupy(mock_run(name="neighbour"), ["node-02"])
+    assert "faulty when last tested" in validated(nccl=False).avoid["node-02"]
+
+
 def test_a_node_taken_after_the_plan_is_not_waited_for(mock_run):
     run = mock_run(stages=["validate"], validation={"nccl": False, "start_within": 3})
     series.open_validation(run, run.settings.validation)
