@@ -124,7 +124,7 @@ def follow_a_log(slurm: Slurm, size: int) -> None:
     seconds = time.perf_counter() - began
     go(cluster)
     logs.communicate()
-    flow.wait()
+    assert (flow.wait(), logs.returncode, seen >= size) == (0, 0, True)
     print(
         f"following {seen / 1e6:.0f} MB took {seconds:.1f} s; peak memory of "
         f"`logs --follow` {peaks[0] / 1e6:.0f} MB, of the flow {peaks[1] / 1e6:.0f} MB"

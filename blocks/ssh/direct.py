@@ -116,6 +116,9 @@ class DirectLink:
         transport = self._transport = paramiko.Transport(self._carrier())
         transport.set_log_channel(_LOG.name)
         transport.banner_timeout = _CONNECT_SECONDS
+        # paramiko allows only 2 s after a line that isn't the banner, and AWS SSM's proxy prints one early.
+        read_line = transport.packetizer.readline
+        transport.packetizer.readline = lambda timeout: read_line(_CONNECT_SECONDS)  # type: ignore[method-assign]
         transport.auth_timeout = _LOGIN_SECONDS
         # A host has keys of several kinds, so ask for one that can be checked.
         options = transport.get_security_options()
