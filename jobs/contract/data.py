@@ -79,8 +79,8 @@ class ReadingSettings(Settings):
     max_document_mb: float = Field(256, gt=0, le=2000, description="A larger record is a bad record.")
 
 
-class DataSettings(ReadingSettings):
-    """Where the text comes from, and how it becomes tokens."""
+class _Essentials(Settings):
+    """Apart from the rest so that forms and pages show them first."""
 
     source: str | list[str] = Field(
         "sample",
@@ -90,6 +90,17 @@ class DataSettings(ReadingSettings):
     shards: Annotated[str, BeforeValidator(_join_list), AfterValidator(_check_shards)] = Field(
         "", description="Which of the source's files to take, from 0, such as 0-29 or 0,3-5. Empty: all."
     )
+    tokenizer: str = Field(
+        "auto",
+        min_length=1,
+        description="A hub id (NAME or NAME@REVISION), a tokenizer.json, a folder that holds one or "
+        "vocab.json and merges.txt, or train. auto: train for the sample, and GPT-2's otherwise.",
+    )
+
+
+class DataSettings(ReadingSettings, _Essentials):
+    """Where the text comes from, and how it becomes tokens."""
+
     mirror: str = Field(
         PILE_MIRROR,
         description="The address or folder that holds the Pile's NN.jsonl.zst files. "
@@ -102,12 +113,6 @@ class DataSettings(ReadingSettings):
         False, description="Remove each download once it is extracted. Never removes your own files."
     )
     check_disk: bool = Field(True, description="Refuse to start when the data seems too large for the disk.")
-    tokenizer: str = Field(
-        "auto",
-        min_length=1,
-        description="A hub id (NAME or NAME@REVISION), a tokenizer.json, a folder that holds one or "
-        "vocab.json and merges.txt, or train. auto: train for the sample, and GPT-2's otherwise.",
-    )
     vocab_size: int = Field(
         0, ge=0, description="The size of a trained tokenizer. 0: 2,048 for the sample, and 32,768 otherwise."
     )

@@ -103,6 +103,8 @@ class ShardRequest(BaseModel):
     inputs: list[Input]
     """Empty where `prefix` is the user's own, and is only checked."""
     prefix: str
+    may_be_empty: bool = False
+    """It is one of several, so it needn't hold any document."""
 
 
 class TokenizeRequest(Settings):

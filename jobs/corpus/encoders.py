@@ -44,8 +44,8 @@ def _joined(rows: list[np.ndarray], rerouted: int = 0) -> Encoded:
 class ReferenceEncoder:
     name = "tokenizers"
 
-    def __init__(self, definition: str, match_special_tokens: bool) -> None:
-        self._tokenizer = Tokenizer.from_str(definition)
+    def __init__(self, tokenizer: Tokenizer, match_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
         self._tokenizer.encode_special_tokens = not match_special_tokens
 
     def encode(self, texts: list[bytes]) -> Encoded:

@@ -47,9 +47,16 @@ def read_rows(member: Member, settings: ReadingSettings) -> tuple[str, Iterator[
     stream = as_utf8(member.stream)
     head = stream.peek(4096)[:4096]
     _refuse_other_formats(head, member.label)
-    if re.match(rb'\s*\{\s*"', head) or _NAMED_RECORDS.search(member.label):
+    if _holds_records(head, member.label):
         return "line", _json_rows(stream, settings)
     return "line", _text_rows(stream, settings)
+
+
+def _holds_records(head: bytes, label: str) -> bool:
+    """JSONL under a heading or a broken line must not pass for one long document."""
+    if re.match(rb'\s*\{\s*"', head) or _NAMED_RECORDS.search(label):
+        return True
+    return not _NAMED_TEXT.search(label) and bool(re.search(rb'\n\{"\w+": ?["{\d]', head))
 
 
 def _refuse_other_formats(head: bytes, label: str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 
 from jobs.contract.data import ReadingSettings
+from jobs.contract.errors import Mistake
 from jobs.contract.shards import Counts, ShardRequest, TokenizedShard
 from jobs.corpus.documents import Batch, Reader
 from jobs.corpus.encoders import FastEncoder, ReferenceEncoder, Unsuitable
@@ -19,7 +20,7 @@ from jobs.corpus.vocabulary import Vocabulary
 
 _FIRST_CHECK = 16
 _BATCHES_BETWEEN_CHECKS = 4
-_CACHE_BYTES_PER_CORE = 90_000_000
+_CACHE_BYTES_PER_CORE = 80_000_000
 _MOST_SUBSETS = 200
 _MOST_BATCHES = 32
 
@@ -29,7 +30,7 @@ def tokenize_shard(
 ) -> TokenizedShard:
     # Both libraries size their thread pools from this, when they first use them.
     os.environ["RAYON_NUM_THREADS"] = str(cores)
-    reference = ReferenceEncoder(vocabulary.definition, reading.match_special_tokens)
+    reference = ReferenceEncoder(vocabulary.tokenizer, reading.match_special_tokens)
     try:
         fast = FastEncoder(vocabulary.definition, reading.match_special_tokens, reference)
         return _Pass(fast, vocabulary, cores).run(shard, reading)
@@ -65,6 +66,8 @@ class _Pass:
         reader = Reader(shard.inputs, reading)
         with write_indexed(shard.prefix, self._vocabulary.size) as writer:
             self._pump(reader, writer)
+            if not (self._subsets or shard.may_be_empty):
+                raise Mistake(f"{shard.inputs[0].label} holds no documents, so nothing was written.")
         for problem in reader.bad.first:
             note(f"Skipped {problem}.")
         return TokenizedShard(

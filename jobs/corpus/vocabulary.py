@@ -27,14 +27,16 @@ _TRAINING_PIECE = 100_000
 
 @dataclass(frozen=True)
 class Vocabulary:
+    tokenizer: Tokenizer
     definition: str
-    """The text of a tokenizer.json."""
+    """The same, as the text of a tokenizer.json."""
     size: int
     eod_id: int
 
     @classmethod
     def stored(cls, record: StoredTokenizer) -> "Vocabulary":
-        return cls(Path(record.folder, "tokenizer.json").read_text("utf-8"), record.vocab_size, record.eod_id)
+        definition = Path(record.folder, "tokenizer.json").read_text("utf-8")
+        return cls(Tokenizer.from_str(definition), definition, record.vocab_size, record.eod_id)
 
     @classmethod
     def named(cls, name: str, eod_token: str = "") -> "Vocabulary":
@@ -175,7 +177,7 @@ def _finish(tokenizer: Tokenizer, eod_token: str) -> Vocabulary:
     eod_id = tokenizer.token_to_id(eod_token)
     if eod_token in _USUAL_ENDS and eod_id not in tokenizer.get_added_tokens_decoder():
         tokenizer.add_special_tokens([eod_token])
-    return Vocabulary(tokenizer.to_str(), max(tokenizer.get_vocab().values()) + 1, eod_id)
+    return Vocabulary(tokenizer, tokenizer.to_str(), max(tokenizer.get_vocab().values()) + 1, eod_id)
 
 
 def store(request: TokenizerRequest) -> StoredTokenizer:

@@ -167,14 +167,15 @@ class Plan:
         inputs = self.archives(range(len(self.shards))) | texts
         requests = {
             number: ShardRequest(
-                key=fingerprint(shard.files), inputs=inputs[number], prefix=f"{folder}/{number:05d}"
+                key=fingerprint(shard.files),
+                inputs=[] if shard.tokenized else inputs[number],
+                prefix=inputs[number][0].path.removesuffix(".bin")
+                if shard.tokenized
+                else f"{folder}/{number:05d}",
+                may_be_empty=True,
             )
             for number, shard in enumerate(self.shards)
         }
-        for number, shard in enumerate(self.shards):
-            if shard.tokenized:
-                requests[number].prefix = inputs[number][0].path.removesuffix(".bin")
-                requests[number].inputs = []
         request = contract.TokenizeRequest(shards=requests, tokenizer=tokenizer, reading=self._reading)
         placeholder = contract.Counts(documents=1, tokens=10**9)
         return Work(

@@ -121,7 +121,7 @@ def test_long_documents_are_cut_only_where_no_id_changes(monkeypatch, prepend):
         tokenizer.normalizer = normalizers.Prepend("_")
     monkeypatch.setattr(encoders, "_PIECE", 500)
     text = " ".join(random_texts(300))
-    (row,) = encoders.ReferenceEncoder(tokenizer.to_str(), False).rows([text.encode()])
+    (row,) = encoders.ReferenceEncoder(tokenizer, False).rows([text.encode()])
     assert row.tolist() == right_ids(tokenizer.to_str(), [text])[0][:-1]
 
 
@@ -144,6 +144,12 @@ def test_the_end_of_document_token_comes_from_the_config_or_the_user(tokenizer_d
         Vocabulary.named(str(tokenizer_dir), "<end>")
     with pytest.raises(Mistake, match="can't be loaded"):
         Vocabulary.named(str(save(tokenizer_dir / "other.json", b"{}")))
+
+
+def test_a_file_with_no_documents_gives_no_output(tmp_path, tokenized):
+    with pytest.raises(Mistake, match="holds no documents"):
+        tokenized(jsonl([""]))
+    assert not list(tmp_path.glob("*out*"))
 
 
 def test_the_command_joins_its_inputs_and_explains_mistakes(tmp_path, tokenizer_dir):
