@@ -11,6 +11,7 @@ progress() {
 }
 
 fail() {
+    echo  # The last line of a tool may be unfinished, and belongs in the error.
     echo "@pretrain-flows {\"kind\": \"failure\", \"passing\": $1, \"cause\": \"$2\", \"message\": \"$3\"}"
     exit 1
 }

@@ -15,16 +15,14 @@ def complete_moto(patch):
 
 def _let_stacks_delete(patch):
     """Its CloudFormation creates these, and passes over them when their stack is deleted."""
-    from moto.ec2.models import ec2_backends, elastic_ip_addresses, nat_gateways, route_tables, subnets
+    from moto.ec2.models import ec2_backends, elastic_ip_addresses, nat_gateways, route_tables
 
     deletions = {
         nat_gateways.NatGateway: lambda ec2, it: ec2.delete_nat_gateway(it.id),
         elastic_ip_addresses.ElasticAddress: lambda ec2, it: ec2.addresses.remove(it),
-        route_tables.Route: lambda ec2, it: ec2.delete_route(it.route_table.id, it.destination_cidr_block),
-        route_tables.RouteTable: lambda ec2, it: ec2.delete_route_table(it.id),
-        subnets.SubnetRouteTableAssociation: lambda ec2, it: ec2.get_route_table(
-            it.route_table_id
-        )._associations.clear(),
+        # It deletes in no fixed order, so these mustn't depend on each other.
+        route_tables.Route: lambda ec2, it: it.route_table._routes.pop(it.id),
+        route_tables.RouteTable: lambda ec2, it: ec2.route_tables.pop(it.id),
     }
     for model, deletion in deletions.items():
 

@@ -28,6 +28,7 @@ def real_pcluster(lab, monkeypatch):
     if not (python.exists() and shutil.which("node")):
         unavailable("Needs Node.js, and pcluster: run .ci/install-pcluster.")
     monkeypatch.setenv("HOME", str(lab.folder))
+    monkeypatch.setenv("MOTO_IAM_LOAD_MANAGED_POLICIES", "true")
     command = lab / "real-pcluster"
     command.write_text(
         f'#!/bin/sh\nexec {shlex.join(map(str, [python, STAND_INS / "real-pcluster"]))} "$@"\n'
