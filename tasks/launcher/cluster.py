@@ -71,11 +71,11 @@ def _slurm(conf: Conf) -> dict[str, Any]:
 
 
 def _gpus(conf: Conf) -> dict[str, Any]:
-    devices = conf.take("training.trainer.devices")
+    devices = conf.number("training.trainer.devices")
     if gres := re.fullmatch(r"gpu:(?:([^:,]+):)?(\d+)", str(conf.values.get("cluster.gres"))):
         conf.skip("cluster.gres")
         return {"gpus_per_node": int(gres[2]), "gpu_request": "gres", "gpu_type": gres[1]}
-    per_task = conf.take("cluster.gpus_per_task", 0)
+    per_task = conf.number("cluster.gpus_per_task", 0)
     if count := conf.take("cluster.gpus_per_node", per_task * devices):
         return {"gpus_per_node": count}
     return {"gpus_per_node": devices, "gpu_request": "none"}

@@ -38,6 +38,13 @@ class Conf:
             raise Mistake(f"The launcher's config has no value for {key}. Give one, as {key}=VALUE.")
         return default
 
+    def number(self, key: str, default: Any = _REQUIRED) -> Any:
+        """As `take`, for a value that is calculated with before the settings check it."""
+        value = self.take(key, default)
+        if not isinstance(value, int | float):
+            raise Mistake(f"{key} is {value!r} in the launcher's config, and must be a number.")
+        return value
+
     def section(self, key: str) -> dict[str, Any]:
         """What lies under a key. Looking doesn't count as taking."""
         items = self.values.items()

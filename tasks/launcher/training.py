@@ -26,7 +26,7 @@ def train_section(conf: Conf, weights: list[float]) -> dict[str, Any]:
             f"training is {choice or 'not chosen'}, and only these can be imported: {_SAME_SCRIPT}."
         )
     model = _model(conf)
-    steps = conf.take("training.trainer.max_steps")
+    steps = conf.number("training.trainer.max_steps")
     validate_every = _count(conf, "training.trainer.val_check_interval")
     return {
         "engine": "nemo1",
@@ -138,21 +138,23 @@ def _model(conf: Conf) -> dict[str, Any]:
 
 def _optimizer(conf: Conf, steps: int) -> dict[str, Any]:
     optim = f"{_MODEL}.optim"
-    rate = conf.take(f"{optim}.lr")
-    beta1, beta2 = conf.take(f"{optim}.betas", [0.9, 0.999])
+    rate = conf.number(f"{optim}.lr")
+    betas = conf.take(f"{optim}.betas", [0.9, 0.999])
+    if not isinstance(betas, list) or len(betas) != 2:
+        raise Mistake(f"{optim}.betas is {betas!r} in the launcher's config, and must be two numbers.")
     warmup = conf.take(f"{optim}.sched.warmup_steps", 0)
-    decay = conf.take(f"{optim}.sched.max_steps", steps) - conf.take(f"{optim}.sched.constant_steps", 0)
+    decay = conf.number(f"{optim}.sched.max_steps", steps) - conf.number(f"{optim}.sched.constant_steps", 0)
     if decay < 1:
         reason = "It leaves no step for the decay, which now lasts until max_steps."
         conf.leave_out(f"{optim}.sched.constant_steps", reason)
     return {
         "lr": rate,
-        "min_lr_ratio": float(f"{conf.take(f'{optim}.sched.min_lr', 0) / rate:.14g}"),
+        "min_lr_ratio": float(f"{conf.number(f'{optim}.sched.min_lr', 0) / (rate or 1):.14g}"),
         "warmup_steps": warmup,
         "decay_steps": max(decay, 0),
         "weight_decay": conf.take(f"{optim}.weight_decay", 0),
-        "beta1": beta1,
-        "beta2": beta2,
+        "beta1": betas[0],
+        "beta2": betas[1],
         "clip": conf.take("training.trainer.gradient_clip_val", 0),
     }
 
@@ -169,7 +171,7 @@ def _count(conf: Conf, key: str) -> int | None:
 def _sequence_parallel(conf: Conf) -> bool:
     """NeMo switches it off where there is nothing to split across."""
     wanted = conf.take(f"{_MODEL}.sequence_parallel", False)
-    return bool(wanted and conf.take(f"{_MODEL}.tensor_model_parallel_size", 1) > 1)
+    return bool(wanted and conf.number(f"{_MODEL}.tensor_model_parallel_size", 1) > 1)
 
 
 def _precision(conf: Conf) -> str:

@@ -5,15 +5,18 @@ import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 
 from blocks.mock.settings import MockSettings
 from flows.pipeline import run_pipeline
 from jobs.contract.data import Corpus
+from jobs.contract.engines import NEMO1_CONFIG
 from jobs.contract.events import parse_event
 from jobs.contract.train import TrainJob, TrainSettings
 from tasks.runtime.control import cancel_run
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
+from tasks.train.engines.shared import flatten
 from tasks.train.plan import make_plan
 
 PROJECT = Path(__file__).parents[2]
@@ -121,3 +124,15 @@ def job_for(corpus=PILE, gpus_per_node=8, **train):
     engine.check(plan)
     task = TrainJob(name="run", folder="/fsx/run", settings=plan.settings, recipe=plan.recipe, corpus=corpus)
     return engine.job(plan, task)
+
+
+def nemo1_config(job):
+    return flatten(yaml.safe_load(job.inputs[NEMO1_CONFIG]))
+
+
+def launcher_resolved(name):
+    """A config that NVIDIA's launcher wrote. They aren't ours to keep in the repository."""
+    path = PROJECT.parent / "shared/nvidia/launcher-configs" / f"{name}.yaml"
+    if not path.exists():
+        pytest.skip(f"{path} is absent")
+    return path

@@ -75,8 +75,10 @@ class Session:
         """Set the optimizer by the recipe. An engine would take these from the checkpoint, even in a fork."""
         optimizer = self.job.recipe.optimizer
         for group in parameter_groups:
-            group["lr"] = optimizer.rate(self.standing.step + 1) * group.get("lr_mult", 1)
-            group["weight_decay"] = optimizer.weight_decay * group.get("wd_mult", 1)
+            # NeMo puts `pre_` before the name of the factor that spares biases and norms.
+            decays = group.get("wd_mult", group.get("pre_wd_mult"))
+            group["lr"] = optimizer.rate(self.standing.step + 1)
+            group["weight_decay"] = optimizer.weight_decay * decays
             group["betas"], group["eps"] = (optimizer.beta1, optimizer.beta2), optimizer.epsilon
         self._step_began = time.monotonic()
 

@@ -45,10 +45,12 @@ def _train(module: str, job: TrainJob, load_loop: Callable[[], Loop]) -> Trained
         return None
     with Watchdog(job.settings, leads=os.environ["RANK"] == "0") as watchdog, explained_failures():
         loop = load_loop()
+        from jobs.training.megatron.optimizer import mend_resuming
         from jobs.training.megatron.session import Session
         from jobs.training.resuming import starting_point
         from jobs.training.world import join
 
+        mend_resuming()
         world = join(job)
         standing = starting_point(job, world)
         if standing.step >= job.recipe.max_steps or 0 < job.settings.max_time <= standing.seconds:

@@ -25,6 +25,8 @@ from jobs.training.pacing import Pacing
 from jobs.training.watchdog import Watchdog
 
 _LOSSES_AVERAGED = 10
+_WARNED = Path("warned")
+"""In the attempt's folder: some rank has had SIGTERM."""
 
 
 def train(job: Nemo1Job) -> TrainedModel | None:
@@ -46,8 +48,8 @@ def train(job: Nemo1Job) -> TrainedModel | None:
     if leads:
         with Watchdog(job.settings, leads=True) as watchdog:
             return _Follower(job, standing, script, results, watchdog).follow()
-    # NeMo listens on rank 0, which tells the others when to save.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # NeMo listens on rank 0 alone, and an eviction warns only the node that it takes.
+    signal.signal(signal.SIGTERM, lambda number, frame: _WARNED.touch())
     for _ in script.lines():
         pass
     script.raise_if_failed()
@@ -109,6 +111,8 @@ class _Follower:
                 elif is_validating(line):
                     self._watchdog.expect("validating")
             self._look_for_saves()
+            if _WARNED.exists():
+                self._script.stop()
         if _is_the_end(self._job, self._saved):
             return TrainedModel.at(self._saved, self._job.recipe)
         # NeMo's exit code is 0 after a signal too, so only a checkpoint of the last step means done.
@@ -136,7 +140,8 @@ class _Follower:
         self._watchdog.beat()
         if self._saving_since:
             self._watchdog.expect("saving")
-        if self._pacing.vote(step.number, self._longest_save).near_limit and not self._script.stopped:
+        votes = self._pacing.vote(step.number, self._longest_save)
+        if (votes.near_limit or votes.out_of_time) and not self._script.stopped:
             self._why_stopped = "timed_out"
             self._script.stop()
 

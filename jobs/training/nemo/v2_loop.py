@@ -7,6 +7,7 @@ from typing import Any, cast
 import fiddle
 from lightning.pytorch import Callback, LightningDataModule
 from nemo.collections.llm.gpt.model.base import HAVE_TE
+from nemo.lightning._strategy_lib import init_model_parallel
 from nemo.lightning.callback_group import CallbackGroup
 from nemo.lightning.ckpt_utils import CONTEXT_PATH, WEIGHTS_PATH
 from nemo.lightning.data import WrappedDataLoader
@@ -54,7 +55,9 @@ class _Hooks(Callback):
         self._session, self._trainer = session, trainer
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        # The strategy has just seeded with a number of its own, and takes no 0.
+        # The strategy leaves this out when it finds that the processes have met already.
+        init_model_parallel(module)
+        # It has just seeded with a number of its own, and takes no 0.
         _set_random_seed(self._session.job.settings.seed or 2**31)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:

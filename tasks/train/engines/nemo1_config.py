@@ -152,8 +152,6 @@ def _literal(text: str) -> str:
 
 def _trainer(plan: Plan) -> dict[str, Any]:
     recipe = plan.recipe
-    minutes, seconds = divmod(round(plan.settings.max_time), 60)
-    clock = f"{minutes // 1440:02d}:{minutes // 60 % 24:02d}:{minutes % 60:02d}:{seconds:02d}"
     return {
         "num_nodes": plan.nodes,
         "devices": plan.settings.processes_per_node,
@@ -164,7 +162,8 @@ def _trainer(plan: Plan) -> dict[str, Any]:
         "use_distributed_sampler": False,
         "max_epochs": None,
         "max_steps": recipe.max_steps,
-        "max_time": clock if plan.settings.max_time else None,
+        # The job keeps train.max_time. Lightning's clock would run on from that of a forked checkpoint.
+        "max_time": None,
         "log_every_n_steps": 10,
         "val_check_interval": min(recipe.validate_every, recipe.max_steps),
         "limit_val_batches": recipe.validation_batches,

@@ -1,0 +1,1 @@
+defaults: [/training/gpt3/5b@_here_]
