@@ -50,7 +50,8 @@ class Resources(Settings):
         """These resources, with the keys that `other` was given."""
         mine = {name: getattr(self, name) for name in Resources.model_fields}
         given = {name: getattr(other, name) for name in other.model_fields_set if name in mine}
-        return Resources(**mine | given)
+        # The others stay unset, or the result would override every key of whatever it is laid over.
+        return Resources.model_construct((self.model_fields_set & mine.keys()) | given.keys(), **mine | given)
 
 
 class Container(Settings):
