@@ -48,6 +48,9 @@ class Helper:
     """Each connection has its own pod, so closing one harms no other flow."""
 
     def __init__(self, settings: KubernetesSettings, api: Api) -> None:
+        if settings.helper_image and not settings.helper_image.startswith("nvcr.io/"):
+            # Then `status` and `cancel` work where the key isn't at hand.
+            settings = settings.model_copy(update={"ngc_key": ""})
         self._settings, self._api = settings, api
         self._name = ""
         self._session: websocket.WebSocket | None = None

@@ -1,12 +1,13 @@
 """A Kubernetes cluster file."""
 
+import json
 import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from blocks.cluster import Connection, Finding
 from blocks.job import JobSpec
@@ -27,6 +28,11 @@ def _absolute(path: str) -> str:
     if path and not path.startswith("/"):
         raise ValueError(f"{path!r} must be an absolute path")
     return path and posixpath.normpath(path)
+
+
+def _as_text(value: Any) -> Any:
+    """Labels are often `true`, which YAML doesn't read as text."""
+    return json.dumps(value) if isinstance(value, bool) else value
 
 
 _AbsolutePath = Annotated[str, AfterValidator(_absolute)]
@@ -63,7 +69,7 @@ class Toleration(Settings):
 
     key: str = Field("", description="The taint's key. Empty, with the operator Exists: every taint.")
     operator: Literal["Equal", "Exists"] = Field("Equal", description="Exists accepts any value.")
-    value: str = Field("", description="The taint's value.")
+    value: Annotated[str, BeforeValidator(_as_text)] = Field("", description="The taint's value.")
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] = Field(
         "", description="The taint's effect. Empty: any."
     )
@@ -115,6 +121,11 @@ class KubernetesSettings(ClusterSettings):
     helper_image: str = Field(
         "", description="The image of the pod that reads and writes the volume. Empty: the jobs' image."
     )
+
+    @field_validator("annotations", "labels", "node_selector", mode="before")
+    @classmethod
+    def _flags_as_text(cls, values: Any) -> Any:
+        return {key: _as_text(value) for key, value in values.items()} if isinstance(values, dict) else values
 
     @field_validator("memory")
     @classmethod

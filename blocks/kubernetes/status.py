@@ -9,6 +9,7 @@ from blocks.kubernetes.objects import Pod, Workload
 from blocks.kubernetes.waiting import Waiting
 
 _NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC")
+_NOTHING_TO_DO = 124
 
 
 class Submission:
@@ -73,7 +74,7 @@ class Submission:
         pods = self._pods[element]
         what, node = self._folder.first_trouble(element)
         killed = [pod.node for pod in pods if pod.terminated.get("reason") == "OOMKilled"]
-        if what == "out_of_memory" or (killed and what not in ("stopped", "timed_out")):
+        if what == "out_of_memory" or killed:
             return Status(State.OUT_OF_MEMORY, f"Its pod on {killed[0] if killed else node} was OOMKilled.")
         if what == "timed_out":
             return Status(State.TIMED_OUT)
@@ -81,7 +82,11 @@ class Submission:
             return found
         if what.startswith("exited:"):
             return Status(State.EXITED, exit_code=int(what.removeprefix("exited:")))
-        if not what and (found := next(filter(None, map(_wrapper_failure, pods)), None)):
+        # A pod that fails before its claim can note nothing, and its peers note only that they were stopped.
+        claimed = self._folder.nodes(element) if what else ()
+        if found := next(
+            filter(None, (_wrapper_failure(pod) for pod in pods if pod.node not in claimed)), None
+        ):
             return found
         return Status(State.PREEMPTED, f"Its pod{f' on {node}' if node else ''} was evicted or deleted.")
 
@@ -99,8 +104,8 @@ class Submission:
 
 def _wrapper_failure(pod: Pod) -> Status | None:
     """For a pod that failed with no note from its wrapper."""
-    code = pod.terminated.get("exitCode")
-    if not code or pod.deleted:
+    code = pod.terminated.get("exitCode", 0)
+    if code in (0, _NOTHING_TO_DO) or pod.deleted:
         return None
     if code > 128:
         return Status(State.EXITED, exit_code=code)

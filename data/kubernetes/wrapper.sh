@@ -3,6 +3,7 @@
 # Beside this file it keeps what Kubernetes forgets when a pod is deleted:
 #   <element>.<rank>.claim   the node and address of the pod that took this place
 #   <element>.first          the first thing that went wrong, on any of the element's nodes
+# Of its own exit codes, 124 says that it had nothing to do, and 125 that it can't use the volume.
 state=${0%/*}
 cd "$state/.." || exit 125
 
@@ -29,13 +30,13 @@ take_place() {
     own=$PF_ELEMENT.$PF_NODE_RANK
   fi
   export PF_ELEMENT PF_NODE_RANK
-  [ ! -e "$state/cancelled" ] && [ ! -e "$state/cleaned" ] || exit 125
+  [ ! -e "$state/cancelled" ] && [ ! -e "$state/cleaned" ] || exit 124
   trap 'note stopped; exit 143' TERM
   claim=$state/$PF_ELEMENT.$PF_NODE_RANK.claim
   if [ -e "$claim" ]; then
     note replaced
     echo "Another pod has run this already."
-    exit 125
+    exit 124
   fi
   (set -C; echo "$PF_NODE $PF_POD_IP" >"$claim") || exit 125
 }
@@ -87,14 +88,14 @@ leave() {
   [ -z "$failed" ] || read -r code <"$state/$own.code" || code=137
   echo "$code" >".$own.exit" && mv ".$own.exit" "$own.exit"
   # Kubeflow deletes the workers as soon as the master succeeds.
-  [ "$code" != 0 ] || [ -z "$PF_MASTER_LEAVES_LAST" ] || [ "$index" != 0 ] || await_peers . exit || exit 125
+  [ "$code" != 0 ] || [ -z "$PF_MASTER_LEAVES_LAST" ] || [ "$index" != 0 ] || await_peers . exit || exit 124
   exit "$code"
 }
 
 stopped='' failed='' pids='' task=0
 take_place
 # A node that started alone would give up at the rendezvous while its peers wait for room.
-[ "$PF_NODES" = 1 ] || await_peers "$state" claim || exit 125
+[ "$PF_NODES" = 1 ] || await_peers "$state" claim || exit 124
 set_variables
 true >>"$own.log" || exit 125
 (tail -n +1 -f "$own.log" &) # For `kubectl logs`.

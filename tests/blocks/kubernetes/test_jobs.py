@@ -202,3 +202,14 @@ def test_a_pod_on_a_silent_node_ends_as_a_lost_node(kubernetes, drive, monkeypat
     assert (status.state, status.nodes) == (State.NODE_FAILED, ("unplugged",))
     driver.scheduler.clean_up(job)
     until(lambda: not driver.pods(job))
+
+
+def test_a_volume_that_nodes_dont_share_is_named(kubernetes, drive):
+    # Each of the test cluster's nodes has a /var/lib of its own.
+    volume = {"host_path": f"/var/lib/{kubernetes.name}", "mount": "/local"}
+    driver = drive(volumes=[volume], workdir="/local/runs")
+    status = driver.ended(driver.start("true", nodes=4))[0]
+    assert (status.state, "Every node must see the same volume" in status.reason) == (
+        State.CANNOT_START,
+        True,
+    )

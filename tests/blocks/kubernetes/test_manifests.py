@@ -110,3 +110,14 @@ def test_a_kubeconfig_that_is_missing_or_broken_is_named(tmp_path, content):
         (tmp_path / "config").write_text(content)
     with pytest.raises(Mistake, match=re.escape(str(tmp_path / "config"))):
         cluster(kubeconfig="config").relative_to(tmp_path).connect()
+
+
+def test_an_unquoted_true_is_text():
+    read = cluster(
+        **yaml.safe_load("{node_selector: {a: true}, annotations: {b: false}, tolerations: [{value: true}]}")
+    )
+    assert (read.node_selector, read.annotations, read.tolerations[0].value) == (
+        {"a": "true"},
+        {"b": "false"},
+        "true",
+    )

@@ -1,11 +1,11 @@
 """Fixtures for tests on a real Kubernetes. Import both into a conftest.py."""
 
-import os
 from contextlib import ExitStack
 
 import pytest
 
 from tests.clusters.kubernetes.lab import start_lab, why_unavailable
+from tests.conftest import unavailable
 
 _LAB = pytest.StashKey()
 
@@ -13,7 +13,7 @@ _LAB = pytest.StashKey()
 @pytest.fixture(scope="session")
 def kubernetes_lab(pytestconfig):
     if reason := why_unavailable():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+        unavailable(reason)
     # Each conftest.py that imports this fixture gets its own copy of it, and all must share one cluster.
     if _LAB not in pytestconfig.stash:
         stack = ExitStack()
