@@ -56,7 +56,8 @@ def private_key(named: str) -> str:
 def public_key(named: str) -> str:
     """The public half as `type base64`. It comes from the key itself, since a .pub file may be stale."""
     from cryptography.hazmat.primitives import serialization
-    from paramiko import PKey, SSHException, UnknownKeyType
+    from paramiko import PKey, SSHException
+    from paramiko.pkey import UnknownKeyType
 
     path = private_key(named)
     try:

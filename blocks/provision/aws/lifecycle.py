@@ -33,7 +33,8 @@ def load(settings: HyperPodSettings) -> dict[str, bytes]:
 
 
 def _read(folder: Path) -> dict[str, bytes]:
-    scripts, size = {}, 0
+    scripts: dict[str, bytes] = {}
+    size = 0
     try:
         for path in folder.rglob("*") if (folder / ENTRY).is_file() else ():
             name = path.relative_to(folder)

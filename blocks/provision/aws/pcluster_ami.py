@@ -61,7 +61,7 @@ class CustomAmi:
         if status == "BUILD_COMPLETE" and image.get("ec2AmiInfo", {}).get("state") == "AVAILABLE":
             return image["ec2AmiInfo"]["amiId"]
         if status in ("BUILD_IN_PROGRESS", "BUILD_COMPLETE"):
-            return Pending(image.get("imagebuilderImageStatus", status))
+            return Pending(image.get("imagebuilderImageStatus") or status)
         raise Mistake(
             f"The AMI {self._id} is {status}: {_reason(image)}\n"
             f"`pcluster list-image-log-streams --image-id {self._id} --region {self._settings.region}` finds "
