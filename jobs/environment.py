@@ -101,6 +101,8 @@ def add(folder: Path, requirements: list[str]) -> dict[str, Any]:
             "such as nvcr.io/nvidia/pytorch:25.06-py3.",
             "environment",
         )
+    # NVIDIA's images pin every package that they have, by this variable.
+    os.environ.pop("PIP_CONSTRAINT", None)
     with _new_folder(folder, "packages") as home:
         _pip(sys.executable, ["--no-deps", "--target", str(home), *_resolve(requirements, home)], home)
     return {"packages": str(home)}
@@ -141,12 +143,10 @@ def _pip(python: str, arguments: list[str], home: Path) -> None:
     scratch = home / ".tmp"
     scratch.mkdir()
     options = ["--no-input", "--no-cache-dir", "--disable-pip-version-check", "--progress-bar=off"]
-    # NVIDIA's images pin every package that they have, by this variable.
-    env = {name: value for name, value in os.environ.items() if name != "PIP_CONSTRAINT"}
     _run(
         [python, "-m", "pip", "install", *options, *arguments],
         "pip couldn't install the jobs' packages (it must be 22.2 or newer).",
-        env | {"TMPDIR": str(scratch)},
+        os.environ | {"TMPDIR": str(scratch)},
     )
     shutil.rmtree(scratch, ignore_errors=True)
 

@@ -90,10 +90,17 @@ def _indices(text: str) -> list[int | None]:
     return [int(index) for index in RangeSet(ranges)] if ranges[:1].isdigit() else [None]
 
 
+def _exit_status(text: str) -> tuple[int, int]:
+    """The code and the signal, from `CODE:SIGNAL` or from the raw status of wait(2) that squeue may give."""
+    if pair := re.fullmatch(r"(\d+):(\d+)", text):
+        return int(pair[1]), int(pair[2])
+    raw = int(text) if text.isdigit() else 0
+    return raw >> 8 & 0xFF, raw & 0x7F
+
+
 def queue_rows(lines: list[list[str]]) -> Iterator[Row]:
     for job_id, task, name, state, status, nodes, partition, count, limit, required, reason, *_ in lines:
-        # squeue gives the raw status of wait(2).
-        code, signal = divmod(int(status) & 0xFFFF, 256) if status.isdigit() else (0, 0)
+        code, signal = _exit_status(status)
         least = int(re.sub(r"\D.*", "", count) or 1)
         for index in _indices(task):
             yield Row(
@@ -102,7 +109,7 @@ def queue_rows(lines: list[list[str]]) -> Iterator[Row]:
                 name,
                 state,
                 code,
-                signal & 127,
+                signal,
                 nodes,
                 partition,
                 least,
@@ -115,7 +122,7 @@ def queue_rows(lines: list[list[str]]) -> Iterator[Row]:
 def accounting_rows(lines: list[list[str]]) -> Iterator[Row]:
     for full_id, name, state, status, nodes in (line for line in lines if len(line) == 5):
         job_id, _, task = full_id.partition("_")
-        code, signal = map(int, status.split(":"))
+        code, signal = _exit_status(status)
         # The state may read `CANCELLED by 0`.
         for index in _indices(task):
             yield Row(job_id, index, name, state.split()[0], code, signal, nodes)
@@ -128,7 +135,7 @@ def status_of(row: Row) -> Status:
     # COMPLETING too: its processes may still be writing. So is any state that a newer Slurm adds.
     if not row.ended:
         return Status(State.RUNNING, nodes=nodes)
-    if row.reason == "JobLaunchFailure" or (row.state == "FAILED" and row.signal == _LAUNCH_FAILED_SIGNAL):
+    if row.reason == "JobLaunchFailure" or row.signal == _LAUNCH_FAILED_SIGNAL:
         return Status(State.CANNOT_START, _LAUNCH_FAILED, nodes)
     state = _ENDED[row.state]
     if state is not State.EXITED:

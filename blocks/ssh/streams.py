@@ -56,7 +56,11 @@ class ProcessStream(socket.socket):
         with theirs:
             try:
                 self._process = subprocess.Popen(
-                    command, stdin=theirs, stdout=theirs, stderr=self._errors, start_new_session=own_session
+                    command,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
+                    stderr=self._errors,
+                    start_new_session=own_session,
                 )
             except OSError as error:
                 super().close()

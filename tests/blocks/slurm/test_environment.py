@@ -12,12 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from blocks.job import PYTHON, JobSpec
+from blocks.job import PYTHON, Container, JobSpec
+from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.train import OLDEST_TORCH
 from tasks.runtime import environment
-from tasks.runtime.opening import open_run
+from tasks.runtime.dry import DryRun
+from tasks.runtime.opening import new_report, open_run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Work
 from tasks.settings import STAGES, RunSettings
@@ -150,3 +152,25 @@ def test_a_stage_runs_in_apptainer_with_what_it_lacked_and_its_own_torch(slurm, 
 
     with pytest.raises(Mistake, match=r"has torch 2\.5\.0, and the jobs need torch>=2\.8"):
         facts_of(slurm.settings(container=image("2.5.0"), python="/usr/bin/python3", env=env))
+
+
+@pytest.mark.parametrize(
+    ("engine", "stage_name", "module", "image", "has", "lacks"),
+    [
+        ("torch", "download", "jobs.corpus.download", "", "transformers", "onnx"),
+        ("torch", "train", "jobs.training.pretrain", "/own.sqsh", "transformers", "datasets"),
+        ("nemo2", "train", "jobs.training.nemo.v2", "", "pydantic", "transformers"),
+        ("nemo1", "convert", "jobs.training.nemo.v1_pack", "/own.sqsh", "pydantic", "torch"),
+    ],
+)
+def test_a_container_is_given_only_what_is_needed(engine, stage_name, module, image, has, lacks):
+    settings = RunSettings(stages=["download", "train", "convert"])
+    settings.train.engine = engine
+    cluster = SlurmSettings(workdir="/w", container={"image": "/site.sqsh"})
+    run, shown = DryRun(settings, cluster, new_report(settings)), []
+    run.report.stage, run.report.show = stage_name, lambda _, text: shown.append(text)
+    job = JobSpec((PYTHON, "-m", module), container=Container(image=image) if image else None)
+    assert environment.with_environment(run, job).python_path[0].endswith("/<packages>")
+    (script,) = shown
+    assert f"'{has}>" in script
+    assert f"'{lacks}>" not in script

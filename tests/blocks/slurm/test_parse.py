@@ -66,3 +66,9 @@ def test_reasons_for_waiting(reason, node, state, monkeypatch):
     row = parse.Row("7", None, "pf", "PENDING", partition="gpu", reason=reason)
     nodes = [NodeRow("n1", "gpu", True, node, 8, "infinite", "infinite", "")]
     assert Waiting().status(row, lambda: nodes).state is state
+
+
+@pytest.mark.parametrize(("status", "code"), [("768", 3), ("3:0", 3), ("9", 137), ("0:9", 137), ("", 1)])
+def test_both_forms_of_an_exit_status(status, code):
+    (row,) = parse.queue_rows([f"7|N/A|pf|FAILED|{status}|n1|gpu|1|1:00||NonZeroExitCode|".split("|")])
+    assert parse.status_of(row).exit_code == code
