@@ -14,7 +14,7 @@ One process of each engine's job prints these events, or the engine translates i
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
@@ -49,6 +49,19 @@ def _three_shares(shares: list[float]) -> list[float]:
 
 
 Shares = Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(_as_numbers)]
+RECIPES = (
+    "tiny",
+    "gpt3/126m",
+    "gpt3/5b",
+    "gpt3/7b_improved",
+    "gpt3/20b",
+    "gpt3/175b",
+    "llama/180m",
+    "llama3/8b",
+)
+"""The files of data/recipes, for the Prefect form to offer."""
+_BUILT_IN = {"title": "Built in", "type": "string", "enum": list(RECIPES)}
+RecipeName = Annotated[str, WithJsonSchema({"anyOf": [_BUILT_IN, {"title": "File", "type": "string"}]})]
 Switch = bool | Literal["auto"]
 
 
@@ -63,7 +76,9 @@ class WandbSettings(Settings):
 class TrainSettings(Settings):
     """What to train, and how."""
 
-    recipe: str = Field("tiny", description="A recipe's name, such as gpt3/126m, or the path of your own.")
+    recipe: RecipeName = Field(
+        "tiny", description="A recipe's name, such as gpt3/126m, or the path of your own."
+    )
     model: ModelOverrides = Field(ModelOverrides(), description="Overrides of the recipe's model.")
     optimizer: OptimizerOverrides = Field(
         OptimizerOverrides(), description="Overrides of the recipe's optimizer."

@@ -12,7 +12,7 @@ _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED", re
 _OUR_FAULT = re.compile(r"device-side assert|no kernel image|driver .*(too old|insufficient)|ncclInvalid")
 _GPU = re.compile(r"CUDA (driver |unknown )?(error|initialization)|STATUS_EXECUTION_FAILED|No CUDA GPUs")
 _PEER = re.compile(
-    r"gloo|NCCL|Connection (closed|reset|refused)|Broken pipe|Socket Timeout|^Dist\w*Error|^Rendezvous\w*Error",
+    r"gloo|NCCL|Connection (closed|reset|refused)|Broken pipe|Socket Timeout|^(Dist|Rendezvous)\w*Error",
     re.IGNORECASE,
 )
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EIO)

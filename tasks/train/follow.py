@@ -16,7 +16,7 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt, Observer
 from tasks.train.engines.base import Engine
-from tasks.train.history import Story, loss_chart, read_chapters, story_path
+from tasks.train.history import Story, publish_charts, read_chapters, story_path
 from tasks.train.slowdown import Slowdown
 from tasks.train.state import kept_checkpoints
 
@@ -75,7 +75,7 @@ class Follower(Observer):
             self._published = now
             with suppress(Unreachable):
                 self._store()
-            self._run.report.publish(loss_chart([*self._earlier, self._story]))
+            publish_charts(self._run, [*self._earlier, self._story])
         # Time in the queue, or suspended, is no hang.
         self._silent_since = (self._silent_since or now) if status.state is State.RUNNING else None
         if self._silent_since and now - self._silent_since > self._task.settings.allowance(self._phase):
@@ -109,6 +109,8 @@ class Follower(Observer):
             self._seconds.append(seconds)
             story.timed_steps += 1
             story.timed_seconds += seconds
+            if step in story.losses:
+                story.rates[step] = round(recipe.tokens_per_step / seconds)
             self._watch_rate(step, seconds)
 
     def _watch_rate(self, step: int, seconds: float) -> None:

@@ -24,6 +24,8 @@ class Story(Record):
     """Tokens a second on each node, over the run's best stretch."""
     losses: dict[int, float] = {}
     validation_losses: dict[int, float] = {}
+    rates: dict[int, float] = {}
+    """Tokens a second, at the steps that `losses` has."""
 
 
 class Chapter(NamedTuple):
@@ -46,25 +48,29 @@ def read_chapters(run: Run, ledger: Ledger) -> list[Chapter]:
     ]
 
 
-def loss_chart(stories: list[Story]) -> LineChart:
+def publish_charts(run: Run, stories: list[Story]) -> None:
+    losses = {"training": _line(stories, "losses"), "validation": _line(stories, "validation_losses")}
+    rates = {"training": _line(stories, "rates")}
+    for title, unit, lines in (("Loss", "loss", losses), ("Throughput", "tokens/s", rates)):
+        if series := {name: line for name, line in lines.items() if line}:
+            key = f"train-{title.lower()}"
+            run.report.publish(LineChart(key=key, title=title, x_label="step", y_label=unit, series=series))
+
+
+def _line(stories: list[Story], field: str) -> list[tuple[float, float]]:
     """The steps that a later attempt took again are left out."""
-    series: dict[str, dict[int, float]] = {"training": {}, "validation": {}}
-    for story in (story for story in stories if story.step > story.resumed):
-        for name, points in (("training", story.losses), ("validation", story.validation_losses)):
-            series[name] = {
-                step: loss for step, loss in series[name].items() if step <= story.resumed
-            } | points
-    lines = {
-        name: [(float(x), y) for x, y in sorted(points.items())] for name, points in series.items() if points
-    }
-    return LineChart(key="train-loss", title="Loss", x_label="step", y_label="loss", series=lines)
+    points: dict[int, float] = {}
+    for story in stories:
+        if story.step > story.resumed:
+            points = {step: y for step, y in points.items() if step <= story.resumed} | getattr(story, field)
+    return sorted(points.items())
 
 
 def summarize(run: Run, ledger: Ledger) -> None:
     """Publish the loss, each interruption with its cause and the steps lost, and the share of useful time."""
     if not (chapters := read_chapters(run, ledger)):
         return
-    run.report.publish(loss_chart([chapter.story for chapter in chapters]))
+    publish_charts(run, [chapter.story for chapter in chapters])
     kept = _kept_steps([chapter.story for chapter in chapters])
     rows = _interruptions(chapters, kept)
     if rows:

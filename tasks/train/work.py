@@ -64,7 +64,7 @@ def _complete(run: Run, plan: Plan, job: JobSpec) -> JobSpec:
         nodes=plan.nodes,
         training=True,
         uses_gpus=plan.gpus_per_node > 0,
-        resources=_cores(run, plan).overridden_by(job.resources),
+        resources=_cores(run, plan),
         python=settings.python or job.python,
         container=own_image if settings.image else job.container,
         secrets=job.secrets | _secrets(run, plan),
