@@ -65,11 +65,12 @@ def main() -> None:
     nodes = parser.parse_args().nodes
     with tempfile.TemporaryDirectory() as folder:
         seconds, found, stage = _validate(Path(folder), nodes)
-        peer = _job_for_each_pair(Path(folder), nodes)
     print(f"{nodes} nodes on {os.cpu_count()} cores, {nodes // 16} of them bad and all of those named")
     print(f"the whole command:   {seconds:5.1f} s")
     print(f"the validation:      {stage['seconds']:5.1f} s, {len(stage['jobs'])} submissions", end=" ")
-    print(f"for DCGM and {len(found['pairs'])} pairs in {found['rounds']} rounds")
+    print(f"for DCGM and {len(found['pairs'])} pairs in {found['rounds']} rounds", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        peer = _job_for_each_pair(Path(folder), nodes)
     print(f"a job for each pair: {peer:5.1f} s, {nodes // 2} submissions for one round", end=" ")
     print(f"({peer / stage['seconds']:.1f} times the validation)")
 

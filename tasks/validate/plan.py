@@ -94,6 +94,8 @@ def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str])
     gpus = expected_gpus(run, fleet)
     # Some sites don't tell the scheduler of their GPUs.
     offered = gpus if any(node.gpus for node in fleet.values()) else 0
+    if (most := max((node.gpus for node in fleet.values()), default=0)) < offered:
+        raise Mistake(f"gpus_per_node is {gpus}, but no node offers more than {most}.")
     without_gpus = [name for name, node in fleet.items() if offered and not node.gpus and name not in named]
     fleet = {name: node for name, node in fleet.items() if name not in without_gpus}
     drained = {name: reason for name, reason in forgotten.items() if name in fleet}

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from blocks.mock.hardware import install_tools
+from jobs.contract.errors import Mistake
 from tasks.runtime.opening import open_run
 from tasks.settings import RunSettings
 from tasks.validate.stage import validate
@@ -58,6 +59,8 @@ def test_slurm_builds_nccl_tests_once_and_names_a_slow_node_under_mpi(slurm, tmp
     assert len(jobs) == len(["inventory", "download", "build"]) + health.rounds
     again, jobs = validated(cluster, nodelist="gpu-[00-01]", **settings)
     assert (again.status, len(jobs)) == ("pass", 2)
+    with pytest.raises(Mistake, match="no node offers more than 8"):
+        validated(slurm.settings(gpus_per_node=16))
 
 
 @pytest.mark.kubernetes
