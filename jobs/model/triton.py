@@ -11,7 +11,7 @@ from jobs.contract.model import Exported, ExportJob
 from jobs.contract.program import main
 from jobs.model.folders import export_with, link_files
 
-_TYPES = {
+_TYPES: dict[int, str] = {
     onnx.TensorProto.INT64: "TYPE_INT64",
     onnx.TensorProto.FLOAT: "TYPE_FP32",
     onnx.TensorProto.FLOAT16: "TYPE_FP16",
