@@ -131,13 +131,13 @@ class TrainSettings(Settings):
     validation_batches: int = Field(0, ge=0, description="Batches in a validation. 0: the recipe's.")
     hang_timeout: Duration = Field(600, gt=0, description="A job with no step for this long is hung.")
     startup_timeout: Duration = Field(1800, gt=0, description="The allowance to start, load and compile.")
-    save_timeout: Duration = Field(1800, gt=0, description="The allowance to save a checkpoint.")
+    save_timeout: Duration = Field(0, description="The allowance to save. 0: three times `hang_timeout`.")
     rehearse: bool = Field(False, description="Only try a few steps, a save and a resume at full scale.")
     wandb: WandbSettings = Field(WandbSettings(), description="Send metrics to Weights & Biases.")
 
     def allowance(self, phase: str) -> float:
         """How long a job may go without a sign of life in this phase."""
-        own = {"starting": self.startup_timeout, "saving": self.save_timeout}
+        own = {"starting": self.startup_timeout, "saving": self.save_timeout or 3 * self.hang_timeout}
         return max(self.hang_timeout, own.get(phase, 0))
 
     def shards(self, data_size: int, tensor_size: int) -> int:

@@ -36,7 +36,7 @@ class Training:
             )
         self._batches = Batches(sequences, job.recipe, world)
         self._held_out = open_sequences(job, "validation")
-        self._validated = False
+        self._will_compile = bool(job.settings.compile)
         self._learner = Learner(job, world)
         probe = np.stack([sequences[row][:-1][:_PROBE_TOKENS] for row in range(_PROBE_ROWS)])
         self._checkpoints = Checkpoints(job, world, self._learner, torch.from_numpy(probe))
@@ -82,6 +82,8 @@ class Training:
                 if votes.terminated:
                     raise PassingFault(f"It was told to stop, {saved}", "preempted")
                 raise PassingFault(f"It came near its time limit, {saved}", "timed_out")
+            if saving:
+                self._watchdog.expect("stepping")
 
     def _step(self) -> Votes:
         standing, began = self._standing, time.monotonic()
@@ -115,9 +117,9 @@ class Training:
         total = torch.zeros((), device=world.device)
         for index in range(-(-count // recipe.global_batch_size)):
             # The first batch compiles the model again, without its backward pass.
-            self._watchdog.expect("validating" if self._validated else "starting")
+            self._watchdog.expect("starting" if self._will_compile else "validating")
             total += self._learner.measure(batches[index])
-            self._validated = True
+            self._will_compile = False
         dist.all_reduce(total)
         loss = total.item() / world.tensor_size / count / recipe.model.context
         if not math.isfinite(loss):

@@ -31,8 +31,7 @@ def train(run: Run, corpus: Corpus, health: Health | None) -> TrainedModel:
     identity = settle_identity(run, plan.recipe, corpus)
     plan, task = _task(run, plan, corpus, identity)
     excluded: list[str] = []
-    has_work = not (run.report.muted or is_recorded(run, task))
-    if has_work:
+    if not (run.report.muted or is_recorded(run, task)):
         if not run.report.stage_state.jobs:
             show_plan(run, _sized(plan, task))
         summarize(run, ledger)
@@ -50,7 +49,7 @@ def train(run: Run, corpus: Corpus, health: Health | None) -> TrainedModel:
         excluded_nodes=list(ledger.excluded()),
     )
     summarize(run, ledger)
-    if has_work:
+    if run.report.stage_state.jobs:
         run.notify(
             f"{run.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}"
         )

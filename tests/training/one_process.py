@@ -1,0 +1,61 @@
+"""Training as a textbook has it, which shares only the first weights and the data's order with the engine."""
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from jobs.training.models import blocks_of, build_on_meta, initialize, scale_residual_outputs
+from jobs.training.sequences import open_sequences
+from tests.training.samples import stored_tensors
+
+
+def plain_losses(job):
+    """Each step's loss and gradient norm."""
+    model, settings, recipe = _first_model(job), job.recipe.optimizer, job.recipe
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.epsilon)
+    sequences, size, results = open_sequences(job, "train"), recipe.global_batch_size, []
+    for step in range(recipe.max_steps):
+        tokens = torch.from_numpy(np.stack([sequences[step * size + row] for row in range(size)]))
+        logits = model(tokens[:, :-1], use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip)
+        for group in optimizer.param_groups:
+            group["lr"] = settings.rate(step + 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        results.append((loss.item(), norm.item()))
+    return np.array(results)
+
+
+def _first_model(job):
+    shape, cpu = job.recipe.model, torch.device("cpu")
+    model = build_on_meta(shape, job.vocab_size, job.corpus.eod_id)
+    blocks = blocks_of(model)
+    inside = {module for block in blocks.values() for module in block.modules()}
+    initialize(model, "", [m for m in model.modules() if m not in inside], cpu, job.settings.seed)
+    for name, block in blocks.items():
+        initialize(model, name, list(block.modules()), cpu, job.settings.seed)
+        if not shape.config:
+            scale_residual_outputs(block, shape.layers)
+    # A model built the usual way, with its own masks, buffers and tied weights.
+    plain = transformers.AutoModelForCausalLM.from_config(model.config, attn_implementation="eager")
+    plain.load_state_dict(model.state_dict())
+    return plain
+
+
+def reference_error(folder):
+    """How far plain transformers, on a checkpoint's config and weights, is from its reference logits."""
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    weights = {
+        n.removeprefix("model."): t for n, t in stored_tensors(folder).items() if n.startswith("model.")
+    }
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    assert (missing, unexpected) == (["lm_head.weight"] * model.config.tie_word_embeddings, [])
+    reference = load_file(f"{folder}/reference.safetensors")
+    return (model.eval()(reference["input_ids"]).logits - reference["logits"]).abs().max().item()
