@@ -46,7 +46,7 @@ class KubernetesNodes:
     def _describe(self, node: Object, busy: set[str]) -> Node:
         name = node["metadata"]["name"]
         gpus = int(parse_quantity(node["status"].get("allocatable", {}).get(self._settings.gpu_resource, 0)))
-        ready = next((c for c in node["status"].get("conditions", []) if c["type"] == "Ready"), {})
+        ready: Object = next((c for c in node["status"].get("conditions", []) if c["type"] == "Ready"), {})
         if ready.get("status") != "True":
             return Node(name, "down", gpus, ready.get("message", ""))
         if node["spec"].get("unschedulable"):
