@@ -8,8 +8,8 @@ from jobs.contract.train import TrainJob, TrainSettings
 from tasks.launcher.conf import Conf
 from tasks.train.engines.nemo1_config import RESERVED, START, hydra_config
 from tasks.train.engines.shared import OURS, owner_of
-from tasks.train.plan import make_plan
-from tasks.train.recipes import recipe_names
+from tasks.train.plan import Plan
+from tasks.train.recipes import recipe_names, resolve_recipe
 
 _SAME_SCRIPT = "gpt3 llama baichuan2 chatglm falcon grok mistral mixtral nemotron qwen2 starcoder2"
 _NEAREST_RECIPE = {"gpt": "gpt3/5b", "gpt_improved": "gpt3/7b_improved", "llama": "llama3/8b"}
@@ -56,8 +56,18 @@ def train_section(conf: Conf, weights: list[float]) -> dict[str, Any]:
 
 def overrides(conf: Conf, settings: TrainSettings, gpus_per_node: int) -> dict[str, Any]:
     """What makes the config that we write from `settings` the same as the launcher's."""
-    plan = make_plan(settings, gpus_per_node)
-    no_data = Corpus.model_construct(prefixes=[], shard_tokens=[], tokenizer_dir="")
+    # Unchecked, so that a size which the run will be refused for can still be mended in the imported file.
+    plan = Plan(settings, resolve_recipe(settings), settings.nodes, gpus_per_node)
+    no_data = Corpus(
+        fingerprint="",
+        prefixes=[],
+        shard_tokens=[],
+        documents=0,
+        tokens=0,
+        tokenizer_dir="",
+        vocab_size=0,
+        eod_id=0,
+    )
     ours = hydra_config(plan, TrainJob(folder="", recipe=plan.recipe, corpus=no_data))
     theirs = {key: value for key, value in conf.section("training").items() if not key.startswith("run.")}
     _explain_differences(conf)
@@ -116,18 +126,20 @@ def _start(conf: Conf) -> dict[str, str]:
 
 def _model(conf: Conf) -> dict[str, Any]:
     given = conf.section(_MODEL)
-    architecture = "gpt"
-    if str(given.get("activation")).endswith("glu"):
-        architecture = "llama" if str(given.get("normalization")).lower() == "rmsnorm" else "gpt_improved"
     heads = conf.take(f"{_MODEL}.num_attention_heads")
+    kv_heads = conf.take(f"{_MODEL}.num_query_groups", heads)
+    # The nearest of ours that can have these sizes. Overrides make up the rest.
+    architecture = "gpt"
+    if str(given.get("activation")).endswith("glu") or kv_heads != heads:
+        architecture = "llama" if str(given.get("normalization")).lower() == "rmsnorm" else "gpt_improved"
     return {
         "architecture": architecture,
         "layers": conf.take(f"{_MODEL}.num_layers"),
         "hidden": conf.take(f"{_MODEL}.hidden_size"),
         "heads": heads,
-        "kv_heads": conf.take(f"{_MODEL}.num_query_groups", heads),
+        "kv_heads": kv_heads,
         "ffn": conf.take(f"{_MODEL}.ffn_hidden_size", 0),
-        "context": conf.take(f"{_MODEL}.encoder_seq_length"),
+        "context": conf.take(f"{_MODEL}.data.seq_length", 0) or conf.take(f"{_MODEL}.encoder_seq_length"),
         "dropout": conf.take(f"{_MODEL}.attention_dropout", 0.1),
         "init_std": conf.take(f"{_MODEL}.init_method_std", 0.02),
         "rotary_base": conf.take(f"{_MODEL}.rotary_base", 10000),
@@ -142,7 +154,7 @@ def _optimizer(conf: Conf, steps: int) -> dict[str, Any]:
     betas = conf.take(f"{optim}.betas", [0.9, 0.999])
     if not isinstance(betas, list) or len(betas) != 2:
         raise Mistake(f"{optim}.betas is {betas!r} in the launcher's config, and must be two numbers.")
-    warmup = conf.take(f"{optim}.sched.warmup_steps", 0)
+    warmup = round(conf.number(f"{optim}.sched.warmup_steps", 0))
     decay = conf.number(f"{optim}.sched.max_steps", steps) - conf.number(f"{optim}.sched.constant_steps", 0)
     if decay < 1:
         reason = "It leaves no step for the decay, which now lasts until max_steps."

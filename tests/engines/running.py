@@ -1,6 +1,5 @@
 """Runs the pipeline on the mock with one of NVIDIA's engines, and reads what its jobs said."""
 
-import os
 import shlex
 from pathlib import Path
 
@@ -35,10 +34,8 @@ PILE = Corpus(
 NO_DATA = PILE.model_copy(update={"prefixes": [], "shard_tokens": [], "tokenizer_dir": ""})
 
 
-def shimmed_python(venv, installer, folder, required):
+def shimmed_python(venv, folder):
     """An interpreter of `.tools/<venv>` in which CUDA is played by the CPU."""
-    if not (PROJECT / ".tools" / venv / "installed").exists():
-        (pytest.fail if required else pytest.skip)(f".tools/{venv} is missing: run {installer}")
     python, shim = PROJECT / ".tools" / venv / "bin/python", Path(__file__).with_name("shim")
     wrapper = folder / "python"
     wrapper.write_text(
@@ -48,10 +45,6 @@ def shimmed_python(venv, installer, folder, required):
     )
     wrapper.chmod(0o755)
     return str(wrapper)
-
-
-def in_ci():
-    return os.environ.get("CI") == "true"
 
 
 def pipeline(workdir, name, stages, train, cluster=None, **settings):

@@ -9,12 +9,12 @@ import pytest
 
 from blocks.job import SETTINGS_FILE
 from tasks.train.recipes import recipe_names
+from tests.conftest import unavailable
 from tests.engines.running import (
     PROJECT,
     SMALL,
     attempts,
     converted_loss,
-    in_ci,
     job_for,
     losses,
     outputs,
@@ -39,7 +39,9 @@ FULL_SIZES = {
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    return shimmed_python("megatron", ".ci/install-megatron", tmp_path_factory.mktemp("megatron"), in_ci())
+    if not (PROJECT / ".tools/megatron/installed").exists():
+        unavailable("Megatron's venv is missing: run .ci/install-megatron")
+    return shimmed_python("megatron", tmp_path_factory.mktemp("megatron"))
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +88,10 @@ def test_the_converted_model_has_megatrons_loss_and_is_evaluated_and_exported(te
     assert Path(outputs(tensor_parallel, "export")["onnx"]).exists()
 
 
-def test_a_fork_goes_on_in_another_layout(run, tensor_parallel):
-    fork = run("fork", ["train"], nodes=2, max_steps=12, resume_from="llama@8", **LLAMA)
+def test_a_fork_goes_on_in_another_layout_and_at_another_rate(run, tensor_parallel):
+    # Another learning rate, too near the first to move the losses.
+    settings = LLAMA | {"optimizer": {"warmup_steps": 2, "lr": 5.9999e-3}}
+    fork = run("fork", ["train"], nodes=2, max_steps=12, resume_from="llama@8", **settings)
     (events,) = attempts(fork)
     original = losses(attempts(tensor_parallel)[-1])
     assert losses(events) == pytest.approx({step: original[step] for step in (9, 10, 11, 12)}, abs=1e-3)

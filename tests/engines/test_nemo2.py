@@ -38,7 +38,9 @@ SHRUNKEN = {
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    return shimmed_python("nemo2", "make test-nemo2", tmp_path_factory.mktemp("nemo2"), required=False)
+    if not (PROJECT / ".tools/nemo2/installed").exists():
+        pytest.skip("NeMo's venv is missing: run make test-nemo2")
+    return shimmed_python("nemo2", tmp_path_factory.mktemp("nemo2"))
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
+from megatron.core.optimizer import optimizer
 from megatron.training import training
 from megatron.training.callbacks import CallbackManager
 from megatron.training.losses import build_loss_func
@@ -27,6 +28,7 @@ def train(session: Session) -> None:
     training.checkpoint_and_decide_exit = hooks.decide
     # It would run `make` for its own data sets, which aren't used, and the wheel has no Makefile.
     dataset_utils.compile_helpers = lambda: None
+    _allow_another_rate()
     forward = partial(_forward, build_loss_func(config))
 
     def data_sets(sizes: Any, vp_stage: int | None = None) -> tuple[Any, None, None]:
@@ -36,6 +38,14 @@ def train(session: Session) -> None:
     # It leaves by `sys.exit`. Whether it reached the end is told by the session's result.
     with suppress(SystemExit):
         training.pretrain(config, data_sets, ModelType.encoder_or_decoder, forward, callbacks=hooks.callbacks)
+
+
+def _allow_another_rate() -> None:
+    """It matches saved parameter groups by their learning rates too, and a fork may have a lower one."""
+    value_of = optimizer.get_param_group_identifier_value
+    optimizer.get_param_group_identifier_value = lambda group, key: (
+        None if key in ("max_lr", "min_lr") else value_of(group, key)
+    )
 
 
 def _forward(loss: Callable[..., Any], batches: Any, model: Any) -> tuple[Any, Callable[..., Any]]:
@@ -57,9 +67,9 @@ class _Hooks:
 
     def decide(self, *state: Any, callback_manager: Any) -> bool:
         """Whether to stop."""
-        model, optimizer, scheduler, step, operations, saving, _ = state
+        model, adam, scheduler, step, operations, saving, _ = state
         self._save = partial(
-            training.save_checkpoint_and_time, step, model, optimizer, scheduler, operations, saving
+            training.save_checkpoint_and_time, step, model, adam, scheduler, operations, saving
         )
         return self._session.after_step(self.context.loss_dict.get("lm loss"), self.context.grad_norm)
 

@@ -76,7 +76,7 @@ class Session:
         optimizer = self.job.recipe.optimizer
         for group in parameter_groups:
             # NeMo puts `pre_` before the name of the factor that spares biases and norms.
-            decays = group.get("wd_mult", group.get("pre_wd_mult"))
+            decays = group["wd_mult" if "wd_mult" in group else "pre_wd_mult"]
             group["lr"] = optimizer.rate(self.standing.step + 1)
             group["weight_decay"] = optimizer.weight_decay * decays
             group["betas"], group["eps"] = (optimizer.beta1, optimizer.beta2), optimizer.epsilon
