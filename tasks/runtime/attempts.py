@@ -33,7 +33,8 @@ class Attempts:
 
     def start(self, ledger: Ledger, job: JobSpec, number: int, records: str) -> Attempt:
         self.raise_if_cancelled()
-        self.markers.announce(self._report.stage, ledger, number)
+        job = submission.place(job, ledger, number, records)
+        self.markers.announce(self._report.stage, ledger, number, job.name)
         attempt = submission.submit(self._connection, ledger, job, number, records)
         self._witnessed.add(attempt.job.folder)
         return attempt
@@ -48,7 +49,9 @@ class Attempts:
 
     def follow(self, ledger: Ledger, attempt: Attempt, observer: Observer) -> Outcome:
         """Release the attempt if nobody has, wait for its end, and enter its outcome."""
-        self._patiently(lambda: self.markers.announce(self._report.stage, ledger, attempt.number))
+        self._patiently(
+            lambda: self.markers.announce(self._report.stage, ledger, attempt.number, attempt.job.name)
+        )
         self._patiently(lambda: submission.release(self._connection, attempt))
         observer.begin(attempt)
         lag = 0.0 if self._cluster.simulated else _DISK_LAG_SECONDS

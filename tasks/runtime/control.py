@@ -1,7 +1,7 @@
 """Looking at a run, and cancelling it, from any machine and with no flow."""
 
 from blocks.cluster import Connection
-from blocks.job import State
+from blocks.job import JobRef, State
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Cancelled, Mistake
 from jobs.contract.suggest import did_you_mean
@@ -36,8 +36,9 @@ def current_state(connection: Connection, run_dir: str) -> RunState:
     live = False
     for name, _, attempt in announced:
         statuses = [status for status in polled[attempt.job.id].values() if status.state.live]
+        live |= bool(statuses)
         if statuses and (stage := state.stages.get(name)):
-            live, stage.status = True, "running"
+            stage.status = "running"
             stage.jobs += [] if attempt.job.id in stage.jobs else [attempt.job.id]
             if all(status.state is State.WAITING for status in statuses):
                 stage.headlines[f"Job {attempt.job.id} is waiting"] = statuses[0].reason or "to start"
@@ -56,6 +57,9 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
     report = Report(state, displays=[])
     attempts = Attempts(cluster, connection, report, retries=0)
     attempts.markers.set_cancelled(True)
+    for name in attempts.markers.unclaimed():
+        # Its flow died between submitting and claiming, and left it held.
+        connection.scheduler.cancel_namesakes(JobRef(id="", name=name, folder="", elements=()))
     stopped = []
     for stage, ledger, attempt in attempts.markers.announced():
         if ledger.outcome(attempt):

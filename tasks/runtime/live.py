@@ -1,5 +1,7 @@
 """A run's markers: which attempts may be live, and whether it has been cancelled."""
 
+from collections.abc import Iterator
+
 from blocks.cluster import Files
 from jobs.contract.records import Record, fingerprint
 from tasks.runtime.ledger import Ledger
@@ -11,6 +13,7 @@ class _Pointer(Record):
     stage: str
     ledger: str
     number: int
+    job_name: str
 
 
 class Markers:
@@ -19,9 +22,9 @@ class Markers:
         self._folder = f"{run_dir}/live"
         self._cancel = f"{run_dir}/cancelled"
 
-    def announce(self, stage: str, ledger: Ledger, number: int) -> None:
+    def announce(self, stage: str, ledger: Ledger, number: int, job_name: str) -> None:
         """Goes before the submission, so that `cancel` can find every job that could be running."""
-        pointer = _Pointer(stage=stage, ledger=ledger.folder, number=number)
+        pointer = _Pointer(stage=stage, ledger=ledger.folder, number=number, job_name=job_name)
         self._files.write(self._path(ledger, number), pointer.encode())
 
     def withdraw(self, ledger: Ledger, number: int) -> None:
@@ -29,13 +32,11 @@ class Markers:
 
     def announced(self) -> list[tuple[str, Ledger, Attempt]]:
         """Stage, ledger and attempt of each job that was claimed and hasn't been tidied away."""
-        found = []
-        for name in sorted(name for name in self._files.list(self._folder) if name.endswith(".json")):
-            if pointer := read_record(self._files, f"{self._folder}/{name}", _Pointer):
-                ledger = Ledger(self._files, pointer.ledger)
-                if attempt := ledger.attempt(pointer.number):
-                    found.append((pointer.stage, ledger, attempt))
-        return found
+        return [(pointer.stage, ledger, attempt) for pointer, ledger, attempt in self._pointers() if attempt]
+
+    def unclaimed(self) -> list[str]:
+        """The names of jobs that may have been submitted, but aren't in a ledger."""
+        return [pointer.job_name for pointer, _, attempt in self._pointers() if not attempt]
 
     def cancelled(self) -> bool:
         return self._files.stat(self._cancel) is not None
@@ -45,6 +46,12 @@ class Markers:
             self._files.write(self._cancel, b"")
         else:
             self._files.remove(self._cancel)
+
+    def _pointers(self) -> Iterator[tuple[_Pointer, Ledger, Attempt | None]]:
+        for name in sorted(name for name in self._files.list(self._folder) if name.endswith(".json")):
+            if pointer := read_record(self._files, f"{self._folder}/{name}", _Pointer):
+                ledger = Ledger(self._files, pointer.ledger)
+                yield pointer, ledger, ledger.attempt(pointer.number)
 
     def _path(self, ledger: Ledger, number: int) -> str:
         return f"{self._folder}/{fingerprint(ledger.folder)}-{number}.json"

@@ -24,8 +24,7 @@ def place(job: JobSpec, ledger: Ledger, number: int, records: str, token: str = 
 
 
 def submit(connection: Connection, ledger: Ledger, job: JobSpec, number: int, records: str) -> Attempt:
-    """Queue the job held and claim the attempt for it. Returns the claim that won, still held."""
-    job = place(job, ledger, number, records)
+    """Queue a placed job held and claim the attempt for it. Returns the claim that won, still held."""
     connection.files.write(f"{job.folder}/.keep", b"")
     for name, text in job.inputs.items():
         connection.files.write(f"{job.folder}/{name}", text.encode())

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
+from ClusterShell.NodeSet import NodeSet
 
 from blocks.kinds import load_cluster
 from blocks.mock.spool import NodeMark, Spool
@@ -29,7 +30,6 @@ RUN = {
     "cluster": "cluster.yaml",
     "stages": ["download", "extract", "tokenize", "train", "convert"],
     "train": {"max_steps": 60, "checkpoint_every": 10},
-    "validation": {"dcgm": False, "nccl": False},
     "retries": MOMENTS_A_RUN,
 }
 # The jobs' interpreter. It holds a lock for its piece of work, so that a second holder is caught.
@@ -97,7 +97,7 @@ def fail_mock_node(flow, chance):
 
 
 def fail_slurm_node(lab, chance):
-    if busy := lab.run("sinfo", "-h", "-N", "-p", "gpu", "-t", "alloc,mix", "-o", "%N").split():
+    if busy := sorted(NodeSet.fromlist(lab.run("squeue", "-h", "-t", "running", "-o", "%N").split())):
         # The oldest failures are mended, so that there are always spares.
         for node in lab.run("sinfo", "-h", "-N", "-p", "gpu", "-t", "down", "-o", "%N").split()[3:]:
             lab.run("scontrol", "update", f"nodename={node}", "state=resume")

@@ -143,6 +143,15 @@ def test_a_submission_that_reports_failure_but_was_queued_never_runs(mock_run, m
     assert Path(run.cluster.workdir, ".mock/jobs/1/cancel").exists()
 
 
+def test_cancel_finds_a_job_that_was_submitted_and_never_claimed(mock_run, monkeypatch):
+    run = mock_run()
+    die_at(monkeypatch, run.scheduler, "submit", after=True)
+    with pytest.raises(Killed):
+        download(run, shell_work(run))
+    cancel_run(run.cluster, run.cluster.connect(), run.dir)
+    assert Path(run.cluster.workdir, ".mock/jobs/1/cancel").exists()
+
+
 def test_failed_polls_are_not_taken_for_a_lost_job(mock_run, monkeypatch):
     run = mock_run(retries=0)
     failures, real = [Unreachable("down")] * 3, run.scheduler.poll
