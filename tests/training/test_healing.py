@@ -1,0 +1,108 @@
+"""Real training through the stage, on the mock and on a real Slurm, against a run that nothing disturbs."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from blocks.mock.settings import MockSettings
+from tasks.runtime.opening import open_run
+from tasks.settings import RunSettings
+from tasks.train.stage import train
+from tasks.train.state import kept_checkpoints, training_ledger
+from tests.conftest import wait_for
+from tests.training.samples import events_in, largest_difference, small_training
+
+pytestmark = pytest.mark.slow
+
+
+@contextmanager
+def opened(cluster, resources=None, **settings):
+    training = small_training(**{"max_steps": 60, "checkpoint_every": 8, "global_batch_size": 8} | settings)
+    shared = {"name": "run", "stages": ["train"], "data": {"source": "synthetic"}}
+    run_settings = RunSettings(train=training, resources={"train": resources or {}}, **shared)
+    with open_run(run_settings, cluster, stages=[train]) as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, corpus):
+    with opened(MockSettings(workdir=str(tmp_path_factory.mktemp("runs")))) as run:
+        return train(run, corpus, None)
+
+
+def nodes_of_attempts(run):
+    ledger = training_ledger(run)
+    return [ledger.outcome(attempt).endings[0].nodes for attempt in ledger.attempts()]
+
+
+def test_a_lost_node_a_hang_and_preemption_change_no_bit(tmp_path, corpus, undisturbed, witness):
+    faults = [
+        {"kind": kind, "at_step": step} for kind, step in (("dies", 10), ("hangs", 18), ("preempted", 26))
+    ]
+    with opened(MockSettings(workdir=str(tmp_path), faults=faults), hang_timeout=10, save_timeout=10) as run:
+        seen = witness(run)
+        trained = train(run, corpus, None)
+        outputs, attempts = run.report.state.stages["train"].outputs, nodes_of_attempts(run)
+    assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) == 0
+    assert trained.final_loss == undisturbed.final_loss < trained.first_loss - 1
+    assert [row["cause"] for row in outputs["interruptions"]] == ["node_failed", "hang", "preempted"]
+    assert outputs["interruptions"][2]["steps lost"] == 0
+    dead, hung = attempts[0][-1], attempts[1][-1]
+    assert outputs["excluded_nodes"] == sorted([dead, hung])
+    assert not {dead, hung} & {*attempts[2], *attempts[3]}
+    assert len(seen.messages) == 4
+    assert any(
+        re.match(r"step \d+/60, loss .*left, .*tokens/s, .*s/step, lr .*grad", line) for line in seen.lines
+    )
+
+
+def test_from_four_nodes_to_three_stays_within_rounding(tmp_path, corpus, undisturbed):
+    cluster = MockSettings(workdir=str(tmp_path), nodes=4, faults=[{"kind": "dies", "at_step": 20}])
+    with opened(cluster, nodes=4, min_nodes=3, data_parallel="sharded") as run:
+        trained = train(run, corpus, None)
+        assert [len(nodes) for nodes in nodes_of_attempts(run)] == [4, 3]
+    assert trained.final_loss == pytest.approx(undisturbed.final_loss, abs=1e-4)
+    assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) < 1e-3
+
+
+def test_a_rehearsal_saves_resumes_and_times_each_rank(tmp_path, corpus):
+    with opened(MockSettings(workdir=str(tmp_path)), rehearse=True, nodes=1, processes_per_node=2) as run:
+        train(run, corpus, None)
+        state = run.report.state.stages["train"]
+    logs = sorted(Path(run.dir).glob("rehearsals/*/train/ledger/*/0.log"))
+    assert [events_in(log.read_text(), "resumed")[0]["step"] for log in logs] == [0, 5]
+    assert sorted(state.outputs["slowest_ranks"]) == ["rank 0 on node-00", "rank 1 on node-00"]
+    assert state.outputs["tokens_per_second"] > 0
+    assert "60 steps would take" in state.headlines["rehearsal"]
+    assert not list(Path(run.dir).rglob("*.distcp"))
+    assert RunSettings(train={"rehearse": True}).stages[-1] == "train"
+
+
+@pytest.mark.slurm
+def test_a_lost_node_and_a_time_limit_on_real_slurm(slurm, corpus):
+    # Slurm's shortest limit is a minute, so it is max_time that makes the run outlast one.
+    endless = {"max_steps": 10**6, "max_time": 65, "checkpoint_every": "2s"}
+    with (
+        opened(slurm.settings(gpus_per_node=0), {"time_limit": "1m"}, **endless) as run,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        training = thread.submit(train, run, corpus, None)
+        try:
+            wait_for(lambda: training.done() or list(Path(run.dir).glob("checkpoints/step-*")), 400)
+            victim = slurm.run(
+                "scontrol", "show", "hostnames", slurm.run("squeue", "-h", "-o", "%N")
+            ).split()[-1]
+            slurm.run("scontrol", "update", f"nodename={victim}", "state=down", "reason=test")
+            trained = training.result(timeout=800)
+        finally:
+            run.attempts.markers.set_cancelled(True)
+        outputs = run.report.state.stages["train"].outputs
+        assert kept_checkpoints(run)[-1].step == trained.steps
+    causes = [row["cause"] for row in outputs["interruptions"]]
+    assert "timed_out" in causes[causes.index("node_failed") :]
+    assert outputs["interruptions"][-1]["steps lost"] == 0
+    assert outputs["excluded_nodes"] == [victim]
+    assert trained.final_loss < trained.first_loss - 1
