@@ -11,10 +11,18 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.distinct_text import gather, write_shard
 
 _REPEATS = 3
+
+
+class _Cost(NamedTuple):
+    seconds: float
+    cpu: float
+    memory: float
+    """Peak resident MB."""
 
 
 def _prepare(folder: Path, text: list[Path], megabytes: int) -> None:
@@ -28,8 +36,7 @@ def _prepare(folder: Path, text: list[Path], megabytes: int) -> None:
         write_shard(folder / f"{megabytes * copies}MB.jsonl.zst", documents, copies)
 
 
-def _measure(program: str, shard: Path, output: Path) -> tuple[float, float]:
-    """Seconds, and peak resident memory in MB."""
+def _measure(program: str, shard: Path, output: Path) -> _Cost:
     tokenizer, prefix = shard.with_name("tokenizer.json"), output / program
     arguments = ["benchmarks.tokenize_peers", program, shard, tokenizer, prefix]
     if program == "ours":
@@ -41,29 +48,37 @@ def _measure(program: str, shard: Path, output: Path) -> tuple[float, float]:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{program} failed.")
-    return time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e6
+    cost = _Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+    print(f"{program} on {shard.name}: {cost.seconds:.2f} s, {cost.cpu:.1f} s of CPU", file=sys.stderr)
+    return cost
 
 
 def _compare_speed(shard: Path, output: Path, megabytes: int) -> None:
-    runs: dict[str, list[tuple[float, float]]] = {"ours": [], "gigatoken": [], "tokenizers": []}
+    runs: dict[str, list[_Cost]] = {"ours": [], "gigatoken": [], "tokenizers": []}
     for program in ["ours", "gigatoken"] * _REPEATS + ["tokenizers"]:
         runs[program].append(_measure(program, shard, output))
-    ours = statistics.median(seconds for seconds, _ in runs["ours"])
-    print(f"{'':12}{'seconds':>9}{'MB/s':>8}{'peak MB':>9}{'time / ours':>13}  files")
-    for program, measured in runs.items():
-        seconds, memory = statistics.median(s for s, _ in measured), max(m for _, m in measured)
+    costs = {
+        program: _Cost(*map(statistics.median, zip(*each, strict=True))) for program, each in runs.items()
+    }
+    print(f"{'':12}{'seconds':>9}{'/ ours':>8}{'CPU s':>8}{'/ ours':>8}{'MB/s':>8}{'peak MB':>9}  files")
+    for program, cost in costs.items():
         pairs = [(output / f"{program}.{end}", output / f"tokenizers.{end}") for end in ("bin", "idx")]
         same = all(filecmp.cmp(*pair, shallow=False) for pair in pairs)
-        figures = f"{seconds:9.2f}{megabytes / seconds:8.1f}{memory:9.0f}{seconds / ours:13.2f}"
-        print(f"{program:12}{figures}  {'the same as' if same else 'DIFFER from'} tokenizers'", flush=True)
+        print(
+            f"{program:12}{cost.seconds:9.2f}{cost.seconds / costs['ours'].seconds:8.2f}"
+            f"{cost.cpu:8.1f}{cost.cpu / costs['ours'].cpu:8.2f}"
+            f"{megabytes / cost.seconds:8.1f}{cost.memory:9.0f}"
+            f"  {'the same as' if same else 'DIFFER from'} tokenizers'"
+        )
         if program == "ours" and not same:
             raise SystemExit(1)
 
 
 def _compare_memory(small: Path, large: Path, output: Path) -> None:
-    (_, little), (seconds, much) = (_measure("ours", shard, output) for shard in (small, large))
-    print(f"Peak memory: {little:.0f} MB, and {much:.0f} MB at ten times the input ", end="")
-    print(f"({much / little - 1:+.0%}), which took {seconds:.0f} s.")
+    little, much = (_measure("ours", shard, output).memory for shard in (small, large))
+    print(
+        f"Peak memory: {little:.0f} MB, and {much:.0f} MB at ten times the input ({much / little - 1:+.0%})."
+    )
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ class _Extraction:
         with open_file(file.path) as stream:
             try:
                 for member in members(stream, file.label):
-                    made.append(self._write(member, stream.raw) if member.unpacked else file)
+                    made.append(self._write(member, stream) if member.unpacked else file)
             except Damaged as damage:
                 if not self._request.max_bad_records:
                     raise Mistake(
@@ -47,7 +47,7 @@ class _Extraction:
         self._read += total_size([file])
         return made
 
-    def _write(self, member: Member, archive: io.RawIOBase) -> Input:
+    def _write(self, member: Member, archive: io.BufferedReader) -> Input:
         # Only the last part of a member's name is used, so that none can lead out of the folder.
         name = re.sub(r"[^\w.-]", "_", _PACKING.sub("", member.label.rpartition("/")[2]))[-60:]
         path = Path(self._request.folder, f"{self._element:05d}-{self._count}-{name}")
@@ -58,7 +58,7 @@ class _Extraction:
                 output.write(chunk)
                 self._lines += chunk.count(b"\n")
                 self._written += len(chunk)
-                self._progress.update(self._read + archive.tell(), self._written)
+                self._progress.update(self._read + archive.raw.tell(), self._written)
         return Input(path=str(path), label=member.label)
 
 

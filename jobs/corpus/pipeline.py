@@ -82,14 +82,15 @@ class _Pass:
 
     def _pump(self, reader: Reader, writer: IndexedWriter) -> None:
         progress = Progress(reader.size)
-        at_once = self._cores + 1 if isinstance(self._encoder, FastEncoder) else 1
+        # gigatoken has one worker for each core, and a caller that finds none free spins.
+        at_once = self._cores if isinstance(self._encoder, FastEncoder) else 1
         pending: deque[Future[None]] = deque()
         with ThreadPoolExecutor(at_once) as encoding, ThreadPoolExecutor(1) as writing:
             for number, batch in enumerate(reader.batches()):
                 pending.append(
                     writing.submit(self._store, encoding.submit(self._encode, batch, number), writer)
                 )
-                if len(pending) > at_once:
+                if len(pending) > at_once + 1:
                     pending.popleft().result()
                 if isinstance(self._encoder, FastEncoder) and self._memory() > self._ceiling:
                     _drain(pending)

@@ -174,10 +174,11 @@ def _finish(tokenizer: Tokenizer, eod_token: str) -> Vocabulary:
         tokenizer.model.dropout = None
     if tokenizer.num_special_tokens_to_add(False):
         tokenizer.post_processor = None
-    eod_id = tokenizer.token_to_id(eod_token)
+    ids = tokenizer.get_vocab()
+    eod_id = ids[eod_token]
     if eod_token in _USUAL_ENDS and eod_id not in tokenizer.get_added_tokens_decoder():
         tokenizer.add_special_tokens([eod_token])
-    return Vocabulary(tokenizer, tokenizer.to_str(), max(tokenizer.get_vocab().values()) + 1, eod_id)
+    return Vocabulary(tokenizer, tokenizer.to_str(), max(ids.values()) + 1, eod_id)
 
 
 def store(request: TokenizerRequest) -> StoredTokenizer:

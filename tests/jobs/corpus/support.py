@@ -12,7 +12,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
-import pytest
 import zstandard
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -20,6 +19,7 @@ from jobs.contract.data import ReadingSettings
 from jobs.contract.shards import Input
 from jobs.corpus.documents import Reader
 from jobs.corpus.indexed import read_tokens
+from tests.conftest import unavailable
 
 EOD = "<|endoftext|>"
 TEXTS = [
@@ -71,7 +71,7 @@ def gpt2_file(name="tokenizer.json"):
     try:
         return Path(hf_hub_download("openai-community/gpt2", name))
     except OSError as error:
-        pytest.skip(f"the hub can't be reached: {type(error).__name__}")
+        unavailable(f"the hub can't be reached: {type(error).__name__}")
 
 
 def right_ids(definition, texts, eod=EOD, match_special_tokens=False):
