@@ -118,7 +118,8 @@ def _overrides(name: str, settings: type[Settings]) -> Any:
 
 
 if TYPE_CHECKING:
-    ModelOverrides = OptimizerOverrides = Settings
+    ModelOverrides = Settings
+    OptimizerOverrides = Settings
 else:
     ModelOverrides = _overrides("ModelOverrides", ModelShape)
     OptimizerOverrides = _overrides("OptimizerOverrides", Optimizer)

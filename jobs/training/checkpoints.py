@@ -75,10 +75,8 @@ class Checkpoints:
         return checkpoint
 
     def _describe(self, folder: Path, logits: torch.Tensor) -> None:
-        reference, facts = (
-            {"input_ids": self._probe, "logits": logits},
-            {"precision": self._job.settings.precision},
-        )
+        reference = {"input_ids": self._probe, "logits": logits}
+        facts: dict[str, str] = {"precision": self._job.settings.precision}
         write_atomically(folder / REFERENCE_FILE, safetensors.torch.save(reference, facts))
         write_atomically(folder / "config.json", self._learner.config.to_json_string().encode())
 

@@ -79,7 +79,8 @@ class Metrics:
         self._recent_seconds: list[float] = []
         self._sinks: list[Any] = []
         emit("resumed", step=resumed)
-        for kind in [_TensorBoard, _Wandb] if job.settings.wandb.project else [_TensorBoard]:
+        kinds: list[Any] = [_TensorBoard, _Wandb] if job.settings.wandb.project else [_TensorBoard]
+        for kind in kinds:
             with _forgiven(kind.name):
                 self._sinks.append(kind(job, resumed + 1))
 

@@ -54,7 +54,8 @@ class World:
 
 def join(job: TrainJob) -> World:
     """Meet the other processes, by the variables that torchrun sets, and take a device."""
-    if torch.__version__ < OLDEST_TORCH:
+    # NVIDIA's containers hold builds such as 2.8.0a0, which count as older than 2.8.
+    if torch.__version__ < f"{OLDEST_TORCH}.dev0":
         raise Mistake(
             f"Training needs torch {OLDEST_TORCH} or newer, and the job has {torch.__version__}. "
             "Give the cluster a newer `python` or container."
