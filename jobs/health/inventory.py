@@ -42,7 +42,7 @@ def read(text: str) -> Inventory:
             values.setdefault(found[1], []).append(found[2].strip())
     rows = [[cell.strip() for cell in line.split(",")] for line in values.get("gpu", [])]
     gpus = {row[0]: row for row in rows if len(row) == 4 and row[0].startswith("GPU-")}
-    facts = {key: values[key][0] for key in ("nccl", "efa", "mpi") if key in values}
+    facts: dict[str, str] = {key: values[key][0] for key in ("nccl", "efa", "mpi") if key in values}
     if gpus:
         _, models, drivers, errors = zip(*gpus.values(), strict=True)
         facts |= {

@@ -11,6 +11,7 @@ from tasks.runtime.opening import open_run
 from tasks.settings import RunSettings
 from tasks.validate.stage import validate
 from tests.clusters.kubernetes.images import BUSYBOX
+from tests.conftest import wait_for
 from tests.tasks.validate.conftest import not_healthy
 
 pytestmark = pytest.mark.slow
@@ -24,6 +25,8 @@ def simulating(tools, faults=""):
 def validated(cluster, **settings):
     """The findings, and the jobs that it took."""
     with open_run(RunSettings(stages=["validate"], validation=settings), cluster) as run:
+        # The last validation's jobs may still be winding up.
+        wait_for(lambda: all(node.state != "busy" for node in run.nodes.list()))
         return validate(run), run.report.state.stages["validate"].jobs
 
 
