@@ -20,6 +20,8 @@ _SHARED_KEYS = (
     "initializer_range",
     "scale_attn_weights",
     "tie_word_embeddings",
+    "bos_token_id",
+    "eos_token_id",
 )
 
 
