@@ -25,10 +25,15 @@ def named_after_run() -> str:
 
 
 def cancel_jobs(flow: Any, flow_run: Any, state: Any) -> None:
-    """Prefect calls this in another process than the flow's, so it works from the parameters alone."""
+    cancel_if_asked(flow_run, _settings(flow_run.parameters))
+
+
+def cancel_if_asked(flow_run: Any, settings: RunSettings) -> None:
+    """Prefect calls hooks in another process than the flow's, so this works from the parameters alone."""
     if _someone_cancelled(flow_run):
-        settings = _settings(flow_run.parameters)
-        cancel_named(cluster_of(settings, stored_cluster(flow_run.parameters)), settings.name)
+        cluster = locate(cluster_of(settings, _stored_cluster(flow_run.parameters)))
+        with connected(cluster) as connection:
+            cancel_run(cluster, connection, f"{cluster.workdir}/{settings.name}")
 
 
 def _someone_cancelled(flow_run: Any) -> bool:
@@ -38,13 +43,7 @@ def _someone_cancelled(flow_run: Any) -> bool:
     return [state for state in history if not state.is_final()][-1].is_cancelling()
 
 
-def cancel_named(cluster: ClusterSettings, name: str) -> None:
-    cluster = locate(cluster)
-    with connected(cluster) as connection:
-        cancel_run(cluster, connection, f"{cluster.workdir}/{name}")
-
-
-def stored_cluster(parameters: dict[str, Any]) -> ClusterSettings | None:
+def _stored_cluster(parameters: dict[str, Any]) -> ClusterSettings | None:
     """The cluster among a flow run's parameters, where a saved block is only a reference."""
     value = parameters.get("cluster")
     if not isinstance(value, dict):

@@ -9,7 +9,7 @@ from prefect import flow
 
 from blocks.provision.provisioner import NotProvisioned
 from blocks.registered import AnyCluster, SlurmCluster
-from flows.hooks import cancel_jobs
+from flows.hooks import cancel_if_asked
 from jobs.contract.errors import Mistake
 from tasks.cluster_life import bring_up, finish_bringing_up
 from tasks.provision import stage
@@ -20,9 +20,8 @@ from tasks.runtime.retrying import with_retries
 
 def _cancel_image_job(flow: Any, flow_run: Any, state: Any) -> None:
     """What the cloud has begun goes on: only `teardown` removes things."""
-    parameters = flow_run.parameters | {"settings": {"name": SETTINGS.name}}
     with suppress(NotProvisioned):
-        cancel_jobs(flow, flow_run.model_copy(update={"parameters": parameters}), state)
+        cancel_if_asked(flow_run, SETTINGS)
 
 
 @flow(name="provision", on_cancellation=[_cancel_image_job], persist_result=False)

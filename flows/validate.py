@@ -12,7 +12,7 @@ from prefect import flow
 from prefect.runtime import flow_run as current_flow_run
 
 from blocks.registered import AnyCluster
-from flows.hooks import cancel_named, cluster_of, stored_cluster
+from flows.hooks import cancel_if_asked, cluster_of
 from jobs.contract.validation import Health
 from tasks.reporting.notify import send_notification
 from tasks.runtime.opening import new_report
@@ -28,8 +28,7 @@ def _run_name() -> str:
 
 
 def _cancel_jobs(flow: Any, flow_run: Any, state: Any) -> None:
-    settings = _settings(flow_run.parameters)
-    cancel_named(cluster_of(settings.as_run(), stored_cluster(flow_run.parameters)), settings.name)
+    cancel_if_asked(flow_run, _settings(flow_run.parameters).as_run())
 
 
 def _tell_of_crash(flow: Any, flow_run: Any, state: Any) -> None:

@@ -68,12 +68,14 @@ def with_environment(run: "Run", job: JobSpec) -> JobSpec:
     file = run.files.stat(image) if image.startswith("/") else None
     identity = fingerprint(mode, python, image, file and (file.size, int(file.modified)), wanted)
     folder = f"{run.cluster.workdir}/environments/{identity}"
+    # The job's own time limit may be a probe's few minutes, which is too short to install torch.
+    modest = {"exclusive": False, "cpus": min(job.resources.cpus, 2), "time_limit": run.cluster.time_limit}
     builder = JobSpec(
         environment_command(python or ("python3" if image else ""), mode, folder, wanted),
         container=job.container,
         excluded=job.excluded,
         needs_internet=mode != "check",
-        resources=job.resources.model_copy(update={"exclusive": False, "cpus": min(job.resources.cpus, 2)}),
+        resources=job.resources.model_copy(update=modest),
     )
     previews = {
         "venv": Environment(python=f"{folder}/<venv>/bin/python"),
