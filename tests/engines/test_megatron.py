@@ -61,7 +61,7 @@ def run(python, tmp_path_factory):
 LLAMA = {
     "model": {"kv_heads": 2, "tie_embeddings": False},
     "checkpoint_every": 4,
-    "optimizer": {"warmup_steps": 2},
+    "optimizer": {"warmup_steps": 2, "lr": 6e-3},
 }
 
 

@@ -100,6 +100,8 @@ class Session:
             if votes.terminated:
                 raise PassingFault(f"It was told to stop, and saved step {step}.", "preempted")
             raise PassingFault(f"It came near its time limit, and saved step {step}.", "timed_out")
+        elif votes.save:
+            self._watchdog.expect("stepping")
         return last
 
     def _count(self, loss: Any, grad_norm: Any) -> Votes:

@@ -148,7 +148,7 @@ def _layout(plan: Plan) -> dict[str, Any]:
         "ckpt-format": "torch_dist",
         "dist-ckpt-optim-fully-reshardable": True,
         # Longer than the watchdog's allowances, which say more about a hang than a timeout does.
-        "distributed-timeout-minutes": round(max(settings.startup_timeout, settings.save_timeout) / 30) + 1,
+        "distributed-timeout-minutes": round(max(map(settings.allowance, ("starting", "saving"))) / 30) + 1,
     }
 
 

@@ -61,6 +61,7 @@ def _fake_the_device():
     # Torch's own code, and Megatron's kernels, must still see that there is no GPU.
     believers = ("megatron.training", "nemo.")
     cuda.is_available = lambda: sys._getframe(1).f_globals.get("__name__", "").startswith(believers)
+    cuda.is_initialized = lambda: sys._getframe(1).f_globals.get("__name__", "").startswith("nemo.")
     cuda.current_device = lambda: 0
     cuda.device_count = lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     cuda.get_device_capability = lambda *args: (9, 0)
