@@ -10,7 +10,7 @@ def mend_resuming() -> None:
     if distrib_optimizer.HAVE_APEX_OR_TE:
         return
     kind = distrib_optimizer.DistributedOptimizer
-    describe, load = kind.state_dict, kind.load_state_dict
+    describe, load, fill = kind.state_dict, kind.load_state_dict, kind._set_main_param_and_optimizer_states
 
     def state_dict(self: Any) -> Any:
         """It asserts that Adam has state even before a load, and torch's has none until its first step."""
@@ -27,4 +27,10 @@ def mend_resuming() -> None:
         for state in self.optimizer.state.values():
             state["step"] = state["step"].clone()
 
+    def fill_state(self: Any, parameter: Any, tensors: dict[str, Any]) -> None:
+        """NeMo's release looks for that counter among the saved tensors too, where it never is."""
+        counter = next(iter(self.optimizer.state.values()))["step"]
+        fill(self, parameter, tensors | {"step": counter})
+
     kind.state_dict, kind.load_state_dict = state_dict, load_state_dict
+    kind._set_main_param_and_optimizer_states = fill_state
