@@ -7,10 +7,10 @@ model:
   ffn: 128
   context: 128
   init_std: 0.1
-optimizer: {lr: 1.0e-2, warmup_steps: 10}
-global_batch_size: 16
-micro_batch_size: 8
-max_steps: 100
+optimizer: {lr: 7.0e-3, warmup_steps: 10}
+global_batch_size: 8
+micro_batch_size: 4
+max_steps: 200
 split: [96, 2, 2]
 checkpoint_every: 50
 validate_every: 50

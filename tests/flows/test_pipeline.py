@@ -102,7 +102,7 @@ def test_an_export_setting_redoes_only_the_export(again):
 
 
 def test_more_steps_go_on_from_the_last_checkpoint(first_run, again, cli):
-    summary = again("pretrain", "--stages", "train", "--set", "train.max_steps=110")
-    assert summary["stages"]["train"]["outputs"]["steps"] == 110
+    summary = again("pretrain", "--stages", "train", "--set", "train.max_steps=210")
+    assert summary["stages"]["train"]["outputs"]["steps"] == 210
     steps = re.findall(r"\[step\] step=(\d+)", cli("logs", "--stage", "train", cwd=first_run[0]).stdout)
-    assert steps[0] == "101"
+    assert steps[0] == "201"

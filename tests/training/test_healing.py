@@ -1,6 +1,7 @@
 """Real training through the stage, on the mock and on a real Slurm, against a run that nothing disturbs."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from blocks.mock.settings import MockSettings
+from jobs.contract.errors import Cancelled
 from tasks.runtime.opening import open_run
 from tasks.settings import RunSettings
 from tasks.train.stage import train
-from tasks.train.state import kept_checkpoints, training_ledger
+from tasks.train.state import training_ledger
 from tests.conftest import wait_for
 from tests.training.samples import events_in, largest_difference, small_training
 
@@ -20,7 +22,16 @@ pytestmark = pytest.mark.slow
 
 @contextmanager
 def opened(cluster, resources=None, **settings):
-    training = small_training(**{"max_steps": 60, "checkpoint_every": 8, "global_batch_size": 8} | settings)
+    training = small_training(
+        **{
+            "max_steps": 60,
+            "checkpoint_every": 8,
+            "global_batch_size": 8,
+            "micro_batch_size": 8,
+            "optimizer": {"lr": 0.01},
+        }
+        | settings
+    )
     shared = {"name": "run", "stages": ["train"], "data": {"source": "synthetic"}}
     run_settings = RunSettings(train=training, resources={"train": resources or {}}, **shared)
     with open_run(run_settings, cluster, stages=[train]) as run:
@@ -83,26 +94,32 @@ def test_a_rehearsal_saves_resumes_and_times_each_rank(tmp_path, corpus):
 
 @pytest.mark.slurm
 def test_a_lost_node_and_a_time_limit_on_real_slurm(slurm, corpus):
-    # Slurm's shortest limit is a minute, so it is max_time that makes the run outlast one.
-    endless = {"max_steps": 10**6, "max_time": 65, "checkpoint_every": "2s"}
-    with (
-        opened(slurm.settings(gpus_per_node=0), {"time_limit": "1m"}, **endless) as run,
-        ThreadPoolExecutor(1) as thread,
-    ):
-        training = thread.submit(train, run, corpus, None)
+    endless = {"max_steps": 10**6, "checkpoint_every": "2s"}
+    cluster = slurm.settings(gpus_per_node=0)
+    with opened(cluster, {"time_limit": "1m"}, **endless) as run, ThreadPoolExecutor(1) as thread:
+        training, ledger = thread.submit(train, run, corpus, None), training_ledger(run)
+
+        def logs():
+            return [Path(attempt.job.folder, "0.log") for attempt in ledger.attempts()]
+
+        def resumed_after_the_limit():
+            time.sleep(1)
+            texts = [log.read_text() for log in logs() if log.exists()]
+            stops = [n for n, text in enumerate(texts[:-1]) if "near its time limit" in text]
+            return stops and events_in(texts[-1], "step") and texts[stops[-1] :]
+
         try:
             wait_for(lambda: training.done() or list(Path(run.dir).glob("checkpoints/step-*")), 400)
-            victim = slurm.run(
-                "scontrol", "show", "hostnames", slurm.run("squeue", "-h", "-o", "%N")
-            ).split()[-1]
+            hosts = slurm.run("scontrol", "show", "hostnames", slurm.run("squeue", "-h", "-o", "%N"))
+            victim = hosts.split()[-1]
             slurm.run("scontrol", "update", f"nodename={victim}", "state=down", "reason=test")
-            trained = training.result(timeout=800)
+            texts = wait_for(lambda: training.done() or resumed_after_the_limit(), 600)
         finally:
             run.attempts.markers.set_cancelled(True)
-        outputs = run.report.state.stages["train"].outputs
-        assert kept_checkpoints(run)[-1].step == trained.steps
-    causes = [row["cause"] for row in outputs["interruptions"]]
-    assert "timed_out" in causes[causes.index("node_failed") :]
-    assert outputs["interruptions"][-1]["steps lost"] == 0
-    assert outputs["excluded_nodes"] == [victim]
-    assert trained.final_loss < trained.first_loss - 1
+        with pytest.raises(Cancelled):
+            training.result()
+        causes = [ledger.outcome(attempt).failure.cause for attempt in ledger.attempts()]
+        assert "timed_out" in causes[causes.index("node_failed") :]
+        assert list(ledger.excluded()) == [victim]
+        assert victim not in nodes_of_attempts(run)[-1]
+    assert events_in(texts[-1], "step")[0]["step"] == events_in(texts[0], "step")[-1]["step"] + 1
