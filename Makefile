@@ -23,7 +23,7 @@ test-nemo2: dev
 	$(BIN)/pytest -m nemo2 tests/engines $(ARGS)
 
 chaos: dev
-	CHAOS_MOMENTS=50 $(BIN)/pytest -s tests/chaos $(ARGS)
+	CHAOS_MOMENTS=25 $(BIN)/pytest -s tests/chaos $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The command line. A command's module is imported only when it is used."""
 
+import io
 import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
@@ -92,6 +93,8 @@ def main(*command: str) -> NoReturn:
     from flows.cli.output import fail
     from jobs.contract.errors import PretrainError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = [*command, *sys.argv[1:]]
     try:
         sys.exit(_app()(arguments, exit_on_error=False, print_error=False, result_action="return_value") or 0)

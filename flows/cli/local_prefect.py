@@ -38,6 +38,8 @@ def _silence() -> None:
     """Logs still reach Prefect's server. The terminal gets our own account, with no tracebacks."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+    # With its usual five, a server that has gone holds up a finished run for minutes.
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "3")
     # Prefect's own notice about its telemetry would be chatter, and clusters are often cut off anyway.
     os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
 

@@ -13,9 +13,9 @@ from blocks.settings import ClusterSettings
 from flows.cli.common import Assignments, Cluster, DryRunFlag, JsonFlag, RunFile, named_run
 from flows.cli.local_prefect import use_prefect
 from flows.cli.output import fail, print_json
-from flows.cli.running import on_console, print_dry_run
+from flows.cli.running import PrefectGone, on_console, print_dry_run
 from flows.pipeline import STAGES, check_offline, show_pipeline
-from jobs.contract.errors import PretrainError
+from jobs.contract.errors import Cancelled, PretrainError
 from tasks.provision.stage import wanted
 from tasks.reporting.console import new_console, print_summary
 from tasks.reporting.report import Report
@@ -77,10 +77,17 @@ def _run(settings: RunSettings, cluster: ClusterSettings, arguments: str) -> Run
             finally:
                 state = console.state or state
     except PretrainError as error:
-        state.status = "cancelled" if state.status == "cancelled" else "failed"
+        if isinstance(error, PrefectGone) and state.status != "running" and not settings.teardown:
+            return state  # Prefect only shows what happens, so the run stands as it ended.
+        state.status = "cancelled" if isinstance(error, Cancelled) else "failed"
         state.error = state.error or str(error)
     except (KeyboardInterrupt, SystemExit):
         state.error = _parting_words(state, arguments)
+        if state.status == "done" and settings.teardown:
+            state.status = "failed"
+            state.error = (
+                "The teardown was stopped, so the cluster may cost money. Run `pretrain-flows teardown`."
+            )
     return state
 
 

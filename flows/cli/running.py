@@ -1,5 +1,6 @@
 """Running a flow, or its dry run, in front of a person."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,17 +9,24 @@ import yaml
 
 from flows.cli.local_prefect import use_prefect
 from flows.cli.output import print_json
+from jobs.contract.errors import Mistake
 from tasks.reporting.console import ConsoleDisplay, new_console, printable
-from tasks.reporting.report import Display, displaying
+from tasks.reporting.report import Display, asked_at, displaying
 
 _MANIFEST = "---\napiVersion:"
+
+
+class PrefectGone(Mistake):
+    """Prefect's server stopped answering during a flow."""
 
 
 @contextmanager
 def on_console() -> Iterator[ConsoleDisplay]:
     """Import and call the flow inside this. SIGTERM arrives as `SystemExit`, and Ctrl-C as itself."""
+    asked = asked_at.set(time.time())
     with new_console(stderr=True).status("Starting Prefect"):
         use_prefect()
+    import httpx
     from prefect.exceptions import TerminationSignal
 
     console = ConsoleDisplay()
@@ -27,8 +35,13 @@ def on_console() -> Iterator[ConsoleDisplay]:
             yield console
     except TerminationSignal as signal:
         raise SystemExit(1) from signal
+    except httpx.HTTPError as error:
+        raise PrefectGone(
+            f"Prefect's server failed ({error!r}). Run the same command to carry on."
+        ) from error
     finally:
         console.close()
+        asked_at.reset(asked)
 
 
 class _Shown(Display):

@@ -1,5 +1,6 @@
 """How stages tell people what is happening, whoever is looking."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,6 +28,8 @@ class Display:
     def publish(self, stage: str, view: View) -> None: ...
 
 
+asked_at: ContextVar[float] = ContextVar("asked_at", default=0.0)
+"""When a person gave the command, which may be long before Prefect has started its flow."""
 _ambient: ContextVar[tuple[Display, ...]] = ContextVar("displays", default=())
 
 
@@ -44,6 +47,7 @@ class Report:
     def __init__(self, state: RunState, displays: Sequence[Display] | None = None) -> None:
         self.state = state
         self.displays = list(_ambient.get() if displays is None else displays)
+        self.began = asked_at.get() or time.time()
         self.stage = ""
         self.muted = False
         """Set while a stage that wasn't asked for looks up its outputs."""

@@ -10,9 +10,10 @@ from tasks.runtime import submission
 from tasks.runtime.attempts import Attempts
 from tasks.runtime.failures import ending_of
 from tasks.runtime.live import Markers
-from tasks.runtime.state import RUN_FILE, RunState
+from tasks.runtime.state import RUN_FILE, RunState, StageState
 from tasks.runtime.store import read_record
 from tasks.runtime.work import Observer
+from tasks.settings import STAGES
 
 _NO_FLOW = "No flow is following this run. Run the same `pretrain` command to carry on."
 
@@ -21,6 +22,8 @@ def stored_state(connection: Connection, run_dir: str) -> RunState:
     if state := read_record(connection.files, f"{run_dir}/{RUN_FILE}", RunState):
         return state
     workdir, _, name = run_dir.rpartition("/")
+    if connection.files.list(f"{run_dir}/live"):
+        return RunState(name=name, run_dir=run_dir, stages={stage: StageState() for stage in STAGES})
     others = [
         other for other in connection.files.list(workdir) if not other.startswith(".") and other != "data"
     ]
@@ -56,7 +59,7 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
     state = stored_state(connection, run_dir)
     report = Report(state, displays=[])
     attempts = Attempts(cluster, connection, report, retries=0)
-    attempts.markers.set_cancelled(True)
+    attempts.markers.cancel()
     for name in attempts.markers.unclaimed():
         # Its flow died between submitting and claiming, and left it held.
         connection.scheduler.cancel_namesakes(JobRef(id="", name=name, folder="", elements=()))
@@ -70,7 +73,7 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
         submission.stop(connection, attempt, ending_of(Cancelled("")))
         report.stage = stage
         attempts.follow(ledger, attempt, Observer())
-    state = stored_state(connection, run_dir)
+    state = read_record(connection.files, f"{run_dir}/{RUN_FILE}", RunState) or state
     if stopped or state.status == "running":
         state.mark_cancelled()
         connection.files.write(f"{run_dir}/{RUN_FILE}", state.encode())

@@ -53,6 +53,8 @@ class Execution(Generic[R]):
             self._refuse_if_live(attempt)
             attempts.follow(self._ledger, attempt, Observer())
             return
+        if not attempts.witnessed(attempt):
+            self._run.report.note(f"Attaching to job {attempt.job.id}.")
         self._run.count(self._ledger, attempt)
         outcome = attempts.follow(self._ledger, attempt, self._work.observer)
         self._just_finished |= {e for e, ending in outcome.endings.items() if ending.kind == "done"}

@@ -1,5 +1,6 @@
 """A run's markers: which attempts may be live, and whether it has been cancelled."""
 
+import time
 from collections.abc import Iterator
 
 from blocks.cluster import Files
@@ -14,6 +15,10 @@ class _Pointer(Record):
     ledger: str
     number: int
     job_name: str
+
+
+class _Cancel(Record):
+    at: float
 
 
 class Markers:
@@ -41,10 +46,12 @@ class Markers:
     def cancelled(self) -> bool:
         return self._files.stat(self._cancel) is not None
 
-    def set_cancelled(self, cancelled: bool) -> None:
-        if cancelled:
-            self._files.write(self._cancel, b"")
-        else:
+    def cancel(self) -> None:
+        self._files.write(self._cancel, _Cancel(at=time.time()).encode())
+
+    def forget_cancel(self, before: float) -> None:
+        """Starting a run again lifts a cancel, but not one that came while the flow was starting."""
+        if (cancel := read_record(self._files, self._cancel, _Cancel)) and cancel.at < before:
             self._files.remove(self._cancel)
 
     def _pointers(self) -> Iterator[tuple[_Pointer, Ledger, Attempt | None]]:

@@ -68,32 +68,44 @@ def open_run(
         run = Run(settings, cluster, connection, report)
         run.secrets()
         check_stages(run, stages)
-        run.attempts.markers.set_cancelled(False)
+        run.attempts.markers.forget_cancel(before=report.began)
+        run.attempts.raise_if_cancelled()
         stored = StoredDisplay(run.files, run.dir, list(settings.stages))
         report.displays.append(stored)
         report.state.follower = Follower()
         report.changed()
+        refused = False
         try:
             yield run
             report.state.status = "done"
         except BaseException as error:
-            _record_failure(run, connection, error)
+            refused = getattr(error, "cause", "") == OTHER_REQUEST
+            _record_failure(run, connection, error, tell=not refused)
             raise
         finally:
-            report.state.follower = None
-            with suppress(PretrainError):
-                report.state.report = write_report(run.files, stored.whole(report.state))
-            report.changed()
-            report.displays.remove(stored)
+            _close(run, stored, refused)
 
 
-def _record_failure(run: Run, connection: Connection, error: BaseException) -> None:
+def _close(run: Run, stored: StoredDisplay, refused: bool) -> None:
+    report = run.report
+    report.state.follower = None
+    report.displays.remove(stored)
+    if refused:
+        # The run itself is still going, under another flow's settings.
+        stored.restore()
+    else:
+        with suppress(PretrainError):
+            report.state.report = write_report(run.files, stored.whole(report.state))
+        stored.changed(report.state)
+    report.changed()
+
+
+def _record_failure(run: Run, connection: Connection, error: BaseException, tell: bool) -> None:
     state = run.report.state
     if isinstance(error, Exception):
         state.status = "cancelled" if isinstance(error, Cancelled) else "failed"
         state.error = run.report.redact(str(error))
-        # When this flow was only refused, the run itself is still going.
-        if getattr(error, "cause", "") != OTHER_REQUEST:
+        if tell:
             run.notify(f"{state.name}: {state.status}", state.error)
     elif isinstance(error, KeyboardInterrupt) and run.cluster.simulated:
         # The mock's jobs use this machine's cores, so Ctrl-C means them too. A real cluster's carry on.

@@ -79,7 +79,8 @@ def _as_prefect_task(one_try: Callable[[], T], report: Report) -> T:
     task: Any = Task(
         one_try,
         name=report.stage,
-        task_run_name=f"{report.stage} {report.state.name}",
+        # As text it would be taken for a template, and a name may hold braces.
+        task_run_name=lambda: f"{report.stage} {report.state.name}",
         retries=_PREFECT_RETRIES,
         retry_condition_fn=is_passing,
         cache_policy=NO_CACHE,

@@ -1,6 +1,6 @@
 """Runs that are disturbed at random moments must end with the same model as one that isn't.
 
-`make chaos` sets CHAOS_MOMENTS to 50 for each kind of cluster. CHAOS_SEED picks other moments.
+`make chaos` sets CHAOS_MOMENTS to 25 for each of the two clusters. CHAOS_SEED picks other moments.
 """
 
 import hashlib

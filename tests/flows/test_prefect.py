@@ -43,10 +43,10 @@ def ended_task(read):
 
 def test_a_passing_fault_is_a_prefect_retry_and_job_logs_arrive_without_a_flood(in_flow):
     script = f"{FIRST_TRY} && exit 75\nseq -f 'line %g' 5000"
-    state, read = in_flow(lambda run: download(run, shell_work(run, script)), name="retried")
+    state, read = in_flow(lambda run: download(run, shell_work(run, script)), name="{retried}")
     task = ended_task(read)
     assert state.is_completed()
-    assert (task["name"], task["run_count"]) == ("download retried", 2)
+    assert (task["name"], task["run_count"]) == ("download {retried}", 2)
     logs = wait_for(lambda: [log for log in read("logs") if log["message"].startswith("line ")])
     assert logs[0]["task_run_id"] == task["id"]
     assert not read("logs", offset=400)

@@ -158,7 +158,7 @@ def test_with_no_spare_node_it_waits_until_the_lost_one_is_back(scripted, corpus
             run.nodes.resume("node-00")
             assert training.result(timeout=200).steps == 6
         finally:
-            run.attempts.markers.set_cancelled(True)
+            run.attempts.markers.cancel()
     assert "node-00 passes its checks again, and may train." in seen.notes
     assert seen.messages == ["run restarts (node_failed)", "run waits for nodes", "run is trained"]
 

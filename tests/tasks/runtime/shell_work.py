@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import pytest
+
 from blocks.job import JobSpec
 from jobs.contract.records import Record
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Work
+from tests.conftest import wait_for
 
 PUBLISH = """
 mkdir -p "$PF_RECORDS"; echo made > "$HERE/out-$PF_ELEMENT"
@@ -48,3 +51,28 @@ def download(run, work):
 @stage
 def tokenize(run, work, earlier=()):
     return run.execute(work)
+
+
+class Killed(BaseException):
+    """Stands for the flow's death: nothing catches it."""
+
+
+def die_at(monkeypatch, target, method, after=False, when=lambda *args: True):
+    real = getattr(target, method)
+
+    def dying(*args):
+        if not when(*args):
+            return real(*args)
+        if after:
+            real(*args)
+        raise Killed
+
+    monkeypatch.setattr(target, method, dying)
+
+
+def leave_running(run, work, monkeypatch):
+    die_at(monkeypatch, run.scheduler, "poll")
+    with pytest.raises(Killed):
+        download(run, work)
+    monkeypatch.undo()
+    wait_for(lambda: starts(work))

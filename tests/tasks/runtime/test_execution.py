@@ -16,37 +16,15 @@ from tests.conftest import wait_for
 from tests.tasks.runtime.shell_work import (
     FIRST_TRY,
     WAIT_FOR_GATE,
+    Killed,
+    die_at,
     download,
+    leave_running,
     open_gate,
     shell_work,
     starts,
     tokenize,
 )
-
-
-class Killed(BaseException):
-    """Stands for the flow's death: nothing catches it."""
-
-
-def die_at(monkeypatch, target, method, after=False, when=lambda *args: True):
-    real = getattr(target, method)
-
-    def dying(*args):
-        if not when(*args):
-            return real(*args)
-        if after:
-            real(*args)
-        raise Killed
-
-    monkeypatch.setattr(target, method, dying)
-
-
-def leave_running(run, work, monkeypatch):
-    die_at(monkeypatch, run.scheduler, "poll")
-    with pytest.raises(Killed):
-        download(run, work)
-    monkeypatch.undo()
-    wait_for(lambda: starts(work))
 
 
 def test_work_runs_once_and_is_then_cached(mock_run):
