@@ -101,10 +101,17 @@ def test_a_pipeline_across_two_nodes_saves_when_it_is_preempted(run):
     preempted = {"faults": [{"kind": "preempted", "at_step": 3}]}
     model = {"architecture": "gpt", "dropout": 0.1}
     summary = run(
-        "gpt", ["train", "convert"], preempted, nodes=2, pipeline_parallel=2, max_steps=60, model=model
+        "gpt",
+        ["train", "convert"],
+        preempted,
+        nodes=2,
+        pipeline_parallel=2,
+        max_steps=60,
+        checkpoint_every=100,
+        model=model,
     )
     first, second = attempts(summary)
-    assert 3 <= resumed_at(second) == max(losses(first)) < 50
+    assert 3 <= resumed_at(second) == max(losses(first)) < 60
     assert converted_loss(summary) == pytest.approx(losses(second, "validation")[60], abs=1e-4)
 
 

@@ -53,6 +53,8 @@ def run(workdir, stages=("train",), wrong=None, overrides=None, cluster=None, **
         "precision": "bf16",
         "nodes": 1,
         "max_steps": 10,
+        "global_batch_size": 8,
+        "checkpoint_every": 4,
         "validate_every": 4,
         "overrides": {"nemo_dir": STAND_IN, "stand_in": wrong or {}, **(overrides or {})},
     } | train
