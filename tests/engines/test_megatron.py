@@ -51,15 +51,22 @@ def run(python, tmp_path_factory):
     def trained(name, stages, cluster=None, **train):
         # Large first weights, so that a tensor in the wrong place shows after a few steps.
         train["model"] = SMALL | {"init_std": 0.1} | train.get("model", {})
-        return pipeline(
-            workdir, name, stages, {"engine": "megatron", "python": python, "nodes": 1} | train, cluster
-        )
+        usual = {
+            "engine": "megatron",
+            "python": python,
+            "nodes": 1,
+            "global_batch_size": 8,
+            "micro_batch_size": 4,
+        }
+        return pipeline(workdir, name, stages, usual | train, cluster)
 
     return trained
 
 
 LLAMA = {
     "model": {"kv_heads": 2, "tie_embeddings": False},
+    "global_batch_size": 8,
+    "micro_batch_size": 4,
     "checkpoint_every": 4,
     "optimizer": {"warmup_steps": 2, "lr": 6e-3},
 }
