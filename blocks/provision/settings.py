@@ -85,7 +85,8 @@ class AwsSettings(ProvisionSettings):
         return self
 
     def goes_with_cluster(self, workdir: str) -> str:
-        return workdir if workdir.split("/")[1] in ("home", "opt") else ""
+        # Storage that `overrides` adds is deleted with the cluster unless it says otherwise.
+        return "" if workdir.split("/")[1] == "fsx" else workdir
 
 
 class ParallelClusterSettings(AwsSettings):

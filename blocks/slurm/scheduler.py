@@ -96,6 +96,9 @@ class SlurmScheduler:
     def clean_up(self, job: JobRef) -> None:
         self._remove_secrets(job.folder)
 
+    def all_jobs(self) -> list[str]:
+        return [row[0] for row in self.commands.rows("squeue", "--noheader", "--all", "--format=%i|")]
+
     def _remove_secrets(self, folder: str) -> None:
         self._files.remove(f"{folder}/{script.SECRETS_FILE}")
 

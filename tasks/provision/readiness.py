@@ -5,13 +5,14 @@ from collections.abc import Callable, Collection
 from blocks.cluster import Node
 from blocks.provision.provisioner import Report
 from blocks.provision.waiting import Pending, wait
+from blocks.slurm.scheduler import SlurmScheduler
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake, PretrainError
 from tasks.runtime.opening import connected
 
 STARTUP_SECONDS = 1200.0
 FINISHING_SECONDS = 120.0
-"""A job's nodes stay busy for a while after it has ended."""
+"""A job stays in the queue for a while after it has ended."""
 
 
 def await_slurm(cluster: SlurmSettings, count: int, report: Report) -> None:
@@ -44,19 +45,20 @@ def await_nodes(list_nodes: Callable[[], list[Node]], names: Collection[str], re
     _timeout_of(lambda: wait("the repaired nodes", look, report, STARTUP_SECONDS))
 
 
-def busy_nodes(cluster: SlurmSettings, report: Report) -> list[str]:
-    """The nodes that go on running jobs. A cluster that doesn't answer is an error, not an idle one."""
-    busy: list[str] = []
+def unfinished_jobs(cluster: SlurmSettings, report: Report) -> list[str]:
+    """Anyone's, in any partition. A cluster that doesn't answer is an error, not an idle one."""
+    jobs: list[str] = []
 
     def look() -> Pending | None:
         with connected(cluster) as connection:
-            busy[:] = [node.name for node in connection.nodes.list() if node.state == "busy"]
-        return Pending(f"{len(busy)} nodes are busy") if busy else None
+            assert isinstance(connection.scheduler, SlurmScheduler)
+            jobs[:] = connection.scheduler.all_jobs()
+        return Pending(f"{len(jobs)} jobs are running or waiting") if jobs else None
 
     timeout = _timeout_of(lambda: wait("the cluster's jobs", look, report, FINISHING_SECONDS))
-    if timeout and not busy:
+    if timeout and not jobs:
         raise timeout
-    return busy
+    return jobs
 
 
 def _timeout_of(waiting: Callable[[], None]) -> PretrainError | None:

@@ -147,9 +147,10 @@ def _require_idle(cluster: SlurmSettings, provisioner: Provisioner, report: Repo
         if mistake.cause != "not_provisioned":
             raise
         return
-    if busy := readiness.busy_nodes(_reached(cluster, access), report):
+    if busy := readiness.unfinished_jobs(_reached(cluster, access), report):
         raise Mistake(
-            f"The cluster wasn't torn down, as other jobs are running on {len(busy)} nodes.", "busy"
+            f"The cluster wasn't torn down, as other jobs are running or waiting: {len(busy)} of them.",
+            "busy",
         )
 
 

@@ -42,7 +42,7 @@ def lab(tmp_path, monkeypatch):
 def no_slurm(monkeypatch):
     """For tests of a cloud alone, whose cluster has no login node to wait for."""
     monkeypatch.setattr(readiness, "await_slurm", lambda *_: None)
-    monkeypatch.setattr(readiness, "busy_nodes", lambda *_: [])
+    monkeypatch.setattr(readiness, "unfinished_jobs", lambda *_: [])
 
 
 @pytest.fixture(scope="session")

@@ -102,7 +102,7 @@ def test_the_commands_pin_the_host_spare_a_busy_cluster_and_ask_first(
     slurm.run("sbatch", "--partition=gpu", "--output=/dev/null", "--wrap=sleep 600")
     wait_for(lambda: slurm.run("squeue", "-h", "-t", "running"))
     monkeypatch.setattr(readiness, "FINISHING_SECONDS", 0)
-    with pytest.raises(Mistake, match=r"(?s)other jobs are running on 1 nodes.*HyperPod cluster unit"):
+    with pytest.raises(Mistake, match=r"(?s)other jobs are running or waiting: 1 .*HyperPod cluster unit"):
         teardown(cluster, lab.report, delete_storage=False)
     for refused in (_teardown_with_input(lab, subprocess.DEVNULL), _teardown_answering(lab, "y")):
         assert refused.returncode == 1
