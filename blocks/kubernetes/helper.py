@@ -16,6 +16,7 @@ from blocks.kubernetes.objects import Pod
 from blocks.kubernetes.pod_spec import (
     CONTAINER,
     ID_LABEL,
+    NO_SIDECAR,
     Object,
     given,
     literal,
@@ -169,7 +170,7 @@ def helper_pod(settings: KubernetesSettings, name: str) -> Object:
     # It asks for no cores, since a job that wants all of a node's would wait for it for ever.
     spec |= given(nodeSelector=settings.node_selector, terminationGracePeriodSeconds=1)
     labels = own_labels(settings, name) | {_HELPER_LABEL: "true"}
-    metadata = given(name=name, labels=labels, annotations=settings.annotations)
+    metadata = given(name=name, labels=labels, annotations=NO_SIDECAR | settings.annotations)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 

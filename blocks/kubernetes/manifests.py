@@ -11,6 +11,7 @@ from blocks.job import JobSpec
 from blocks.kubernetes.pod_spec import (
     ID_LABEL,
     NAME_LABEL,
+    NO_SIDECAR,
     Object,
     given,
     literal,
@@ -157,7 +158,10 @@ class Manifests:
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
             "karpenter.sh/do-not-disrupt": "true",
         }
-        return {"metadata": {"labels": labels, "annotations": keep | self.settings.annotations}, "spec": pod}
+        return {
+            "metadata": {"labels": labels, "annotations": keep | NO_SIDECAR | self.settings.annotations},
+            "spec": pod,
+        }
 
     def _pod(self, elements: tuple[int, ...], **variables: str) -> Object:
         settings, job = self.settings, self.job

@@ -16,6 +16,8 @@ NAME_LABEL = "pretrain-flows/name"
 """Shared by the submissions that are rivals for one attempt."""
 CONTAINER = "pytorch"
 """Kubeflow accepts no other name."""
+NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
+"""Kubeflow's namespaces add Istio's, which would keep a pod and its GPUs after our container has ended."""
 
 
 def script(name: str) -> str:

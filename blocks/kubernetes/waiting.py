@@ -23,6 +23,9 @@ _FAILED_PULL = ("ErrImagePull", "ImagePullBackOff")
 _BAD_CONTAINER = ("CreateContainerConfigError", "CreateContainerError")
 _NODE_ON_ITS_WAY = ("TriggeredScaleUp", "Nominated")
 """The events of the Cluster Autoscaler and of Karpenter."""
+_BUSY_REGISTRY = re.compile(
+    r"toomanyrequests|429 Too|50[0234] [A-Z]|QPS exceeded|connection reset|TLS handshake timeout"
+)
 _BAD_MOUNT = re.compile(r"not found|no such file|access denied|bad option|resolve server", re.IGNORECASE)
 _BAD_CLAIM = re.compile(r"persistentvolumeclaim \S+ (not found|is being deleted)|unbound immediate")
 _IMAGE_ADVICE = "Check `container.image`, and `container.pull_secret` or `ngc_key`."
@@ -65,7 +68,7 @@ class Waiting:
             hopeless = reason in _FAILED_PULL and re.search("not found|denied|nauthorized", _cannot_pull(pod))
             return (_cannot_pull(pod), True) if hopeless else (f"pulling its image on {pod.node}", False)
         if reason in _FAILED_PULL:
-            return _cannot_pull(pod), True
+            return _cannot_pull(pod), not _BUSY_REGISTRY.search(_cannot_pull(pod))
         if reason in _BAD_CONTAINER:
             return f"{pod.waiting.get('message')}.", True
         if event.get("reason") == "FailedMount":

@@ -8,7 +8,7 @@ from jobs.contract.errors import Mistake
 
 _SBATCH_OURS = (
     "--array --chdir --clusters --error --hold --job-name --output --requeue --test-only --wait --wrap "
-    "-a -D -M -e -H -J -o -W"
+    "--nodelist --nodes -a -D -M -e -H -J -N -o -w -W"
 )
 _SRUN_OURS = "--chdir --error --output -D -e -o"
 
@@ -26,6 +26,11 @@ def sbatch_options(job: JobSpec) -> list[str]:
     resources = job.resources
     pinned = [node for element in job.elements for node in job.pinned.get(element, ())]
     limit = f"%{resources.max_parallel}" if resources.max_parallel else ""
+    extra = _extra("sbatch_args", resources.sbatch_args, _SBATCH_OURS)
+    # sbatch keeps only the last --exclude, so the user's would bring back the nodes that failed.
+    exclusions = {
+        option: match[1] for option in extra if (match := re.fullmatch("(?:--exclude=|-x)(.+)", option))
+    }
     valued = {
         "job-name": job.name,
         "chdir": job.folder,
@@ -34,7 +39,7 @@ def sbatch_options(job: JobSpec) -> list[str]:
         "array": f"0-{len(job.elements) - 1}{limit}" if is_array(job) else "",
         "nodes": len(pinned) or job.nodes,
         "nodelist": ",".join(pinned),
-        "exclude": "" if pinned else ",".join(job.excluded),
+        "exclude": "" if pinned else ",".join([*job.excluded, *exclusions.values()]),
         "ntasks-per-node": job.tasks_per_node,
         "cpus-per-task": _cpus_per_task(job),
         # An exclusive node's memory would otherwise stay at the site's default for one core.
@@ -52,7 +57,7 @@ def sbatch_options(job: JobSpec) -> list[str]:
         *(f"--{key}={value}" for key, value in valued.items() if value),
         *(f"--{flag}" for flag, wanted in flags.items() if wanted),
         *_gpu_options(job),
-        *_extra("sbatch_args", resources.sbatch_args, _SBATCH_OURS),
+        *(option for option in extra if option not in exclusions),
     ]
 
 

@@ -82,7 +82,14 @@ def render(cluster: "SlurmSettings", job: JobSpec) -> str:
 def _variables(cluster: "SlurmSettings", job: JobSpec) -> dict[str, str | None]:
     names = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
     proxy = dict.fromkeys(names if job.needs_internet and cluster.proxy else (), cluster.proxy)
-    merged = {**proxy, **job_environment(cluster, job)}
+    container, defaults = container_of(cluster, job), {}
+    if container.image:
+        # The container has no home folder, and its own files may be read-only.
+        defaults["XDG_CACHE_HOME"] = f"{cluster.workdir}/.cache"
+    if container.image and container.runtime == "pyxis" and not job.gpus:
+        # NGC's images ask for every GPU, and enroot's hook then fails on a node that has none.
+        defaults["NVIDIA_VISIBLE_DEVICES"] = "void"
+    merged = {**defaults, **proxy, **job_environment(cluster, job)}
     return {name: value for name, value in merged.items() if name not in job.secrets}
 
 

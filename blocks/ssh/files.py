@@ -157,6 +157,9 @@ class SftpFiles:
             try:
                 yield self._client()
             except OSError as error:
+                if error.errno is None and action in ("read", "list"):
+                    # A stale handle or an I/O error on a network file system arrives as a bare failure.
+                    raise Unreachable(f"Can't {action} {path} on {self._link.name} just now.") from error
                 # SFTP has one word for a full disk, a spent quota and a read-only mount.
                 cause = error.strerror or f"{error}. The disk may be full or read-only"
                 raise Mistake(f"Can't {action} {path} on {self._link.name}: {cause}.") from error

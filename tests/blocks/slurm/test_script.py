@@ -105,6 +105,15 @@ def test_a_cpu_job_gets_neither_gpus_nor_the_platforms_mounts():
     script = render(replace(JOB, uses_gpus=False), container=container, platform="gcp")
     assert "--container-image=/fsx/nemo.sqsh --container-mounts=/fsx/runs:/fsx/runs,/data:/in:ro " in script
     assert "--gpus" not in script
+    assert "\nexport NVIDIA_VISIBLE_DEVICES=void\n" in script
+    assert "XDG_CACHE_HOME=/fsx/runs/.cache" in script
+
+
+def test_a_users_exclusions_add_to_the_flows():
+    script = render(replace(JOB, excluded=("gpu-01",)), sbatch_args=["--exclude=gpu-07", "-x", "gpu-09"])
+    assert [line for line in directives(script) if "gpu-0" in line] == [
+        "#SBATCH --exclude=gpu-01,gpu-07,gpu-09"
+    ]
 
 
 def test_on_the_login_node_enroot_starts_the_image():
