@@ -1,5 +1,6 @@
 """The convert stage: a checkpoint becomes a Hugging Face folder."""
 
+import math
 import re
 from typing import Any
 
@@ -17,6 +18,8 @@ from tasks.runtime.work import Work
 from tasks.train.engines.converting import check_convertible, convert_to_nemo
 from tasks.train.recipes import resolve_recipe
 from tasks.train.state import kept_checkpoints
+
+_MOST_GB_UNASKED = 128
 
 
 def _check(run: Run) -> None:
@@ -87,7 +90,9 @@ def convert(run: Run, trained: TrainedModel, corpus: Corpus) -> ConvertedModel:
         logit_error=0,
     )
     tokenizer = [f"{corpus.tokenizer_dir}/tokenizer.json"] if corpus.tokenizer_dir else []
-    spec = JobSpec.module("jobs.model.convert", job, **on_gpus(run, 0))
+    # The optimizer's state is two thirds of a checkpoint, and the check loads the rest.
+    weights = sum(size for size, _ in job.checkpoint.files.values()) / 3
+    spec = JobSpec.module("jobs.model.convert", job, **on_gpus(run, 0, 1.5 * weights))
     (model,) = run.execute(Work(spec, folder, ConvertedModel, lambda _: preview, lambda _: tokenizer))
     run.outputs(model_dir=model.path)
     return model
@@ -102,13 +107,21 @@ def check_hugging_face(run: Run) -> None:
         )
 
 
-def on_gpus(run: Run, count: int) -> dict[str, Any]:
+def on_gpus(run: Run, count: int, memory: float) -> dict[str, Any]:
     """A job's options for this many GPUs, unless the run file gives the current stage another number."""
-    wanted = Resources(gpus_per_node=count)
+    wanted = with_memory(run, memory).overridden_by(Resources(gpus_per_node=count))
     if run.resources(run.report.stage, wanted).gpus_per_node:
         return {"resources": wanted, "uses_gpus": True}
     # Not every cluster hides the GPUs that a job didn't ask for.
-    return {"env": {"CUDA_VISIBLE_DEVICES": ""}}
+    return {"resources": wanted, "env": {"CUDA_VISIBLE_DEVICES": ""}}
+
+
+def with_memory(run: Run, size: float) -> Resources:
+    """Room for this many bytes of weights. A site that shares its nodes gives a job only a few GB unasked."""
+    given = run.resources(run.report.stage)
+    if given.memory or given.exclusive or given.sbatch_args or size < 1e9:
+        return Resources()
+    return Resources(memory=f"{min(_MOST_GB_UNASKED, 8 + math.ceil(size / 1e9))}G")
 
 
 def _choose(run: Run, trained: TrainedModel) -> Checkpoint:

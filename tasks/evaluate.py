@@ -109,7 +109,9 @@ def _held_out(
         split=split,
     )
     folder = f"{run.dir}/evaluate/held-out-{fingerprint(model.fingerprint, settings, text, split)}"
-    spec = JobSpec.module("jobs.model.held_out", job, **on_gpus(run, _gpus_for(run, model)))
+    spec = JobSpec.module(
+        "jobs.model.held_out", job, **on_gpus(run, _gpus_for(run, model), 6 * model.parameters)
+    )
     inputs = model.paths() + ([] if settings.text else corpus.paths())
     return run.execute(Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: inputs))[0]
 
@@ -127,7 +129,7 @@ def _harness(run: Run, model: ConvertedModel, context: int) -> Evaluation:
         settings=settings,
         batch_size=run.settings.evaluate.batch_size,
     )
-    options = on_gpus(run, _gpus_for(run, model))
+    options = on_gpus(run, _gpus_for(run, model), 6 * model.parameters)
     spec = JobSpec.module("jobs.model.harness", job, needs_internet=not settings.task_dir, **options)
     (evaluation,) = run.execute(
         Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: model.paths())

@@ -19,7 +19,7 @@ from jobs.contract.model import (
     UploadJob,
 )
 from jobs.contract.records import fingerprint
-from tasks.convert import check_hugging_face
+from tasks.convert import check_hugging_face, with_memory
 from tasks.evaluate import check_thresholds, missed_thresholds
 from tasks.reporting.views import Table
 from tasks.runtime.run import Run
@@ -130,7 +130,9 @@ def _export(run: Run, model: ConvertedModel, name: Format, results: dict[str, fl
         onnx=onnx,
         results=results,
     )
-    spec = JobSpec.module(f"jobs.model.{_PROGRAMS[name]}", job)
+    # Tracing holds the model, its graph and ONNX Runtime's copy, each in float32.
+    resources = with_memory(run, {"onnx": 12, "gguf": 2}.get(name, 0) * model.parameters)
+    spec = JobSpec.module(f"jobs.model.{_PROGRAMS[name]}", job, resources=resources)
     inputs = (onnx or model).paths()
     return run.execute(Work(spec, folder, Exported, lambda _: Exported(path=job.output), lambda _: inputs))[0]
 

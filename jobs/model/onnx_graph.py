@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from transformers import DynamicCache, PreTrainedModel
 
 from jobs.contract.errors import Mistake
@@ -129,6 +130,8 @@ def _write_graph(model: PreTrainedModel, path: Path) -> None:
             f"torch can't export this {model.config.model_type} model to ONNX: {reason}\n"
             "Choose other export.formats, such as huggingface."
         ) from error
+    # Each node would carry the stack that traced it, with the cluster's paths.
+    ClearMetadataAndDocStringPass()(program.model)
     program.save(path, external_data=model.get_memory_footprint() > _LARGEST_INLINE)
 
 
