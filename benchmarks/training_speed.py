@@ -8,6 +8,7 @@ The peers are transformers under torch.compile, and torchtitan 0.2.2 where it is
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from jobs.contract.data import Corpus
 from jobs.contract.events import parse_event
 from jobs.contract.train import TrainJob, TrainSettings
 from jobs.corpus.indexed import read_index, write_indexed
+from tasks.train.engines.torch import GPU_VARIABLES
 from tasks.train.plan import make_plan
 
 _VOCABULARY = 50257
@@ -57,7 +59,8 @@ class _Bench:
         path = Path(job.folder, "settings.json")
         path.write_text(job.model_dump_json())
         argv = [sys.executable, "-m", *program, "--settings", str(path)]
-        output = subprocess.run(argv, stdout=subprocess.PIPE, text=True, check=True).stdout
+        env = os.environ | GPU_VARIABLES
+        output = subprocess.run(argv, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
         steps = [e for e in map(parse_event, output.splitlines()) if e and e["kind"] == "step"]
         first, last = steps[self.warm_up - 1], steps[-1]
         seconds = (last["time"] - first["time"]) / (last["step"] - first["step"])

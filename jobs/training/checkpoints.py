@@ -43,8 +43,10 @@ class Checkpoints:
         logits = self._learner.probe(self._probe)
         if not all(self._world.gather(bool(logits.isfinite().all()))):
             raise self.diverged(standing.step)
+        # Copying ahead would have each rank's writer thread open a CUDA context on GPU 0.
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         written = dcp.async_save(
-            self._learner.state(), checkpoint_id=str(folder), process_group=self._world.side_group
+            self._learner.state(), storage_writer=writer, process_group=self._world.side_group
         )
         draft = standing.model_copy(deep=True)
         self._saving = self._finisher.submit(self._finish, written, folder, draft, logits, began)

@@ -59,6 +59,10 @@ def _explain(error: BaseException) -> BaseException | None:
     if re.search(r"unexpected pos \d+ vs|file write failed", text):
         # How torch.save reports a write that the disk refused.
         return Mistake("A checkpoint couldn't be written. Free some space, and run again.", "disk_full")
+    if re.search(r"Failed to find C compiler|Python\.h|No working C\+\+ compiler", text):
+        return Mistake(
+            f"torch.compile needs a C compiler and Python's headers on {node}. Or set train.compile=false."
+        )
     if isinstance(error, OSError) or _OUR_FAULT.search(text):
         return None
     if _GPU.search(text):

@@ -21,6 +21,7 @@ from jobs.training.failures import explained_failures
 _WORKERS = "PF_WORKERS"
 """A folder on the node, in which each worker leaves its process id."""
 _PR_SET_PDEATHSIG = 1
+_RENDEZVOUS_SECONDS = 3600
 
 
 def run_and_exit(job_type: type[program.S], work: Callable[[program.S], Record | None]) -> NoReturn:
@@ -80,6 +81,8 @@ def _torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> No
         "nproc-per-node": processes,
         "rdzv-backend": "static",
         "rdzv-endpoint": f"{placement.master_addr}:{placement.master_port}",
+        # torchrun's own 15 minutes is less than a node may take to pull its image.
+        "rdzv-conf": f"timeout={_RENDEZVOUS_SECONDS}",
         "max-restarts": 0,
     }
     arguments = parse_args([*(f"--{name}={value}" for name, value in options.items()), *worker])

@@ -68,6 +68,9 @@ def join(job: TrainJob) -> World:
     shards = job.settings.shards(size // tensor, tensor)
     shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+    for group in mesh.get_all_groups():
+        # A mesh's groups start with their back end's own timeout, which for NCCL is 10 minutes.
+        dist.distributed_c10d._set_pg_timeout(_patience(job), group)
     side_group = dist.new_group(backend="gloo", timeout=_patience(job))
     return World(device, mesh, dist.get_rank(), size, tensor, side_group)
 

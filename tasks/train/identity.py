@@ -1,5 +1,6 @@
 """The settings that make a run what it is. Once it has a checkpoint, a change to one is refused by name."""
 
+import math
 import posixpath
 from typing import Any
 
@@ -95,6 +96,9 @@ def find_fork(run: Run, recipe: Recipe) -> Checkpoint | None:
         }
         if changes := _changes(model, _train_values(run, recipe)):
             raise Mistake(f"train.resume_from: a fork keeps its model, and {'; '.join(changes)}.")
+        # The place in the data is counted in batches, which the fork may have resized.
+        seen = (fork.step + fork.skipped_batches) * theirs.train["train.global_batch_size"]
+        fork.skipped_batches = math.ceil(seen / recipe.global_batch_size) - fork.step
     return fork
 
 

@@ -35,6 +35,7 @@ def make_corpus(folder, sizes=(6000, 3000)):
 def small_training(**settings):
     model = settings.pop("model", {})
     usual = {"max_steps": 6, "checkpoint_every": 100, "split": [8, 1, 1], "validation_batches": 1}
+    usual |= {"global_batch_size": 8, "micro_batch_size": 4}
     return usual | {"model": model if "config" in model else SMALL | model} | settings
 
 

@@ -102,6 +102,9 @@ def test_a_fork_names_a_kept_step_of_the_same_model(scripted, corpus):
     fork = scripted(resume_from="parent@4", optimizer={"lr": 1e-4})
     train(fork, corpus, None)
     assert (last_task(fork).fork.step, [each.step for each in kept_checkpoints(fork)]) == (4, [6])
+    halved = scripted(name="halved", resume_from="parent@4", global_batch_size=4)
+    train(halved, corpus, None)
+    assert (4 + last_task(halved).fork.skipped_batches) * 4 == 4 * 8
 
 
 def test_attempts_that_progress_cost_no_retries_and_are_summed_up(scripted, corpus, witness):

@@ -7,7 +7,7 @@ from tasks.train.engines.base import Engine
 from tasks.train.plan import Plan
 
 # Without this, memory that a shard's gather frees is often too broken up to use again.
-_GPU_VARIABLES = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+GPU_VARIABLES = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 class TorchEngine(Engine):
@@ -34,7 +34,7 @@ class TorchEngine(Engine):
             )
 
     def job(self, plan: Plan, task: TrainJob) -> JobSpec:
-        return JobSpec.module("jobs.training.pretrain", task, env=_GPU_VARIABLES if task.gpus else {})
+        return JobSpec.module("jobs.training.pretrain", task, env=GPU_VARIABLES if task.gpus else {})
 
 
 ENGINE = TorchEngine()
