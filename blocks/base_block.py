@@ -4,7 +4,7 @@ from typing import Any
 
 from prefect.blocks.core import Block, schema_extra
 from prefect.filesystems import RemoteFileSystem
-from pydantic import ConfigDict
+from pydantic import ConfigDict, model_validator
 
 
 def _open_schema(schema: dict[str, Any], model: type[Any]) -> None:
@@ -17,4 +17,12 @@ class BaseBlock(Block):
     # the server checks a reference to a saved block against it.
     model_config = ConfigDict(extra="forbid", json_schema_extra=_open_schema)
     # Without a logo the UI shows a broken image, and it takes only a web address.
-    _logo_url = RemoteFileSystem._logo_url
+    _logo_url = RemoteFileSystem._logo_url  # type: ignore[assignment]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_own_slug(cls, values: Any) -> Any:
+        """Prefect adds this key when it writes a block out, and it must be readable again."""
+        if isinstance(values, dict) and values.get("block_type_slug") == cls.get_block_type_slug():
+            return {key: value for key, value in values.items() if key != "block_type_slug"}
+        return values

@@ -55,7 +55,7 @@ def _tables(
     fields = {
         name: field
         for name, field in model.model_fields.items()
-        if name != "kind" or prefix
+        if name != "kind" or (field.is_required() and prefix)
         if name not in above or field.description != above[name].description
     }
     rows = (f"| `{name}` | {_default(field)} | {_meaning(field)} |" for name, field in fields.items())

@@ -36,7 +36,7 @@ class Execution(Generic[R]):
             # The ledger is read before the records. Otherwise a rival could finish the work in between,
             # and it would be submitted again.
             latest = self._ledger.latest()
-            outcome = latest and self._ledger.outcome(latest)
+            outcome = self._ledger.outcome(latest) if latest else None
             if latest and not outcome:
                 self._attach(latest)
                 continue

@@ -40,7 +40,7 @@ def connected(cluster: ClusterSettings) -> Iterator[Connection]:
 def new_report(settings: RunSettings) -> Report:
     """A report to whoever is looking: the console if there is one, and Prefect inside a flow."""
     stages = {name: StageState(status="pending" if name in settings.stages else "skipped") for name in STAGES}
-    state = RunState(name=settings.name, stages=stages, settings=settings.shown())  # type: ignore[arg-type]
+    state = RunState(name=settings.name, stages=stages, settings=settings.shown())
     report = Report(state)
     if in_flow():
         from tasks.reporting.prefect_display import PrefectDisplay
