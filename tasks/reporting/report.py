@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from tasks.reporting.views import View
 from tasks.runtime.state import RunState, StageState
@@ -83,6 +84,7 @@ class Report:
             display.show(title, self.redact(text))
 
     def publish(self, view: View) -> None:
+        view = view.model_copy(update={name: self._redacted(value) for name, value in view if name != "key"})
         for display in self._listeners():
             display.publish(self.stage, view)
 
@@ -97,6 +99,13 @@ class Report:
         for secret in self._secrets:
             text = text.replace(secret, "[secret]")
         return text
+
+    def _redacted(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._redacted(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._redacted(item) for item in value]
+        return self.redact(value) if isinstance(value, str) else value
 
     def _listeners(self) -> list[Display]:
         return [] if self.muted else self.displays

@@ -72,6 +72,15 @@ def test_what_init_writes_dry_runs_and_nothing_else_is_written(command, tmp_path
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cluster.yaml", "run.yaml"]
 
 
+@pytest.mark.parametrize("platform", ["dgx-cloud", "kubernetes", "hyperpod"])
+def test_a_planted_secret_is_in_no_script_or_manifest(command, monkeypatch, platform):
+    for name in ("HF_TOKEN", "NGC_API_KEY"):
+        monkeypatch.setenv(name, "hunter2-planted")
+    command("init", "--platform", platform)
+    code, out, errors = command("pretrain", "run.yaml", "--set", "secrets.HF_TOKEN=env:HF_TOKEN", "--dry-run")
+    assert (code, "HF_TOKEN" in out, "hunter2" in out + errors) == (0, True, False)
+
+
 def test_init_replaces_nothing(command, tmp_path):
     (tmp_path / "cluster.yaml").write_text("mine")
     assert command("init")[0] == 1

@@ -7,8 +7,11 @@ import sys
 import httpx
 import pytest
 
+from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Mistake
 from tasks.reporting.views import Table, Text
+from tasks.runtime.opening import open_run
+from tasks.settings import RunSettings
 from tests.conftest import wait_for
 from tests.tasks.runtime.shell_work import FIRST_TRY, download, shell_work, starts
 
@@ -16,12 +19,17 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def in_flow(prefect_server, mock_run):
+def in_flow(prefect_server, tmp_path):
     """Calls `body(run)` in a flow. Returns its state, and a reader of what the server holds of it."""
     from prefect import flow
 
     def call(body, **settings):
-        state = flow(lambda: body(mock_run(**settings)), name="test")(return_state=True)
+        @flow(name="test")
+        def with_run():
+            with open_run(RunSettings(**settings), MockSettings(workdir=str(tmp_path / "runs"))) as run:
+                body(run)
+
+        state = with_run(return_state=True)
         selection = {"flow_runs": {"id": {"any_": [str(state.state_details.flow_run_id)]}}}
 
         def read(what, **more):
@@ -74,6 +82,26 @@ def test_views_become_artifacts(in_flow):
     artifacts = {artifact["key"]: artifact["data"] for artifact in read("artifacts")}
     assert json.loads(artifacts["nusual-name-counts"]) == [{"shard": "00", "tokens": 5}]
     assert artifacts["nusual-name-words"] == "    # not a heading\n"
+
+
+def test_a_planted_secret_is_in_no_log_artifact_or_report(in_flow, tmp_path):
+    from prefect.blocks.system import Secret
+
+    Secret(value="hunter2-planted").save("planted", overwrite=True)
+
+    def body(run):
+        run.report.publish(Table(key="echo", title="Echo", rows=[{"said": "hunter2-planted"}]))
+        download(run, shell_work(run, 'echo "refused $HF_TOKEN"; exit 1'))
+
+    state, read = in_flow(body, secrets={"HF_TOKEN": "block:planted"})
+    ended_task(read)
+    wait_for(lambda: "refused [secret]" in json.dumps(read("logs")))
+    assert "hunter2" not in json.dumps(
+        [state.message, *map(read, ("logs", "artifacts", "task_runs", "flow_runs"))]
+    )
+    [report] = tmp_path.glob("runs/*/report.html")
+    assert "refused [secret]" in report.read_text()
+    assert "hunter2" not in report.read_text()
 
 
 def test_a_saved_cluster_is_the_same_as_its_file(cli, prefect_server, tmp_path):
