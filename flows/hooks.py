@@ -6,8 +6,10 @@ from typing import Any
 from prefect.blocks.core import Block
 from prefect.client.orchestration import get_client
 from prefect.runtime import flow_run as current_flow_run
+from pydantic import TypeAdapter
 
-from blocks.kinds import load_cluster, parse_cluster
+from blocks.kinds import load_cluster
+from blocks.registered import AnyCluster
 from blocks.settings import ClusterSettings
 from jobs.contract.data import DataSettings
 from tasks.provision.stage import locate
@@ -51,7 +53,7 @@ def _stored_cluster(parameters: dict[str, Any]) -> ClusterSettings | None:
     if "$ref" in value:
         block: Any = Block.load_from_ref(value["$ref"], _sync=True)  # type: ignore[call-arg]
         return block
-    return parse_cluster({key: item for key, item in value.items() if key != "block_type_slug"}, "cluster")
+    return TypeAdapter(AnyCluster).validate_python(value)
 
 
 def _settings(parameters: dict[str, Any]) -> RunSettings:
