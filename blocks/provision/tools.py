@@ -79,6 +79,8 @@ class Workshop:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                # A flow that a script put in the background ignores SIGINT, by which the tool is stopped.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 # A tool that outlives a killed flow keeps the lock, so the next flow waits for it.
                 pass_fds=[self.lock],
             )

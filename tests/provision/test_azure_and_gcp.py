@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,7 +59,9 @@ def test_nephele_makes_a_cluster_once_and_removes_it_only_with_its_storage(lab, 
         locate(cluster)
 
 
-def test_nephele_is_stopped_at_the_deadline_and_carries_on_with_the_same_keys(lab, checkout):
+def test_nephele_is_stopped_at_the_deadline_and_carries_on_with_the_same_keys(lab, checkout, request):
+    usual = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a script's background job.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     (lab / "unreachable").touch()
     with pytest.raises(Mistake, match=r"(?s)was stopped after 3.0s.*Retrying in 10s.*paid by the hour"):
         provision(lab.cluster("nephele", timeout=3), lab.report, dry=False)
