@@ -6,6 +6,7 @@ import pty
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -27,17 +28,31 @@ pytestmark = [*WITH_MOTO, pytest.mark.slurm]
 
 
 @pytest.fixture
-def hyperpod(slurm, lab):
+def fsx(slurm, tmp_path):
+    """The folder that the cluster, in its own mount namespace, sees as /fsx."""
+    folder, point = tmp_path / "fsx", Path("/fsx")
+    folder.mkdir()
+    with ExitStack() as stack:
+        if not point.exists():
+            point.mkdir()
+            stack.callback(point.rmdir)
+        slurm.run("mount", "--bind", folder, point)
+        stack.callback(slurm.run, "umount", "--lazy", point)
+        yield folder
+
+
+@pytest.fixture
+def hyperpod(slurm, lab, fsx):
     """A cluster file's keys, which say nothing of where the login node is."""
     tunnel = slurm.ssh["proxy_command"].replace("%h:%p", f"{slurm.ssh['host']}:{slurm.ssh['port']}")
     (lab / "tunnel").write_text(f"exec {tunnel}")
     section = lab.cluster("hyperpod").provision.model_dump(exclude_defaults=True) | {"kind": "hyperpod"}
     ssh = {key: slurm.ssh[key] for key in ("user", "key_file", "config_file")}
-    return slurm.cluster(ssh=ssh, provision=section)
+    return slurm.cluster(ssh=ssh, provision=section, workdir="/fsx/runs")
 
 
 def test_pretrain_goes_from_an_empty_account_to_a_model_and_teardown_leaves_nothing(
-    aws, lab, hyperpod, cli, prefect_server
+    aws, lab, hyperpod, fsx, cli, prefect_server
 ):
     (lab / "cluster.yaml").write_text(yaml.safe_dump(hyperpod))
     run = {
@@ -55,7 +70,7 @@ def test_pretrain_goes_from_an_empty_account_to_a_model_and_teardown_leaves_noth
     assert done.returncode == 0, done.stderr
     stages = json.loads(done.stdout)["stages"]
     assert [stages[name]["status"] for name in ("provision", "validate", "train", "export")] == ["done"] * 4
-    assert Path(stages["export"]["outputs"]["onnx"]).exists()
+    assert (fsx / Path(stages["export"]["outputs"]["onnx"]).relative_to("/fsx")).exists()
     assert lab.calls("aws AWS-StartSSHSession sagemaker-cluster:unit_login-")
     assert public_key(hyperpod["ssh"]["key_file"]) in (lab / "node-home/.ssh/authorized_keys").read_text()
     assert aws.contents() == {"stacks": 2, "vpcs": 1, "subnets": 2, "buckets": 1, "file systems": 1}
