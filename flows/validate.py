@@ -36,7 +36,7 @@ def _tell_of_crash(flow: Any, flow_run: Any, state: Any) -> None:
     settings = _settings(flow_run.parameters)
     if settings.notify and flow_run.deployment_id:
         report = new_report(settings.as_run())
-        send_notification(settings.notify, f"{settings.name} crashed", state.message or "", report)
+        send_notification(settings.notify, f"{settings.name}: crashed", state.message or "", report)
 
 
 @flow(

@@ -58,7 +58,7 @@ def run_validation(settings: ValidationRun, cluster: ClusterSettings) -> Health:
     except Exception as error:
         # A run tells of its own failure, once it is open. One that can't reach its cluster never is.
         if settings.notify and not report.state.error:
-            send_notification(settings.notify, f"{settings.name} failed", str(error), report)
+            send_notification(settings.notify, f"{settings.name}: failed", str(error), report)
         raise
     if settings.validation.heartbeat:
         _ping(settings.validation.heartbeat, report)

@@ -100,7 +100,7 @@ def test_a_check_that_fails_alerts_once_and_sends_no_heartbeat(webhook, tmp_path
     for cluster in (no_dcgm, unreachable):
         with pytest.raises(PretrainError):
             validate(cluster, settings)
-    assert [json.loads(alert)["subject"] for alert in received["/alert"]] == ["validation failed"] * 2
+    assert [json.loads(alert)["subject"] for alert in received["/alert"]] == ["validation: failed"] * 2
     assert not received["/beat"]
 
 
