@@ -28,10 +28,10 @@ def custom(**config):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"convert": {"checkpoint": 200}}, "step 200 has no checkpoint, and will get none"),
+        ({"convert": {"checkpoint": 300}}, "step 300 has no checkpoint, and will get none"),
         ({"convert": {"checkpoint": 30}}, "checkpoint_every is 50"),
         ({"convert": {"checkpoint": 50}, "train": {"checkpoint_every": "10m"}}, "will get none"),
-        ({"convert": {"checkpoint": 70}, "train": {"checkpoint_every": 10}}, "keep_checkpoints to 4"),
+        ({"convert": {"checkpoint": 170}, "train": {"checkpoint_every": 10}}, "keep_checkpoints to 4"),
         ({"convert": {"checkpoint": "best"}, "train": {"split": "1,0,0"}}, "no validation data"),
         ({"train": {"engine": "nemo1"}}, "become a .nemo file"),
         ({"data": SYNTHETIC, "export": GGUF}, "GGUF needs a tokenizer"),
@@ -66,8 +66,8 @@ def test_refused(mock_run, settings, message):
 
 
 def test_a_step_is_accepted_if_it_will_be_there_at_the_end(mock_run):
-    check(mock_run(convert={"checkpoint": 80}, train={"checkpoint_every": 10}))
-    run = mock_run(convert={"checkpoint": 37})
+    check(mock_run(convert={"checkpoint": 180}, train={"checkpoint_every": 10}))
+    run = mock_run(convert={"checkpoint": 37}, train={"max_steps": 100})
     with pytest.raises(Mistake):
         check(run)
     folder = checkpoint_folder(f"{run.dir}/checkpoints", 37)
