@@ -36,7 +36,7 @@ class ClusterSettings(Resources):
     kind: str
     workdir: str = Field(description="The folder, shared by all nodes, that holds runs and prepared data.")
     python: str = Field("", description="The jobs' interpreter, inside the container where there is one.")
-    container: Container = Field(Container(), description="The container that jobs run in.")
+    container: Container = Field(Container(), description="The image that jobs run in, and how.")
     platform: str = Field("", description="A profile of network variables and mounts, such as aws-p5.")
     env: dict[VariableName, VariableValue] = Field({}, description="Variables for all jobs. null unsets one.")
     ngc_key: SecretReference = Field("", description="Where the NGC API key is: env:, file: or block:NAME.")
