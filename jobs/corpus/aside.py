@@ -29,6 +29,12 @@ def written_aside(path: Path) -> Iterator[BinaryIO]:
         aside.unlink(missing_ok=True)
 
 
+def start_flush(file: BinaryIO) -> None:
+    """Have the disk work while more is being made, so that little is left for `make_durable` to wait for."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def make_durable(file: BinaryIO) -> None:
     """Network disks report that they are full only here."""
     file.flush()

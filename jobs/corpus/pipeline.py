@@ -1,6 +1,8 @@
 """One shard, from its files to `.bin` and `.idx`: reading, encoding and writing go on at once."""
 
 import ctypes
+import gc
+import itertools
 import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,14 +15,15 @@ from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import Counts, ShardRequest, TokenizedShard
 from jobs.corpus.documents import Batch, Reader
-from jobs.corpus.encoders import FastEncoder, ReferenceEncoder, Unsuitable
+from jobs.corpus.encoders import Encoded, FastEncoder, ReferenceEncoder, Unsuitable
 from jobs.corpus.indexed import IndexedWriter, token_dtype, write_indexed
 from jobs.corpus.progress import Progress, note
 from jobs.corpus.vocabulary import Vocabulary
 
 _FIRST_CHECK = 16
 _BATCHES_BETWEEN_CHECKS = 4
-_CACHE_BYTES_PER_CORE = 80_000_000
+_CACHE_BYTES_PER_CORE = 110_000_000
+_LONG_DOCUMENT = 500
 _MOST_SUBSETS = 200
 _MOST_BATCHES = 32
 
@@ -63,6 +66,9 @@ class _Pass:
         self._ceiling = self._memory() + self._cores * _CACHE_BYTES_PER_CORE
 
     def run(self, shard: ShardRequest, reading: ReadingSettings) -> TokenizedShard:
+        # What has been loaded stays to the end, so no collection need look at it again.
+        gc.freeze()
+        gc.enable()
         reader = Reader(shard.inputs, reading)
         with write_indexed(shard.prefix, self._vocabulary.size) as writer:
             self._pump(reader, writer)
@@ -102,8 +108,7 @@ class _Pass:
         if isinstance(self._encoder, FastEncoder) and number % _BATCHES_BETWEEN_CHECKS == 0:
             self._encoder.check(batch.texts, 1 if number else _FIRST_CHECK)
         encoded = self._encoder.encode(batch.texts)
-        ids = encoded.ids.astype(token_dtype(self._vocabulary.size))
-        tokens = np.insert(ids, np.cumsum(encoded.lengths), self._vocabulary.eod_id)
+        tokens = _with_ends(encoded, self._vocabulary)
         return _Finished(
             tokens, encoded.lengths + 1, list(map(len, batch.texts)), batch.subsets, encoded.rerouted
         )
@@ -135,6 +140,17 @@ class _Pass:
             trim(0)
         # What is still held isn't the cache's, and mustn't have it emptied at every batch.
         self._ceiling = max(self._ceiling, self._memory() + self._cores * _CACHE_BYTES_PER_CORE // 2)
+
+
+def _with_ends(encoded: Encoded, vocabulary: Vocabulary) -> np.ndarray:
+    """The ids in their stored type, with the end token after each document."""
+    ids, ends = encoded.ids.astype(token_dtype(vocabulary.size)), np.cumsum(encoded.lengths)
+    if len(ids) < _LONG_DOCUMENT * len(ends):
+        return np.insert(ids, ends, vocabulary.eod_id)
+    # np.insert goes token by token, and this goes document by document.
+    content, end = memoryview(ids), np.array(vocabulary.eod_id, ids.dtype).tobytes()
+    documents = [content[start:stop] for start, stop in itertools.pairwise([0, *ends.tolist()])]
+    return np.frombuffer(end.join([*documents, b""]), ids.dtype)
 
 
 def _drain(pending: deque[Future[None]]) -> None:

@@ -1,11 +1,15 @@
 """Tokenize JSONL, Parquet, Arrow or text files, plain or compressed, into Megatron's .bin and .idx."""
 
 import argparse
+import gc
 import os
 import sys
 
 # No linear algebra is done here, and starting OpenBLAS's threads costs more than loading numpy.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if __name__ == "__main__":
+    # Until the first document is read. Loading makes many objects and no garbage.
+    gc.disable()
 
 from pydantic import ValidationError
 

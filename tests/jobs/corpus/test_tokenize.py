@@ -59,6 +59,11 @@ def test_ids_are_those_of_tokenizers_in_order(tokenized, monkeypatch, match):
     assert record.counts.tokens == sum(map(len, rows))
 
 
+def test_long_documents_get_their_end_tokens_too(tokenized):
+    texts = ["a", *(text * 2000 for text in random_texts(5)), "b"]
+    assert_holds([tokenized(jsonl(texts)).prefix], right_ids(support.small_tokenizer(), texts))
+
+
 def test_characters_that_gigatoken_gets_wrong_go_to_tokenizers(tokenized):
     import gigatoken
 
