@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from benchmarks.distinct_text import gather, write_shard
 
-_REPEATS = 3
+_REPEATS = 5
 
 
 class _Cost(NamedTuple):

@@ -7,6 +7,8 @@ import sys
 
 # No linear algebra is done here, and starting OpenBLAS's threads costs more than loading numpy.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# pydantic would read every installed package's metadata in search of them.
+os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
 if __name__ == "__main__":
     # Until the first document is read. Loading makes many objects and no garbage.
     gc.disable()
