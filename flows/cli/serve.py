@@ -1,5 +1,6 @@
 """`pretrain-flows serve`."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -40,4 +41,11 @@ def serve(
     address = (get_current_settings().ui_url or api.removesuffix("/api")).rstrip("/")
     print(f"Serving {names}.\nOpen {address} and choose Deployments.", flush=True)
     print("Ctrl-C stops serving and the schedules. A real cluster's jobs keep running.", flush=True)
+    _keep_scratch_in(get_current_settings().home / "tmp")
     prefect.serve(*deployments, print_starting_message=False, query_seconds=2)
+
+
+def _keep_scratch_in(folder: Path) -> None:
+    """Prefect's runner would use /tmp/runner_storage, which belongs to the first user who ran one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.tempdir = str(folder)

@@ -23,6 +23,9 @@ def serving(folder):
     port, log = free_port(), folder / "serve.log"
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
     env |= {"PREFECT_HOME": str(folder / "prefect"), "PREFECT_UI_STATIC_DIRECTORY": str(folder / "ui")}
+    # As when another user's Prefect has been here, even root can't write in it.
+    (folder / "runner_storage").touch()
+    env["TMPDIR"] = str(folder)
     with log.open("w") as output:
         argv = [sys.executable, "-m", "flows.cli", "serve", "--port", str(port)]
         process = subprocess.Popen(argv, cwd=folder, env=env, stdout=output, stderr=output)
