@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
 
+from blocks.kinds import load_cluster
 from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Mistake
 from tasks.reporting.views import Table, Text
@@ -105,8 +107,6 @@ def test_a_planted_secret_is_in_no_log_artifact_or_report(in_flow, tmp_path):
 
 
 def test_a_saved_cluster_is_the_same_as_its_file(cli, prefect_server, tmp_path):
-    from blocks.kinds import load_cluster
-
     (tmp_path / "lab.yaml").write_text(
         "kind: slurm\nworkdir: /fsx/a\nssh: {host: login}\nenv: {A: null}\ntime_limit: 1h"
     )
@@ -130,4 +130,5 @@ def test_a_work_pool_runs_a_deployment_that_holds_its_block_as_a_reference(cli, 
     done = subprocess.run(worker, cwd=tmp_path, capture_output=True, text=True)
     state = httpx.get(f"{prefect_server}/flow_runs/{flow_run['id']}").json()["state"]
     assert state["type"] == "COMPLETED", done.stderr
-    assert list(tmp_path.glob("runs/data/**/*.idx"))
+    # An earlier test's `serve` may have saved this block, with its own folder.
+    assert list(Path(load_cluster("mock-cluster/mock").workdir).glob("data/**/*.idx"))

@@ -19,7 +19,9 @@ from tests.stored.archive import HERE, in_place
 @pytest.fixture(params=["format-1"])
 def stored(request):
     with in_place() as folder, tarfile.open(HERE / f"{request.param}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+        # As `filter="data"`, which Debian 12's Python lacks.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
         yield folder
 
 
