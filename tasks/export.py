@@ -22,6 +22,7 @@ from jobs.contract.records import fingerprint
 from tasks.convert import check_hugging_face, with_memory
 from tasks.evaluate import check_thresholds, missed_thresholds
 from tasks.reporting.views import Table
+from tasks.runtime.retrying import reconnecting
 from tasks.runtime.run import Run
 from tasks.runtime.stage import named_errors, stage
 from tasks.runtime.work import Work
@@ -69,7 +70,7 @@ def check_tokenizer(run: Run, corpus: Corpus) -> None:
     """Refuse a tokenizer that a format can't hold. It is first known between tokenize and train."""
     if run.selected("export") and "gguf" in run.settings.export.formats:
         with named_errors("export"):
-            if content := run.files.read(f"{corpus.tokenizer_dir}/tokenizer.json"):
+            if content := reconnecting(lambda: run.files.read(f"{corpus.tokenizer_dir}/tokenizer.json")):
                 gguf_pre_tokenizer(json.loads(content))
 
 

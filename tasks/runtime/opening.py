@@ -13,7 +13,7 @@ from tasks.reporting.report import Report
 from tasks.reporting.stored import StoredDisplay
 from tasks.runtime.control import cancel_run
 from tasks.runtime.execution import OTHER_REQUEST
-from tasks.runtime.retrying import in_flow
+from tasks.runtime.retrying import in_flow, reconnecting
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
 from tasks.runtime.state import Follower, RunState, StageState
@@ -29,7 +29,7 @@ def connected(cluster: ClusterSettings) -> Iterator[Connection]:
     if key in _open:
         yield _open[key]
         return
-    connection = _open[key] = cluster.connect()
+    connection = _open[key] = reconnecting(cluster.connect)
     try:
         yield connection
     finally:
@@ -67,10 +67,7 @@ def open_run(
     with connected(cluster) as connection:
         run = Run(settings, cluster, connection, report)
         run.secrets()
-        check_stages(run, stages)
-        run.attempts.markers.forget_cancel(before=report.began)
-        run.attempts.raise_if_cancelled()
-        stored = StoredDisplay(run.files, run.dir, list(settings.stages))
+        stored = reconnecting(lambda: _admit(run, stages))
         report.displays.append(stored)
         report.state.follower = Follower()
         report.changed()
@@ -86,6 +83,13 @@ def open_run(
             _close(run, stored, refused)
 
 
+def _admit(run: Run, stages: Sequence[Stage[Any, Any]]) -> StoredDisplay:
+    check_stages(run, stages)
+    run.attempts.markers.forget_cancel(before=run.report.began)
+    run.attempts.raise_if_cancelled()
+    return StoredDisplay(run.files, run.dir, list(run.settings.stages))
+
+
 def _close(run: Run, stored: StoredDisplay, refused: bool) -> None:
     report = run.report
     report.state.follower = None
@@ -95,7 +99,7 @@ def _close(run: Run, stored: StoredDisplay, refused: bool) -> None:
         stored.restore()
     else:
         with suppress(PretrainError):
-            report.state.report = write_report(run.files, stored.whole(report.state))
+            report.state.report = reconnecting(lambda: write_report(run.files, stored.whole(report.state)))
         stored.changed(report.state)
     report.changed()
 

@@ -15,6 +15,8 @@ T = TypeVar("T")
 # The ledger keeps the real budget, so Prefect's own only has to be out of the way.
 _PREFECT_RETRIES = 1_000_000
 _OUTAGE_SECONDS = 3600
+_RECONNECT_PAUSES = (0.3, 1.0, 2.0)
+_RECONNECT_SECONDS = 20
 
 
 def in_flow() -> bool:
@@ -43,6 +45,19 @@ class _Budget:
         if self._faults > self._retries and not patient:
             raise GaveUp(f"{fault}\nRun the same command to try again.", fault.cause) from fault
         return min(60, 2 ** min(self._faults - 1, 6))
+
+
+def reconnecting(call: Callable[[], T]) -> T:
+    """For what a flow does between stages. It outlasts a cut, and still reports a wrong address soon."""
+    began = time.monotonic()
+    for pause in _RECONNECT_PAUSES:
+        try:
+            return call()
+        except Unreachable:
+            if time.monotonic() - began > _RECONNECT_SECONDS:
+                raise
+            time.sleep(pause)
+    return call()
 
 
 def with_retries(call: Callable[[], T], report: Report, retries: int, pause: Callable[[float], None]) -> T:

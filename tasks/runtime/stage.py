@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar,
 
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from tasks.reporting.report import Report
-from tasks.runtime.retrying import with_retries
+from tasks.runtime.retrying import reconnecting, with_retries
 from tasks.settings import STAGES
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class Stage(Generic[P, T]):
         report.stage, report.muted = self.name, True
         try:
             with named_errors(self.name):
-                return self._body(**arguments)
+                return reconnecting(lambda: self._body(**arguments))
         except NotDone:
             return _Missing((self.name,))
         finally:
