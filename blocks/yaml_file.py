@@ -16,6 +16,7 @@ from jobs.contract.errors import Mistake
 
 _LARGEST_FILE = 1 << 20
 _TAG = "tag:yaml.org,2002:"
+_LINE_START = re.compile(r"^[ \xa0-]*(?:[\w.-]+:[ \xa0]+)?", re.MULTILINE)
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -72,7 +73,7 @@ _Loader.add_constructor(_TAG + "float", _Loader.construct_number)
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(_read_text(path), _Loader)
+        content = yaml.load(_with_plain_spaces(_read_text(path)), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -111,6 +112,11 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise Mistake(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
+
+
+def _with_plain_spaces(text: str) -> str:
+    """What is copied from a web page has no-break spaces in its indents and after its keys."""
+    return _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)
 
 
 def _similar_file(path: Path) -> str:

@@ -25,6 +25,7 @@ def load(tmp_path):
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace("  ", "\xa0 ").replace("name: ", "name:\xa0").encode(),
         CLEAN.replace("3600", "1:00:00"),
         CLEAN.replace("3600", "1h"),
         CLEAN.replace("1000", "1e3"),
@@ -35,6 +36,10 @@ def load(tmp_path):
 )
 def test_a_file_as_people_save_it_means_the_same(load, saved):
     assert load(saved) == load(CLEAN)
+
+
+def test_a_no_break_space_inside_a_value_stays(load):
+    assert load("evaluate:\n\xa0\xa0prompt:\xa0Oui\xa0!".encode()).evaluate.prompt == "Oui\xa0!"
 
 
 @pytest.mark.parametrize("name", ["no", "1.10", "007", "2026-12-25", "1e5", "12:30"])
