@@ -148,7 +148,7 @@ def _with_ends(encoded: Encoded, vocabulary: Vocabulary) -> np.ndarray:
     if len(ids) < _LONG_DOCUMENT * len(ends):
         return np.insert(ids, ends, vocabulary.eod_id)
     # np.insert goes token by token, and this goes document by document.
-    content, end = memoryview(ids), np.array(vocabulary.eod_id, ids.dtype).tobytes()
+    content, end = ids.data, np.array(vocabulary.eod_id, ids.dtype).tobytes()
     documents = [content[start:stop] for start, stop in itertools.pairwise([0, *ends.tolist()])]
     return np.frombuffer(end.join([*documents, b""]), ids.dtype)
 
