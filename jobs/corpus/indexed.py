@@ -15,14 +15,13 @@ from typing import BinaryIO
 import numpy as np
 
 from jobs.contract.errors import Mistake
-from jobs.corpus.aside import make_durable, start_flush, written_aside
+from jobs.corpus.aside import GrowingFile, growing, make_durable, written_aside
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _CODES = {np.dtype(name): code for code, name in _DTYPES.items()}
 _ENTRIES_AT_ONCE = 1 << 18
-_FLUSH_BYTES = 16 << 20
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -78,21 +77,18 @@ def read_tokens(prefix: str) -> np.memmap:
 class IndexedWriter:
     """Writes one sequence a document, and keeps nothing in memory."""
 
-    def __init__(self, tokens: BinaryIO, index: BinaryIO, dtype: np.dtype) -> None:
+    def __init__(self, tokens: GrowingFile, index: BinaryIO, dtype: np.dtype) -> None:
         self._tokens = tokens
         self._index = index
         self._dtype = dtype
-        self._documents = self._unflushed = 0
+        self._documents = 0
         index.seek(_HEADER.size)
 
     def add(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
         """Append documents that lie end to end in `tokens`, each with its end-of-document token."""
-        self._unflushed += self._tokens.write(np.ascontiguousarray(tokens, self._dtype).data)
+        self._tokens.write(np.ascontiguousarray(tokens, self._dtype).data)
         self._index.write(np.ascontiguousarray(lengths, "<i4").data)
         self._documents += len(lengths)
-        if self._unflushed >= _FLUSH_BYTES:
-            start_flush(self._tokens)
-            self._unflushed = 0
 
     def _finish(self) -> None:
         index, count = self._index, self._documents
@@ -117,9 +113,10 @@ def write_indexed(prefix: str, vocab_size: int) -> Iterator[IndexedWriter]:
     """Both files appear when the block ends well, the `.idx` last."""
     index_path = Path(f"{prefix}.idx")
     with written_aside(index_path) as index, written_aside(Path(f"{prefix}.bin")) as tokens:
-        writer = IndexedWriter(tokens, index, token_dtype(vocab_size))
-        yield writer
-        writer._finish()
+        with growing(tokens) as output:
+            writer = IndexedWriter(output, index, token_dtype(vocab_size))
+            yield writer
+            writer._finish()
         make_durable(index)
         make_durable(tokens)
         # An older index must never stand beside the new tokens.

@@ -1,13 +1,18 @@
+import errno
+import os
 import resource
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from jobs.contract.data import ReadingSettings
 from jobs.contract.shards import ExtractRequest, Input, ShardRequest, StoredTokenizer, TokenizeRequest
 from jobs.corpus.extract import extract_shard
+from jobs.corpus.indexed import write_indexed
 from jobs.corpus.tokenize import tokenize_element
 from tests.jobs.corpus import interrupted
 from tests.jobs.corpus.support import TEXTS, save, shard
@@ -64,3 +69,22 @@ def test_a_write_that_fails_midway_leaves_no_file(tmp_path, tokenizer_dir):
     assert failed.returncode == 1
     assert "File too large" in failed.stderr
     assert list(Path(tmp_path / "out").iterdir()) == []
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_a_full_disk_that_only_an_early_sync_reports_leaves_no_file(tmp_path, monkeypatch, batches):
+    errors = [OSError(errno.ENOSPC, "No space left")]
+
+    def report_once(descriptor):
+        if errors and threading.current_thread() is not threading.main_thread():
+            raise errors.pop()
+
+    def write():
+        with write_indexed(str(tmp_path / "p"), 600) as writer:
+            for _ in range(batches):
+                writer.add(np.zeros(10_000_000, np.uint16), np.array([10_000_000]))
+
+    monkeypatch.setattr(os, "fsync", report_once)
+    with pytest.raises(OSError, match="No space left"):
+        write()
+    assert list(tmp_path.iterdir()) == []
