@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 from benchmarks.distinct_text import gather, write_shard
 
-_REPEATS = 5
+_ROUNDS = 3
+_ROUND = ["ours", "gigatoken"] * 2 + ["tokenizers"] + ["ours", "gigatoken"] * 2
+"""A shared machine's speed drifts within minutes, so the short runs stand on both sides of the long one."""
 
 
 class _Cost(NamedTuple):
@@ -55,7 +57,7 @@ def _measure(program: str, shard: Path, output: Path) -> _Cost:
 
 def _compare_speed(shard: Path, output: Path, megabytes: int) -> None:
     runs: dict[str, list[_Cost]] = {"ours": [], "gigatoken": [], "tokenizers": []}
-    for program in ["ours", "gigatoken"] * _REPEATS + ["tokenizers"]:
+    for program in _ROUND * _ROUNDS:
         runs[program].append(_measure(program, shard, output))
     costs = {
         program: _Cost(*map(statistics.median, zip(*each, strict=True))) for program, each in runs.items()
