@@ -237,6 +237,7 @@ def test_a_config_that_cannot_be_imported_is_refused(overrides, message):
         import_conf(read_conf(CONF, overrides))
 
 
+@pytest.mark.slow
 def test_the_command_lists_what_it_left_out_and_replaces_no_file_unasked(cli, tmp_path):
     done = cli("import-launcher", CONF, SCRIPTS)
     assert (done.returncode, done.stderr) == (0, "")

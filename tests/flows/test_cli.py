@@ -54,6 +54,7 @@ def test_an_error_under_json_is_one_document(command):
 
 
 @pytest.mark.parametrize("args", [["--help"], ["--set", "data.source=absent.jsonl"], ["--dry-run"]])
+@pytest.mark.slow
 def test_help_a_mistake_and_a_dry_run_load_nothing_heavy(tmp_path, args):
     argv = [sys.executable, "-X", "importtime", "-m", "flows.pretrain", *args]
     lines = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True).stderr.splitlines()

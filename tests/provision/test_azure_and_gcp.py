@@ -59,6 +59,7 @@ def test_nephele_makes_a_cluster_once_and_removes_it_only_with_its_storage(lab, 
         locate(cluster)
 
 
+@pytest.mark.slow
 def test_nephele_is_stopped_at_the_deadline_and_carries_on_with_the_same_keys(lab, checkout, request):
     usual = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a script's background job.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))

@@ -49,6 +49,7 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
         store.read(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_watchdog_ends_a_hang_and_shows_where():
     script = """
 import time

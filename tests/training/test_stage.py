@@ -22,6 +22,8 @@ from tasks.train.state import is_live_or_done, kept_checkpoints, training_ledger
 from tests.conftest import wait_for
 from tests.training.samples import small_training
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def scripted(mock_run, monkeypatch):

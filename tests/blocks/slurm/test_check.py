@@ -8,6 +8,7 @@ from tasks.check import check_cluster
 SUBJECTS = ["connection", "Slurm", "partition", "resources", "free space", "shared folder", "interpreter"]
 
 
+@pytest.mark.slow
 def test_the_mock_passes(cli):
     checked = cli("check", "--cluster", "mock")
     assert checked.returncode == 0, checked.stdout + checked.stderr

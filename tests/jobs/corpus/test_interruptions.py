@@ -57,6 +57,7 @@ def test_a_stop_at_any_step_leaves_nothing_that_looks_finished(
         assert {path.name: path.read_bytes() for path in (folder / "out").iterdir()} == whole
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_midway_leaves_no_file(tmp_path, tokenizer_dir):
     source = save(tmp_path / "in.zst", shard(TEXTS * 5000))
     argv = [sys.executable, "-m", "jobs.corpus.tokenize", source, "--tokenizer", tokenizer_dir]

@@ -130,6 +130,7 @@ def test_long_documents_are_cut_only_where_no_id_changes(monkeypatch, prepend):
     assert row.tolist() == right_ids(tokenizer.to_str(), [text])[0][:-1]
 
 
+@pytest.mark.slow
 def test_gpt2_is_the_same_from_the_hub_and_from_vocabulary_and_merges(tmp_path):
     save(tmp_path / "gpt2-vocab.json", b"\xef\xbb\xbf" + gpt2_file("vocab.json").read_bytes())
     save(tmp_path / "gpt2-merges.txt", gpt2_file("merges.txt").read_bytes().replace(b"\n", b"\r\n"))
@@ -157,6 +158,7 @@ def test_a_file_with_no_documents_gives_no_output(tmp_path, tokenized):
     assert not list(tmp_path.glob("*out*"))
 
 
+@pytest.mark.slow
 def test_the_command_joins_its_inputs_and_explains_mistakes(tmp_path, tokenizer_dir):
     def command(*inputs):
         argv = [sys.executable, "-m", "jobs.corpus.tokenize", *inputs, "--tokenizer", tokenizer_dir]

@@ -62,6 +62,7 @@ def test_exit_code_zero_without_a_record_is_not_done(mock_run):
         download(run, shell_work(run, "exit 0"))
 
 
+@pytest.mark.slow
 def test_the_budget_ends_the_flow_and_the_next_flow_has_a_new_one(mock_run):
     run = mock_run(retries=1)
     work = shell_work(run, "exit 75")
@@ -279,6 +280,7 @@ def test_a_large_array_goes_in_waves_that_fit_the_scheduler(mock_run, monkeypatc
     assert [attempt.job.elements for attempt in run.ledger(work.ledger_folder).attempts()] == [(0, 1), (2,)]
 
 
+@pytest.mark.slow
 def test_a_survey_gives_every_ending_and_runs_once(mock_run):
     run = mock_run()
     run.nodes.drain("node-03", "broken")
