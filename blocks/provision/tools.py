@@ -6,12 +6,14 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from blocks.provision import interruptible
 from blocks.provision.provisioner import Report
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake, PassingFault
@@ -72,15 +74,13 @@ class Workshop:
         title, log = " ".join(command[:2]), self.folder / "pretrain-flows.log"
         with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as output:
             process = subprocess.Popen(
-                command,
+                [sys.executable, "-I", "-S", interruptible.__file__, *command],
                 cwd=self.folder,
                 env={**(env or {}), **os.environ, **self.secrets},
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                # A flow that a script put in the background ignores SIGINT, by which the tool is stopped.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
                 # A tool that outlives a killed flow keeps the lock, so the next flow waits for it.
                 pass_fds=[self.lock],
             )

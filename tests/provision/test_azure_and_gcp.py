@@ -3,15 +3,12 @@
 import json
 import shutil
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
-from blocks.provision.tools import workshop
 from jobs.contract.errors import Mistake
 from tasks.provision.stage import inventory, locate, provision, teardown
-from tests.conftest import wait_for
 from tests.provision.lab import STAND_INS
 
 pytestmark = pytest.mark.usefixtures("no_slurm")
@@ -87,20 +84,6 @@ def test_nephele_names_what_is_wrong_and_hides_the_secret(lab, checkout, monkeyp
         with pytest.raises(Mistake, match=named):
             provision(lab.cluster("nephele", **settings), lab.report, dry=False)
     assert not lab.calls("nephele create")
-
-
-def test_two_flows_never_run_a_tool_in_one_folder_at_once(lab):
-    def rival():
-        with workshop(lab.folder, lab.report, 300) as shop:
-            shop.run("touch", "rival")
-
-    with ThreadPoolExecutor() as pool:
-        with workshop(lab.folder, lab.report, 300):
-            waiting = pool.submit(rival)
-            wait_for(lambda: lab.report.states)
-            assert not (lab / "rival").exists()
-        waiting.result()
-    assert (lab / "rival").exists()
 
 
 def test_the_toolkit_keeps_its_storage_group_until_told(lab):

@@ -1,6 +1,5 @@
 import errno
 import os
-import resource
 import subprocess
 import sys
 import threading
@@ -62,8 +61,7 @@ def test_a_write_that_fails_midway_leaves_no_file(tmp_path, tokenizer_dir):
     source = save(tmp_path / "in.zst", shard(TEXTS * 5000))
     argv = [sys.executable, "-m", "jobs.corpus.tokenize", source, "--tokenizer", tokenizer_dir]
     failed = subprocess.run(
-        [*argv, "--output-prefix", tmp_path / "out/p"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)),
+        ["bash", "-c", 'ulimit -f 500 && exec "$@"', "-", *argv, "--output-prefix", tmp_path / "out/p"],
         capture_output=True,
         text=True,
     )
