@@ -11,7 +11,7 @@ run: .venv/installed
 dev: .venv/installed-dev
 
 test: dev
-	$(BIN)/pytest -n 2 --dist loadfile -m "not nemo2" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --max-worker-restart 0 -m "not nemo2" $(ARGS)
 
 # For the edit loop: no torch, no Prefect server and no real cluster.
 quick: dev
@@ -23,7 +23,7 @@ test-nemo2: dev
 	$(BIN)/pytest -m nemo2 tests/engines $(ARGS)
 
 chaos: dev
-	CHAOS_MOMENTS=25 $(BIN)/pytest -s tests/chaos $(ARGS)
+	CHAOS_MOMENTS=25 $(BIN)/pytest -s -o faulthandler_timeout=0 tests/chaos $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
