@@ -29,7 +29,8 @@ CONF = "JobAcctGatherType=jobacct_gather/linux\nJobAcctGatherParams=OverMemoryKi
 SCENARIOS = {
     "node_failed": (HANG, "scontrol update nodename={node} state=down reason=test"),
     "preempted": (HANG, "sbatch -p urgent -w {node} --exclusive -o /dev/null --wrap=true"),
-    "timed_out": (HANG, "scontrol update job={job} EndTime=now"),
+    # The controller refuses a time in the past, which a bare `now` may be when it arrives.
+    "timed_out": (HANG, "scontrol update job={job} EndTime=now+10"),
     "cancelled": (HANG, "scancel {job}"),
     "out_of_memory": (EAT_MEMORY, ""),
     "error": ("echo its own words; exit 7", ""),
