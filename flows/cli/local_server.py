@@ -19,8 +19,11 @@ async def _serve(listener: socket.socket, with_ui: bool, orphaned: threading.Eve
     from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings
 
+    from flows.cli.busy_database import RepeatWhileBusy
+
     app = create_app(ephemeral=not with_ui, final=True)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
+    config = uvicorn.Config(RepeatWhileBusy(app) if with_ui else app, log_level="error", lifespan="on")
+    server = uvicorn.Server(config)
     home = get_current_settings().home
     home.mkdir(parents=True, exist_ok=True)
     with (home / "pretrain-flows.lock").open("w") as lock:

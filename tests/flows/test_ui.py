@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
-from contextlib import contextmanager
+import threading
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -75,6 +77,7 @@ def start_from_form(page, address, name, steps):
         page.get_by_role("button", name=f"Remove {stage}").click()
     with page.expect_response("**/create_flow_run") as created:
         page.get_by_role("button", name="Submit").click()
+    assert created.value.ok, f"{created.value.status}: {created.value.text()}"
     return created.value.json()["id"]
 
 
@@ -104,6 +107,25 @@ def test_the_form_offers_recipes_and_describes_every_field(served):
         if not field.get("description") and name != "kind"
     ]
     assert undescribed == []
+
+
+def test_a_submission_that_meets_a_busy_database_makes_one_run(served):
+    folder, _, address = served
+    deployment = api(address, "deployments/name/pretrain/pretrain")
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
+    with closing(sqlite3.connect(folder / "prefect/prefect.db", 60, check_same_thread=False)) as writer:
+        writer.execute("BEGIN IMMEDIATE")
+        release = threading.Timer(3, writer.rollback)
+        release.start()
+        try:
+            # Sent once, as the UI sends it.
+            made = api(
+                address, f"deployments/{deployment['id']}/create_flow_run", {"name": "busy", "state": later}
+            )
+        finally:
+            release.join()
+    found = api(address, "flow_runs/filter", {"flow_runs": {"name": {"any_": ["busy"]}}})
+    assert [run["id"] for run in found] == [made["id"]]
 
 
 def test_a_run_from_the_form_finishes_and_its_artifacts_open(served, page):
