@@ -25,6 +25,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, PassingFault, PretrainError
 from jobs.contract.events import emit
 from jobs.contract.placement import RECORDS
@@ -184,10 +185,7 @@ def main() -> None:
         emit("failure", passing=isinstance(error, PassingFault), cause=error.cause, message=str(error))
         sys.exit(1)
     if records := os.environ.get(RECORDS):
-        aside = Path(records, f".{uuid.uuid4().hex}.tmp")
-        aside.parent.mkdir(parents=True, exist_ok=True)
-        aside.write_text(record)
-        aside.replace(aside.with_name("0.json"))
+        write_atomically(Path(records, "0.json"), record.encode())
 
 
 if __name__ == "__main__":

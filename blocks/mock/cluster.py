@@ -17,8 +17,9 @@ from blocks.mock.hardware import install_tools
 from blocks.mock.processes import kill_survivors
 from blocks.mock.settings import TRAINING_FAULTS, MockSettings
 from blocks.mock.spool import NodeMark, Order, Progress, Spool, Strike, is_locked, try_lock
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint, write_atomically
+from jobs.contract.records import fingerprint
 
 _SIMULATED_GPUS = 8
 

@@ -12,7 +12,7 @@ import psutil
 from blocks.job import State, Status
 from blocks.mock.processes import family, send
 from blocks.mock.spool import Order
-from jobs.contract.records import write_atomically
+from jobs.contract.atomic import write_atomically
 
 CANCEL_GRACE = 5.0
 WARNING_GRACE = 60.0

@@ -8,7 +8,7 @@ import os
 from importlib import resources
 from pathlib import Path
 
-from jobs.contract.records import write_atomically
+from jobs.contract.atomic import write_atomically
 
 SIMULATED_FLOOR = 150.0
 """In GB/s, for messages of 1 GiB or more. Healthy simulated pairs reach about 186, and slow ones 70."""

@@ -17,7 +17,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from blocks.job import Status
-from jobs.contract.records import write_atomically
+from jobs.contract.atomic import write_atomically
 
 
 class Strike(BaseModel):

@@ -13,8 +13,8 @@ from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisione
 from blocks.provision.settings import GcpToolkitSettings
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.tools import ask, require_tools, tail, workshop
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, PassingFault
-from jobs.contract.records import write_atomically
 
 _GCLOUD = {"gcloud": "install the Google Cloud CLI"}
 _TOOLS = _GCLOUD | {"gcluster": "install Google's Cluster Toolkit", "terraform": "install Terraform"}

@@ -11,10 +11,11 @@ from typing import NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, PassingFault, PretrainError
 from jobs.contract.events import emit
 from jobs.contract.placement import RECORDS, Placement, ensure_newest
-from jobs.contract.records import Record, write_atomically
+from jobs.contract.records import Record
 
 S = TypeVar("S", bound=BaseModel)
 

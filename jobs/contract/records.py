@@ -2,9 +2,6 @@
 
 import hashlib
 import json
-import os
-import uuid
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -37,20 +34,6 @@ class Record(BaseModel):
             return cls.model_validate(fields)
         except (ValidationError, ValueError, TypeError) as error:
             raise Mistake(f"{path} is damaged. Remove it to have its work done again.") from error
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, and the new survives a power cut."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        with aside.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
 
 
 def fingerprint(*parts: Any) -> str:

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 from jobs.contract import program
+from jobs.contract.atomic import output_file
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
 from jobs.contract.shards import ExtractRequest, Input, ShardFiles
 from jobs.corpus.archives import CHUNK, Damaged, Member, members, open_file
-from jobs.corpus.aside import written_aside
 from jobs.corpus.documents import total_size
 from jobs.corpus.progress import Progress
 
@@ -53,7 +53,7 @@ class _Extraction:
         path = Path(self._request.folder, f"{self._element:05d}-{self._count}-{name}")
         self._count += 1
         self._lines = 0
-        with written_aside(path) as output:
+        with output_file(path) as output:
             while chunk := member.stream.read1(CHUNK):
                 output.write(chunk)
                 self._lines += chunk.count(b"\n")

@@ -10,11 +10,11 @@ import orjson
 import zstandard
 
 from jobs.contract import program
+from jobs.contract.atomic import output_file
 from jobs.contract.errors import Mistake, PassingFault, PretrainError
 from jobs.contract.placement import Placement
 from jobs.contract.remote import PASSING_STATUSES, scrub, split_hub
 from jobs.contract.shards import HubRequest, Input, ShardFiles
-from jobs.corpus.aside import written_aside
 from jobs.corpus.formats import SUBSET_FIELD, missing_field, subset_of
 from jobs.corpus.progress import Progress
 
@@ -27,7 +27,7 @@ def stream_part(request: HubRequest) -> ShardFiles:
     (download,) = request.shards[Placement().element]
     part = int(download.source.name.partition(".")[0])
     progress, size = Progress(0), 0
-    with written_aside(Path(download.path)) as file:
+    with output_file(Path(download.path)) as file:
         compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
         for lines in _explained(_lines(request, part), request.address):
             file.write(compressor.compress(lines))

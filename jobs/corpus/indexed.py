@@ -7,6 +7,7 @@ and the sequence at which each document begins (int64, with a last entry for the
 import os
 import struct
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +15,15 @@ from typing import BinaryIO
 
 import numpy as np
 
+from jobs.contract.atomic import make_durable, output_file
 from jobs.contract.errors import Mistake
-from jobs.corpus.aside import GrowingFile, growing, make_durable, written_aside
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _CODES = {np.dtype(name): code for code, name in _DTYPES.items()}
 _ENTRIES_AT_ONCE = 1 << 18
+_SYNC_BYTES = 16 << 20
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -74,10 +76,36 @@ def read_tokens(prefix: str) -> np.memmap:
     return np.memmap(f"{prefix}.bin", dtype=index.dtype, mode="r")
 
 
+class _GrowingFile:
+    """Has the disk work while more is being made, so that little is left for `make_durable` to wait for."""
+
+    def __init__(self, file: BinaryIO, thread: Executor) -> None:
+        self._file = file
+        self._thread = thread
+        self._syncing: Future[None] | None = None
+        self._unsynced = 0
+
+    def write(self, content: memoryview) -> None:
+        self._unsynced += self._file.write(content)
+        if self._unsynced >= _SYNC_BYTES and (self._syncing is None or self._syncing.done()):
+            self.wait()
+            self._syncing, self._unsynced = self._thread.submit(self._sync), 0
+
+    def wait(self) -> None:
+        """Raises what the last sync met. The kernel reports a failed write only once."""
+        if self._syncing:
+            self._syncing.result()
+
+    def _sync(self) -> None:
+        os.fsync(self._file.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 class IndexedWriter:
     """Writes one sequence a document, and keeps nothing in memory."""
 
-    def __init__(self, tokens: GrowingFile, index: BinaryIO, dtype: np.dtype) -> None:
+    def __init__(self, tokens: _GrowingFile, index: BinaryIO, dtype: np.dtype) -> None:
         self._tokens = tokens
         self._index = index
         self._dtype = dtype
@@ -112,11 +140,13 @@ class IndexedWriter:
 def write_indexed(prefix: str, vocab_size: int) -> Iterator[IndexedWriter]:
     """Both files appear when the block ends well, the `.idx` last."""
     index_path = Path(f"{prefix}.idx")
-    with written_aside(index_path) as index, written_aside(Path(f"{prefix}.bin")) as tokens:
-        with growing(tokens) as output:
+    with output_file(index_path) as index, output_file(Path(f"{prefix}.bin")) as tokens:
+        with ThreadPoolExecutor(1) as thread:
+            output = _GrowingFile(tokens, thread)
             writer = IndexedWriter(output, index, token_dtype(vocab_size))
             yield writer
             writer._finish()
+            output.wait()
         make_durable(index)
         make_durable(tokens)
         # An older index must never stand beside the new tokens.

@@ -8,11 +8,11 @@ import orjson
 import zstandard
 
 from jobs.contract import program
+from jobs.contract.atomic import output_file
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
 from jobs.contract.records import fingerprint
 from jobs.contract.shards import Input, SampleRequest, ShardFiles
-from jobs.corpus.aside import written_aside
 from jobs.corpus.formats import SUBSET_FIELD
 
 _SOURCE_CHARACTERS = 2_400_000
@@ -57,7 +57,7 @@ def make_shard(request: SampleRequest) -> ShardFiles:
     lines = (
         orjson.dumps({"text": text, "meta": {SUBSET_FIELD: subset}}) + b"\n" for text, subset in documents
     )
-    with written_aside(path) as file:
+    with output_file(path) as file:
         file.write(zstandard.ZstdCompressor(write_checksum=True).compress(b"".join(lines)))
     return ShardFiles(files=[Input(path=str(path), label=path.name)])
 

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import ensure_newest
-from jobs.contract.records import write_atomically
 from jobs.contract.remote import Busy
 from jobs.contract.shards import SourceFile
 from jobs.corpus.servers import Answer, Server

@@ -12,9 +12,9 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from jobs.contract import program
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.placement import Placement, ensure_newest
-from jobs.contract.records import write_atomically
 from jobs.contract.shards import StoredTokenizer, TokenizerRequest
 from jobs.contract.tokenizer_files import CONFIGS, choose_files, is_hub_id
 from jobs.corpus.documents import Reader

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig
 
+from jobs.contract.atomic import output_folder
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.model import ConvertedModel, ConvertJob
@@ -15,7 +16,7 @@ from jobs.contract.program import main
 from jobs.contract.train import Checkpoint
 from jobs.model.card import CARD, model_card
 from jobs.model.compare import FULL_PRECISION, HALF_PRECISION
-from jobs.model.folders import file_names, folder_aside
+from jobs.model.folders import file_names
 from jobs.model.gpt2 import as_gpt2
 from jobs.model.loading import load_tokenizer, prepare_process, skeleton
 from jobs.model.reference import Reference
@@ -32,7 +33,7 @@ def convert(job: ConvertJob) -> ConvertedModel:
     _check_whole(job.checkpoint)
     reference = Reference.of(job.checkpoint.path)
     dtype = job.settings.dtype.replace("auto", "float32" if reference.full_precision else "bfloat16")
-    with folder_aside(Path(job.output)) as folder:
+    with output_folder(Path(job.output)) as folder:
         config, parameters = write_model(job, folder, getattr(torch, dtype))
         if job.corpus.tokenizer_dir:
             _write_tokenizer(job.corpus.tokenizer_dir, folder, config)

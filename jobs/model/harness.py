@@ -12,11 +12,11 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import handle_non_serializable
 
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.model import Evaluation, HarnessJob, HarnessSettings
 from jobs.contract.program import main
-from jobs.contract.records import write_atomically
 from jobs.contract.suggest import did_you_mean
 from jobs.model.loading import input_device, load_tokenizer, loaded_for_scoring, prepare_process
 

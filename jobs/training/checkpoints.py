@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
-from jobs.contract.records import write_atomically
 from jobs.contract.train import REFERENCE_FILE, Checkpoint, TrainJob
 from jobs.training import store
 from jobs.training.learner import Learner

@@ -6,9 +6,9 @@ import uuid
 import zlib
 from pathlib import Path
 
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import ensure_newest
-from jobs.contract.records import write_atomically
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, checkpoint_folder, is_checkpoint_name
 
 _UNFINISHED = ".unfinished-"

@@ -9,7 +9,7 @@ from typing import Protocol
 import safetensors.torch
 import torch.distributed as dist
 
-from jobs.contract.records import write_atomically
+from jobs.contract.atomic import write_atomically
 from jobs.contract.train import REFERENCE_FILE, Checkpoint, TrainJob
 from jobs.training import store
 from jobs.training.megatron.samples import Batch

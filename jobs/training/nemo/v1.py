@@ -10,12 +10,13 @@ import signal
 import time
 from pathlib import Path
 
+from jobs.contract.atomic import write_atomically
 from jobs.contract.engines import NEMO1_CONFIG, NEMO1_RESULTS, NEMO1_RESUME, Nemo1Job
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.events import emit
 from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
-from jobs.contract.records import fingerprint, write_atomically
+from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel
 from jobs.training import store
 from jobs.training.nemo import v1_saves
