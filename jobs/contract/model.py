@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from jobs.contract.data import Corpus
 from jobs.contract.recipe import Recipe
-from jobs.contract.records import Record
+from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
 from jobs.contract.settings import CommaSeparated, Settings
 from jobs.contract.train import Checkpoint, TrainedModel
 
@@ -132,9 +132,14 @@ class ConvertedModel(Record):
     logit_error: float
     """Relative to the spread of the reference logits."""
     files: list[str] = []
+    file_sizes: FileSizes = {}
+    """By name. The card has none: its owner may edit it, and converting again would undo that."""
 
     def paths(self) -> list[str]:
         return [f"{self.path}/{name}" for name in self.files] or [self.path]
+
+    def sizes(self) -> dict[str, int | None]:
+        return {f"{self.path}/{name}": self.file_sizes.get(name) for name in self.files}
 
 
 class Evaluation(Record):
@@ -148,6 +153,15 @@ class Evaluation(Record):
     source: str = ""
     """What those tokens were, for people."""
     sample: str = ""
+    report: Annotated[str, UNFINGERPRINTED] = ""
+    """The path of the harness's whole report."""
+    report_size: Annotated[int | None, UNFINGERPRINTED] = None
+
+    def paths(self) -> list[str]:
+        return list(self.sizes())
+
+    def sizes(self) -> dict[str, int | None]:
+        return {self.report: self.report_size} if self.report else {}
 
 
 class FileSum(BaseModel):
@@ -171,9 +185,14 @@ class Exported(Record):
     files: dict[str, FileSum] = {}
     checked: str = ""
     """How it was compared with the converted model, for people."""
+    manifest_size: Annotated[int | None, UNFINGERPRINTED] = None
 
     def paths(self) -> list[str]:
-        return [f"{self.path}/{name}" for name in (*self.files, MANIFEST)]
+        return list(self.sizes())
+
+    def sizes(self) -> dict[str, int | None]:
+        listed = {f"{self.path}/{name}": file.size for name, file in self.files.items()}
+        return {**listed, f"{self.path}/{MANIFEST}": self.manifest_size}
 
 
 class Uploaded(Record):

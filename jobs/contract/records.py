@@ -2,13 +2,17 @@
 
 import hashlib
 import json
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from jobs.contract.errors import Mistake
 
 R = TypeVar("R", bound="Record")
+UNFINGERPRINTED = object()
+"""Marks a field that decides no output, and so no fingerprint: `Annotated[int, UNFINGERPRINTED]`."""
 
 
 class Record(BaseModel):
@@ -21,6 +25,10 @@ class Record(BaseModel):
     def paths(self) -> list[str]:
         """The outputs that this record vouches for."""
         return []
+
+    def sizes(self) -> dict[str, int | None]:
+        """Each file that it vouches for, with its size. None: all that is known is that it isn't empty."""
+        return dict.fromkeys(self.paths())
 
     def encode(self) -> bytes:
         return self.model_dump_json(indent=1).encode() + b"\n"
@@ -45,7 +53,26 @@ def fingerprint(*parts: Any) -> str:
 
     def plain(value: Any) -> Any:
         if isinstance(value, BaseModel):
-            return value.model_dump(mode="json", exclude_defaults=True)
+            return value.model_dump(mode="json", exclude_defaults=True, exclude=_unfingerprinted(value))
         raise TypeError(f"{type(value).__name__} has no stable fingerprint")
 
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=plain).encode()).hexdigest()[:12]
+
+
+def _unfingerprinted(model: BaseModel) -> dict[str, Any] | None:
+    """The marked fields, also of the models that are its fields, as pydantic's `exclude`."""
+    marked: dict[str, Any] = {}
+    for name, field in type(model).model_fields.items():
+        if UNFINGERPRINTED in field.metadata:
+            marked[name] = True
+        elif isinstance(value := getattr(model, name), BaseModel) and (inner := _unfingerprinted(value)):
+            marked[name] = inner
+    return marked or None
+
+
+FileSizes = Annotated[dict[str, int], UNFINGERPRINTED]
+
+
+def measure(folder: str | Path, names: Iterable[str]) -> dict[str, int]:
+    """The sizes of a folder's files, by their names."""
+    return {name: Path(folder, name).stat().st_size for name in names}

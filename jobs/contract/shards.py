@@ -1,15 +1,24 @@
 """What the data stages ask of their jobs, and the records that come back. An array element is a shard."""
 
+import os
 from collections.abc import Iterable
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
 from jobs.contract.data import HubSettings, ReadingSettings
-from jobs.contract.records import Record
+from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
 from jobs.contract.settings import Settings
 
 SECRET_ADDRESSES = "PF_SECRET_ADDRESSES"
 """A job's variable: JSON from a file's `location + key` to its address with the query and login."""
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_INDEX_BYTES, _INDEX_BYTES_A_DOCUMENT = 42, 20
+
+
+def token_bytes(vocab_size: int) -> int:
+    """Megatron's own choice, whose threshold is a little under 2**16."""
+    return 2 if vocab_size < 65500 else 4
 
 
 class SourceFile(BaseModel):
@@ -41,9 +50,18 @@ class ShardFiles(Record):
     """A shard, downloaded or extracted."""
 
     files: list[Input]
+    file_sizes: FileSizes = {}
+    """By path."""
+
+    @classmethod
+    def measured(cls, files: list[Input]) -> "ShardFiles":
+        return cls(files=files, file_sizes={file.path: os.path.getsize(file.path) for file in files})
 
     def paths(self) -> list[str]:
         return [file.path for file in self.files]
+
+    def sizes(self) -> dict[str, int | None]:
+        return {path: self.file_sizes.get(path) for path in self.paths()}
 
 
 class Download(BaseModel):
@@ -92,9 +110,14 @@ class StoredTokenizer(Record):
     """Of all that decides the ids."""
     vocab_size: int
     eod_id: int
+    file_sizes: FileSizes = {}
+    """By name."""
 
     def paths(self) -> list[str]:
-        return [f"{self.folder}/tokenizer.json", f"{self.folder}/tokenizer_config.json"]
+        return list(self.sizes())
+
+    def sizes(self) -> dict[str, int | None]:
+        return {f"{self.folder}/{name}": self.file_sizes.get(name) for name in TOKENIZER_FILES}
 
 
 class ShardRequest(BaseModel):
@@ -154,6 +177,22 @@ class TokenizedShard(Record):
     """`gigatoken` or `tokenizers`. Empty for files that came tokenized."""
     rerouted: int = 0
     """Documents that went to `tokenizers`, as gigatoken is known to get some of their characters wrong."""
+    bin_size: Annotated[int | None, UNFINGERPRINTED] = None
+    idx_size: Annotated[int | None, UNFINGERPRINTED] = None
 
     def paths(self) -> list[str]:
         return [f"{self.prefix}.bin", f"{self.prefix}.idx"]
+
+    def sizes(self, vocab_size: int = 0) -> dict[str, int | None]:
+        """Where the record has none, they follow from its counts: the `.bin`'s only with `vocab_size`."""
+        tokens, index = self.bin_size, self.idx_size
+        # A user's own files may have any type of token, and several sequences to a document.
+        if self.encoder and tokens is None:
+            index = _INDEX_BYTES + _INDEX_BYTES_A_DOCUMENT * self.counts.documents
+            if vocab_size or not self.counts.tokens:
+                tokens = self.counts.tokens * token_bytes(vocab_size)
+        return {f"{self.prefix}.bin": tokens, f"{self.prefix}.idx": index}
+
+    def measured(self) -> "TokenizedShard":
+        tokens, index = map(os.path.getsize, self.paths())
+        return self.model_copy(update={"bin_size": tokens, "idx_size": index})

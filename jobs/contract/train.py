@@ -19,7 +19,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJson
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides, Recipe
-from jobs.contract.records import Record
+from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
 from jobs.contract.settings import Duration, SecretReference, Settings, parse_duration
 
 OLDEST_TORCH = "2.8"
@@ -157,6 +157,8 @@ class Checkpoint(Record):
     validation_loss: float | None = None
     identity: str = ""
     """The `TrainJob.identity` that it was trained under."""
+    first_step: Annotated[int, UNFINGERPRINTED] = 0
+    """The step that the run forked from. The losses are those of the steps after it."""
     first_loss: float | None = None
     recent_losses: list[float] = []
     seconds: float = 0
@@ -165,9 +167,16 @@ class Checkpoint(Record):
     """How far the data's order is ahead of the step."""
     files: dict[str, tuple[int, int]] = {}
     """Each file's size and CRC-32, by its name in the folder."""
+    file_sizes: FileSizes = {}
+    """In place of `files`, where one process adopts what many wrote and can't read it all."""
 
     def paths(self) -> list[str]:
         return [self.path]
+
+    def sizes(self) -> dict[str, int | None]:
+        summed = {name: size for name, (size, _) in self.files.items()}
+        by_name = {**self.file_sizes, **summed, CHECKPOINT_RECORD: None}
+        return {f"{self.path}/{name}": size for name, size in by_name.items()}
 
     @classmethod
     def found_in(cls, folder: str, content: bytes) -> "Checkpoint | None":
@@ -205,6 +214,8 @@ class TrainJob(BaseModel):
     gpus: bool = False
     fork: Checkpoint | None = None
     """Where to start while the run has no checkpoint of its own."""
+    reached: Annotated[int, UNFINGERPRINTED] = 0
+    """The newest step that the flow knows was saved in `folder`. Above 0, training may not start over."""
     rehearsal: bool = False
     """Time each rank as well."""
 
@@ -223,6 +234,9 @@ class TrainedModel(Record):
 
     checkpoint: Checkpoint
     steps: int
+    """The last step."""
+    first_step: int = 0
+    """The step that the run forked from. The losses and `tokens_seen` are those of the steps after it."""
     first_loss: float
     final_loss: float
     tokens_seen: int
@@ -237,6 +251,9 @@ class TrainedModel(Record):
     def paths(self) -> list[str]:
         return self.checkpoint.paths()
 
+    def sizes(self) -> dict[str, int | None]:
+        return self.checkpoint.sizes()
+
     @classmethod
     def at(cls, checkpoint: Checkpoint, recipe: Recipe) -> "TrainedModel":
         """Training that ended with this checkpoint."""
@@ -244,9 +261,10 @@ class TrainedModel(Record):
         return cls(
             checkpoint=checkpoint,
             steps=checkpoint.step,
+            first_step=checkpoint.first_step,
             first_loss=losses[0] if checkpoint.first_loss is None else checkpoint.first_loss,
             final_loss=sum(losses) / len(losses),
-            tokens_seen=checkpoint.step * recipe.tokens_per_step,
+            tokens_seen=(checkpoint.step - checkpoint.first_step) * recipe.tokens_per_step,
             split=recipe.split,
             recipe=recipe.model_dump(mode="json"),
         )

@@ -33,11 +33,16 @@ def download_shard(request: DownloadRequest) -> ShardFiles:
     progress = Progress(sum(each.source.size or 0 for each in downloads))
     done = 0
     for each in downloads:
-        # The folder is named for the files' versions, so one that is there is the right one.
-        if not Path(each.path).exists():
+        if not _is_there(each):
             _download(each, request.connections, progress, done)
         done += Path(each.path).stat().st_size
-    return ShardFiles(files=[Input(path=each.path, label=each.source.location) for each in downloads])
+    return ShardFiles.measured([Input(path=each.path, label=each.source.location) for each in downloads])
+
+
+def _is_there(download: Download) -> bool:
+    """The folder is named for the files' versions, so a file is the right one unless it has been cut."""
+    path = Path(download.path)
+    return path.exists() and path.stat().st_size == download.source.size
 
 
 def _download(download: Download, connections: int, progress: Progress, before: int) -> None:

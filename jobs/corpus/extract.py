@@ -66,7 +66,7 @@ def extract_shard(request: ExtractRequest) -> ShardFiles:
     """Unpack the shard that this array element stands for. A file that is no archive stays where it is."""
     element = Placement().element
     extraction = _Extraction(request, element)
-    return ShardFiles(files=[made for file in request.shards[element] for made in extraction.unpack(file)])
+    return ShardFiles.measured([made for file in request.shards[element] for made in extraction.unpack(file)])
 
 
 if __name__ == "__main__":

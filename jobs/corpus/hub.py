@@ -33,7 +33,7 @@ def stream_part(request: HubRequest) -> ShardFiles:
             file.write(compressor.compress(lines))
             progress.update(size := size + len(lines))
         file.write(compressor.flush())
-    return ShardFiles(files=[Input(path=download.path, label=download.source.location)])
+    return ShardFiles.measured([Input(path=download.path, label=download.source.location)])
 
 
 def _lines(request: HubRequest, part: int) -> Iterator[bytes]:

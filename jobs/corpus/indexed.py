@@ -17,6 +17,7 @@ import numpy as np
 
 from jobs.contract.atomic import make_durable, output_file
 from jobs.contract.errors import Mistake
+from jobs.contract.shards import token_bytes
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -27,8 +28,7 @@ _SYNC_BYTES = 16 << 20
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
-    """Megatron's own choice, whose threshold is a little under 2**16."""
-    return np.dtype("<u2" if vocab_size < 65500 else "<i4")
+    return np.dtype({2: "<u2", 4: "<i4"}[token_bytes(vocab_size)])
 
 
 @dataclass(frozen=True)

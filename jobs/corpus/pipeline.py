@@ -84,7 +84,7 @@ class _Pass:
             irregular=reader.irregular,
             encoder=self._encoder.name,
             rerouted=self._rerouted,
-        )
+        ).measured()
 
     def _pump(self, reader: Reader, writer: IndexedWriter) -> None:
         progress = Progress(reader.size)

@@ -59,7 +59,7 @@ def make_shard(request: SampleRequest) -> ShardFiles:
     )
     with output_file(path) as file:
         file.write(zstandard.ZstdCompressor(write_checksum=True).compress(b"".join(lines)))
-    return ShardFiles(files=[Input(path=str(path), label=path.name)])
+    return ShardFiles.measured([Input(path=str(path), label=path.name)])
 
 
 if __name__ == "__main__":

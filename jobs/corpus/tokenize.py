@@ -49,7 +49,7 @@ def _inspect(shard: ShardRequest, vocab_size: int) -> TokenizedShard:
                 "Set data.tokenizer to the one that made the file."
             )
     counts = Counts(documents=index.documents, tokens=index.tokens)
-    return TokenizedShard(key=shard.key, prefix=shard.prefix, counts=counts)
+    return TokenizedShard(key=shard.key, prefix=shard.prefix, counts=counts).measured()
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -15,7 +15,8 @@ from jobs.contract import program
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.placement import Placement, ensure_newest
-from jobs.contract.shards import StoredTokenizer, TokenizerRequest
+from jobs.contract.records import measure
+from jobs.contract.shards import TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
 from jobs.contract.tokenizer_files import CONFIGS, choose_files, is_hub_id
 from jobs.corpus.documents import Reader
 
@@ -200,7 +201,11 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
     write_atomically(Path(request.folder, "tokenizer_config.json"), json.dumps(config, indent=1).encode())
     digest = hashlib.sha256(f"{vocabulary.eod_id} {vocabulary.definition}".encode()).hexdigest()
     return StoredTokenizer(
-        folder=request.folder, digest=digest, vocab_size=vocabulary.size, eod_id=vocabulary.eod_id
+        folder=request.folder,
+        digest=digest,
+        vocab_size=vocabulary.size,
+        eod_id=vocabulary.eod_id,
+        file_sizes=measure(request.folder, TOKENIZER_FILES),
     )
 
 

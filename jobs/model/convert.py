@@ -13,6 +13,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.model import ConvertedModel, ConvertJob
 from jobs.contract.program import main
+from jobs.contract.records import measure
 from jobs.contract.train import Checkpoint
 from jobs.model.card import CARD, model_card
 from jobs.model.compare import FULL_PRECISION, HALF_PRECISION
@@ -50,6 +51,7 @@ def convert(job: ConvertJob) -> ConvertedModel:
         _judge(job, model, reference)
         (folder / CARD).write_text(model_card(job, model), encoding="utf-8")
         model.files = file_names(folder)
+        model.file_sizes = measure(folder, (name for name in model.files if name != CARD))
     return model
 
 

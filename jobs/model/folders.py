@@ -37,5 +37,6 @@ def export_with(job: ExportJob, write: Callable[[Path], str]) -> Exported:
     with output_folder(Path(job.output)) as folder:
         checked = write(folder)
         files = {name: checksum(folder / name) for name in file_names(folder)}
-        (folder / MANIFEST).write_bytes(Manifest(model=job.name, step=job.model.step, files=files).encode())
-    return Exported(path=job.output, files=files, checked=checked)
+        manifest = Manifest(model=job.name, step=job.model.step, files=files).encode()
+        (folder / MANIFEST).write_bytes(manifest)
+    return Exported(path=job.output, files=files, checked=checked, manifest_size=len(manifest))

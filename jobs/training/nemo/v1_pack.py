@@ -5,11 +5,12 @@ from pathlib import Path
 
 import yaml
 
+from jobs.contract.atomic import output_folder
 from jobs.contract.engines import NEMO_FILE, NemoFileJob
 from jobs.contract.errors import Mistake
 from jobs.contract.model import ConvertedModel
-from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
+from jobs.contract.records import measure
 from jobs.training.nemo.script import Script, rank_variables
 from jobs.training.nemo.v1_saves import HPARAMS, nemo_folder
 
@@ -17,7 +18,7 @@ from jobs.training.nemo.v1_saves import HPARAMS, nemo_folder
 def pack(job: NemoFileJob) -> ConvertedModel | None:
     """Turn a checkpoint into a .nemo file."""
     variables = rank_variables(job.processes_per_node)
-    source, aside = nemo_folder(job.checkpoint), Path.cwd() / NEMO_FILE
+    source, packed = nemo_folder(job.checkpoint), Path.cwd() / NEMO_FILE
     hparams = Path.cwd() / f"hparams-{variables['RANK']}.yaml"
     hparams.write_text(_for_loading(Path(job.checkpoint.path, HPARAMS)), encoding="utf-8")
     options = {
@@ -27,7 +28,7 @@ def pack(job: NemoFileJob) -> ConvertedModel | None:
         "checkpoint_folder": source.parent,
         "checkpoint_name": source.name,
         "hparams_file": hparams,
-        "nemo_file_path": aside,
+        "nemo_file_path": packed,
         "tensor_model_parallel_size": job.tensor_parallel,
         "pipeline_model_parallel_size": job.pipeline_parallel,
     }
@@ -37,11 +38,10 @@ def pack(job: NemoFileJob) -> ConvertedModel | None:
     script.raise_if_failed()
     if variables["RANK"] != "0":
         return None
-    _check(aside)
-    ensure_newest()
-    Path(job.model.path).mkdir(parents=True, exist_ok=True)
-    aside.replace(Path(job.model.path, NEMO_FILE))
-    return job.model
+    _check(packed)
+    with output_folder(Path(job.model.path)) as folder:
+        packed.replace(folder / NEMO_FILE)
+    return job.model.model_copy(update={"file_sizes": measure(job.model.path, [NEMO_FILE])})
 
 
 def _for_loading(path: Path) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jobs.contract.errors import Mistake
+from jobs.contract.records import measure
 from jobs.contract.train import Checkpoint
 from jobs.training import store
 
@@ -49,7 +50,8 @@ def adopt(saved: Saved, draft: Checkpoint, checkpoints: str) -> Checkpoint:
     saved.folder.rename(written / saved.folder.name)
     if (hparams := saved.folder.parent.with_name(HPARAMS)).exists():
         shutil.copyfile(hparams, written / HPARAMS)
-    return store.commit(written, draft)
+    names = (str(path.relative_to(written)) for path in written.rglob("*") if path.is_file())
+    return store.commit(written, draft.model_copy(update={"file_sizes": measure(written, names)}))
 
 
 def nemo_folder(checkpoint: Checkpoint) -> Path:
