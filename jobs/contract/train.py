@@ -26,6 +26,7 @@ OLDEST_TORCH = "2.8"
 CHECKPOINT_RECORD = "checkpoint.json"
 REFERENCE_FILE = "reference.safetensors"
 """A probe batch's `input_ids`, and the `logits` that the model gave for it."""
+_LOSSES_AVERAGED = 10
 
 
 def _steps_or_duration(value: Any) -> Any:
@@ -177,6 +178,12 @@ class Checkpoint(Record):
         summed = {name: size for name, (size, _) in self.files.items()}
         by_name = {**self.file_sizes, **summed, CHECKPOINT_RECORD: None}
         return {f"{self.path}/{name}": size for name, size in by_name.items()}
+
+    def advance(self, step: int, loss: float) -> None:
+        """Count a step, in the draft that training keeps of its next checkpoint."""
+        self.step, self.validation_loss = step, None
+        self.first_loss = loss if self.first_loss is None else self.first_loss
+        self.recent_losses = [*self.recent_losses, loss][-_LOSSES_AVERAGED:]
 
     @classmethod
     def found_in(cls, folder: str, content: bytes) -> "Checkpoint | None":

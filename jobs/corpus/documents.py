@@ -16,7 +16,7 @@ _REPORTED_PROBLEMS = 5
 
 
 @dataclass
-class Batch:
+class DocumentBatch:
     texts: list[bytes] = field(default_factory=list)
     """Valid UTF-8, and never empty."""
     subsets: list[str] = field(default_factory=list)
@@ -66,8 +66,8 @@ class Reader:
             update={"bad": self.bad.count, "first_bad": "".join(self.bad.first[:1])}
         )
 
-    def batches(self) -> Generator[Batch, None, None]:
-        batch, size, before = Batch(), 0, 0
+    def batches(self) -> Generator[DocumentBatch, None, None]:
+        batch, size, before = DocumentBatch(), 0, 0
         for file in self._inputs:
             with open_file(file.path) as stream:
                 try:
@@ -79,7 +79,7 @@ class Reader:
                             if size >= BATCH_BYTES or len(batch.texts) >= _BATCH_DOCUMENTS:
                                 self.position = before + (stream.raw.tell() if stream.seekable() else 0)
                                 yield batch
-                                batch, size = Batch(), 0
+                                batch, size = DocumentBatch(), 0
                 except Damaged as damage:
                     self.bad.add(f"{file.label}, line 1", str(damage))
             self.position = before = before + os.path.getsize(file.path)

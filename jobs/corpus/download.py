@@ -11,7 +11,7 @@ from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.shards import Download, DownloadRequest, Input, ShardFiles, SourceFile
 from jobs.corpus.archives import CHUNK
 from jobs.corpus.formats import is_web_page
-from jobs.corpus.progress import Progress
+from jobs.corpus.progress import ByteProgress
 from jobs.corpus.servers import S3Server, Server, WebServer
 from jobs.corpus.transfer import Changed, Transfer
 
@@ -30,7 +30,7 @@ def _server(s3: bool, connections: int) -> Server:
 def download_shard(request: DownloadRequest) -> ShardFiles:
     """Download the files that this array element stands for."""
     downloads = request.shards[Placement().element]
-    progress = Progress(sum(each.source.size or 0 for each in downloads))
+    progress = ByteProgress(sum(each.source.size or 0 for each in downloads))
     done = 0
     for each in downloads:
         if not _is_there(each):
@@ -45,7 +45,7 @@ def _is_there(download: Download) -> bool:
     return path.exists() and path.stat().st_size == download.source.size
 
 
-def _download(download: Download, connections: int, progress: Progress, before: int) -> None:
+def _download(download: Download, connections: int, progress: ByteProgress, before: int) -> None:
     file, path = download.source, Path(download.path)
     transfer = Transfer(_server(file.location.startswith("s3://"), connections), file, path, connections)
     try:

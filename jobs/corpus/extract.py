@@ -11,7 +11,7 @@ from jobs.contract.placement import Placement
 from jobs.contract.shards import ExtractRequest, Input, ShardFiles
 from jobs.corpus.archives import CHUNK, Damaged, Member, members, open_file
 from jobs.corpus.documents import total_size
-from jobs.corpus.progress import Progress
+from jobs.corpus.progress import ByteProgress
 
 _PACKING = re.compile(r"([.](zstd?|gz|gzip|bz2|xz|zip))+$", re.IGNORECASE)
 
@@ -20,7 +20,7 @@ class _Extraction:
     def __init__(self, request: ExtractRequest, element: int) -> None:
         self._request = request
         self._element = element
-        self._progress = Progress(total_size(request.shards[element]))
+        self._progress = ByteProgress(total_size(request.shards[element]))
         self._read = 0
         self._written = 0
         self._lines = 0

@@ -16,7 +16,7 @@ from jobs.contract.placement import Placement
 from jobs.contract.remote import PASSING_STATUSES, scrub, split_hub
 from jobs.contract.shards import HubRequest, Input, ShardFiles
 from jobs.corpus.formats import SUBSET_FIELD, missing_field, subset_of
-from jobs.corpus.progress import Progress
+from jobs.corpus.progress import ByteProgress
 
 _ROWS_AT_ONCE = 256
 _NETWORK_ERRORS = {"TransportError", "ConnectionError", "TimeoutError", "ClientError", "OfflineModeIsEnabled"}
@@ -26,7 +26,7 @@ def stream_part(request: HubRequest) -> ShardFiles:
     """Fetch the part that this array element stands for."""
     (download,) = request.shards[Placement().element]
     part = int(download.source.name.partition(".")[0])
-    progress, size = Progress(0), 0
+    progress, size = ByteProgress(0), 0
     with output_file(Path(download.path)) as file:
         compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
         for lines in _explained(_lines(request, part), request.address):

@@ -14,10 +14,10 @@ import psutil
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import Counts, ShardRequest, TokenizedShard
-from jobs.corpus.documents import Batch, Reader
+from jobs.corpus.documents import DocumentBatch, Reader
 from jobs.corpus.encoders import Encoded, FastEncoder, ReferenceEncoder, Unsuitable
 from jobs.corpus.indexed import IndexedWriter, token_dtype, write_indexed
-from jobs.corpus.progress import Progress, note
+from jobs.corpus.progress import ByteProgress, note
 from jobs.corpus.vocabulary import Vocabulary
 
 _FIRST_CHECK = 16
@@ -87,7 +87,7 @@ class _Pass:
         ).measured()
 
     def _pump(self, reader: Reader, writer: IndexedWriter) -> None:
-        progress = Progress(reader.size)
+        progress = ByteProgress(reader.size)
         # gigatoken has one worker for each core, and a caller that finds none free spins.
         at_once = self._cores if isinstance(self._encoder, FastEncoder) else 1
         pending: deque[Future[None]] = deque()
@@ -104,7 +104,7 @@ class _Pass:
                 progress.update(reader.position, self._bytes)
             _drain(pending)
 
-    def _encode(self, batch: Batch, number: int) -> _Finished:
+    def _encode(self, batch: DocumentBatch, number: int) -> _Finished:
         if isinstance(self._encoder, FastEncoder) and number % _BATCHES_BETWEEN_CHECKS == 0:
             self._encoder.check(batch.texts, 1 if number else _FIRST_CHECK)
         encoded = self._encoder.encode(batch.texts)

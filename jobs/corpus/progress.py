@@ -18,7 +18,7 @@ def note(text: str) -> None:
         print(text, file=sys.stderr)
 
 
-class Progress:
+class ByteProgress:
     def __init__(self, total: int) -> None:
         self._total = total
         self._began = self._shown = time.monotonic()

@@ -16,7 +16,7 @@ _S3_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True)
-class Answer:
+class RangeReply:
     file: SourceFile
     """The whole file, as the server describes it now."""
     start: int | None
@@ -25,7 +25,7 @@ class Answer:
 
 
 class Server(Protocol):
-    def get(self, file: SourceFile, start: int, end: int | None) -> AbstractContextManager[Answer]:
+    def get(self, file: SourceFile, start: int, end: int | None) -> AbstractContextManager[RangeReply]:
         """Ask for the bytes from `start` up to `end`. Raises `Busy` where asking again may help."""
 
 
@@ -47,7 +47,7 @@ class WebServer:
         self._whole = json.loads(os.environ.get(SECRET_ADDRESSES, "{}"))
 
     @contextmanager
-    def get(self, file: SourceFile, start: int, end: int | None) -> Iterator[Answer]:
+    def get(self, file: SourceFile, start: int, end: int | None) -> Iterator[RangeReply]:
         import httpx
 
         # Always from the first address: the one that it redirects to may expire during a long download.
@@ -61,7 +61,7 @@ class WebServer:
                     if response.status_code == 206
                     else None
                 )
-                yield Answer(seen, first, iter(()) if seen.size == 0 else response.iter_raw())
+                yield RangeReply(seen, first, iter(()) if seen.size == 0 else response.iter_raw())
         except httpx.TransportError as error:
             detail = remote.scrub(str(error)) or type(error).__name__
             raise remote.Busy(f"The connection to {file.location} failed ({detail}).") from None
@@ -74,7 +74,7 @@ class S3Server:
         self._client = remote.s3_client(os.environ, _TIMEOUT_SECONDS, tries=3, connections=connections)
 
     @contextmanager
-    def get(self, file: SourceFile, start: int, end: int | None) -> Iterator[Answer]:
+    def get(self, file: SourceFile, start: int, end: int | None) -> Iterator[RangeReply]:
         from botocore.exceptions import BotoCoreError, ClientError
 
         bucket, key = remote.split_s3(file.location)
@@ -82,7 +82,9 @@ class S3Server:
             found = self._client.get_object(Bucket=bucket, Key=key, Range=_range(start, end))
             with closing(found["Body"]) as body:
                 seen = remote.describe_object(found, file.location)
-                yield Answer(seen, _first_byte(found.get("ContentRange", "")), body.iter_chunks(_S3_CHUNK))
+                yield RangeReply(
+                    seen, _first_byte(found.get("ContentRange", "")), body.iter_chunks(_S3_CHUNK)
+                )
         except ClientError as error:
             answer = f"S3 answered {error.response['Error']['Code']} for {file.location}."
             if error.response["ResponseMetadata"]["HTTPStatusCode"] in remote.PASSING_STATUSES:

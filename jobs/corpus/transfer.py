@@ -16,7 +16,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.placement import ensure_newest
 from jobs.contract.remote import Busy
 from jobs.contract.shards import SourceFile
-from jobs.corpus.servers import Answer, Server
+from jobs.corpus.servers import RangeReply, Server
 
 T = TypeVar("T")
 _SMALLEST_RANGE, _LARGEST_RANGE = 1 << 18, 1 << 27
@@ -139,7 +139,7 @@ class Transfer:
             elif part.reached == before:
                 raise Busy(f"{file.location} ended after {part.reached:,} of its {file.size:,} bytes.")
 
-    def _write(self, answer: Answer, part: _Range, descriptor: int) -> None:
+    def _write(self, answer: RangeReply, part: _Range, descriptor: int) -> None:
         position = answer.start or 0
         if position > part.reached:
             raise Busy(f"{self._file.location} sent another range than was asked for.")

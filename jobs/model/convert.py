@@ -16,14 +16,13 @@ from jobs.contract.program import main
 from jobs.contract.records import measure
 from jobs.contract.train import Checkpoint
 from jobs.model.card import CARD, model_card
-from jobs.model.compare import FULL_PRECISION, HALF_PRECISION
 from jobs.model.folders import file_names
 from jobs.model.gpt2 import as_gpt2
 from jobs.model.loading import load_tokenizer, prepare_process, skeleton
-from jobs.model.reference import Reference
+from jobs.model.reference import FULL_PRECISION, HALF_PRECISION, Reference
 from jobs.model.shards import Layout, write_shards
 from jobs.model.sources.base import Source, open_source
-from jobs.training.store import damage
+from jobs.training.checkpoints.store import damage
 
 _READERS = 8
 

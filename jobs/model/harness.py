@@ -51,7 +51,9 @@ def evaluate(job: HarnessJob) -> Evaluation:
         )
     content = json.dumps(report, indent=1, default=handle_non_serializable).encode()
     write_atomically(Path(job.output), content)
-    return _summarize(report["results"]).model_copy(update={"report": job.output, "report_size": len(content)})
+    return _summarize(report["results"]).model_copy(
+        update={"report": job.output, "report_size": len(content)}
+    )
 
 
 def _find_tasks(settings: HarnessSettings) -> TaskManager:

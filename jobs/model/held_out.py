@@ -15,7 +15,7 @@ from jobs.contract.model import Evaluation, HeldOutJob
 from jobs.contract.program import main
 from jobs.corpus.indexed import read_tokens
 from jobs.model.loading import input_device, load_tokenizer, loaded_for_scoring, prepare_process
-from jobs.training.splits import token_ranges
+from jobs.training.sequences import token_ranges
 
 _LARGEST_TEXT = 64 << 20
 _SAMPLE_TOKENS = 32

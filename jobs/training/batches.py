@@ -9,7 +9,7 @@ from jobs.training.loss import IGNORED
 from jobs.training.sequences import Sequences
 from jobs.training.world import World
 
-Batch = list[tuple[torch.Tensor, torch.Tensor]]
+MicroBatches = list[tuple[torch.Tensor, torch.Tensor]]
 """The input ids and the labels of each micro-batch."""
 
 
@@ -27,7 +27,7 @@ class Batches:
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[torch.Tensor]] = {}
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> MicroBatches:
         reading = self._ahead.get(index) or self._reader.submit(self._read, index)
         self._ahead = {index + 1: self._reader.submit(self._read, index + 1)}
         inputs, labels = reading.result().to(self._world.device, non_blocking=True)

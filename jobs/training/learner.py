@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jobs.contract.train import TrainJob
-from jobs.training.batches import Batch
+from jobs.training.batches import MicroBatches
 from jobs.training.optimizer import ShardedAdamW
 from jobs.training.order import mix
 from jobs.training.parallel import build_parallel
@@ -38,7 +38,7 @@ class Learner:
         buffers = {name: buffer for name, buffer in self._module.named_buffers() if name in stored}
         return {name: stored[name] for name in self._parameters} | buffers | self._optimizer.state()
 
-    def learn(self, step: int, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def learn(self, step: int, batch: MicroBatches) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns this rank's summed loss and the gradient's norm, without waiting for the device."""
         # Dropout then needs no saved state. Ranks that split a layer must drop the same residuals.
         torch.manual_seed(mix(self._job.settings.seed, step, self._world.data_rank))
@@ -53,7 +53,7 @@ class Learner:
                 total += loss.detach()
         return total, self._optimizer.update(step)
 
-    def measure(self, batch: Batch) -> torch.Tensor:
+    def measure(self, batch: MicroBatches) -> torch.Tensor:
         """This rank's summed loss."""
         with self._evaluating(), self._attention():
             return torch.stack([self._module(input_ids, labels) for input_ids, labels in batch]).sum()

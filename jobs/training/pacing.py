@@ -6,10 +6,14 @@ from typing import NamedTuple
 
 from jobs.contract.placement import Placement
 from jobs.contract.settings import parse_duration
-from jobs.contract.train import TrainJob
+from jobs.contract.train import Checkpoint, TrainJob
 
 _SLOW_DISK_BYTES_A_SECOND = 100e6
 _EXIT_SECONDS = 5
+
+
+def has_ended(job: TrainJob, checkpoint: Checkpoint) -> bool:
+    return checkpoint.step >= job.recipe.max_steps or 0 < job.settings.max_time <= checkpoint.seconds
 
 
 class Votes(NamedTuple):

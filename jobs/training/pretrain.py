@@ -19,13 +19,10 @@ def pretrain(job: TrainJob) -> TrainedModel | None:
         # Start-up makes millions of objects that never die. Collections would walk them again and again,
         # and later stall one rank, and so all of them, for a large part of a step.
         gc.disable()
-        from jobs.training.loop import Training
+        from jobs.training.loop import train
         from jobs.training.world import join
 
-        training = Training(job, join(job), watchdog, began)
-        gc.freeze()
-        gc.enable()
-        return training.run()
+        return train(job, join(job), watchdog, began)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,32 @@
-"""Sequences of tokens by their number, from memory-mapped shards or made up."""
+"""The splits of a corpus, and their sequences by number, from memory-mapped shards or made up."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainJob
 from jobs.corpus.indexed import read_tokens
 from jobs.training.order import Blend
-from jobs.training.splits import Part, TokenRange, token_ranges
+
+Part = Literal["train", "validation", "test"]
+_PARTS = ("train", "validation", "test")
+
+
+class TokenRange(NamedTuple):
+    prefix: str
+    start: int
+    stop: int
+
+
+def token_ranges(corpus: Corpus, split: Sequence[float], part: Part) -> list[TokenRange]:
+    """One range for each shard, which may be empty. Every shard is cut in the same shares, in this order."""
+    index = _PARTS.index(part)
+    before, upto = sum(split[:index]) / sum(split), sum(split[: index + 1]) / sum(split)
+    shards = zip(corpus.prefixes, corpus.shard_tokens, strict=True)
+    return [TokenRange(prefix, round(tokens * before), round(tokens * upto)) for prefix, tokens in shards]
 
 
 class Sequences(Protocol):

@@ -11,12 +11,12 @@ from jobs.training.launch import become_worker
 from jobs.training.watchdog import Watchdog
 
 if become_worker("tests.training.many_jobs", processes=4, gpus=False):
-    from jobs.training.loop import Training
+    from jobs.training.loop import train
     from jobs.training.world import join
 
     for path in map(Path, sys.argv[1:]):
         job = TrainJob.model_validate_json(path.read_bytes())
         world = join(job)
         with open(path.with_suffix(".log") if world.leads else os.devnull, "w") as log, redirect_stdout(log):
-            Training(job, world, Watchdog(job.settings, world.leads), time.monotonic()).run()
+            train(job, world, Watchdog(job.settings, world.leads), time.monotonic())
     os._exit(0)

@@ -12,7 +12,7 @@ from jobs.contract.errors import PassingFault
 from jobs.contract.events import emit
 from jobs.contract.placement import Placement
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
-from jobs.training import store
+from jobs.training.checkpoints import store
 
 
 def pretend(job):

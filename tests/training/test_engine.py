@@ -13,7 +13,7 @@ import pytest
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.recipe import ModelShape
 from jobs.contract.train import TrainSettings
-from jobs.training import store
+from jobs.training.checkpoints import store
 from tasks.train.recipes import recipe_names, resolve_recipe
 from tests.conftest import unavailable
 from tests.training.samples import events_in, largest_difference, make_job
@@ -38,14 +38,14 @@ def engine(tmp_path, corpus):
     import torch
     import torch.distributed as dist
 
-    from jobs.training.loop import Training
+    from jobs.training import loop
     from jobs.training.world import join
 
     def train(name="run", on_step=None, fork=None, **settings):
         job = make_job(tmp_path / name, corpus, **settings).model_copy(update={"fork": fork})
         world = join(job)
         torch.set_num_threads(1)
-        return Training(job, world, Mock(beat=on_step or Mock()), time.monotonic()).run()
+        return loop.train(job, world, Mock(beat=on_step or Mock()), time.monotonic())
 
     handler, threads = signal.getsignal(signal.SIGTERM), torch.get_num_threads()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -11,7 +11,7 @@ import pytest
 
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.train import Checkpoint
-from jobs.training import store
+from jobs.training.checkpoints import store
 from jobs.training.failures import explained_failures
 from jobs.training.numa import cpus_near_gpu
 from tests.conftest import free_port, wait_for

@@ -7,8 +7,7 @@ import pytest
 from jobs.contract.errors import Mistake
 from jobs.corpus.indexed import read_tokens
 from jobs.training.order import Blend, shuffled
-from jobs.training.sequences import open_sequences
-from jobs.training.splits import token_ranges
+from jobs.training.sequences import open_sequences, token_ranges
 from tests.training.samples import make_job
 
 

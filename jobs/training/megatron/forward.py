@@ -1,6 +1,6 @@
 """Forward passes of a Megatron model that is split over ranks, outside its training steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,10 @@ from megatron.core import parallel_state as layout
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch.utils.data import default_collate
 
-from jobs.contract.recipe import Recipe
+from jobs.contract.train import TrainJob
+from jobs.training.checkpoints.saving import PROBE_ROWS, PROBE_TOKENS, Probe
 from jobs.training.megatron.samples import Batch, Samples
-
-_PROBE_ROWS, _PROBE_TOKENS = 2, 16
+from jobs.training.sequences import Sequences
 
 
 def own_share(batch: Batch) -> Batch:
@@ -31,11 +31,17 @@ class SplitModel:
     Each pass has training's own shapes, which FP8, compiled kernels and overlap buffers are set up for.
     """
 
-    def __init__(self, chunks: Sequence[Any], recipe: Recipe) -> None:
+    def __init__(self, chunks: Sequence[Any], job: TrainJob) -> None:
         """`chunks` are this rank's parts of the model, one for each virtual pipeline stage."""
-        self._chunks, self._recipe = list(chunks), recipe
+        self._chunks, self._recipe = list(chunks), job.recipe
+        self.parameter_count = job.recipe.model.parameters(job.vocab_size)
+        self.state_bytes, self.copies = 14 * self.parameter_count, 1
 
-    def summed_loss(self, samples: Samples, first: int, stop: int) -> torch.Tensor:
+    def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:
+        for first in range(0, count, self._recipe.global_batch_size):
+            yield self._summed_loss(Samples(sequences), first, count)
+
+    def _summed_loss(self, samples: Samples, first: int, stop: int) -> torch.Tensor:
         """Over one global batch from `first`, leaving out those from `stop` on. The ranks' values add up."""
         size, rank = layout.get_data_parallel_world_size(), layout.get_data_parallel_rank()
         numbers = torch.arange(first + rank, first + self._recipe.global_batch_size, size, device="cpu")
@@ -48,14 +54,14 @@ class SplitModel:
         )
         return sum(sums, torch.zeros((), device="cuda")) / layout.get_tensor_model_parallel_world_size()
 
-    def probe(self, samples: Samples) -> Batch | None:
-        """Some `input_ids` and their `logits`, on one rank."""
+    def probe(self, sequences: Sequences) -> Probe | None:
+        samples = Samples(sequences)
         batch = default_collate([samples[number] for number in range(self._recipe.micro_batch_size)])
         # No token sees later ones, so the start of a sequence gives what it would give alone.
         length = min(
-            _PROBE_TOKENS, self._recipe.model.context // (2 * layout.get_context_parallel_world_size())
+            PROBE_TOKENS, self._recipe.model.context // (2 * layout.get_context_parallel_world_size())
         )
-        corner = (slice(_PROBE_ROWS), slice(length))
+        corner = (slice(PROBE_ROWS), slice(length))
         # An interleaved pipeline takes its micro-batches in groups of one for each stage.
         batches = [batch] * self._recipe.pipeline_parallel
         if not (

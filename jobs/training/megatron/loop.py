@@ -14,16 +14,17 @@ from megatron.training.callbacks import CallbackManager
 from megatron.training.losses import build_loss_func
 
 from jobs.contract.engines import MegatronJob
+from jobs.training.checkpoints.saving import Written
 from jobs.training.megatron.arguments import configure, fitted, has_transformer_engine
+from jobs.training.megatron.bridge import Bridge
 from jobs.training.megatron.forward import own_share
-from jobs.training.megatron.session import Session
 
 
-def train(session: Session) -> None:
-    session.fit_to(has_transformer_engine())
-    load = {"load": session.standing.path or None}
-    config = configure(fitted(cast(MegatronJob, session.job).flags) | load)
-    hooks = _Hooks(session, config)
+def train(bridge: Bridge) -> None:
+    bridge.fit_to(has_transformer_engine())
+    load = {"load": bridge.start or None}
+    config = configure(fitted(cast(MegatronJob, bridge.job).flags) | load)
+    hooks = _MegatronHooks(bridge, config)
     # Its callbacks fire before it has counted a step, so they can't save. This is called after.
     training.checkpoint_and_decide_exit = hooks.decide
     # It would run `make` for its own data sets, which aren't used, and the wheel has no Makefile.
@@ -32,7 +33,7 @@ def train(session: Session) -> None:
     forward = partial(_forward, build_loss_func(config))
 
     def data_sets(sizes: Any, vp_stage: int | None = None) -> tuple[Any, None, None]:
-        return session.samples(consumed=hooks.context.train_state.consumed_train_samples), None, None
+        return bridge.samples(consumed=hooks.context.train_state.consumed_train_samples), None, None
 
     data_sets.is_distributed = True  # type: ignore[attr-defined]  # Every rank reads for itself.
     # It leaves by `sys.exit`. Whether it reached the end is told by the session's result.
@@ -55,14 +56,14 @@ def _forward(loss: Callable[..., Any], batches: Any, model: Any) -> tuple[Any, C
     return losses, partial(loss, batch["loss_mask"], model=model)
 
 
-class _Hooks:
-    def __init__(self, session: Session, config: Any) -> None:
-        self._session, self._config = session, config
+class _MegatronHooks:
+    def __init__(self, bridge: Bridge, config: Any) -> None:
+        self._bridge, self._config = bridge, config
         self.callbacks = CallbackManager()
         self.context = self.callbacks.callback_context
         self.callbacks.register("on_train_start", self._begin)
         self.callbacks.register(
-            "on_train_step_start", lambda now: session.before_step(now.optimizer.param_groups)
+            "on_train_step_start", lambda now: bridge.before_step(now.optimizer.param_groups)
         )
 
     def decide(self, *state: Any, callback_manager: Any) -> bool:
@@ -71,9 +72,9 @@ class _Hooks:
         self._save = partial(
             training.save_checkpoint_and_time, step, model, adam, scheduler, operations, saving
         )
-        return self._session.after_step(self.context.loss_dict.get("lm loss"), self.context.grad_norm)
+        return self._bridge.after_step(self.context.loss_dict.get("lm loss"), self.context.grad_norm)
 
-    def write(self, folder: Path, written: Callable[[], None]) -> None:
+    def write(self, folder: Path, written: Written) -> None:
         # Each checkpoint is a whole --save folder, which Megatron's own tools can --load.
         self._config.checkpoint.save = str(folder)
         self._save()
@@ -84,4 +85,4 @@ class _Hooks:
         """Its saves have ended when they return."""
 
     def _begin(self, context: Any) -> None:
-        self._session.begin(context.train_state.iteration, context.model, self)
+        self._bridge.begin(context.train_state.iteration, context.model, self)

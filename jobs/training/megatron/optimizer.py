@@ -6,7 +6,7 @@ import torch
 from megatron.core.optimizer import distrib_optimizer
 
 
-def mend_resuming() -> None:
+def fix_resuming() -> None:
     if distrib_optimizer.HAVE_APEX_OR_TE:
         return
     kind = distrib_optimizer.DistributedOptimizer

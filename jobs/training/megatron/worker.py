@@ -14,10 +14,10 @@ from jobs.training.launch import become_worker, run_and_exit
 from jobs.training.watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from jobs.training.megatron.session import Session
+    from jobs.training.megatron.bridge import Bridge
 
 J = TypeVar("J", bound=TrainJob)
-Loop = Callable[["Session"], None]
+Loop = Callable[["Bridge"], None]
 
 
 def main(module: str, job_type: type[J], load_loop: Callable[[], Loop]) -> NoReturn:
@@ -45,31 +45,10 @@ def _train(module: str, job: TrainJob, load_loop: Callable[[], Loop]) -> Trained
         return None
     with Watchdog(job.settings, leads=os.environ["RANK"] == "0") as watchdog, explained_failures():
         loop = load_loop()
-        from jobs.training.megatron.optimizer import mend_resuming
-        from jobs.training.megatron.session import Session
-        from jobs.training.resuming import starting_point
+        from jobs.training.megatron.bridge import Bridge
+        from jobs.training.megatron.optimizer import fix_resuming
+        from jobs.training.session import TrainingSession
         from jobs.training.world import join
 
-        mend_resuming()
-        world = join(job)
-        standing = starting_point(job, world)
-        if standing.step >= job.recipe.max_steps or 0 < job.settings.max_time <= standing.seconds:
-            return TrainedModel.at(standing, job.recipe) if world.leads else None
-        return _run(loop, Session(job, world, watchdog, standing, began))
-
-
-def _run(loop: Loop, session: "Session") -> TrainedModel | None:
-    try:
-        loop(session)
-    finally:
-        if session.metrics:
-            session.metrics.close()
-    if session.result is None:
-        raise Mistake(
-            f"The engine stopped at step {session.standing.step}, before the end. See train.overrides."
-        )
-    if not session.metrics:
-        return None
-    trained = TrainedModel.at(session.result, session.job.recipe)
-    trained.tokens_per_second = session.job.recipe.tokens_per_step / session.metrics.typical_seconds
-    return trained
+        fix_resuming()
+        return TrainingSession(job, join(job), watchdog, began).run(lambda session: loop(Bridge(session)))

@@ -18,14 +18,13 @@ from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
 from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel
-from jobs.training import store
+from jobs.training.checkpoints import store
 from jobs.training.nemo import v1_saves
 from jobs.training.nemo.progress import Step, is_validating, read_step
 from jobs.training.nemo.script import Script, rank_variables
-from jobs.training.pacing import Pacing
+from jobs.training.pacing import Pacing, has_ended
 from jobs.training.watchdog import Watchdog
 
-_LOSSES_AVERAGED = 10
 _WARNED = Path("warned")
 """In the attempt's folder: some rank has had SIGTERM."""
 
@@ -34,7 +33,7 @@ def train(job: Nemo1Job) -> TrainedModel | None:
     """Train with NeMo 1, going on from the run's newest checkpoint."""
     variables = rank_variables(job.settings.processes_per_node)
     leads, standing = variables["RANK"] == "0", _starting_point(job)
-    if _is_the_end(job, standing):
+    if has_ended(job, standing):
         return TrainedModel.at(standing, job.recipe) if leads else None
     # A folder of its own, as an attempt that was given up for lost may still be writing in the one before.
     results = Path(job.folder, "nemo1", f"attempt-{fingerprint(str(Path.cwd()))}")
@@ -67,10 +66,6 @@ def _starting_point(job: Nemo1Job) -> Checkpoint:
     return start.model_copy(update={"identity": job.identity, "seconds": 0})
 
 
-def _is_the_end(job: Nemo1Job, checkpoint: Checkpoint) -> bool:
-    return checkpoint.step >= job.recipe.max_steps or 0 < job.settings.max_time <= checkpoint.seconds
-
-
 def _write_vocabulary(tokenizer: Path, folder: Path) -> None:
     if not (folder / "merges.txt").exists():
         model = json.loads(tokenizer.read_bytes())["model"]
@@ -91,12 +86,7 @@ class _Follower:
         self, job: Nemo1Job, standing: Checkpoint, script: Script, results: Path, watchdog: Watchdog
     ) -> None:
         self._job, self._script, self._results, self._watchdog = job, script, results, watchdog
-        self._saved = standing
-        self._step, self._first_loss, self._losses = (
-            standing.step,
-            standing.first_loss,
-            standing.recent_losses,
-        )
+        self._saved, self._standing = standing, standing.model_copy()
         state_bytes = 14 * job.recipe.model.parameters(job.vocab_size)
         self._pacing = Pacing(job, time.monotonic(), standing.seconds, state_bytes)
         self._saving_since = self._longest_save = 0.0
@@ -104,24 +94,26 @@ class _Follower:
         signal.signal(signal.SIGTERM, lambda number, frame: script.stop())
 
     def follow(self) -> TrainedModel:
-        emit("resumed", step=self._step)
+        emit("resumed", step=self._standing.step)
         for lines in self._script.lines():
             for line in lines:
-                if (step := read_step(line)) and step.number > self._step:
+                if (step := read_step(line)) and step.number > self._standing.step:
                     self._count(step)
                 elif is_validating(line):
                     self._watchdog.expect("validating")
             self._look_for_saves()
             if _WARNED.exists():
                 self._script.stop()
-        if _is_the_end(self._job, self._saved):
+        if has_ended(self._job, self._saved):
             return TrainedModel.at(self._saved, self._job.recipe)
         # NeMo's exit code is 0 after a signal too, so only a checkpoint of the last step means done.
         kept = f"The newest checkpoint is of step {self._saved.step}."
         if self._script.stopped:
             raise PassingFault(f"It was told to stop. {kept}", self._why_stopped)
         self._script.raise_if_failed()
-        raise PassingFault(f"NeMo ended at step {self._step}, before the last. {kept}", "ended_early")
+        raise PassingFault(
+            f"NeMo ended at step {self._standing.step}, before the last. {kept}", "ended_early"
+        )
 
     def _count(self, step: Step) -> None:
         recipe = self._job.recipe
@@ -133,8 +125,7 @@ class _Follower:
                 f"{self._saved.step} are kept. Fork from one under a new name, with train.resume_from.",
                 "not_finite",
             )
-        self._step, self._losses = step.number, [*self._losses[1 - _LOSSES_AVERAGED :], step.loss]
-        self._first_loss = step.loss if self._first_loss is None else self._first_loss
+        self._standing.advance(step.number, step.loss)
         speed = {"seconds": step.seconds, "tokens_per_second": recipe.tokens_per_step / (step.seconds or 1)}
         fields = {"loss": step.loss, "time": round(time.time(), 3), **(speed if step.seconds else {})}
         emit("step", step=step.number, total=recipe.max_steps, **fields)
@@ -167,11 +158,9 @@ class _Follower:
         news = {
             "step": saved.step,
             "validation_loss": saved.validation_loss if validated else None,
-            "first_loss": self._first_loss,
-            "recent_losses": self._losses,
             "seconds": self._pacing.seconds,
         }
-        self._saved = v1_saves.adopt(saved, self._saved.model_copy(update=news), job.checkpoints)
+        self._saved = v1_saves.adopt(saved, self._standing.model_copy(update=news), job.checkpoints)
         if validated:
             emit("validation", step=saved.step, loss=saved.validation_loss)
         emit("checkpoint", step=saved.step)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jobs.contract.errors import Mistake
 from jobs.contract.records import measure
 from jobs.contract.train import Checkpoint
-from jobs.training import store
+from jobs.training.checkpoints import store
 
 HPARAMS = "hparams.yaml"
 _UNFINISHED = "-unfinished"

@@ -1,6 +1,5 @@
 """NeMo 2's own training loop, with our data, and our session between its steps."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,62 +15,63 @@ from nemo.lightning.megatron_init import _set_random_seed
 from nemo.lightning.pytorch.plugins import MegatronDataSampler
 
 from jobs.contract.engines import Nemo2Job
-from jobs.training.megatron.session import Session
+from jobs.training.checkpoints.saving import Written
+from jobs.training.megatron.bridge import Bridge
 from jobs.training.nemo.v2_recipe import make_recipe, make_tokenizer
 
 # This settles whether telemetry is on, so it must happen on import, while RANK is hidden.
 CallbackGroup.get_instance()
 
 
-def train(session: Session) -> None:
-    session.fit_to(HAVE_TE)
-    pretrain = fiddle.build(make_recipe(cast(Nemo2Job, session.job)))
+def train(bridge: Bridge) -> None:
+    bridge.fit_to(HAVE_TE)
+    pretrain = fiddle.build(make_recipe(cast(Nemo2Job, bridge.job)))
     trainer = pretrain.keywords["trainer"]
     # Added after the build, so that a checkpoint's context names none of our code.
-    trainer.callbacks.append(_Hooks(session, trainer))
-    if session.standing.path:
-        trainer.ckpt_path = Path(session.standing.path, WEIGHTS_PATH)
-    pretrain(data=_Data(session))
+    trainer.callbacks.append(_LightningHooks(bridge, trainer))
+    if bridge.start:
+        trainer.ckpt_path = Path(bridge.start, WEIGHTS_PATH)
+    pretrain(data=_Data(bridge))
 
 
 class _Data(LightningDataModule):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, bridge: Bridge) -> None:
         super().__init__()
-        recipe = session.job.recipe
+        recipe = bridge.job.recipe
         self.seq_length = recipe.model.context
         self.micro_batch_size, self.global_batch_size = recipe.micro_batch_size, recipe.global_batch_size
-        self.tokenizer = make_tokenizer(cast(Nemo2Job, session.job))
+        self.tokenizer = make_tokenizer(cast(Nemo2Job, bridge.job))
         self.data_sampler = MegatronDataSampler(
             self.seq_length, self.micro_batch_size, self.global_batch_size, output_log=False
         )
-        self._samples, self._pinned = session.samples(masked=not HAVE_TE), session.job.gpus
+        self._samples, self._pinned = bridge.samples(masked=not HAVE_TE), bridge.job.gpus
 
     def train_dataloader(self) -> Any:
         return WrappedDataLoader(dataset=self._samples, num_workers=2, pin_memory=self._pinned)
 
 
-class _Hooks(Callback):
-    def __init__(self, session: Session, trainer: Any) -> None:
-        self._session, self._trainer = session, trainer
+class _LightningHooks(Callback):
+    def __init__(self, bridge: Bridge, trainer: Any) -> None:
+        self._bridge, self._trainer = bridge, trainer
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         # The strategy leaves this out when it finds that the processes have met already.
         init_model_parallel(module)
         # It has just seeded with a number of its own, and takes no 0.
-        _set_random_seed(self._session.job.settings.seed or 2**31)
+        _set_random_seed(self._bridge.job.settings.seed or 2**31)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._session.begin(trainer.global_step, list(trainer.strategy.megatron_parallel), self)
+        self._bridge.begin(trainer.global_step, list(trainer.strategy.megatron_parallel), self)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        self._session.before_step(trainer.optimizers[0].param_groups)
+        self._bridge.before_step(trainer.optimizers[0].param_groups)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        trainer.should_stop = self._session.after_step(
+        trainer.should_stop = self._bridge.after_step(
             outputs["loss"], trainer.callback_metrics.get("grad_norm")
         )
 
-    def write(self, folder: Path, written: Callable[[], None]) -> None:
+    def write(self, folder: Path, written: Written) -> None:
         trainer = self._trainer
         in_background = trainer.strategy.async_save
         trainer.save_checkpoint(

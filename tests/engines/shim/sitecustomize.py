@@ -30,7 +30,7 @@ class _Finder:
 
 def _kill_once_while_saving(step):
     """The engine has written its files and its own markers of success. One of the files is then cut short."""
-    from jobs.training import store
+    from jobs.training.checkpoints import store
 
     commit = store.commit
 

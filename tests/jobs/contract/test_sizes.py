@@ -40,7 +40,9 @@ def test_records_name_files_and_never_their_folder(tmp_path):
     checkpoint = Checkpoint(path="/c", id="", step=1, files={"a/b": (5, 99)}, file_sizes={"empty": 0})
     trained = TrainedModel.at(checkpoint, make_job(tmp_path, make_corpus(tmp_path)).recipe)
     assert trained.sizes() == checkpoint.sizes() == {"/c/a/b": 5, "/c/empty": 0, "/c/checkpoint.json": None}
-    model = ConvertedModel(path="/m", fingerprint="", step=1, model_type="", dtype="", parameters=1, logit_error=0)
+    model = ConvertedModel(
+        path="/m", fingerprint="", step=1, model_type="", dtype="", parameters=1, logit_error=0
+    )
     assert model.sizes() == Evaluation().sizes() == {}
     assert model.model_copy(update={"files": ["w"]}).sizes() == {"/m/w": None}
     exported = Exported(path="/e", files={"w": FileSum(size=7, sha256="")})

@@ -5,7 +5,7 @@ from pathlib import Path
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.train import Checkpoint, TrainJob
-from jobs.training import store
+from jobs.training.checkpoints import store
 from jobs.training.world import World
 
 
@@ -24,19 +24,6 @@ def starting_point(job: TrainJob, world: World) -> Checkpoint:
         raise Mistake(f"train.resume_from: in {job.fork.path}, {damage}. Fork from another step.")
     skipped = job.fork.skipped_batches + job.settings.skip_batches
     return job.fork.model_copy(update={"identity": job.identity, "seconds": 0, "skipped_batches": skipped})
-
-
-def diverged(job: TrainJob, step: int) -> Mistake:
-    """The error for numbers that aren't finite. Call it once the last good checkpoint is safe."""
-    kept = store.kept(job.checkpoints)
-    advice = (
-        f"The checkpoint of step {kept[-1].step} is kept. Fork from it under a new name, with "
-        f"train.resume_from={job.name}@{kept[-1].step} and train.skip_batches={step - kept[-1].step} "
-        "or a lower train.optimizer.lr."
-        if kept
-        else "Lower train.optimizer.lr, or raise train.optimizer.warmup_steps."
-    )
-    return Mistake(f"The loss or its gradient isn't finite at step {step}. {advice}", "not_finite")
 
 
 def _newest_whole(checkpoints: str, world: World) -> Checkpoint | None:

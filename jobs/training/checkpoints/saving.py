@@ -1,0 +1,94 @@
+"""Turns what an engine has written into a checkpoint, in the background."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+
+from jobs.contract.atomic import write_atomically
+from jobs.contract.events import emit
+from jobs.contract.train import REFERENCE_FILE, Checkpoint, TrainJob
+from jobs.training.checkpoints import store
+from jobs.training.world import World
+
+Probe = dict[str, torch.Tensor]
+"""Some `input_ids` and the `logits` that the model gave for them, which conversion must give again."""
+PROBE_ROWS, PROBE_TOKENS = 2, 16
+
+
+class Written(Protocol):
+    def __call__(self, pending: Future[object] | None = None) -> None:
+        """Says that all ranks have written their files, or will have once `pending` is done."""
+
+
+class Writer(Protocol):
+    """An engine's way to save. Every rank makes the same calls."""
+
+    def write(self, folder: Path, written: Written) -> None:
+        """Begin to save into `folder`, and call `written`, now or later."""
+
+    def flush(self) -> None:
+        """Return once every `written` has been called."""
+
+
+class Saves:
+    """Every rank makes the same calls."""
+
+    def __init__(self, job: TrainJob, world: World, writer: Writer) -> None:
+        self.longest = 0.0
+        self._job, self._world, self._writer = job, world, writer
+        self._finisher = ThreadPoolExecutor(1)
+        self._last: Future[Checkpoint] | None = None
+
+    def begin(self, standing: Checkpoint, probe: Probe | None) -> None:
+        """One rank gives the `probe`. The save before this one must have been waited for."""
+        began, draft = time.monotonic(), standing.model_copy(deep=True)
+        folder = self._world.from_leader(store.unfinished_folder(self._job.checkpoints))
+
+        def finish(pending: Future[object] | None) -> Checkpoint:
+            if pending:
+                pending.result()
+            self._keep_probe(folder, probe)
+            checkpoint = self._seal(folder, draft)
+            self.longest = max(self.longest, time.monotonic() - began)
+            return checkpoint
+
+        def written(pending: Future[object] | None = None) -> None:
+            self._last = self._finisher.submit(finish, pending)
+
+        self._writer.write(folder, written)
+
+    def wait(self) -> Checkpoint | None:
+        """The last checkpoint of this attempt."""
+        self._writer.flush()
+        return self._last.result() if self._last else None
+
+    def raise_if_failed(self) -> None:
+        if self._last and self._last.done():
+            self._last.result()
+
+    def _keep_probe(self, folder: Path, probe: Probe | None) -> None:
+        if probe:
+            precision = {"precision": "fp32" if self._job.settings.precision == "fp32" else "bf16"}
+            write_atomically(folder / REFERENCE_FILE, safetensors.torch.save(probe, precision))
+        dist.barrier(self._world.side_group)
+
+    def _seal(self, folder: Path, draft: Checkpoint) -> Checkpoint:
+        """Sum the files, commit the folder and prune older ones."""
+        world = self._world
+        # Each rank sums the shards that it wrote, which are still in its node's page cache.
+        mine = list(folder.rglob(f"__{world.rank}_*.distcp"))
+        if world.leads:
+            mine += [path for path in folder.rglob("*") if path.suffix != ".distcp" and path.is_file()]
+        sums = world.gather({str(path.relative_to(folder)): store.checksum(path) for path in mine})
+        if world.leads:
+            draft.files = {name: value for each in sums for name, value in each.items()}
+            draft = store.commit(folder, draft)
+            emit("checkpoint", step=draft.step)
+            store.prune(self._job.checkpoints, self._job.settings.keep_checkpoints)
+        # No rank may end the job before the commit.
+        return world.from_leader(draft)
