@@ -11,7 +11,7 @@ from pathlib import Path
 from blocks.mock.settings import MockSettings
 from jobs.contract.events import parse_event
 from tasks.corpus.stages import download, extract, tokenize
-from tasks.runtime.opening import open_run
+from tasks.runs.opening import open_run
 from tasks.runtime.work import Attempt
 from tasks.settings import RunSettings
 from tasks.train.stage import train

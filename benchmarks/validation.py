@@ -20,7 +20,7 @@ import yaml
 
 from blocks.job import JobSpec
 from blocks.mock.settings import MockSettings
-from tasks.runtime.opening import open_run
+from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 
 _KINDS = ("slow_link", "gpu_memory", "wrong_values", "dcgm_down")

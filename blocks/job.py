@@ -71,8 +71,8 @@ class JobSpec:
     """One submission: a single job, or an array with one element for each of `elements`."""
 
     command: tuple[str, ...]
-    inputs: dict[str, str] = field(default_factory=dict)
-    """Text files that the flow puts into `folder` first, by name."""
+    inputs: dict[str, str | bytes] = field(default_factory=dict)
+    """Files that the flow puts into `folder` first, by their paths there."""
     elements: tuple[int, ...] = (0,)
     nodes: int = 1
     """Nodes for each element."""

@@ -13,8 +13,8 @@ from blocks.registered import AnyCluster
 from blocks.settings import ClusterSettings
 from jobs.contract.data import DataSettings
 from tasks.provision.stage import locate
-from tasks.runtime.control import cancel_run
-from tasks.runtime.opening import connected
+from tasks.runs.control import cancel_run
+from tasks.runs.opening import connected
 from tasks.settings import RunSettings
 
 

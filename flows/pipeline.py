@@ -13,10 +13,10 @@ from tasks.provision.stage import check_teardown
 from tasks.reporting.notify import load_notifier
 from tasks.reporting.report import Report
 from tasks.runtime.dry import DryRun
-from tasks.runtime.opening import check_stages, new_report, open_run
+from tasks.runs.opening import check_stages, new_report, open_run
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage, is_missing
-from tasks.runtime.state import RunState
+from tasks.reporting.state import RunState
 from tasks.settings import RunSettings
 from tasks.train.stage import train
 from tasks.validate.stage import validate

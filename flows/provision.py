@@ -14,8 +14,8 @@ from jobs.contract.errors import Mistake
 from tasks.cluster_life import bring_up, finish_bringing_up
 from tasks.provision import stage
 from tasks.provision.summary import SETTINGS, summary
-from tasks.runtime.opening import new_report, open_run
-from tasks.runtime.retrying import with_retries
+from tasks.runs.opening import new_report, open_run
+from tasks.runtime.retries import with_retries
 
 
 def _cancel_image_job(flow: Any, flow_run: Any, state: Any) -> None:

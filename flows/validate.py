@@ -15,7 +15,7 @@ from blocks.registered import AnyCluster
 from flows.hooks import cancel_if_asked, cluster_of
 from jobs.contract.validation import Health
 from tasks.reporting.notify import send_notification
-from tasks.runtime.opening import new_report
+from tasks.runs.opening import new_report
 from tasks.validate.standalone import ValidationRun, run_validation
 
 

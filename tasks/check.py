@@ -12,8 +12,8 @@ from blocks.job import Container, JobSpec
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import TAG, parse_event
-from tasks.runtime.environment import environment_command, requirements
-from tasks.runtime.opening import connected, new_report
+from tasks.runtime.packages import environment_command, requirements
+from tasks.runs.opening import connected, new_report
 from tasks.runtime.run import Run
 from tasks.runtime.work import Ending
 from tasks.settings import RunSettings

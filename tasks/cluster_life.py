@@ -6,7 +6,7 @@ from blocks.settings import ClusterSettings
 from jobs.contract.validation import Health
 from tasks.provision import stage as provisioning
 from tasks.reporting.report import Report
-from tasks.runtime.retrying import with_retries
+from tasks.runtime.retries import with_retries
 from tasks.runtime.run import Run
 from tasks.runtime.stage import acting_as
 from tasks.settings import RunSettings

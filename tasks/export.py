@@ -22,7 +22,7 @@ from jobs.contract.records import fingerprint
 from tasks.convert import check_hugging_face, with_memory
 from tasks.evaluate import check_thresholds, missed_thresholds
 from tasks.reporting.views import Table
-from tasks.runtime.retrying import reconnecting
+from tasks.runtime.retries import reconnecting
 from tasks.runtime.run import Run
 from tasks.runtime.stage import named_errors, stage
 from tasks.runtime.work import Work

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_serializer, model_validator
+from pydantic import AfterValidator, Field, WithJsonSchema, field_validator, model_serializer, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from blocks.job import Resources
@@ -12,6 +12,7 @@ from jobs.contract.data import SHOWN, DataSettings
 from jobs.contract.model import ConvertSettings, EvaluateSettings, ExportSettings
 from jobs.contract.records import fingerprint
 from jobs.contract.settings import CommaSeparated, SecretReference, Settings
+from jobs.contract.suggest import did_you_mean
 from jobs.contract.train import TrainSettings
 from jobs.contract.validation import ValidationSettings
 
@@ -19,6 +20,14 @@ StageName = Literal[
     "provision", "validate", "download", "extract", "tokenize", "train", "convert", "evaluate", "export"
 ]
 STAGES: tuple[StageName, ...] = get_args(StageName)
+REFERENCE = re.compile(r"(?<![${])\{([A-Za-z][\w-]*)\.(\w+)\}")
+# Prefect's form offers the built-in stages, and custom ones run with the stage that they follow.
+_AnyStage = Annotated[str, WithJsonSchema({"type": "string", "enum": list(STAGES)})]
+
+
+def _check_known(key: str, name: str, known: list[str]) -> None:
+    if name not in known:
+        raise ValueError(f'{key}: "{name}" is not one of {", ".join(known)}.{did_you_mean(name, known)}')
 
 
 class StageResources(Resources):
@@ -28,6 +37,42 @@ class StageResources(Resources):
     def _only_given(self, dump: Any):  # type: ignore[no-untyped-def]  # A return type would replace the schema.
         # Written out and read back, a default would pass for an override of the cluster's value.
         return {name: value for name, value in dump(self).items() if name in self.model_fields_set}
+
+
+def _check_job_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,62}", name):
+        raise ValueError("use at most 63 letters, digits, dashes and underscores, with a letter first")
+    if name in (*STAGES, "packages"):
+        raise ValueError(f'"{name}" is a built-in stage; choose another name')
+    return name
+
+
+class JobSettings(Settings):
+    """A command of the user's own, as a job on the cluster."""
+
+    name: Annotated[str, AfterValidator(_check_job_name)] = Field(description="Its name among the stages.")
+    run: list[str] = Field(
+        min_length=1, description="The command, as a list of arguments. {python} is the jobs' interpreter."
+    )
+    files: list[str] = Field([], description="Files and folders of this machine, for its working folder.")
+    files_from: str = Field("", description="Where `files` start from. By default, beside the run file.")
+    nodes: int = Field(1, ge=1, description="The command runs once on each of this many nodes.")
+    resources: StageResources = Field(
+        StageResources(), description="Over the cluster's own. It gets GPUs only if gpus_per_node is given."
+    )
+    image: str = Field("", description="A container image, in place of the cluster's.")
+    env: dict[VariableName, str] = Field({}, description="Variables for the command.")
+    internet: bool = Field(False, description="It needs the internet, and runs where downloads do.")
+
+
+class CustomStage(JobSettings):
+    """A stage of the user's own. In `run`, {STAGE.OUTPUT} stands for an output, as --json names them."""
+
+    after: str = Field(description="The stage that it follows: a built-in one, or a custom one above it.")
+
+    def references(self) -> list[tuple[str, str]]:
+        """All that looks like a stage and an output, though it may be the command's own text."""
+        return [found.groups() for word in self.run for found in REFERENCE.finditer(word)]  # type: ignore[misc]
 
 
 class RunSettings(Settings):
@@ -40,7 +85,7 @@ class RunSettings(Settings):
     cluster: SkipJsonSchema[str] = Field(
         "mock", description="A cluster file, a saved block (slurm-cluster/NAME) or mock."
     )
-    stages: Annotated[list[StageName], CommaSeparated] = Field(
+    stages: Annotated[list[_AnyStage], CommaSeparated] = Field(
         list(STAGES), min_length=1, description="The stages to run. They always run in the pipeline's order."
     )
     data: DataSettings = Field(DataSettings(), description="The text and the tokenizer.")
@@ -49,6 +94,7 @@ class RunSettings(Settings):
     convert: ConvertSettings = Field(ConvertSettings(), description="The Hugging Face folder.")
     evaluate: EvaluateSettings = Field(EvaluateSettings(), description="The measures of the model.")
     export: ExportSettings = Field(ExportSettings(), description="The formats for serving.")
+    custom_stages: list[CustomStage] = Field([], description="Commands of your own, each after a stage.")
     resources: dict[StageName, StageResources] = Field({}, description="By stage, over the cluster's own.")
     retries: int = Field(5, ge=0, description="How often a job is tried again while it gets nothing done.")
     notify: str = Field("", description="A Prefect notification block, such as slack-webhook/NAME.")
@@ -66,10 +112,18 @@ class RunSettings(Settings):
             raise ValueError('"data" is the folder of prepared data; choose another name')
         return name
 
-    @field_validator("stages")
-    @classmethod
-    def _in_order(cls, stages: list[StageName]) -> list[StageName]:
-        return [stage for stage in STAGES if stage in stages]
+    @model_validator(mode="after")
+    def _stages_are_known(self) -> Self:
+        known: list[str] = list(STAGES)
+        for custom in self.custom_stages:
+            if custom.name in known:
+                raise ValueError(f'custom_stages: two are named "{custom.name}"')
+            _check_known(f"custom_stages: {custom.name}: after", custom.after, known)
+            known.append(custom.name)
+        for name in self.stages:
+            _check_known("stages", name, known)
+        self.stages = [name for name in known if name in self.stages]
+        return self
 
     @model_validator(mode="after")
     def _named(self) -> Self:
@@ -86,6 +140,33 @@ class RunSettings(Settings):
         if self.train.rehearse and "train" in self.stages:
             self.stages = self.stages[: self.stages.index("train") + 1]
         return self
+
+    def selects(self, stage: str) -> bool:
+        """A custom stage runs when it is named, or the one that it follows runs. A flow's own job always does."""
+        custom = next((each for each in self.custom_stages if each.name == stage), None)
+        return stage in self.stages or (self.selects(custom.after) if custom else stage not in STAGES)
+
+    def upstream_of(self, custom: CustomStage) -> list[str]:
+        """The stages that it waits for."""
+        known = {*STAGES, *(each.name for each in self.custom_stages[: self.custom_stages.index(custom)])}
+        return list(dict.fromkeys([custom.after, *(name for name, _ in custom.references() if name in known)]))
+
+    def _wanted(self) -> set[str]:
+        """The stages that run, and those whose results the custom ones take."""
+        wanted = set(self.stages)
+        for custom in reversed(self.custom_stages):
+            if custom.name in wanted or self.selects(custom.name):
+                wanted |= {custom.name, *self.upstream_of(custom)}
+        return wanted
+
+    @property
+    def last_stage(self) -> str:
+        """The last built-in stage whose result is wanted."""
+        return max(self._wanted().intersection(STAGES), key=STAGES.index)
+
+    def reaches(self, stage: str) -> bool:
+        """Whether the stage's result is wanted, for its own sake or a later stage's."""
+        return stage in self._wanted() or stage in STAGES[: STAGES.index(self.last_stage)]
 
     def shown(self) -> dict[str, Any]:
         """For printing and storing: without any password or signature that an address holds."""

@@ -58,8 +58,8 @@ def free_port():
 def mock_run(tmp_path):
     """Opens a run on a mock in `tmp_path/runs`. `cluster` is a dict of the mock's settings."""
     from blocks.mock.settings import MockSettings
-    from tasks.runtime.control import cancel_run
-    from tasks.runtime.opening import open_run
+    from tasks.runs.control import cancel_run
+    from tasks.runs.opening import open_run
     from tasks.settings import RunSettings
 
     with ExitStack() as stack:

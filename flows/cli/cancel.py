@@ -1,7 +1,7 @@
 """`pretrain-flows cancel`."""
 
 from flows.cli.common import Assignments, Cluster, RunFile, reached_run
-from tasks.runtime.control import cancel_run
+from tasks.runs.control import cancel_run
 
 
 def cancel(run_file: RunFile = None, /, *, cluster: Cluster = "", assignments: Assignments = ()) -> None:

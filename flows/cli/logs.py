@@ -6,7 +6,7 @@ from cyclopts import Parameter
 
 from flows.cli.common import Assignments, Cluster, RunFile, reached_run
 from tasks.reporting.console import printable
-from tasks.runtime.log_view import stage_log
+from tasks.runs.log_view import stage_log
 from tasks.settings import StageName
 
 

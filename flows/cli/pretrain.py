@@ -19,9 +19,9 @@ from jobs.contract.errors import Cancelled, PretrainError
 from tasks.provision.stage import wanted
 from tasks.reporting.console import new_console, print_summary
 from tasks.reporting.report import Report
-from tasks.runtime.opening import check_stages, connected
+from tasks.runs.opening import check_stages, connected
 from tasks.runtime.run import Run
-from tasks.runtime.state import RunState
+from tasks.reporting.state import RunState
 from tasks.settings import RunSettings
 
 

@@ -10,7 +10,7 @@ from tasks.provision.stage import wanted
 from tasks.provision.summary import SETTINGS
 from tasks.reporting.console import printable
 from tasks.runtime.dry import DryRun
-from tasks.runtime.opening import new_report
+from tasks.runs.opening import new_report
 
 _STOPPED = (
     "Stopped. What the cloud has begun goes on, and is paid for.\n"

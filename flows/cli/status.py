@@ -3,7 +3,7 @@
 from flows.cli.common import Assignments, Cluster, JsonFlag, RunFile, reached_run
 from flows.cli.output import print_json
 from tasks.reporting.console import new_console, print_summary, printable
-from tasks.runtime.control import current_state
+from tasks.runs.control import current_state
 
 
 def status(

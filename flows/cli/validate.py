@@ -17,10 +17,10 @@ from tasks.provision.stage import locate
 from tasks.reporting.console import printable, shortened
 from tasks.reporting.notify import load_notifier
 from tasks.reporting.report import Report
-from tasks.runtime.opening import connected
+from tasks.runs.opening import connected
 from tasks.runtime.run import Run
-from tasks.runtime.state import RunState
-from tasks.validate.plan import make_plan
+from tasks.reporting.state import RunState
+from tasks.health.plan import make_plan
 from tasks.validate.stage import Unfit
 from tasks.validate.standalone import ValidationRun, check_offline, show_validation
 from tasks.validate.views import headline

@@ -43,6 +43,17 @@ class Record(BaseModel):
         except (ValidationError, ValueError, TypeError) as error:
             raise Mistake(f"{path} is damaged. Remove it to have its work done again.") from error
 
+    @classmethod
+    def if_whole(cls: type[R], content: bytes | None, path: str) -> R | None:
+        """None for a record that is missing or damaged. One from a newer release is still refused."""
+        try:
+            return None if content is None else cls.decode(content, path)
+        except Mistake as error:
+            # Only damage has a cause.
+            if error.__cause__ is None:
+                raise
+            return None
+
 
 def fingerprint(*parts: Any) -> str:
     """A short hash of what determines an output.

@@ -8,7 +8,7 @@ from blocks.provision.waiting import Pending, wait
 from blocks.slurm.scheduler import SlurmScheduler
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake, PretrainError
-from tasks.runtime.opening import connected
+from tasks.runs.opening import connected
 
 STARTUP_SECONDS = 1200.0
 FINISHING_SECONDS = 120.0

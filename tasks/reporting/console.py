@@ -12,7 +12,7 @@ from rich.text import Text
 from jobs.contract.settings import format_duration
 from tasks.reporting.report import Display
 from tasks.reporting.summary import headlines, stage_rows
-from tasks.runtime.state import RunState, StageState
+from tasks.reporting.state import RunState, StageState
 
 _STYLES = {"done": "green", "cached": "cyan", "running": "blue", "failed": "red", "cancelled": "yellow"}
 _FIRST_PLAIN_SECONDS = 5.0
@@ -77,6 +77,11 @@ class ConsoleDisplay(Display):
     def note(self, stage: str, text: str) -> None:
         self._line(stage, text)
 
+    def failed(self, stage: str, text: str) -> None:
+        # The error ends the output, but other stages may put that off for hours.
+        if any(status == "running" for name, status in self._statuses.items() if name != stage):
+            self._line(stage, text.removeprefix(f"{stage}: ").partition("\n")[0], "red")
+
     def close(self) -> None:
         if self._rows:
             self._rows.clear()
@@ -99,7 +104,7 @@ class ConsoleDisplay(Display):
 
     def _line(self, stage: str, text: str, style: str = "") -> None:
         indented = printable(text).replace("\n", "\n" + " " * 11)
-        self._console.print(Text.assemble((f"{stage:<11}", "bold"), (indented, style)))
+        self._console.print(Text.assemble((f"{stage:<10} ", "bold"), (indented, style)))
 
 
 def print_summary(state: RunState, console: Console) -> None:

@@ -1,13 +1,20 @@
-"""How stages tell people what is happening, whoever is looking."""
+"""How stages tell people what is happening, whoever is looking. It only listens: nothing is decided from it."""
 
+import sys
+import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jobs.contract.errors import Cancelled
+from jobs.contract.settings import format_duration
+from tasks.reporting.redaction import Redactor
+from tasks.reporting.state import RunState, StageState
 from tasks.reporting.views import View
-from tasks.runtime.state import RunState, StageState
 
 
 class Display:
@@ -16,9 +23,14 @@ class Display:
     def changed(self, state: RunState) -> None:
         """The run or one of its stages has a new status."""
 
+    def heartbeat(self, state: RunState) -> None:
+        """The flow is alive."""
+
     def progress(self, stage: str, fraction: float | None, text: str) -> None: ...
 
     def note(self, stage: str, text: str) -> None: ...
+
+    def failed(self, stage: str, text: str) -> None: ...
 
     def log(self, stage: str, line: str) -> None:
         """A line that a job printed."""
@@ -28,15 +40,23 @@ class Display:
 
     def publish(self, stage: str, view: View) -> None: ...
 
+    def event(self, stage: str, name: str, facts: dict[str, Any]) -> None:
+        """Something that a program may want to act on."""
 
-asked_at: ContextVar[float] = ContextVar("asked_at", default=0.0)
-"""When a person gave the command, which may be long before Prefect has started its flow."""
+    def asset(self, stage: str, path: str, facts: dict[str, Any], made: bool) -> None:
+        """A result of the stage, which it has `made` or found."""
+
+    def waiting_to_retry(self, stage: str, text: str, retries: int, seconds: float) -> None: ...
+
+    def retrying(self, stage: str) -> None: ...
+
+
 _ambient: ContextVar[tuple[Display, ...]] = ContextVar("displays", default=())
 
 
 @contextmanager
 def displaying(display: Display) -> Iterator[None]:
-    """Let every run that is opened meanwhile use this display, without a flow parameter for it."""
+    """Let every run that is opened meanwhile use this display, since a flow's parameters can't carry one."""
     token = _ambient.set((*_ambient.get(), display))
     try:
         yield
@@ -44,68 +64,130 @@ def displaying(display: Display) -> Iterator[None]:
         _ambient.reset(token)
 
 
+def in_flow() -> bool:
+    """Whether a Prefect flow or task is calling, without the seconds that importing Prefect takes."""
+    context = sys.modules.get("prefect.context")
+    return context is not None and bool(context.FlowRunContext.get() or context.TaskRunContext.get())
+
+
+@dataclass(frozen=True)
 class Report:
-    def __init__(self, state: RunState, displays: Sequence[Display] | None = None) -> None:
-        self.state = state
-        self.displays = list(_ambient.get() if displays is None else displays)
-        self.began = asked_at.get() or time.time()
-        self.stage = ""
-        self.muted = False
-        """Set while a stage that wasn't asked for looks up its outputs."""
-        self._secrets: set[str] = set()
-        self._last_note = ""
+    """A run's, or with `of` one stage's. Any thread may call it."""
 
-    @property
-    def stage_state(self) -> StageState:
-        """The current stage's, or one to throw away outside any stage."""
-        return StageState() if self.muted else self.state.stages.get(self.stage, StageState())
+    state: RunState
+    displays: list[Display] = field(default_factory=lambda: list(_ambient.get()))
+    stage: str = ""
+    redact: Redactor = field(default_factory=Redactor)
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+    _calls: Counter[str] = field(default_factory=Counter)
 
-    def changed(self) -> None:
-        for display in self.displays:
-            display.changed(self.state)
+    def of(self, stage: str) -> "Report":
+        return replace(self, stage=stage)
 
-    def progress(self, fraction: float | None, text: str) -> None:
-        for display in self._listeners():
-            display.progress(self.stage, fraction, self.redact(text))
+    def silent(self) -> "Report":
+        return Report(RunState(name=self.state.name), [], self.stage, self.redact)
 
-    def note(self, text: str) -> None:
-        # Each element of an array may say the same thing.
-        if text != self._last_note:
-            self._last_note = text
-            for display in self._listeners():
-                display.note(self.stage, self.redact(text))
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Time a call of the stage, which is then done if it ran a job, and cached if it found records."""
+        began = time.monotonic()
+        with self._changing() as state:
+            state.status = "running"
+            self._calls[self.stage] += 1
+        ending = None
+        try:
+            yield
+            ending = "done" if state.jobs else "cached" if state.ledgers else "skipped"
+        except Exception as error:
+            ending = "cancelled" if isinstance(error, Cancelled) else "failed"
+            self._tell("failed", self.redact(str(error)))
+            raise
+        finally:
+            with self._changing():
+                self._calls[self.stage] -= 1
+                state.seconds = round(state.seconds + time.monotonic() - began, 2)
+                last = state.status == "running" and not self._calls[self.stage]
+                if ending and (last or ending in ("failed", "cancelled")):
+                    state.status = ending  # type: ignore[assignment]
 
-    def log(self, line: str) -> None:
-        for display in self._listeners():
-            display.log(self.stage, line)
+    def mark_done(self) -> None:
+        """For a stage that does its work without a job."""
+        with self._changing() as state:
+            state.status = "done"
 
-    def show(self, title: str, text: str) -> None:
-        for display in self._listeners():
-            display.show(title, self.redact(text))
+    def ledger(self, folder: str, jobs: Sequence[str] = ()) -> None:
+        """The stage's work is entered in this ledger, and has taken these jobs so far."""
+        with self._changing(tell=bool(jobs)) as state:
+            state.ledgers += [] if folder in state.ledgers else [folder]
+            state.attempts = max(state.attempts, len(jobs))
+            state.jobs = list(dict.fromkeys([*state.jobs, *jobs]))
 
-    def publish(self, view: View) -> None:
-        view = view.model_copy(update={name: self._redacted(value) for name, value in view if name != "key"})
-        for display in self._listeners():
-            display.publish(self.stage, view)
+    def outputs(self, values: dict[str, Any]) -> None:
+        with self._changing(tell=False) as state:
+            state.outputs.update(values)
 
     def headline(self, label: str, text: str) -> None:
         """A line under the table that ends the run."""
-        self.stage_state.headlines[label] = self.redact(text)
+        with self._changing(tell=False) as state:
+            state.headlines[label] = self.redact(text)
 
-    def hide(self, secret: str) -> None:
-        self._secrets.add(secret)
+    def changed(self) -> None:
+        with self._lock:
+            for display in self.displays:
+                display.changed(self.state)
 
-    def redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[secret]")
-        return text
+    def heartbeat(self) -> None:
+        with self._lock:
+            for display in self.displays:
+                display.heartbeat(self.state)
 
-    def _redacted(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._redacted(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._redacted(item) for item in value]
-        return self.redact(value) if isinstance(value, str) else value
+    def progress(self, fraction: float | None, text: str) -> None:
+        self._tell("progress", fraction, self.redact(text))
 
-    def _listeners(self) -> list[Display]:
-        return [] if self.muted else self.displays
+    def note(self, text: str) -> None:
+        self._tell("note", self.redact(text))
+
+    def log(self, line: str) -> None:
+        self._tell("log", self.redact(line))
+
+    def show(self, title: str, text: str) -> None:
+        for display in self.displays:
+            display.show(title, self.redact(text))
+
+    def publish(self, view: View) -> None:
+        shown = {name: self.redact.within(value) for name, value in view if name not in ("key", "kind")}
+        self._tell("publish", view.model_copy(update=shown))
+
+    def event(self, name: str, **facts: Any) -> None:
+        self._tell("event", name, self.redact.within(facts))
+
+    def asset(self, path: str, **facts: Any) -> None:
+        self._tell("asset", path, facts, bool(self.state.stages.get(self.stage, StageState()).jobs))
+
+    @contextmanager
+    def waiting_to_retry(self, why: str, used: int, retries: int, seconds: float) -> Iterator[None]:
+        """`used` is 0 after a failure that costs none of the `retries`."""
+        when = f" in {format_duration(seconds)}" if seconds >= 1 else ""
+        text = f"{why} Trying again{when}" + (f" (retry {used} of {retries})." if used else ".")
+        self.note(text)
+        self._tell("waiting_to_retry", self.redact(text), retries, seconds)
+        yield
+        self._tell("retrying")
+
+    @contextmanager
+    def _changing(self, tell: bool = True) -> Iterator[StageState]:
+        """The stage's state, or one to throw away for what has no row, such as building packages."""
+        with self._lock:
+            yield self.state.stages.get(self.stage, StageState())
+            if tell:
+                self.changed()
+
+    def add_stage(self, name: str) -> None:
+        """Give a row to a stage that wasn't planned."""
+        with self._lock:
+            self.state.stages.setdefault(name, StageState())
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        with self._lock:
+            for display in self.displays:
+                getattr(display, method)(self.stage, *arguments)

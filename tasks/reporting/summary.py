@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from jobs.contract.settings import format_duration
-from tasks.runtime.state import RunState, StageState
+from tasks.reporting.state import RunState, StageState
 
 Row = dict[str, str | int | float | None]
 

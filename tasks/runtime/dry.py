@@ -1,78 +1,50 @@
-"""A run that shows each job instead of submitting it, on a cluster that it never reaches."""
+"""A dry run shows each job instead of submitting it, on a cluster that it never reaches."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
-from pydantic import SecretStr
-
-from blocks.cluster import Connection, FileInfo, Node
+from blocks.cluster import Connection
 from blocks.job import JobSpec
-from blocks.settings import ClusterSettings
 from jobs.contract.records import R
-from tasks.reporting.report import Report
-from tasks.runtime.run import Run
+from tasks.runtime.context import Context
+from tasks.runtime.packages import prepare
 from tasks.runtime.submission import place
 from tasks.runtime.work import Ending, Survey, Work
-from tasks.settings import RunSettings
 
 
-class _EmptyDisk:
-    def stat(self, path: str) -> FileInfo | None:
-        return None
+class _Answers:
+    """Gives each call the answer that is listed under its name."""
 
-    def list(self, folder: str) -> dict[str, FileInfo]:
-        return {}
+    def __init__(self, **answers: Any) -> None:
+        self._answers = answers
 
-    def read(self, path: str, offset: int = 0, limit: int | None = None) -> bytes | None:
-        return None
-
-    def write(self, path: str, content: bytes, private: bool = False) -> None:
-        return None
-
-    def create(self, path: str, content: bytes) -> bool:
-        return True
-
-    def remove(self, path: str) -> None:
-        return None
-
-    def free_bytes(self, path: str) -> int:
-        return 1 << 62
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *arguments, **options: self._answers.get(name)
 
 
-class _NoNodes:
-    def list(self, partition: str = "") -> list[Node]:
-        return []
+def no_connection() -> Connection:
+    """To a cluster with no nodes, and an empty disk that keeps nothing."""
+    disk = _Answers(list={}, walk={}, stat_many={}, read_many={}, create=True, free_bytes=1 << 62)
+    return Connection(cast(Any, None), cast(Any, disk), cast(Any, _Answers(list=[])))
 
 
-class DryRun(Run):
-    dry = True
+class DryExecutor:
+    def execute(self, ctx: Context, work: Work[R]) -> list[R]:
+        job = work.job_for(work.job.elements)
+        ctx.run.once(("shown", work.folder), lambda: _show(ctx, job, work.ledger_folder, work.records_folder))
+        return [work.preview(element) for element in job.elements]
 
-    def __init__(self, settings: RunSettings, cluster: ClusterSettings, report: Report) -> None:
-        super().__init__(
-            settings, cluster, Connection(cast(Any, None), _EmptyDisk(), cast(Any, _NoNodes())), report
-        )
-        self._shown: set[str] = set()
-
-    def execute(self, work: Work[R]) -> list[R]:
-        self._show(work.job, work.ledger_folder, work.records_folder)
-        return [work.preview(element) for element in work.job.elements]
-
-    def survey(self, job: JobSpec, folder: str, deadline: float, start_within: float) -> Survey:
-        self._show(job, f"{folder}/ledger", records="")
+    def survey(self, ctx: Context, job: JobSpec, folder: str, deadline: float, wait: float) -> Survey:
+        _show(ctx, job, f"{folder}/ledger", records="")
         ending = Ending(kind="fault", cause="not_started", message="wasn't submitted in a dry run.")
         return Survey(dict.fromkeys(job.elements, ending), dict.fromkeys(job.elements, ""))
 
-    def secrets(self) -> dict[str, SecretStr]:
-        return dict.fromkeys(self.settings.secrets, SecretStr("<secret>"))
 
-    def pause(self, seconds: float) -> None:
-        return None
-
-    def _show(self, job: JobSpec, ledger_folder: str, records: str) -> None:
-        if self.report.muted or (records or ledger_folder) in self._shown:
-            return
-        self._shown.add(records or ledger_folder)
-        ledger = self.ledger(ledger_folder)
-        job = place(self.prepare(job, ledger), ledger, 1, records, token="dryrun")
-        self.report.show(f"{self.report.stage}: job {job.name}", self.cluster.render(job))
-        for name, text in job.inputs.items():
-            self.report.show(f"{self.report.stage}: {name}", text)
+def _show(ctx: Context, job: JobSpec, ledger_folder: str, records: str) -> None:
+    if not ctx.run.selected(ctx.stage):
+        return
+    ledger = ctx.run.ledger(ledger_folder)
+    job = place(prepare(ctx, job, ledger), ledger, 1, records, token="dryrun")
+    ctx.report.show(f"{ctx.stage}: job {job.name}", ctx.run.cluster.render(job))
+    for name, text in job.inputs.items():
+        ctx.report.show(f"{ctx.stage}: {name}", text if isinstance(text, str) else f"({len(text):,} bytes)")

@@ -18,10 +18,16 @@ _BY_STATE: dict[State, tuple[Kind, str]] = {
     State.CANCELLED: ("cancelled", "was cancelled."),
     State.CANNOT_START: ("mistake", "can never start:"),
 }
+CANCELLED = Ending(kind="cancelled", cause="cancelled", message="was cancelled.")
+WITHDRAWN = Ending(kind="cancelled", cause="withdrawn", message="was cancelled.")
+"""Of shared work that no run seemed to need. One that does starts it again."""
 
 
 class JobFault(PassingFault):
-    """A fault that the ledger has counted against the retry budget."""
+    """A failure that the ledger has counted: `used` of the retry budget is gone, and `pause` is due."""
+
+    used = 0
+    pause = 0.0
 
 
 class GaveUp(PretrainError):
@@ -91,8 +97,6 @@ def _by_exit_code(remains: Remains) -> Ending:
 def ending_of(error: PretrainError) -> Ending:
     """The ending of a job that the flow stops because of this error."""
     kind: Kind = "fault" if isinstance(error, PassingFault) else "mistake"
-    if isinstance(error, Cancelled):
-        return Ending(kind="cancelled", cause="cancelled", message="was cancelled.")
     return Ending(kind=kind, cause=error.cause, message=f"was stopped: {error}")
 
 

@@ -1,7 +1,7 @@
 """Reading a job's logs from where the last read ended, in flat memory."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from blocks.cluster import FileInfo, Files
 from jobs.contract.events import TAG
@@ -46,10 +46,13 @@ class LogReader:
 
 def read_end(files: Files, path: str, size: int) -> str:
     info = files.stat(path)
-    return (files.read(path, max(0, info.size - size), size) or b"").decode(errors="replace") if info else ""
+    start = max(0, info.size - size) if info else 0
+    text = (files.read(path, start, size) or b"").decode(errors="replace") if info else ""
+    # The first line would be a part of one, and perhaps a part of a secret.
+    return text.partition("\n")[2] if start else text
 
 
-def last_lines(files: Files, path: str, count: int = 12) -> list[str]:
-    """What a person would want to see of a failed job's log."""
-    lines = read_end(files, path, 1 << 16).splitlines()
+def last_lines(files: Files, path: str, redact: Callable[[str], str], count: int = 12) -> list[str]:
+    """What a person would want to see of a failed job's log. It is redacted before any line is cut."""
+    lines = redact(read_end(files, path, 1 << 16)).splitlines()
     return [line[:300] for line in lines if line.strip() and TAG not in line][-count:]

@@ -1,137 +1,156 @@
 """`@stage`: what turns a plain function into a retryable, reported step of a run."""
 
 import inspect
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
+from functools import cached_property, partial
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, get_args, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, get_args
 
-from jobs.contract.errors import Cancelled, Mistake, PretrainError
-from tasks.reporting.report import Report
-from tasks.runtime.retrying import reconnecting, with_retries
-from tasks.settings import STAGES
+from tasks.reporting.report import in_flow
+from tasks.runtime.context import Context, NotDone, named_errors
+from tasks.runtime.dry import DryExecutor
+from tasks.runtime.executor import ClusterExecutor, LookUpExecutor
+from tasks.runtime.packages import check_extras
+from tasks.runtime.retries import reconnecting, with_retries
+from tasks.runtime.run import Run
+from tasks.runtime.work import Packages
+from tasks.settings import RunSettings
 
 if TYPE_CHECKING:
-    from tasks.runtime.run import Run
+    from prefect import Task
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Check = Callable[["Run"], None]
-
-
-class NotDone(Exception):
-    """A stage that wasn't asked for has work without a record."""
 
 
 @dataclass(frozen=True)
-class _Missing:
+class Missing:
     """Stands for the result of a stage that wasn't asked for and hasn't been done."""
 
     stages: tuple[str, ...]
 
 
-def is_missing(result: object) -> bool:
-    return isinstance(result, _Missing)
+def context_of(run: Run, stage: str, exclusive: bool = True) -> Context:
+    """A stage that wasn't asked for only looks its records up, and shows nothing."""
+    selected = run.selected(stage)
+    executor = DryExecutor() if run.dry else ClusterExecutor() if selected else LookUpExecutor()
+    return Context(run, stage, (run.report if selected else run.report.silent()).of(stage), executor, exclusive)
 
 
-@contextmanager
-def named_errors(stage: str) -> Iterator[None]:
-    """Put the stage's name in front of an error, unless it starts with a stage or a setting already."""
-    try:
-        yield
-    except PretrainError as error:
-        first_word = str(error).split(" ", 1)[0]
-        if first_word.rstrip(":").partition(".")[0] not in (*STAGES, "data", "validation"):
-            error.args = (f"{stage}: {error}",)
-        raise
-
-
-@contextmanager
-def acting_as(report: Report, stage: str) -> Iterator[None]:
-    """Time the stage and set its status: done if it ran a job, and cached if it only found records."""
-    outer, report.stage = report.stage, stage
-    state = report.stage_state
-    began = time.monotonic()
-    state.status = "running"
-    report.changed()
-    try:
-        with named_errors(stage):
-            yield
-        if state.status == "running":
-            state.status = "done" if state.jobs else "cached" if state.ledgers else "skipped"
-    except Exception as error:
-        state.status = "cancelled" if isinstance(error, Cancelled) else "failed"
-        raise
-    finally:
-        state.seconds = round(state.seconds + time.monotonic() - began, 2)
-        report.changed()
-        report.stage = outer
-
-
+@dataclass(frozen=True)
 class Stage(Generic[P, T]):
-    def __init__(self, body: Callable[..., T], check: Check | None, recall: bool) -> None:
-        self.name = body.__name__
-        self.__doc__ = body.__doc__
-        self._body = body
-        self._check, self._recall = check, recall
+    body: Callable[Concatenate[Context, P], T]
+    """Is called again from the top after a transient failure."""
+    check: Callable[[Run], None] = lambda run: None
+    """Refuses what can't work, before any job."""
+    packages: Callable[[RunSettings], Packages] = lambda settings: Packages()
+    outputs: tuple[str, ...] = ()
+    """Those that a custom stage may name."""
+    recall: bool = True
+    """When it isn't asked for, later stages get its result from its records. Otherwise they get None."""
+    exclusive: bool = True
+    named_by: str = ""
+    """The argument that names each call, for a stage that has no one name."""
 
-    def check(self, run: "Run") -> None:
-        """Refuse what can't work, before any job."""
-        if self._check and run.selected(self.name):
-            with named_errors(self.name):
-                self._check(run)
+    @property
+    def name(self) -> str:
+        return self.body.__name__
 
-    def __call__(self, run: "Run", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        arguments, missing = self._bind(run, args, kwargs)
-        if not run.selected(self.name):
-            return cast(T, self._look_up(run, arguments, missing))
-        with acting_as(run.report, self.name):
-            if missing:
-                raise Mistake(
-                    f'it needs the output of {missing[-1]}, which run "{run.settings.name}" lacks for '
-                    f"these settings.\nAdd {', '.join(missing)} to the stages.",
-                    "missing_input",
-                )
-            return with_retries(lambda: self._body(**arguments), run.report, run.settings.retries, run.pause)
+    def admit(self, run: Run) -> None:
+        """Check it, once, and add its packages to the run's."""
+        if run.selected(self.name):
+            with named_errors(run.report.of(self.name)):
+                run.packages[self.name] = self.packages(run.settings)
+                check_extras(run, run.packages[self.name])
+                run.once(("checked", self.body), lambda: self.check(run))
 
-    def _bind(self, run: "Run", args: Any, kwargs: Any) -> tuple[dict[str, Any], tuple[str, ...]]:
-        """The arguments by name, and the stages whose results are needed but missing."""
-        signature = inspect.signature(self._body)
-        arguments = dict(signature.bind(run, *args, **kwargs).arguments)
-        missing: set[str] = set()
-        for name, value in arguments.items():
-            if isinstance(value, _Missing):
-                arguments[name] = None
-                if NoneType not in get_args(signature.parameters[name].annotation):
-                    missing.update(value.stages)
-        return arguments, tuple(sorted(missing, key=STAGES.index))
+    @cached_property
+    def task(self) -> "Task[Concatenate[Run, P], T]":
+        """Made on first use, since Prefect takes seconds to import."""
+        from tasks.runtime.prefect_task import stage_task
 
-    def _look_up(self, run: "Run", arguments: dict[str, Any], missing: tuple[str, ...]) -> T | _Missing:
-        wanted_later = STAGES.index(self.name) < STAGES.index(run.settings.stages[-1])
-        if missing or not (self._recall and wanted_later):
-            return _Missing((*missing, self.name))
-        report = run.report
-        report.stage, report.muted = self.name, True
+        return stage_task(self.body, self._call, self.named_by)
+
+    def __call__(self, run: Run, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return (self.task if self._is_task(run) else self._call)(run, *args, **kwargs)
+
+    def submit(self, run: Run, /, *args: Any) -> "Future[T]":
+        """Start it beside the caller. An argument may be a future, or a list that holds some."""
+        if self._is_task(run):
+            return cast("Future[T]", self.task.submit(run, *args))  # type: ignore[call-overload]
+        with_results = partial(copy_context().run, lambda: self._call(run, *map(_resolved, args)))
+        pool = ThreadPoolExecutor(1)
+        future = pool.submit(with_results)
+        # A dry run shows its jobs in order.
+        pool.shutdown(wait=run.dry)
+        run.calls.append(future.exception)
+        return future
+
+    def _is_task(self, run: Run) -> bool:
+        return in_flow() and run.selected(self.name) and not run.dry
+
+    def _call(self, run: Run, /, *args: Any, **kwargs: Any) -> T:
+        signature = inspect.signature(self.body)
+        arguments = dict(list(signature.bind(None, *args, **kwargs).arguments.items())[1:])
+        ctx = context_of(run, arguments.get(self.named_by, self.name), self.exclusive)
+        missing = {name: lacked for name, value in arguments.items() if (lacked := _lacked(value))}
+        needed = any(NoneType not in get_args(signature.parameters[name].annotation) for name in missing)
+        lacked = tuple(dict.fromkeys(stage for stages in missing.values() for stage in stages))
+        call = partial(cast(Callable[..., T], self.body), ctx, **arguments | dict.fromkeys(missing))
+        if not run.selected(ctx.stage):
+            return cast(T, self._look_up(ctx, None if needed else call, lacked))
+        run.report.add_stage(ctx.stage)
+        run.calls.append((ended := threading.Event()).wait)
         try:
-            with named_errors(self.name):
-                return reconnecting(lambda: self._body(**arguments))
-        except NotDone:
-            return _Missing((self.name,))
+            with ctx.running():
+                return self._run(ctx, None if needed else call, lacked)
         finally:
-            report.stage, report.muted = "", False
+            ended.set()
+
+    def _run(self, ctx: Context, call: Callable[[], T] | None, lacked: tuple[str, ...]) -> T:
+        def checked() -> T:
+            if call is None:
+                raise NotDone
+            self.admit(ctx.run)
+            return call()
+
+        try:
+            return with_retries(checked, ctx.report, ctx.settings.retries, ctx.pause)
+        except NotDone as error:
+            if lacked:
+                error.args = (
+                    f'it needs the output of {lacked[-1]}, which run "{ctx.settings.name}" lacks for '
+                    f"these settings.\nAdd {', '.join(lacked)} to the stages.",
+                )
+            raise
+
+    def _look_up(self, ctx: Context, call: Callable[[], T] | None, lacked: tuple[str, ...]) -> Any:
+        if not self.recall:
+            return None
+        try:
+            if call and ctx.settings.reaches(ctx.stage):
+                with named_errors(ctx.report):
+                    return reconnecting(call)
+        except NotDone:
+            pass
+        return Missing((*lacked, ctx.stage))
 
 
-@overload
-def stage(body: Callable[Concatenate["Run", P], T], /) -> Stage[P, T]: ...
-@overload
-def stage(
-    *, check: Check | None = None, recall: bool = True
-) -> Callable[[Callable[Concatenate["Run", P], T]], Stage[P, T]]: ...
-def stage(body: Any = None, /, *, check: Check | None = None, recall: bool = True) -> Any:
-    """Make a stage, which is called again from the top after a passing fault.
+def _resolved(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_resolved(item) for item in value]
+    return value.result() if isinstance(value, Future) else value
 
-    One that wasn't asked for is still called, to `recall` its outputs from their records for later stages.
-    """
-    return Stage(body, check, recall) if body else lambda function: Stage(function, check, recall)
+
+def _lacked(value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, list) else [value]
+    return tuple(stage for item in items if isinstance(item, Missing) for stage in item.stages)
+
+
+def stage(**declared: Any) -> Callable[[Callable[Concatenate[Context, P], T]], Stage[P, T]]:
+    """Make a stage of a function that takes its context first. The options are `Stage`'s fields."""
+    return lambda body: Stage(body, **declared)

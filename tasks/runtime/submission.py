@@ -1,17 +1,34 @@
 """Starting and stopping a job so that it runs once, whichever flow dies at whichever step."""
 
+import re
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import replace
 
 from blocks.cluster import Connection
 from blocks.job import JobRef, JobSpec
 from jobs.contract import placement
-from tasks.runtime.ledger import Ledger
+from jobs.contract.errors import PretrainError
+from jobs.contract.records import fingerprint
+from tasks.runtime.ledger import RELEASED, Ledger
 from tasks.runtime.work import Attempt, Ending
 
 STOP_MARKER = "stop.json"
-_RELEASE_MARKER = "released"
+NAME_PREFIX = "pf-"
+
+
+def run_prefix(run_name: str) -> str:
+    return NAME_PREFIX + _label(run_name, 20)
+
+
+def job_name(run_name: str, stage: str, ledger: Ledger) -> str:
+    return run_prefix(run_name) + _label(stage, 9) + fingerprint(ledger.folder)[:8]
+
+
+def _label(name: str, length: int) -> str:
+    word = re.sub(r"[^a-z0-9]+", "-", name.lower())[:length].strip("-")
+    return word and f"{word}-"
 
 
 def place(job: JobSpec, ledger: Ledger, number: int, records: str, token: str = "") -> JobSpec:
@@ -25,9 +42,8 @@ def place(job: JobSpec, ledger: Ledger, number: int, records: str, token: str = 
 
 def submit(connection: Connection, ledger: Ledger, job: JobSpec, number: int, records: str) -> Attempt:
     """Queue a placed job held and claim the attempt for it. Returns the claim that won, still held."""
-    connection.files.write(f"{job.folder}/.keep", b"")
-    for name, text in job.inputs.items():
-        connection.files.write(f"{job.folder}/{name}", text.encode())
+    inputs = {name: text.encode() if isinstance(text, str) else text for name, text in job.inputs.items()}
+    connection.files.write_many({f"{job.folder}/{n}": text for n, text in ({".keep": b""} | inputs).items()})
     held = JobRef(
         id=connection.scheduler.submit(job), name=job.name, folder=job.folder, elements=job.elements
     )
@@ -43,16 +59,18 @@ def submit(connection: Connection, ledger: Ledger, job: JobSpec, number: int, re
 def release(connection: Connection, attempt: Attempt) -> None:
     """Let the claimed job start, unless that is known to be done: someone may have held it since."""
     markers = connection.files.list(attempt.job.folder)
-    if _RELEASE_MARKER in markers or STOP_MARKER in markers:
+    if RELEASED in markers or STOP_MARKER in markers:
         return
     connection.scheduler.release(attempt.job)
     connection.scheduler.cancel_namesakes(attempt.job)
-    connection.files.write(f"{attempt.job.folder}/{_RELEASE_MARKER}", b"")
+    connection.files.write(f"{attempt.job.folder}/{RELEASED}", attempt.encode())
 
 
 def stop(connection: Connection, attempt: Attempt, why: Ending) -> None:
     """End the job. The marker goes first, so that nobody takes the job for lost and retries it."""
-    connection.files.create(f"{attempt.job.folder}/{STOP_MARKER}", why.model_dump_json().encode())
+    # A full disk must not keep the job alive.
+    with suppress(PretrainError):
+        connection.files.create(f"{attempt.job.folder}/{STOP_MARKER}", why.model_dump_json().encode())
     connection.scheduler.cancel(attempt.job)
 
 

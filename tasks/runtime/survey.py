@@ -1,15 +1,15 @@
 """One try of a job whose failures are findings, not reasons to stop."""
 
 import time
-from typing import TYPE_CHECKING
 
+from blocks.cluster import Files
 from blocks.job import JobSpec, State, Status
 from jobs.contract.errors import PassingFault
+from tasks.runtime.context import Context
+from tasks.runtime.dispatcher import Dispatcher
 from tasks.runtime.logs import job_files, read_end
+from tasks.runtime.packages import prepare
 from tasks.runtime.work import Attempt, Ending, Observer, Survey
-
-if TYPE_CHECKING:
-    from tasks.runtime.run import Run
 
 _LOG_BYTES = 1 << 20
 
@@ -17,17 +17,19 @@ _LOG_BYTES = 1 << 20
 class _Deadlines(Observer):
     """Ends the job once every element that is left is overdue."""
 
-    def __init__(self, deadline: float, start_within: float) -> None:
-        self._deadline, self._start_within = deadline, start_within
+    def __init__(self, dispatcher: Dispatcher, deadline: float, start_within: float) -> None:
+        self._dispatcher, self._deadline, self._start_within = dispatcher, deadline, start_within
         self._began = time.monotonic()
         self._running_since: dict[int, float] = {}
 
-    def tick(self, statuses: dict[int, Status]) -> None:
+    def tick(self, statuses: dict[int, Status]) -> PassingFault | None:
+        if self._dispatcher.preparing():
+            # The run's own data jobs may have the nodes, or its place in the queue.
+            self._began = time.monotonic()
         overdue = [
             self._overdue(element, status) for element, status in statuses.items() if status.state.live
         ]
-        if overdue and all(overdue):
-            raise PassingFault("it passed its deadline.", "deadline")
+        return PassingFault("it passed its deadline.", "deadline") if overdue and all(overdue) else None
 
     def _overdue(self, element: int, status: Status) -> bool:
         now = time.monotonic()
@@ -36,15 +38,18 @@ class _Deadlines(Observer):
         return now - self._running_since.setdefault(element, now) > self._deadline
 
 
-def take_survey(run: "Run", job: JobSpec, folder: str, deadline: float, start_within: float) -> Survey:
-    ledger = run.ledger(f"{folder}/ledger")
-    attempt = ledger.latest() or run.attempts.start(ledger, run.prepare(job, ledger), 1, records="")
-    outcome = ledger.outcome(attempt)
-    run.count(ledger, attempt)
-    outcome = outcome or run.attempts.follow(ledger, attempt, _Deadlines(deadline, start_within))
+def take_survey(ctx: Context, job: JobSpec, folder: str, deadline: float, start_within: float) -> Survey:
+    dispatcher, ledger = ctx.run.dispatcher, ctx.run.ledger(f"{folder}/ledger")
+    number, attempt, outcome = ledger.head()
+    if attempt is None:
+        attempt, outcome = dispatcher.start(ctx.report, ledger, prepare(ctx, job, ledger), number + 1, ""), None
+    ctx.report.ledger(ledger.folder, [attempt.job.id])
+    if outcome is None:
+        dispatcher.release(ctx.report, ledger, attempt)
+        outcome = dispatcher.follow(ctx.report, ledger, attempt, _Deadlines(dispatcher, deadline, start_within))
     if outcome.failure:
-        run.attempts.raise_if_cancelled()
-    logs = _logs(run, attempt)
+        dispatcher.raise_if_stopping()
+    logs = {e: ctx.report.redact.before_parsing(log) for e, log in _logs(ctx.run.files, attempt).items()}
     endings = {
         element: _not_started(ending) if ending.cause == "deadline" and element not in logs else ending
         for element, ending in outcome.endings.items()
@@ -52,13 +57,11 @@ def take_survey(run: "Run", job: JobSpec, folder: str, deadline: float, start_wi
     return Survey(endings, {element: logs.get(element, "") for element in endings}, attempt.job.folder)
 
 
-def _logs(run: "Run", attempt: Attempt) -> dict[int, str]:
+def _logs(files: Files, attempt: Attempt) -> dict[int, str]:
     folder = attempt.job.folder
     return {
-        element: run.report.redact(
-            "".join(read_end(run.files, f"{folder}/{name}", _LOG_BYTES) for name in names)
-        )
-        for element, names in job_files(run.files.list(folder), "log").items()
+        element: "".join(read_end(files, f"{folder}/{name}", _LOG_BYTES) for name in names)
+        for element, names in job_files(files.list(folder), "log").items()
     }
 
 

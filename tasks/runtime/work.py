@@ -1,12 +1,13 @@
 """How a stage describes its work to the runtime, and what it hears back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Literal
 
 from pydantic import BaseModel
 
 from blocks.job import JobRef, JobSpec, Status
+from jobs.contract.errors import PretrainError
 from jobs.contract.events import Event, parse_event
 from jobs.contract.records import R, Record
 
@@ -56,6 +57,9 @@ class Outcome(Record):
         by_kind = {ending.kind: ending for ending in reversed(self.endings.values())}
         return by_kind.get("mistake") or by_kind.get("cancelled") or by_kind.get("fault")
 
+    def is_done(self, element: int) -> bool:
+        return element in self.endings and self.endings[element].kind == "done"
+
     @property
     def fruitless_fault(self) -> bool:
         return self.failure is not None and self.failure.kind == "fault" and not self.progressed
@@ -74,8 +78,8 @@ class Observer:
     def event(self, element: int, event: Event) -> None:
         """Called for each event. The runtime itself shows `progress` and `note`."""
 
-    def tick(self, statuses: dict[int, Status]) -> None:
-        """Called after each poll that succeeded. Raise `PassingFault` or `Mistake` to end the job."""
+    def tick(self, statuses: dict[int, Status]) -> PretrainError | None:
+        """Called after each poll that succeeded. To end the job, return why: raising never ends it."""
 
     def progressed(self) -> bool:
         """Whether the attempt got something done that lasts, short of a record."""
@@ -99,6 +103,14 @@ class Work(Generic[R]):
     ledger: str = ""
     """In place of `folder/ledger`, for differing requests that must never run at once."""
     observer: Observer = field(default_factory=Observer)
+    narrow: Callable[[Sequence[int]], JobSpec] | None = None
+    """The job for some of the elements, where that needs to be told less than `job`."""
+
+    def of(self, elements: Sequence[int]) -> "Work[R]":
+        return replace(self, job=replace(self.job, elements=tuple(elements)))
+
+    def job_for(self, elements: Sequence[int]) -> JobSpec:
+        return self.narrow(elements) if self.narrow else self.of(elements).job
 
     @property
     def ledger_folder(self) -> str:
@@ -110,6 +122,17 @@ class Work(Generic[R]):
 
     def record_path(self, element: int) -> str:
         return f"{self.records_folder}/{element}.json"
+
+
+@dataclass(frozen=True)
+class Packages:
+    """What a stage's jobs import, by the names in `data/requirements/jobs.toml`."""
+
+    groups: tuple[str, ...] = ()
+    extras: dict[str, str] = field(default_factory=dict)
+    """Each with a module that shows whether it is installed."""
+    apart: bool = False
+    """Its image comes with packages of its own, which the other stages' would break."""
 
 
 @dataclass(frozen=True)

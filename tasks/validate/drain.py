@@ -11,7 +11,7 @@ from jobs.contract.validation import Health, NodeHealth
 from jobs.health.text import shorten
 
 if TYPE_CHECKING:
-    from tasks.validate.plan import Plan
+    from tasks.health.plan import Plan
 
 _OUR_REASON = re.compile(r"pretrain-flows (inventory|dcgm|nccl): ")
 

@@ -8,8 +8,8 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.train.state import is_live_or_done
 from tasks.validate import drain, views
-from tasks.validate.examination import examine
-from tasks.validate.plan import Plan, fold, named_nodes, plan_after_failure
+from tasks.health.examination import examine
+from tasks.health.plan import Plan, fold, named_nodes, plan_after_failure
 from tasks.validate.series import Conclusion, latest_conclusion, open_validation
 
 _QUICK_DCGM_LEVEL = 2

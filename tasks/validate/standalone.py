@@ -13,8 +13,8 @@ from tasks.provision.stage import locate
 from tasks.reporting.notify import send_notification
 from tasks.reporting.report import Report
 from tasks.runtime.dry import DryRun
-from tasks.runtime.opening import new_report, open_run
-from tasks.runtime.state import RunState
+from tasks.runs.opening import new_report, open_run
+from tasks.reporting.state import RunState
 from tasks.settings import RunSettings, StageResources
 from tasks.validate.stage import validate
 

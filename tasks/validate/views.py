@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from jobs.contract.validation import Health
 from tasks.reporting.views import HeatMap, Table
-from tasks.validate.plan import fold
+from tasks.health.plan import fold
 
 _WORST_FIRST = ("faulty", "misconfigured", "untested", "healthy")
 

@@ -12,7 +12,7 @@ from jobs.contract.data import Corpus
 from jobs.contract.engines import NEMO1_CONFIG
 from jobs.contract.events import parse_event
 from jobs.contract.train import TrainJob, TrainSettings
-from tasks.runtime.control import cancel_run
+from tasks.runs.control import cancel_run
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
 from tasks.train.engines.shared import flatten

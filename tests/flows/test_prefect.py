@@ -12,7 +12,7 @@ from blocks.kinds import load_cluster
 from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Mistake
 from tasks.reporting.views import Table, Text
-from tasks.runtime.opening import open_run
+from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tests.conftest import wait_for
 from tests.tasks.runtime.shell_work import FIRST_TRY, download, shell_work, starts

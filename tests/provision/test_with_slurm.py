@@ -19,7 +19,7 @@ from jobs.contract.errors import Mistake
 from tasks.provision import readiness
 from tasks.provision.stage import locate, prepare_image, provision, teardown
 from tasks.provision.summary import SETTINGS
-from tasks.runtime.opening import connected, open_run
+from tasks.runs.opening import connected, open_run
 from tasks.runtime.stage import acting_as
 from tests.conftest import wait_for
 from tests.provision.lab import WITH_MOTO

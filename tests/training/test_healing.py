@@ -10,7 +10,7 @@ import pytest
 
 from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Cancelled
-from tasks.runtime.opening import open_run
+from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tasks.train.stage import train
 from tasks.train.state import training_ledger

@@ -13,7 +13,7 @@ from jobs.contract.train import TrainJob
 from jobs.contract.validation import Health, NodeHealth
 from tasks.runtime.dry import DryRun
 from tasks.runtime.failures import GaveUp
-from tasks.runtime.opening import new_report
+from tasks.runs.opening import new_report
 from tasks.settings import RunSettings
 from tasks.train.engines.torch import TorchEngine
 from tasks.train.slowdown import Slowdown

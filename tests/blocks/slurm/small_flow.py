@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.records import Record
-from tasks.runtime.opening import open_run
+from tasks.runs.opening import open_run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Work
 from tasks.settings import RunSettings

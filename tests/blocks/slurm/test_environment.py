@@ -19,7 +19,7 @@ from jobs.contract.records import Record
 from jobs.contract.train import OLDEST_TORCH
 from tasks.runtime import environment
 from tasks.runtime.dry import DryRun
-from tasks.runtime.opening import new_report, open_run
+from tasks.runs.opening import new_report, open_run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Work
 from tasks.settings import STAGES, RunSettings

@@ -1,7 +1,7 @@
 from blocks.mock.settings import MockSettings
 from tasks.corpus.stages import download, extract, tokenize
 from tasks.reporting.report import Display, displaying
-from tasks.runtime.opening import open_run
+from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 
 ALL = ("download", "extract", "tokenize")

@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 
 from tasks.reporting.charts import draw
 from tasks.reporting.console import printable
-from tasks.reporting.html import render_report
+from tasks.runs.html import render_report
 from tasks.reporting.views import HeatMap, LineChart, Table, Text
 from tasks.runtime.stage import acting_as
 

@@ -8,7 +8,7 @@ from blocks.cluster import Unreachable
 from blocks.local_files import LocalFiles
 from blocks.mock.settings import MockSettings
 from tasks.runtime import retrying
-from tasks.runtime.opening import open_run
+from tasks.runs.opening import open_run
 from tasks.runtime.stage import is_missing
 from tasks.settings import RunSettings
 from tests.tasks.runtime.shell_work import download, shell_work, starts

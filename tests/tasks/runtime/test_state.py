@@ -6,8 +6,8 @@ import pytest
 
 from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Cancelled, Mistake
-from tasks.runtime.control import cancel_run, current_state
-from tasks.runtime.opening import new_report, open_run
+from tasks.runs.control import cancel_run, current_state
+from tasks.runs.opening import new_report, open_run
 from tasks.settings import RunSettings
 from tests.tasks.runtime.shell_work import WAIT_FOR_GATE, download, leave_running, shell_work, tokenize
 

@@ -7,7 +7,7 @@ import pytest
 
 from blocks.mock.hardware import install_tools
 from jobs.contract.errors import Mistake
-from tasks.runtime.opening import open_run
+from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tasks.validate.stage import validate
 from tests.clusters.kubernetes.images import BUSYBOX

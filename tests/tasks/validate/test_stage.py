@@ -12,7 +12,7 @@ from jobs.contract.validation import Health, NodeHealth
 from tasks.runtime.work import Ending, Outcome
 from tasks.train.state import ledger_folder
 from tasks.validate import series
-from tasks.validate.probes import Probe
+from tasks.health.probes import Probe
 from tasks.validate.stage import Unfit, check_nodes, validate
 from tests.conftest import wait_for
 from tests.tasks.validate.conftest import not_healthy

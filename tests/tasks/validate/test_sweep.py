@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 
 from jobs.contract.validation import Pair
-from tasks.validate.sweep import Evidence, Rules, next_round, verdicts
+from tasks.health.sweep import Evidence, Rules, next_round, verdicts
 
 SPEED = 180.0
 

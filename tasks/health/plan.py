@@ -12,7 +12,7 @@ from jobs.contract.records import Record
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.validation import NodeHealth, ValidationSettings
 from tasks.runtime.run import Run
-from tasks.validate.checks import resources_of
+from tasks.health.checks import resources_of
 from tasks.validate.drain import drained_for
 
 _MOST_NODES = 100_000

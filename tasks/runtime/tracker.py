@@ -1,17 +1,18 @@
-"""Following one attempt: its state from the scheduler, and its events from its logs."""
+"""Making sense of one attempt: its state from the scheduler's polls, and its events from its logs."""
 
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from blocks.cluster import Connection, FileInfo, Unreachable
+from pydantic import ValidationError
+
+from blocks.cluster import Connection, FileInfo
 from blocks.job import State, Status
-from jobs.contract.errors import PretrainError
 from jobs.contract.events import TAG, Event
 from tasks.reporting.report import Report
-from tasks.runtime.failures import Remains, ending_of, judge
+from tasks.runtime.failures import CANCELLED, Remains, ending_of, judge
 from tasks.runtime.logs import LogReader, job_files
-from tasks.runtime.progress import JobProgress
+from tasks.reporting.progress import JobProgress
 from tasks.runtime.submission import STOP_MARKER, stop
 from tasks.runtime.work import Attempt, Ending, Observer, Outcome
 
@@ -20,15 +21,17 @@ _LOGS_A_POLL = 32
 _STOP_AGAIN_SECONDS = 30
 
 
-class Watch:
+class Tracker:
     def __init__(
         self, connection: Connection, attempt: Attempt, observer: Observer, report: Report, disk_lag: float
     ) -> None:
-        self.seen_live = False
+        self._seen_live = False
         self._connection, self._attempt, self._observer, self._report = connection, attempt, observer, report
         self._disk_lag = disk_lag
         self._progress = JobProgress(attempt.job.id, report.progress)
         self._readers: dict[str, LogReader] = {}
+        self._read_at: dict[str, float] = {}
+        self._notes: set[str] = set()
         self._reported: defaultdict[int, list[Ending]] = defaultdict(list)
         self._endings: dict[int, Ending] = {}
         self._nodes: dict[int, tuple[str, ...]] = {}
@@ -37,11 +40,10 @@ class Watch:
         self._stop_reason: Ending | None = None
         self._stopped_at = -float("inf")
 
-    def poll(self) -> Outcome | None:
-        """Look once. Returns the outcome when every element has ended."""
+    def update(self, statuses: dict[int, Status]) -> Outcome | None:
+        """Take in a poll. Returns the outcome when every element has ended."""
         job = self._attempt.job
         # The state comes before the files: whatever an ended job wrote is then in the listing.
-        statuses = self._connection.scheduler.poll([job])[job.id]
         listing = self._connection.files.list(job.folder)
         self._note_states(statuses)
         self._read_live_logs(listing)
@@ -64,14 +66,17 @@ class Watch:
 
     def _note_states(self, statuses: dict[int, Status]) -> None:
         self._nodes |= {element: status.nodes for element, status in statuses.items() if status.nodes}
-        self.seen_live |= any(status.state.live for status in statuses.values())
+        self._seen_live |= any(status.state.live for status in statuses.values())
         if self._started is None and any(status.state is State.RUNNING for status in statuses.values()):
             self._started = time.time()
 
     def _read_stop_marker(self, listing: Mapping[str, FileInfo]) -> None:
         if STOP_MARKER in listing and self._stop_reason is None:
             marker = self._connection.files.read(f"{self._attempt.job.folder}/{STOP_MARKER}")
-            self._stop_reason = Ending.model_validate_json(marker) if marker else None
+            try:
+                self._stop_reason = Ending.model_validate_json(marker or b"")
+            except ValidationError:
+                self._stop_reason = CANCELLED
 
     def _decide_to_stop(self, statuses: dict[int, Status]) -> None:
         if self._stop_reason:
@@ -79,25 +84,21 @@ class Watch:
         fatal = [ending for ending in self._endings.values() if ending.kind in ("mistake", "cancelled")]
         if fatal and self._attempt.records:
             self.request_stop(fatal[0])
-            return
-        try:
-            self._observer.tick(statuses)
-        except Unreachable:
-            raise
-        except PretrainError as error:
+        elif error := self._observer.tick(statuses):
             self.request_stop(ending_of(error))
 
     def _read_live_logs(self, listing: Mapping[str, FileInfo]) -> None:
-        """Those furthest behind, so that a poll of a large array stays short."""
+        """Only some, so that a poll stays short: each element's first and last ranks, and the rest in turn."""
         behind = [
-            (listing[name].size - self._reader(name, listing).offset, element, name)
+            (name not in (names[0], names[-1]), self._read_at.get(name, 0), element, name)
             for element, names in job_files(listing, "log").items()
             if element not in self._endings
             for name in names
+            if listing[name].size > self._reader(name, listing).offset
         ]
-        for unread, element, name in sorted(behind, reverse=True)[:_LOGS_A_POLL]:
-            if unread > 0:
-                self._read_log(element, self._readers[name])
+        for _, _, element, name in sorted(behind)[:_LOGS_A_POLL]:
+            self._read_at[name] = time.monotonic()
+            self._read_log(element, self._readers[name])
 
     def _reader(self, name: str, listing: Mapping[str, FileInfo]) -> LogReader:
         if name not in self._readers:
@@ -108,8 +109,7 @@ class Watch:
         return self._readers[name]
 
     def _read_log(self, element: int, reader: LogReader, ended: bool = False) -> None:
-        for raw in reader.new_lines(ended):
-            line = self._report.redact(raw)
+        for line in reader.new_lines(ended):
             if line.strip() and TAG not in line:
                 self._report.log(line)
             if event := self._observer.translate(line):
@@ -118,8 +118,10 @@ class Watch:
     def _handle(self, element: int, event: Event, log: str) -> None:
         if event["kind"] == "progress":
             self._progress.add(element, event)
-        elif event["kind"] == "note":
-            self._report.note(str(event.get("text", "")))
+        elif event["kind"] == "note" and (text := str(event.get("text", ""))) not in self._notes:
+            # Each element of an array may say the same thing.
+            self._notes.add(text)
+            self._report.note(text)
         elif event["kind"] == "failure":
             cause, message = str(event.get("cause", "error")), f"failed: {event.get('message')}"
             ending = Ending(kind="fault" if event.get("passing") else "mistake", cause=cause, message=message)
@@ -134,9 +136,10 @@ class Watch:
         records = files.list(self._attempt.records) if self._attempt.records else {}
         logs, exits = job_files(listing, "log"), job_files(listing, "exit")
         for element in ended:
-            for name in logs.get(element, []):
-                self._read_log(element, self._reader(name, listing), ended=True)
             has_record = f"{element}.json" in records
+            # What the many finished elements of a large array printed isn't worth a round trip each.
+            for name in logs.get(element, []) if not has_record or len(ended) <= _LOGS_A_POLL else ():
+                self._read_log(element, self._reader(name, listing), ended=True)
             codes = {} if has_record else self._exit_codes(exits.get(element, []))
             failed_logs = [name.removesuffix("exit") + "log" for name, code in codes.items() if code]
             log = next((name for name in failed_logs + logs.get(element, []) if name in listing), None)
@@ -161,13 +164,14 @@ class Watch:
             since = self._unexplained_since.setdefault(element, time.monotonic())
             if time.monotonic() - since < self._disk_lag:
                 return
-        self._endings[element] = ending.model_copy(update={"nodes": self._nodes.get(element, ())})
+        facts = {"nodes": self._nodes.get(element, ()), "message": self._report.redact(ending.message)}
+        self._endings[element] = ending.model_copy(update=facts)
 
     def _outcome(self, listing: Mapping[str, FileInfo]) -> Outcome:
         endings = dict(sorted(self._endings.items()))
         progressed = self._observer.progressed() or any(ending.kind == "done" for ending in endings.values())
         outcome = Outcome(endings=endings, started=self._started, ended=time.time(), progressed=progressed)
-        if not self.seen_live and listing:
+        if not self._seen_live and listing:
             # It ended with no flow watching, so its last write tells when.
             outcome.ended = min(outcome.ended, max(info.modified for info in listing.values()))
         return outcome

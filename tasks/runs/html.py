@@ -8,10 +8,10 @@ from importlib.resources import files as packaged
 from blocks.cluster import Files
 from jobs.contract.settings import format_duration
 from tasks.reporting.charts import draw
-from tasks.reporting.stored import stored_views
+from tasks.runs.stored import stored_views
 from tasks.reporting.summary import headlines, stage_rows
 from tasks.runtime.ledger import Ledger
-from tasks.runtime.state import RunState
+from tasks.reporting.state import RunState
 
 REPORT_FILE = "report.html"
 
@@ -64,8 +64,7 @@ def _spans(files: Files, state: RunState) -> list[_Span]:
     spans = []
     for name, stage in state.stages.items():
         for ledger in (Ledger(files, folder) for folder in stage.ledgers):
-            for attempt in ledger.attempts():
-                outcome = ledger.outcome(attempt)
+            for attempt, outcome in ledger.history():
                 failure = outcome.failure if outcome and attempt.records else None
                 start = (outcome and outcome.started) or attempt.submitted
                 end = max(start, outcome.ended if outcome else time.time())

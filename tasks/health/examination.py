@@ -6,11 +6,11 @@ from jobs.contract.records import Record
 from jobs.contract.validation import Health, NodeHealth, Pair, Status, ValidationSettings
 from jobs.health.inventory import Inventory
 from tasks.runtime.run import Run
-from tasks.validate.checks import Checks
-from tasks.validate.node_checks import NodeFindings, check_each_node
-from tasks.validate.plan import Plan, list_fleet, unavailable
-from tasks.validate.probes import Probe, choose_probe
-from tasks.validate.sweep import Evidence, Group, Rules, next_round, verdicts
+from tasks.health.checks import Checks
+from tasks.health.node_checks import NodeFindings, check_each_node
+from tasks.health.plan import Plan, list_fleet, unavailable
+from tasks.health.probes import Probe, choose_probe
+from tasks.health.sweep import Evidence, Group, Rules, next_round, verdicts
 
 
 class _Round(Record):

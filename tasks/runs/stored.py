@@ -1,52 +1,60 @@
 """The display that keeps a run's state and views in its folder."""
 
-import json
 import time
 from contextlib import suppress
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from blocks.cluster import Files
 from jobs.contract.errors import PretrainError
 from tasks.reporting.report import Display
+from tasks.reporting.state import HEARTBEAT_SECONDS, RUN_FILE, RunState, StageState
 from tasks.reporting.views import View
-from tasks.runtime.state import RUN_FILE, RunState, StageState
-from tasks.runtime.store import read_record
 
 _KEPT_LEDGERS = 100
+
+
+def stored_state(files: Files, run_dir: str) -> RunState | None:
+    """None where it is missing or damaged: it is only a view, and the next flow writes it again."""
+    path = f"{run_dir}/{RUN_FILE}"
+    return RunState.if_whole(files.read(path), path)
 
 
 class StoredDisplay(Display):
     """A lost write is made good by the next one, so a broken connection or a full disk stops nothing here."""
 
-    def __init__(self, files: Files, run_dir: str, selected: list[str]) -> None:
-        self._files, self._run_dir, self._selected = files, run_dir, selected
+    def __init__(self, files: Files, run_dir: str) -> None:
+        self._files, self._run_dir = files, run_dir
         self._path = f"{run_dir}/{RUN_FILE}"
-        self._found = read_record(files, self._path, RunState)
+        self._own_stages: set[str] = set()
+        self._written_at = time.monotonic()
+        self.found = stored_state(files, run_dir)
 
     def whole(self, state: RunState) -> RunState:
         """This flow's state, with what other flows know of the stages that it leaves alone."""
-        if (stored := read_record(self._files, self._path, RunState)) is None:
+        self._own_stages |= {name for name, stage in state.stages.items() if stage.status != "skipped"}
+        if (stored := stored_state(self._files, self._run_dir)) is None:
             return state
-        stages = {
+        stages = stored.stages | {
             name: self._merged(name, own, stored.stages.get(name, own)) for name, own in state.stages.items()
         }
         whole = state.model_copy(update={"stages": stages})
         unfinished = {stage.status for stage in stages.values()} & {"running", "failed", "cancelled"}
-        if state.status == "done" and unfinished and self._found and self._found.status != "done":
+        if state.status == "done" and unfinished and (found := self.found) and found.status != "done":
             # Doing some stages doesn't finish a run whose other stages failed, or are still going.
-            whole.status, whole.error, whole.follower = (
-                self._found.status,
-                self._found.error,
-                self._found.follower,
-            )
+            whole.status, whole.error, whole.follower = found.status, found.error, found.follower
         return whole
 
     def changed(self, state: RunState) -> None:
+        self._written_at = time.monotonic()
         if state.follower:
             state.follower.seen = time.time()
         with suppress(PretrainError):
             self._files.write(self._path, self.whole(state).encode())
+
+    def heartbeat(self, state: RunState) -> None:
+        if time.monotonic() - self._written_at > HEARTBEAT_SECONDS:
+            self.changed(state)
 
     def publish(self, stage: str, view: View) -> None:
         with suppress(PretrainError):
@@ -54,23 +62,26 @@ class StoredDisplay(Display):
 
     def restore(self) -> None:
         """Put back the state that this flow found."""
-        if self._found:
+        if self.found:
             with suppress(PretrainError):
-                self._files.write(self._path, self._found.encode())
+                self._files.write(self._path, self.found.encode())
 
     def _merged(self, name: str, own: StageState, stored: StageState) -> StageState:
-        if name not in self._selected:
+        if name not in self._own_stages:
             return stored
         ledgers = [ledger for ledger in stored.ledgers if ledger not in own.ledgers] + own.ledgers
         return own.model_copy(update={"ledgers": ledgers[-_KEPT_LEDGERS:]})
 
 
 def stored_views(files: Files, run_dir: str) -> dict[str, list[View]]:
-    """By stage, in the order of their publishing."""
+    """By stage, in the order of their publishing. A damaged one is left out."""
     folder = f"{run_dir}/views"
+    listed = sorted(files.list(folder).items(), key=lambda item: (item[1].modified, item[0]))
+    names = [name for name, _ in listed if name.endswith(".json")]
+    contents = files.read_many([f"{folder}/{name}" for name in names])
     views: dict[str, list[View]] = {}
-    for name, _ in sorted(files.list(folder).items(), key=lambda item: (item[1].modified, item[0])):
-        if name.endswith(".json") and (content := files.read(f"{folder}/{name}")):
-            view: View = TypeAdapter(View).validate_python(json.loads(content))
+    for name in names:
+        with suppress(ValidationError):
+            view: View = TypeAdapter(View).validate_json(contents.get(f"{folder}/{name}", b""))
             views.setdefault(name.partition(".")[0], []).append(view)
     return views

@@ -8,10 +8,10 @@ from blocks.cluster import Connection, Unreachable
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.events import TAG, parse_event
-from tasks.runtime.control import current_state
+from tasks.runs.control import current_state
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.logs import LogReader, job_files
-from tasks.runtime.state import RunState
+from tasks.reporting.state import RunState
 from tasks.runtime.work import Attempt
 
 

@@ -12,7 +12,7 @@ from jobs.contract.records import Record
 from jobs.contract.settings import format_duration
 from tasks.runtime.run import Run
 from tasks.runtime.work import Ending
-from tasks.validate.sweep import Group
+from tasks.health.sweep import Group
 
 _TRIES = 3
 _INTERRUPTIONS = ("lost", State.CANCELLED, State.PREEMPTED)
@@ -56,7 +56,7 @@ def resources_of(run: Run) -> Resources:
 
 
 def script_job(script: str, *arguments: str, **options: Any) -> JobSpec:
-    text = files("tasks.validate").joinpath("scripts", script).read_text(encoding="utf-8")
+    text = files("tasks.health").joinpath("scripts", script).read_text(encoding="utf-8")
     return JobSpec(("sh", script, *arguments), {script: text}, uses_gpus=True, **options)
 
 

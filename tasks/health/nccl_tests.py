@@ -5,7 +5,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.records import fingerprint
 from jobs.health.inventory import Inventory
 from jobs.health.text import last_line
-from tasks.validate.checks import Checks, script_job
+from tasks.health.checks import Checks, script_job
 
 _DEADLINE = 1800
 

@@ -1,0 +1,209 @@
+"""A user's own command as a stage: `job` in a flow, and `custom_stages` in a run file."""
+
+import hashlib
+import json
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.resources import files as packaged
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from blocks.job import JobSpec
+from blocks.parsing import parse_settings
+from jobs.contract.errors import Mistake
+from jobs.contract.records import Record, fingerprint
+from jobs.contract.suggest import did_you_mean
+from tasks.runtime.context import Context
+from tasks.runtime.run import Run
+from tasks.runtime.stage import stage
+from tasks.runtime.work import Work
+from tasks.settings import REFERENCE, CustomStage, JobSettings
+
+_MOST_BYTES, _MOST_FILES = 64 << 20, 2000
+_LEFT_OUT = {"__pycache__", ".git", ".venv"}
+
+
+class JobOutput(Record):
+    """What a command of the user's left. `folder` was its `$PF_OUTPUT`."""
+
+    folder: str
+
+    def paths(self) -> list[str]:
+        return [self.folder]
+
+
+@stage(named_by="name", outputs=("folder",))
+def job(
+    ctx: Context,
+    name: str,
+    command: Sequence[str | os.PathLike[str] | float],
+    *,
+    files: Sequence[str | os.PathLike[str]] = (),
+    inputs: Sequence[Any] = (),
+    nodes: int = 1,
+    resources: Mapping[str, Any] | None = None,
+    image: str = "",
+    env: Mapping[str, str] | None = None,
+    internet: bool = False,
+) -> JobOutput:
+    """Run a command on the cluster, unless it has been run with the same files and inputs.
+
+    Args:
+        name: Its name in `status`, `logs` and the report.
+        command: A list of arguments. `{python}` is the jobs' interpreter. It writes to `$PF_OUTPUT`.
+        files: Files and folders of this machine, which are sent into its working folder.
+        inputs: Other stages' results, and paths on the cluster. When one changes, the command runs again.
+        nodes: The command runs once on each.
+        resources: As in a run file. It gets GPUs only if `gpus_per_node` is given here.
+        image: A container image, in place of the cluster's.
+        env: Variables for the command.
+        internet: It needs the internet, and runs where downloads do.
+    """
+    given = {"name": name, "run": _words(command), "files": _words(files), "nodes": nodes, "image": image}
+    more = {"resources": resources, "env": env, "internet": internet}
+    listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+    return _run_command(ctx, parse_settings(JobSettings, given | more), [_identity(ctx.run, i) for i in listed])
+
+
+@stage(named_by="name", outputs=job.outputs)
+def custom_stage(ctx: Context, name: str, upstream: list[Any]) -> JobOutput:
+    """Run one of the run file's `custom_stages`."""
+    custom = next(each for each in ctx.settings.custom_stages if each.name == name)
+    known = {each: ctx.run.outputs[each] for each in ctx.settings.upstream_of(custom)}
+    command = [word for written in custom.run for word in _filled(written, known, ctx.run.dry)]
+    return _run_command(ctx, custom.model_copy(update={"run": command}), upstream)
+
+
+def check_custom_stage(run: Run, custom: CustomStage, outputs: Mapping[str, Sequence[str]]) -> None:
+    """`outputs` has the names that each stage before it gives."""
+    where = f"custom_stages: {custom.name}"
+    for name, output in custom.references():
+        if name in outputs and output not in outputs[name]:
+            hint = did_you_mean(output, outputs[name]) or f" It has {', '.join(outputs[name]) or 'none'}."
+            raise Mistake(f'{where}: {name} has no output "{output}".{hint}')
+        # Anything else in braces is the command's own text.
+        if name not in outputs and any(output in each for each in outputs.values()):
+            raise Mistake(f'{where}: no stage "{name}" comes before it.{did_you_mean(name, outputs)}')
+    try:
+        _bundle(run, custom)
+    except Mistake as error:
+        raise Mistake(f"{where}: {error}") from error
+
+
+def _words(values: Any) -> Any:
+    """Anything but a list is left for the settings' own check to name."""
+    if not isinstance(values, list | tuple):
+        return values
+    return [os.fspath(value) if isinstance(value, os.PathLike) else value for value in values]
+
+
+def _filled(word: str, outputs: Mapping[str, Mapping[str, Any]], dry: bool) -> list[str]:
+    """A list that is a whole argument becomes one for each item."""
+
+    def value(found: re.Match[str]) -> Any:
+        if found[1] not in outputs:
+            return found[0]
+        if found[2] not in outputs[found[1]] and not dry:
+            raise Mistake(f'{found[1]} gave no output "{found[2]}" in this run.')
+        return outputs[found[1]].get(found[2], f"<{found[1]}.{found[2]}>")
+
+    def text(item: Any) -> str:
+        return item if isinstance(item, str) else json.dumps(item)
+
+    if (whole := REFERENCE.fullmatch(word)) and isinstance(items := value(whole), list):
+        return [text(item) for item in items]
+    return [REFERENCE.sub(lambda found: text(value(found)), word)]
+
+
+def _identity(run: Run, value: Any) -> Any:
+    """A result stands for itself, and a path for the sizes and times of what is there."""
+    if isinstance(value, BaseModel | dict):
+        return value
+    if not isinstance(value, str | os.PathLike):
+        raise Mistake(f"inputs: give other stages' results, or paths on the cluster, not {value!r:.60}.")
+    path = run.cluster.locate(os.fspath(value))
+    if (info := run.files.stat(path)) is None:
+        raise Mistake(f"inputs: there is no {path} on the cluster.")
+    found = run.files.walk(path) if info.is_folder else {"": info}
+    return path, {name: (each.size, int(each.modified)) for name, each in found.items() if not each.is_folder}
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    contents: dict[str, bytes]
+    """By path in the job's working folder."""
+    executables: list[str]
+
+
+def _bundle(run: Run, settings: JobSettings) -> _Bundle:
+    """A custom stage's files are read once, so the job gets what was checked, however much later it starts."""
+    if isinstance(settings, CustomStage):
+        return run.once(("files", settings.name), lambda: _read_files(settings))
+    return _read_files(settings)
+
+
+def _read_files(settings: JobSettings) -> _Bundle:
+    sources: dict[str, Path] = {}
+    size = 0
+    try:
+        for name, path in (pair for each in settings.files for pair in _files_of(each, settings.files_from)):
+            if sources.setdefault(name, path) != path:
+                raise Mistake(f"files: {sources[name]} and {path} would both be {name} in the job's folder.")
+            if (size := size + path.stat().st_size) > _MOST_BYTES or len(sources) > _MOST_FILES:
+                raise Mistake(
+                    f"files: at most {_MOST_FILES:,} files and {_MOST_BYTES >> 20} MiB are sent, and {path} is "
+                    "past that. Put large data on the cluster, and give the command its path."
+                )
+        contents = {name: path.read_bytes() for name, path in sources.items()}
+    except OSError as error:
+        raise Mistake(f"files: can't read {error.filename}: {error.strerror}.") from error
+    return _Bundle(contents, sorted(name for name, path in sources.items() if os.access(path, os.X_OK)))
+
+
+def _files_of(written: str, start: str) -> Iterator[tuple[str, Path]]:
+    """Each keeps its relative path. One from outside the starting folder keeps only its name."""
+    path, name = Path(start, Path(written).expanduser()), posixpath.normpath(written)
+    if name.startswith(("/", "~")) or name.split("/")[0] == "..":
+        name = path.resolve().name
+    if not path.is_dir():
+        if path.exists() and not path.is_file():
+            raise Mistake(f"files: {path} is neither a file nor a folder.")
+        yield name, path
+        return
+    for folder, folders, names in os.walk(path, followlinks=True):
+        folders[:] = sorted(set(folders) - _LEFT_OUT)
+        for each in filter(Path.is_file, (Path(folder, each) for each in sorted(names))):
+            yield posixpath.normpath(f"{name}/{each.relative_to(path).as_posix()}"), each
+
+
+def _run_command(ctx: Context, settings: JobSettings, inputs: list[Any]) -> JobOutput:
+    run, bundle = ctx.run, _bundle(ctx.run, settings)
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in bundle.contents.items()}
+    key = fingerprint(settings.run, digests, inputs, settings.env, settings.image, settings.nodes)
+    folder = f"{run.dir}/jobs/{settings.name}/{key}"
+    wrapper = {
+        "command.sh": packaged("data").joinpath("custom", "command.sh").read_text(encoding="utf-8"),
+        # The wrapper adds the attempt's name, which needs no quoting.
+        "record.start": json.dumps({"format": 1, "folder": f"{folder}/output-"}).removesuffix('"}'),
+        "executables": "".join(f"{name}\n" for name in bundle.executables),
+    }
+    spec = JobSpec(
+        ("sh", "command.sh", f"{folder}/output-", *settings.run),
+        wrapper | {f"work/{name}": content for name, content in bundle.contents.items()},
+        nodes=settings.nodes,
+        uses_gpus=settings.resources.gpus_per_node > 0,
+        needs_internet=settings.internet,
+        resources=settings.resources,
+        env=settings.env,
+    )
+    if settings.image:
+        spec = replace(spec, container=run.cluster.container.model_copy(update={"image": settings.image}))
+    (output,) = ctx.execute(Work(spec, folder, JobOutput, lambda _: JobOutput(folder=f"{folder}/<output>")))
+    ctx.outputs(folder=output.folder)
+    ctx.report.asset(output.folder)
+    return output

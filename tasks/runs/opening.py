@@ -1,0 +1,189 @@
+"""Opening and closing a run: its connection, its stored state, and what happens when the flow is stopped."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from blocks.cluster import Connection
+from blocks.settings import ClusterSettings
+from jobs.contract.errors import Cancelled, Mistake, PretrainError
+from tasks.reporting.notify import send_notification
+from tasks.reporting.report import Report, in_flow
+from tasks.reporting.state import Follower, RunState, StageState
+from tasks.runs.control import cancel_run
+from tasks.runs.html import write_report
+from tasks.runs.stored import StoredDisplay
+from tasks.runtime.dry import no_connection
+from tasks.runtime.executor import OTHER_REQUEST
+from tasks.runtime.retries import reconnecting
+from tasks.runtime.run import Run
+from tasks.runtime.stage import Stage
+from tasks.settings import STAGES, RunSettings
+
+Stages = Sequence[Stage[Any, Any]]
+
+# Both last for a `with` block, and reach into the flow that it calls, whose parameters can't carry them.
+_connections: ContextVar[tuple[tuple[str, Connection], ...]] = ContextVar("connections", default=())
+_admitted: ContextVar[str] = ContextVar("admitted", default="")
+
+
+@contextmanager
+def connected(cluster: ClusterSettings) -> Iterator[Connection]:
+    """Nested uses share one connection, so that a login asks for its password or code once."""
+    key, outer = repr([getattr(cluster, name) for name in type(cluster).model_fields]), _connections.get()
+    if key in dict(outer):
+        yield dict(outer)[key]
+        return
+    connection = reconnecting(cluster.connect)
+    _connections.set((*outer, (key, connection)))
+    try:
+        yield connection
+    finally:
+        _connections.set(tuple(each for each in _connections.get() if each[1] is not connection))
+        connection.close()
+
+
+def new_report(settings: RunSettings, planned: bool = True) -> Report:
+    """A report to whoever is looking: the console if there is one, and Prefect inside a flow.
+
+    In a flow of the user's own no stage is `planned`, and each gets its status when it is called.
+    """
+    names = [*STAGES, *(custom.name for custom in settings.custom_stages)]
+    stages = {n: StageState(status="pending" if planned and settings.selects(n) else "skipped") for n in names}
+    report = Report(RunState(name=settings.name, stages=stages, settings=settings.shown()))
+    if in_flow():
+        from tasks.reporting.prefect_display import PrefectDisplay
+
+        report.displays.append(PrefectDisplay(settings.name))
+    return report
+
+
+def dry_run(settings: RunSettings, cluster: ClusterSettings, stages: Stages, report: Report | None = None) -> Run:
+    """A run that reaches no cluster. Making one refuses what the settings alone rule out."""
+    report = report or Report(RunState(name=settings.name), [])
+    return _checked(Run(settings, cluster, no_connection(), report, dry=True), stages)
+
+
+@contextmanager
+def admitted(settings: RunSettings, cluster: ClusterSettings, stages: Stages) -> Iterator[Run]:
+    """For a command: refuse an error without waiting for Prefect, and keep the connection for the flow.
+
+    An earlier cancel is lifted here, so one that comes while Prefect starts still counts, by any clock.
+    """
+    with connected(cluster) as connection:
+        run = _checked(Run(settings, cluster, connection, Report(RunState(name=settings.name), [])), stages)
+        reconnecting(run.dispatcher.markers.lift_cancel)
+        token = _admitted.set(run.dir)
+        try:
+            yield run
+        finally:
+            _admitted.reset(token)
+
+
+def _checked(run: Run, stages: Stages) -> Run:
+    run.secrets()
+    for stage in stages:
+        reconnecting(lambda stage=stage: stage.admit(run))  # type: ignore[misc]
+    return run
+
+
+@contextmanager
+def open_run(
+    settings: RunSettings, cluster: ClusterSettings, stages: Stages = (), report: Report | None = None
+) -> Iterator[Run]:
+    """`stages` are checked first, so a run that they refuse is left exactly as it was."""
+    cluster = cluster.relative_to(Path.cwd())
+    report = report or new_report(settings)
+    with connected(cluster) as connection:
+        run = _checked(Run(settings, cluster, connection, report), stages)
+        stored = reconnecting(lambda: _begin(run))
+        report.displays.append(stored)
+        report.state.follower = Follower()
+        report.changed()
+        refused = False
+        try:
+            yield run
+            _finish(run)
+        except Exception as error:
+            cause = _first_cause(run, error)
+            refused = _fail(run, connection, stored, cause)
+            raise cause from cause.__cause__
+        except BaseException as interrupt:
+            _detach(run, connection, interrupt)
+            raise
+        finally:
+            _close(run, stored, refused)
+
+
+def _begin(run: Run) -> StoredDisplay:
+    if _admitted.get() != run.dir:
+        run.dispatcher.markers.lift_cancel()
+    run.dispatcher.raise_if_stopping()
+    return StoredDisplay(run.files, run.dir)
+
+
+def _finish(run: Run) -> None:
+    for wait in run.calls:
+        wait()
+    state = run.report.state
+    # A flow of the user's own may have caught the error.
+    failed = [name for name, stage in state.stages.items() if stage.status in ("failed", "cancelled")]
+    state.status, state.error = ("failed", f"{', '.join(failed)} didn't finish.") if failed else ("done", "")
+
+
+def _first_cause(run: Run, error: Exception) -> BaseException:
+    """A stage that was stopped for another's failure says less than that one."""
+    return (isinstance(error, Cancelled) and run.dispatcher.halted_by) or error
+
+
+def _fail(run: Run, connection: Connection, stored: StoredDisplay, error: BaseException) -> bool:
+    """Tell of the error, and see the other stages' jobs to their end. Returns whether it was a refusal."""
+    report, state = run.report, run.report.state
+    run.dispatcher.halt(error)
+    status, text = "cancelled" if isinstance(error, Cancelled) else "failed", report.redact(str(error))
+    rival = getattr(error, "cause", "") == OTHER_REQUEST
+    if run.settings.notify and not rival:
+        send_notification(run.settings.notify, f"{state.name}: {status}", text, report)
+    if others := [name for name, stage in list(state.stages.items()) if stage.status == "running"]:
+        report.note(f"Waiting for {', '.join(others)} to end. `pretrain-flows cancel` stops that.")
+    try:
+        _join(run)
+    except BaseException as interrupt:
+        _detach(run, connection, interrupt)
+        raise
+    state.status, state.error = status, text  # type: ignore[assignment]
+    untouched = isinstance(error, Mistake) and not run.dispatcher.has_followed
+    return rival or (untouched and stored.found is not None and stored.found.status != "failed")
+
+
+def _detach(run: Run, connection: Connection, interrupt: BaseException) -> None:
+    run.dispatcher.watcher.detach()
+    _join(run)
+    if isinstance(interrupt, KeyboardInterrupt) and run.cluster.simulated:
+        # The mock's jobs use this machine's cores, so Ctrl-C means them too. A real cluster's carry on.
+        cancel_run(run.cluster, connection, run.dir)
+        run.report.state.mark_cancelled()
+
+
+def _join(run: Run) -> None:
+    for wait in run.calls:
+        # Each has told of its own failure.
+        with suppress(Exception):
+            wait()
+
+
+def _close(run: Run, stored: StoredDisplay, refused: bool) -> None:
+    report = run.report
+    run.dispatcher.halt(Cancelled("The run is closed."))
+    report.state.follower = None
+    report.displays.remove(stored)
+    if refused:
+        # The run is as it was, and may still be going under another flow.
+        stored.restore()
+    else:
+        with suppress(PretrainError):
+            report.state.report = reconnecting(lambda: write_report(run.files, stored.whole(report.state)))
+        stored.changed(report.state)
+    report.changed()

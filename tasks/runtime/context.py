@@ -1,0 +1,88 @@
+"""What one call of a stage is given: its run, its name, a reporter, and an executor for its work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from blocks.job import JobSpec, Resources
+from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.records import R
+from tasks.reporting.notify import send_notification
+from tasks.reporting.report import Report
+from tasks.runtime.run import Run
+from tasks.runtime.work import Survey, Work
+from tasks.settings import STAGES, RunSettings
+
+
+class NotDone(Mistake):
+    """What a stage needs of an earlier one isn't there."""
+
+    def __init__(self, message: str = "", cause: str = "missing_input") -> None:
+        super().__init__(message, cause)
+
+
+class Executor(Protocol):
+    """Runs work on the cluster, looks its records up, or shows it in a dry run."""
+
+    def execute(self, ctx: "Context", work: Work[R]) -> list[R]: ...
+
+    def survey(self, ctx: "Context", job: JobSpec, folder: str, deadline: float, wait: float) -> Survey: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    run: Run
+    stage: str
+    report: Report
+    executor: Executor
+    exclusive: bool = True
+    """The stage starts no job while another flow's, with other settings, is live."""
+
+    @property
+    def settings(self) -> RunSettings:
+        return self.run.settings
+
+    def resources(self, wanted: Resources | None = None) -> Resources:
+        return self.run.resources(self.stage, wanted)
+
+    def execute(self, work: Work[R]) -> list[R]:
+        """The work's records, in the order of its elements. Runs only those that are unfinished."""
+        return self.executor.execute(self, work)
+
+    def survey(self, job: JobSpec, folder: str, deadline: float, start_within: float) -> Survey:
+        """Run the job once for this folder, and give each element's ending and log, whatever they are."""
+        return self.executor.survey(self, job, folder, deadline, start_within)
+
+    def outputs(self, **values: Any) -> None:
+        self.run.outputs[self.stage].update(values)
+        self.report.outputs(values)
+
+    def notify(self, subject: str, body: str) -> bool:
+        """Returns whether a notification was sent."""
+        wanted = bool(self.settings.notify) and not self.run.dry
+        return wanted and send_notification(self.settings.notify, subject, body, self.report)
+
+    def pause(self, seconds: float) -> None:
+        self.run.dispatcher.pause(self.report, 0 if self.run.dry else seconds)
+
+    def of(self, stage: str) -> "Context":
+        """For jobs that belong to another stage."""
+        return replace(self, stage=stage, report=self.report.of(stage), exclusive=True)
+
+    @contextmanager
+    def running(self) -> Iterator["Context"]:
+        with self.report.running(), named_errors(self.report):
+            yield self
+
+
+@contextmanager
+def named_errors(report: Report) -> Iterator[None]:
+    """Redact an error, and put the stage's name in front unless it starts with a stage or a setting."""
+    try:
+        yield
+    except PretrainError as error:
+        subject = str(error).split(" ", 1)[0].rstrip(":").partition(".")[0]
+        named = subject in (*STAGES, report.stage, "data", "validation", "custom_stages")
+        error.args = (report.redact(str(error) if named else f"{report.stage}: {error}"),)
+        raise

@@ -1,0 +1,157 @@
+"""The life of a run's attempts: start one, follow it to its end, and enter how it ended."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from blocks.cluster import Connection, Unreachable
+from blocks.job import JobSpec, State, Status
+from blocks.settings import ClusterSettings
+from jobs.contract.errors import Cancelled
+from tasks.reporting.report import Report
+from tasks.runtime import submission
+from tasks.runtime.failures import CANCELLED, WITHDRAWN
+from tasks.runtime.ledger import Ledger
+from tasks.runtime.markers import Markers
+from tasks.runtime.tracker import Tracker
+from tasks.runtime.watcher import Watcher
+from tasks.runtime.work import Attempt, Observer, Outcome
+
+T = TypeVar("T")
+_DISK_LAG_SECONDS = 10.0
+
+
+class Dispatcher:
+    def __init__(self, cluster: ClusterSettings, connection: Connection, run_dir: str, retries: int) -> None:
+        self.markers, self.watcher = Markers(connection.files, run_dir), Watcher(connection.scheduler)
+        self.halted_by: BaseException | None = None
+        self.has_followed = False
+        self._cluster, self._connection, self._retries = cluster, connection, retries
+        self._witnessed: set[str] = set()
+        self._shared_nodes: set[str] = set()
+        self._shared_running: dict[str, bool] = {}
+
+    def start(self, report: Report, ledger: Ledger, job: JobSpec, number: int, records: str) -> Attempt:
+        self.raise_if_stopping()
+        job = submission.place(job, ledger, number, records)
+        self.markers.announce(report.stage, ledger, number, job.name)
+        self._witnessed.add(job.folder)
+        attempt = submission.submit(self._connection, ledger, job, number, records)
+        self._witnessed.add(attempt.job.folder)
+        return attempt
+
+    def release(self, report: Report, ledger: Ledger, attempt: Attempt) -> None:
+        """Let the attempt start, if nobody has, and say that this run needs it."""
+        announce = self.markers.announce
+        self._patiently(report, lambda: announce(report.stage, ledger, attempt.number, attempt.job.name))
+        self._patiently(report, lambda: submission.release(self._connection, attempt))
+
+    def follow(self, report: Report, ledger: Ledger, attempt: Attempt, observer: Observer) -> Outcome:
+        """Wait for a released attempt's end, and enter its outcome."""
+        self.has_followed = True
+        observer.begin(attempt)
+        lag = 0.0 if self._cluster.simulated else _DISK_LAG_SECONDS
+        tracker = Tracker(self._connection, attempt, observer, report, lag)
+        began, wait = time.monotonic(), 0.0
+
+        def poll() -> Outcome | None:
+            statuses = self.watcher.next_poll(attempt.job, wait)
+            self._heed(ledger, attempt, statuses, tracker)
+            return tracker.update(statuses)
+
+        with self.watcher.watching(attempt.job):
+            while (outcome := self._patiently(report, poll)) is None:
+                wait = self._interval(time.monotonic() - began)
+                report.heartbeat()
+        ended = outcome
+        return self._patiently(report, lambda: self._close(ledger, attempt, ended))
+
+    def tidy(self, ledger: Ledger, attempt: Attempt) -> None:
+        submission.tidy(self._connection, attempt)
+        self.markers.withdraw(ledger, attempt.number)
+
+    def witnessed(self, attempt: Attempt) -> bool:
+        """Whether this flow started it or saw it live, rather than found it ended."""
+        return attempt.job.folder in self._witnessed
+
+    def is_live(self, attempt: Attempt) -> bool:
+        statuses = self._connection.scheduler.poll([attempt.job])[attempt.job.id]
+        return any(status.state.live for status in statuses.values())
+
+    def preparing(self) -> bool:
+        """Whether a job that prepares this run's data or packages is running."""
+        return any(list(self._shared_running.values()))
+
+    def preparing_on(self) -> set[str]:
+        """The nodes that such jobs have taken, and will give back by themselves."""
+        jobs = [each.job for _, ledger, each in self.markers.announced() if self.markers.is_shared(ledger)]
+        polled = self._connection.scheduler.poll(jobs) if jobs else {}
+        return self._shared_nodes.union(*(s.nodes for each in polled.values() for s in each.values()))
+
+    def back_off(self, ledger: Ledger, number: int, ended: float) -> tuple[int, float]:
+        """How much of the retry budget is used after this attempt, and what is left of the pause."""
+        faults = ledger.fruitless_faults(number, self._retries)
+        delay = min(300.0, 5 * self._cluster.poll_seconds[0] * 3 ** min(faults - 1, 10)) if faults else 0
+        return faults, max(0.0, min(delay, ended + delay - time.time()))
+
+    def pause(self, report: Report, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            with suppress(Unreachable):
+                self.raise_if_stopping()
+            self.watcher.sleep(min(left, 5 * self._cluster.poll_seconds[0]))
+            report.heartbeat()
+
+    def halt(self, error: BaseException) -> None:
+        """The run has failed: jobs that run are followed to their end, and no other starts."""
+        self.halted_by = self.halted_by or error
+
+    def raise_if_stopping(self) -> None:
+        self.watcher.sleep(0)
+        if self.markers.cancelled():
+            raise Cancelled("The run was cancelled.")
+        if self.halted_by:
+            raise Cancelled("stopped, as the run has failed or is closed.")
+
+    def _heed(self, ledger: Ledger, attempt: Attempt, statuses: dict[int, Status], tracker: Tracker) -> None:
+        """Take note of a poll, and give the job up if the run no longer wants it."""
+        live, shared = {s.state for s in statuses.values() if s.state.live}, self.markers.is_shared(ledger)
+        if live:
+            self._witnessed.add(attempt.job.folder)
+        if shared:
+            self._shared_running[attempt.job.id] = State.RUNNING in live
+            self._shared_nodes.update(*(status.nodes for status in statuses.values()))
+        if self.markers.cancelled() or (self.halted_by and live == {State.WAITING}):
+            if self.markers.needed_by_others(ledger, attempt.number):
+                self.markers.withdraw(ledger, attempt.number)
+                self.raise_if_stopping()
+            tracker.request_stop(WITHDRAWN if shared else CANCELLED)
+
+    def _close(self, ledger: Ledger, attempt: Attempt, outcome: Outcome) -> Outcome:
+        if outcome.fruitless_fault and attempt.records:
+            outcome.final = ledger.fruitless_faults(attempt.number - 1, self._retries) >= self._retries
+        entered = ledger.close(attempt, outcome)
+        self.tidy(ledger, attempt)
+        return entered
+
+    def _interval(self, elapsed: float) -> float:
+        """A twentieth of the job's age: quick for short jobs, and light on the scheduler for long ones."""
+        shortest, longest = self._cluster.poll_seconds
+        return min(longest, max(shortest, elapsed / 20))
+
+    def _patiently(self, report: Report, step: Callable[[], T]) -> T:
+        """A failed poll never means that a job is gone, so keep asking for as long as it takes."""
+        began = None
+        while True:
+            try:
+                result = step()
+            except Unreachable as error:
+                if began is None:
+                    began = time.monotonic()
+                    report.note(f"{error} The job is left as it is, and the flow keeps trying.")
+                self.watcher.sleep(self._interval(5 * (time.monotonic() - began)))
+                continue
+            if began is not None:
+                report.note("The cluster answers again.")
+            return result

@@ -1,0 +1,216 @@
+"""Getting a piece of work done: use its records, attach to its job, or run what is unfinished."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Generic
+
+from blocks.job import JobSpec
+from jobs.contract.errors import Mistake
+from jobs.contract.records import R
+from tasks.runtime.context import Context, NotDone
+from tasks.runtime.failures import WITHDRAWN, JobFault, error_of
+from tasks.runtime.ledger import Head
+from tasks.runtime.logs import last_lines
+from tasks.runtime.packages import prepare
+from tasks.runtime.run import Producer
+from tasks.runtime.submission import NAME_PREFIX
+from tasks.runtime.survey import take_survey
+from tasks.runtime.work import Attempt, Observer, Outcome, Survey, Work
+
+OTHER_REQUEST = "other_request"
+
+
+class ClusterExecutor:
+    def submit(self, ctx: Context, work: Work[R]) -> "Handle[R]":
+        """Start what is unfinished, or attach to its job, without waiting for the end."""
+        return Handle(ctx, work)
+
+    def execute(self, ctx: Context, work: Work[R]) -> list[R]:
+        return self.submit(ctx, work).result()
+
+    def survey(self, ctx: Context, job: JobSpec, folder: str, deadline: float, wait: float) -> Survey:
+        return take_survey(ctx, job, folder, deadline, wait)
+
+
+class LookUpExecutor:
+    """For a stage that wasn't asked for: it has its records, or raises `NotDone`."""
+
+    def execute(self, ctx: Context, work: Work[R]) -> list[R]:
+        if len(found := lookup(ctx, work)) < len(work.job.elements):
+            raise NotDone
+        return _delivered(ctx, work, found)
+
+    def survey(self, ctx: Context, job: JobSpec, folder: str, deadline: float, wait: float) -> Survey:
+        raise NotDone
+
+
+def lookup(ctx: Context, work: Work[R]) -> dict[int, R]:
+    """The records that can be used, by element. An intermediate's files matter only to what reads them."""
+    records = ctx.run.recorded(work)
+    return records if work.intermediate and ctx.stage != ctx.settings.last_stage else ctx.run.intact(records)
+
+
+def _delivered(ctx: Context, work: Work[R], records: dict[int, R]) -> list[R]:
+    for element, record in records.items():
+        sizes = record.sizes().items()
+        ctx.run.producers |= {path: Producer(ctx.stage, work, element, size) for path, size in sizes}
+    return [records[element] for element in work.job.elements]
+
+
+class Handle(Generic[R]):
+    """Work that is under way."""
+
+    def __init__(self, ctx: Context, work: Work[R]) -> None:
+        self._ctx, self._run, self._work, self._dispatcher = ctx, ctx.run, work, ctx.run.dispatcher
+        self._ledger = ctx.run.ledger(work.ledger_folder)
+        self._records: dict[int, R] = {}
+        self._attempt = self._advance()
+
+    def result(self) -> list[R]:
+        """Wait for every element's record. Raises `JobFault` where another attempt is due."""
+        while self._attempt:
+            self._follow(self._attempt)
+            self._attempt = self._advance()
+        self._ctx.report.ledger(self._ledger.folder)
+        return _delivered(self._ctx, self._work, self._records)
+
+    def _advance(self) -> Attempt | None:
+        """The attempt to follow, which is started if need be. None once the work is done."""
+        while True:
+            # The ledger is read before the records. Otherwise a rival could finish the work in between,
+            # and it would be submitted again.
+            head = self._ledger.head()
+            if head.attempt and not head.outcome:
+                return self._attach(head.attempt)
+            self._records |= lookup(self._ctx, self._work.of(self._missing()))
+            if not self._missing():
+                return None
+            if attempt := self._start(self._missing(), head):
+                return self._attach(attempt)
+
+    def _missing(self) -> list[int]:
+        return [element for element in self._work.job.elements if element not in self._records]
+
+    def _attach(self, attempt: Attempt) -> Attempt:
+        if attempt.records != self._work.records_folder:
+            self._refuse_if_live(attempt)
+        else:
+            if not self._dispatcher.witnessed(attempt):
+                self._ctx.report.note(f"Attaching to job {attempt.job.id}.")
+            self._ctx.report.ledger(self._ledger.folder, self._tries(attempt))
+        self._dispatcher.release(self._ctx.report, self._ledger, attempt)
+        return attempt
+
+    def _tries(self, attempt: Attempt) -> list[str]:
+        """The ids of its job, and of those that went wrong before it."""
+        ids = [attempt.job.id]
+        for before, outcome in reversed(self._ledger.history() if attempt.number > 1 else []):
+            if before.number < attempt.number:
+                if before.records != attempt.records or not (outcome and outcome.failure):
+                    break
+                ids.insert(0, before.job.id)
+        return ids
+
+    def _follow(self, attempt: Attempt) -> None:
+        ours = attempt.records == self._work.records_folder
+        observer = self._work.observer if ours else Observer()
+        outcome = self._dispatcher.follow(self._ctx.report, self._ledger, attempt, observer)
+        if ours:
+            # Not checked against their files, which a network file system may show late.
+            done = [element for element in self._missing() if outcome.is_done(element)]
+            self._records |= self._run.recorded(self._work.of(done))
+            self._raise_failure(attempt, outcome)
+
+    def _raise_failure(self, attempt: Attempt, outcome: Outcome) -> None:
+        if (failure := outcome.failure) is None:
+            return
+        report = self._ctx.report
+        if failure.cause == WITHDRAWN.cause:
+            self._dispatcher.raise_if_stopping()
+        elif failure.kind != "fault" and not self._dispatcher.witnessed(attempt):
+            # The user has started the run again since, perhaps with the error fixed.
+            report.note(f"With no flow watching, job {attempt.job.id} {failure.message}")
+        elif failure.kind == "mistake" and self._lacking_inputs(self._missing()) & self._run.producers.keys():
+            report.note(f"Job {attempt.job.id} failed, as its input was removed. That is made again.")
+        else:
+            lines = last_lines(self._run.files, failure.log, report.redact) if failure.log else []
+            error = error_of(attempt, outcome, failure, lines)
+            if isinstance(error, JobFault):
+                error.used, error.pause = self._dispatcher.back_off(
+                    self._ledger, attempt.number, outcome.ended
+                )
+            raise error
+
+    def _start(self, elements: list[int], head: Head) -> Attempt | None:
+        """None if a rival was ahead."""
+        ctx, number = self._ctx, head.number + 1
+        if head.outcome:
+            ctx.pause(self._dispatcher.back_off(self._ledger, head.number, head.outcome.ended)[1])
+        elif head.number:
+            self._refuse_if_unlisted(head.number)
+        others = self._others() if ctx.exclusive else []
+        lacking = self._lacking_inputs(elements)
+        if self._ledger.is_claimed(number):
+            return None  # What was seen above may be the rival's doing.
+        for other in others:
+            self._refuse_if_live(other)
+        self._restore(sorted(lacking))
+        job = prepare(ctx, self._work.job_for(elements), self._ledger)
+        if (room := self._run.scheduler.room(job)) < len(elements):
+            job = prepare(ctx, self._work.job_for(elements[:room]), self._ledger)
+        self._drop_stale_records(job.elements, number)
+        return self._dispatcher.start(ctx.report, self._ledger, job, number, self._work.records_folder)
+
+    def _others(self) -> list[Attempt]:
+        """Other flows' attempts at this stage, with other settings."""
+        return [
+            attempt
+            for stage, ledger, attempt in self._dispatcher.markers.announced()
+            if stage == self._ctx.stage and attempt.records and ledger.folder != self._ledger.folder
+            if not self._dispatcher.witnessed(attempt)
+        ]
+
+    def _lacking_inputs(self, elements: list[int]) -> set[str]:
+        paths, made = {path for each in elements for path in self._work.inputs(each)}, self._run.producers
+        # A user's own file may be empty.
+        theirs = list(paths - made.keys())
+        gone = set(theirs) - self._run.files.stat_many(theirs).keys() if theirs else set()
+        return gone | self._run.lacking({path: made[path].size for path in paths & made.keys()})
+
+    def _restore(self, paths: list[str]) -> None:
+        """Make earlier stages' missing outputs again."""
+        producers: defaultdict[int, list[Producer]] = defaultdict(list)
+        for path in paths:
+            if (producer := self._run.producers.get(path)) is None:
+                raise Mistake(f"{path} is missing.", "missing_input")
+            if not self._run.selected(producer.stage):
+                advice = f"Add {producer.stage} to the stages, to make it again."
+                raise Mistake(f"{path} is missing or damaged. {advice}", "missing_input")
+            producers[id(producer.work)].append(producer)
+        for parts in producers.values():
+            work = parts[0].work.of(sorted({part.element for part in parts}))
+            with self._ctx.of(parts[0].stage).running() as ctx:
+                ctx.execute(replace(work, intermediate=False))
+
+    def _drop_stale_records(self, elements: tuple[int, ...], number: int) -> None:
+        """A damaged record, or one whose outputs are gone, would otherwise pass for the new attempt's."""
+        stale = self._run.files.stat_many([self._work.record_path(element) for element in elements])
+        if stale and not self._ledger.is_claimed(number):
+            self._run.files.remove_many(list(stale))
+
+    def _refuse_if_live(self, attempt: Attempt) -> None:
+        if self._dispatcher.is_live(attempt):
+            raise Mistake(
+                f"job {attempt.job.id} is still at work on this stage with other settings. "
+                "Wait for it, or stop it with `pretrain-flows cancel`.",
+                OTHER_REQUEST,
+            )
+
+    def _refuse_if_unlisted(self, number: int) -> None:
+        for job in self._run.scheduler.live_jobs(NAME_PREFIX):
+            if job.folder.startswith(f"{self._ledger.folder}/{number:04d}-"):
+                raise Mistake(
+                    f"{self._ledger.entry_path(number)} is damaged or missing, and its job {job.id} is still "
+                    "at work. Wait for it, or stop it with `pretrain-flows cancel`. Then run again.",
+                    OTHER_REQUEST,
+                )

@@ -1,0 +1,71 @@
+"""A run's markers: which attempts may be live, and whether it has been cancelled."""
+
+import time
+
+from blocks.cluster import Files
+from jobs.contract.records import Record, fingerprint
+from tasks.runtime.ledger import Ledger, read_whole
+from tasks.runtime.work import Attempt
+
+
+class _Pointer(Record):
+    stage: str
+    ledger: str
+    number: int
+    job_name: str
+
+
+class _Cancel(Record):
+    at: float
+
+
+class Markers:
+    def __init__(self, files: Files, run_dir: str) -> None:
+        self._files, self._run_dir = files, run_dir
+        self._cancel = f"{run_dir}/cancelled"
+
+    def announce(self, stage: str, ledger: Ledger, number: int, job_name: str) -> None:
+        """Goes before the submission, so that `cancel` can find every job that could be running."""
+        pointer = _Pointer(stage=stage, ledger=ledger.folder, number=number, job_name=job_name)
+        self._files.write(_pointer_path(self._run_dir, ledger, number), pointer.encode())
+
+    def withdraw(self, ledger: Ledger, number: int) -> None:
+        self._files.remove(_pointer_path(self._run_dir, ledger, number))
+
+    def announced(self) -> list[tuple[str, Ledger, Attempt]]:
+        """Stage, ledger and attempt of each job that was claimed and hasn't been tidied away."""
+        folder, found = f"{self._run_dir}/live", []
+        paths = sorted(f"{folder}/{name}" for name in self._files.list(folder) if name.endswith(".json"))
+        for pointer in read_whole(self._files, paths, _Pointer).values():
+            ledger = Ledger(self._files, pointer.ledger)
+            attempt = ledger.attempt(pointer.number) or ledger.latest()
+            if attempt and attempt.number == pointer.number:
+                found.append((pointer.stage, ledger, attempt))
+        return found
+
+    def is_shared(self, ledger: Ledger) -> bool:
+        """Whether it guards work for all runs in the workdir, such as prepared data."""
+        return not ledger.folder.startswith(f"{self._run_dir}/")
+
+    def needed_by_others(self, ledger: Ledger, number: int) -> bool:
+        """Whether another run follows this attempt, and hasn't been cancelled."""
+        if not self.is_shared(ledger):
+            return False
+        workdir = self._run_dir.rpartition("/")[0]
+        runs = {f"{workdir}/{name}" for name in self._files.list(workdir)} - {self._run_dir}
+        marks = {_pointer_path(run, ledger, number): f"{run}/cancelled" for run in runs}
+        found = self._files.stat_many([*marks, *marks.values()])
+        return any(pointer in found and cancel not in found for pointer, cancel in marks.items())
+
+    def cancelled(self) -> bool:
+        return self._files.stat(self._cancel) is not None
+
+    def cancel(self) -> None:
+        self._files.write(self._cancel, _Cancel(at=time.time()).encode())
+
+    def lift_cancel(self) -> None:
+        self._files.remove(self._cancel)
+
+
+def _pointer_path(run_dir: str, ledger: Ledger, number: int) -> str:
+    return f"{run_dir}/live/{fingerprint(ledger.folder)}-{number}.json"

@@ -1,0 +1,142 @@
+"""Completing a stage's job with our code and the packages that it needs.
+
+Packages are checked in a named interpreter, added to a container, or built into a venv. Each is done once,
+by a job of its own, and shared by all runs in the workdir.
+"""
+
+import hashlib
+import io
+import tomllib
+import zipfile
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+
+import jobs
+from blocks.job import PYTHON, JobSpec
+from jobs.contract.errors import Mistake
+from jobs.contract.records import Record, fingerprint
+from tasks.runtime.context import Context
+from tasks.runtime.ledger import Ledger
+from tasks.runtime.run import Run
+from tasks.runtime.submission import job_name
+from tasks.runtime.work import Packages, Work
+
+_PROGRAM = ("-m", "jobs.environment")
+# On many login nodes, python3 is the system's own and too old.
+_ANY_PYTHON = (
+    "for python in python3 python3.12 python3.13 python3.11 python3.10; do "
+    '$python -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null && exec $python "$@"; done; '
+    'echo "No Python 3.10 or newer is on the PATH. Name a module in modules, or set python or container."; '
+    "exit 1"
+)
+
+
+class Environment(Record):
+    python: str = ""
+    """A venv's interpreter."""
+    packages: str = ""
+    """A folder of packages for a container."""
+
+    def paths(self) -> list[str]:
+        # Not the interpreter itself: it is a link to a file that the flow's machine may not have.
+        return list(filter(None, [self.python.rpartition("/")[0], self.packages]))
+
+
+def prepare(ctx: Context, job: JobSpec, ledger: Ledger) -> JobSpec:
+    """The job with its name, resources, code, environment and secrets."""
+    name = job_name(ctx.settings.name, ctx.stage, ledger)
+    job = _with_environment(ctx, replace(job, name=name, resources=ctx.resources(job.resources)))
+    python_path = (_send_code(ctx.run), *job.python_path)
+    return replace(job, python_path=python_path, secrets=ctx.run.secrets() | job.secrets)
+
+
+@cache
+def _code() -> bytes:
+    package = Path(jobs.__file__).parent
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(package.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                # A bare ZipInfo has a fixed date, so the same code gives the same bytes.
+                entry = zipfile.ZipInfo(path.relative_to(package.parent).as_posix())
+                archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def _send_code(run: Run) -> str:
+    """`jobs/` as one zip file named for its content. Returns the path for the jobs' `PYTHONPATH`."""
+    path = f"{run.cluster.workdir}/.code/jobs-{hashlib.sha256(_code()).hexdigest()[:12]}.zip"
+    if run.lacking({path: len(_code())}):
+        run.files.write(path, _code())
+    return path
+
+
+@cache
+def package_lists() -> dict[str, dict[str, list[str]]]:
+    return tomllib.loads((files("data") / "requirements" / "jobs.toml").read_text(encoding="utf-8"))
+
+
+def requirements(groups: Iterable[str] | None = None, extras: Iterable[str] = ()) -> list[str]:
+    """Of these groups, or of all."""
+    lists = package_lists()
+    chosen = [lists["groups"][name] for name in (lists["groups"] if groups is None else ["base", *groups])]
+    return sorted({each for group in chosen + [lists["extras"][name] for name in extras] for each in group})
+
+
+def check_extras(run: Run, packages: Packages) -> None:
+    """The mock's jobs use this interpreter. A real cluster's get the extras with their environment."""
+    for extra, module in packages.extras.items() if run.cluster.simulated and not run.cluster.python else ():
+        if find_spec(module) is None:
+            raise Mistake(f'{module} is not installed. In the project\'s folder, run: pip install ".[{extra}]"')
+
+
+def environment_command(python: str, mode: str, folder: str, wanted: list[str]) -> tuple[str, ...]:
+    """With no `python`, it takes the first on the node that is new enough."""
+    launcher = (python,) if python else ("sh", "-c", _ANY_PYTHON, "sh")
+    return (*launcher, *_PROGRAM, mode, folder, *wanted)
+
+
+def _with_environment(ctx: Context, job: JobSpec) -> JobSpec:
+    run, cluster = ctx.run, ctx.run.cluster
+    if cluster.simulated or PYTHON not in job.command:
+        return job
+    python, image = job.python or cluster.python, (job.container or cluster.container).image
+    mode = "add" if image else "check" if python else "venv"
+    wanted = _wanted(ctx, job, mode)
+    # An image file may be replaced under its name.
+    file = run.files.stat(image) if image.startswith("/") else None
+    identity = fingerprint(mode, python, image, file and (file.size, int(file.modified)), wanted)
+    folder = f"{cluster.workdir}/environments/{identity}"
+    # The job's own time limit may be a probe's few minutes, which is too short to install torch.
+    modest = {"exclusive": False, "cpus": min(job.resources.cpus, 2), "time_limit": cluster.time_limit}
+    builder = JobSpec(
+        environment_command(python or ("python3" if image else ""), mode, folder, wanted),
+        container=job.container,
+        excluded=job.excluded,
+        needs_internet=mode != "check",
+        resources=job.resources.model_copy(update=modest),
+    )
+    previews = {
+        "venv": Environment(python=f"{folder}/<venv>/bin/python"),
+        "add": Environment(packages=f"{folder}/<packages>"),
+    }
+    work = Work(builder, folder, Environment, lambda _: previews.get(mode, Environment()))
+    # As a stage of its own, or a second flow would take it for this stage's work under other settings.
+    with run.lock(folder), replace(ctx.of("packages"), exclusive=False).running() as own:
+        (built,) = own.execute(work)
+    packages = (built.packages,) if built.packages else ()
+    return replace(job, python=built.python or job.python, python_path=(*job.python_path, *packages))
+
+
+def _wanted(ctx: Context, job: JobSpec, mode: str) -> list[str]:
+    """All that the run will need of this interpreter, so that a gap shows now and not after the training."""
+    own, everyone = ctx.run.packages.get(ctx.stage, Packages()), list(ctx.run.packages.values())
+    if mode == "venv":
+        return requirements(extras=[extra for each in everyone for extra in each.extras])
+    alone = own.apart or job.python or job.container
+    sharing = [own] if alone else [each for each in everyone if not each.apart]
+    return requirements([g for each in sharing for g in each.groups], [e for each in sharing for e in each.extras])

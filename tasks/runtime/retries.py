@@ -1,0 +1,52 @@
+"""Calling a stage again after a transient failure."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from blocks.cluster import Unreachable
+from jobs.contract.errors import PassingFault
+from tasks.reporting.report import Report
+from tasks.runtime.failures import GaveUp, JobFault
+
+T = TypeVar("T")
+
+_OUTAGE_SECONDS = 3600
+_RECONNECT_PAUSES = (0.3, 1.0, 2.0)
+_RECONNECT_SECONDS = 20
+
+
+def with_retries(call: Callable[[], T], report: Report, retries: int, pause: Callable[[float], None]) -> T:
+    """A job's failures are counted by its ledger, and those in between, such as outages, here."""
+    faults, first = 0, 0.0
+    while True:
+        began = time.monotonic()
+        try:
+            return call()
+        except JobFault as fault:
+            faults, text, used, delay = 0, str(fault), fault.used, fault.pause
+        except PassingFault as fault:
+            if not faults or time.monotonic() - began > _OUTAGE_SECONDS:
+                faults, first = 0, time.monotonic()
+            faults += 1
+            outage = isinstance(fault, Unreachable) and time.monotonic() - first < _OUTAGE_SECONDS
+            # A full queue may be this run's own doing, and is waited for as a place in it would be.
+            patient = outage or fault.cause == "queue_full"
+            if faults > retries and not patient:
+                raise GaveUp(f"{fault}\nRun the same command to try again.", fault.cause) from fault
+            text, used, delay = str(fault), 0 if patient else faults, min(60, 2 ** min(faults - 1, 6))
+        with report.waiting_to_retry(text, used, retries, delay):
+            pause(delay)
+
+
+def reconnecting(call: Callable[[], T]) -> T:
+    """For what a flow does between stages. It outlasts a cut, and still reports a wrong address soon."""
+    began = time.monotonic()
+    for pause in _RECONNECT_PAUSES:
+        try:
+            return call()
+        except Unreachable:
+            if time.monotonic() - began > _RECONNECT_SECONDS:
+                raise
+            time.sleep(pause)
+    return call()
