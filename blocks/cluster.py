@@ -1,10 +1,10 @@
 """A cluster is three small protocols: a scheduler, files and nodes.
 
 Any call may raise `Unreachable`, which says nothing of whether it took effect, or `Mistake`.
-A later call reconnects by itself.
+A later call reconnects by itself. Any number of threads, for any number of runs, may share a connection.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -52,24 +52,42 @@ class FileInfo:
 
 
 class Files(Protocol):
-    """The shared disk, by absolute POSIX paths. Writing makes any missing parent folders."""
+    """The shared disk, by absolute POSIX paths. Writing makes any missing parent folders.
+
+    A disk that fails raises `Unreachable`, and never passes for a missing file. A full disk or a spent quota
+    is a `Mistake` with the cause "disk_full". A call costs a few round trips, however many files it covers.
+    """
 
     def stat(self, path: str) -> FileInfo | None: ...
 
+    def stat_many(self, paths: Sequence[str]) -> dict[str, FileInfo]:
+        """By path, without those that aren't there."""
+
     def list(self, folder: str) -> dict[str, FileInfo]:
-        """By name. Empty for a folder that isn't there."""
+        """By name. Empty for a folder that isn't there. A link counts as what it leads to."""
+
+    def walk(self, folder: str) -> dict[str, FileInfo]:
+        """All files and folders below, by relative path. A link back to a parent is listed, not entered."""
 
     def read(self, path: str, offset: int = 0, limit: int | None = None) -> bytes | None:
         """None for a file that isn't there."""
 
+    def read_many(self, paths: Sequence[str]) -> dict[str, bytes]:
+        """Small files by path, without those that aren't there."""
+
     def write(self, path: str, content: bytes, private: bool = False) -> None:
         """Replace atomically. A private file has mode 600 from its first byte."""
+
+    def write_many(self, contents: Mapping[str, bytes]) -> None:
+        """Replace small files, each atomically, in any order. After an error, some may be written."""
 
     def create(self, path: str, content: bytes) -> bool:
         """Write atomically unless the file exists. Of any number of rivals, one gets True."""
 
     def remove(self, path: str) -> None:
         """Remove a file or a whole folder, if it is there."""
+
+    def remove_many(self, paths: Sequence[str]) -> None: ...
 
     def free_bytes(self, path: str) -> int:
         """The room on the disk that holds `path`, or would hold it."""

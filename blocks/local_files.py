@@ -3,75 +3,98 @@
 import os
 import shutil
 import stat
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from blocks.cluster import FileInfo
-from jobs.contract.errors import Mistake
-
-_ABSENT = (FileNotFoundError, NotADirectoryError)
+from blocks.disk_errors import explained, unless_absent
+from jobs.contract.atomic import PRIVATE, create_exclusively, write_atomically
 
 
 class LocalFiles:
     def stat(self, path: str) -> FileInfo | None:
-        with _explained("read", path), suppress(*_ABSENT):
-            found = os.stat(path)
-            return FileInfo(found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode))
-        return None
+        return _info(found) if (found := _stat(path)) else None
+
+    def stat_many(self, paths: Sequence[str]) -> dict[str, FileInfo]:
+        return {path: _info(found) for path in paths if (found := _stat(path))}
 
     def list(self, folder: str) -> dict[str, FileInfo]:
-        with _explained("list", folder), suppress(*_ABSENT):
-            return {name: info for name in os.listdir(folder) if (info := self.stat(f"{folder}/{name}"))}
-        return {}
+        return {name: _info(found) for name, found in _entries(folder)}
+
+    def walk(self, folder: str) -> dict[str, FileInfo]:
+        top, entries = _stat(folder), {}
+        pending = [("", {(top.st_dev, top.st_ino)})] if top else []
+        while pending:
+            prefix, ancestors = pending.pop()
+            for name, found in _entries(f"{folder}/{prefix}"):
+                entries[prefix + name] = info = _info(found)
+                if info.is_folder and (inode := (found.st_dev, found.st_ino)) not in ancestors:
+                    pending.append((f"{prefix}{name}/", ancestors | {inode}))
+        return entries
 
     def read(self, path: str, offset: int = 0, limit: int | None = None) -> bytes | None:
-        with _explained("read", path), suppress(*_ABSENT), open(path, "rb") as file:
-            file.seek(offset)
-            return file.read(limit)
-        return None
+        return _read(path, offset, limit)
+
+    def read_many(self, paths: Sequence[str]) -> dict[str, bytes]:
+        return {path: content for path in paths if (content := _read(path)) is not None}
 
     def write(self, path: str, content: bytes, private: bool = False) -> None:
-        with _written_aside(path, content, 0o600 if private else 0o666) as aside:
-            os.replace(aside, path)
+        with explained("write", path):
+            write_atomically(Path(path), content, PRIVATE if private else 0o666)
+
+    def write_many(self, contents: Mapping[str, bytes]) -> None:
+        for path, content in contents.items():
+            with explained("write", path):
+                write_atomically(Path(path), content)
 
     def create(self, path: str, content: bytes) -> bool:
-        # A link appears with its whole content, and is exclusive on NFS too.
-        with _written_aside(path, content, 0o666) as aside, suppress(FileExistsError):
-            os.link(aside, path)
-            return True
-        return False
+        with explained("write", path):
+            return create_exclusively(Path(path), content)
 
     def remove(self, path: str) -> None:
-        with _explained("remove", path), suppress(*_ABSENT):
-            if os.path.isdir(path) and not os.path.islink(path):
-                shutil.rmtree(path)
-            else:
-                os.unlink(path)
+        _remove(path)
+
+    def remove_many(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            _remove(path)
 
     def free_bytes(self, path: str) -> int:
-        return shutil.disk_usage(next(p for p in (Path(path), *Path(path).parents) if p.exists())).free
+        existing = next(place for place in (path, *map(str, Path(path).parents)) if _stat(place))
+        with explained("tell the free space of", path):
+            return shutil.disk_usage(existing).free
 
 
-@contextmanager
-def _explained(action: str, path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Mistake(f"Can't {action} {path}: {error.strerror}.") from error
+def _stat(path: str) -> os.stat_result | None:
+    with explained("read", path), unless_absent():
+        return os.stat(path)
+    return None
 
 
-@contextmanager
-def _written_aside(path: str, content: bytes, mode: int) -> Iterator[Path]:
-    aside = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
-    with _explained("write", path):
-        aside.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(os.open(aside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            yield aside
-        finally:
-            aside.unlink(missing_ok=True)
+def _info(found: os.stat_result) -> FileInfo:
+    return FileInfo(found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode))
+
+
+def _entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    with explained("list", folder), unless_absent():
+        yield from ((name, found) for name in os.listdir(folder) if (found := _stat(f"{folder}/{name}")))
+
+
+def _read(path: str, offset: int = 0, limit: int | None = None) -> bytes | None:
+    with explained("read", path), unless_absent(), open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(limit)
+    return None
+
+
+def _remove(path: str) -> None:
+    with explained("remove", path), unless_absent():
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            shutil.rmtree(path, onerror=_skip_what_a_rival_removed)
+        else:
+            os.unlink(path)
+
+
+def _skip_what_a_rival_removed(function: object, path: str, failure: Any) -> None:
+    with unless_absent():
+        raise failure[1]

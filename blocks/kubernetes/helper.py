@@ -5,7 +5,6 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
 
 import websocket
 
@@ -28,6 +27,7 @@ from blocks.kubernetes.pod_spec import (
 from blocks.kubernetes.settings import KubernetesSettings
 from blocks.kubernetes.waiting import Waiting, is_lasting_refusal
 from blocks.secrets import resolve_secret
+from blocks.shell_files import Answer
 from jobs.contract.errors import Mistake, PretrainError
 
 _HELPER_LABEL = "pretrain-flows/helper"
@@ -36,13 +36,6 @@ _FRAME_BYTES = 1 << 18
 _QUIET_SECONDS = 30
 _START_SECONDS = 1800
 """NVIDIA's images have over 10 GB."""
-
-
-@dataclass(frozen=True)
-class Answer:
-    output: bytes
-    code: int
-    errors: str
 
 
 class Helper:
@@ -93,9 +86,9 @@ class Helper:
         return Answer(output, int(code), errors)
 
     def _hang_up(self) -> None:
-        if self._session:
-            self._session.shutdown()
-            self._session = None
+        session, self._session = self._session, None
+        if session:
+            session.shutdown()
 
     def _open(self) -> websocket.WebSocket:
         pod = self._look() if self._name else None

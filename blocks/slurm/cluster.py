@@ -43,13 +43,13 @@ def _here(cluster: "SlurmSettings") -> tuple[Shell, Files, Callable[[], None]]:
 def _over_ssh(cluster: "SlurmSettings") -> tuple[Shell, Files, Callable[[], None]]:
     from blocks.ssh.config import resolve
     from blocks.ssh.direct import DirectLink
-    from blocks.ssh.files import SftpFiles
+    from blocks.ssh.files import SshFiles
     from blocks.ssh.master import MasterLink
 
     ssh = cluster.ssh
     link = MasterLink(ssh) if ssh.control_master or ssh.control_path else DirectLink(resolve(ssh))
     shell = Shell(link.name, link.open_shell, shell_setup(cluster.modules))
-    files = SftpFiles(link, shell)
+    files = SshFiles(link, shell)
 
     def close() -> None:
         for part in (files, shell, link):

@@ -55,28 +55,28 @@ class DirectLink:
             close_quietly(transport.sock)  # type: ignore[arg-type]
 
     def _session(self, start: Callable[[paramiko.Channel], None]) -> paramiko.Channel:
-        channel = self._channel("session")
-        channel.settimeout(ANSWER_SECONDS)
-        try:
-            start(channel)
-        except _BROKEN as error:
-            self.close()
-            raise Unreachable(f"{self.name} wouldn't start a shell or SFTP ({error}).") from error
-        return channel
+        # Held throughout, or one thread's failure would close the connection that another has just made.
+        with self._lock:
+            channel = self._channel("session")
+            channel.settimeout(ANSWER_SECONDS)
+            try:
+                start(channel)
+            except _BROKEN as error:
+                self.close()
+                raise Unreachable(f"{self.name} wouldn't start a shell or SFTP ({error}).") from error
+            return channel
 
     def _channel(self, kind: str, to: tuple[str, int] | None = None) -> paramiko.Channel:
         with self._lock:
-            if self._transport and self._transport.is_active():
+            if (transport := self._transport) and transport.is_active():
                 # A connection that died in silence still looks active.
                 with suppress(*_BROKEN):
-                    return self._transport.open_channel(
-                        kind, to, ("127.0.0.1", 0), timeout=_KEEP_ALIVE_SECONDS
-                    )
+                    return transport.open_channel(kind, to, ("127.0.0.1", 0), timeout=_KEEP_ALIVE_SECONDS)
             self.close()
             try:
                 return self._connect().open_channel(kind, to, ("127.0.0.1", 0), timeout=_CONNECT_SECONDS)
             except BaseException as error:
-                carrier = self._transport.sock if self._transport else None
+                carrier = failed.sock if (failed := self._transport) else None
                 said = carrier.last_words() if isinstance(carrier, ProcessStream) else ""
                 self.close()
                 if isinstance(error, _BROKEN):

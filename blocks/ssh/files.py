@@ -1,4 +1,4 @@
-"""The shared disk, over SFTP."""
+"""The shared disk, over SSH."""
 
 import posixpath
 import stat
@@ -23,6 +23,8 @@ from paramiko.sftp import (
 )
 
 from blocks.cluster import FileInfo, Unreachable
+from blocks.disk_errors import disk_error
+from blocks.shell_files import ShellFiles
 from blocks.ssh.shell import Shell, quote
 from blocks.ssh.streams import Link, Stream, close_quietly
 from jobs.contract.errors import Mistake
@@ -80,64 +82,60 @@ class _Channel:
             raise
 
 
-class SftpFiles:
+class _Failed(Exception):
+    """SFTP has one word for a full disk, a read-only mount, a stale handle and an I/O error."""
+
+
+class SshFiles(ShellFiles):
+    """One file's content goes by SFTP, and the rest by the shell.
+
+    SFTP lists 100 names a request, and leaves out without a word those that the disk fails on.
+    """
+
     def __init__(self, link: Link, shell: Shell) -> None:
-        self._link, self._shell = link, shell
+        super().__init__(shell.exchange, whole_seconds=True)
+        self._link = link
         self._open: tuple[Stream, paramiko.SFTPClient] | None = None
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
 
     def stat(self, path: str) -> FileInfo | None:
-        with self._session("read", path) as sftp, suppress(FileNotFoundError):
-            return _info(sftp.stat(path))
+        try:
+            with self._session("read", path) as sftp, suppress(FileNotFoundError):
+                return _info(sftp.stat(path))
+        except _Failed:
+            return super().stat(path)
         return None
 
     def list(self, folder: str) -> dict[str, FileInfo]:
-        with self._session("list", folder) as sftp, suppress(FileNotFoundError):
-            found = {
-                entry.filename: self.stat(f"{folder}/{entry.filename}")
-                if stat.S_ISLNK(entry.st_mode or 0)
-                else _info(entry)
-                for entry in sftp.listdir_attr(folder)
-            }
-            return {name: info for name, info in found.items() if info}
-        return {}
+        return _with_names_that_sftp_takes(folder, super().list(folder))
+
+    def walk(self, folder: str) -> dict[str, FileInfo]:
+        return _with_names_that_sftp_takes(folder, super().walk(folder))
 
     def read(self, path: str, offset: int = 0, limit: int | None = None) -> bytes | None:
-        with self._session("read", path) as sftp, suppress(FileNotFoundError), sftp.open(path, "rb") as file:
-            size = max(0, (file.stat().st_size or 0) - offset)
-            end = offset + (size if limit is None else min(size, limit))
-            starts = range(offset, end, _PIPELINED)
-            return b"".join(_read_range(sftp, file, at, min(at + _PIPELINED, end)) for at in starts)
+        try:
+            with self._session("read", path) as sftp, suppress(FileNotFoundError):
+                return _read(sftp, path, offset, limit)
+        except _Failed as failure:
+            self._contents("head -v -c 1", [path])  # Raises the cause by name, if it lasts.
+            raise Unreachable(f"Can't read {path} on {self._link.name} just now.") from failure
         return None
 
     def write(self, path: str, content: bytes, private: bool = False) -> None:
-        with self._session("write", path) as sftp, _written_aside(sftp, path, content, private) as aside:
+        with self._writing(path, content, private) as (sftp, aside):
             sftp.posix_rename(aside, path)
 
     def create(self, path: str, content: bytes) -> bool:
-        with self._session("write", path) as sftp, _written_aside(sftp, path, content, False) as aside:
+        with self._writing(path, content, private=False) as (sftp, aside):
             try:
                 # SFTP's own rename never replaces a file. OpenSSH does it by a link, so it holds on NFS.
                 sftp.rename(aside, path)
             except OSError:
-                if self.stat(path) is None:
+                if not _exists(sftp, path):
                     raise
                 sftp.remove(aside)
                 return False
         return True
-
-    def remove(self, path: str) -> None:
-        removed = self._shell.run("rm", "-rf", "--", path)
-        if removed.code:
-            raise Mistake(f"Can't remove {path}: {removed.errors.splitlines()[-1]}")
-
-    def free_bytes(self, path: str) -> int:
-        existing = f'p={quote(path)}; until [ -e "$p" ]; do p=$(dirname "$p"); done'
-        answer = self._shell.script(f"""{existing}; stat -f -c '%a %S' -- "$p" """)
-        if answer.code:
-            raise Mistake(f"Can't tell the free space of {path}: {answer.errors}")
-        blocks, size = map(int, answer.output.split())
-        return blocks * size
 
     def close(self) -> None:
         was_open, self._open = self._open, None
@@ -145,11 +143,32 @@ class SftpFiles:
             close_quietly(was_open[0])
 
     def _client(self) -> paramiko.SFTPClient:
-        if self._open is None or self._open[0].closed:
+        opened = self._open
+        if opened is None or opened[0].closed:
             self.close()
             stream = self._link.open_sftp()
-            self._open = stream, paramiko.SFTPClient(_Channel(stream))  # type: ignore[arg-type]
-        return self._open[1]
+            opened = self._open = stream, paramiko.SFTPClient(_Channel(stream))  # type: ignore[arg-type]
+        return opened[1]
+
+    @contextmanager
+    def _writing(self, path: str, content: bytes, private: bool) -> Iterator[tuple[paramiko.SFTPClient, str]]:
+        try:
+            with self._session("write", path) as sftp, _written_aside(sftp, path, content, private) as aside:
+                yield sftp, aside
+        except _Failed as failure:
+            self._try_writing_beside(path, len(content))
+            raise Unreachable(f"Can't write {path} on {self._link.name} just now.") from failure
+
+    def _try_writing_beside(self, path: str, size: int) -> None:
+        """The shell's tools name the error that SFTP doesn't."""
+        folder = posixpath.dirname(path)
+        probe = quote(f"{folder}/.{uuid.uuid4().hex}.tmp")
+        steps = (
+            f"mkdir -p {quote(folder)} && put {quote(path)} {probe} '' && "
+            f"head -c {size} /dev/urandom | dd of={probe} bs=65536 conv=fsync status=none || failed=1"
+        )
+        self._script("write", [path], [steps, f"rm -f {probe}"], harmless=())
+        super().stat(path)  # A name that is too long fails only here.
 
     @contextmanager
     def _session(self, action: str, path: str) -> Iterator[paramiko.SFTPClient]:
@@ -157,19 +176,31 @@ class SftpFiles:
             try:
                 yield self._client()
             except OSError as error:
-                if error.errno is None and action in ("read", "list"):
-                    # A stale handle or an I/O error on a network file system arrives as a bare failure.
-                    raise Unreachable(f"Can't {action} {path} on {self._link.name} just now.") from error
-                # SFTP has one word for a full disk, a spent quota and a read-only mount.
-                cause = error.strerror or f"{error}. The disk may be full or read-only"
-                raise Mistake(f"Can't {action} {path} on {self._link.name}: {cause}.") from error
+                if error.errno is None:
+                    raise _Failed from error
+                words = error.strerror or str(error)
+                raise disk_error(action, f"{path} on {self._link.name}", error.errno, words) from error
             except BaseException as error:
                 self.close()
                 if isinstance(error, _Lost | EOFError | paramiko.SSHException | paramiko.SFTPError):
                     raise Unreachable(f"Lost the connection to {self._link.name}.") from error
-                if isinstance(error, UnicodeDecodeError):
-                    raise Mistake(f"{path} holds a name that isn't UTF-8. Rename it.") from error
                 raise
+
+
+def _with_names_that_sftp_takes(folder: str, entries: dict[str, FileInfo]) -> dict[str, FileInfo]:
+    try:
+        "".join(entries).encode()
+    except UnicodeEncodeError as error:
+        raise Mistake(f"{folder} holds a name that isn't UTF-8. Rename it.") from error
+    return entries
+
+
+def _read(sftp: paramiko.SFTPClient, path: str, offset: int, limit: int | None) -> bytes:
+    with sftp.open(path, "rb") as file:
+        size = max(0, (file.stat().st_size or 0) - offset)
+        end = offset + (size if limit is None else min(size, limit))
+        starts = range(offset, end, _PIPELINED)
+        return b"".join(_read_range(sftp, file, at, min(at + _PIPELINED, end)) for at in starts)
 
 
 def _info(entry: paramiko.SFTPAttributes) -> FileInfo:
@@ -218,8 +249,7 @@ def _written_aside(sftp: Any, path: str, content: bytes, private: bool) -> Itera
         try:
             for at in range(0, len(content), _REQUEST):
                 sftp._request(CMD_WRITE, handle, int64(at), content[at : at + _REQUEST])
-            with suppress(OSError):  # Only OpenSSH's server has this.
-                sftp._request(CMD_EXTENDED, "fsync@openssh.com", handle)
+            _sync(sftp, handle)
         finally:
             # A network file system may report a full disk only now.
             sftp._request(CMD_CLOSE, handle)
@@ -228,6 +258,15 @@ def _written_aside(sftp: Any, path: str, content: bytes, private: bool) -> Itera
         with suppress(OSError):
             sftp.remove(aside)
         raise
+
+
+def _sync(sftp: Any, handle: bytes) -> None:
+    try:
+        sftp._request(CMD_EXTENDED, "fsync@openssh.com", handle)
+    except OSError as error:
+        # Only OpenSSH's server has this request. These are its words for a disk that fails.
+        if str(error) == "Failure":
+            raise
 
 
 def _make_folders(sftp: paramiko.SFTPClient, folder: str) -> None:

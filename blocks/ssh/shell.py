@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from blocks.cluster import Unreachable
+from blocks.shell_files import Answer
 from blocks.ssh.streams import Stream, close_quietly
 
 _PLAIN = re.compile(r"[A-Za-z0-9_@%+=:,./-]+")
@@ -48,10 +49,14 @@ class Shell:
         return self.script(join(command))
 
     def script(self, text: str) -> Result:
+        answer = self.exchange(text.encode(errors="surrogateescape"))
+        return Result(answer.code, answer.output.decode(errors="replace"), answer.errors)
+
+    def exchange(self, script: bytes) -> Answer:
         """Raises `Unreachable` unless the script's end was seen, so no output is ever cut short."""
         with self._lock:
             try:
-                return self._exchange(text)
+                return _exchange(self._opened(), script)
             except BaseException as error:
                 # After Ctrl-C too: the rest of this answer must not pass for the next one.
                 self.close()
@@ -64,21 +69,26 @@ class Shell:
         if stream:
             close_quietly(stream)
 
-    def _exchange(self, text: str) -> Result:
-        if self._stream is None or self._stream.closed:
+    def _opened(self) -> Stream:
+        stream = self._stream
+        if stream is None or stream.closed:
             self.close()
-            self._stream = self._open_stream()
-            self._stream.sendall(f"set +eu; {{ :\n{self._setup}\n}} </dev/null >/dev/null 2>&1\n".encode())
-        mark = uuid.uuid4().hex
-        # The braces keep bash from running a command whose end the connection lost.
-        framed = (
-            f"{{ printf {mark}; errors=$( (eval {quote(text)}) 2>&1 >&3 3>&- </dev/null );"
-            f' printf "{mark}%s{mark}%s{mark}" $? "$errors"; }} 3>&1\n'
-        )
-        self._stream.sendall(framed.encode())
-        answer = _read_frame(self._stream, mark.encode())
-        _, output, code, errors, _ = answer.decode(errors="replace").split(mark)
-        return Result(int(code), output, errors.strip())
+            stream = self._stream = self._open_stream()
+            stream.sendall(f"set +eu; {{ :\n{self._setup}\n}} </dev/null >/dev/null 2>&1\n".encode())
+        return stream
+
+
+def _exchange(stream: Stream, script: bytes) -> Answer:
+    mark = uuid.uuid4().hex
+    # bash runs nothing of a script whose end the connection lost, since `read` then fails.
+    request = (
+        f"{{ LC_ALL=C IFS= read -rN {len(script)} pf_script || exit; printf {mark};"
+        ' errors=$( (eval "$pf_script") 2>&1 >&3 3>&- </dev/null );'
+        f' printf "{mark}%s{mark}%s{mark}" $? "$errors"; }} 3>&1\n'
+    )
+    stream.sendall(request.encode() + script)
+    _, output, code, errors, _ = bytes(_read_frame(stream, mark.encode())).split(mark.encode())
+    return Answer(output, int(code), errors.decode(errors="replace").strip())
 
 
 def _read_frame(stream: Stream, mark: bytes) -> bytearray:

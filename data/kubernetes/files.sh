@@ -1,9 +1,8 @@
 # Serves the volume's files over standard input and output, with what GNU and BusyBox both have.
-# A request is a line "TOKEN OPERATION A B", a line with the path, and for a write A bytes.
+# A request is a line "TOKEN OPERATION A B", a line with the path, and for a write or a script A bytes.
 # Its answer is the output, then TOKEN, the exit code, any error text, and TOKEN again.
 export LC_ALL=C
 echo $$ >/dev/shm/session
-format='%s/%Y/%y/%f/%n//'
 
 # Takes all A bytes even if it can't keep them, so that none is read as a request.
 receive() {
@@ -19,14 +18,11 @@ receive() {
 serve() {
   case $operation in
     ping) ;;
-    stat) stat -L -c "$format" "$path" ;;
-    list) find "$path/" -mindepth 1 -maxdepth 1 -exec stat -L -c "$format" {} + ;;
+    script) script=$(head -c "$a") && eval "$script" </dev/null ;;
     read) dd if="$path" bs=65536 iflag=skip_bytes,count_bytes skip="$a" count="$b" status=none ;;
     write) trap 'rm -f "$aside"' EXIT; receive && mv -f "$aside" "$path" ;;
     # A link appears with its whole content, and is exclusive on NFS too.
     create) trap 'rm -f "$aside"' EXIT; receive && ln "$aside" "$path" ;;
-    remove) rm -rf "$path" ;;
-    free) until [ -e "$path/" ]; do path=${path%/*}; done; stat -f -c '%a %S' "$path/" ;;
     *) false ;;
   esac
 }
