@@ -32,13 +32,13 @@ def cancel_jobs(flow: Any, flow_run: Any, state: Any) -> None:
 
 def cancel_if_asked(flow_run: Any, settings: RunSettings) -> None:
     """Prefect calls hooks in another process than the flow's, so this works from the parameters alone."""
-    if _someone_cancelled(flow_run):
+    if someone_cancelled(flow_run):
         cluster = locate(cluster_of(settings, _stored_cluster(flow_run.parameters)))
         with connected(cluster) as connection:
             cancel_run(cluster, connection, f"{cluster.workdir}/{settings.name}")
 
 
-def _someone_cancelled(flow_run: Any) -> bool:
+def someone_cancelled(flow_run: Any) -> bool:
     """A runner that shuts down calls the hook too, but only a person's Cancel reaches the server first."""
     with get_client(sync_client=True) as client:
         history = sorted(client.read_flow_run_states(flow_run.id), key=lambda state: state.timestamp)

@@ -1,59 +1,106 @@
 """The pipeline's stages in order. It loads no Prefect, so checks and dry runs answer at once."""
 
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
-from tasks.cluster_life import bring_up, finish_bringing_up, tear_down, validate_and_repair
+from jobs.contract.validation import Health
+from tasks import cluster_life
 from tasks.convert import convert
 from tasks.corpus.stages import download, extract, tokenize
+from tasks.custom import check_custom_stage, custom_stage
 from tasks.evaluate import evaluate
-from tasks.export import check_tokenizer, export
-from tasks.provision.stage import check_teardown
+from tasks.export import check_tokenizer, export, needs_evaluation
+from tasks.provision.stage import check_teardown, repairs
 from tasks.reporting.notify import load_notifier
-from tasks.reporting.report import Report
-from tasks.runtime.dry import DryRun
-from tasks.runs.opening import check_stages, new_report, open_run
-from tasks.runtime.run import Run
-from tasks.runtime.stage import Stage, is_missing
 from tasks.reporting.state import RunState
+from tasks.runs.opening import dry_run, new_report, open_run
+from tasks.runtime.run import Run
+from tasks.runtime.stage import Missing, Stage, context_of
 from tasks.settings import RunSettings
+from tasks.train.preflight import will_start
 from tasks.train.stage import train
 from tasks.validate.stage import validate
 
-STAGES: tuple[Stage[Any, Any], ...] = (
-    validate,
-    download,
-    extract,
-    tokenize,
-    train,
-    convert,
-    evaluate,
-    export,
-)
+T = TypeVar("T")
+STAGES: tuple[Stage[Any, Any], ...] = (validate, download, extract, tokenize, train, convert, evaluate, export)
 
 
 def _stages(run: Run) -> None:
-    finish_bringing_up(run)
-    health = validate_and_repair(run)
-    archives = download(run)
-    texts = extract(run, archives)
-    corpus = tokenize(run, texts)
-    if not is_missing(corpus):
+    then = _CustomStages(run)
+    then("provision", cluster_life.finish_bringing_up(run))  # type: ignore[func-returns-value]
+    health = then("validate", _start_validation(run))
+    archives = then("download", download(run))
+    texts = then("extract", extract(run, archives))
+    corpus = then("tokenize", tokenize(run, texts))
+    if not isinstance(corpus, Missing):
         check_tokenizer(run, corpus)
-    trained = train(run, corpus, health)
-    model = convert(run, trained, corpus)
-    evaluation = evaluate(run, model, trained, corpus)
-    export(run, model, evaluation)
+    trained = then("train", train(run, corpus, _awaited(health)))
+    model = then("convert", convert(run, trained, corpus))
+    evaluation = then("evaluate", evaluate.submit(run, model))
+    then("export", export(run, model, evaluation.result() if needs_evaluation(run) else None))
+    then.wait()
+
+
+def _start_validation(run: Run) -> "Future[Health] | Health":
+    """It goes beside the data stages, unless it may end in a reboot of the nodes that those are on."""
+    anew = run.selected("validate") and (not run.selected("train") or will_start(run))
+    if anew and not run.dry and repairs(run.cluster):
+        return cluster_life.validate_and_repair(run)
+    health = validate.submit(run, anew)
+    health.add_done_callback(lambda ended: _halt_if_failed(run, ended))
+    return health
+
+
+def _halt_if_failed(run: Run, future: "Future[Any]") -> None:
+    """Data jobs could wait for ever on a cluster that has just been found unfit."""
+    try:
+        future.result()
+    except BaseException as error:
+        run.dispatcher.halt(error)
+
+
+def _awaited(value: "Future[T] | T") -> T:
+    return value.result() if hasattr(value, "add_done_callback") else value  # type: ignore[union-attr,return-value]
+
+
+class _CustomStages:
+    """Is told of each stage's result or future, and submits the custom stages that follow from it."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._results: dict[str, Any] = {}
+
+    def __call__(self, stage: str, result: T) -> T:
+        results, settings = self._results, self._run.settings
+        results[stage] = result
+        for custom in settings.custom_stages:
+            upstream = settings.upstream_of(custom)
+            if custom.name not in results and results.keys() >= set(upstream):
+                results[custom.name] = custom_stage.submit(self._run, custom.name, [results[n] for n in upstream])
+        return result
+
+    def wait(self) -> None:
+        for result in self._results.values():
+            _awaited(result)
 
 
 def check_offline(settings: RunSettings, cluster: ClusterSettings) -> None:
     """Refuse what the settings alone rule out, before a connection is made or a cluster is paid for."""
-    check_stages(DryRun(settings, cluster, Report(RunState(name=settings.name), displays=[])), STAGES)
+    _check_custom_stages(dry_run(settings, cluster, STAGES))
     if settings.teardown:
         check_teardown(cluster, delete_storage=False)
     for place in filter(None, settings.secrets.values()):
         resolve_secret(place)
+
+
+def _check_custom_stages(run: Run) -> None:
+    outputs = {stage.name: stage.outputs for stage in (cluster_life.provision, *STAGES)}
+    for custom in run.settings.custom_stages:
+        if run.settings.reaches(custom.name):
+            check_custom_stage(run, custom, outputs)
+        outputs[custom.name] = custom_stage.outputs
 
 
 def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:
@@ -61,16 +108,21 @@ def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:
     if settings.notify:
         load_notifier(settings.notify)
     report = new_report(settings)
-    with open_run(settings, bring_up(settings, cluster, report), STAGES, report) as run:
+    if warning := cluster_life.teardown_warning(settings, cluster):
+        report.of("teardown").note(warning)
+    with open_run(settings, cluster_life.bring_up(settings, cluster, report), STAGES, report) as run:
+        _check_custom_stages(run)
         _stages(run)
-        run.notify(f"{settings.name} is done", f"Its files are in {run.dir}.")
-    tear_down(settings, cluster, report)
+        context_of(run, "notify").notify(f"{settings.name} is done", f"Its files are in {run.dir}.\n{warning}".strip())
+    cluster_life.tear_down(settings, cluster, report)
     return report.state
 
 
 def show_pipeline(settings: RunSettings, cluster: ClusterSettings) -> None:
     """A dry run: tell the displays of every script and manifest."""
     report = new_report(settings)
-    run = DryRun(settings, bring_up(settings, cluster, report, dry=True), report)
-    check_stages(run, STAGES)
+    if warning := cluster_life.teardown_warning(settings, cluster):
+        report.of("teardown").note(warning)
+    run = dry_run(settings, cluster_life.bring_up(settings, cluster, report, dry=True), STAGES, report)
+    _check_custom_stages(run)
     _stages(run)

@@ -11,9 +11,9 @@ from blocks.provision.provisioner import NotProvisioned
 from blocks.registered import AnyCluster, SlurmCluster
 from flows.hooks import cancel_if_asked
 from jobs.contract.errors import Mistake
-from tasks.cluster_life import bring_up, finish_bringing_up
+from tasks.cluster_life import bring_up, finish_bringing_up, without_run
 from tasks.provision import stage
-from tasks.provision.summary import SETTINGS, summary
+from tasks.cluster_life import SETTINGS, summary
 from tasks.runs.opening import new_report, open_run
 from tasks.runtime.retries import with_retries
 
@@ -52,11 +52,5 @@ def teardown(
     """
     if confirm != (name := stage.provisioned_name(cluster)):
         raise Mistake(f'Nothing was removed: `confirm` must be the cluster\'s name, "{name}".')
-    report = new_report(SETTINGS)
-    report.stage = "teardown"
-    with_retries(
-        lambda: stage.teardown(cluster.relative_to(Path.cwd()), report, delete_storage, even_if_busy),
-        report,
-        SETTINGS.retries,
-        time.sleep,
-    )
+    report, located = new_report(SETTINGS).of("teardown"), cluster.relative_to(Path.cwd())
+    without_run(report, SETTINGS.retries, lambda: stage.teardown(located, report, delete_storage, even_if_busy))

@@ -15,6 +15,7 @@ from jobs.contract.events import TAG, parse_event
 from tasks.runtime.packages import environment_command, requirements
 from tasks.runs.opening import connected, new_report
 from tasks.runtime.run import Run
+from tasks.runtime.stage import context_of
 from tasks.runtime.work import Ending
 from tasks.settings import RunSettings
 
@@ -50,7 +51,6 @@ def _with_connection(
         yield finding
     settings = RunSettings(name=f"check-{uuid.uuid4().hex[:8]}")
     run = Run(settings, cluster, connection, new_report(settings))
-    run.report.stage = "check"
     try:
         run.files.write(f"{run.dir}/probe", b"")
     except PretrainError as error:
@@ -64,7 +64,7 @@ def _with_connection(
                 break
     finally:
         with suppress(PretrainError):
-            for _, _, attempt in run.attempts.markers.announced():
+            for _, _, attempt in run.dispatcher.markers.announced():
                 run.scheduler.cancel(attempt.job)
                 run.scheduler.clean_up(attempt.job)
             run.files.remove(run.dir)
@@ -126,7 +126,7 @@ def _interpreter(run: Run, in_container: bool, start_within: float) -> Finding:
 
 
 def _probe(run: Run, job: JobSpec, start_within: float) -> tuple[Ending, str]:
-    survey = run.survey(job, f"{run.dir}/{uuid.uuid4().hex[:6]}", _PROBE_SECONDS, start_within)
+    survey = context_of(run, "check").survey(job, f"{run.dir}/{uuid.uuid4().hex[:6]}", _PROBE_SECONDS, start_within)
     return survey.endings[0], survey.logs[0]
 
 

@@ -1,30 +1,46 @@
 """The convert stage: a checkpoint becomes a Hugging Face folder."""
 
 import math
+import posixpath
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from blocks.job import JobSpec, Resources
+from pydantic import ValidationError
+
+from blocks.job import SETTINGS_FILE, JobSpec, Resources
+from blocks.parsing import parse_settings
 from jobs.contract.data import Corpus
-from jobs.contract.errors import Mistake
-from jobs.contract.model import ConvertedModel, ConvertJob
+from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.model import ConvertedModel, ConvertJob, ConvertSettings
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import fingerprint
-from jobs.contract.train import Checkpoint, TrainedModel
+from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, pin_path
 from tasks.corpus.tokenizer import tokenizer_name
+from tasks.runtime.context import Context, NotDone
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
-from tasks.runtime.work import Work
-from tasks.train.engines.converting import check_convertible, convert_to_nemo
+from tasks.runtime.work import Packages, Work
+from tasks.train.engines import engine_named
+from tasks.settings import RunSettings
 from tasks.train.recipes import resolve_recipe
-from tasks.train.state import kept_checkpoints
+from tasks.train.state import job_input, kept_checkpoints
 
 _MOST_GB_UNASKED = 128
 
 
+class Model(ConvertedModel):
+    """A converted model, with what later stages need to know of its training. `path` is its folder."""
+
+    corpus: Corpus
+    split: list[float]
+    context: int
+
+
 def _check(run: Run) -> None:
     train, wanted = run.settings.train, run.settings.convert.checkpoint
-    check_convertible(train)
+    engine_named(train.engine).check_convertible(train)
     if wanted == "latest" or not run.selected("train"):
         return
     recipe = resolve_recipe(train)
@@ -59,26 +75,80 @@ def _check_step(run: Run, recipe: Recipe, step: int) -> None:
         )
 
 
-@stage(check=_check)
-def convert(run: Run, trained: TrainedModel, corpus: Corpus) -> ConvertedModel:
-    """Turn a checkpoint into a Hugging Face folder that gives the checkpoint's own outputs."""
-    checkpoint = _choose(run, trained)
-    if run.settings.train.engine == "nemo1":
-        return convert_to_nemo(run, trained, checkpoint)
+def _packages(settings: RunSettings) -> Packages:
+    apart = "convert" in engine_named(settings.train.engine).own_image
+    return Packages(apart=True) if apart else Packages(("torch", "model"))
+
+
+@stage(check=_check, packages=_packages, outputs=("model_dir", "step", "nemo_file"), exclusive=False)
+def convert(
+    ctx: Context, checkpoint: TrainedModel | Checkpoint | int | str | None = None, corpus: Corpus | None = None
+) -> Model:
+    """Turn a checkpoint into a Hugging Face folder that gives the checkpoint's own outputs.
+
+    Args:
+        checkpoint: What `train` gave, of which `convert.checkpoint` picks one. Or any kept checkpoint, also of
+            a run that is live, cancelled or diverged: a step's number, `latest`, `best` or its record.
+        corpus: The data that it was trained on. By default, what its training job was told.
+    """
+    chosen = _choose(ctx, checkpoint)
+    if isinstance(checkpoint, TrainedModel) and corpus:
+        trained = checkpoint
+    else:
+        job = _training_job(ctx.run, chosen)
+        trained = checkpoint if isinstance(checkpoint, TrainedModel) else TrainedModel.at(chosen, job.recipe)
+        corpus = corpus or job.corpus
+    with _pinned(ctx, chosen):
+        own = engine_named(chosen.engine).convert(ctx, trained, chosen)
+        model = own or _to_hugging_face(ctx, trained, chosen, corpus)
+    ctx.outputs(model_dir=model.path, step=model.step)
+    ctx.report.asset(model.path, step=model.step)
+    context = Recipe.model_validate(trained.recipe).model.context
+    return Model(**dict(model), corpus=corpus, split=trained.split, context=context)
+
+
+def _training_job(run: Run, checkpoint: Checkpoint) -> TrainJob:
+    """The recipe and the data that the checkpoint was trained with, whatever the settings say now."""
+    folder = posixpath.dirname(posixpath.dirname(checkpoint.path))
+    for _, content in job_input(run, folder, SETTINGS_FILE):
+        with suppress(ValidationError):
+            if (job := TrainJob.model_validate_json(content)).identity == checkpoint.identity:
+                return job
+    raise Mistake(f"{folder}/train/ledger no longer says how {checkpoint.path} was trained.")
+
+
+@contextmanager
+def _pinned(ctx: Context, checkpoint: Checkpoint) -> Iterator[None]:
+    """Keep a live training job from pruning it, for as long as a job may be reading it."""
+    if not ctx.run.selected(ctx.stage):
+        yield
+        return
+    files, pin = ctx.run.files, pin_path(checkpoint.path, fingerprint(ctx.run.dir, ctx.settings.convert))
+    files.write(pin, b"")
+    try:
+        yield
+    except PretrainError as error:
+        if not isinstance(error, PassingFault):
+            files.remove(pin)
+        raise
+    files.remove(pin)
+
+
+def _to_hugging_face(ctx: Context, trained: TrainedModel, checkpoint: Checkpoint, corpus: Corpus) -> ConvertedModel:
     # Which checkpoint it is counts, and not the word that chose it.
     key = fingerprint(
-        checkpoint.id, corpus.fingerprint, run.settings.convert.model_copy(update={"checkpoint": "latest"})
+        checkpoint.id, corpus.fingerprint, ctx.settings.convert.model_copy(update={"checkpoint": "latest"})
     )
-    folder = f"{run.dir}/convert/{key}"
+    folder = f"{ctx.run.dir}/convert/{key}"
     job = ConvertJob(
-        name=run.settings.name,
+        name=ctx.settings.name,
         output=f"{folder}/model",
         fingerprint=key,
-        settings=run.settings.convert,
+        settings=ctx.settings.convert,
         checkpoint=checkpoint,
         trained=trained,
         corpus=corpus,
-        data=_describe_data(run),
+        data=_describe_data(ctx.run),
     )
     preview = ConvertedModel(
         path=job.output,
@@ -92,43 +162,59 @@ def convert(run: Run, trained: TrainedModel, corpus: Corpus) -> ConvertedModel:
     tokenizer = [f"{corpus.tokenizer_dir}/tokenizer.json"] if corpus.tokenizer_dir else []
     # The optimizer's state is two thirds of a checkpoint, and the check loads the rest.
     weights = sum(size for size, _ in job.checkpoint.files.values()) / 3
-    spec = JobSpec.module("jobs.model.convert", job, **on_gpus(run, 0, 1.5 * weights))
-    (model,) = run.execute(Work(spec, folder, ConvertedModel, lambda _: preview, lambda _: tokenizer))
-    run.outputs(model_dir=model.path)
-    return model
+    spec = JobSpec.module("jobs.model.convert", job, **on_gpus(ctx, 0, 1.5 * weights))
+    return ctx.execute(Work(spec, folder, ConvertedModel, lambda _: preview, lambda _: tokenizer))[0]
 
 
-def check_hugging_face(run: Run) -> None:
+def check_hugging_face(run: Run, stage: str) -> None:
     """For the stages that read a Hugging Face folder."""
-    if run.settings.train.engine == "nemo1":
+    if stage not in engine_named(name := run.settings.train.engine).feeds:
         raise Mistake(
-            "the nemo1 engine's checkpoints become a .nemo file, which this stage can't read.\n"
+            f"the {name} engine's checkpoints become a model of its own kind, which this stage can't read.\n"
             "End the stages at convert, or choose another train.engine."
         )
 
 
-def on_gpus(run: Run, count: int, memory: float) -> dict[str, Any]:
+def on_gpus(ctx: Context, count: int, memory: float) -> dict[str, Any]:
     """A job's options for this many GPUs, unless the run file gives the current stage another number."""
-    wanted = with_memory(run, memory).overridden_by(Resources(gpus_per_node=count))
-    if run.resources(run.report.stage, wanted).gpus_per_node:
+    wanted = with_memory(ctx, memory).overridden_by(Resources(gpus_per_node=count))
+    if ctx.resources(wanted).gpus_per_node:
         return {"resources": wanted, "uses_gpus": True}
     # Not every cluster hides the GPUs that a job didn't ask for.
     return {"resources": wanted, "env": {"CUDA_VISIBLE_DEVICES": ""}}
 
 
-def with_memory(run: Run, size: float) -> Resources:
+def with_memory(ctx: Context, size: float) -> Resources:
     """Room for this many bytes of weights. A site that shares its nodes gives a job only a few GB unasked."""
-    given = run.resources(run.report.stage)
+    given = ctx.resources()
     if given.memory or given.exclusive or given.sbatch_args or size < 1e9:
         return Resources()
     return Resources(memory=f"{min(_MOST_GB_UNASKED, 8 + math.ceil(size / 1e9))}G")
 
 
-def _choose(run: Run, trained: TrainedModel) -> Checkpoint:
-    wanted = run.settings.convert.checkpoint
-    if wanted in ("latest", trained.checkpoint.step) or run.dry:
-        return trained.checkpoint
-    kept = kept_checkpoints(run)
+def _choose(ctx: Context, given: TrainedModel | Checkpoint | int | str | None) -> Checkpoint:
+    if isinstance(given, Checkpoint):
+        return given
+    run, wanted = ctx.run, ctx.settings.convert.checkpoint
+    if isinstance(given, TrainedModel):
+        if wanted in ("latest", given.checkpoint.step) or run.dry:
+            return given.checkpoint
+        return _pick(kept_checkpoints(run, posixpath.dirname(posixpath.dirname(given.checkpoint.path))), wanted)
+    if given is not None:
+        wanted = parse_settings(ConvertSettings, {"checkpoint": given}).checkpoint
+    if not (kept := kept_checkpoints(run)):
+        raise NotDone(f'run "{run.settings.name}" has no checkpoint yet.')
+    # Once for each call, or a retry would take whichever checkpoint a live run has saved since.
+    chosen = run.once(("checkpoint", ctx), lambda: _pick(kept, wanted))
+    if wanted == "latest" and given is None:
+        ctx.report.note(f"Training hasn't ended with these settings. This is its step {chosen.step:,}.")
+        ctx.report.headline("Converted", f"step {chosen.step:,}, of training that hasn't ended")
+    return chosen
+
+
+def _pick(kept: list[Checkpoint], wanted: int | str) -> Checkpoint:
+    if wanted == "latest":
+        return kept[-1]
     if wanted == "best":
         scored = [
             (c.validation_loss, -c.step, c)

@@ -22,11 +22,13 @@ from jobs.contract.records import fingerprint
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.train import TrainedModel
-from tasks.convert import check_hugging_face, on_gpus
+from tasks.convert import Model, check_hugging_face, on_gpus
 from tasks.reporting.views import Table, Text
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
-from tasks.runtime.work import Work
+from tasks.runtime.work import Packages, Work
+from tasks.settings import RunSettings
 from tasks.train.recipes import resolve_recipe
 
 _S = TypeVar("_S", bound=Settings)
@@ -34,15 +36,13 @@ _MOST_TASK_FILES = 5000
 
 
 def _check(run: Run) -> None:
-    check_hugging_face(run)
+    check_hugging_face(run, "evaluate")
     settings = run.settings.evaluate
     if run.settings.data.source == "synthetic" and (settings.tasks or settings.text):
         key = "tasks" if settings.tasks else "text"
         raise Mistake(f"evaluate.{key}: a model of synthetic data has no tokenizer, so it can't read text.")
     if settings.task_dir and not settings.tasks:
         raise Mistake("evaluate.task_dir: name the tasks to run from it in evaluate.tasks.")
-    if settings.tasks:
-        run.require("eval", "lm_eval")
     check_thresholds(run)
     # A cluster that this run creates has no files yet.
     if not getattr(run.cluster, "provision", None):
@@ -73,51 +73,54 @@ def check_thresholds(run: Run) -> None:
             )
 
 
-@stage(check=_check)
-def evaluate(run: Run, model: ConvertedModel, trained: TrainedModel, corpus: Corpus) -> Evaluation:
-    """Measure the converted model."""
-    if not corpus.prefixes:
-        run.report.note("Synthetic data leaves nothing to measure the model on.")
+def _packages(settings: RunSettings) -> Packages:
+    return Packages(("torch", "model"), {"eval": "lm_eval"} if settings.evaluate.tasks else {})
+
+
+@stage(check=_check, packages=_packages, outputs=(*HELD_OUT_METRICS, "tasks", "report"), exclusive=False)
+def evaluate(ctx: Context, model: Model) -> Evaluation:
+    """Measure the model that `convert` gave."""
+    if not model.corpus.prefixes:
+        ctx.report.note("Synthetic data leaves nothing to measure the model on.")
         return Evaluation()
-    context = Recipe.model_validate(trained.recipe).model.context
-    evaluation = _held_out(run, model, context, corpus, trained.split)
+    evaluation = _held_out(ctx, model)
     # Shown now as well, in case the harness fails or takes hours.
-    _present(run, evaluation)
-    if run.settings.evaluate.tasks:
-        tasks = _harness(run, model, context)
+    _present(ctx, evaluation)
+    if ctx.settings.evaluate.tasks:
+        tasks = _harness(ctx, model)
         evaluation.results |= tasks.results
         evaluation.standard_errors |= tasks.standard_errors
-        _present(run, evaluation)
-    if not (run.dry or run.selected("export")):
-        for miss in missed_thresholds(run.settings.evaluate, evaluation):
-            run.report.note(f"This model won't be exported: {miss}")
+        _present(ctx, evaluation)
+    if not (ctx.run.dry or ctx.run.selected("export")):
+        for miss in missed_thresholds(ctx.settings.evaluate, evaluation):
+            ctx.report.note(f"This model won't be exported: {miss}")
     return evaluation
 
 
-def _held_out(
-    run: Run, model: ConvertedModel, context: int, corpus: Corpus, split: list[float]
-) -> Evaluation:
-    settings = _part(run.settings.evaluate, HeldOutSettings)
+def _held_out(ctx: Context, model: Model) -> Evaluation:
+    run = ctx.run
+    settings = _part(ctx.settings.evaluate, HeldOutSettings)
     text = _identity(run, "text", settings.text)
     settings.text = settings.text and run.cluster.locate(settings.text)
     job = HeldOutJob(
         model=model.path,
         settings=settings,
-        batch_size=run.settings.evaluate.batch_size,
-        context=context,
-        corpus=corpus,
-        split=split,
+        batch_size=ctx.settings.evaluate.batch_size,
+        context=model.context,
+        corpus=model.corpus,
+        split=model.split,
     )
-    folder = f"{run.dir}/evaluate/held-out-{fingerprint(model.fingerprint, settings, text, split)}"
+    folder = f"{run.dir}/evaluate/held-out-{fingerprint(model.fingerprint, settings, text, model.split)}"
     spec = JobSpec.module(
-        "jobs.model.held_out", job, **on_gpus(run, _gpus_for(run, model), 6 * model.parameters)
+        "jobs.model.held_out", job, **on_gpus(ctx, _gpus_for(run, model), 6 * model.parameters)
     )
-    inputs = model.paths() + ([] if settings.text else corpus.paths())
-    return run.execute(Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: inputs))[0]
+    inputs = model.paths() + ([] if settings.text else model.corpus.paths())
+    return ctx.execute(Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: inputs))[0]
 
 
-def _harness(run: Run, model: ConvertedModel, context: int) -> Evaluation:
-    settings = _part(run.settings.evaluate, HarnessSettings)
+def _harness(ctx: Context, model: Model) -> Evaluation:
+    run = ctx.run
+    settings = _part(ctx.settings.evaluate, HarnessSettings)
     task_files = _identity(run, "task_dir", settings.task_dir)
     settings.task_dir = settings.task_dir and run.cluster.locate(settings.task_dir)
     settings.tasks = sorted(settings.tasks)
@@ -125,16 +128,16 @@ def _harness(run: Run, model: ConvertedModel, context: int) -> Evaluation:
     job = HarnessJob(
         model=model.path,
         output=f"{folder}/report.json",
-        context=context,
+        context=model.context,
         settings=settings,
-        batch_size=run.settings.evaluate.batch_size,
+        batch_size=ctx.settings.evaluate.batch_size,
     )
-    options = on_gpus(run, _gpus_for(run, model), 6 * model.parameters)
+    options = on_gpus(ctx, _gpus_for(run, model), 6 * model.parameters)
     spec = JobSpec.module("jobs.model.harness", job, needs_internet=not settings.task_dir, **options)
-    (evaluation,) = run.execute(
+    (evaluation,) = ctx.execute(
         Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: model.paths())
     )
-    run.outputs(tasks=evaluation.results, report=job.output)
+    ctx.outputs(tasks=evaluation.results, report=job.output)
     return evaluation
 
 
@@ -176,20 +179,20 @@ def _identity(run: Run, key: str, path: str) -> list[tuple[str, int, float]]:
     return sorted(files)
 
 
-def _present(run: Run, evaluation: Evaluation) -> None:
+def _present(ctx: Context, evaluation: Evaluation) -> None:
     results = evaluation.results
-    run.outputs(**{name: results[name] for name in HELD_OUT_METRICS if name in results})
+    ctx.outputs(**{name: results[name] for name in HELD_OUT_METRICS if name in results})
     if "loss" in results:
-        run.report.headline(
+        ctx.report.headline(
             "Held-out loss", f"{results['loss']:.3f} (perplexity {results['perplexity']:,.1f})"
         )
     if evaluation.sample:
-        run.report.headline("Sample", evaluation.sample)
-        run.report.publish(Text(key="sample", title="Text that the model wrote", text=evaluation.sample))
+        ctx.report.headline("Sample", evaluation.sample)
+        ctx.report.publish(Text(key="sample", title="Text that the model wrote", text=evaluation.sample))
     if results:
         where = f" ({evaluation.tokens:,} tokens of {evaluation.source})" if evaluation.tokens else ""
-        rows = [_row(run.settings.evaluate, evaluation, name) for name in results]
-        run.report.publish(Table(key="evaluation", title=f"Evaluation{where}", rows=rows))
+        rows = [_row(ctx.settings.evaluate, evaluation, name) for name in results]
+        ctx.report.publish(Table(key="evaluation", title=f"Evaluation{where}", rows=rows))
 
 
 def _row(

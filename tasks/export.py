@@ -23,16 +23,19 @@ from tasks.convert import check_hugging_face, with_memory
 from tasks.evaluate import check_thresholds, missed_thresholds
 from tasks.reporting.views import Table
 from tasks.runtime.retries import reconnecting
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
-from tasks.runtime.stage import named_errors, stage
-from tasks.runtime.work import Work
+from tasks.runtime.stage import stage
+from tasks.runtime.context import named_errors
+from tasks.settings import RunSettings
+from tasks.runtime.work import Packages, Work
 from tasks.train.recipes import resolve_recipe
 
 _PROGRAMS = {"onnx": "onnx_graph", "triton": "triton", "gguf": "gguf_file", "huggingface": "huggingface"}
 
 
 def _check(run: Run) -> None:
-    check_hugging_face(run)
+    check_hugging_face(run, "export")
     settings = run.settings.export
     if settings.upload and not settings.formats:
         raise Mistake("export.upload: there is nothing to upload, as export.formats is empty.")
@@ -44,8 +47,6 @@ def _check(run: Run) -> None:
     config = resolve_recipe(run.settings.train).model.config
     if isinstance(config, dict) and config:
         _check_model(settings, config)
-    if "gguf" in settings.formats:
-        run.require("gguf", "gguf")
     check_thresholds(run)
     if _has_thresholds(run) and run.selected("train") and not run.selected("evaluate"):
         raise _not_evaluated()
@@ -69,25 +70,41 @@ def _needs_tokenizer(settings: ExportSettings) -> str:
 def check_tokenizer(run: Run, corpus: Corpus) -> None:
     """Refuse a tokenizer that a format can't hold. It is first known between tokenize and train."""
     if run.selected("export") and "gguf" in run.settings.export.formats:
-        with named_errors("export"):
+        with named_errors(run.report.of("export")):
             if content := reconnecting(lambda: run.files.read(f"{corpus.tokenizer_dir}/tokenizer.json")):
                 gguf_pre_tokenizer(json.loads(content))
 
 
-@stage(check=_check)
-def export(run: Run, model: ConvertedModel, evaluation: Evaluation | None) -> dict[Format, Exported]:
-    """Write the model in each format, and upload those, if it meets its thresholds."""
-    _enforce_thresholds(run, evaluation)
+def needs_evaluation(run: Run) -> bool:
+    """Thresholds wait for it, and so do the card and the manifest that give its results."""
+    settings = run.settings.export
+    return _has_thresholds(run) or "huggingface" in settings.formats or bool(settings.upload)
+
+
+def _packages(settings: RunSettings) -> Packages:
+    return Packages(("torch", "model", "export"), {"gguf": "gguf"} if "gguf" in settings.export.formats else {})
+
+
+@stage(check=_check, packages=_packages, outputs=(*_PROGRAMS, "upload"), exclusive=False)
+def export(ctx: Context, model: ConvertedModel, evaluation: Evaluation | None = None) -> dict[Format, Exported]:
+    """Write the model in each format, and upload those, if it meets its thresholds.
+
+    Args:
+        model: What `convert` gave.
+        evaluation: What `evaluate` gave. Thresholds need it, and the model card and an upload repeat it.
+    """
+    _enforce_thresholds(ctx.run, evaluation)
     results = evaluation.results if evaluation else {}
     exports = {}
-    for name in run.settings.export.formats:
-        exports[name] = _export(run, model, name, results)
-        run.outputs(**{name: exports[name].path})
+    for name in ctx.settings.export.formats:
+        exports[name] = _export(ctx, model, name, results)
+        ctx.outputs(**{name: exports[name].path})
+        ctx.report.asset(exports[name].path, format=name)
     if exports:
         rows = [_row(name, exported) for name, exported in exports.items()]
-        run.report.publish(Table(key="exports", title="Exports", rows=rows))
-    if run.settings.export.upload:
-        run.outputs(upload=_upload(run, model, list(exports.values()), results).address)
+        ctx.report.publish(Table(key="exports", title="Exports", rows=rows))
+    if ctx.settings.export.upload:
+        ctx.outputs(upload=_upload(ctx, model, list(exports.values()), results).address)
     return exports
 
 
@@ -111,10 +128,10 @@ def _enforce_thresholds(run: Run, evaluation: Evaluation | None) -> None:
         raise Mistake("\n".join([f"the model isn't exported: {misses[0]}", *misses[1:], advice]), "threshold")
 
 
-def _export(run: Run, model: ConvertedModel, name: Format, results: dict[str, float]) -> Exported:
-    settings = run.settings.export
+def _export(ctx: Context, model: ConvertedModel, name: Format, results: dict[str, float]) -> Exported:
+    settings = ctx.settings.export
     serves_onnx = name == "triton" and settings.triton_backend == "onnxruntime"
-    onnx = _export(run, model, "onnx", results) if serves_onnx else None
+    onnx = _export(ctx, model, "onnx", results) if serves_onnx else None
     depends_on = {
         "onnx": settings.onnx_dtype,
         "triton": settings.onnx_dtype if onnx else settings.triton_backend,
@@ -122,9 +139,9 @@ def _export(run: Run, model: ConvertedModel, name: Format, results: dict[str, fl
         "huggingface": results,
     }
     label = f"{name}-{fingerprint(model.fingerprint, depends_on[name])}"
-    folder = f"{run.dir}/export/{label}"
+    folder = f"{ctx.run.dir}/export/{label}"
     job = ExportJob(
-        name=run.settings.name,
+        name=ctx.settings.name,
         output=f"{folder}/{name}",
         model=model,
         settings=settings,
@@ -132,10 +149,10 @@ def _export(run: Run, model: ConvertedModel, name: Format, results: dict[str, fl
         results=results,
     )
     # Tracing holds the model, its graph and ONNX Runtime's copy, each in float32.
-    resources = with_memory(run, {"onnx": 12, "gguf": 2}.get(name, 0) * model.parameters)
+    resources = with_memory(ctx, {"onnx": 12, "gguf": 2}.get(name, 0) * model.parameters)
     spec = JobSpec.module(f"jobs.model.{_PROGRAMS[name]}", job, resources=resources)
     inputs = (onnx or model).paths()
-    return run.execute(Work(spec, folder, Exported, lambda _: Exported(path=job.output), lambda _: inputs))[0]
+    return ctx.execute(Work(spec, folder, Exported, lambda _: Exported(path=job.output), lambda _: inputs))[0]
 
 
 def _row(name: str, exported: Exported) -> dict[str, str | int | float | None]:
@@ -143,25 +160,25 @@ def _row(name: str, exported: Exported) -> dict[str, str | int | float | None]:
     return {"format": name, "path": exported.path, "MB": round(size / 1e6, 1), "check": exported.checked}
 
 
-def _upload(run: Run, model: ConvertedModel, exports: list[Exported], results: dict[str, float]) -> Uploaded:
+def _upload(ctx: Context, model: ConvertedModel, exports: list[Exported], results: dict[str, float]) -> Uploaded:
     """Folders in the bucket are named by fingerprint too, so no upload overwrites another model."""
-    settings = run.settings.export
+    settings = ctx.settings.export
     files, sources = {}, {}
     for exported in sorted(exports, key=lambda exported: exported.path):
         label = exported.path.split("/")[-2]
         for name, file in exported.files.items():
             files[f"{label}/{name}"], sources[f"{label}/{name}"] = file, f"{exported.path}/{name}"
     job = UploadJob(
-        address=f"{settings.upload}/{run.settings.name}-step{model.step}-{model.fingerprint}",
+        address=f"{settings.upload}/{ctx.settings.name}-step{model.step}-{model.fingerprint}",
         endpoint=settings.upload_endpoint,
-        manifest=Manifest(model=run.settings.name, step=model.step, files=files, results=results),
+        manifest=Manifest(model=ctx.settings.name, step=model.step, files=files, results=results),
         sources=sources,
     )
     work = Work(
         JobSpec.module("jobs.model.upload", job, needs_internet=True),
-        f"{run.dir}/export/upload-{fingerprint(job.address, job.endpoint, job.manifest)}",
+        f"{ctx.run.dir}/export/upload-{fingerprint(job.address, job.endpoint, job.manifest)}",
         Uploaded,
         preview=lambda _: Uploaded(address=job.address),
         inputs=lambda _: list(sources.values()),
     )
-    return run.execute(work)[0]
+    return ctx.execute(work)[0]

@@ -13,6 +13,7 @@ from blocks.parsing import parse_settings, with_assignments
 from blocks.settings import ClusterSettings
 from blocks.yaml_file import read_yaml
 from flows.cli.local_prefect import use_prefect
+from flows.run_file import read_run_file
 from tasks.provision.stage import locate
 from tasks.settings import RunSettings
 
@@ -38,13 +39,9 @@ def named_cluster(reference: str, folder: Path = Path()) -> ClusterSettings:
 def named_run(
     file: Path | None, cluster: str, assignments: Sequence[str]
 ) -> tuple[RunSettings, ClusterSettings]:
-    written = read_yaml(file) if file else {}
-    values = with_assignments(written, assignments)
-    settings = parse_settings(RunSettings, values, source="" if assignments or not file else str(file))
-    # A cluster file is found from where it was named: the run file's folder, or the shell's.
-    in_file = file and not cluster and values.get("cluster") == written.get("cluster")
+    settings, folder = read_run_file(file, assignments)
     settings.cluster = cluster or settings.cluster
-    return settings, named_cluster(settings.cluster, file.parent if file and in_file else Path())
+    return settings, named_cluster(settings.cluster, Path() if cluster else folder)
 
 
 @contextmanager

@@ -1,13 +1,20 @@
 """`pretrain-flows logs`."""
 
-from typing import Annotated
+import sys
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from flows.cli.common import Assignments, Cluster, RunFile, reached_run
 from tasks.reporting.console import printable
 from tasks.runs.log_view import stage_log
-from tasks.settings import StageName
+from blocks.secrets import resolve_secret
+from blocks.settings import ClusterSettings
+from flows.cli.local_prefect import use_prefect
+from flows.run_file import read_run_file
+from jobs.contract.errors import Mistake
+from tasks.reporting.redaction import Redactor
+from tasks.runs.stored import stored_state
 
 
 def logs(
@@ -16,12 +23,29 @@ def logs(
     *,
     cluster: Cluster = "",
     assignments: Assignments = (),
-    stage: Annotated[
-        StageName | None, Parameter(help="The stage. By default, the last that ran a job.")
-    ] = None,
+    stage: Annotated[str, Parameter(help="The stage. By default, the last that ran a job.")] = "",
     follow: Annotated[bool, Parameter(alias="-f", help="Keep printing until the stage's jobs end.")] = False,
 ) -> None:
     """Print the log of a stage's latest job."""
     with reached_run(run_file, cluster, assignments) as (located, connection, run_dir):
-        for line in stage_log(located, connection, run_dir, stage, follow):
+        given = read_run_file(run_file, assignments)[0].shown()
+        stored = stored_state(connection.files, run_dir)
+        redact = _redactor([given, stored.settings if stored else {}], located)
+        for line in stage_log(located, connection, run_dir, stage, follow, redact):
             print(printable(line), flush=follow)
+
+
+def _redactor(settings: list[dict[str, Any]], cluster: ClusterSettings) -> Redactor:
+    """For the secrets that the run file names, and those that the run was started with."""
+    places = {cluster.ngc_key}
+    for each in settings:
+        places |= {*each.get("secrets", {}).values(), each.get("train", {}).get("wandb", {}).get("api_key", "")}
+    redact = Redactor()
+    for place in sorted(filter(None, places)):
+        try:
+            if place.startswith("block:"):
+                use_prefect()
+            redact.add(resolve_secret(place).get_secret_value())
+        except Mistake:
+            print(f"The secret {place} can't be read here, so it isn't redacted.", file=sys.stderr)
+    return redact

@@ -19,7 +19,7 @@ from jobs.contract.errors import Cancelled, PretrainError
 from tasks.provision.stage import wanted
 from tasks.reporting.console import new_console, print_summary
 from tasks.reporting.report import Report
-from tasks.runs.opening import check_stages, connected
+from tasks.runs.opening import admitted
 from tasks.runtime.run import Run
 from tasks.reporting.state import RunState
 from tasks.settings import RunSettings
@@ -58,10 +58,7 @@ def _checked(settings: RunSettings, cluster: ClusterSettings) -> Iterator[None]:
     if wanted(cluster):
         yield
         return
-    with connected(cluster) as connection:
-        check_stages(
-            Run(settings, cluster, connection, Report(RunState(name=settings.name), displays=[])), STAGES
-        )
+    with admitted(settings, cluster, STAGES):
         yield
 
 

@@ -7,10 +7,9 @@ from flows.cli.running import on_console, print_dry_run
 from jobs.contract.errors import Mistake
 from tasks.cluster_life import bring_up, finish_bringing_up
 from tasks.provision.stage import wanted
-from tasks.provision.summary import SETTINGS
+from tasks.cluster_life import SETTINGS
 from tasks.reporting.console import printable
-from tasks.runtime.dry import DryRun
-from tasks.runs.opening import new_report
+from tasks.runs import opening
 
 _STOPPED = (
     "Stopped. What the cloud has begun goes on, and is paid for.\n"
@@ -44,5 +43,5 @@ def provision(*, cluster: Cluster, dry_run: DryRunFlag = False, as_json: JsonFla
 
 
 def _show(cluster: ClusterSettings) -> None:
-    report = new_report(SETTINGS)
-    finish_bringing_up(DryRun(SETTINGS, bring_up(SETTINGS, cluster, report, dry=True), report))
+    report = opening.new_report(SETTINGS)
+    finish_bringing_up(opening.dry_run(SETTINGS, bring_up(SETTINGS, cluster, report, dry=True), (), report))

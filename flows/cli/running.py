@@ -11,7 +11,7 @@ from flows.cli.local_prefect import use_prefect
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake
 from tasks.reporting.console import ConsoleDisplay, new_console, printable
-from tasks.reporting.report import Display, asked_at, displaying
+from tasks.reporting.report import Display, displaying
 
 _MANIFEST = "---\napiVersion:"
 
@@ -23,7 +23,6 @@ class PrefectGone(Mistake):
 @contextmanager
 def on_console() -> Iterator[ConsoleDisplay]:
     """Import and call the flow inside this. SIGTERM arrives as `SystemExit`, and Ctrl-C as itself."""
-    asked = asked_at.set(time.time())
     with new_console(stderr=True).status("Starting Prefect"):
         use_prefect()
     import httpx
@@ -41,7 +40,6 @@ def on_console() -> Iterator[ConsoleDisplay]:
         ) from error
     finally:
         console.close()
-        asked_at.reset(asked)
 
 
 class _Shown(Display):

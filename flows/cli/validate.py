@@ -17,7 +17,7 @@ from tasks.provision.stage import locate
 from tasks.reporting.console import printable, shortened
 from tasks.reporting.notify import load_notifier
 from tasks.reporting.report import Report
-from tasks.runs.opening import connected
+from tasks.runs.opening import admitted
 from tasks.runtime.run import Run
 from tasks.reporting.state import RunState
 from tasks.health.plan import make_plan
@@ -84,9 +84,8 @@ def _run(settings: ValidationRun, cluster: ClusterSettings) -> Health:
     if "block:" in cluster.model_dump_json():
         use_prefect()
     located = locate(cluster)
-    with connected(located) as connection:
+    with admitted(settings.as_run(), located, ()) as run:
         # Refuses an unknown node or partition without waiting for Prefect.
-        run = Run(settings.as_run(), located, connection, Report(RunState(name=settings.name), displays=[]))
         make_plan(run, settings.validation, {})
         return _run_flow(settings, cluster)
 

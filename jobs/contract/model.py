@@ -163,6 +163,15 @@ class Evaluation(Record):
     def sizes(self) -> dict[str, int | None]:
         return {self.report: self.report_size} if self.report else {}
 
+    @property
+    def loss(self) -> float | None:
+        """On the held-out data, if there was any."""
+        return self.results.get("loss")
+
+    @property
+    def perplexity(self) -> float | None:
+        return self.results.get("perplexity")
+
 
 class FileSum(BaseModel):
     size: int

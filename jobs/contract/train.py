@@ -201,6 +201,12 @@ def checkpoint_folder(checkpoints: str, step: int) -> str:
     return f"{checkpoints}/step-{step:08d}"
 
 
+def pin_path(checkpoint: str, reader: str) -> str:
+    """While this file exists, the checkpoint in that folder isn't pruned."""
+    folder, _, name = checkpoint.rpartition("/")
+    return f"{folder}/.pin-{name}-{reader}"
+
+
 def is_checkpoint_name(name: str) -> bool:
     return bool(re.fullmatch(r"step-\d{8,}", name))
 

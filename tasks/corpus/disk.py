@@ -5,17 +5,16 @@ from typing import TYPE_CHECKING
 from blocks.cluster import Files
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import SourceFile
-from tasks.corpus.plan import PACKED, Plan
+from tasks.corpus.plan import PACKED, DataPlan
 
-if TYPE_CHECKING:
-    from tasks.runtime.run import Run
+from tasks.runtime.run import Run
 
 # The Pile's: 11 GB unpack to 43, and GPT-2's tokens take two bytes for about 3.5 of text.
 _UNPACKED_RATIO = 3.9
 _TOKENS_RATIO = 0.57
 
 
-def check_disk(run: "Run", plan: Plan) -> None:
+def check_disk(run: Run, plan: DataPlan) -> None:
     if not run.settings.data.check_disk or not plan.untokenized:
         return
     needs = {stage: size for stage, size in _needs(run, plan).items() if size > 0 and run.selected(stage)}
@@ -33,7 +32,7 @@ def check_disk(run: "Run", plan: Plan) -> None:
         )
 
 
-def _needs(run: "Run", plan: Plan) -> dict[str, float]:
+def _needs(run: Run, plan: DataPlan) -> dict[str, float]:
     """What each stage has yet to write. What an unfinished job has written is used or replaced."""
     downloads = {each.path: each.source.size or 0 for number in plan.unread for each in plan.fetched(number)}
     packed = [

@@ -7,8 +7,7 @@ from jobs.contract.records import fingerprint
 from tasks.corpus.origins import origins
 from tasks.corpus.sources import SYNTHETIC, kind_of
 
-if TYPE_CHECKING:
-    from tasks.runtime.run import Run
+from tasks.runtime.run import Run
 
 
 def reading_identity(data: DataSettings) -> dict[str, Any]:
@@ -20,7 +19,7 @@ def reading_identity(data: DataSettings) -> dict[str, Any]:
     return {name: sorted(set(value)) if isinstance(value, list) else value for name, value in values.items()}
 
 
-def data_identity(run: "Run") -> dict[str, str]:
+def data_identity(run: Run) -> dict[str, str]:
     """By setting. Those at their default are left out."""
     data = run.settings.data
     if kind_of(data) == SYNTHETIC:

@@ -12,8 +12,7 @@ from tasks.corpus.remote import unseen
 from tasks.corpus.sources import Listing, addresses, is_local, kind_of, list_source
 from tasks.corpus.tokenizer import TokenizerSource, find_tokenizer, tokenizer_name
 
-if TYPE_CHECKING:
-    from tasks.runtime.run import Run
+from tasks.runtime.run import Run
 
 DATA_STAGES = ("download", "extract", "tokenize")
 
@@ -32,7 +31,7 @@ class Origins:
     listing: Seen[Listing]
     tokenizer: Seen[TokenizerSource]
 
-    def keep(self, run: "Run") -> None:
+    def keep(self, run: Run) -> None:
         """Only a stage calls this, so a run that is refused leaves no trace."""
         for seen in (self.listing, self.tokenizer):
             for path in _places(run, seen.name):
@@ -40,24 +39,19 @@ class Origins:
                     run.write(path, seen.record)
 
 
-_known: "WeakKeyDictionary[Run, Origins]" = WeakKeyDictionary()
-
-
-def origins(run: "Run") -> Origins:
+def origins(run: Run) -> Origins:
     """Looked up once, so that the checks and all stages of a flow see the same."""
-    if run not in _known:
-        data = run.settings.data
-        name = f"tokenizer-{fingerprint(tokenizer_name(data), data.vocab_size, kind_of(data))}"
-        _known[run] = Origins(_listing(run), _look(run, name, TokenizerSource, find_tokenizer))
-    return _known[run]
+    data = run.settings.data
+    name = f"tokenizer-{fingerprint(tokenizer_name(data), data.vocab_size, kind_of(data))}"
+    return run.once("origins", lambda: Origins(_listing(run), _look(run, name, TokenizerSource, find_tokenizer)))
 
 
-def _places(run: "Run", name: str) -> tuple[str, str]:
+def _places(run: Run, name: str) -> tuple[str, str]:
     """The run's own copy, and the one that all runs share."""
     return f"{run.dir}/sources/{name}.json", f"{run.data_dir}/sources/{name}.json"
 
 
-def _listing(run: "Run") -> Seen[Listing]:
+def _listing(run: Run) -> Seen[Listing]:
     data = run.settings.data
     named = [run.cluster.locate(name) if is_local(name) else unseen(name) for name in addresses(data)]
     hub = [data.hub, data.text_field] if kind_of(data) == "hub" else []
@@ -70,7 +64,7 @@ def _listing(run: "Run") -> Seen[Listing]:
     return Seen(own or shared or seen.record, name) if seen.record.blind else seen
 
 
-def _look(run: "Run", name: str, record_type: type[R], find: Callable[["Run"], R]) -> Seen[R]:
+def _look(run: Run, name: str, record_type: type[R], find: Callable[[Run], R]) -> Seen[R]:
     own, shared = _places(run, name)
     earlier = run.read(own, record_type)
     if earlier and not any(map(run.selected, DATA_STAGES)):

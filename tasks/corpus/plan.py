@@ -25,8 +25,7 @@ from tasks.corpus.origins import origins
 from tasks.corpus.sources import SAMPLE, addresses, divide, hub_revision, is_local, kind_of, whole_addresses
 from tasks.runtime.work import Work
 
-if TYPE_CHECKING:
-    from tasks.runtime.run import Run
+from tasks.runtime.run import Run
 
 Inputs = dict[int, list[Input]]
 """The files of each shard that has work left."""
@@ -36,8 +35,8 @@ _TRAINING_FILES = 4096
 _LARGE_SOURCE = 1_000_000_000
 
 
-class Plan:
-    def __init__(self, run: "Run") -> None:
+class DataPlan:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self._data = run.settings.data
         self.origins = origins(run)
@@ -54,7 +53,7 @@ class Plan:
     @cached_property
     def untokenized(self) -> list[int]:
         """The shards for which earlier stages have anything to do."""
-        tokens_are_wanted = self._run.settings.stages[-1] not in ("download", "extract")
+        tokens_are_wanted = self._run.settings.last_stage not in ("download", "extract")
         done = self.finished_tokens(self.tokenizer) if self.tokenizer and tokens_are_wanted else {}
         return [number for number in range(len(self.shards)) if number not in done]
 
@@ -212,8 +211,7 @@ class Plan:
         return ReadingSettings(**self._data.model_dump(include=set(ReadingSettings.model_fields)))
 
     def _intact(self, work: Work[R]) -> dict[int, R]:
-        records = self._run.recorded(work)
-        return {n: record for n, record in records.items() if all(map(self._run.files.stat, record.paths()))}
+        return self._run.intact(self._run.recorded(work))
 
     def _with_hash(self, file: SourceFile) -> SourceFile:
         return file.model_copy(update={"sha256": self._data.sha256.get(file.name, file.sha256)})

@@ -16,8 +16,7 @@ from jobs.contract.suggest import did_you_mean
 from tasks.corpus import remote
 from tasks.corpus.paths import MISSING, find_files
 
-if TYPE_CHECKING:
-    from tasks.runtime.run import Run
+from tasks.runtime.run import Run
 
 SAMPLE, SYNTHETIC, PILE = "sample", "synthetic", "pile"
 _SAMPLE_SHARDS = 2
@@ -104,7 +103,7 @@ def _chosen(shards: str, count: int, what: str) -> list[int]:
     return numbers
 
 
-def environment(run: "Run") -> dict[str, str]:
+def environment(run: Run) -> dict[str, str]:
     """The variables that decide how a job reaches the source, as near as the flow can tell."""
     cluster = {name: value for name, value in run.cluster.env.items() if value is not None}
     return {
@@ -114,7 +113,7 @@ def environment(run: "Run") -> dict[str, str]:
     }
 
 
-def whole_addresses(run: "Run") -> dict[str, str]:
+def whole_addresses(run: Run) -> dict[str, str]:
     """Those with a query or a login, which reach the job as a secret."""
     found = {}
     for address in filter(is_web, addresses(run.settings.data)):
@@ -128,7 +127,7 @@ def hub_revision(data: DataSettings) -> str:
     return split_hub(_as_list(data.source)[0])[1] or data.hub.revision
 
 
-def list_source(run: "Run") -> Listing:
+def list_source(run: Run) -> Listing:
     data = run.settings.data
     kind, names = kind_of(data), addresses(data)
     if kind == SAMPLE:
@@ -145,7 +144,7 @@ def list_source(run: "Run") -> Listing:
     return Listing(files=files)
 
 
-def _list_hub(run: "Run", address: str) -> Listing:
+def _list_hub(run: Run, address: str) -> Listing:
     data = run.settings.data
     revision = hub_revision(data)
     seen = SourceFile(location=address) if run.dry else remote.probe_hub(address, revision, environment(run))
@@ -156,7 +155,7 @@ def _list_hub(run: "Run", address: str) -> Listing:
     return Listing(files=[SourceFile(location=part, key=key, version=seen.version) for part in parts])
 
 
-def _list_files(run: "Run", names: list[str]) -> Iterator[SourceFile]:
+def _list_files(run: Run, names: list[str]) -> Iterator[SourceFile]:
     web, s3 = list(filter(is_web, names)), [name for name in names if name.startswith("s3://")]
     for name in names:
         if not (is_local(name) or is_web(name) or name.startswith("s3://")):
@@ -175,7 +174,7 @@ def _list_files(run: "Run", names: list[str]) -> Iterator[SourceFile]:
         yield from _list_local(run, name) if is_local(name) else seen.get(name) or [remote.unseen(name)]
 
 
-def _list_local(run: "Run", name: str) -> list[SourceFile]:
+def _list_local(run: Run, name: str) -> list[SourceFile]:
     path = run.cluster.locate(name)
     if run.dry:
         return [SourceFile(location=path)]

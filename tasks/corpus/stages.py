@@ -1,6 +1,6 @@
 """The stages from a source to tokens. Each works only on the shards that a later one still needs."""
 
-from dataclasses import dataclass, field
+from pydantic import BaseModel, Field
 
 from jobs.contract.data import PILE_MIRROR, Corpus
 from jobs.contract.errors import Mistake
@@ -9,28 +9,40 @@ from jobs.contract.shards import ShardFiles, StoredTokenizer, TokenizedShard
 from jobs.contract.suggest import did_you_mean
 from tasks.corpus.disk import check_disk
 from tasks.corpus.paths import MISSING
-from tasks.corpus.plan import Inputs, Plan
+from tasks.corpus.plan import Inputs, DataPlan
 from tasks.corpus.sources import PILE, SYNTHETIC, is_local, kind_of
 from tasks.corpus.summary import summarize
+from tasks.runtime.context import Context
+from tasks.settings import RunSettings
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
-from tasks.runtime.work import Work
+from tasks.runtime.work import Packages, Work
 
 _GPT2_VOCABULARY = 50257
 
 
-@dataclass(frozen=True)
-class Files:
-    """The files of each shard that is yet to be tokenized, by its number."""
+class Shards(BaseModel):
+    """A source on the cluster, as `download` and `extract` leave it."""
 
-    shards: Inputs = field(default_factory=dict)
+    source: str = SYNTHETIC
+    """Its fingerprint."""
+    files: Inputs = Field({}, exclude=True, repr=False)
+    """Those of each shard that is yet to be tokenized, by its number."""
 
 
 def _check(run: Run) -> None:
+    run.once("data checked", lambda: _check_data(run))
+
+
+def _packages(settings: RunSettings) -> Packages:
+    return Packages(("corpus",))
+
+
+def _check_data(run: Run) -> None:
     data = run.settings.data
     if kind_of(data) == SYNTHETIC:
         return
-    plan = Plan(run)
+    plan = DataPlan(run)
     listing, tokenizer = plan.origins.listing, plan.origins.tokenizer
     if listing.error and listing.error.cause == MISSING and plan.unread:
         raise listing.error
@@ -52,78 +64,86 @@ def _check(run: Run) -> None:
     check_disk(run, plan)
 
 
-def _begin(run: Run) -> Plan:
-    plan = Plan(run)
-    if not run.report.muted and not plan.origins.listing.record.blind:
-        plan.origins.keep(run)
+def _begin(ctx: Context) -> DataPlan:
+    plan = DataPlan(ctx.run)
+    if ctx.run.selected(ctx.stage) and not plan.origins.listing.record.blind:
+        plan.origins.keep(ctx.run)
     return plan
 
 
-def _execute(run: Run, work: Work[ShardFiles], has_part: bool) -> Inputs:
+def _execute(ctx: Context, work: Work[ShardFiles], has_part: bool) -> Inputs:
     """`has_part`: the stage has a part in this source, even if later work has made it needless."""
-    if has_part and not run.report.muted:
-        run.remember(run.ledger(work.ledger_folder))
-        run.outputs(folder=work.folder)
-    records = run.execute(work) if work.job.elements else []
+    if has_part:
+        ctx.report.ledger(work.ledger_folder)
+        ctx.outputs(folder=work.folder)
+    records = ctx.execute(work) if work.job.elements else []
     return {number: record.files for number, record in zip(work.job.elements, records, strict=True)}
 
 
-@stage(check=_check)
-def download(run: Run) -> Files:
+@stage(check=_check, packages=_packages, outputs=("folder",))
+def download(ctx: Context) -> Shards:
     """Bring the source's files to the cluster, unless they are there."""
-    data = run.settings.data
+    data = ctx.settings.data
     if kind_of(data) == SYNTHETIC:
-        return Files()
-    plan = _begin(run)
+        return Shards()
+    plan = _begin(ctx)
     if kind_of(data) == PILE and data.mirror == PILE_MIRROR:
-        run.report.note("The default mirror holds the uncopyrighted edition of the Pile, with fewer subsets.")
+        ctx.report.note("The default mirror holds the uncopyrighted edition of the Pile, with fewer subsets.")
     if error := plan.origins.listing.error:
-        run.report.note(
+        ctx.report.note(
             f"Going by the source as it was last seen. {str(error).removeprefix('data.source: ')}"
         )
-    _execute(run, plan.download_work(plan.unread), any(map(plan.fetched, range(len(plan.shards)))))
-    return Files(plan.archives(plan.untokenized))
+    _execute(ctx, plan.download_work(plan.unread), any(map(plan.fetched, range(len(plan.shards)))))
+    return Shards(source=plan.source, files=plan.archives(plan.untokenized))
 
 
-@stage(check=_check)
-def extract(run: Run, archives: Files) -> Files:
+@stage(check=_check, packages=_packages, outputs=("folder",))
+def extract(ctx: Context, archives: Shards) -> Shards:
     """Unpack the archives. Where this stage is left out, the next one reads them as they are."""
-    if kind_of(run.settings.data) == SYNTHETIC:
-        return Files()
-    plan = _begin(run)
-    if not run.selected("extract"):
-        return Files(archives.shards | plan.extracted)
+    if kind_of(ctx.settings.data) == SYNTHETIC:
+        return Shards()
+    plan = _begin(ctx)
+    if not ctx.run.selected("extract"):
+        return Shards(source=plan.source, files=archives.files | plan.extracted)
     has_part = bool(plan.extract_work(plan.archives(range(len(plan.shards)))).job.elements)
-    texts = _execute(run, plan.extract_work(archives.shards), has_part)
-    if run.settings.data.remove_archives:
+    texts = _execute(ctx, plan.extract_work(archives.files), has_part)
+    if ctx.settings.data.remove_archives:
         for number, files in texts.items():
             for path in {each.path for each in plan.fetched(number)} - {file.path for file in files}:
-                run.files.remove(path)
-    return Files(archives.shards | texts)
+                ctx.run.files.remove(path)
+    return Shards(source=plan.source, files=archives.files | texts)
 
 
-@stage(check=_check)
-def tokenize(run: Run, texts: Files) -> Corpus:
-    """Store the tokenizer, and write each shard as a Megatron `.bin` and `.idx`."""
-    corpus = _synthetic() if kind_of(run.settings.data) == SYNTHETIC else _tokenize(run, texts.shards)
-    run.outputs(prefixes=corpus.prefixes, documents=corpus.documents, tokens=corpus.tokens)
+@stage(check=_check, packages=_packages, outputs=("prefixes", "documents", "tokens"))
+def tokenize(ctx: Context, texts: Shards) -> Corpus:
+    """Store the tokenizer, and write each shard as a Megatron `.bin` and `.idx`.
+
+    Args:
+        texts: What `extract` or `download` gave. Archives are read as they are.
+    """
+    corpus = _synthetic() if kind_of(ctx.settings.data) == SYNTHETIC else _tokenize(ctx, texts.files)
+    ctx.outputs(prefixes=corpus.prefixes, documents=corpus.documents, tokens=corpus.tokens)
+    if corpus.prefixes:
+        ctx.report.asset(f"{ctx.run.data_dir}/tokens/{corpus.fingerprint}", tokens=corpus.tokens)
     return corpus
 
 
-def _tokenize(run: Run, texts: Inputs) -> Corpus:
-    plan = _begin(run)
-    (tokenizer,) = run.execute(plan.tokenizer_work(texts))
+def _tokenize(ctx: Context, texts: Inputs) -> Corpus:
+    run = ctx.run
+    plan = _begin(ctx)
+    texts = texts | plan.extracted
+    (tokenizer,) = ctx.execute(plan.tokenizer_work(texts))
     work = plan.tokens_work(tokenizer, texts)
     finished, own = plan.finished_tokens(tokenizer), run.recorded(work)
     for number, record in finished.items():
         if own.get(number) != record:
             run.write(work.record_path(number), record)
-    shards = run.execute(work)
-    if not run.report.muted:
+    shards = ctx.execute(work)
+    if run.selected("tokenize"):
         plan.origins.keep(run)
     names = [shard.name for shard in plan.shards]
-    if not (run.dry or run.report.muted):
-        summarize(run, names, shards)
+    if run.selected("tokenize") and not run.dry:
+        summarize(ctx, names, shards)
         _refuse_bad_records(run, names, shards)
     return _corpus(fingerprint(work.folder.removeprefix(run.data_dir)), tokenizer, shards)
 

@@ -7,11 +7,11 @@ from jobs.contract.shards import Counts, TokenizedShard
 from jobs.contract.suggest import did_you_mean
 from tasks.reporting.views import Table
 
-if TYPE_CHECKING:
-    from tasks.runtime.run import Run
+from tasks.runtime.context import Context
+from tasks.runtime.run import Run
 
 
-def summarize(run: "Run", names: list[str], shards: list[TokenizedShard]) -> None:
+def summarize(ctx: Context, names: list[str], shards: list[TokenizedShard]) -> None:
     subsets = {
         name: Counts.total(shard.subsets[name] for shard in shards if name in shard.subsets)
         for name in sorted({name for shard in shards for name in shard.subsets})
@@ -24,12 +24,12 @@ def summarize(run: "Run", names: list[str], shards: list[TokenizedShard]) -> Non
         }
         for name, shard in zip(names, shards, strict=True)
     ]
-    run.report.publish(Table(key="tokens-by-shard", title="Tokens by shard", rows=by_shard))
+    ctx.report.publish(Table(key="tokens-by-shard", title="Tokens by shard", rows=by_shard))
     if any(subsets):
         rows = [
             {"pile_set_name": name or "(none)", **counts.model_dump()} for name, counts in subsets.items()
         ]
-        run.report.publish(Table(key="tokens-by-subset", title="Tokens by subset", rows=rows))
+        ctx.report.publish(Table(key="tokens-by-subset", title="Tokens by subset", rows=rows))
     excluded = sum((Counter(shard.irregular.excluded) for shard in shards), Counter[str]())
     tallies = {
         "empty_documents": (sum(s.irregular.empty for s in shards), "Empty or null texts skipped"),
@@ -46,8 +46,8 @@ def summarize(run: "Run", names: list[str], shards: list[TokenizedShard]) -> Non
     }
     for key, (count, meaning) in tallies.items():
         if count:
-            run.outputs(**{key: count})
-            run.report.note(f"{meaning}: {count:,}.")
-    for name in run.settings.data.exclude_subsets:
+            ctx.outputs(**{key: count})
+            ctx.report.note(f"{meaning}: {count:,}.")
+    for name in ctx.settings.data.exclude_subsets:
         if name not in excluded:
-            run.report.note(f'No document is in the subset "{name}".{did_you_mean(name, subsets)}')
+            ctx.report.note(f'No document is in the subset "{name}".{did_you_mean(name, subsets)}')

@@ -14,8 +14,7 @@ from jobs.contract.tokenizer_files import choose_files, is_hub_id
 from tasks.corpus.paths import MISSING, missing
 from tasks.corpus.sources import SAMPLE, kind_of
 
-if TYPE_CHECKING:
-    from tasks.runtime.run import Run
+from tasks.runtime.run import Run
 
 _TRAIN = "train"
 _SAMPLE_VOCABULARY, _USUAL_VOCABULARY = 2048, 32768
@@ -37,7 +36,7 @@ def tokenizer_name(data: DataSettings) -> str:
     return _TRAIN if kind_of(data) == SAMPLE or data.vocab_size else GPT2
 
 
-def find_tokenizer(run: "Run") -> TokenizerSource:
+def find_tokenizer(run: Run) -> TokenizerSource:
     data = run.settings.data
     name = tokenizer_name(data)
     if name == _TRAIN:

@@ -10,6 +10,7 @@ from blocks.job import JobSpec, Resources, State
 from jobs.contract.errors import Cancelled
 from jobs.contract.records import Record
 from jobs.contract.settings import format_duration
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Ending
 from tasks.health.sweep import Group
@@ -64,9 +65,13 @@ def script_job(script: str, *arguments: str, **options: Any) -> JobSpec:
 class Checks:
     """The jobs of one validation."""
 
-    run: Run
+    ctx: Context
     folder: str
     start_within: float
+
+    @property
+    def run(self) -> Run:
+        return self.ctx.run
 
     def on(self, groups: Sequence[Group], name: str, job: JobSpec, deadline: float) -> list[Result]:
         """The result for each group. A group whose job was lost or preempted is run again."""
@@ -91,7 +96,7 @@ class Checks:
         results = []
         for start in range(0, len(groups), size):
             batch, place = groups[start : start + size], f"{folder}/{start}" if start else folder
-            survey = self.run.survey(_pinned(job, batch), place, deadline, self.start_within)
+            survey = self.ctx.survey(_pinned(job, batch), place, deadline, self.start_within)
             self._stop_if_cancelled(place, list(survey.endings.values()))
             results += [
                 Result(group, survey.endings[e], survey.logs[e], deadline) for e, group in enumerate(batch)
@@ -102,7 +107,7 @@ class Checks:
         """A cancel ends the flow that sees it happen. A later flow runs the cancelled part again."""
         if any(ending.kind == "cancelled" for ending in endings):
             attempt = self.run.ledger(f"{folder}/ledger").latest()
-            if attempt and self.run.attempts.witnessed(attempt):
+            if attempt and self.run.dispatcher.witnessed(attempt):
                 raise Cancelled(f"job {attempt.job.id} was cancelled.", "cancelled")
 
 

@@ -1,16 +1,22 @@
-"""One validation, from its plan to a verdict for every node."""
+"""One examination of nodes, from its plan to a verdict for each: in a validation, or after a failure."""
 
 from collections.abc import Sequence
 
 from jobs.contract.records import Record
 from jobs.contract.validation import Health, NodeHealth, Pair, Status, ValidationSettings
 from jobs.health.inventory import Inventory
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.health.checks import Checks
 from tasks.health.node_checks import NodeFindings, check_each_node
-from tasks.health.plan import Plan, list_fleet, unavailable
+from tasks.health.plan import ValidationPlan, list_fleet, plan_after_failure, unavailable
 from tasks.health.probes import Probe, choose_probe
 from tasks.health.sweep import Evidence, Group, Rules, next_round, verdicts
+
+_QUICK_DCGM_LEVEL = 2
+_QUICK_START_WITHIN = 300
+ENOUGH_TO_TELL = 4
+"""With fewer nodes than this, a failure of them all says little of the rest of the cluster."""
 
 
 class _Round(Record):
@@ -21,10 +27,10 @@ class _Round(Record):
     """Nodes that have become unavailable."""
 
 
-def examine(run: Run, settings: ValidationSettings, plan: Plan, folder: str) -> Health:
-    checks = Checks(run, folder, settings.start_within)
+def examine(ctx: Context, settings: ValidationSettings, plan: ValidationPlan, folder: str) -> Health:
+    checks = Checks(ctx, folder, settings.start_within)
     found = check_each_node(checks, settings, plan.nodes, plan.gpus)
-    health = Health(simulated=run.cluster.simulated, folder=folder, notes=plan.notes + found.notes)
+    health = Health(simulated=ctx.run.cluster.simulated, folder=folder, notes=plan.notes + found.notes)
     health.nodes, health.cause = dict(found.nodes), found.cause
     if settings.nccl:
         _add_sweep(checks, settings, plan, found, health)
@@ -35,8 +41,29 @@ def examine(run: Run, settings: ValidationSettings, plan: Plan, folder: str) -> 
     return health
 
 
+def check_nodes(ctx: Context, nodes: Sequence[str], folder: str) -> Health:
+    """Check the nodes of a job that failed, once for each `folder`. Failures that all share blame nobody."""
+    run = ctx.run
+    if health := run.read(f"{folder}/health.json", Health):
+        return health
+    usual = run.settings.validation
+    quick = {
+        "dcgm_level": min(usual.dcgm_level, _QUICK_DCGM_LEVEL),
+        "start_within": min(usual.start_within, _QUICK_START_WITHIN),
+        "group_size": 2,
+        "round_robin": False,
+    }
+    partners = 2 if usual.nccl and len(nodes) < ENOUGH_TO_TELL else 0
+    plan: ValidationPlan = run.create(f"{folder}/plan.json", plan_after_failure(run, nodes, partners))
+    # These jobs take validation's resources, and aren't counted as tries of the caller's stage.
+    health = examine(ctx.of("validate"), usual.model_copy(update=quick), plan, folder)
+    for node in health.nodes.values():
+        node.suspect &= not health.cause
+    return run.create(f"{folder}/health.json", health)
+
+
 def _add_sweep(
-    checks: Checks, settings: ValidationSettings, plan: Plan, found: NodeFindings, health: Health
+    checks: Checks, settings: ValidationSettings, plan: ValidationPlan, found: NodeFindings, health: Health
 ) -> None:
     if checks.run.dry:
         entrants = dict.fromkeys(plan.nodes, Inventory())
@@ -82,7 +109,7 @@ def _sweep(
         gone |= planned.gone
         if not planned.groups or (run.dry and measured):
             return measured, gone
-        run.report.progress(None, f"all_reduce round {number}, on {sum(map(len, planned.groups))} nodes")
+        checks.ctx.report.progress(None, f"all_reduce round {number}, on {sum(map(len, planned.groups))} nodes")
         results = checks.on(planned.groups, f"round-{number}", probe.job, deadline)
         measured += [probe.measure(result, number) for result in results]
         number += 1

@@ -28,7 +28,7 @@ def find_or_build(checks: Checks, source: str, nodes: dict[str, Inventory]) -> s
         return program
 
     def step(name: str, job: JobSpec) -> None:
-        run.report.progress(None, f"{name} of nccl-tests")
+        checks.ctx.report.progress(None, f"{name} of nccl-tests")
         [result] = checks.on([(builder,)], name, job, _DEADLINE)
         if not run.dry and result.ending.kind != "done":
             why = result.not_run or result.broke_off or last_line(result.log)

@@ -65,7 +65,7 @@ def _run_jobs(
     """Each node's inventory and its diagnosis. One job does both, unless they need different containers."""
 
     def run_on(names: list[str], name: str, job: JobSpec, deadline: float) -> dict[str, Result]:
-        checks.run.report.progress(None, f"{name} on {len(names)} nodes")
+        checks.ctx.report.progress(None, f"{name} on {len(names)} nodes")
         return {result.nodes[0]: result for result in checks.on([(n,) for n in names], name, job, deadline)}
 
     cluster = checks.run.cluster

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
@@ -13,12 +14,12 @@ from jobs.contract.suggest import did_you_mean
 from jobs.contract.validation import NodeHealth, ValidationSettings
 from tasks.runtime.run import Run
 from tasks.health.checks import resources_of
-from tasks.validate.drain import drained_for
 
 _MOST_NODES = 100_000
+_OUR_REASON = re.compile(r"pretrain-flows (inventory|dcgm|nccl): ")
 
 
-class Plan(Record):
+class ValidationPlan(Record):
     request: str = ""
     """Tells it from validations with other settings."""
     fresh_until: float = 0
@@ -39,6 +40,16 @@ class Plan(Record):
     def on_trial(self) -> dict[str, str]:
         """Drained nodes that are let back in to be tested."""
         return {node: self.drained[node] for node in self.nodes if node in self.drained}
+
+
+def drain_reason(node: NodeHealth) -> str:
+    return f"pretrain-flows {node.check}: {node.reason}"
+
+
+def drained_for(reason: str) -> str:
+    """The check for which a validation drained the node. Empty if someone else did, or nobody."""
+    found = _OUR_REASON.match(reason)
+    return found[1] if found else ""
 
 
 def named_nodes(settings: ValidationSettings) -> list[str]:
@@ -75,6 +86,10 @@ def _range_size(ranges: str) -> int:
 def list_fleet(run: Run) -> dict[str, Node]:
     """By name, with numbers in their order, so that neighbours are paired."""
     nodes = run.nodes.list(resources_of(run).partition)
+    if any(node.state == "busy" for node in nodes):
+        # The run's data jobs go beside its validation, whose checks wait for the nodes that those have.
+        ours = run.dispatcher.preparing_on()
+        nodes = [replace(n, state="idle") if n.state == "busy" and n.name in ours else n for n in nodes]
     nodes.sort(key=lambda node: re.sub(r"\d+", lambda number: number[0].zfill(12), node.name))
     return {node.name: node for node in nodes}
 
@@ -84,12 +99,12 @@ def expected_gpus(run: Run, fleet: dict[str, Node]) -> int:
     return simulated or resources_of(run).gpus_per_node
 
 
-def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str]) -> Plan:
+def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str]) -> ValidationPlan:
     """`forgotten` are the drained nodes that an interrupted validation let back in."""
     named = named_nodes(settings)
     if run.dry:
         gpus = resources_of(run).gpus_per_node or int(run.cluster.simulated)
-        return Plan(nodes=named or ["first-node", "second-node"], gpus=gpus)
+        return ValidationPlan(nodes=named or ["first-node", "second-node"], gpus=gpus)
     fleet = list_fleet(run)
     gpus = expected_gpus(run, fleet)
     # Some sites don't tell the scheduler of their GPUs.
@@ -100,7 +115,7 @@ def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str])
     fleet = {name: node for name, node in fleet.items() if name not in without_gpus}
     drained = {name: reason for name, reason in forgotten.items() if name in fleet}
     drained |= {name: node.reason for name, node in fleet.items() if drained_for(node.reason)}
-    plan = Plan(nodes=[], gpus=gpus, fleet=len(fleet), drained=drained)
+    plan = ValidationPlan(nodes=[], gpus=gpus, fleet=len(fleet), drained=drained)
     for node in _choose(fleet, named, settings.nodes):
         if health := _obstacle(node, drained.get(node.name, ""), settings, offered):
             plan.left_out[node.name] = health
@@ -144,10 +159,10 @@ def _obstacle(node: Node, drained: str, settings: ValidationSettings, gpus: int)
     return None
 
 
-def plan_after_failure(run: Run, nodes: Sequence[str], partners: int) -> Plan:
+def plan_after_failure(run: Run, nodes: Sequence[str], partners: int) -> ValidationPlan:
     """For a failed job's nodes, and up to `partners` idle ones. They may still show as busy with that job."""
     fleet = list_fleet(run)
-    plan = Plan(nodes=[], gpus=expected_gpus(run, fleet))
+    plan = ValidationPlan(nodes=[], gpus=expected_gpus(run, fleet))
     for node in (
         fleet.get(name, Node(name, "down", reason="no longer listed")) for name in dict.fromkeys(nodes)
     ):

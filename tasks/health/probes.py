@@ -115,5 +115,5 @@ def _all_reduce_perf(checks: Checks, settings: ValidationSettings, nodes: dict[s
         if settings.probe == "nccl-tests":
             advice = "Put all_reduce_perf on the nodes' PATH, or set validation.probe to torch."
             raise Mistake(f"{error}\n{advice}") from error
-        checks.run.report.note(f"{error} The torch probe is used instead.")
+        checks.ctx.report.note(f"{error} The torch probe is used instead.")
         return ""

@@ -7,6 +7,7 @@ from blocks.provision.local import template
 from blocks.secrets import resolve_secret
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.records import Record, fingerprint
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 
@@ -28,7 +29,7 @@ def with_image(cluster: SlurmSettings) -> SlurmSettings:
     return cluster.model_copy(update={"container": container})
 
 
-def build_image(run: Run, cluster: SlurmSettings) -> None:
+def build_image(ctx: Context, cluster: SlurmSettings) -> None:
     image = _image(cluster)
     options = [f"--build-arg={name}={value}" for name, value in _arguments(cluster).items()]
     job = JobSpec(
@@ -44,12 +45,10 @@ def build_image(run: Run, cluster: SlurmSettings) -> None:
         resources=Resources(exclusive=True),
     )
     work = Work(job, _folder(cluster), Image, lambda element: image)
-    if cluster.ngc_key and not run.dry and not run.files.stat(image.path):
-        key = resolve_secret(cluster.ngc_key)
-        run.report.hide(key.get_secret_value())
-        work = replace(work, job=replace(job, secrets={"NGC_API_KEY": key}))
-    run.execute(work)
-    run.outputs(image=image.path)
+    if cluster.ngc_key and not ctx.run.dry and not ctx.run.files.stat(image.path):
+        work = replace(work, job=replace(job, secrets={"NGC_API_KEY": ctx.run.secret(cluster.ngc_key)}))
+    ctx.execute(work)
+    ctx.outputs(image=image.path)
 
 
 def _arguments(cluster: SlurmSettings) -> dict[str, str]:

@@ -12,6 +12,7 @@ from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.validation import Health
 from tasks.provision import readiness
 from tasks.provision.image import build_image, with_image
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 
 
@@ -50,14 +51,21 @@ def locate(cluster: ClusterSettings) -> ClusterSettings:
     return _reached(cluster, _provisioner(cluster, cluster.provision).find())
 
 
-def prepare_image(run: Run) -> None:
-    if isinstance(run.cluster, SlurmSettings) and run.cluster.build_image.base:
-        build_image(run, run.cluster)
+def prepare_image(ctx: Context) -> None:
+    if isinstance(ctx.run.cluster, SlurmSettings) and ctx.run.cluster.build_image.base:
+        build_image(ctx, ctx.run.cluster)
+
+
+def repairs(cluster: ClusterSettings) -> bool:
+    """Whether its cloud can reboot or replace a node."""
+    if not isinstance(cluster, SlurmSettings) or not cluster.provision:
+        return False
+    return isinstance(_provisioner(cluster, cluster.provision), Repairer)
 
 
 def replace_faulty(run: Run, health: Health) -> bool:
     """Reboot or replace the faulty nodes, if the cluster file asks. True if they need validating again."""
-    cluster = run.cluster
+    cluster, report = run.cluster, run.report.of("validate")
     faulty = [name for name, node in health.nodes.items() if node.verdict == "faulty"]
     if not (faulty and isinstance(cluster, SlurmSettings) and cluster.provision):
         return False
@@ -65,13 +73,13 @@ def replace_faulty(run: Run, health: Health) -> bool:
     if not isinstance(provisioner, Repairer):
         return False
     try:
-        repaired = provisioner.repair(faulty, run.report)
+        repaired = provisioner.repair(faulty, report)
     except PretrainError as error:
         # The healthy nodes are idle meanwhile, and training can go around the others.
-        run.report.note(f"The faulty nodes weren't repaired, and stay out of training. {error}")
+        report.note(f"The faulty nodes weren't repaired, and stay out of training. {error}")
         return False
     if repaired:
-        readiness.await_nodes(run.nodes.list, repaired, run.report)
+        readiness.await_nodes(run.nodes.list, repaired, report)
     return bool(repaired)
 
 

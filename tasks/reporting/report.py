@@ -13,7 +13,7 @@ from typing import Any
 from jobs.contract.errors import Cancelled
 from jobs.contract.settings import format_duration
 from tasks.reporting.redaction import Redactor
-from tasks.reporting.state import RunState, StageState
+from tasks.reporting.state import RunState, StageState, StageStatus
 from tasks.reporting.views import View
 
 
@@ -94,7 +94,7 @@ class Report:
         with self._changing() as state:
             state.status = "running"
             self._calls[self.stage] += 1
-        ending = None
+        ending: StageStatus | None = None
         try:
             yield
             ending = "done" if state.jobs else "cached" if state.ledgers else "skipped"
@@ -108,12 +108,12 @@ class Report:
                 state.seconds = round(state.seconds + time.monotonic() - began, 2)
                 last = state.status == "running" and not self._calls[self.stage]
                 if ending and (last or ending in ("failed", "cancelled")):
-                    state.status = ending  # type: ignore[assignment]
+                    state.status = ending
 
-    def mark_done(self) -> None:
-        """For a stage that does its work without a job."""
+    def mark(self, status: StageStatus) -> None:
+        """For a stage that does its work without a job, or has none to do."""
         with self._changing() as state:
-            state.status = "done"
+            state.status = status
 
     def ledger(self, folder: str, jobs: Sequence[str] = ()) -> None:
         """The stage's work is entered in this ledger, and has taken these jobs so far."""

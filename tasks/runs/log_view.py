@@ -8,6 +8,8 @@ from blocks.cluster import Connection, Unreachable
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.events import TAG, parse_event
+from jobs.contract.suggest import did_you_mean
+from tasks.reporting.redaction import Redactor
 from tasks.runs.control import current_state
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.logs import LogReader, job_files
@@ -16,14 +18,17 @@ from tasks.runtime.work import Attempt
 
 
 def stage_log(
-    cluster: ClusterSettings, connection: Connection, run_dir: str, stage: str | None, follow: bool
+    cluster: ClusterSettings, connection: Connection, run_dir: str, stage: str | None, follow: bool, redact: Redactor
 ) -> Iterator[str]:
     """The lines of the stage's latest attempt, and with `follow` of all that come after it."""
     state = current_state(connection, run_dir)
+    if stage and stage not in state.stages:
+        known = list(state.stages)
+        raise Mistake(f'--stage: "{stage}" is not one of {", ".join(known)}.{did_you_mean(stage, known)}')
     name = stage or next((name for name in reversed(state.stages) if _has_jobs(state, name)), "")
     if not (name and (state.stages[name].ledgers or (follow and state.status == "running"))):
         raise Mistake(f'Run "{state.name}" has run no {name + " " if name else ""}job yet.')
-    lines = _Lines(connection)
+    lines = _Lines(connection, redact)
     while follow and state.status == "running" and state.stages[name].status in ("pending", "running"):
         with suppress(Unreachable):
             yield from lines.new(state.stages[name].ledgers, ended=False)
@@ -40,8 +45,8 @@ def _has_jobs(state: RunState, name: str) -> bool:
 
 
 class _Lines:
-    def __init__(self, connection: Connection) -> None:
-        self._files = connection.files
+    def __init__(self, connection: Connection, redact: Redactor) -> None:
+        self._files, self._redact = connection.files, redact
         self._attempt: Attempt | None = None
         self._readers: dict[str, LogReader] = {}
         self._heading = ""
@@ -61,7 +66,7 @@ class _Lines:
                     if self._heading != path:
                         self._heading = path
                         yield f"==> job {attempt.job.id}: {path} <=="
-                    yield _readable(line)
+                    yield self._redact(_readable(line))
 
 
 def _readable(line: str) -> str:

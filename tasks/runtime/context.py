@@ -30,7 +30,7 @@ class Executor(Protocol):
     def survey(self, ctx: "Context", job: JobSpec, folder: str, deadline: float, wait: float) -> Survey: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Context:
     run: Run
     stage: str

@@ -25,27 +25,26 @@ class Memory(NamedTuple):
         return self.state + self.activations + _OVERHEAD
 
 
-def memory(recipe: Recipe, settings: TrainSettings, data_size: int) -> Memory:
-    shape, tensor = recipe.model, recipe.tensor_parallel
-    width = 4 if settings.precision == "fp32" else 2
-    block = shape.parameters_per_layer / tensor
+def parameters(recipe: Recipe) -> tuple[float, float]:
+    """Those of one block on one GPU, and those outside the blocks."""
+    shape = recipe.model
     outer = shape.parameters(shape.vocab_size) - shape.layers * shape.parameters_per_layer
-    if settings.engine != "torch":
-        # Megatron's distributed optimizer shards the master weights and the moments.
-        state = (shape.layers * block / recipe.pipeline_parallel + outer / tensor) * (
-            width + 4 + 12 / data_size
-        )
-    else:
-        shards, held = settings.shards(data_size, tensor), shape.layers * block + outer
-        gathered = held if shards == 1 else 2 * block + outer
-        state = 16 * held / shards + (width + 4) * gathered
+    return shape.parameters_per_layer / recipe.tensor_parallel, outer
+
+
+def value_bytes(settings: TrainSettings) -> int:
+    return 4 if settings.precision == "fp32" else 2
+
+
+def activation_bytes(recipe: Recipe, settings: TrainSettings, data_size: int) -> float:
+    shape, tensor = recipe.model, recipe.tensor_parallel
     # The values that a block keeps for each token, with an attention kernel that stores no scores.
     feed_forward = (2 if shape.architecture == "gpt" else 3) * shape.ffn
     unsplit = 5 * shape.hidden / (tensor if settings.sequence_parallel else 1)
     layer = unsplit + (4 * shape.hidden + feed_forward) / tensor
     kept = shape.layers * shape.hidden + layer if settings.activation_checkpointing else shape.layers * layer
     tokens = min(recipe.micro_batch_size, -(-recipe.global_batch_size // data_size)) * shape.context
-    return Memory(state, width * tokens * (kept + padded_vocabulary(shape.vocab_size)))
+    return value_bytes(settings) * tokens * (kept + padded_vocabulary(shape.vocab_size))
 
 
 def checkpoint_bytes(recipe: Recipe) -> int:

@@ -8,38 +8,38 @@ from jobs.contract.errors import Mistake
 from jobs.contract.records import fingerprint
 from jobs.contract.validation import Health
 from tasks.runtime.ledger import Ledger
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt, Ending
-from tasks.train.plan import Plan
+from tasks.train.engines.base import TrainingPlan
 from tasks.train.preflight import plan_for
-from tasks.validate.stage import check_nodes
+from tasks.health.examination import check_nodes
 
 _BLAMELESS = ("preempted", "timed_out", "superseded")
 _RECHECK_SECONDS = 600
 
 
-def heal(run: Run, ledger: Ledger, plan: Plan, health: Health | None) -> tuple[Plan, list[str]]:
+def heal(ctx: Context, ledger: Ledger, plan: TrainingPlan, health: Health | None) -> tuple[TrainingPlan, list[str]]:
     """The plan for the next attempt, and the nodes that it must avoid. Waits while too few are healthy."""
     if health and health.nodes:
-        _take_in(run, ledger, health)
-    last = ledger.latest()
-    outcome = last and ledger.outcome(last)
+        _take_in(ctx, ledger, health)
+    _, last, outcome = ledger.head()
     failure = outcome.failure if outcome else None
     fault = failure if failure and failure.kind == "fault" else None
     if last and fault:
-        _investigate(run, ledger, last, fault)
+        _investigate(ctx, ledger, last, fault)
     if not (ledger.excluded() or plan.settings.min_nodes):
         return plan, []
-    waiting = _Waiting(run, ledger)
+    waiting = _Waiting(ctx, ledger)
     while True:
-        nodes, excluded = _capable_nodes(run, plan), ledger.excluded()
+        nodes, excluded = _capable_nodes(ctx.run, plan), ledger.excluded()
         # A scheduler refuses to exclude a node that it doesn't know.
         avoided = [node.name for node in nodes if node.name in excluded]
         if last and not outcome:
             return plan, avoided
         healthy = [node for node in nodes if node.state in ("idle", "busy") and node.name not in excluded]
-        if smaller := _with_fewer(run, plan, healthy, fault):
-            run.report.note(f"With no spare node, training goes on with {smaller.nodes} of {plan.nodes}.")
+        if smaller := _with_fewer(ctx.run, plan, healthy, fault):
+            ctx.report.note(f"With no spare node, training goes on with {smaller.nodes} of {plan.nodes}.")
             return smaller, avoided
         # Only a lack that exclusions cause is waited out here. The scheduler knows best about any other.
         if not (avoided and len(healthy) < plan.nodes <= len(nodes)):
@@ -47,39 +47,42 @@ def heal(run: Run, ledger: Ledger, plan: Plan, health: Health | None) -> tuple[P
         waiting.wait(nodes, f"waiting for {plan.nodes} healthy nodes: there are {len(healthy)}")
 
 
-def _take_in(run: Run, ledger: Ledger, health: Health) -> None:
+def _take_in(ctx: Context, ledger: Ledger, health: Health) -> None:
     """Enter what the validate stage found, once: what is learnt later must outrank it."""
     marker = f"{ledger.folder}/validated-{fingerprint(health)}"
-    if run.files.stat(marker):
+    if ctx.run.files.stat(marker):
         return
     before = ledger.excluded()
     now = health.still_excluded(before) | health.avoid
     for node, reason in now.items():
         ledger.exclude(node, reason)
+        if node not in before:
+            ctx.report.event("node.excluded", node=node, reason=reason)
     for node in before.keys() - now.keys():
         ledger.readmit(node)
-    run.files.write(marker, b"")
+    ctx.run.files.write(marker, b"")
 
 
-def _investigate(run: Run, ledger: Ledger, attempt: Attempt, fault: Ending) -> None:
+def _investigate(ctx: Context, ledger: Ledger, attempt: Attempt, fault: Ending) -> None:
     marker = f"{attempt.job.folder}/investigated"
-    if run.files.stat(marker):
+    if ctx.run.files.stat(marker):
         return
     findings = []
     if fault.cause not in _BLAMELESS and fault.nodes:
-        health = check_nodes(run, fault.nodes, f"{attempt.job.folder}/check")
+        health = check_nodes(ctx, fault.nodes, f"{attempt.job.folder}/check")
         for node, reason in health.avoid.items():
             ledger.exclude(node, reason)
+            ctx.report.event("node.excluded", node=node, reason=reason)
             findings.append(f"{node} is excluded: {health.nodes[node].reason}")
         findings = findings or [f"No node is to blame. {health.cause}".strip()]
     for finding in findings:
-        run.report.note(finding)
-    if run.files.create(marker, b""):
+        ctx.report.note(finding)
+    if ctx.run.files.create(marker, b""):
         body = "\n".join([f"Job {attempt.job.id} {fault.message}", *findings])
-        run.notify(f"{run.settings.name} restarts ({fault.cause})", body)
+        ctx.notify(f"{ctx.settings.name} restarts ({fault.cause})", body)
 
 
-def _capable_nodes(run: Run, plan: Plan) -> list[Node]:
+def _capable_nodes(run: Run, plan: TrainingPlan) -> list[Node]:
     nodes = run.nodes.list(run.resources("train").partition)
     # Not every scheduler counts GPUs, and a node that is down may show none.
     if not any(node.gpus for node in nodes):
@@ -87,7 +90,7 @@ def _capable_nodes(run: Run, plan: Plan) -> list[Node]:
     return [node for node in nodes if node.gpus >= plan.gpus_per_node or node.state == "down"]
 
 
-def _with_fewer(run: Run, plan: Plan, healthy: list[Node], fault: Ending | None) -> Plan | None:
+def _with_fewer(run: Run, plan: TrainingPlan, healthy: list[Node], fault: Ending | None) -> TrainingPlan | None:
     """The largest smaller plan that `min_nodes` and the engine allow, if there are too few nodes."""
     least = plan.settings.min_nodes
     # After a fault, a node that is busy with someone else's job is no spare. Ours may still show as busy.
@@ -103,28 +106,28 @@ def _with_fewer(run: Run, plan: Plan, healthy: list[Node], fault: Ending | None)
 class _Waiting:
     """Checks excluded nodes again, when they come back into service and every so often."""
 
-    def __init__(self, run: Run, ledger: Ledger) -> None:
-        self._run, self._ledger = run, ledger
+    def __init__(self, ctx: Context, ledger: Ledger) -> None:
+        self._ctx, self._ledger = ctx, ledger
         self._checked: dict[str, float] | None = None
 
     def wait(self, nodes: list[Node], why: str) -> None:
-        run, now, excluded = self._run, time.time(), self._ledger.excluded()
+        ctx, now, excluded = self._ctx, time.time(), self._ledger.excluded()
         idle = [node.name for node in nodes if node.state == "idle" and node.name in excluded]
         if self._checked is None:
             self._checked = dict.fromkeys(idle, now)
             text = f"Training is {why}. Excluded: {', '.join(excluded)}. train.min_nodes allows fewer."
-            run.report.note(text)
-            run.notify(f"{run.settings.name} waits for nodes", text)
+            ctx.report.note(text)
+            ctx.notify(f"{ctx.settings.name} waits for nodes", text)
         self._checked = {name: self._checked.get(name, 0) for name in idle}
         if due := [name for name, when in self._checked.items() if now - when > _RECHECK_SECONDS]:
             self._checked |= dict.fromkeys(due, now)
             self._check_again(due, f"{self._ledger.folder}/recheck-{now:.0f}")
-        run.report.progress(None, why)
-        run.pause(run.cluster.poll_seconds[1])
+        ctx.report.progress(None, why)
+        ctx.pause(ctx.run.cluster.poll_seconds[1])
 
     def _check_again(self, nodes: list[str], folder: str) -> None:
-        found = check_nodes(self._run, nodes, folder).nodes
+        found = check_nodes(self._ctx, nodes, folder).nodes
         for name in nodes:
             if name in found and found[name].verdict == "healthy":
                 self._ledger.readmit(name)
-                self._run.report.note(f"{name} passes its checks again, and may train.")
+                self._ctx.report.note(f"{name} passes its checks again, and may train.")

@@ -6,9 +6,13 @@ from typing import NamedTuple
 from jobs.contract.records import Record
 from jobs.contract.settings import format_duration
 from tasks.reporting.views import LineChart, Table
-from tasks.runtime.ledger import Ledger
+from tasks.runtime.ledger import Ledger, read_whole
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt, Outcome
+
+_LISTED = 200
+_PLOTTED = 2000
 
 
 class Story(Record):
@@ -17,6 +21,8 @@ class Story(Record):
     step: int = 0
     saved: int = 0
     """The step of its last checkpoint."""
+    best: int = 0
+    """The furthest step that the run had saved before it."""
     timed_steps: int = 0
     timed_seconds: float = 0
     """Over the steps that a flow saw, without the first, which includes compiling."""
@@ -38,23 +44,24 @@ def story_path(attempt: Attempt) -> str:
     return f"{attempt.job.folder}/story.json"
 
 
-def read_story(run: Run, attempt: Attempt) -> Story | None:
-    return run.read(story_path(attempt), Story)
-
-
 def read_chapters(run: Run, ledger: Ledger) -> list[Chapter]:
-    return [
-        Chapter(each, ledger.outcome(each), read_story(run, each) or Story()) for each in ledger.attempts()
-    ]
+    """A story is only an account, so one that is lost or damaged is taken for empty."""
+    history = ledger.history()
+    stories = read_whole(run.files, [story_path(attempt) for attempt, _ in history], Story)
+    return [Chapter(each, outcome, stories.get(story_path(each)) or Story()) for each, outcome in history]
 
 
-def publish_charts(run: Run, stories: list[Story]) -> None:
+def furthest_save(run: Run, ledger: Ledger) -> int:
+    return max((max(story.saved, story.best) for _, _, story in read_chapters(run, ledger)), default=0)
+
+
+def publish_charts(ctx: Context, stories: list[Story]) -> None:
     losses = {"training": _line(stories, "losses"), "validation": _line(stories, "validation_losses")}
     rates = {"training": _line(stories, "rates")}
     for title, unit, lines in (("Loss", "loss", losses), ("Throughput", "tokens/s", rates)):
         if series := {name: line for name, line in lines.items() if line}:
             key = f"train-{title.lower()}"
-            run.report.publish(LineChart(key=key, title=title, x_label="step", y_label=unit, series=series))
+            ctx.report.publish(LineChart(key=key, title=title, x_label="step", y_label=unit, series=series))
 
 
 def _line(stories: list[Story], field: str) -> list[tuple[float, float]]:
@@ -63,28 +70,29 @@ def _line(stories: list[Story], field: str) -> list[tuple[float, float]]:
     for story in stories:
         if story.step > story.resumed:
             points = {step: y for step, y in points.items() if step <= story.resumed} | getattr(story, field)
-    return sorted(points.items())
+    return sorted(points.items())[::-1][:: 1 + len(points) // _PLOTTED][::-1]
 
 
-def summarize(run: Run, ledger: Ledger) -> None:
+def summarize(ctx: Context, ledger: Ledger) -> None:
     """Publish the loss, each interruption with its cause and the steps lost, and the share of useful time."""
-    if not (chapters := read_chapters(run, ledger)):
+    if not (chapters := read_chapters(ctx.run, ledger)):
         return
-    publish_charts(run, [chapter.story for chapter in chapters])
+    publish_charts(ctx, [chapter.story for chapter in chapters])
     kept = _kept_steps([chapter.story for chapter in chapters])
     rows = _interruptions(chapters, kept)
     if rows:
-        run.report.publish(Table(key="train-interruptions", title="Interruptions", rows=rows))
+        title = "Interruptions" + (f": the last {_LISTED} of {len(rows):,}" if len(rows) > _LISTED else "")
+        ctx.report.publish(Table(key="train-interruptions", title=title, rows=rows[-_LISTED:]))
         told = [f"{row['cause']} at step {row['step']} ({row['steps lost']} lost)" for row in rows]
         earlier = f"{len(told) - 5} earlier; " if len(told) > 5 else ""
-        run.report.headline("interruptions", earlier + "; ".join(told[-5:]))
+        ctx.report.headline("interruptions", earlier + "; ".join(told[-5:]))
     spent, useful = _seconds_spent(chapters), 0.0
     for (_, _, story), last in zip(chapters, kept, strict=True):
         useful += max(0, last - story.resumed) * story.timed_seconds / max(1, story.timed_steps)
     share = min(1.0, useful / spent) if spent else 0.0
-    run.outputs(interruptions=rows, useful_share=round(share, 4))
+    ctx.outputs(interruptions=rows, useful_share=round(share, 4))
     if useful:
-        run.report.headline("useful steps", f"{share:.0%} of {format_duration(spent)}")
+        ctx.report.headline("useful steps", f"{share:.0%} of {format_duration(spent)}")
 
 
 def _kept_steps(stories: list[Story]) -> list[int]:

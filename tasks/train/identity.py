@@ -11,7 +11,7 @@ from jobs.contract.records import Record, fingerprint
 from jobs.contract.train import Checkpoint, is_checkpoint_name
 from tasks.corpus.identity import data_identity
 from tasks.runtime.run import Run
-from tasks.train.state import checkpoint_folders, kept_checkpoints, read_checkpoint, training_ledger
+from tasks.train.state import checkpoint_folders, job_input, kept_checkpoints, read_checkpoint, training_ledger
 
 IDENTITY_FILE = "identity.json"
 """Among each attempt's inputs, so that it is claimed with the attempt and no rival can replace it."""
@@ -58,12 +58,10 @@ def new_identity(run: Run, recipe: Recipe, corpus: Corpus) -> Identity:
 
 def check_identity(run: Run, recipe: Recipe) -> Identity | None:
     """The identity that the run is bound to, if any. Raises `Mistake` where the settings differ from it."""
-    ledger = training_ledger(run)
-    if (attempt := ledger.latest()) is None:
-        return None
+    _, attempt, outcome = training_ledger(run).head()
     # In this order: a job that has ended can't save a checkpoint after the look for one.
-    live = ledger.outcome(attempt) is None and run.attempts.is_live(attempt)
-    if not (live or checkpoint_folders(run)) or not (stored := _stored(run, run.dir)):
+    live = attempt and not outcome and run.dispatcher.is_live(attempt)
+    if not (live or checkpoint_folders(run)) or not (stored := stored_identity(run, run.dir)):
         return None
     train, data = _train_values(run, recipe), data_identity(run)
     if not run.settings.train.optimizer.model_dump()["decay_steps"] and train[_DECAY] == recipe.max_steps:
@@ -90,7 +88,7 @@ def find_fork(run: Run, recipe: Recipe) -> Checkpoint | None:
         )
     if fork.step >= recipe.max_steps:
         raise Mistake(f"train.max_steps ({recipe.max_steps}) must be above the fork's step, {fork.step}.")
-    if theirs := _stored(run, parent):
+    if theirs := stored_identity(run, parent):
         model = {
             k: v for k, v in theirs.train.items() if k.startswith("train.model.") and k not in _FREE_IN_A_FORK
         }
@@ -118,9 +116,10 @@ def _named_checkpoint(run: Run, source: str) -> Checkpoint:
     raise Mistake(f"train.resume_from: {folder} has {lacks}.")
 
 
-def _stored(run: Run, folder: str) -> Identity | None:
-    attempt = training_ledger(run, folder).latest()
-    return run.read(f"{attempt.job.folder}/{IDENTITY_FILE}", Identity) if attempt else None
+def stored_identity(run: Run, folder: str) -> Identity | None:
+    """That of the newest training job of the run in `folder`."""
+    found = next(job_input(run, folder, IDENTITY_FILE), None)
+    return Identity.decode(found[1], found[0]) if found else None
 
 
 def _train_values(run: Run, recipe: Recipe) -> dict[str, Any]:

@@ -1,66 +1,34 @@
 """Settle a run's recipe and layout, and refuse sizes that can't work, before anything is submitted."""
 
-import math
-from dataclasses import dataclass, replace
-from typing import Any
-
 from jobs.contract.errors import Mistake
-from jobs.contract.recipe import Recipe
 from jobs.contract.train import TrainSettings
 from tasks.train import estimates
+from tasks.train.engines import engine_named
+from tasks.train.engines.base import TrainingPlan
 from tasks.train.recipes import resolve_recipe
 
 _COMFORTABLE = 0.8
 """The share of a GPU's memory that `auto` plans to use, since the estimate is rough."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    settings: TrainSettings
-    """No `auto` is left in them, and `processes_per_node` isn't 0."""
-    recipe: Recipe
-    nodes: int
-    """Those of this attempt, which may be fewer than `settings.nodes`."""
-    gpus_per_node: int
-    """0 on CPUs."""
-
-    @property
-    def world_size(self) -> int:
-        return self.nodes * self.settings.processes_per_node
-
-    @property
-    def data_parallel_size(self) -> int:
-        return self.world_size // (self.recipe.tensor_parallel * self.recipe.pipeline_parallel)
-
-    @property
-    def memory(self) -> estimates.Memory:
-        return estimates.memory(self.recipe, self.settings, self.data_parallel_size)
-
-    def with_settings(self, **values: Any) -> "Plan":
-        return replace(self, settings=self.settings.model_copy(update=values))
-
-    def with_recipe(self, **values: Any) -> "Plan":
-        return replace(self, recipe=self.recipe.model_copy(update=values))
-
-
-def make_plan(settings: TrainSettings, gpus_per_node: int, nodes: int = 0) -> Plan:
+def make_plan(settings: TrainSettings, gpus_per_node: int, nodes: int = 0) -> TrainingPlan:
     """The plan for `nodes` nodes, or for as many as the settings ask."""
-    recipe = resolve_recipe(settings)
+    recipe, engine = resolve_recipe(settings), engine_named(settings.engine)
     automatic = {
         "precision": "bf16" if gpus_per_node else "fp32",
         "compile": bool(gpus_per_node),
-        "sequence_parallel": settings.engine != "torch" and recipe.tensor_parallel > 1 and gpus_per_node > 0,
+        "sequence_parallel": engine.sequence_parallel and recipe.tensor_parallel > 1 and gpus_per_node > 0,
     }
-    plan = Plan(settings, recipe, nodes or settings.nodes, gpus_per_node).with_settings(
+    plan = TrainingPlan(settings, recipe, nodes or settings.nodes, gpus_per_node, engine).with_settings(
         processes_per_node=settings.processes_per_node or gpus_per_node or 1,
         **{name: value for name, value in automatic.items() if getattr(settings, name) == "auto"},
     )
     _check_counts(plan)
     _check_layout(plan)
-    return _fit_memory(plan if settings.engine == "torch" else _with_even_batches(plan))
+    return _fit_memory(engine.with_batches(plan))
 
 
-def _check_counts(plan: Plan) -> None:
+def _check_counts(plan: TrainingPlan) -> None:
     settings = plan.settings
     if settings.min_nodes > settings.nodes:
         raise Mistake(f"train.min_nodes ({settings.min_nodes}) is more than train.nodes ({settings.nodes}).")
@@ -75,10 +43,10 @@ def _check_counts(plan: Plan) -> None:
         raise Mistake("train.weights are all 0, so there is nothing to train on.")
 
 
-def _check_layout(plan: Plan) -> None:
+def _check_layout(plan: TrainingPlan) -> None:
     recipe, shape = plan.recipe, plan.recipe.model
     tensor, pipeline = recipe.tensor_parallel, recipe.pipeline_parallel
-    if pipeline > 1 and plan.settings.engine == "torch":
+    if pipeline > 1 and not plan.engine.pipeline_parallel:
         raise Mistake(
             "train.pipeline_parallel: pipeline parallelism belongs to the Megatron engine. "
             "Set train.engine to megatron, or leave it out and the torch engine shards the model instead."
@@ -104,22 +72,7 @@ def _check_layout(plan: Plan) -> None:
         )
 
 
-def _with_even_batches(plan: Plan) -> Plan:
-    """NVIDIA's engines need whole micro-batches. A recipe's own size gives way, and the user's doesn't."""
-    batch, copies, given = (
-        plan.recipe.global_batch_size,
-        plan.data_parallel_size,
-        plan.settings.micro_batch_size,
-    )
-    if batch % (copies * (given or 1)):
-        raise Mistake(
-            f"train.global_batch_size ({batch}) must be a multiple of the {copies} copies of the model times "
-            f"train.micro_batch_size ({given or 1}). Only the torch engine takes an uneven batch."
-        )
-    return plan.with_recipe(micro_batch_size=math.gcd(plan.recipe.micro_batch_size, batch // copies))
-
-
-def _fit_memory(plan: Plan) -> Plan:
+def _fit_memory(plan: TrainingPlan) -> TrainingPlan:
     """Take the fastest of the choices left to `auto` that fits, or else the smallest."""
     settings, room = plan.settings, plan.settings.gpu_memory_gb * estimates.GIB
     layouts: list[str] = [settings.data_parallel]

@@ -3,20 +3,25 @@
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import format_duration
 from tasks.reporting.views import Table
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.settings import STAGES
 from tasks.train import estimates
 from tasks.train.engines import engine_named
-from tasks.train.identity import check_identity, find_fork
-from tasks.train.plan import Plan, make_plan
-from tasks.train.state import checkpoint_folders, is_live_or_done, kept_checkpoints
+from tasks.train.identity import check_identity, find_fork, stored_identity
+from tasks.train.engines.base import TrainingPlan
+from tasks.train.history import furthest_save
+from tasks.train.plan import make_plan
+from tasks.train.recipes import resolve_recipe
+from tasks.train.state import checkpoint_folders, kept_checkpoints, training_ledger
+from tasks.train.work import finished
 
 
-def plan_for(run: Run, nodes: int = 0) -> Plan:
+def plan_for(run: Run, nodes: int = 0) -> TrainingPlan:
     """A plan that the engine accepts, for `nodes` nodes or for as many as the run asks."""
     gpus = 0 if run.cluster.simulated else run.resources("train").gpus_per_node
     plan = make_plan(run.settings.train, gpus, nodes)
-    engine_named(plan.settings.engine).check(plan)
+    plan.engine.check(plan)
     return plan
 
 
@@ -24,36 +29,58 @@ def check_training(run: Run) -> None:
     plan = plan_for(run)
     settings = plan.settings
     for later in STAGES[STAGES.index("train") + 1 :]:
-        if run.selected(later) and later not in engine_named(settings.engine).feeds:
+        if run.selected(later) and later not in plan.engine.feeds:
             raise Mistake(
                 f"the {settings.engine} engine's checkpoints can't feed {later}. Leave it out of stages."
             )
-    if settings.wandb.project:
-        run.require("wandb", "wandb")
     if settings.rehearse or check_identity(run, plan.recipe) is None:
         find_fork(run, plan.recipe)
     if not settings.rehearse:
         _check_extent(run, plan)
-    if not is_live_or_done(run):
+    if will_start(run):
+        if not settings.rehearse:
+            check_checkpoints(run)
         _check_disk(run, plan)
 
 
-def show_plan(run: Run, plan: Plan) -> None:
+def will_start(run: Run) -> bool:
+    """Whether training needs a new job: it has none, and hasn't reached the end that the settings ask for."""
+    _, attempt, outcome = training_ledger(run).head()
+    if attempt and not outcome:
+        return False
+    identity, settings = stored_identity(run, run.dir), run.settings.train
+    return not (identity and finished(run, run.dir, identity.hash, resolve_recipe(settings), settings))
+
+
+def check_checkpoints(run: Run) -> int:
+    """Refuse to begin again where checkpoints were saved and are gone. Returns the furthest step saved."""
+    reached = furthest_save(run, training_ledger(run))
+    if reached and not run.intact(dict(enumerate(kept_checkpoints(run)))):
+        raise Mistake(
+            f'run "{run.settings.name}" had saved step {reached:,}, and {run.dir}/checkpoints has no whole '
+            "checkpoint now, so nothing was started.\nPut one back there, or choose another name to train "
+            "from the beginning.",
+            "checkpoints_lost",
+        )
+    return reached
+
+
+def show_plan(ctx: Context, plan: TrainingPlan) -> None:
     lines = _describe(plan)
-    run.report.publish(
+    ctx.report.publish(
         Table(key="train-plan", title="Plan", rows=[{"": k, "plan": v} for k, v in lines.items()])
     )
-    if run.dry:
-        run.report.show("train: plan", "\n".join(f"{name}: {text}" for name, text in lines.items()))
+    if ctx.run.dry:
+        ctx.report.show("train: plan", "\n".join(f"{name}: {text}" for name, text in lines.items()))
     elif plan.gpus_per_node:
-        run.report.note(". ".join(f"{name.capitalize()}: {text}" for name, text in lines.items()) + ".")
+        ctx.report.note(". ".join(f"{name.capitalize()}: {text}" for name, text in lines.items()) + ".")
     if plan.gpus_per_node and plan.memory.total > plan.settings.gpu_memory_gb * estimates.GIB:
-        run.report.note(
+        ctx.report.note(
             "That may not fit a GPU. Lower train.micro_batch_size, or try it with train.rehearse."
         )
 
 
-def _describe(plan: Plan) -> dict[str, str]:
+def _describe(plan: TrainingPlan) -> dict[str, str]:
     recipe, settings = plan.recipe, plan.settings
     layout = [f"{plan.data_parallel_size} data-parallel ({settings.data_parallel})"]
     sizes = {"tensor": recipe.tensor_parallel, "pipeline": recipe.pipeline_parallel}
@@ -77,7 +104,7 @@ def _describe(plan: Plan) -> dict[str, str]:
     return lines
 
 
-def _check_extent(run: Run, plan: Plan) -> None:
+def _check_extent(run: Run, plan: TrainingPlan) -> None:
     kept = kept_checkpoints(run)
     if kept and kept[-1].step > plan.recipe.max_steps:
         raise Mistake(
@@ -86,7 +113,7 @@ def _check_extent(run: Run, plan: Plan) -> None:
         )
 
 
-def _check_disk(run: Run, plan: Plan) -> None:
+def _check_disk(run: Run, plan: TrainingPlan) -> None:
     # Only the tokenizer can tell the vocabulary, so this counts what is certain.
     recipe = plan.recipe.model_copy(update={"model": plan.recipe.model.model_copy(update={"vocab_size": 2})})
     count = 2 if plan.settings.rehearse else estimates.checkpoints_at_once(recipe, plan.settings)

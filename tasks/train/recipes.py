@@ -11,6 +11,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelShape, Recipe
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.train import TrainSettings
+from tasks.train.engines import engine_named
 
 _FOLDER = Path(data.__file__).parent / "recipes"
 _CONFIG_KEYS = {
@@ -38,7 +39,7 @@ def resolve_recipe(settings: TrainSettings) -> Recipe:
     recipe = recipe.model_copy(update=given)
     recipe.optimizer.decay_steps = recipe.optimizer.decay_steps or recipe.max_steps
     recipe.split = [share / sum(recipe.split) for share in recipe.split]
-    if settings.engine == "torch" and not settings.pipeline_parallel:
+    if not (settings.pipeline_parallel or engine_named(settings.engine).pipeline_parallel):
         recipe.pipeline_parallel = 1
     return recipe
 

@@ -7,9 +7,10 @@ from jobs.contract.settings import format_duration
 from jobs.contract.train import TrainedModel, TrainJob, WandbSettings
 from jobs.contract.validation import Health
 from tasks.reporting.views import Table
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.train.heal import heal
-from tasks.train.plan import Plan
+from tasks.train.engines.base import TrainingPlan
 from tasks.train.state import training_ledger
 from tasks.train.work import is_recorded, train_on
 
@@ -17,8 +18,9 @@ _STEPS_A_JOB = 5
 _RANKS_NAMED = 3
 
 
-def rehearse(run: Run, plan: Plan, task: TrainJob, health: Health | None) -> TrainedModel:
+def rehearse(ctx: Context, plan: TrainingPlan, task: TrainJob, health: Health | None) -> TrainedModel:
     """In a folder of its own, so that the run's checkpoints and identity stay as they are."""
+    run = ctx.run
     folder = f"{run.dir}/rehearsals/{fingerprint(task, run.resources('train'))}"
     ledger = training_ledger(run, folder)
     if (trained := run.read(f"{folder}/result.json", TrainedModel)) is None:
@@ -30,27 +32,27 @@ def rehearse(run: Run, plan: Plan, task: TrainJob, health: Health | None) -> Tra
             part = task.model_copy(update=changes)
             # On a retry of the second job, asking for the first would be refused as a rival request.
             if last > start + _STEPS_A_JOB or not is_recorded(run, part):
-                trained = train_on(run, plan, part, heal(run, ledger, plan, health)[1], {})
+                trained = train_on(ctx, plan, part, heal(ctx, ledger, plan, health)[1], {})
         assert trained
         run.write(f"{folder}/result.json", trained)
     run.files.remove(f"{folder}/checkpoints")
-    run.remember(ledger)
-    _report(run, trained, task)
+    ctx.report.ledger(ledger.folder)
+    _report(ctx, trained, task)
     return trained
 
 
-def _report(run: Run, trained: TrainedModel, task: TrainJob) -> None:
+def _report(ctx: Context, trained: TrainedModel, task: TrainJob) -> None:
     text = f"trained to step {trained.steps}, with a save and a resume"
     if rate := trained.tokens_per_second:
         whole = format_duration(task.recipe.max_steps * task.recipe.tokens_per_step / rate)
         text += f", at {rate:,.0f} tokens/s: {task.recipe.max_steps:,} steps would take {whole}"
-    run.report.headline("rehearsal", text)
+    ctx.report.headline("rehearsal", text)
     times = trained.rank_seconds
     slowest = {rank: times[rank] / median(times.values()) for rank in sorted(times, key=lambda r: -times[r])}
     named = list(slowest)[:_RANKS_NAMED]
-    run.outputs(steps=trained.steps, tokens_per_second=round(rate), slowest_ranks=named)
+    ctx.outputs(steps=trained.steps, tokens_per_second=round(rate), slowest_ranks=named)
     if slowest:
-        run.report.headline("slowest", ", ".join(f"{rank} ({slowest[rank] - 1:+.0%})" for rank in named))
+        ctx.report.headline("slowest", ", ".join(f"{rank} ({slowest[rank] - 1:+.0%})" for rank in named))
         table = Table(key="train-ranks", title="Ranks, slowest first", rows=[])
         table.rows = [{"rank": rank, "time against the median": round(t, 3)} for rank, t in slowest.items()]
-        run.report.publish(table)
+        ctx.report.publish(table)

@@ -6,57 +6,88 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.contract.validation import Health
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.train.heal import heal
 from tasks.train.history import summarize
 from tasks.train.identity import IDENTITY_FILE, Identity, new_identity, settle_identity
-from tasks.train.plan import Plan
-from tasks.train.preflight import check_training, plan_for, show_plan
+from tasks.train.engines.base import TrainingPlan
+from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
+from tasks.train.engines import engine_named
+from tasks.runtime.ledger import Ledger
+from tasks.runtime.work import Packages
+from tasks.settings import RunSettings
 from tasks.train.rehearsal import rehearse
 from tasks.train.state import training_ledger
 from tasks.train.work import is_recorded, train_on
 
 
-@stage(check=check_training)
-def train(run: Run, corpus: Corpus, health: Health | None) -> TrainedModel:
-    """Train the model, healing around lost nodes, hangs, preemption and time limits."""
+def _packages(settings: RunSettings) -> Packages:
+    extras = {"wandb": "wandb"} if settings.train.wandb.project else {}
+    if "train" in engine_named(settings.train.engine).own_image:
+        return Packages(extras=extras, apart=True)
+    return Packages(("torch", "model", "training"), extras)
+
+
+@stage(
+    check=check_training,
+    packages=_packages,
+    outputs=("first_loss", "final_loss", "steps", "checkpoint", "excluded_nodes", "useful_share"),
+)
+def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> TrainedModel:
+    """Train the model, healing around lost nodes, hangs, preemption and time limits.
+
+    Args:
+        corpus: What `tokenize` gave.
+        health: What `validate` gave. Training keeps off the nodes that it names.
+    """
+    run = ctx.run
     plan, ledger = plan_for(run), training_ledger(run)
     _check_weights(run, corpus)
     if plan.settings.rehearse:
         plan, task = _task(run, plan, corpus, new_identity(run, plan.recipe, corpus))
-        show_plan(run, _sized(plan, task))
-        return rehearse(run, plan, task, health)
+        show_plan(ctx, _sized(plan, task))
+        return rehearse(ctx, plan, task, health)
 
     identity = settle_identity(run, plan.recipe, corpus)
     plan, task = _task(run, plan, corpus, identity)
     excluded: list[str] = []
-    if not (run.report.muted or is_recorded(run, task)):
-        if not run.report.stage_state.jobs:
-            show_plan(run, _sized(plan, task))
-        summarize(run, ledger)
-        plan, excluded = heal(run, ledger, plan, health)
+    unfinished = run.selected("train") and not is_recorded(run, task)
+    is_new = run.once("trains", lambda: unfinished)
+    if unfinished:
+        run.once("plan shown", lambda: show_plan(ctx, _sized(plan, task)))
+        summarize(ctx, ledger)
+        reached = check_checkpoints(run) if will_start(run) else 0
+        plan, excluded = heal(ctx, ledger, plan, health)
         plan, task = _task(run, plan, corpus, identity)
-    trained = train_on(run, plan, task, excluded, {IDENTITY_FILE: identity.encode().decode()})
+        task.reached = reached
+    trained = train_on(ctx, plan, task, excluded, {IDENTITY_FILE: identity.encode().decode()})
+    result = _present(ctx, plan, trained, ledger)
+    if is_new:
+        ctx.notify(f"{ctx.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}")
+    return trained
 
-    result = f"{trained.first_loss:.2f} to {trained.final_loss:.2f} in {trained.steps:,} steps"
+
+def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Ledger) -> str:
+    steps = trained.steps - trained.first_step
+    result = f"{trained.first_loss:.2f} to {trained.final_loss:.2f} in {steps:,} steps"
+    if trained.first_step:
+        result += f", from the fork's step {trained.first_step:,}"
     if trained.steps < plan.recipe.max_steps:
         result += ", when train.max_time ran out"
-    run.report.headline("loss", result)
-    run.outputs(
+    ctx.report.headline("loss", result)
+    ctx.outputs(
         **trained.model_dump(include={"first_loss", "final_loss", "steps"}),
         checkpoint=trained.checkpoint.path,
         excluded_nodes=list(ledger.excluded()),
     )
-    summarize(run, ledger)
-    if run.report.stage_state.jobs:
-        run.notify(
-            f"{run.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}"
-        )
-    return trained
+    ctx.report.asset(trained.checkpoint.path, step=trained.steps)
+    summarize(ctx, ledger)
+    return result
 
 
-def _task(run: Run, plan: Plan, corpus: Corpus, identity: Identity) -> tuple[Plan, TrainJob]:
+def _task(run: Run, plan: TrainingPlan, corpus: Corpus, identity: Identity) -> tuple[TrainingPlan, TrainJob]:
     plan = replace(plan, recipe=identity.applied_to(plan.recipe))
     return plan, TrainJob(
         name=run.settings.name,
@@ -70,7 +101,7 @@ def _task(run: Run, plan: Plan, corpus: Corpus, identity: Identity) -> tuple[Pla
     )
 
 
-def _sized(plan: Plan, task: TrainJob) -> Plan:
+def _sized(plan: TrainingPlan, task: TrainJob) -> TrainingPlan:
     """The plan with the tokenizer's vocabulary, for its estimates."""
     vocab_size = task.vocab_size or plan.recipe.model.vocab_size
     return plan.with_recipe(model=plan.recipe.model.model_copy(update={"vocab_size": vocab_size}))

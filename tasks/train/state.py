@@ -1,5 +1,7 @@
 """What a run's folder says of its training."""
 
+from collections.abc import Iterator
+
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, is_checkpoint_name
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
@@ -14,15 +16,6 @@ def training_ledger(run: Run, folder: str = "") -> Ledger:
     return run.ledger(ledger_folder(run, folder))
 
 
-def is_live_or_done(run: Run) -> bool:
-    """Whether a training job is queued or running, or the last one reached its end."""
-    ledger = training_ledger(run)
-    if (attempt := ledger.latest()) is None:
-        return False
-    outcome = ledger.outcome(attempt)
-    return outcome is None or outcome.failure is None
-
-
 def checkpoint_folders(run: Run, folder: str = "") -> list[str]:
     """Whole or damaged, oldest first."""
     checkpoints = f"{folder or run.dir}/checkpoints"
@@ -33,7 +26,24 @@ def checkpoint_folders(run: Run, folder: str = "") -> list[str]:
 
 def kept_checkpoints(run: Run, folder: str = "") -> list[Checkpoint]:
     """The complete checkpoints of the run, or of the run in `folder`, oldest first."""
-    return [found for each in checkpoint_folders(run, folder) if (found := read_checkpoint(run, each))]
+    records = {f"{each}/{CHECKPOINT_RECORD}": each for each in checkpoint_folders(run, folder)}
+    contents = run.files.read_many(list(records)) if records else {}
+    found = (Checkpoint.found_in(each, contents[path]) for path, each in records.items() if path in contents)
+    return list(filter(None, found))
+
+
+def job_input(run: Run, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
+    """The path and content of a file that the training jobs of the run in `folder` were given, newest first.
+
+    Every job of a run with checkpoints has the same model and data, so an older one can stand in.
+    """
+    ledger = training_ledger(run, folder)
+    attempt = ledger.latest()
+    if attempt and (content := run.files.read(path := f"{attempt.job.folder}/{name}")) is not None:
+        yield path, content
+    for path in (f"{each}/{name}" for each in ledger.job_folders()):
+        if (content := run.files.read(path)) is not None:
+            yield path, content
 
 
 def read_checkpoint(run: Run, folder: str) -> Checkpoint | None:

@@ -7,56 +7,61 @@ from pydantic import SecretStr
 from blocks.job import JobSpec, Resources
 from blocks.secrets import resolve_secret
 from jobs.contract.records import fingerprint
-from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, checkpoint_folder
+from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings, checkpoint_folder
+from jobs.contract.recipe import Recipe
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 from tasks.train.engines import engine_named
-from tasks.train.follow import Follower
-from tasks.train.plan import Plan
+from tasks.train.observer import TrainingObserver
+from tasks.train.engines.base import TrainingPlan
 from tasks.train.state import training_ledger
 
 _CORES_A_GPU = 4
 _GPUS_OF_A_WHOLE_NODE = 8
 
 
-def _extent_folder(task: TrainJob) -> str:
+def _extent_folder(folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> str:
     """Named for how far training goes, and for nothing that is free to change."""
-    name = f"steps-{task.recipe.max_steps}-{fingerprint(task.identity, task.settings.max_time)}"
-    return f"{task.folder}/train/{name}"
+    return f"{folder}/train/steps-{recipe.max_steps}-{fingerprint(identity, settings.max_time)}"
+
+
+def finished(run: Run, folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> bool:
+    """Whether training has reached this end, and its last checkpoint is still whole."""
+    path = f"{_extent_folder(folder, identity, recipe, settings)}/records/0.json"
+    trained = TrainedModel.if_whole(run.files.read(path), path)
+    return trained is not None and not run.lacking(trained.sizes())
 
 
 def is_recorded(run: Run, task: TrainJob) -> bool:
-    """Whether the task has reached its end, and its last checkpoint is still there."""
-    trained = run.read(f"{_extent_folder(task)}/records/0.json", TrainedModel)
-    return trained is not None and run.files.stat(trained.checkpoint.path) is not None
+    return finished(run, task.folder, task.identity, task.recipe, task.settings)
 
 
 def train_on(
-    run: Run, plan: Plan, task: TrainJob, excluded: list[str], inputs: dict[str, str]
+    ctx: Context, plan: TrainingPlan, task: TrainJob, excluded: list[str], inputs: dict[str, str | bytes]
 ) -> TrainedModel:
     """Run the task, attach to it, or find its record."""
-    engine = engine_named(plan.settings.engine)
-    job = _complete(run, plan, engine.job(plan, task))
-    ledger, last = training_ledger(run, task.folder), task.recipe.max_steps
+    job = _complete(ctx.run, plan, plan.engine.job(plan, task))
+    ledger, last = training_ledger(ctx.run, task.folder), task.recipe.max_steps
     placeholder = Checkpoint(
         path=checkpoint_folder(task.checkpoints, last), id="<id>", step=last, engine=plan.settings.engine
     )
-    with Follower(run, ledger, task, engine) as follower:
+    with TrainingObserver(ctx, ledger, task, plan.engine) as observer:
         work = Work(
             replace(job, excluded=tuple(excluded), inputs=job.inputs | inputs),
-            _extent_folder(task),
+            _extent_folder(task.folder, task.identity, task.recipe, task.settings),
             TrainedModel,
             preview=lambda _: TrainedModel.at(
                 placeholder.model_copy(update={"recent_losses": [0]}), task.recipe
             ),
             inputs=lambda _: task.corpus.paths(),
             ledger=ledger.folder,
-            observer=follower,
+            observer=observer,
         )
-        return run.execute(work)[0]
+        return ctx.execute(work)[0]
 
 
-def _complete(run: Run, plan: Plan, job: JobSpec) -> JobSpec:
+def _complete(run: Run, plan: TrainingPlan, job: JobSpec) -> JobSpec:
     settings = plan.settings
     own_image = run.cluster.container.model_copy(update={"image": settings.image})
     return replace(
@@ -71,7 +76,7 @@ def _complete(run: Run, plan: Plan, job: JobSpec) -> JobSpec:
     )
 
 
-def _cores(run: Run, plan: Plan) -> Resources:
+def _cores(run: Run, plan: TrainingPlan) -> Resources:
     """Left to itself, Slurm gives all of a node's processes one core."""
     given, processes = run.resources("train"), plan.settings.processes_per_node
     if given.cpus or given.exclusive or run.cluster.simulated:
@@ -81,10 +86,7 @@ def _cores(run: Run, plan: Plan) -> Resources:
     return Resources(cpus=processes * (_CORES_A_GPU if plan.gpus_per_node else 1))
 
 
-def _secrets(run: Run, plan: Plan) -> dict[str, SecretStr]:
+def _secrets(run: Run, plan: TrainingPlan) -> dict[str, SecretStr]:
     wandb = plan.settings.wandb
-    if not (wandb.project and wandb.api_key) or run.report.muted:
-        return {}
-    key = SecretStr("<secret>") if run.dry else resolve_secret(wandb.api_key)
-    run.report.hide(key.get_secret_value())
-    return {"WANDB_API_KEY": key}
+    wanted = wandb.project and wandb.api_key and run.selected("train")
+    return {"WANDB_API_KEY": run.secret(wandb.api_key)} if wanted else {}

@@ -10,24 +10,15 @@ from jobs.contract.errors import PretrainError
 from jobs.contract.validation import Health, NodeHealth
 from jobs.health.text import shorten
 
-if TYPE_CHECKING:
-    from tasks.health.plan import Plan
-
-_OUR_REASON = re.compile(r"pretrain-flows (inventory|dcgm|nccl): ")
-
-
-def drained_for(reason: str) -> str:
-    """The check for which a validation drained the node. Empty if someone else did, or nobody."""
-    found = _OUR_REASON.match(reason)
-    return found[1] if found else ""
+from tasks.health.plan import ValidationPlan, drain_reason
 
 
 def _reason(node: NodeHealth) -> str:
-    return shorten(f"pretrain-flows {node.check}: {node.reason}", 200)
+    return shorten(drain_reason(node), 200)
 
 
 @contextmanager
-def on_trial(nodes: Nodes, plan: "Plan") -> Iterator[None]:
+def on_trial(nodes: Nodes, plan: ValidationPlan) -> Iterator[None]:
     """Let drained nodes run jobs, and drain them again if the validation breaks off."""
     for name, reason in plan.escaped.items():
         nodes.drain(name, reason)
@@ -43,7 +34,7 @@ def on_trial(nodes: Nodes, plan: "Plan") -> Iterator[None]:
         raise
 
 
-def settle(nodes: Nodes, plan: "Plan", health: Health, max_share: float) -> None:
+def settle(nodes: Nodes, plan: ValidationPlan, health: Health, max_share: float) -> None:
     """Drain and resume as the verdicts say, and enter in `health` what was done. Safe to repeat."""
     for name, old_reason in plan.on_trial.items():
         node = health.nodes[name]

@@ -13,7 +13,7 @@ from tasks.runtime.run import Run
 from tasks.health.checks import resources_of
 from tasks.validate.history import History
 from tasks.health.node_checks import dcgm_deadline
-from tasks.health.plan import Plan, make_plan
+from tasks.health.plan import ValidationPlan, make_plan
 
 _RECENT = 5
 """Validations with other settings may have begun since the one that a restarted flow looks for."""
@@ -24,7 +24,7 @@ class Conclusion(Record):
     history: History = History()
 
 
-def open_validation(run: Run, settings: ValidationSettings) -> tuple[str, Plan]:
+def open_validation(run: Run, settings: ValidationSettings) -> tuple[str, ValidationPlan]:
     """The folder and plan of the validation to carry on with: an open one that is fresh, or a new one."""
     cluster = {name: getattr(run.cluster, name) for name in type(run.cluster).model_fields}
     request = fingerprint(settings, resources_of(run), cluster)
@@ -38,7 +38,7 @@ def open_validation(run: Run, settings: ValidationSettings) -> tuple[str, Plan]:
         for folder in folders[:_RECENT]:
             if run.files.stat(f"{folder}/result.json"):
                 settled = True
-            elif plan := run.read(f"{folder}/plan.json", Plan):
+            elif plan := run.read(f"{folder}/plan.json", ValidationPlan):
                 if plan.request == request and time.time() < plan.fresh_until:
                     return folder, plan
                 forgotten |= {} if settled else plan.on_trial | plan.escaped

@@ -12,8 +12,7 @@ from jobs.contract.validation import Health, ValidationSettings
 from tasks.provision.stage import locate
 from tasks.reporting.notify import send_notification
 from tasks.reporting.report import Report
-from tasks.runtime.dry import DryRun
-from tasks.runs.opening import new_report, open_run
+from tasks.runs.opening import dry_run, new_report, open_run
 from tasks.reporting.state import RunState
 from tasks.settings import RunSettings, StageResources
 from tasks.validate.stage import validate
@@ -40,13 +39,12 @@ class ValidationRun(Settings):
 
 
 def check_offline(settings: ValidationRun, cluster: ClusterSettings) -> None:
-    validate.check(DryRun(settings.as_run(), cluster, Report(RunState(name=settings.name), displays=[])))
+    dry_run(settings.as_run(), cluster, [validate])
 
 
 def show_validation(settings: ValidationRun, cluster: ClusterSettings) -> None:
     """A dry run: tell the displays of the jobs up to the first round of all_reduce."""
-    check_offline(settings, cluster)
-    validate(DryRun(settings.as_run(), cluster, new_report(settings.as_run())))
+    validate(dry_run(settings.as_run(), cluster, [validate], new_report(settings.as_run())))
 
 
 def run_validation(settings: ValidationRun, cluster: ClusterSettings) -> Health:

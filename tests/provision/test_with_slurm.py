@@ -18,7 +18,7 @@ from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
 from tasks.provision import readiness
 from tasks.provision.stage import locate, prepare_image, provision, teardown
-from tasks.provision.summary import SETTINGS
+from tasks.cluster_life import SETTINGS
 from tasks.runs.opening import connected, open_run
 from tasks.runtime.stage import acting_as
 from tests.conftest import wait_for

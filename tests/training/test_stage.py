@@ -16,7 +16,7 @@ from tasks.runtime.failures import GaveUp
 from tasks.runs.opening import new_report
 from tasks.settings import RunSettings
 from tasks.train.engines.torch import TorchEngine
-from tasks.train.slowdown import Slowdown
+from tasks.train.observer import Slowdown
 from tasks.train.stage import train
 from tasks.train.state import is_live_or_done, kept_checkpoints, training_ledger
 from tests.conftest import wait_for

@@ -1,24 +1,73 @@
 """What an engine has to say for itself. Recipes, data, progress, hang detection and healing are shared."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from blocks.job import JobSpec
 from jobs.contract.events import Event, parse_event
-from jobs.contract.train import TrainJob
-from tasks.train.plan import Plan
+from jobs.contract.model import ConvertedModel
+from jobs.contract.recipe import Recipe
+from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings
+from tasks.runtime.context import Context
+from tasks.train import estimates
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    settings: TrainSettings
+    """No `auto` is left in them, and `processes_per_node` isn't 0."""
+    recipe: Recipe
+    nodes: int
+    """Those of this attempt, which may be fewer than `settings.nodes`."""
+    gpus_per_node: int
+    """0 on CPUs."""
+    engine: "Engine"
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.settings.processes_per_node
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.world_size // (self.recipe.tensor_parallel * self.recipe.pipeline_parallel)
+
+    @property
+    def memory(self) -> estimates.Memory:
+        return estimates.Memory(
+            self.engine.state_bytes(self),
+            estimates.activation_bytes(self.recipe, self.settings, self.data_parallel_size),
+        )
+
+    def with_settings(self, **values: Any) -> "TrainingPlan":
+        return replace(self, settings=self.settings.model_copy(update=values))
+
+    def with_recipe(self, **values: Any) -> "TrainingPlan":
+        return replace(self, recipe=self.recipe.model_copy(update=values))
 
 
 class Engine(ABC):
     feeds: ClassVar[tuple[str, ...]] = ("convert", "evaluate", "export")
     """The later stages that can use its checkpoints. Selecting another is refused before any job."""
+    own_image: ClassVar[tuple[str, ...]] = ()
+    """The stages that run on the engine's own packages, which newer ones would break."""
+    pipeline_parallel: ClassVar[bool] = False
+    sequence_parallel: ClassVar[bool] = False
 
     @abstractmethod
-    def check(self, plan: Plan) -> None:
+    def state_bytes(self, plan: TrainingPlan) -> float:
+        """Of weights, gradients and the optimizer's moments, on each GPU."""
+
+    def with_batches(self, plan: TrainingPlan) -> TrainingPlan:
+        """The plan with micro-batches that this engine takes."""
+        return plan
+
+    @abstractmethod
+    def check(self, plan: TrainingPlan) -> None:
         """Raise `Mistake` for what this engine can't do. The sizes that all need are checked already."""
 
     @abstractmethod
-    def job(self, plan: Plan, task: TrainJob) -> JobSpec:
+    def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         """The command, inputs, tasks a node and variables of an attempt on `plan.nodes` nodes.
 
         The stage adds nodes, exclusions, GPUs, secrets, `train.python` and `train.image`. The job resumes
@@ -28,3 +77,11 @@ class Engine(ABC):
     def translate(self, line: str) -> Event | None:
         """The event of `jobs.contract.train` that a log line stands for."""
         return parse_event(line)
+
+    def check_convertible(self, settings: TrainSettings) -> None:
+        """Refuse, before training, settings after which no model could be made of a checkpoint."""
+        return None
+
+    def convert(self, ctx: Context, trained: TrainedModel, checkpoint: Checkpoint) -> ConvertedModel | None:
+        """Make its own kind of model, or return None for the usual Hugging Face folder."""
+        return None

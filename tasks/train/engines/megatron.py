@@ -6,7 +6,7 @@ from blocks.job import JobSpec
 from jobs.contract.engines import MegatronJob
 from jobs.contract.recipe import ModelShape, padded_vocabulary
 from jobs.contract.train import TrainJob
-from tasks.train.engines.base import Engine
+from tasks.train.engines.shared import NvidiaEngine
 from tasks.train.engines.shared import (
     ORDERED_KERNELS,
     OURS,
@@ -16,7 +16,7 @@ from tasks.train.engines.shared import (
     refuse_reserved,
     whole_number,
 )
-from tasks.train.plan import Plan
+from tasks.train.engines.base import TrainingPlan
 
 _DECIDED_BY = {
     "train.model": """num-layers hidden-size ffn-hidden-size num-attention-heads group-query-attention
@@ -66,14 +66,14 @@ _LEFT_TO_THE_SESSION = {
 _RECOMPUTED = {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
 
 
-class Megatron(Engine):
-    def check(self, plan: Plan) -> None:
+class Megatron(NvidiaEngine):
+    def check(self, plan: TrainingPlan) -> None:
         overrides = _overrides(plan)
         refuse_reserved(overrides, _RESERVED)
         check_plan(plan, whole_number(overrides, "context-parallel-size"))
         check_gpus(plan)
 
-    def job(self, plan: Plan, task: TrainJob) -> JobSpec:
+    def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         flags = (
             _model(plan.recipe.model, task.vocab_size)
             | _training(plan)
@@ -84,7 +84,7 @@ class Megatron(Engine):
         return JobSpec.module("jobs.training.megatron.pretrain", told, env=ORDERED_KERNELS)
 
 
-def _overrides(plan: Plan) -> dict[str, Any]:
+def _overrides(plan: TrainingPlan) -> dict[str, Any]:
     return {key.lstrip("-").replace("_", "-"): value for key, value in plan.settings.overrides.items()}
 
 
@@ -112,7 +112,7 @@ def _model(model: ModelShape, vocab_size: int) -> dict[str, Any]:
     }
 
 
-def _training(plan: Plan) -> dict[str, Any]:
+def _training(plan: TrainingPlan) -> dict[str, Any]:
     recipe, optimizer, precision = plan.recipe, plan.recipe.optimizer, plan.settings.precision
     fp8 = {"fp8-format": "hybrid", "fp8-amax-history-len": 1024, "fp8-amax-compute-algo": "max"}
     return {
@@ -135,7 +135,7 @@ def _training(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _layout(plan: Plan) -> dict[str, Any]:
+def _layout(plan: TrainingPlan) -> dict[str, Any]:
     settings, recipe = plan.settings, plan.recipe
     return {
         "tensor-model-parallel-size": recipe.tensor_parallel,

@@ -4,12 +4,16 @@ from typing import Any, ClassVar
 
 import yaml
 
-from blocks.job import JobSpec
-from jobs.contract.engines import NEMO1_CONFIG, Nemo1Job
+from blocks.job import Container, JobSpec, Resources
+from jobs.contract.engines import NEMO1_CONFIG, NEMO_FILE, Nemo1Job, NemoFileJob
 from jobs.contract.errors import Mistake
-from jobs.contract.recipe import Optimizer
-from jobs.contract.train import TrainJob
-from tasks.train.engines.base import Engine
+from jobs.contract.recipe import Optimizer, Recipe
+from jobs.contract.model import ConvertedModel
+from jobs.contract.records import fingerprint
+from tasks.runtime.context import Context
+from tasks.runtime.work import Work
+from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings
+from tasks.train.engines.shared import NvidiaEngine
 from tasks.train.engines.nemo1_config import (
     NEMO_DIR,
     RESERVED,
@@ -26,13 +30,14 @@ from tasks.train.engines.shared import (
     refuse_reserved,
     whole_number,
 )
-from tasks.train.plan import Plan
+from tasks.train.engines.base import TrainingPlan
 
 
-class Nemo1(Engine):
+class Nemo1(NvidiaEngine):
     feeds: ClassVar[tuple[str, ...]] = ("convert",)
+    own_image: ClassVar[tuple[str, ...]] = ("train", "convert")
 
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: TrainingPlan) -> None:
         settings = plan.settings
         overrides = flatten(settings.overrides)
         refuse_reserved(overrides, RESERVED)
@@ -54,7 +59,7 @@ class Nemo1(Engine):
         if problem := next((text for text, present in problems.items() if present), None):
             raise Mistake(problem)
 
-    def job(self, plan: Plan, task: TrainJob) -> JobSpec:
+    def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         overrides, config = flatten(plan.settings.overrides), hydra_config(plan, task)
         told = Nemo1Job(
             **dict(task),
@@ -73,6 +78,50 @@ class Nemo1(Engine):
             python_path=(nemo_dir(overrides),),
             env=ORDERED_KERNELS if splits_layers else {},
         )
+
+    def check_convertible(self, settings: TrainSettings) -> None:
+        """A .nemo file holds any model that NeMo trains."""
+
+    def convert(self, ctx: Context, trained: TrainedModel, checkpoint: Checkpoint) -> ConvertedModel:
+        """A .nemo file is made on as many GPUs as one copy of the model took."""
+        train, recipe = ctx.settings.train, Recipe.model_validate(trained.recipe)
+        key, overrides = fingerprint(checkpoint.id), flatten(train.overrides)
+        folder = f"{ctx.run.dir}/convert/{key}"
+        model = ConvertedModel(
+            path=f"{folder}/model",
+            fingerprint=key,
+            step=checkpoint.step,
+            model_type="nemo",
+            dtype="bfloat16",
+            parameters=recipe.model.parameters(recipe.model.vocab_size),
+            logit_error=0,
+            files=[NEMO_FILE],
+        )
+        processes, gpus = recipe.tensor_parallel * recipe.pipeline_parallel, ctx.run.resources("train").gpus_per_node
+        per_node = max(count for count in range(1, (gpus or processes) + 1) if processes % count == 0)
+        told = NemoFileJob(
+            script=script(overrides, "megatron_ckpt_to_nemo.py"),
+            checkpoint=checkpoint,
+            model=model,
+            tensor_parallel=recipe.tensor_parallel,
+            pipeline_parallel=recipe.pipeline_parallel,
+            processes_per_node=per_node,
+        )
+        container: Container | None = ctx.run.cluster.container.model_copy(update={"image": train.image})
+        job = JobSpec.module(
+            "jobs.training.nemo.v1_pack",
+            told,
+            nodes=processes // per_node,
+            tasks_per_node=per_node,
+            uses_gpus=bool(gpus),
+            resources=Resources(gpus_per_node=min(gpus, per_node)),
+            container=container if train.image else None,
+            python=train.python,
+            python_path=(nemo_dir(overrides),),
+        )
+        (model,) = ctx.execute(Work(job, folder, ConvertedModel, lambda _: model))
+        ctx.outputs(nemo_file=f"{model.path}/{NEMO_FILE}")
+        return model
 
 
 def nemo_dir(overrides: dict[str, Any]) -> str:

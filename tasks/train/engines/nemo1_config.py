@@ -8,7 +8,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelShape, padded_vocabulary
 from jobs.contract.train import TrainJob
 from tasks.train.engines.shared import OURS, flatten, lowest_rate
-from tasks.train.plan import Plan
+from tasks.train.engines.base import TrainingPlan
 
 NEMO_DIR = "nemo_dir"
 """An override that says where the container has NeMo's source."""
@@ -109,7 +109,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
 _FUSIONS = ("gradient_accumulation_fusion", "bias_activation_fusion", "bias_dropout_add_fusion")
 
 
-def hydra_config(plan: Plan, task: TrainJob) -> dict[str, Any]:
+def hydra_config(plan: TrainingPlan, task: TrainJob) -> dict[str, Any]:
     """The config by dotted keys, with the run's overrides. As in Hydra, `~KEY` removes a key."""
     sections = {"trainer": _trainer(plan), "exp_manager": _manager(plan, task), "model": _model(plan, task)}
     config = flatten(sections)
@@ -150,7 +150,7 @@ def _literal(text: str) -> str:
     return text.replace("${", "\\${")
 
 
-def _trainer(plan: Plan) -> dict[str, Any]:
+def _trainer(plan: TrainingPlan) -> dict[str, Any]:
     recipe = plan.recipe
     return {
         "num_nodes": plan.nodes,
@@ -173,7 +173,7 @@ def _trainer(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _manager(plan: Plan, task: TrainJob) -> dict[str, Any]:
+def _manager(plan: TrainingPlan, task: TrainJob) -> dict[str, Any]:
     """NeMo saves into the attempt's own folder. The job moves whole checkpoints out of it."""
     recipe, wandb = plan.recipe, plan.settings.wandb
     every = recipe.checkpoint_every
@@ -208,7 +208,7 @@ def _manager(plan: Plan, task: TrainJob) -> dict[str, Any]:
     }
 
 
-def _model(plan: Plan, task: TrainJob) -> dict[str, Any]:
+def _model(plan: TrainingPlan, task: TrainJob) -> dict[str, Any]:
     settings, recipe = plan.settings, plan.recipe
     recomputed = {
         "activations_checkpoint_granularity": "full",
@@ -274,7 +274,7 @@ def _tokenizer(task: TrainJob) -> dict[str, Any]:
     return {"tokenizer": gpt2, "override_vocab_size": padded_vocabulary(task.vocab_size)}
 
 
-def _optimizer(plan: Plan) -> dict[str, Any]:
+def _optimizer(plan: TrainingPlan) -> dict[str, Any]:
     optimizer, steps = plan.recipe.optimizer, plan.recipe.max_steps
     return {
         "name": "mcore_distributed_optim",
@@ -293,7 +293,7 @@ def _optimizer(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _data(plan: Plan, task: TrainJob) -> dict[str, Any]:
+def _data(plan: TrainingPlan, task: TrainJob) -> dict[str, Any]:
     return {
         "data_impl": "mmap" if task.corpus.prefixes else "mock",
         "data_prefix": _blend(task.corpus, plan.settings.weights),

@@ -6,7 +6,7 @@ from blocks.job import JobSpec
 from jobs.contract.engines import Nemo2Job
 from jobs.contract.recipe import ModelShape, padded_vocabulary
 from jobs.contract.train import TrainJob
-from tasks.train.engines.base import Engine
+from tasks.train.engines.shared import NvidiaEngine
 from tasks.train.engines.shared import (
     ORDERED_KERNELS,
     OURS,
@@ -16,7 +16,7 @@ from tasks.train.engines.shared import (
     refuse_reserved,
     whole_number,
 )
-from tasks.train.plan import Plan
+from tasks.train.engines.base import TrainingPlan
 
 _SHAPE = """num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups seq_length vocab_size
     normalization layernorm_epsilon gated_linear_unit add_bias_linear position_embedding_type rotary_base
@@ -54,14 +54,14 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
 _RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
-class Nemo2(Engine):
-    def check(self, plan: Plan) -> None:
+class Nemo2(NvidiaEngine):
+    def check(self, plan: TrainingPlan) -> None:
         overrides = flatten(plan.settings.overrides)
         refuse_reserved(overrides, _RESERVED)
         check_plan(plan, whole_number(overrides, "trainer.strategy.context_parallel_size"))
         check_gpus(plan)
 
-    def job(self, plan: Plan, task: TrainJob) -> JobSpec:
+    def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         model = _model(plan.recipe.model, task.vocab_size)
         if plan.settings.activation_checkpointing:
             model |= _RECOMPUTED
@@ -90,7 +90,7 @@ def _model(model: ModelShape, vocab_size: int) -> dict[str, Any]:
     }
 
 
-def _trainer(plan: Plan) -> dict[str, Any]:
+def _trainer(plan: TrainingPlan) -> dict[str, Any]:
     return {
         "accelerator": "gpu" if plan.gpus_per_node else "cpu",
         "num_nodes": plan.nodes,
@@ -113,7 +113,7 @@ def _trainer(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _optimizer(plan: Plan) -> dict[str, Any]:
+def _optimizer(plan: TrainingPlan) -> dict[str, Any]:
     optimizer = plan.recipe.optimizer
     return {
         "bf16": plan.settings.precision != "fp32",

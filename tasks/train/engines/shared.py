@@ -1,16 +1,59 @@
 """What NVIDIA's engines have in common: overrides, limits and variables."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from jobs.contract.errors import Mistake
-from tasks.train.plan import Plan
+from jobs.contract.train import TrainSettings
+from tasks.train import estimates
+from tasks.train.engines.base import Engine
+from tasks.train.engines.base import TrainingPlan
 
 OURS = ""
 """In a table of reserved keys: no setting stands for this key, which resuming or the data depend on."""
 
 # Tensor parallelism overlaps its collectives with compute only if kernels start in the order of their launch.
 ORDERED_KERNELS = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+# Each gives a model that the transformers classes of our three architectures can't hold.
+_RESHAPING = """num-experts num-moe-experts qk-layernorm qk-l2-norm multi-latent-attention mtp-num-layers
+    add-qkv-bias apply-layernorm-1p layernorm-zero-centered-gamma rotary-interleaved use-rope-scaling
+    rotary-seq-len-interpolation-factor seq-len-interpolation-factor no-rope-freq kv-channels window-size
+    softmax-type softmax-scale squared-relu quick-geglu attention-output-gate experimental-attention-variant
+    apply-residual-connection-post-layernorm spec"""
+
+
+class NvidiaEngine(Engine):
+    own_image: ClassVar[tuple[str, ...]] = ("train",)
+    pipeline_parallel = sequence_parallel = True
+
+    def state_bytes(self, plan: TrainingPlan) -> float:
+        recipe, (block, outer) = plan.recipe, estimates.parameters(plan.recipe)
+        held = recipe.model.layers * block / recipe.pipeline_parallel + outer / recipe.tensor_parallel
+        # Megatron's distributed optimizer shards the master weights and the moments.
+        return held * (estimates.value_bytes(plan.settings) + 4 + 12 / plan.data_parallel_size)
+
+    def with_batches(self, plan: TrainingPlan) -> TrainingPlan:
+        """They need whole micro-batches. A recipe's own size gives way, and the user's doesn't."""
+        batch, copies, given = (
+            plan.recipe.global_batch_size,
+            plan.data_parallel_size,
+            plan.settings.micro_batch_size,
+        )
+        if batch % (copies * (given or 1)):
+            raise Mistake(
+                f"train.global_batch_size ({batch}) must be a multiple of the {copies} copies of the model times "
+                f"train.micro_batch_size ({given or 1}). Only the torch engine takes an uneven batch."
+            )
+        return plan.with_recipe(micro_batch_size=math.gcd(plan.recipe.micro_batch_size, batch // copies))
+
+    def check_convertible(self, settings: TrainSettings) -> None:
+        for key, value in flatten(settings.overrides).items():
+            if value and key.rpartition(".")[2].lstrip("-").replace("_", "-") in _RESHAPING.split():
+                raise Mistake(
+                    f"with {key} in train.overrides, the model can't be converted.\n"
+                    "Remove it, or end the stages at train."
+                )
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -49,7 +92,7 @@ def whole_number(overrides: Mapping[str, Any], key: str) -> int:
     return value
 
 
-def check_plan(plan: Plan, context_parallel: int) -> None:
+def check_plan(plan: TrainingPlan, context_parallel: int) -> None:
     settings, recipe = plan.settings, plan.recipe
     if recipe.model.config:
         raise Mistake(
@@ -66,7 +109,7 @@ def check_plan(plan: Plan, context_parallel: int) -> None:
         )
 
 
-def check_gpus(plan: Plan) -> None:
+def check_gpus(plan: TrainingPlan) -> None:
     """An interpreter of the user's own may be one that stands in for them."""
     if not (plan.gpus_per_node or plan.settings.python):
         raise Mistake(
@@ -75,6 +118,6 @@ def check_gpus(plan: Plan) -> None:
         )
 
 
-def lowest_rate(plan: Plan) -> float:
+def lowest_rate(plan: TrainingPlan) -> float:
     optimizer = plan.recipe.optimizer
     return float(f"{optimizer.lr * optimizer.min_lr_ratio:.12g}")

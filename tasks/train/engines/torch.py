@@ -3,15 +3,16 @@
 from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainJob
+from tasks.train import estimates
 from tasks.train.engines.base import Engine
-from tasks.train.plan import Plan
+from tasks.train.engines.base import TrainingPlan
 
 # Without this, memory that a shard's gather frees is often too broken up to use again.
 GPU_VARIABLES = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 class TorchEngine(Engine):
-    def check(self, plan: Plan) -> None:
+    def check(self, plan: TrainingPlan) -> None:
         settings, tensor = plan.settings, plan.recipe.tensor_parallel
         elsewhere = {
             "overrides": settings.overrides,
@@ -33,7 +34,14 @@ class TorchEngine(Engine):
                 f"must divide a node's {settings.processes_per_node} processes."
             )
 
-    def job(self, plan: Plan, task: TrainJob) -> JobSpec:
+    def state_bytes(self, plan: TrainingPlan) -> float:
+        block, outer = estimates.parameters(plan.recipe)
+        shards = plan.settings.shards(plan.data_parallel_size, plan.recipe.tensor_parallel)
+        held = plan.recipe.model.layers * block + outer
+        gathered = held if shards == 1 else 2 * block + outer
+        return 16 * held / shards + (estimates.value_bytes(plan.settings) + 4) * gathered
+
+    def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         return JobSpec.module("jobs.training.pretrain", task, env=GPU_VARIABLES if task.gpus else {})
 
 

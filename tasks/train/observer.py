@@ -3,46 +3,71 @@
 import time
 from collections import deque
 from contextlib import suppress
-from statistics import median_low
+from statistics import median, median_low
 from typing import Self
 
-from blocks.cluster import Unreachable
 from blocks.job import State, Status
 from jobs.contract.errors import PassingFault, PretrainError
 from jobs.contract.events import Event
 from jobs.contract.settings import format_duration
-from jobs.contract.train import TrainJob
+from jobs.contract.train import TrainJob, checkpoint_folder
 from tasks.runtime.ledger import Ledger
-from tasks.runtime.run import Run
+from tasks.runtime.context import Context
 from tasks.runtime.work import Attempt, Observer
 from tasks.train.engines.base import Engine
 from tasks.train.history import Story, publish_charts, read_chapters, story_path
-from tasks.train.slowdown import Slowdown
 from tasks.train.state import kept_checkpoints
 
 _PLOTTED_STEPS = 500
 _PUBLISH_SECONDS = 60
 _TIMEOUT_SETTINGS = {"starting": "startup_timeout", "saving": "save_timeout"}
+_STRETCH_STEPS = 20
+_SLOW_SHARE = 0.8
+_LASTING_SECONDS = 600
 
 
-class Follower(Observer):
-    def __init__(self, run: Run, ledger: Ledger, task: TrainJob, engine: Engine) -> None:
-        self._run, self._ledger, self._task, self._engine = run, ledger, task, engine
+class Slowdown:
+    """Compares the median rate of each stretch of steps with the best, so one slow step is no drop."""
+
+    def __init__(self, best_rate: float = 0) -> None:
+        self.best_rate = best_rate
+        self._rates: list[float] = []
+        self._slow_seconds = self._stretch_seconds = 0.0
+
+    def add(self, rate: float, seconds: float) -> float | None:
+        """The share of the best rate that is left, once for each drop that has lasted."""
+        self._rates.append(rate)
+        self._stretch_seconds += seconds
+        if len(self._rates) < _STRETCH_STEPS:
+            return None
+        typical, before = median(self._rates), self._slow_seconds
+        self.best_rate = max(self.best_rate, typical)
+        self._slow_seconds = before + self._stretch_seconds if typical < _SLOW_SHARE * self.best_rate else 0
+        self._rates, self._stretch_seconds = [], 0
+        return typical / self.best_rate if before < _LASTING_SECONDS <= self._slow_seconds else None
+
+
+class TrainingObserver(Observer):
+    def __init__(self, ctx: Context, ledger: Ledger, task: TrainJob, engine: Engine) -> None:
+        self._ctx, self._ledger, self._task, self._engine = ctx, ledger, task, engine
         self._attempt: Attempt | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        # Failing to keep the story must not hide why the attempt ended.
-        with suppress(PretrainError):
-            self._store()
+        self._store()
 
     def begin(self, attempt: Attempt) -> None:
         self._store()
-        chapters = read_chapters(self._run, self._ledger)
-        self._earlier = [c.story for c in chapters if c.attempt.number < attempt.number]
-        self._story = self._run.read(story_path(attempt), Story) or self._new_story()
+        run, path = self._ctx.run, story_path(attempt)
+        chapters = [each for each in read_chapters(run, self._ledger) if each.attempt.number < attempt.number]
+        self._earlier = [chapter.story for chapter in chapters]
+        told = Story.if_whole(run.files.read(path), path)
+        self._story = told or self._new_story()
+        if not told and chapters and (outcome := chapters[-1].outcome) and outcome.failure:
+            facts = {"job": attempt.job.id, "attempt": attempt.number, "step": self._story.resumed}
+            self._ctx.report.event("training.restarted", cause=outcome.failure.cause, **facts)
         self._attempt, self._nodes = attempt, 0
         self._slowdown = Slowdown(self._story.best_rate)
         self._latest: Event | None = None
@@ -62,40 +87,49 @@ class Follower(Observer):
             story.resumed = event["step"]
         elif kind == "validation":
             story.validation_losses[event["step"]] = event["loss"]
-        elif kind == "checkpoint":
-            story.saved = max(story.saved, event["step"])
+        elif kind == "checkpoint" and event["step"] > story.saved:
+            story.saved = step = event["step"]
+            self._ctx.report.event("checkpoint.saved", step=step, path=checkpoint_folder(self._task.checkpoints, step))
+            self._store()
         if kind in ("step", "phase"):
             self._phase, self._silent_since = event.get("name", "stepping"), time.monotonic()
 
-    def tick(self, statuses: dict[int, Status]) -> None:
+    def tick(self, statuses: dict[int, Status]) -> PassingFault | None:
         now, status = time.monotonic(), statuses[0]
         self._nodes = len(status.nodes) or self._nodes
         self._show()
         if now - self._published > _PUBLISH_SECONDS:
             self._published = now
-            with suppress(Unreachable):
-                self._store()
-            publish_charts(self._run, [*self._earlier, self._story])
+            self._store()
+            publish_charts(self._ctx, [*self._earlier, self._story])
         # Time in the queue, or suspended, is no hang.
         self._silent_since = (self._silent_since or now) if status.state is State.RUNNING else None
         if self._silent_since and now - self._silent_since > self._task.settings.allowance(self._phase):
             setting = _TIMEOUT_SETTINGS.get(self._phase, "hang_timeout")
             silence = format_duration(now - self._silent_since)
-            raise PassingFault(f"it hung, with no sign of life for {silence} (train.{setting}).", "hang")
+            return PassingFault(f"it hung, with no sign of life for {silence} (train.{setting}).", "hang")
+        return None
 
     def progressed(self) -> bool:
-        return max(self._story.saved, self._newest_step()) > self._story.resumed
+        """Saving a step that the run had passed before is no progress."""
+        story, newest = self._story, self._newest_step()
+        story.saved = max(story.saved, newest) if newest > story.best else story.saved
+        return story.saved > max(story.best, story.resumed)
 
     def _new_story(self) -> Story:
-        start = self._newest_step() or (self._task.fork.step if self._task.fork else 0)
-        return Story(resumed=start, best_rate=self._earlier[-1].best_rate if self._earlier else 0)
+        newest, last = self._newest_step(), self._earlier[-1] if self._earlier else Story()
+        start = newest or (self._task.fork.step if self._task.fork else 0)
+        best = max([newest, last.best, *(story.saved for story in self._earlier)])
+        return Story(resumed=start, best=best, best_rate=last.best_rate)
 
     def _newest_step(self) -> int:
-        return max((each.step for each in kept_checkpoints(self._run, self._task.folder)), default=0)
+        return max((each.step for each in kept_checkpoints(self._ctx.run, self._task.folder)), default=0)
 
     def _store(self) -> None:
-        if self._attempt:
-            self._run.write(story_path(self._attempt), self._story)
+        # A write that fails must neither end the job nor hide why it ended.
+        with suppress(PretrainError):
+            if self._attempt:
+                self._ctx.run.write(story_path(self._attempt), self._story)
 
     def _step(self, event: Event) -> None:
         story, step, recipe = self._story, event["step"], self._task.recipe
@@ -123,8 +157,8 @@ class Follower(Observer):
                 f"At step {step:,}, throughput has stayed at {share:.0%} of its best. "
                 "`pretrain-flows validate` and train.rehearse can find a slow node."
             )
-            self._run.report.note(text)
-            self._run.notify(f"{self._run.settings.name} has slowed down", text)
+            self._ctx.report.note(text)
+            self._ctx.notify(f"{self._ctx.settings.name} has slowed down", text)
 
     def _show(self) -> None:
         if (event := self._latest) is None:
@@ -143,4 +177,4 @@ class Follower(Observer):
             ]
         forms = {"mfu": "MFU {:.1%}", "lr": "lr {:.1e}", "grad_norm": "grad {:.2f}"}
         parts += [form.format(event[name]) for name, form in forms.items() if event.get(name) is not None]
-        self._run.report.progress(event["step"] / recipe.max_steps, ", ".join(parts))
+        self._ctx.report.progress(event["step"] / recipe.max_steps, ", ".join(parts))

@@ -1,0 +1,117 @@
+"""What a flow of the user's own is made of: `open_run`, and each stage as a Prefect task."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext
+from prefect.exceptions import TerminationSignal
+
+import tasks.convert
+import tasks.corpus.stages
+import tasks.custom
+import tasks.evaluate
+import tasks.export
+import tasks.train.stage
+import tasks.validate.stage
+from blocks.kinds import KINDS, load_cluster
+from blocks.parsing import parse_settings
+from blocks.settings import ClusterSettings
+from flows.hooks import someone_cancelled
+from flows.pipeline import STAGES, check_offline
+from flows.run_file import read_run_file
+from jobs.contract.errors import Mistake
+from tasks import cluster_life
+from tasks.provision.stage import locate
+from tasks.reporting.notify import load_notifier
+from tasks.runs import opening
+from tasks.runs.control import cancel_run
+from tasks.runtime.run import Run
+from tasks.settings import RunSettings
+
+Cluster = ClusterSettings | str | os.PathLike[str]
+
+validate = tasks.validate.stage.validate.task
+download = tasks.corpus.stages.download.task
+extract = tasks.corpus.stages.extract.task
+tokenize = tasks.corpus.stages.tokenize.task
+train = tasks.train.stage.train.task
+convert = tasks.convert.convert.task
+evaluate = tasks.evaluate.evaluate.task
+export = tasks.export.export.task
+job = tasks.custom.job.task
+
+
+@task(cache_policy=NO_CACHE, persist_result=False)
+def provision(cluster: Cluster) -> ClusterSettings:
+    """Create the cluster and its training image, or adopt them. Returns the cluster, for `open_run`."""
+    report = opening.new_report(cluster_life.SETTINGS)
+    reached = cluster_life.bring_up(cluster_life.SETTINGS, _cluster(cluster), report)
+    with opening.open_run(cluster_life.SETTINGS, reached, report=report) as run:
+        cluster_life.finish_bringing_up(run)
+    return reached
+
+
+@contextmanager
+def open_run(
+    cluster: Cluster | None = None, settings: Mapping[str, Any] | RunSettings | str | os.PathLike[str] = {}
+) -> Iterator[Run]:
+    """Open a run, or carry on with the one of this name. It closes once all submitted stages have ended.
+
+    Runs that are opened inside each other's `with`, on the same cluster, share one connection.
+
+    Args:
+        cluster: A block, a saved block's name, a cluster file's path, or `mock`. By default, the settings'.
+        settings: A run file's keys, or its path.
+    """
+    chosen, folder = _settings(settings)
+    named = _cluster(chosen.cluster, folder) if cluster is None else _cluster(cluster)
+    check_offline(chosen, named)
+    if chosen.notify:
+        load_notifier(chosen.notify)
+    located = locate(named)
+    with opening.connected(located) as connection:
+        try:
+            with opening.open_run(chosen, located, report=opening.new_report(chosen, planned=False)) as run:
+                # Each stage is checked against the cluster when it is called, but all share one environment.
+                run.packages |= {each.name: each.packages(chosen) for each in STAGES if run.selected(each.name)}
+                yield run
+        except TerminationSignal:
+            if (context := FlowRunContext.get()) and someone_cancelled(context.flow_run):
+                cancel_run(located, connection, f"{located.workdir}/{chosen.name}")
+            raise
+
+
+def _settings(given: Mapping[str, Any] | RunSettings | str | os.PathLike[str]) -> tuple[RunSettings, Path]:
+    """With the folder that its `cluster` starts from."""
+    if isinstance(given, str | os.PathLike):
+        settings, folder = read_run_file(Path(given))
+    else:
+        settings, folder = parse_settings(RunSettings, given), Path()
+    for key, instead in {"custom_stages": "`job`", "teardown": "the `teardown` flow"}.items():
+        if getattr(settings, key):
+            raise Mistake(f"{key} is for the built-in pipeline. In a flow of your own, call {instead}.")
+    return settings, folder
+
+
+def _cluster(given: Cluster, folder: Path = Path()) -> ClusterSettings:
+    if isinstance(given, ClusterSettings):
+        return given.relative_to(Path.cwd())
+    reference = os.fspath(given)
+    if reference != "mock" and reference.replace("-", "").isalnum() and not (folder / reference).exists():
+        found = list(_saved_as(reference))
+        if len(found) > 1:
+            raise Mistake(f'Several blocks are named "{reference}". Write {found[0].kind}-cluster/{reference}.')
+        if found:
+            return found[0]
+    return load_cluster(reference, folder)
+
+
+def _saved_as(name: str) -> Iterator[ClusterSettings]:
+    for kind in KINDS:
+        with suppress(Mistake):
+            yield load_cluster(f"{kind}-cluster/{name}")
