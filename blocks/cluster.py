@@ -4,12 +4,13 @@ Any call may raise `Unreachable`, which says nothing of whether it took effect, 
 A later call reconnects by itself. Any number of threads, for any number of runs, may share a connection.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from blocks.job import JobRef, JobSpec, Status
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import Mistake, PassingFault, PretrainError
 
 
 class Unreachable(PassingFault):
@@ -128,3 +129,11 @@ class Finding:
     ok: bool
     detail: str = ""
     fix: str = ""
+
+
+def finding_of(subject: str, error: PretrainError, usual_fix: str) -> Finding:
+    """A `Mistake` says what is wrong in its first sentence, and what to do in the rest."""
+    detail, *rest = (
+        re.split(r"(?<=\.)\s+", str(error), maxsplit=1) if isinstance(error, Mistake) else [str(error)]
+    )
+    return Finding(subject, False, detail, rest[0] if rest else usual_fix)

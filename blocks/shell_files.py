@@ -44,7 +44,7 @@ put() {
 
 
 @dataclass(frozen=True)
-class Answer:
+class RawResult:
     output: bytes
     code: int
     errors: str
@@ -60,7 +60,7 @@ class _Entry:
 class ShellFiles:
     """The part of `Files` that the back ends with a remote shell share."""
 
-    def __init__(self, run: Callable[[bytes], Answer], whole_seconds: bool = False) -> None:
+    def __init__(self, run: Callable[[bytes], RawResult], whole_seconds: bool = False) -> None:
         self._run, self._whole_seconds = run, whole_seconds
 
     def stat(self, path: str) -> FileInfo | None:
@@ -163,7 +163,7 @@ class ShellFiles:
         return answer.output
 
 
-def raise_if_failed(action: str, subject: str, answer: Answer, harmless: Sequence[int] = ()) -> None:
+def raise_if_failed(action: str, subject: str, answer: RawResult, harmless: Sequence[int] = ()) -> None:
     """Exit code 1 is forgiven if the tools have complained, and only of `harmless` errors."""
     if answer.code == 0:
         return

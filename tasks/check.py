@@ -6,8 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
-from blocks.cluster import Connection, Finding
-from blocks.findings import finding_of
+from blocks.cluster import Connection, Finding, finding_of
 from blocks.job import Container, JobSpec
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import PretrainError

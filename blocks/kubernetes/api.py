@@ -21,8 +21,8 @@ from kubernetes.client.rest import RESTClientObject
 from kubernetes.stream.ws_client import websocket_proxycare
 
 from blocks.cluster import Unreachable
+from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import Object
-from blocks.kubernetes.settings import KubernetesSettings
 from jobs.contract.errors import Mistake
 
 ROLE_FILE = Path(__file__).parents[2] / "data/kubernetes/role.yaml"
@@ -46,7 +46,7 @@ def resource_of(manifest: Object) -> str:
 
 
 class Api:
-    def __init__(self, settings: KubernetesSettings) -> None:
+    def __init__(self, settings: KubernetesFields) -> None:
         self._settings = settings
         self._clock_offset = 0.0
         self._log_in()
@@ -189,7 +189,7 @@ class Api:
         return Refused(f"Kubernetes refused: {said}.{advice}", status)
 
 
-def _load_login(settings: KubernetesSettings, login: client.Configuration) -> str:
+def _load_login(settings: KubernetesFields, login: client.Configuration) -> str:
     """Fill in `login`, and return the namespace to work in."""
     path = settings.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
     exists = any(Path(part).expanduser().is_file() for part in path.split(os.pathsep))

@@ -11,8 +11,8 @@ from kubernetes.utils import parse_quantity
 
 from blocks.cluster import Finding
 from blocks.kubernetes.api import CLUSTER_WIDE, ROLE_FILE, Api, Refused
+from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import Object
-from blocks.kubernetes.settings import KubernetesSettings
 from blocks.secrets import resolve_secret
 from jobs.contract.errors import Mistake
 
@@ -32,7 +32,7 @@ _OLDEST = (1, 29)
 """The first with `backoffLimitPerIndex`, by which an array's elements fail one by one."""
 
 
-def findings(settings: KubernetesSettings) -> Iterator[Finding]:
+def findings(settings: KubernetesFields) -> Iterator[Finding]:
     with closing(Api(settings)) as api:
         for subject, look in _Check(settings, api).subjects().items():
             try:
@@ -42,7 +42,7 @@ def findings(settings: KubernetesSettings) -> Iterator[Finding]:
 
 
 class _Check:
-    def __init__(self, settings: KubernetesSettings, api: Api) -> None:
+    def __init__(self, settings: KubernetesFields, api: Api) -> None:
         self._settings, self._api = settings, api
         self._kubectl = f"kubectl --namespace {api.namespace}"
 

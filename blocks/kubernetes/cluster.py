@@ -2,14 +2,14 @@
 
 from blocks.cluster import Connection
 from blocks.kubernetes.api import Api
+from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.files import PodFiles
 from blocks.kubernetes.helper import Helper
 from blocks.kubernetes.nodes import KubernetesNodes
 from blocks.kubernetes.scheduler import KubernetesScheduler
-from blocks.kubernetes.settings import KubernetesSettings
 
 
-def connect(settings: KubernetesSettings) -> Connection:
+def connect(settings: KubernetesFields) -> Connection:
     """The helper pod starts only when a file is first asked for."""
     api = Api(settings)
     api.call("GET", "/version")

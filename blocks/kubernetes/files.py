@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from blocks.disk_errors import ABSENT
+from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.helper import Helper
-from blocks.kubernetes.settings import KubernetesSettings
 from blocks.shell_files import EVERYTHING, ShellFiles, raise_if_failed, require_absolute
 from jobs.contract.errors import Mistake
 
 
 class PodFiles(ShellFiles):
-    def __init__(self, settings: KubernetesSettings, helper: Helper) -> None:
+    def __init__(self, settings: KubernetesFields, helper: Helper) -> None:
         super().__init__(lambda script: helper.ask(f"script {len(script)}", "/", script))
         self._settings, self._helper = settings, helper
 

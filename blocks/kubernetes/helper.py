@@ -11,6 +11,7 @@ import websocket
 from blocks.cluster import Unreachable
 from blocks.job import State
 from blocks.kubernetes.api import Api, Refused
+from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.objects import Pod
 from blocks.kubernetes.pod_spec import (
     CONTAINER,
@@ -24,10 +25,9 @@ from blocks.kubernetes.pod_spec import (
     pull_secret,
     script,
 )
-from blocks.kubernetes.settings import KubernetesSettings
-from blocks.kubernetes.waiting import Waiting, is_lasting_refusal
+from blocks.kubernetes.waiting import PendingPods, is_lasting_refusal
 from blocks.secrets import resolve_secret
-from blocks.shell_files import Answer
+from blocks.shell_files import RawResult
 from jobs.contract.errors import Mistake, PretrainError
 
 _HELPER_LABEL = "pretrain-flows/helper"
@@ -41,7 +41,7 @@ _START_SECONDS = 1800
 class Helper:
     """Each connection has its own pod, so closing one harms no other flow."""
 
-    def __init__(self, settings: KubernetesSettings, api: Api) -> None:
+    def __init__(self, settings: KubernetesFields, api: Api) -> None:
         if settings.helper_image and not settings.helper_image.startswith("nvcr.io/"):
             # Then `status` and `cancel` work where the key isn't at hand.
             settings = settings.model_copy(update={"ngc_key": ""})
@@ -50,7 +50,7 @@ class Helper:
         self._session: websocket.WebSocket | None = None
         self._lock = threading.Lock()
 
-    def ask(self, request: str, path: str, content: bytes = b"", repeatable: bool = True) -> Answer:
+    def ask(self, request: str, path: str, content: bytes = b"", repeatable: bool = True) -> RawResult:
         """Send one request of `files.sh`. The pod may have expired or been evicted since the last."""
         with self._lock:
             if self._session:
@@ -68,7 +68,7 @@ class Helper:
                 self._remove_own()
                 self._sweep()
 
-    def _exchange(self, request: str, path: str, content: bytes = b"") -> Answer:
+    def _exchange(self, request: str, path: str, content: bytes = b"") -> RawResult:
         session = self._session = self._session or self._open()
         token = uuid.uuid4().hex.encode()
         line = path.replace("\\", "\\\\").replace("\n", "\\n").encode(errors="surrogateescape")
@@ -83,7 +83,7 @@ class Helper:
                 raise Unreachable(f"The connection to pod {self._name} broke: {error}.") from error
             raise
         code, _, errors = ending.decode(errors="replace").partition(" ")
-        return Answer(output, int(code), errors)
+        return RawResult(output, int(code), errors)
 
     def _hang_up(self) -> None:
         session, self._session = self._session, None
@@ -122,7 +122,7 @@ class Helper:
             raise
 
     def _await_start(self) -> None:
-        waiting, began, told = Waiting(self._settings, self._api), time.monotonic(), False
+        waiting, began, told = PendingPods(self._settings, self._api), time.monotonic(), False
         while (pod := self._look()) and pod.phase == "Pending":
             status, waited = waiting.of_pod(pod), time.monotonic() - began
             if status.state is State.CANNOT_START:
@@ -153,7 +153,7 @@ class Helper:
         self._api.delete("pods", f"{ID_LABEL}={name}", at_once=True)
 
 
-def helper_pod(settings: KubernetesSettings, name: str) -> Object:
+def helper_pod(settings: KubernetesFields, name: str) -> Object:
     image = settings.container.model_copy(update=given(image=settings.helper_image))
     container = {
         "command": ["sh", "-c", literal(script("helper.sh"))],

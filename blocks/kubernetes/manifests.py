@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import yaml
 
 from blocks.job import JobSpec
+from blocks.kubernetes.fields import KubernetesFields, as_quantity
 from blocks.kubernetes.pod_spec import (
     ID_LABEL,
     NAME_LABEL,
@@ -20,7 +21,6 @@ from blocks.kubernetes.pod_spec import (
     pull_secret,
     secret,
 )
-from blocks.kubernetes.settings import KubernetesSettings, as_quantity
 from blocks.platforms import job_environment, load_platform
 from jobs.contract.errors import Mistake
 
@@ -32,7 +32,7 @@ _PORT = 29500
 _PYTORCHJOB_PREFIX = "pt-"
 
 
-def job_id(settings: KubernetesSettings, job: JobSpec) -> str:
+def job_id(settings: KubernetesFields, job: JobSpec) -> str:
     """Unique to the job's folder, and short enough for a host name such as `<id>-<element>-worker-<n>`."""
     prefix = _PYTORCHJOB_PREFIX if job.training and settings.train_as == "pytorchjob" else "pf-"
     readable = re.sub(r"[^a-z0-9]+", "-", job.name.lower().removeprefix("pf-"))[:28].strip("-") or "job"
@@ -48,12 +48,12 @@ def name_label(name: str) -> str:
     return _digest(name)[:32]
 
 
-def is_array(settings: KubernetesSettings, job: JobSpec) -> bool:
+def is_array(settings: KubernetesFields, job: JobSpec) -> bool:
     """Whether one Indexed Job holds all the elements. Otherwise each gets an object of its own."""
     return job.nodes == 1 and not job.pinned and job_resource(job_id(settings, job)) == "jobs"
 
 
-def render(settings: KubernetesSettings, job: JobSpec) -> str:
+def render(settings: KubernetesFields, job: JobSpec) -> str:
     manifests = Manifests(settings, job)
     hidden = "not shown in a dry run"
     secrets = manifests.secrets(dict.fromkeys(job.secrets, hidden), hidden if settings.ngc_key else "")
@@ -78,7 +78,7 @@ _PlainDumper.add_representer(str, _PlainDumper.represent_str)
 
 @dataclass(frozen=True)
 class Manifests:
-    settings: KubernetesSettings
+    settings: KubernetesFields
     job: JobSpec
 
     @property

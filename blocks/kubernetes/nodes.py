@@ -4,8 +4,8 @@ from kubernetes.utils import parse_quantity
 
 from blocks.cluster import Node
 from blocks.kubernetes.api import Api, Refused
+from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import NAME_LABEL, Object, tolerations
-from blocks.kubernetes.settings import KubernetesSettings
 
 _REASON = "pretrain-flows/drain-reason"
 _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
@@ -13,7 +13,7 @@ _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 
 
 class KubernetesNodes:
-    def __init__(self, settings: KubernetesSettings, api: Api) -> None:
+    def __init__(self, settings: KubernetesFields, api: Api) -> None:
         self._settings, self._api = settings, api
 
     def drain(self, name: str, reason: str) -> None:

@@ -6,7 +6,7 @@ from importlib.resources import files
 from typing import Any
 
 from blocks.job import Container
-from blocks.kubernetes.settings import KubernetesSettings, Volume
+from blocks.kubernetes.fields import KubernetesFields, Volume
 
 Object = dict[str, Any]
 
@@ -34,12 +34,12 @@ def given(**fields: Any) -> Object:
     return {name: value for name, value in fields.items() if value}
 
 
-def own_labels(settings: KubernetesSettings, identifier: str) -> dict[str, str]:
+def own_labels(settings: KubernetesFields, identifier: str) -> dict[str, str]:
     return settings.labels | {"app.kubernetes.io/managed-by": "pretrain-flows", ID_LABEL: identifier}
 
 
 def pod_spec(
-    settings: KubernetesSettings,
+    settings: KubernetesFields,
     identifier: str,
     image: Container,
     container: Object,
@@ -78,7 +78,7 @@ def pod_spec(
     )
 
 
-def tolerations(settings: KubernetesSettings) -> list[Object]:
+def tolerations(settings: KubernetesFields) -> list[Object]:
     """Also the usual taint of GPU nodes, which may be the only ones that reach the volume."""
     own = [given(**toleration.model_dump()) for toleration in settings.tolerations]
     return [*own, {"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]

@@ -7,13 +7,13 @@ from blocks.cluster import Files
 from blocks.job import JobRef, JobSpec, Status
 from blocks.kubernetes.api import Api, Refused
 from blocks.kubernetes.check import TRAINING_OPERATOR
+from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.job_folder import CANCELLED, CLEANED, MANIFESTS, RELEASED, JobFolder
 from blocks.kubernetes.manifests import STATE_FOLDER, Manifests, is_array, job_resource, name_label
 from blocks.kubernetes.objects import Pod, Workload
 from blocks.kubernetes.pod_spec import ID_LABEL, NAME_LABEL, Object, script
-from blocks.kubernetes.settings import KubernetesSettings
 from blocks.kubernetes.status import Submission
-from blocks.kubernetes.waiting import Waiting
+from blocks.kubernetes.waiting import PendingPods
 from blocks.secrets import resolve_secret
 from jobs.contract.errors import Mistake
 
@@ -22,9 +22,9 @@ _LARGEST_ARRAY = 10_000
 
 
 class KubernetesScheduler:
-    def __init__(self, settings: KubernetesSettings, api: Api, files: Files) -> None:
+    def __init__(self, settings: KubernetesFields, api: Api, files: Files) -> None:
         self._settings, self._api, self._files = settings, api, files
-        self._waiting = Waiting(settings, api)
+        self._waiting = PendingPods(settings, api)
         # A held job has no object, so its namesakes find it by an entry here, `<name>.<id>`.
         self._register = f"{settings.workdir}/{STATE_FOLDER}"
 

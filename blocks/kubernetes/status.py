@@ -6,7 +6,6 @@ from dataclasses import replace
 from blocks.job import JobRef, State, Status
 from blocks.kubernetes.job_folder import CANCELLED, CLEANED, MANIFESTS, RELEASED, JobFolder
 from blocks.kubernetes.objects import Pod, Workload
-from blocks.kubernetes.waiting import Waiting
 
 _NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC")
 _NOTHING_TO_DO = 124

@@ -10,10 +10,10 @@ from kubernetes.utils import parse_quantity
 
 from blocks.job import State, Status
 from blocks.kubernetes.api import Api, Refused
+from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.nodes import obstacle
 from blocks.kubernetes.objects import Pod, Workload
 from blocks.kubernetes.pod_spec import Object
-from blocks.kubernetes.settings import KubernetesSettings
 
 PATIENCE_SECONDS = 20.0
 """How long an obstacle must last. An autoscaler or a second pull gets this long to remove it."""
@@ -31,8 +31,8 @@ _BAD_CLAIM = re.compile(r"persistentvolumeclaim \S+ (not found|is being deleted)
 _IMAGE_ADVICE = "Check `container.image`, and `container.pull_secret` or `ngc_key`."
 
 
-class Waiting:
-    def __init__(self, settings: KubernetesSettings, api: Api) -> None:
+class PendingPods:
+    def __init__(self, settings: KubernetesFields, api: Api) -> None:
         self._settings, self._api = settings, api
         self._stuck_since: dict[str, float] = {}
         self._cache: dict[str, tuple[float, Any]] = {}

@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import blocks
 from blocks.cluster import Connection, Node
 from blocks.job import JobRef, JobSpec, State, Status
 from blocks.local_files import LocalFiles
+from blocks.mock.fields import TRAINING_FAULTS, MockFields
 from blocks.mock.hardware import install_tools
 from blocks.mock.processes import kill_survivors
-from blocks.mock.settings import TRAINING_FAULTS, MockSettings
-from blocks.mock.spool import NodeMark, Order, Progress, Spool, Strike, is_locked, try_lock
+from blocks.mock.spool import NodeMark, Order, Snapshot, Spool, Strike, is_locked, try_lock
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.records import fingerprint
@@ -24,18 +23,18 @@ from jobs.contract.records import fingerprint
 _SIMULATED_GPUS = 8
 
 
-def connect(settings: MockSettings) -> Connection:
+def connect(settings: MockFields) -> Connection:
     spool = Spool(Path(settings.locate(settings.workdir), ".mock"))
     return Connection(MockScheduler(settings, spool), LocalFiles(), MockNodes(settings, spool))
 
 
-def _strikes(settings: MockSettings) -> list[Strike]:
+def _strikes(settings: MockFields) -> list[Strike]:
     faults = (fault for fault in settings.faults if fault.kind in TRAINING_FAULTS)
     return [Strike(key=fingerprint(fault), **fault.model_dump()) for fault in faults]
 
 
 class MockNodes:
-    def __init__(self, settings: MockSettings, spool: Spool) -> None:
+    def __init__(self, settings: MockFields, spool: Spool) -> None:
         self._names, self._spool = settings.node_names(), spool
         self._fault_keys = [strike.key for strike in _strikes(settings)]
 
@@ -56,7 +55,7 @@ class MockNodes:
 
 
 class MockScheduler:
-    def __init__(self, settings: MockSettings, spool: Spool) -> None:
+    def __init__(self, settings: MockFields, spool: Spool) -> None:
         self._settings, self._spool = settings, spool
         self._supervisors: list[subprocess.Popen[bytes]] = []
 
@@ -118,11 +117,11 @@ class MockScheduler:
             return dict.fromkeys(job.elements, Status(State.GONE))
         with self._spool.queue_lock():
             alive, started = is_locked(folder / "alive"), (folder / "started").exists()
-        progress = Progress(
+        progress = Snapshot(
             statuses=dict.fromkeys(job.elements, Status(State.WAITING, "" if alive else "held"))
         )
         with suppress(FileNotFoundError):
-            progress = Progress.model_validate_json((folder / "status.json").read_bytes())
+            progress = Snapshot.model_validate_json((folder / "status.json").read_bytes())
         if alive or not (started or (folder / "cancel").exists()):
             return progress.statuses
         kill_survivors(progress.processes)
@@ -135,7 +134,7 @@ class MockScheduler:
         with (folder / "supervisor.log").open("wb") as log:
             supervisor = subprocess.Popen(
                 [sys.executable, "-m", "blocks.mock.supervisor", str(folder)],
-                cwd=Path(blocks.__file__).parent.parent,
+                cwd=Path(__file__).parents[2],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

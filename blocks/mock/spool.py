@@ -48,7 +48,7 @@ class Order(BaseModel):
     gpus: int
 
 
-class Progress(BaseModel):
+class Snapshot(BaseModel):
     statuses: dict[int, Status]
     processes: dict[int, float] = {}
     """The start time of each running process, by id."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from blocks.job import State, Status
 from blocks.mock.element import CANCEL_GRACE, Element
-from blocks.mock.spool import Order, Progress, Spool, try_lock
+from blocks.mock.spool import Order, Snapshot, Spool, try_lock
 from blocks.mock.strikes import Striker
 from jobs.contract.placement import Placement
 
@@ -117,7 +117,7 @@ class Supervisor:
             pid: at for element, _ in self._running.values() for pid, at in element.start_times().items()
         }
         aside = self._folder / "status.tmp"
-        aside.write_text(Progress(statuses=self._statuses, processes=processes).model_dump_json())
+        aside.write_text(Snapshot(statuses=self._statuses, processes=processes).model_dump_json())
         aside.replace(self._folder / "status.json")
 
 

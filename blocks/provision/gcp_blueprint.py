@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
+from blocks.provision.fields import GcpToolkitFields
 from blocks.provision.provisioner import PARTITION
-from blocks.provision.settings import GcpToolkitSettings
 from blocks.provision.shapes import merged
 from jobs.contract.errors import Mistake
 
@@ -15,7 +15,7 @@ LABEL = "pretrain-flows"
 _SLURM = "community/modules/{}/schedmd-slurm-gcp-v6-{}"
 
 
-def render(settings: GcpToolkitSettings) -> Blueprint:
+def render(settings: GcpToolkitFields) -> Blueprint:
     base = _read(settings.blueprint) if settings.blueprint else _default(settings)
     ours = {
         "project_id": settings.project,
@@ -53,7 +53,7 @@ def _module(name: str, source: str, *use: str, **settings: Any) -> Blueprint:
     return {"id": name, "source": source, "use": list(use), "settings": settings}
 
 
-def _default(settings: GcpToolkitSettings) -> Blueprint:
+def _default(settings: GcpToolkitFields) -> Blueprint:
     storage = [
         _module("network", "modules/network/vpc"),
         _module("private_access", "modules/network/private-service-access", "network"),

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from blocks.provision import local
+from blocks.provision.fields import GcpToolkitFields
 from blocks.provision.gcp_blueprint import LABEL, Blueprint, render, split_groups
-from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisioned, Report
-from blocks.provision.settings import GcpToolkitSettings
+from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisioned, ProvisionReport
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.tools import ask, require_tools, tail, workshop
 from jobs.contract.atomic import write_atomically
@@ -24,10 +24,10 @@ _BLUEPRINT, _DEPLOYED, _STOPPED = "blueprint.yaml", "deployed", "stopped"
 class GcpToolkit:
     """Its folder holds Terraform's state, the blueprint as deployed, and a marker of how far that got."""
 
-    def __init__(self, settings: GcpToolkitSettings, login: Login) -> None:
+    def __init__(self, settings: GcpToolkitFields, login: Login) -> None:
         self._settings, self._login, self._name = settings, login, settings.name
 
-    def plan(self, report: Report) -> Access:
+    def plan(self, report: ProvisionReport) -> Access:
         report.show(
             f"Cluster Toolkit blueprint {self._name}, paid by the hour", local.as_yaml(render(self._settings))
         )
@@ -35,7 +35,7 @@ class GcpToolkit:
             "<login node>", "<user>", self._login.key_file, "", PARTITION, self._tunnel("<login node>")
         )
 
-    def create(self, report: Report) -> Access:
+    def create(self, report: ProvisionReport) -> Access:
         require_tools(_TOOLS)
         blueprint, key = render(self._settings), local.public_key(self._login.key_file)
         self._gcloud("auth", "application-default", "print-access-token")
@@ -67,7 +67,7 @@ class GcpToolkit:
             for group in self._groups(saved, storage)
         ]
 
-    def destroy(self, report: Report, storage: bool) -> None:
+    def destroy(self, report: ProvisionReport, storage: bool) -> None:
         require_tools(_TOOLS)
         with workshop(self._folder, report, self._settings.timeout) as shop:
             if not (saved := self._saved()):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import paramiko
 
-from blocks.provision.provisioner import Access, NotProvisioned, Report
-from blocks.provision.settings import NepheleSettings
+from blocks.provision.fields import NepheleFields
+from blocks.provision.provisioner import Access, NotProvisioned, ProvisionReport
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.tools import Workshop, require_tools, workshop
 from blocks.secrets import resolve_secret
@@ -27,14 +27,14 @@ _TOOLS = {
 
 
 class Nephele:
-    def __init__(self, settings: NepheleSettings) -> None:
+    def __init__(self, settings: NepheleFields) -> None:
         self._settings = settings
         self._checkout = Path(settings.checkout).expanduser().absolute()
         self._conf = self._checkout / "nephele.conf"
         self._initialised = self._checkout / f".pretrain-flows.initialised-{settings.cloud}"
         self._created = self._checkout / ".pretrain-flows.created"
 
-    def plan(self, report: Report) -> Access:
+    def plan(self, report: ProvisionReport) -> Access:
         report.show(str(self._conf), self._render())
         report.show(
             f"Nephele cluster {self._settings.name}, paid by the hour", "./nephele init\n./nephele create -y"
@@ -43,7 +43,7 @@ class Nephele:
             "<login node>", "<user>", str(self._checkout / "ssh/id_rsa"), "", self._settings.node_type
         )
 
-    def create(self, report: Report) -> Access:
+    def create(self, report: ProvisionReport) -> Access:
         with self._workshop(report) as shop:
             if self._has_resources():
                 if not self._is_ours():
@@ -73,13 +73,13 @@ class Nephele:
         where = f"{self._settings.cloud}, {self._written()['CLOUD_REGION']}"
         return [f"Nephele cluster {self._settings.name} ({where}) with its /nfs, paid by the hour"]
 
-    def destroy(self, report: Report, storage: bool) -> None:
+    def destroy(self, report: ProvisionReport, storage: bool) -> None:
         with self._workshop(report) as shop:
             if self.inventory(storage):
                 self._created.unlink(missing_ok=True)
                 shop.run("./nephele", "destroy", "-y")
 
-    def _workshop(self, report: Report) -> AbstractContextManager[Workshop]:
+    def _workshop(self, report: ProvisionReport) -> AbstractContextManager[Workshop]:
         cloud = self._settings.cloud
         if not os.access(self._checkout / "nephele", os.X_OK):
             raise Mistake(

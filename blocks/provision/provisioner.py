@@ -14,7 +14,7 @@ class NotProvisioned(Mistake):
         super().__init__(f'The cluster "{name}" {detail}. {advice}', "not_provisioned")
 
 
-class Report(Protocol):
+class ProvisionReport(Protocol):
     def note(self, text: str) -> None: ...
 
     def progress(self, fraction: float | None, text: str) -> None: ...
@@ -46,10 +46,10 @@ class Access:
 
 
 class Provisioner(Protocol):
-    def plan(self, report: Report) -> Access:
+    def plan(self, report: ProvisionReport) -> Access:
         """Show all that `create` would make, and return placeholders. Needs no tool or credentials."""
 
-    def create(self, report: Report) -> Access:
+    def create(self, report: ProvisionReport) -> Access:
         """Make what is missing and adopt the rest. Safe to repeat after a crash at any point."""
 
     def find(self) -> Access:
@@ -58,7 +58,7 @@ class Provisioner(Protocol):
     def inventory(self, storage: bool) -> list[str]:
         """What `destroy` would remove, in words."""
 
-    def destroy(self, report: Report, storage: bool) -> None:
+    def destroy(self, report: ProvisionReport, storage: bool) -> None:
         """Remove what is ours, and the shared storage only if told to. Safe to repeat."""
 
 
@@ -66,5 +66,5 @@ class Provisioner(Protocol):
 class Repairer(Protocol):
     """A provisioner that can also mend nodes."""
 
-    def repair(self, nodes: list[str], report: Report) -> list[str]:
+    def repair(self, nodes: list[str], report: ProvisionReport) -> list[str]:
         """Do to these Slurm nodes what the settings ask, wait, and return those it was done to."""

@@ -1,130 +1,15 @@
-"""The `provision` and `build_image` sections of a cluster file. Importing this costs no boto3 or Prefect."""
+"""The clouds. Each imports its provisioner only when asked for it, so that reading a file costs no boto3."""
 
-import re
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field
 
+from blocks.provision.fields import GcpToolkitFields, HyperPodFields, NepheleFields, ParallelClusterFields
 from blocks.provision.provisioner import Login, Provisioner
-from blocks.settings import VariableName
-from jobs.contract.settings import Duration, SecretReference, Settings
-
-_WORD = r"^[A-Za-z0-9][A-Za-z0-9._-]*$"
 
 
-class ProvisionSettings(Settings):
-    """What every cloud is told."""
-
-    local_paths: ClassVar[tuple[str, ...]] = ()
-    """The settings that name a file or folder on the flow's own machine."""
-
-    kind: str
-    name: str = Field(
-        description="The cluster's name, by which it is found again: lower-case letters, digits and dashes."
-    )
-    nodes: int = Field(2, ge=1, le=5000, description="How many GPU nodes to create.")
-    timeout: Duration = Field(7200, gt=0, description="The longest to wait for one step of the cloud's.")
-
-    @field_validator("name")
-    @classmethod
-    def _suits_every_cloud(cls, name: str) -> str:
-        if len(name) > 30 or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name):
-            raise ValueError("use up to 30 lower-case letters, digits and single dashes, from a letter on")
-        return name
-
-    def provisioner(self, login: Login) -> Provisioner:
-        raise NotImplementedError
-
-    def goes_with_cluster(self, workdir: str) -> str:
-        """The shared folder that can't outlive the cluster's machines, if results may be in one."""
-        return ""
-
-    def relative_to(self, folder: Path) -> Self:
-        """These settings, with the paths of the flow's own machine read from the cluster file's folder."""
-        given = {name: path for name in self.local_paths if (path := getattr(self, name))}
-        paths = {name: str(folder / Path(path).expanduser()) for name, path in given.items()}
-        return self.model_copy(update=paths)
-
-
-class AwsSettings(ProvisionSettings):
-    """What both of AWS's cluster services need. A prerequisite that isn't named is created."""
-
-    region: str = Field(pattern=r"^[a-z]+(-[a-z]+)+-\d+$", description="The region, such as us-east-2.")
-    zone: str = Field("", description="The zone of a new network, by name (us-east-2a) or id (use2-az1).")
-    profile: str = Field("", description="The AWS profile. Empty: the usual chain of credentials.")
-    subnet: str = Field("", description="An existing private subnet, with a route out, for the nodes.")
-    security_group: str = Field("", description="With `subnet`: a group open to and from itself, for EFA.")
-    bucket: str = Field("", description="An existing S3 bucket for the nodes' set-up scripts.")
-    file_system: str = Field("", description="An existing FSx for Lustre file system, to mount at /fsx.")
-    storage_gib: int = Field(1200, description="A new file system's size: 1200, or a multiple of 2400.")
-    storage_throughput: Literal[125, 250, 500, 1000] = Field(
-        250, description="A new file system's throughput, in MB/s for each TiB."
-    )
-    import_path: str = Field(
-        "", pattern=r"^(s3://[^/]+.*)?$", description="An s3:// prefix whose files appear in /fsx/import."
-    )
-    volume_gib: int = Field(500, ge=50, le=16384, description="Each node's own disk, which holds images.")
-    tags: dict[str, str] = Field({}, description="More tags for all that is created.")
-    overrides: dict[str, Any] = Field({}, description="Merged over the cluster's config, in AWS's own keys.")
-
-    @model_validator(mode="after")
-    def _check_prerequisites(self) -> Self:
-        if bool(self.subnet) != bool(self.security_group):
-            raise ValueError("give subnet and security_group together, or neither for a new network")
-        if not self.subnet and not self.zone:
-            raise ValueError("give the zone that has your GPUs, or an existing subnet and security_group")
-        if self.file_system and not self.subnet:
-            raise ValueError("a new network can't reach file_system: give its subnet and security_group")
-        if self.file_system and self.import_path:
-            raise ValueError("import_path is for a new file system: link your own to S3 in the FSx console")
-        if any(key.startswith(("pretrain-flows:", "aws:")) for key in self.tags):
-            raise ValueError("tags that start with pretrain-flows: are ours, and those with aws: are AWS's")
-        if self.storage_gib != 1200 and (self.storage_gib <= 0 or self.storage_gib % 2400):
-            raise ValueError(f"storage_gib is {self.storage_gib}; FSx takes 1200, or a multiple of 2400")
-        return self
-
-    def goes_with_cluster(self, workdir: str) -> str:
-        # Storage that `overrides` adds is deleted with the cluster unless it says otherwise.
-        return "" if workdir.split("/")[1] == "fsx" else workdir
-
-
-class ParallelClusterSettings(AwsSettings):
+class ParallelClusterSettings(ParallelClusterFields):
     """A Slurm cluster made by AWS ParallelCluster."""
-
-    kind: Literal["parallelcluster"] = "parallelcluster"
-    instance_type: str = Field("p5.48xlarge", pattern=_WORD, description="The GPU nodes' type.")
-    head_type: str = Field("m5.8xlarge", pattern=_WORD, description="The head node's type.")
-    os: Literal["ubuntu2204", "ubuntu2404"] = Field("ubuntu2204", description="The nodes' system.")
-    public_subnet: str = Field("", description="With `subnet`: the head node's. Empty puts it in `subnet`.")
-    ssh_from: str = Field(
-        "0.0.0.0/0",
-        pattern=r"^\d+(\.\d+){3}/\d+$",
-        description="The addresses that may reach SSH, as a CIDR.",
-    )
-    key_pair: str = Field("", description="An existing EC2 key pair. Empty makes one from `ssh.key_file`.")
-    efa: bool = Field(True, description="Join the nodes by EFA.")
-    placement_group: bool = Field(
-        True, description="Keep the nodes close together, in a new placement group."
-    )
-    capacity_reservation: str = Field("", pattern=r"^(cr-\w+)?$", description="A capacity reservation's id.")
-    capacity_block: bool = Field(False, description="The reservation is a Capacity Block for ML.")
-    ami: str = Field("", description="An AMI that already has ParallelCluster. Empty: AWS's own.")
-    parent_ami: str = Field(
-        "", description="An AMI, such as a Deep Learning AMI, to build the nodes' AMI on."
-    )
-    rollback: bool = Field(True, description="Let AWS remove a cluster that fails. false keeps it for study.")
-    pcluster: str = Field("pcluster", description="The pcluster command, if it isn't on PATH.")
-
-    @model_validator(mode="after")
-    def _check_choices(self) -> Self:
-        if self.ami and self.parent_ami:
-            raise ValueError("give ami to use an image, or parent_ami to build one, but not both")
-        if self.capacity_block and not self.capacity_reservation:
-            raise ValueError("capacity_block needs the block's id in capacity_reservation")
-        if self.public_subnet and not self.subnet:
-            raise ValueError("public_subnet goes with subnet and security_group")
-        return self
 
     def provisioner(self, login: Login) -> Provisioner:
         from blocks.provision.aws.parallelcluster import ParallelCluster
@@ -132,38 +17,8 @@ class ParallelClusterSettings(AwsSettings):
         return ParallelCluster(self, login)
 
 
-class HyperPodSettings(AwsSettings):
+class HyperPodSettings(HyperPodFields):
     """A Slurm cluster made by SageMaker HyperPod."""
-
-    local_paths = ("lifecycle_scripts",)
-
-    kind: Literal["hyperpod"] = "hyperpod"
-    instance_type: str = Field("ml.p5.48xlarge", description="The GPU nodes' type.")
-    controller_type: str = Field("ml.m5.4xlarge", description="The controller's type.")
-    login_type: str = Field(
-        "ml.m5.4xlarge",
-        description="The login node's type. Empty: no login node.",
-    )
-    role: str = Field(
-        "", pattern=r"^(arn:.+:role/.+)?$", description="The ARN of an existing execution role."
-    )
-    training_plan: str = Field("", description="The ARN of a training plan that reserves the GPU nodes.")
-    lifecycle_scripts: str = Field("", description="A folder with your on_create.sh. Empty: AWS's scripts.")
-    lifecycle_commit: str = Field(
-        "7217859f67bc693c52ff175ccc6082c41dbd7a1b",
-        pattern=r"^[0-9a-f]{40}$",
-        description="The commit of awslabs/awsome-distributed-training that AWS's scripts come from.",
-    )
-    faulty_nodes: Literal["leave", "reboot", "replace"] = Field(
-        "leave", description="What to do with nodes that validation finds faulty, before it runs again."
-    )
-
-    @field_validator("instance_type", "controller_type", "login_type")
-    @classmethod
-    def _is_sagemakers(cls, value: str, info: ValidationInfo) -> str:
-        if not value.startswith("ml.") and (value or info.field_name != "login_type"):
-            raise ValueError(f"HyperPod's types start with ml., as in ml.{value or 'm5.4xlarge'}")
-        return value
 
     def provisioner(self, login: Login) -> Provisioner:
         from blocks.provision.aws.hyperpod import HyperPod
@@ -171,43 +26,17 @@ class HyperPodSettings(AwsSettings):
         return HyperPod(self, login)
 
 
-class NepheleSettings(ProvisionSettings):
+class NepheleSettings(NepheleFields):
     """A Slurm cluster on Azure or OCI, made by NVIDIA's Nephele."""
-
-    local_paths = ("checkout",)
-
-    kind: Literal["nephele"] = "nephele"
-    checkout: str = Field(min_length=1, description="A recursive clone of Nephele, for this cluster alone.")
-    cloud: Literal["azure", "oci"] = Field("azure", description="The cloud. The checkout must support it.")
-    region: str = Field(min_length=1, description="The region, such as West US 2.")
-    zone: str = Field("", description="The availability zone, such as 1.")
-    node_type: Literal["x8a100", "x4v100"] = Field("x8a100", description="Nephele's type of node.")
-    credentials: dict[VariableName, SecretReference] = Field(
-        {}, description="Where each of the cloud's variables is kept, if not in the environment already."
-    )
 
     def provisioner(self, login: Login) -> Provisioner:
         from blocks.provision.nephele import Nephele
 
         return Nephele(self)
 
-    def goes_with_cluster(self, workdir: str) -> str:
-        return "/nfs"
 
-
-class GcpToolkitSettings(ProvisionSettings):
+class GcpToolkitSettings(GcpToolkitFields):
     """A Slurm cluster on Google Cloud, made by the Cluster Toolkit."""
-
-    local_paths = ("blueprint",)
-
-    kind: Literal["gcp-toolkit"] = "gcp-toolkit"
-    project: str = Field(min_length=1, description="The id of the Google Cloud project.")
-    zone: str = Field(pattern=r"^[a-z]+-[a-z]+\d+-[a-z]$", description="The zone, such as us-central1-a.")
-    machine_type: str = Field("a2-ultragpu-8g", pattern=_WORD, description="The GPU nodes' type.")
-    reservation: str = Field("", description="The name of a reservation that holds the GPU nodes.")
-    storage_gib: int = Field(2560, ge=2560, description="The size of the Filestore that is mounted at /home.")
-    blueprint: str = Field("", description="Your own blueprint, in place of the one that is rendered.")
-    overrides: dict[str, Any] = Field({}, description="Merged over the blueprint, in the Toolkit's own keys.")
 
     def provisioner(self, login: Login) -> Provisioner:
         from blocks.provision.gcp_toolkit import GcpToolkit
@@ -219,17 +48,3 @@ AnyProvision = Annotated[
     ParallelClusterSettings | HyperPodSettings | NepheleSettings | GcpToolkitSettings,
     Field(discriminator="kind"),
 ]
-
-
-class ImageBuild(Settings):
-    """A training image to build on the cluster, which then takes the place of `container.image`."""
-
-    base: str = Field(
-        "",
-        pattern=r"^([A-Za-z0-9][\w./:@-]*)?$",
-        description="The NGC image to add to. Empty: build nothing.",
-    )
-    efa_installer: str = Field("1.43.2", pattern=_WORD, description="The version of AWS's EFA installer.")
-    nccl_plugin: str = Field("1.16.3", pattern=_WORD, description="The version of aws-ofi-nccl.")
-    nccl_tests: str = Field("2.16.9", pattern=_WORD, description="The version of nccl-tests.")
-    steps: list[str] = Field([], description="More Dockerfile instructions, such as RUN pip install wandb.")

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from blocks.provision import interruptible
-from blocks.provision.provisioner import Report
+from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.settings import format_duration
@@ -66,7 +66,7 @@ class Workshop:
 
     folder: Path
     lock: int
-    report: Report
+    report: ProvisionReport
     timeout: float
     secrets: Mapping[str, str] = field(repr=False)
 
@@ -116,7 +116,7 @@ class Workshop:
 
 @contextmanager
 def workshop(
-    folder: Path, report: Report, timeout: float, secrets: Mapping[str, str] | None = None
+    folder: Path, report: ProvisionReport, timeout: float, secrets: Mapping[str, str] | None = None
 ) -> Iterator[Workshop]:
     with open(folder / ".pretrain-flows.lock", "w") as lock:
 

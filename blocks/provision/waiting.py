@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from blocks.provision.provisioner import Report
+from blocks.provision.provisioner import ProvisionReport
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.settings import format_duration
 
@@ -19,7 +19,7 @@ class Pending:
     state: str
 
 
-def wait(subject: str, look: Callable[[], T | Pending], report: Report, timeout: float) -> T:
+def wait(subject: str, look: Callable[[], T | Pending], report: ProvisionReport, timeout: float) -> T:
     """Look until the answer isn't `Pending`. A look that fails in passing says nothing of the subject."""
     started, pause = time.monotonic(), PAUSES[0]
     while True:

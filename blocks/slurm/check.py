@@ -1,22 +1,19 @@
 """What can be told of a Slurm cluster from its login node."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from blocks import containers
-from blocks.cluster import Connection, Finding
-from blocks.findings import finding_of
+from blocks.cluster import Connection, Finding, finding_of
 from blocks.job import JobSpec, Resources
 from blocks.slurm import options
 from blocks.slurm.commands import Commands, words_of
+from blocks.slurm.fields import SlurmFields
 from blocks.slurm.scheduler import SlurmScheduler, fix_for_refusal
 from jobs.contract.errors import PretrainError
 
-if TYPE_CHECKING:
-    from blocks.slurm.settings import SlurmSettings
 
-
-def check(cluster: "SlurmSettings", connection: Connection) -> Iterator[Finding]:
+def check(cluster: SlurmFields, connection: Connection) -> Iterator[Finding]:
     """Stops at the first failure that makes the rest meaningless."""
     commands = cast(SlurmScheduler, connection.scheduler).commands
     steps: dict[str, Callable[[], Finding]] = {
@@ -43,7 +40,7 @@ def _controller(commands: Commands) -> Finding:
     return Finding("Slurm", True, f"{config.get('SLURM_VERSION', 'it answers')}, {accounting} accounting")
 
 
-def _partition(cluster: "SlurmSettings", connection: Connection) -> Finding:
+def _partition(cluster: SlurmFields, connection: Connection) -> Finding:
     nodes = connection.nodes.list()
     usable = [node for node in nodes if node.state in ("idle", "busy")]
     idle, gpus = sum(node.state == "idle" for node in nodes), max(node.gpus for node in nodes)
@@ -59,7 +56,7 @@ def _partition(cluster: "SlurmSettings", connection: Connection) -> Finding:
     return Finding("partition", True, detail)
 
 
-def _resources(cluster: "SlurmSettings", commands: Commands) -> Finding:
+def _resources(cluster: SlurmFields, commands: Commands) -> Finding:
     resources = cluster.overridden_by(Resources())
     job = JobSpec((), uses_gpus=True, resources=resources, name="pf-check", folder=cluster.workdir)
     asked = [option for option in options.sbatch_options(job) if option != "--hold"]
@@ -72,7 +69,7 @@ def _resources(cluster: "SlurmSettings", commands: Commands) -> Finding:
     return Finding("resources", True, f"Slurm would take a job with {job.gpus} GPUs on a node")
 
 
-def _container(cluster: "SlurmSettings", connection: Connection, commands: Commands) -> Iterator[Finding]:
+def _container(cluster: SlurmFields, connection: Connection, commands: Commands) -> Iterator[Finding]:
     image = cluster.container.image
     if containers.is_file(image) and connection.files.stat(image) is None:
         yield Finding("image", False, f"{image} isn't there", "Correct container.image, or import the image.")

@@ -2,22 +2,19 @@
 
 import shutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from blocks.cluster import Connection, Files
 from blocks.local_files import LocalFiles
 from blocks.slurm.commands import Commands, shell_setup
+from blocks.slurm.fields import SlurmFields
 from blocks.slurm.nodes import SlurmNodes
 from blocks.slurm.scheduler import SlurmScheduler
 from blocks.ssh.shell import Shell
 from blocks.ssh.streams import ProcessStream
 from jobs.contract.errors import Mistake
 
-if TYPE_CHECKING:
-    from blocks.slurm.settings import SlurmSettings
 
-
-def connect(cluster: "SlurmSettings") -> Connection:
+def connect(cluster: SlurmFields) -> Connection:
     if cluster.provision and not cluster.ssh.host:
         raise Mistake("The cluster's login node isn't known yet. Run `pretrain-flows provision` first.")
     shell, files, close = _over_ssh(cluster) if cluster.ssh.host else _here(cluster)
@@ -33,14 +30,14 @@ def connect(cluster: "SlurmSettings") -> Connection:
     )
 
 
-def _here(cluster: "SlurmSettings") -> tuple[Shell, Files, Callable[[], None]]:
+def _here(cluster: SlurmFields) -> tuple[Shell, Files, Callable[[], None]]:
     # A login shell may reset the PATH, so it is used only to find Slurm or the `module` command.
     bash = ["bash", "--norc" if shutil.which("sbatch") and not cluster.modules else "-l"]
     shell = Shell("this machine", lambda: ProcessStream(bash), shell_setup(cluster.modules))
     return shell, LocalFiles(), shell.close
 
 
-def _over_ssh(cluster: "SlurmSettings") -> tuple[Shell, Files, Callable[[], None]]:
+def _over_ssh(cluster: SlurmFields) -> tuple[Shell, Files, Callable[[], None]]:
     from blocks.ssh.config import resolve
     from blocks.ssh.direct import DirectLink
     from blocks.ssh.files import SshFiles

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from blocks.cluster import Unreachable
-from blocks.ssh.shell import Result, Shell, join
+from blocks.ssh.shell import CommandResult, Shell, join
 from jobs.contract.errors import Mistake
 
 _AWAY = re.compile(
@@ -38,7 +38,7 @@ class Commands:
     def __init__(self, shell: Shell) -> None:
         self.shell = shell
 
-    def attempt(self, *command: str) -> Result:
+    def attempt(self, *command: str) -> CommandResult:
         """The result, even a refusal. Raises if Slurm is missing or didn't answer."""
         result = self.shell.run(*command)
         if result.code == 127:
@@ -70,7 +70,7 @@ class Commands:
         return dict(re.findall(r"(\w+) *= ?(\S*)", self.attempt("scontrol", "show", *subject).output))
 
 
-def words_of(result: Result) -> str:
+def words_of(result: CommandResult) -> str:
     """A command's complaint, on one line and without Slurm's prefixes."""
     lines = (re.sub(r"^(\w+: )?(error|fatal): ", "", line).strip(" .") for line in result.errors.splitlines())
     return "; ".join(dict.fromkeys(filter(None, lines)))[-600:] or f"exit code {result.code}"

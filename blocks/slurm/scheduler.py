@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from blocks import containers
 from blocks.cluster import Files, Unreachable
@@ -12,14 +11,12 @@ from blocks.job import JobRef, JobSpec, Status
 from blocks.secrets import resolve_secret
 from blocks.slurm import login_node, options, script
 from blocks.slurm.commands import Commands, words_of
+from blocks.slurm.fields import SlurmFields
 from blocks.slurm.limits import Limits
 from blocks.slurm.login_node import LoginNode, is_on_login_node
 from blocks.slurm.nodes import node_rows
 from blocks.slurm.poll import GROUPS_FILE, Poller
 from jobs.contract.errors import Mistake, PretrainError
-
-if TYPE_CHECKING:
-    from blocks.slurm.settings import SlurmSettings
 
 _QUEUE_FULL = re.compile(r"(Max|Grp)Submit|queue (is )?full", re.IGNORECASE)
 _ALREADY = re.compile(r"already (finished|complet)|Invalid job id", re.IGNORECASE)
@@ -43,7 +40,7 @@ def fix_for_refusal(why: str) -> str:
 
 
 class SlurmScheduler:
-    def __init__(self, cluster: "SlurmSettings", commands: Commands, files: Files) -> None:
+    def __init__(self, cluster: SlurmFields, commands: Commands, files: Files) -> None:
         self._cluster, self.commands, self._files = cluster, commands, files
         self._limits, self._poller = Limits(commands), Poller(commands, files)
         self._login_node = LoginNode(commands.shell, files)

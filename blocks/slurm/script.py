@@ -2,7 +2,6 @@
 
 import re
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 import jinja2
 
@@ -10,11 +9,9 @@ from blocks import containers
 from blocks.job import Container, JobSpec
 from blocks.platforms import job_environment, load_platform
 from blocks.slurm import options
+from blocks.slurm.fields import SlurmFields
 from blocks.ssh.shell import join, quote
 from jobs.contract.errors import Mistake
-
-if TYPE_CHECKING:
-    from blocks.slurm.settings import SlurmSettings
 
 SCRIPT_FILE = "job.sh"
 SECRETS_FILE = "secrets.sh"
@@ -42,7 +39,7 @@ def _as_words(value: object) -> str:
     return join(map(str, value)) if isinstance(value, list | tuple) else quote(str(value))
 
 
-def container_of(cluster: "SlurmSettings", job: JobSpec) -> Container:
+def container_of(cluster: SlurmFields, job: JobSpec) -> Container:
     return job.container or cluster.container
 
 
@@ -50,7 +47,7 @@ def secrets_text(secrets: dict[str, str]) -> str:
     return "".join(f"export {quote(f'{name}={value}')}\n" for name, value in secrets.items())
 
 
-def render(cluster: "SlurmSettings", job: JobSpec) -> str:
+def render(cluster: SlurmFields, job: JobSpec) -> str:
     variables = _variables(cluster, job)
     command = job.argv(cluster.python or "python3")
     for name, value in [*variables.items(), *(("the command", word) for word in command)]:
@@ -79,7 +76,7 @@ def render(cluster: "SlurmSettings", job: JobSpec) -> str:
     )
 
 
-def _variables(cluster: "SlurmSettings", job: JobSpec) -> dict[str, str | None]:
+def _variables(cluster: SlurmFields, job: JobSpec) -> dict[str, str | None]:
     names = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
     proxy = dict.fromkeys(names if job.needs_internet and cluster.proxy else (), cluster.proxy)
     container, defaults = container_of(cluster, job), {}
@@ -93,7 +90,7 @@ def _variables(cluster: "SlurmSettings", job: JobSpec) -> dict[str, str | None]:
     return {name: value for name, value in merged.items() if name not in job.secrets}
 
 
-def _launch(cluster: "SlurmSettings", job: JobSpec, on_login_node: bool) -> tuple[list[str], list[str]]:
+def _launch(cluster: SlurmFields, job: JobSpec, on_login_node: bool) -> tuple[list[str], list[str]]:
     """What the container adds: options of srun, or words in front of the command."""
     container = container_of(cluster, job)
     if not container.image:

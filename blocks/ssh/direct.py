@@ -12,7 +12,7 @@ import paramiko
 from blocks.cluster import Unreachable
 from blocks.ssh import host_keys
 from blocks.ssh.config import Target
-from blocks.ssh.login import Login
+from blocks.ssh.login import Authenticator
 from blocks.ssh.streams import ANSWER_SECONDS, ProcessStream, close_quietly
 from jobs.contract.errors import Mistake
 
@@ -31,7 +31,7 @@ _LOG.propagate = False
 class DirectLink:
     def __init__(self, target: Target) -> None:
         self.name = target.host
-        self._target, self._login = target, Login(target)
+        self._target, self._login = target, Authenticator(target)
         self._jump = DirectLink(target.jump) if target.jump else None
         self._transport: paramiko.Transport | None = None
         self._has_connected = False

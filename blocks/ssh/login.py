@@ -18,7 +18,7 @@ _KEY_TYPES = (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey)
 _REFUSALS_BEFORE_HANG_UP = 3
 
 
-class Login:
+class Authenticator:
     """Keeps unlocked keys, so that a reconnect doesn't ask for a passphrase again."""
 
     def __init__(self, target: Target) -> None:

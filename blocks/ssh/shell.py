@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from blocks.cluster import Unreachable
-from blocks.shell_files import Answer
+from blocks.shell_files import RawResult
 from blocks.ssh.streams import Stream, close_quietly
 
 _PLAIN = re.compile(r"[A-Za-z0-9_@%+=:,./-]+")
@@ -32,7 +32,7 @@ def join(words: Iterable[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Result:
+class CommandResult:
     code: int
     output: str
     errors: str
@@ -45,14 +45,14 @@ class Shell:
         self._stream: Stream | None = None
         self._lock = threading.Lock()
 
-    def run(self, *command: str) -> Result:
+    def run(self, *command: str) -> CommandResult:
         return self.script(join(command))
 
-    def script(self, text: str) -> Result:
+    def script(self, text: str) -> CommandResult:
         answer = self.exchange(text.encode(errors="surrogateescape"))
-        return Result(answer.code, answer.output.decode(errors="replace"), answer.errors)
+        return CommandResult(answer.code, answer.output.decode(errors="replace"), answer.errors)
 
-    def exchange(self, script: bytes) -> Answer:
+    def exchange(self, script: bytes) -> RawResult:
         """Raises `Unreachable` unless the script's end was seen, so no output is ever cut short."""
         with self._lock:
             try:
@@ -78,7 +78,7 @@ class Shell:
         return stream
 
 
-def _exchange(stream: Stream, script: bytes) -> Answer:
+def _exchange(stream: Stream, script: bytes) -> RawResult:
     mark = uuid.uuid4().hex
     # bash runs nothing of a script whose end the connection lost, since `read` then fails.
     request = (
@@ -88,7 +88,7 @@ def _exchange(stream: Stream, script: bytes) -> Answer:
     )
     stream.sendall(request.encode() + script)
     _, output, code, errors, _ = bytes(_read_frame(stream, mark.encode())).split(mark.encode())
-    return Answer(output, int(code), errors.decode(errors="replace").strip())
+    return RawResult(output, int(code), errors.decode(errors="replace").strip())
 
 
 def _read_frame(stream: Stream, mark: bytes) -> bytearray:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from blocks.cluster import Node
-from blocks.provision.provisioner import Report
+from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.waiting import Pending, wait
 from blocks.slurm.scheduler import SlurmScheduler
 from blocks.slurm.settings import SlurmSettings
@@ -15,7 +15,7 @@ FINISHING_SECONDS = 120.0
 """A job stays in the queue for a while after it has ended."""
 
 
-def await_slurm(cluster: SlurmSettings, count: int, report: Report) -> None:
+def await_slurm(cluster: SlurmSettings, count: int, report: ProvisionReport) -> None:
     """A new login node may refuse the key, or lack sinfo, until its start-up scripts have run."""
     up: list[Node] = []
 
@@ -35,7 +35,9 @@ def await_slurm(cluster: SlurmSettings, count: int, report: Report) -> None:
         report.note(f"Only {len(up)} of {count} nodes have joined Slurm.")
 
 
-def await_nodes(list_nodes: Callable[[], list[Node]], names: Collection[str], report: Report) -> None:
+def await_nodes(
+    list_nodes: Callable[[], list[Node]], names: Collection[str], report: ProvisionReport
+) -> None:
     """Wait for repaired nodes to rejoin. Validation tells of any that don't."""
 
     def look() -> Pending | None:
@@ -45,7 +47,7 @@ def await_nodes(list_nodes: Callable[[], list[Node]], names: Collection[str], re
     _timeout_of(lambda: wait("the repaired nodes", look, report, STARTUP_SECONDS))
 
 
-def unfinished_jobs(cluster: SlurmSettings, report: Report) -> list[str]:
+def unfinished_jobs(cluster: SlurmSettings, report: ProvisionReport) -> list[str]:
     """Anyone's, in any partition. A cluster that doesn't answer is an error, not an idle one."""
     jobs: list[str] = []
 

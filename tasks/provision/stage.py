@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from blocks.provision.provisioner import Access, Login, Provisioner, Repairer, Report
-from blocks.provision.settings import ProvisionSettings
+from blocks.provision.fields import ProvisionSettings
+from blocks.provision.provisioner import Access, Login, Provisioner, ProvisionReport, Repairer
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
 from blocks.slurm.settings import SlurmSettings
@@ -20,7 +20,7 @@ def wanted(cluster: ClusterSettings) -> bool:
     return isinstance(cluster, SlurmSettings) and bool(cluster.provision or cluster.build_image.base)
 
 
-def provision(cluster: ClusterSettings, report: Report, dry: bool) -> ClusterSettings:
+def provision(cluster: ClusterSettings, report: ProvisionReport, dry: bool) -> ClusterSettings:
     """Create what is missing, and return the settings that reach it."""
     if not isinstance(cluster, SlurmSettings) or not wanted(cluster):
         return cluster
@@ -100,7 +100,7 @@ def inventory(cluster: ClusterSettings, storage: bool) -> list[str]:
 
 
 def teardown(
-    cluster: ClusterSettings, report: Report, delete_storage: bool, even_if_busy: bool = False
+    cluster: ClusterSettings, report: ProvisionReport, delete_storage: bool, even_if_busy: bool = False
 ) -> None:
     """Remove what `provision` made. Another run may be training there, so by default it must be idle."""
     if not isinstance(cluster, SlurmSettings) or not cluster.provision:
@@ -140,7 +140,7 @@ def _check_image(cluster: SlurmSettings) -> None:
         raise Mistake("build_image makes a .sqsh file, which needs container.runtime to be pyxis.")
 
 
-def _require_idle(cluster: SlurmSettings, provisioner: Provisioner, report: Report) -> None:
+def _require_idle(cluster: SlurmSettings, provisioner: Provisioner, report: ProvisionReport) -> None:
     try:
         access = provisioner.find()
     except Mistake as mistake:

@@ -9,7 +9,7 @@ import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from blocks.provision.settings import AwsSettings
+from blocks.provision.fields import AwsSettings
 from jobs.contract.errors import Mistake, PassingFault
 
 TAG = "pretrain-flows:cluster"
@@ -34,7 +34,7 @@ _NO_CREDENTIALS = (
 )
 
 
-class Refused(Mistake):
+class AwsRefusal(Mistake):
     """AWS said no. `cause` is its code for why."""
 
 
@@ -110,7 +110,7 @@ class Account:
                 raise self._credentials_mistake(f"{code}: {message}") from error
             if code.startswith(_THROTTLED) or status >= 500:
                 raise PassingFault(f"AWS is too busy for {call}: {code}: {message}", "throttled") from error
-            raise Refused(f"AWS refused {call}: {code}: {message}{_advice(code)}", code) from error
+            raise AwsRefusal(f"AWS refused {call}: {code}: {message}{_advice(code)}", code) from error
 
     def _credentials_mistake(self, reason: str) -> Mistake:
         profile = f" --profile {self.settings.profile}" if self.settings.profile else ""

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from blocks.provision import local
 from blocks.provision.aws import lifecycle, ssm
-from blocks.provision.aws.account import Account, Refused, Reply
+from blocks.provision.aws.account import Account, AwsRefusal, Reply
 from blocks.provision.aws.hyperpod_repair import list_nodes, repair_nodes
 from blocks.provision.aws.hyperpod_request import (
     CONTROLLER,
@@ -15,8 +15,8 @@ from blocks.provision.aws.hyperpod_request import (
     shape,
 )
 from blocks.provision.aws.prerequisites import Prerequisites
-from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisioned, Report
-from blocks.provision.settings import HyperPodSettings
+from blocks.provision.fields import HyperPodFields
+from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisioned, ProvisionReport
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.tools import require_tools, tail
 from blocks.provision.waiting import Pending, wait
@@ -27,23 +27,23 @@ _LOGS_SHOWN, _LOGS_READ = 2, 20
 
 
 class HyperPod:
-    def __init__(self, settings: HyperPodSettings, login: Login) -> None:
+    def __init__(self, settings: HyperPodFields, login: Login) -> None:
         self._settings, self._login, self._name = settings, login, settings.name
         self._user = login.user or "ubuntu"
         self.account = Account(settings)
         self._prerequisites = Prerequisites(self.account, needs_role=not settings.role)
 
-    def plan(self, report: Report) -> Access:
+    def plan(self, report: ProvisionReport) -> Access:
         foundation = self._prerequisites.placeholders()
         request = cluster_request(self._settings, foundation)
         self._prerequisites.plan(report)
         report.show(f"Lifecycle scripts, copied to {foundation.scripts}", lifecycle.source(self._settings))
         report.show(PARAMETERS_FILE, script_parameters(request, foundation))
         report.show(f"HyperPod cluster {self._name}, paid by the hour", local.as_yaml(request))
-        session = ssm.Session(self._settings, "sagemaker-cluster:<cluster id>_<group>-<instance id>")
+        session = ssm.SsmSession(self._settings, "sagemaker-cluster:<cluster id>_<group>-<instance id>")
         return Access(self._name, self._user, self._login.key_file, "", PARTITION, session.proxy_command)
 
-    def create(self, report: Report) -> Access:
+    def create(self, report: ProvisionReport) -> Access:
         require_tools(ssm.TOOLS)
         key = local.public_key(self._login.key_file)
         wanted = cluster_request(self._settings, self._prerequisites.placeholders())
@@ -74,7 +74,7 @@ class HyperPod:
             raise NotProvisioned(self._name, f"is {cluster['ClusterStatus']}")
         return self._access(self._session(cluster), new=False)
 
-    def repair(self, nodes: list[str], report: Report) -> list[str]:
+    def repair(self, nodes: list[str], report: ProvisionReport) -> list[str]:
         if self._settings.faulty_nodes == "leave":
             return []
         return repair_nodes(self.account, self._settings, nodes, report)
@@ -88,7 +88,7 @@ class HyperPod:
             )
         return found + self._prerequisites.inventory(storage)
 
-    def destroy(self, report: Report, storage: bool) -> None:
+    def destroy(self, report: ProvisionReport, storage: bool) -> None:
         if self._ours():
             wait(f"cluster {self._name}", self._delete, report, self._settings.timeout)
             self._await_deletion(report)
@@ -97,7 +97,7 @@ class HyperPod:
     def _describe(self) -> Reply | None:
         try:
             return self.account.call("sagemaker", "describe_cluster", ClusterName=self._name)
-        except Refused as refusal:
+        except AwsRefusal as refusal:
             if refusal.cause == "ResourceNotFound" or "Could not find cluster" in str(refusal):
                 return None
             raise
@@ -120,7 +120,7 @@ class HyperPod:
                 require_same(subject, shape(cluster), shape(request))
         return cluster
 
-    def _create(self, report: Report) -> None:
+    def _create(self, report: ProvisionReport) -> None:
         foundation = self._prerequisites.ensure(report, lifecycle.load(self._settings))
         request = cluster_request(self._settings, foundation)
         parameters = script_parameters(request, foundation).encode()
@@ -128,7 +128,7 @@ class HyperPod:
         try:
             self.account.call("sagemaker", "create_cluster", **request)
             report.note(f"Creating the HyperPod cluster {self._name}.")
-        except Refused as refusal:
+        except AwsRefusal as refusal:
             if refusal.cause != "ResourceInUse" or not self._adoptable(request):
                 raise
 
@@ -151,13 +151,13 @@ class HyperPod:
             return None
         try:
             self.account.call("sagemaker", "delete_cluster", ClusterName=cluster["ClusterArn"])
-        except Refused as refusal:
+        except AwsRefusal as refusal:
             if cluster["ClusterStatus"] in ("InService", "Failed") or "AccessDenied" in refusal.cause:
                 raise
             return Pending(f"can't be deleted while it is {cluster['ClusterStatus']}")
         return None
 
-    def _await_deletion(self, report: Report) -> None:
+    def _await_deletion(self, report: ProvisionReport) -> None:
         seen = set()
 
         def look() -> Pending | None:
@@ -201,7 +201,7 @@ class HyperPod:
             f"The end of {name}, in {group}:\n{ends[name]}" for name in (telling or list(ends))[:_LOGS_SHOWN]
         ]
 
-    def _session(self, cluster: Reply) -> ssm.Session:
+    def _session(self, cluster: Reply) -> ssm.SsmSession:
         running = {
             node["InstanceGroupName"]: node["InstanceId"]
             for node in list_nodes(self.account, self._name)
@@ -210,10 +210,10 @@ class HyperPod:
         for group in (LOGIN, CONTROLLER):
             if group in running:
                 target = f"sagemaker-cluster:{_cluster_id(cluster)}_{group}-{running[group]}"
-                return ssm.Session(self._settings, target)
+                return ssm.SsmSession(self._settings, target)
         raise NotProvisioned(self._name, "has no login node or controller that is running")
 
-    def _access(self, session: ssm.Session, new: bool) -> Access:
+    def _access(self, session: ssm.SsmSession, new: bool) -> Access:
         key_file, pins = (
             local.private_key(self._login.key_file),
             local.known_hosts(self._name, session.target),

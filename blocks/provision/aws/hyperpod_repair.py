@@ -4,8 +4,8 @@ import time
 
 from blocks.provision.aws.account import Account, Reply
 from blocks.provision.aws.hyperpod_request import CONTROLLER, LOGIN
-from blocks.provision.provisioner import Report
-from blocks.provision.settings import HyperPodSettings
+from blocks.provision.fields import HyperPodFields
+from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake
 
@@ -18,7 +18,9 @@ def list_nodes(account: Account, cluster: str) -> list[Reply]:
     return list(account.each("sagemaker", "list_cluster_nodes", "ClusterNodeSummaries", ClusterName=cluster))
 
 
-def repair_nodes(account: Account, settings: HyperPodSettings, names: list[str], report: Report) -> list[str]:
+def repair_nodes(
+    account: Account, settings: HyperPodFields, names: list[str], report: ProvisionReport
+) -> list[str]:
     def workers() -> dict[str, Reply]:
         nodes = list_nodes(account, settings.name)
         return {n["InstanceId"]: n for n in nodes if n["InstanceGroupName"] not in (CONTROLLER, LOGIN)}
@@ -50,7 +52,7 @@ def repair_nodes(account: Account, settings: HyperPodSettings, names: list[str],
 
 
 def _request(
-    account: Account, settings: HyperPodSettings, name_of: dict[str, str], report: Report
+    account: Account, settings: HyperPodFields, name_of: dict[str, str], report: ProvisionReport
 ) -> list[str]:
     ids, accepted = list(name_of), []
     for start in range(0, len(ids), _BATCH):

@@ -10,8 +10,8 @@ from botocore.validate import ParamValidator
 from blocks.provision.aws import lifecycle
 from blocks.provision.aws.account import Account, Reply
 from blocks.provision.aws.prerequisites import Foundation
+from blocks.provision.fields import HyperPodFields
 from blocks.provision.provisioner import PARTITION
-from blocks.provision.settings import HyperPodSettings
 from blocks.provision.shapes import merged
 from jobs.contract.errors import Mistake
 
@@ -19,7 +19,7 @@ CONTROLLER, LOGIN, WORKERS = "controller", "login", "workers"
 PARAMETERS_FILE = "provisioning_parameters.json"
 
 
-def cluster_request(settings: HyperPodSettings, foundation: Foundation) -> Reply:
+def cluster_request(settings: HyperPodFields, foundation: Foundation) -> Reply:
     """The arguments of CreateCluster, checked against AWS's own model of them."""
     shared = {
         "LifeCycleConfig": {"SourceS3Uri": foundation.scripts, "OnCreate": lifecycle.ENTRY},

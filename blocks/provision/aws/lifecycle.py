@@ -8,7 +8,7 @@ import urllib.request
 import zlib
 from pathlib import Path
 
-from blocks.provision.settings import HyperPodSettings
+from blocks.provision.fields import HyperPodFields
 from jobs.contract.errors import Mistake, PassingFault
 
 ENTRY = "on_create.sh"
@@ -17,11 +17,11 @@ FOLDER = "1.architectures/5.sagemaker-hyperpod/LifecycleScripts/base-config/"
 _MOST_FILES, _MOST_BYTES = 1000, 256 * 2**20
 
 
-def source(settings: HyperPodSettings) -> str:
+def source(settings: HyperPodFields) -> str:
     return settings.lifecycle_scripts or f"{FOLDER} of {ARCHIVE.format(commit=settings.lifecycle_commit)}"
 
 
-def load(settings: HyperPodSettings) -> dict[str, bytes]:
+def load(settings: HyperPodFields) -> dict[str, bytes]:
     """The scripts, by their path in the folder."""
     if settings.lifecycle_scripts:
         scripts = _read(Path(settings.lifecycle_scripts).expanduser())

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from blocks.provision.aws.account import Account, Refused, Reply
-from blocks.provision.provisioner import Report
+from blocks.provision.aws.account import Account, AwsRefusal, Reply
+from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.shapes import require_same
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake
@@ -71,7 +71,7 @@ class Lustre:
                 return system["FileSystemId"]
         return ""
 
-    def begin(self, subnet: str, security_group: str, report: Report) -> str:
+    def begin(self, subnet: str, security_group: str, report: ProvisionReport) -> str:
         if existing := self.check(subnet):
             return existing
         # One that is on its way out would answer to the same token.
@@ -80,7 +80,7 @@ class Lustre:
         report.note(f"Creating the {describe(reply['FileSystem'])}.")
         return reply["FileSystem"]["FileSystemId"]
 
-    def finish(self, file_system: str, report: Report) -> FileSystem:
+    def finish(self, file_system: str, report: ProvisionReport) -> FileSystem:
         def look() -> Reply | Pending:
             system = self._describe(file_system) or {"Lifecycle": "CREATING"}
             return _usable(f"The file system {file_system}", system)
@@ -90,7 +90,7 @@ class Lustre:
             self._import(file_system, report)
         return FileSystem(file_system, system["DNSName"], system["LustreConfiguration"]["MountName"])
 
-    def delete(self, report: Report) -> None:
+    def delete(self, report: ProvisionReport) -> None:
         for system in self.ours():
             if system["Lifecycle"] != "DELETING":
                 self._account.call("fsx", "delete_file_system", FileSystemId=system["FileSystemId"])
@@ -100,13 +100,13 @@ class Lustre:
                 f"FSx didn't delete the {describe(left[0])}: it is {left[0]['Lifecycle']}.", "storage"
             )
 
-    def _await_deletion(self, report: Report) -> None:
+    def _await_deletion(self, report: ProvisionReport) -> None:
         def look() -> Pending | None:
             return Pending("DELETING") if any(it["Lifecycle"] == "DELETING" for it in self.ours()) else None
 
         wait("the file system to go", look, report, self._settings.timeout)
 
-    def _import(self, file_system: str, report: Report) -> None:
+    def _import(self, file_system: str, report: ProvisionReport) -> None:
         request = self.import_request(file_system)
 
         def link() -> Reply | None:
@@ -132,7 +132,7 @@ class Lustre:
     def _describe(self, file_system: str) -> Reply | None:
         try:
             systems = self._account.call("fsx", "describe_file_systems", FileSystemIds=[file_system])
-        except Refused as refusal:
+        except AwsRefusal as refusal:
             if refusal.cause == "FileSystemNotFound":
                 return None
             raise

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from blocks.provision import local
-from blocks.provision.aws.account import Account, Refused, Reply
+from blocks.provision.aws.account import Account, AwsRefusal, Reply
 from blocks.provision.aws.pcluster import Pcluster
 from blocks.provision.aws.pcluster_ami import CustomAmi
 from blocks.provision.aws.pcluster_config import (
@@ -16,8 +16,8 @@ from blocks.provision.aws.pcluster_config import (
 )
 from blocks.provision.aws.prerequisites import Prerequisites
 from blocks.provision.aws.stacks import describe_stack, failed_events
-from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisioned, Report
-from blocks.provision.settings import ParallelClusterSettings
+from blocks.provision.fields import ParallelClusterFields
+from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisioned, ProvisionReport
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake, PretrainError
@@ -27,7 +27,7 @@ _SERVING = ("CREATE_COMPLETE", "UPDATE_IN_PROGRESS", "UPDATE_COMPLETE", "UPDATE_
 
 
 class ParallelCluster:
-    def __init__(self, settings: ParallelClusterSettings, login: Login) -> None:
+    def __init__(self, settings: ParallelClusterFields, login: Login) -> None:
         self._settings, self._login, self._name = settings, login, settings.name
         self._user = login.user or "ubuntu"
         self.account = Account(settings)
@@ -35,7 +35,7 @@ class ParallelCluster:
         self._pcluster = Pcluster(settings)
         self._ami = CustomAmi(settings, self.account)
 
-    def plan(self, report: Report) -> Access:
+    def plan(self, report: ProvisionReport) -> Access:
         settings, foundation = self._settings, self._prerequisites.placeholders()
         self._prerequisites.plan(report)
         report.show(foundation.scripts + NODE_SCRIPT, local.template(NODE_SCRIPT))
@@ -48,7 +48,7 @@ class ParallelCluster:
         report.show(f"ParallelCluster {self._name}, paid by the hour", local.as_yaml(config))
         return Access("<head node>", self._user, self._login.key_file, "", PARTITION)
 
-    def create(self, report: Report) -> Access:
+    def create(self, report: ProvisionReport) -> Access:
         self._pcluster.require(to_create=True)
         key = local.public_key(self._login.key_file)
         stack = self._adoptable()
@@ -81,7 +81,7 @@ class ParallelCluster:
         found += [f"key pair {name}, which costs nothing" for name in self._key_pairs()]
         return found + self._prerequisites.inventory(storage)
 
-    def destroy(self, report: Report, storage: bool) -> None:
+    def destroy(self, report: ProvisionReport, storage: bool) -> None:
         if self._ours():
             self._pcluster.require(to_create=False)
             self._pcluster.call("delete-cluster", "--cluster-name", self._name)
@@ -132,7 +132,7 @@ class ParallelCluster:
         elif not key.startswith(("ssh-ed25519 ", "ssh-rsa ")):
             raise Mistake("EC2 takes only ed25519 and RSA keys. Name one in ssh.key_file.")
 
-    def _create(self, report: Report, key: str) -> None:
+    def _create(self, report: ProvisionReport, key: str) -> None:
         settings = self._settings
         foundation = self._prerequisites.ensure(report, {NODE_SCRIPT: local.template(NODE_SCRIPT).encode()})
         ami = self._ami.ensure(foundation, report) if settings.parent_ami else settings.ami
@@ -152,7 +152,7 @@ class ParallelCluster:
             self.account.call(
                 "ec2", "import_key_pair", KeyName=name, PublicKeyMaterial=key, TagSpecifications=tags
             )
-        except Refused as refusal:
+        except AwsRefusal as refusal:
             if refusal.cause != "InvalidKeyPair.Duplicate":
                 raise
         return name
@@ -185,7 +185,7 @@ class ParallelCluster:
         )
         return "\n".join([*lines, advice])
 
-    def _await_deletion(self, report: Report) -> None:
+    def _await_deletion(self, report: ProvisionReport) -> None:
         def look() -> Pending | None:
             stack = self._ours()
             if stack and stack["StackStatus"] == "DELETE_FAILED":

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 from blocks.provision.aws.account import Reply
+from blocks.provision.fields import ParallelClusterFields
 from blocks.provision.local import as_yaml
-from blocks.provision.settings import ParallelClusterSettings
 from blocks.provision.tools import ask, require_tools, tail
 from jobs.contract.errors import Mistake, PassingFault
 
@@ -16,7 +16,7 @@ _PASSING = ("Rate exceeded", "Throttl", "Could not connect", "timeout on endpoin
 
 
 class Pcluster:
-    def __init__(self, settings: ParallelClusterSettings) -> None:
+    def __init__(self, settings: ParallelClusterFields) -> None:
         self._settings, self._command = settings, os.path.expanduser(settings.pcluster)
 
     def require(self, to_create: bool) -> None:

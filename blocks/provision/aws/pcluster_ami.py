@@ -5,8 +5,8 @@ from blocks.provision.aws.pcluster import Pcluster
 from blocks.provision.aws.pcluster_config import image_config, image_id
 from blocks.provision.aws.prerequisites import Foundation
 from blocks.provision.aws.stacks import describe_stack
-from blocks.provision.provisioner import Report
-from blocks.provision.settings import ParallelClusterSettings
+from blocks.provision.fields import ParallelClusterFields
+from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake
 
@@ -14,11 +14,11 @@ _ID_TAG = "parallelcluster:image_id"
 
 
 class CustomAmi:
-    def __init__(self, settings: ParallelClusterSettings, account: Account) -> None:
+    def __init__(self, settings: ParallelClusterFields, account: Account) -> None:
         self._settings, self._account, self._pcluster = settings, account, Pcluster(settings)
         self._id = image_id(settings)
 
-    def ensure(self, foundation: Foundation, report: Report) -> str:
+    def ensure(self, foundation: Foundation, report: ProvisionReport) -> str:
         if not self._describe(self._id):
             rollback = str(self._settings.rollback).lower()
             options = ("--image-id", self._id, "--rollback-on-failure", rollback, "--image-configuration")
@@ -40,7 +40,7 @@ class CustomAmi:
                     found[name] = f"AMI {image['ImageId']} ({name}), paid by its size"
         return found
 
-    def delete(self, report: Report, storage: bool) -> None:
+    def delete(self, report: ProvisionReport, storage: bool) -> None:
         for name in self.inventory(storage):
             self._pcluster.call("delete-image", "--image-id", name)
 

@@ -3,8 +3,8 @@
 from blocks.provision.aws.account import Account, Reply
 from blocks.provision.aws.lustre import MOUNT
 from blocks.provision.aws.prerequisites import Foundation
+from blocks.provision.fields import ParallelClusterFields
 from blocks.provision.provisioner import PARTITION
-from blocks.provision.settings import ParallelClusterSettings
 from blocks.provision.shapes import merged
 from jobs.contract.records import fingerprint
 
@@ -16,16 +16,14 @@ _SHAPE = (
 )
 
 
-def shape(settings: ParallelClusterSettings) -> dict[str, str]:
+def shape(settings: ParallelClusterFields) -> dict[str, str]:
     """Kept in the cluster's tags, as `pcluster` gives back the config only behind a signed link."""
     values = {name: str(getattr(settings, name)) for name in _SHAPE}
     values["overrides"] = fingerprint(settings.overrides) if settings.overrides else ""
     return {name: value for name, value in values.items() if value}
 
 
-def cluster_config(
-    settings: ParallelClusterSettings, foundation: Foundation, key_pair: str, ami: str
-) -> Reply:
+def cluster_config(settings: ParallelClusterFields, foundation: Foundation, key_pair: str, ami: str) -> Reply:
     head = {
         "InstanceType": settings.head_type,
         "Networking": {
@@ -48,11 +46,11 @@ def cluster_config(
     return merged(config, settings.overrides) | {"Tags": Account(settings).tags + marks}
 
 
-def image_id(settings: ParallelClusterSettings) -> str:
+def image_id(settings: ParallelClusterFields) -> str:
     return f"{settings.name}-ami-{fingerprint(settings.parent_ami)}"
 
 
-def image_config(settings: ParallelClusterSettings, foundation: Foundation) -> Reply:
+def image_config(settings: ParallelClusterFields, foundation: Foundation) -> Reply:
     return {
         "Region": settings.region,
         "Image": {"Tags": Account(settings).tags},
@@ -66,7 +64,7 @@ def image_config(settings: ParallelClusterSettings, foundation: Foundation) -> R
     }
 
 
-def _queue(settings: ParallelClusterSettings, foundation: Foundation) -> Reply:
+def _queue(settings: ParallelClusterFields, foundation: Foundation) -> Reply:
     reservation = {"CapacityReservationTarget": {"CapacityReservationId": settings.capacity_reservation}}
     nodes = {
         "Name": "node",

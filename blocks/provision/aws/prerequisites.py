@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from urllib.parse import urlencode
 
 from blocks.provision.aws import lustre
-from blocks.provision.aws.account import TAG, Account, Refused, Reply
+from blocks.provision.aws.account import TAG, Account, AwsRefusal, Reply
 from blocks.provision.aws.lustre import FileSystem, Lustre
 from blocks.provision.aws.stacks import Stack, outputs
 from blocks.provision.local import as_yaml
-from blocks.provision.provisioner import Report
+from blocks.provision.provisioner import ProvisionReport
 from jobs.contract.errors import Mistake
 from jobs.contract.records import fingerprint
 
@@ -57,7 +57,7 @@ class Prerequisites:
             file_system=FileSystem(settings.file_system or "<file system>", "<DNS name>", "<mount name>"),
         )
 
-    def plan(self, report: Report) -> None:
+    def plan(self, report: ProvisionReport) -> None:
         settings, foundation = self._settings, self.placeholders()
         stacks = [] if settings.subnet else [self._network, self._gateway]
         stacks += [self._bucket] * (not settings.bucket) + [self._role] * self._needs_role
@@ -88,7 +88,7 @@ class Prerequisites:
         self._lustre.check(subnet)
         return zone
 
-    def ensure(self, report: Report, scripts: Mapping[str, bytes]) -> Foundation:
+    def ensure(self, report: ProvisionReport, scripts: Mapping[str, bytes]) -> Foundation:
         settings = self._settings
         network = {} if settings.subnet else self._network.ensure(report, Zone=self._zone_name())
         subnet = settings.subnet or network["PrivateSubnet"]
@@ -126,7 +126,7 @@ class Prerequisites:
             found += [str(stack) for stack in (self._bucket, self._network) if stack.ours()]
         return found
 
-    def destroy(self, report: Report, storage: bool) -> None:
+    def destroy(self, report: ProvisionReport, storage: bool) -> None:
         self._gateway.delete(report)
         self._role.delete(report)
         self._delete_objects(self._settings.bucket, list(self._scripts_in_own_bucket()))
@@ -165,7 +165,7 @@ class Prerequisites:
     def _check_own_bucket(self) -> None:
         try:
             self._account.call("s3", "head_bucket", Bucket=self._settings.bucket)
-        except Refused as refusal:
+        except AwsRefusal as refusal:
             raise Mistake(f'Can\'t use the bucket "{self._settings.bucket}". {refusal}') from refusal
 
     def _scripts_in_own_bucket(self) -> Iterator[Reply]:
@@ -178,14 +178,14 @@ class Prerequisites:
                 tags = self._account.call("s3", "get_object_tagging", Bucket=bucket, Key=item["Key"])
                 if self._account.owns(tags["TagSet"]):
                     yield {"Key": item["Key"]}
-        except Refused as refusal:
+        except AwsRefusal as refusal:
             if refusal.cause != "NoSuchBucket":
                 raise
 
     def _empty_bucket(self) -> None:
         if bucket := outputs(self._bucket.ours() or {}).get("Bucket"):
             # A refusal shows again, with its reason, when the stack can't delete the bucket.
-            with suppress(Refused):
+            with suppress(AwsRefusal):
                 for kind in ("Versions", "DeleteMarkers"):
                     items = self._account.each("s3", "list_object_versions", kind, Bucket=bucket)
                     self._delete_objects(bucket, [{k: it[k] for k in ("Key", "VersionId")} for it in items])

@@ -6,7 +6,7 @@ import os
 import shlex
 from dataclasses import dataclass
 
-from blocks.provision.settings import AwsSettings
+from blocks.provision.fields import AwsSettings
 from blocks.provision.tools import ask, tail
 from jobs.contract.errors import Mistake, PassingFault
 
@@ -27,7 +27,7 @@ grep -qF "$key" "$keys" || printf '\\n%s pretrain-flows\\n' "$key" >>"$keys"
 
 
 @dataclass(frozen=True)
-class Session:
+class SsmSession:
     settings: AwsSettings
     target: str
 

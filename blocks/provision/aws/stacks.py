@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from blocks.provision.aws.account import Account, Refused, Reply
+from blocks.provision.aws.account import Account, AwsRefusal, Reply
 from blocks.provision.local import template
-from blocks.provision.provisioner import Report
+from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake
@@ -16,7 +16,7 @@ _EMPTY = "ROLLBACK_COMPLETE"
 def describe_stack(account: Account, name: str) -> Reply | None:
     try:
         stack = account.call("cloudformation", "describe_stacks", StackName=name)["Stacks"][0]
-    except Refused as refusal:
+    except AwsRefusal as refusal:
         if "does not exist" in str(refusal):
             return None
         raise
@@ -71,7 +71,7 @@ class Stack:
             require_same(f"The {self}", {key: given.get(key) for key in parameters}, parameters)
         return stack
 
-    def ensure(self, report: Report, **parameters: str) -> dict[str, str]:
+    def ensure(self, report: ProvisionReport, **parameters: str) -> dict[str, str]:
         """Create or adopt it, and return its outputs."""
         stack = self.check(**parameters)
         if stack and stack["StackStatus"] in (_EMPTY, "DELETE_IN_PROGRESS"):
@@ -89,14 +89,14 @@ class Stack:
             )
         return outputs(stack)
 
-    def delete(self, report: Report) -> None:
+    def delete(self, report: ProvisionReport) -> None:
         if not self.ours():
             return
         self.account.call("cloudformation", "delete_stack", StackName=self.name)
         if stack := self._settled(report):
             raise Mistake(f"Can't delete the {self}:\n{failed_events(self.account, stack)}", "stack")
 
-    def _create(self, report: Report, parameters: dict[str, str]) -> None:
+    def _create(self, report: ProvisionReport, parameters: dict[str, str]) -> None:
         try:
             self.account.call(
                 "cloudformation",
@@ -110,12 +110,12 @@ class Stack:
                 Tags=self.account.tags,
             )
             report.note(f"Creating the {self}.")
-        except Refused as refusal:
+        except AwsRefusal as refusal:
             if refusal.cause != "AlreadyExistsException":
                 raise
             self.check(**parameters)
 
-    def _settled(self, report: Report) -> Reply | None:
+    def _settled(self, report: ProvisionReport) -> Reply | None:
         def look() -> Reply | Pending | None:
             stack = describe_stack(self.account, self.name)
             return Pending(stack["StackStatus"]) if stack and "IN_PROGRESS" in stack["StackStatus"] else stack
