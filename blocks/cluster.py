@@ -33,13 +33,26 @@ class Scheduler(Protocol):
         """Let it start. Safe to repeat, at once or after the job has ended: it never runs twice."""
 
     def cancel_namesakes(self, job: JobRef) -> None:
-        """Cancel every other submission with this name."""
+        """Cancel every other submission with this name, before raising any error of the disk's."""
+
+    def live_jobs(self, prefix: str) -> list[JobRef]:
+        """This user's held, waiting and running jobs whose names start so, even if the disk fails.
+
+        `cancel` takes each. `elements` is empty where the scheduler doesn't know them, and `poll` then tells
+        nothing: ask again to see such a job end.
+        """
 
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
-        """The status of every element, by job id. Raises sooner than guess that one is gone."""
+        """The status of every element, by job id. Raises sooner than guess that one is gone.
+
+        It makes the same few calls to the scheduler, however many jobs and elements it covers.
+        """
 
     def cancel(self, job: JobRef) -> None:
-        """Send SIGTERM, and SIGKILL after a grace. Doesn't wait, and is safe on a job that has ended."""
+        """Send SIGTERM, and SIGKILL after a grace. Doesn't wait, and is safe on a job that has ended.
+
+        It stops a job that was released even if the disk is full or failing.
+        """
 
     def clean_up(self, job: JobRef) -> None:
         """Remove what an ended job left behind (objects, secrets), but not its logs. Safe to repeat."""

@@ -7,6 +7,7 @@ refuse fields that are newer than the client, and their signatures change betwee
 import json
 import os
 import ssl
+import threading
 import time
 from collections.abc import Sequence
 from email.utils import parsedate_to_datetime
@@ -49,6 +50,7 @@ class Api:
     def __init__(self, settings: KubernetesFields) -> None:
         self._settings = settings
         self._clock_offset = 0.0
+        self._renewing = threading.Lock()
         self._log_in()
 
     def now(self) -> float:
@@ -70,14 +72,20 @@ class Api:
     def patch(self, resource: str, name: str, changes: Object) -> None:
         self.call("PATCH", f"{self._path(resource)}/{name}", changes)
 
-    def delete(self, resource: str, labels: str, at_once: bool = False) -> None:
+    def delete(self, resource: str, labels: str, at_once: bool = False) -> bool:
+        """Whether there was anything to delete."""
         # Left to its default, deleting a Job would orphan its pods.
         options = {"propagationPolicy": "Background", "gracePeriodSeconds": "0" if at_once else ""}
-        self.unless(404, "DELETE", self._path(resource), None, labelSelector=labels, **options)
+        deleted = self.unless(404, "DELETE", self._path(resource), None, labelSelector=labels, **options)
+        return bool(deleted and deleted.get("items"))
 
     def delete_if_allowed(self, resource: str, labels: str) -> None:
         """For what a run may never have made, so that it needs no permission that it doesn't use."""
-        self.unless(403, "DELETE", self._path(resource), labelSelector=labels)
+        try:
+            self.delete(resource, labels)
+        except Refused as error:
+            if error.status != 403:
+                raise
 
     def call(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
         url = f"{path}?{urlencode({key: value for key, value in query.items() if value})}"
@@ -132,12 +140,16 @@ class Api:
         self._pool.clear()
 
     def _log_in(self) -> None:
-        self._login = client.Configuration()
-        self.namespace = _load_login(self._settings, self._login)
-        self._pool = RESTClientObject(self._login).pool_manager
+        # Filled in first: another thread would send its request to a blank configuration's default host.
+        login = client.Configuration()
+        with self._renewing:
+            self.namespace = _load_login(self._settings, login)
+            self._login, self._pool = login, RESTClientObject(login).pool_manager
 
     def _credentials(self) -> dict[str, str]:
-        return {entry["key"]: entry["value"] for entry in self._login.auth_settings().values()}
+        # This renews a token that has expired, which may run the kubeconfig's plugin.
+        with self._renewing:
+            return {entry["key"]: entry["value"] for entry in self._login.auth_settings().values()}
 
     def _path(self, resource: str, anywhere: bool = False) -> str:
         root = f"/apis/{GROUPS[resource]}/v1" if resource in GROUPS else "/api/v1"

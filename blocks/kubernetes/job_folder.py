@@ -1,11 +1,15 @@
 """What the volume knows of a submission. It outlasts the objects, which anyone may delete."""
 
+import json
 import re
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 
 from blocks.cluster import Files
 from blocks.kubernetes.manifests import STATE_FOLDER
+from blocks.kubernetes.pod_spec import Object
+from jobs.contract.errors import Mistake
 
 MANIFESTS = "manifests.json"
 RELEASED = "released"
@@ -13,22 +17,43 @@ CANCELLED = "cancelled"
 CLEANED = "cleaned"
 
 
+def parse_manifests(content: bytes | None) -> list[Object]:
+    """None at all if the file is missing or damaged."""
+    try:
+        return list(json.loads(content or b"[]"))
+    except ValueError:
+        return []
+
+
 class JobFolder:
-    """Lists the folder once, when first asked: take a new one to look again."""
+    """Reads each kind of file once, for all elements, when first asked: take a new one to look again."""
 
     def __init__(self, files: Files, folder: str) -> None:
         self._files, self._folder = files, folder
 
-    def read(self, name: str) -> str:
-        return (self._files.read(f"{self._folder}/{STATE_FOLDER}/{name}") or b"").decode()
+    def path(self, name: str) -> str:
+        return f"{self._folder}/{STATE_FOLDER}/{name}"
+
+    def manifests(self) -> list[Object]:
+        return parse_manifests(self._files.read(self.path(MANIFESTS)))
 
     def write(self, name: str, text: str = "") -> None:
-        self._files.write(f"{self._folder}/{STATE_FOLDER}/{name}", text.encode())
+        self._files.write(self.path(name), text.encode())
 
     def mark(self, name: str) -> None:
         """Leave a marker, unless the folder is gone."""
-        if self.has(MANIFESTS) and not self.has(name):
+        if not self.has(MANIFESTS) or self.has(name):
+            return
+        try:
             self.write(name)
+        except Mistake as error:
+            if error.cause != "disk_full":
+                raise
+            if not self.has(RELEASED):
+                self.discard_manifests()  # That needs no room, and keeps it from being released too.
+
+    def discard_manifests(self) -> None:
+        self._files.remove(self.path(MANIFESTS))
 
     def has(self, *names: str) -> bool:
         """Whether any of these is there."""
@@ -36,18 +61,39 @@ class JobFolder:
 
     def first_trouble(self, element: int) -> tuple[str, str]:
         """What the element's wrappers noted first, and on which node."""
-        text = self.read(f"{element}.first") if self.has(f"{element}.first") else ""
-        what, _, node = text.strip().partition(" ")
-        return what, node
+        what, space, node = self._firsts.get(f"{element}.first", "").strip().partition(" ")
+        # A note that was cut still says that something went wrong.
+        return (what, node) if space or not self.has(f"{element}.first") else ("stopped", "")
 
     def nodes(self, element: int) -> tuple[str, ...]:
         """In rank order."""
-        claims = (self.read(f"{element}.{rank}.claim") for rank in sorted(self._ranks.get(element, [])))
-        return tuple(claim.split()[0] for claim in claims if claim)
+        claims = self._claims_of_troubled if self.has(f"{element}.first") else self._claims
+        return tuple(node for name in self._claim_names(element) for node in claims.get(name, "").split()[:1])
 
     def finished(self, element: int) -> bool:
         """Whether every node that took part has left an exit code."""
         return 0 < len(self._ranks.get(element, [])) == self._exits[element]
+
+    def _claim_names(self, element: int) -> list[str]:
+        return [f"{element}.{rank}.claim" for rank in sorted(self._ranks.get(element, []))]
+
+    def _texts(self, names: Iterable[str]) -> dict[str, str]:
+        contents = self._files.read_many([self.path(name) for name in names])
+        return {path.rpartition("/")[2]: text.decode(errors="replace") for path, text in contents.items()}
+
+    @cached_property
+    def _firsts(self) -> dict[str, str]:
+        return self._texts(name for name in self._names if name.endswith(".first"))
+
+    @cached_property
+    def _claims(self) -> dict[str, str]:
+        return self._texts(name for name in self._names if name.endswith(".claim"))
+
+    @cached_property
+    def _claims_of_troubled(self) -> dict[str, str]:
+        """So that one failure in a large array doesn't have every poll read all of its claims."""
+        troubled = (element for element in self._ranks if self.has(f"{element}.first"))
+        return self._texts(name for element in troubled for name in self._claim_names(element))
 
     @cached_property
     def _names(self) -> set[str]:

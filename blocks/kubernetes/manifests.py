@@ -1,6 +1,7 @@
 """From a job to the objects that run it. Nothing here needs a connection."""
 
 import hashlib
+import json
 import math
 import re
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ ELEMENT_LABEL = "pretrain-flows/element"
 """On a Job that runs a single element, and on its pods. An array's pods are told apart by index."""
 STATE_FOLDER = ".kubernetes"
 """In the job's folder: the wrapper, the manifests, and what the wrapper notes."""
+SUBMISSION_ANNOTATION = "pretrain-flows/submission"
+"""On each Job, and not on its pods: its submission's name and folder, and its own elements, as JSON."""
 _PORT = 29500
 _PYTORCHJOB_PREFIX = "pt-"
 
@@ -107,18 +110,18 @@ class Manifests:
         count = len(self.job.elements)
         at_once = min(count, self.job.resources.max_parallel or count)
         spec = {"completions": count, "parallelism": at_once, "backoffLimitPerIndex": 0}
-        return self._indexed_job(self.id, self._labels(), spec, self._pod(self.job.elements))
+        return self._indexed_job(self._metadata(self.id), self._labels(), spec, self._pod(self.job.elements))
 
     def _gang(self, element: int) -> Object:
         """One element's pods. When one fails, the Job's controller ends the others."""
         name, nodes = self._name(element), self.job.node_count(element)
         pod = self._pod((element,)) | {"subdomain": self.id}
         spec = {"completions": nodes, "parallelism": nodes, "backoffLimit": 0}
-        return self._indexed_job(name, self._labels(element), spec, pod)
+        return self._indexed_job(self._metadata(name, element), self._labels(element), spec, pod)
 
-    def _indexed_job(self, name: str, labels: dict[str, str], spec: Object, pod: Object) -> Object:
+    def _indexed_job(self, metadata: Object, labels: dict[str, str], spec: Object, pod: Object) -> Object:
         spec = {"completionMode": "Indexed", **spec, "template": self._template(labels, pod)}
-        return {"apiVersion": "batch/v1", "kind": "Job", "metadata": self._queued(name, labels), "spec": spec}
+        return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
     def _pytorch_job(self, element: int) -> Object:
         name, labels = self._name(element), self._labels(element)
@@ -131,7 +134,7 @@ class Manifests:
         }
         # Left to its default, the operator lets a failed job's other pods run on.
         spec = {"runPolicy": {"cleanPodPolicy": "Running"}, "pytorchReplicaSpecs": replicas}
-        metadata = self._queued(name, labels)
+        metadata = self._metadata(name, element)
         return {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": metadata, "spec": spec}
 
     def _service(self) -> Object:
@@ -147,10 +150,14 @@ class Manifests:
         labels = own_labels(self.settings, self.id) | {NAME_LABEL: name_label(self.job.name)}
         return labels if element is None else labels | {ELEMENT_LABEL: str(element)}
 
-    def _queued(self, name: str, labels: dict[str, str]) -> Object:
+    def _metadata(self, name: str, element: int | None = None) -> Object:
+        job = self.job
         # Kueue's own webhook suspends what carries this label, until it is admitted.
-        queue = {"kueue.x-k8s.io/queue-name": self.job.resources.queue}
-        return {"name": name, "labels": labels | given(**queue)}
+        queue = {"kueue.x-k8s.io/queue-name": job.resources.queue}
+        elements = job.elements if element is None else (element,)
+        submission = {"name": job.name, "folder": job.folder, "elements": elements}
+        annotations = {SUBMISSION_ANNOTATION: json.dumps(submission, separators=(",", ":"))}
+        return {"name": name, "labels": self._labels(element) | given(**queue), "annotations": annotations}
 
     def _template(self, labels: dict[str, str], pod: Object) -> Object:
         # An autoscaler would otherwise evict the pod to empty a node that looks underused.
@@ -193,7 +200,8 @@ class Manifests:
         wanted = {name: value for name, value in wanted.items() if name not in job.secrets}
         nodes = job.node_count(elements[0])
         placement = given(
-            PF_ELEMENTS=" ".join(map(str, elements)),
+            # An array's are in a file, or each of its thousands of pods would carry them all.
+            PF_ELEMENTS=len(elements) == 1 and str(elements[0]),
             PF_NODES=str(nodes),
             PF_PINNED=nodes > 1 and " ".join(job.pinned.get(elements[0], ())),
             PF_TASKS=str(job.tasks_per_node),

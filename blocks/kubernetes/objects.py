@@ -1,9 +1,11 @@
 """The few things that we read from pods, Jobs and PyTorchJobs."""
 
+import json
 from dataclasses import dataclass
 from datetime import datetime
 
-from blocks.kubernetes.manifests import ELEMENT_LABEL
+from blocks.job import JobRef
+from blocks.kubernetes.manifests import ELEMENT_LABEL, STATE_FOLDER, SUBMISSION_ANNOTATION
 from blocks.kubernetes.pod_spec import CONTAINER, ID_LABEL, Object
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
@@ -102,6 +104,25 @@ class Workload(_View):
     @property
     def suspended(self) -> bool:
         return bool(self.spec.get("runPolicy", self.spec).get("suspend"))
+
+    def submission(self, prefix: str) -> JobRef | None:
+        """Its submission, with this object's elements alone, if the name starts with `prefix`."""
+        if noted := self.raw["metadata"].get("annotations", {}).get(SUBMISSION_ANNOTATION):
+            job = JobRef(id=self.owner, **json.loads(noted))
+            return job if job.name.startswith(prefix) else None
+        # Release 0.1 left no annotation, and only the start of the name. The rest is in the pod's template.
+        readable = self.owner.partition("-")[2]
+        if not f"pf-{readable}".startswith(prefix):
+            return None
+        template = self.spec.get("template") or self.spec["pytorchReplicaSpecs"]["Master"]["template"]
+        container = template["spec"]["containers"][0]
+        folder = container["command"][1].rpartition(f"/{STATE_FOLDER}/")[0].replace("$$", "$")
+        elements = next(entry["value"] for entry in container["env"] if entry["name"] == "PF_ELEMENTS")
+        return JobRef(id=self.owner, name=f"pf-{readable}", folder=folder, elements=elements.split())
+
+    @property
+    def ended(self) -> bool:
+        return any(map(self.condition, ("Complete", "Succeeded", "Failed")))
 
     def elements(self, elements: tuple[int, ...]) -> tuple[int, ...]:
         return elements if self.is_array else (int(self.labels[ELEMENT_LABEL]),)

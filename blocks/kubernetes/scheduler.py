@@ -1,30 +1,33 @@
 """Jobs on Kubernetes. A held job is its manifests on the volume, and its objects' names are its claim."""
 
 import json
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from blocks.cluster import Files
 from blocks.job import JobRef, JobSpec, Status
-from blocks.kubernetes.api import Api, Refused
+from blocks.kubernetes.api import Api, Refused, resource_of
 from blocks.kubernetes.check import TRAINING_OPERATOR
 from blocks.kubernetes.fields import KubernetesFields
-from blocks.kubernetes.job_folder import CANCELLED, CLEANED, MANIFESTS, RELEASED, JobFolder
+from blocks.kubernetes.job_folder import CANCELLED, CLEANED, MANIFESTS, RELEASED, JobFolder, parse_manifests
 from blocks.kubernetes.manifests import STATE_FOLDER, Manifests, is_array, job_resource, name_label
 from blocks.kubernetes.objects import Pod, Workload
 from blocks.kubernetes.pod_spec import ID_LABEL, NAME_LABEL, Object, script
 from blocks.kubernetes.status import Submission
 from blocks.kubernetes.waiting import PendingPods
 from blocks.secrets import resolve_secret
-from jobs.contract.errors import Mistake
+from jobs.contract.errors import Mistake, PretrainError
 
 _LARGEST_ARRAY = 10_000
-"""The elements travel in one variable, which Linux limits to 128 KiB."""
+"""Each poll lists an array's pods, and its elements go in an annotation, which may hold 256 KiB."""
+_WORKLOADS = ("jobs", "pytorchjobs")
 
 
 class KubernetesScheduler:
     def __init__(self, settings: KubernetesFields, api: Api, files: Files) -> None:
         self._settings, self._api, self._files = settings, api, files
-        self._waiting = PendingPods(settings, api)
+        self._waiting, self._polling = PendingPods(settings, api), threading.Lock()
         # A held job has no object, so its namesakes find it by an entry here, `<name>.<id>`.
         self._register = f"{settings.workdir}/{STATE_FOLDER}"
 
@@ -41,6 +44,8 @@ class KubernetesScheduler:
             self._rehearse(manifest)
         folder = JobFolder(self._files, job.folder)
         folder.write("wrapper.sh", script("wrapper.sh"))
+        if len(job.elements) > 1 and is_array(self._settings, job):
+            folder.write("elements", " ".join([*map(str, job.elements), "end"]))
         folder.write(MANIFESTS, json.dumps(workload))
         self._files.write(f"{self._register}/{name_label(job.name)}.{manifests.id}", job.folder.encode())
         ngc_key = self._settings.ngc_key and resolve_secret(self._settings.ngc_key).get_secret_value()
@@ -53,25 +58,48 @@ class KubernetesScheduler:
         folder = self._folder(job)
         if folder.has(RELEASED, CANCELLED, CLEANED) or not folder.has(MANIFESTS):
             return
-        for manifest in json.loads(folder.read(MANIFESTS)):
+        if not (manifests := folder.manifests()):
+            # Damaged. Without them the job reads as gone and is submitted again, and not as held for ever.
+            folder.discard_manifests()
+            return
+        for manifest in manifests:
             self._api.create(manifest)
         folder.write(RELEASED)
         # The job may have ended under a rival meanwhile. Its wrapper runs nothing twice, so only tidy up.
-        if self._folder(job).has(CANCELLED, CLEANED):
+        if (since := self._folder(job)).has(CANCELLED, CLEANED) or not since.has(MANIFESTS):
             self._delete(job, f"{ID_LABEL}={job.id}")
 
     def cancel_namesakes(self, job: JobRef) -> None:
         name = name_label(job.name)
-        for entry in self._files.list(self._register):
-            if entry.startswith(f"{name}.") and entry != f"{name}.{job.id}":
-                if folder := self._files.read(f"{self._register}/{entry}"):
-                    JobFolder(self._files, folder.decode()).mark(CANCELLED)
-                self._files.remove(f"{self._register}/{entry}")
-        self._delete(job, f"{NAME_LABEL}={name},{ID_LABEL}!={job.id}")
+        others = f"{NAME_LABEL}={name},{ID_LABEL}!={job.id}"
+        self._delete(job, others)
+        registered = self._registered(f"{name}.")
+        registered.pop(f"{self._register}/{name}.{job.id}", None)
+        if registered:
+            for folder in filter(None, registered.values()):
+                JobFolder(self._files, folder).mark(CANCELLED)
+            self._files.remove_many(list(registered))
+            self._delete(job, others)  # One may have been released before its marker was there.
+
+    def live_jobs(self, prefix: str) -> list[JobRef]:
+        workloads = [Workload(found) for kind in _WORKLOADS for found in self._ours(kind)]
+        live = {workload.owner for workload in workloads if not workload.ended}
+        workloads = [workload for workload in workloads if workload.owner in live]
+        # While the disk fails, nobody can release a held job either.
+        with suppress(PretrainError):
+            workloads += [held for held in self._held() if held.owner not in live]
+        jobs: dict[str, JobRef] = {}
+        for part in filter(None, (workload.submission(prefix) for workload in workloads)):
+            if whole := jobs.get(part.id):
+                part.elements = tuple(sorted(whole.elements + part.elements))
+            jobs[part.id] = part
+        return list(jobs.values())
 
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
-        if not jobs:
-            return {}
+        with self._polling:
+            return self._poll(jobs) if jobs else {}
+
+    def _poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
         selector = f"{ID_LABEL} in ({','.join(job.id for job in jobs)})"
         folders = {job.id: self._folder(job) for job in jobs}
         workloads = self._workloads(jobs, selector)
@@ -91,17 +119,47 @@ class KubernetesScheduler:
         return statuses
 
     def cancel(self, job: JobRef) -> None:
+        # The API first: a disk that hangs mustn't keep the GPUs busy.
+        resource, selector = job_resource(job.id), f"{ID_LABEL}={job.id}"
+        was_released = self._api.delete(resource, selector)
         try:
             self._folder(job).mark(CANCELLED)
-        finally:  # A full or unreachable disk mustn't keep the GPUs busy.
-            self._api.delete(job_resource(job.id), f"{ID_LABEL}={job.id}")
+        except PretrainError:
+            if not was_released:
+                raise
+        self._api.delete(resource, selector)  # A rival may have released it before the marker was there.
 
     def clean_up(self, job: JobRef) -> None:
+        # The marker first, or a poll in between would take the missing Job for one that someone deleted.
         self._folder(job).mark(CLEANED)
         self._delete(job, f"{ID_LABEL}={job.id}")
         # A pod whose node is gone would never finish being deleted.
         self._api.delete("pods", f"{ID_LABEL}={job.id}", at_once=True)
         self._files.remove(f"{self._register}/{name_label(job.name)}.{job.id}")
+
+    def _registered(self, start: str = "") -> dict[str, str]:
+        """The folders of the submissions that aren't cleaned up yet, by their entries' paths."""
+        entries = [name for name in self._files.list(self._register) if name.startswith(start)]
+        folders = self._files.read_many([f"{self._register}/{name}" for name in entries if name[0] != "."])
+        return {entry: folder.decode(errors="replace") for entry, folder in folders.items()}
+
+    def _held(self) -> list[Workload]:
+        folders = [JobFolder(self._files, folder) for folder in self._registered().values() if folder]
+        marks = (RELEASED, CANCELLED, CLEANED)
+        marked = self._files.stat_many([folder.path(mark) for folder in folders for mark in marks])
+        held = [folder for folder in folders if not any(folder.path(mark) in marked for mark in marks)]
+        stored = self._files.read_many([folder.path(MANIFESTS) for folder in held])
+        manifests = (manifest for content in stored.values() for manifest in parse_manifests(content))
+        return [Workload(manifest) for manifest in manifests if resource_of(manifest) in _WORKLOADS]
+
+    def _ours(self, resource: str) -> list[Object]:
+        try:
+            return self._api.find(resource, NAME_LABEL)
+        except Refused as error:
+            # Most clusters have no PyTorchJob, or give no permission for it.
+            if resource == "jobs" or error.status not in (403, 404):
+                raise
+            return []
 
     def _folder(self, job: JobRef) -> JobFolder:
         return JobFolder(self._files, job.folder)
@@ -121,7 +179,8 @@ class KubernetesScheduler:
 
     def _delete(self, job: JobRef, selector: str) -> None:
         self._api.delete(job_resource(job.id), selector)
-        for resource in ("services", "secrets"):
+        # With no id, the kind of its namesakes isn't known.
+        for resource in ("services", "secrets", *([] if job.id else ["pytorchjobs"])):
             self._api.delete_if_allowed(resource, selector)
 
 

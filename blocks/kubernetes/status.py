@@ -6,6 +6,7 @@ from dataclasses import replace
 from blocks.job import JobRef, State, Status
 from blocks.kubernetes.job_folder import CANCELLED, CLEANED, MANIFESTS, RELEASED, JobFolder
 from blocks.kubernetes.objects import Pod, Workload
+from blocks.kubernetes.waiting import PendingPods
 
 _NODE_LOST = ("DeletionByTaintManager", "DeletionByPodGC")
 _NOTHING_TO_DO = 124
@@ -25,7 +26,7 @@ class Submission:
         for pod in sorted(pods, key=lambda pod: pod.index):
             self._pods[pod.element(job.elements)].append(pod)
 
-    def status(self, element: int, waiting: Waiting) -> Status:
+    def status(self, element: int, waiting: PendingPods) -> Status:
         pods, workload = self._pods[element], self._workloads.get(element)
         alive = [pod for pod in pods if not pod.ended and not pod.abandoned(self._now)]
         troubled = element in self._failed or any(pod.phase == "Failed" or pod.deleted for pod in pods)

@@ -11,6 +11,7 @@ from kubernetes.utils import parse_quantity
 from blocks.job import State, Status
 from blocks.kubernetes.api import Api, Refused
 from blocks.kubernetes.fields import KubernetesFields
+from blocks.kubernetes.manifests import ELEMENT_LABEL
 from blocks.kubernetes.nodes import obstacle
 from blocks.kubernetes.objects import Pod, Workload
 from blocks.kubernetes.pod_spec import Object
@@ -32,6 +33,8 @@ _IMAGE_ADVICE = "Check `container.image`, and `container.pull_secret` or `ngc_ke
 
 
 class PendingPods:
+    """For one thread at a time."""
+
     def __init__(self, settings: KubernetesFields, api: Api) -> None:
         self._settings, self._api = settings, api
         self._stuck_since: dict[str, float] = {}
@@ -93,7 +96,9 @@ class PendingPods:
         growing = any(event.get("reason") in _NODE_ON_ITS_WAY for event in self._events(pod.name))
         if nodes is None or growing or self._settings.autoscaling:
             return said, False
-        obstacles = Counter(obstacle(pod.spec, node) for node in nodes)
+        # The pods of one Job are alike, and it may have thousands.
+        job = f"{pod.owner}/{pod.labels.get(ELEMENT_LABEL)}"
+        obstacles = self._remembered(job, lambda: Counter(obstacle(pod.spec, node) for node in nodes)).copy()
         if (fitting := obstacles.pop("", 0)) >= nodes_needed:
             return said, False
         others = "".join(f"; {count} {why}" for why, count in obstacles.most_common(3))

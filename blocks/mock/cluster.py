@@ -4,23 +4,26 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from blocks.cluster import Connection, Node
+from blocks.disk_errors import explained, unless_absent
 from blocks.job import JobRef, JobSpec, State, Status
 from blocks.local_files import LocalFiles
 from blocks.mock.fields import TRAINING_FAULTS, MockFields
 from blocks.mock.hardware import install_tools
-from blocks.mock.processes import kill_survivors
-from blocks.mock.spool import NodeMark, Order, Snapshot, Spool, Strike, is_locked, try_lock
-from jobs.contract.atomic import write_atomically
+from blocks.mock.processes import CANCEL_SIGNAL, SUPERVISOR, kill_survivors, send, supervisors
+from blocks.mock.spool import NodeMark, Order, Snapshot, Spool, Strike, exists, is_locked, load, try_lock
+from jobs.contract.atomic import PRIVATE, write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.records import fingerprint
 
 _SIMULATED_GPUS = 8
+_on_the_spool = explained("use", "the mock's queue, in .mock in its workdir")
 
 
 def connect(settings: MockFields) -> Connection:
@@ -38,13 +41,16 @@ class MockNodes:
         self._names, self._spool = settings.node_names(), spool
         self._fault_keys = [strike.key for strike in _strikes(settings)]
 
+    @_on_the_spool
     def list(self, partition: str = "") -> list[Node]:
         with self._spool.queue_lock():
             return [self._node(name) for name in self._names]
 
+    @_on_the_spool
     def drain(self, name: str, reason: str) -> None:
         self._spool.mark(name, NodeMark(state="drained", reason=reason))
 
+    @_on_the_spool
     def resume(self, name: str) -> None:
         self._spool.return_to_service(name)
 
@@ -57,93 +63,129 @@ class MockNodes:
 class MockScheduler:
     def __init__(self, settings: MockFields, spool: Spool) -> None:
         self._settings, self._spool = settings, spool
-        self._supervisors: list[subprocess.Popen[bytes]] = []
 
     def room(self, job: JobSpec) -> int:
         return len(job.elements)
 
+    @_on_the_spool
     def submit(self, job: JobSpec) -> str:
         with self._spool.queue_lock():
             order = self._order(job)
-            job_id = str(1 + max((int(path.name) for path in self._spool.jobs.glob("[0-9]*")), default=0))
+            job_id = str(1 + max((int(folder.name) for folder in self._job_folders()), default=0))
             (folder := self._spool.jobs / job_id).mkdir()
         if job.secrets:
             secrets = {name: secret.get_secret_value() for name, secret in job.secrets.items()}
-            LocalFiles().write(str(folder / "secrets.json"), json.dumps(secrets).encode(), private=True)
+            write_atomically(folder / "secrets.json", json.dumps(secrets).encode(), PRIVATE)
         write_atomically(folder / "order.json", order.model_dump_json().encode())
         (folder / f"{job.name}.name").touch()
         return job_id
 
+    @_on_the_spool
     def release(self, job: JobRef) -> None:
         if (folder := self._folder(job)) is None:
             return
         with self._spool.queue_lock():
-            if (folder / "started").exists() or (folder / "cancel").exists():
+            if not _is_held(folder) or (alive := try_lock(folder / "alive")) is None:
                 return
-            if (alive := try_lock(folder / "alive")) is None:
-                return
-        supervisor = self._start_supervisor(folder, alive)
+        try:
+            supervisor = _start_supervisor(job, folder, alive)
+        finally:
+            os.close(alive)
         # Once this returns nobody releases the job again, so it must be sure to have started.
-        while not (folder / "started").exists():
-            if supervisor.poll() is not None and not (folder / "started").exists():
+        while not _has_started(folder):
+            if supervisor.poll() is not None and not _has_started(folder):
                 raise Mistake(f"The mock's supervisor didn't start. See {folder / 'supervisor.log'}.")
             time.sleep(0.01)
 
+    @_on_the_spool
     def cancel_namesakes(self, job: JobRef) -> None:
-        for path in self._spool.jobs.glob(f"*/{job.name}.name"):
-            if path.parent.name != job.id:
-                (path.parent / "cancel").touch()
-                (path.parent / "secrets.json").unlink(missing_ok=True)
+        try:
+            for folder in self._job_folders():
+                if folder.name != job.id and exists(folder / f"{job.name}.name"):
+                    (folder / "cancel").touch()
+                    (folder / "secrets.json").unlink(missing_ok=True)
+        except OSError:
+            self._signal(lambda other: other.name == job.name and other.id != job.id)
+            raise
 
+    def live_jobs(self, prefix: str) -> list[JobRef]:
+        jobs = {job.id: job for job in supervisors(self._spool.jobs).values()}
+        # While the disk fails, nobody can release a held job either.
+        with suppress(OSError):
+            for folder in self._job_folders():
+                live = folder.name in jobs or _is_held(folder) or self._is_locked(folder)
+                if live and (order := load(Order, folder / "order.json")):
+                    jobs[folder.name] = JobRef(
+                        id=folder.name, name=order.name, folder=order.folder, elements=tuple(order.elements)
+                    )
+        return [job for job in jobs.values() if job.name.startswith(prefix)]
+
+    @_on_the_spool
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
-        self._supervisors = [process for process in self._supervisors if process.poll() is None]
         return {job.id: self._statuses(job) for job in jobs}
 
+    @_on_the_spool
     def cancel(self, job: JobRef) -> None:
-        if folder := self._folder(job):
-            (folder / "cancel").touch()
+        try:
+            if folder := self._folder(job):
+                (folder / "cancel").touch()
+        except OSError:
+            if not self._signal(lambda other: (other.id, other.name) == (job.id, job.name)):
+                raise
 
+    @_on_the_spool
     def clean_up(self, job: JobRef) -> None:
         if folder := self._folder(job):
             (folder / "secrets.json").unlink(missing_ok=True)
 
+    def _job_folders(self) -> list[Path]:
+        with unless_absent():
+            return [folder for folder in self._spool.jobs.iterdir() if folder.name.isdigit()]
+        return []
+
     def _folder(self, job: JobRef) -> Path | None:
         """Ids start again if the spool is removed, so the name must match too."""
         folder = self._spool.jobs / job.id
-        return folder if (folder / f"{job.name}.name").exists() else None
+        if exists(folder / f"{job.name}.name"):
+            return folder
+        return folder if (order := load(Order, folder / "order.json")) and order.name == job.name else None
+
+    def _signal(self, chosen: Callable[[JobRef], bool]) -> bool:
+        """Cancel running jobs without the disk, and tell whether there were any."""
+        processes = [process for process, job in supervisors(self._spool.jobs).items() if chosen(job)]
+        send(processes, CANCEL_SIGNAL)
+        return bool(processes)
+
+    def _is_locked(self, folder: Path) -> bool:
+        with self._spool.queue_lock():
+            return is_locked(folder / "alive")
+
+    def _is_supervised(self, job: JobRef) -> bool:
+        running = supervisors(self._spool.jobs).values()
+        return any((other.id, other.name) == (job.id, job.name) for other in running)
 
     def _statuses(self, job: JobRef) -> dict[int, Status]:
         if (folder := self._folder(job)) is None:
-            return dict.fromkeys(job.elements, Status(State.GONE))
+            state = State.RUNNING if self._is_supervised(job) else State.GONE
+            return dict.fromkeys(job.elements, Status(state))
         with self._spool.queue_lock():
-            alive, started = is_locked(folder / "alive"), (folder / "started").exists()
-        progress = Snapshot(
-            statuses=dict.fromkeys(job.elements, Status(State.WAITING, "" if alive else "held"))
-        )
-        with suppress(FileNotFoundError):
-            progress = Snapshot.model_validate_json((folder / "status.json").read_bytes())
-        if alive or not (started or (folder / "cancel").exists()):
-            return progress.statuses
-        kill_survivors(progress.processes)
-        ended = Status(State.GONE if started else State.CANCELLED)
+            alive, held = is_locked(folder / "alive"), _is_held(folder)
+        if held and not alive:
+            return dict.fromkeys(job.elements, Status(State.WAITING, "held"))
+        snapshot = _snapshot(job, folder)
+        # The lock says nothing if its file was removed, so only the process can tell that a job is gone.
+        if (
+            alive
+            or not any(status.state.live for status in snapshot.statuses.values())
+            or self._is_supervised(job)
+        ):
+            return snapshot.statuses
+        snapshot = _snapshot(job, folder)  # It may have ended well just now.
+        kill_survivors(snapshot.processes)
+        ended = Status(State.GONE if _has_started(folder) else State.CANCELLED)
         return {
-            element: ended if status.state.live else status for element, status in progress.statuses.items()
+            element: ended if status.state.live else status for element, status in snapshot.statuses.items()
         }
-
-    def _start_supervisor(self, folder: Path, alive: int) -> "subprocess.Popen[bytes]":
-        with (folder / "supervisor.log").open("wb") as log:
-            supervisor = subprocess.Popen(
-                [sys.executable, "-m", "blocks.mock.supervisor", str(folder)],
-                cwd=Path(__file__).parents[2],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[alive],
-                start_new_session=True,
-            )
-        os.close(alive)
-        self._supervisors.append(supervisor)
-        return supervisor
 
     def _order(self, job: JobSpec) -> Order:
         settings, strikes = self._settings, _strikes(self._settings)
@@ -174,3 +216,32 @@ class MockScheduler:
             if any(mark.state == "degraded" for mark in self._spool.marks(node, fault_keys)):
                 faults.append(f"{node}=gpu_memory")
         return ",".join(faults)
+
+
+def _has_started(folder: Path) -> bool:
+    return exists(folder / "started") or exists(folder / "status.json")
+
+
+def _is_held(folder: Path) -> bool:
+    return not (_has_started(folder) or exists(folder / "cancel"))
+
+
+def _snapshot(job: JobRef, folder: Path) -> Snapshot:
+    waiting = dict.fromkeys(job.elements, Status(State.WAITING))
+    return load(Snapshot, folder / "status.json") or Snapshot(statuses=waiting)
+
+
+def _start_supervisor(job: JobRef, folder: Path, alive: int) -> "subprocess.Popen[bytes]":
+    with (folder / "supervisor.log").open("wb") as log:
+        supervisor = subprocess.Popen(
+            [sys.executable, "-m", SUPERVISOR, str(folder), job.name, job.folder],
+            cwd=Path(__file__).parents[2],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[alive],
+            start_new_session=True,
+        )
+    # So that it leaves no zombie.
+    threading.Thread(target=supervisor.wait, daemon=True).start()
+    return supervisor

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class Element:
             self._launch(env, cores)
         except OSError as error:
             self._first_failure = 127
-            with self.logs[-1].open("a") as log:
+            with suppress(OSError), self.logs[-1].open("a") as log:
                 print(f"{order.argv[0]}: {error.strerror}", file=log)
             self._terminate(0)
 
@@ -76,7 +77,8 @@ class Element:
 
     def _exited(self) -> Status:
         code = self._first_failure or 0
-        write_atomically(Path(self._order.folder, f"{self._number}.exit"), f"{code}\n".encode())
+        with suppress(OSError):  # The status has the code too.
+            write_atomically(Path(self._order.folder, f"{self._number}.exit"), f"{code}\n".encode())
         return Status(State.EXITED, nodes=tuple(self.nodes), exit_code=code)
 
     def _members(self) -> set[psutil.Process]:

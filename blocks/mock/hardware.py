@@ -19,9 +19,5 @@ def install_tools(folder: Path) -> dict[str, str]:
     for tool in resources.files("blocks.mock").joinpath("tools").iterdir():
         path, content = folder / tool.name, tool.read_bytes()
         if not (os.access(path, os.X_OK) and path.read_bytes() == content):
-            # Another flow's jobs may be running the tool, so it is never seen without its mode.
-            aside = folder / f".{tool.name}.{os.getpid()}"
-            write_atomically(aside, content)
-            aside.chmod(0o755)
-            aside.replace(path)
+            write_atomically(path, content, 0o777)
     return {"PATH": f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}

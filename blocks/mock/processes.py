@@ -1,10 +1,30 @@
-"""Signalling the processes of a mock job, and only those."""
+"""Finding and signalling the processes of a mock job, and only those."""
 
+import os
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+from blocks.job import JobRef
+
+SUPERVISOR = "blocks.mock.supervisor"
+CANCEL_SIGNAL = signal.SIGUSR1
+"""Tells a supervisor to cancel its job, when the disk takes no marker."""
+
+
+def supervisors(jobs: Path) -> dict[psutil.Process, JobRef]:
+    """Those of the spool with this `jobs` folder. Their arguments tell of a live job when no file does."""
+    found = {}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            match process.cmdline():
+                case [_, "-m", module, place, name, folder] if module == SUPERVISOR:
+                    if os.path.realpath(Path(place).parent) == os.path.realpath(jobs):
+                        found[process] = JobRef(id=Path(place).name, name=name, folder=folder, elements=())
+    return found
 
 
 def family(process: psutil.Process) -> list[psutil.Process]:

@@ -1,6 +1,7 @@
 """The mock scheduler's state, on disk under `<workdir>/.mock`, so that it outlives any flow.
 
-    jobs/<id>/    order.json (what to run), status.json, and the markers `started` and `cancel`
+    jobs/<id>/    order.json (what to run), status.json, `alive` (locked by the job's supervisor),
+                  and the markers `<name>.name`, `started` and `cancel`
     nodes/        <name>.lock, held while a job has the node, and <name>.json once it is drained or broken
     struck/       the training faults that have happened
 
@@ -10,14 +11,17 @@ The kernel frees a lock when its holder dies, so none goes stale.
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from blocks.disk_errors import unless_absent
 from blocks.job import Status
 from jobs.contract.atomic import write_atomically
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class Strike(BaseModel):
@@ -60,6 +64,20 @@ class NodeMark(BaseModel):
     fault_key: str = ""
 
 
+def load(model: type[M], path: Path) -> M | None:
+    """None if the file is missing or damaged."""
+    with unless_absent(), suppress(ValidationError):
+        return model.model_validate_json(path.read_bytes())
+    return None
+
+
+def exists(path: Path) -> bool:
+    """Raises for a disk that fails, which `Path.exists` stops doing in Python 3.14."""
+    with unless_absent():
+        return bool(path.stat())
+    return False
+
+
 def try_lock(path: Path) -> int | None:
     """A descriptor that holds the lock until it is closed, or None if another has it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT)
@@ -72,9 +90,14 @@ def try_lock(path: Path) -> int | None:
 
 
 def is_locked(path: Path) -> bool:
-    if (descriptor := try_lock(path)) is not None:
-        os.close(descriptor)
-    return descriptor is None
+    with unless_absent(), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        # Closing isn't enough: a process that another thread is starting has a copy of the descriptor.
+        fcntl.flock(file, fcntl.LOCK_UN)
+    return False
 
 
 class Spool:
@@ -90,7 +113,7 @@ class Spool:
     def queue_lock(self) -> Iterator[None]:
         """Held to look at a lock or take one, so that a look is never mistaken for a job."""
         self.make()
-        with (self.root / "queue.lock").open("w") as file:
+        with (self.root / "queue.lock").open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
@@ -99,8 +122,12 @@ class Spool:
 
     def marks(self, node: str, fault_keys: list[str]) -> list[NodeMark]:
         """Damage ends when its fault is taken out of the cluster file."""
-        paths = (self.nodes / f"{node}.{state}.json" for state in ("down", "drained", "degraded"))
-        marks = (NodeMark.model_validate_json(path.read_bytes()) for path in paths if path.exists())
+        paths = {state: self.nodes / f"{node}.{state}.json" for state in ("down", "drained", "degraded")}
+        marks = (
+            load(NodeMark, path) or NodeMark.model_validate({"state": state, "reason": f"{path} is damaged"})
+            for state, path in paths.items()
+            if exists(path)
+        )
         return [mark for mark in marks if not mark.fault_key or mark.fault_key in fault_keys]
 
     def out_of_service(self, node: str, fault_keys: list[str]) -> NodeMark | None:

@@ -39,7 +39,8 @@ class Striker:
                 lines, _, unfinished = log.read().rpartition(b"\n")
                 self._offsets[path] = log.tell() - len(unfinished)
             events = filter(None, map(parse_event, lines.decode(errors="replace").splitlines()))
-            self._step = max([self._step, *(event["step"] for event in events if event["kind"] == "step")])
+            steps = (event.get("step") for event in events if event["kind"] == "step")
+            self._step = max([self._step, *(step for step in steps if isinstance(step, int))])
 
     def _strike(self, strike: Strike, element: Element, victim: str) -> None:
         if strike.kind == "dies":

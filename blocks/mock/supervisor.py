@@ -4,27 +4,31 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from blocks.job import State, Status
 from blocks.mock.element import CANCEL_GRACE, Element
-from blocks.mock.spool import Order, Snapshot, Spool, try_lock
+from blocks.mock.processes import CANCEL_SIGNAL
+from blocks.mock.spool import Order, Snapshot, Spool, exists, try_lock
 from blocks.mock.strikes import Striker
+from jobs.contract.atomic import write_atomically
 from jobs.contract.placement import Placement
 
 _TICK_SECONDS = 0.02
 
 
 class Supervisor:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, signalled: threading.Event) -> None:
+        self._folder, self._signalled = folder, signalled
         self._spool = Spool(folder.parent.parent)
         self._order = order = Order.model_validate_json((folder / "order.json").read_bytes())
         self._statuses = dict.fromkeys(order.elements, Status(State.WAITING))
         self._running: dict[int, tuple[Element, list[int]]] = {}
         self._striker = Striker(self._spool, order)
-        self._saved: dict[int, Status] = {}
+        self._saved: tuple[dict[int, Status], int] = {}, 0
         self._env = self._environment()
         cores = Placement(granted_cpus=0).cpus
         # All nodes share this machine's cores, so more elements at once would only slow each other.
@@ -34,12 +38,10 @@ class Supervisor:
 
     def run(self) -> None:
         while any(status.state.live for status in self._statuses.values()):
-            # Removing the run's folder, spool and all, ends its jobs too.
-            if (self._folder / "cancel").exists() or not self._folder.exists():
-                self._cancel()
-            self._poll_running()
-            self._start_waiting()
-            self._save()
+            for step in (self._obey_cancel, self._poll_running, self._start_waiting, self._save):
+                # A disk that is full or away mustn't end the job. The next tick tries again.
+                with suppress(OSError):
+                    step()
             time.sleep(_TICK_SECONDS)
 
     def _environment(self) -> dict[str, str]:
@@ -51,16 +53,20 @@ class Supervisor:
     def _waiting(self) -> list[int]:
         return [number for number, status in self._statuses.items() if status.state is State.WAITING]
 
-    def _cancel(self) -> None:
+    def _obey_cancel(self) -> None:
+        # Removing the run's folder, spool and all, ends its jobs too.
+        if not (self._signalled.is_set() or exists(self._folder / "cancel") or not exists(self._folder)):
+            return
         self._statuses |= dict.fromkeys(self._waiting(), Status(State.CANCELLED))
         for element, _ in self._running.values():
             element.end(State.CANCELLED, CANCEL_GRACE)
 
     def _poll_running(self) -> None:
         for number, (element, locks) in list(self._running.items()):
-            if self._folder.exists():
-                self._striker.watch(element)
-                self._end_if_down(element)
+            with suppress(OSError):
+                if exists(self._folder):
+                    self._striker.watch(element)
+                    self._end_if_down(element)
             self._statuses[number] = element.poll()
             if not self._statuses[number].state.live:
                 del self._running[number]
@@ -98,30 +104,38 @@ class Supervisor:
     def _take_nodes(self, names: list[str], count: int) -> dict[str, int]:
         """All that are needed, or none."""
         locks: dict[str, int] = {}
-        with self._spool.queue_lock():
+        with self._spool.queue_lock(), ExitStack() as taken:
             for name in names:
                 usable = not self._spool.out_of_service(name, self._order.fault_keys)
                 if usable and (lock := try_lock(self._spool.node_lock(name))) is not None:
                     locks[name] = lock
+                    taken.callback(os.close, lock)
                 if len(locks) == count:
+                    taken.pop_all()
                     return locks
-            for lock in locks.values():
-                os.close(lock)
         return {}
 
     def _save(self) -> None:
-        if self._statuses == self._saved or not self._folder.exists():
+        """Also when the file has been cut or removed."""
+        path = self._folder / "status.json"
+        size = path.stat().st_size if exists(path) else 0
+        if (self._statuses, size) == self._saved or not exists(self._folder):
             return
-        self._saved = dict(self._statuses)
         processes = {
             pid: at for element, _ in self._running.values() for pid, at in element.start_times().items()
         }
-        aside = self._folder / "status.tmp"
-        aside.write_text(Snapshot(statuses=self._statuses, processes=processes).model_dump_json())
-        aside.replace(self._folder / "status.json")
+        content = Snapshot(statuses=self._statuses, processes=processes).model_dump_json().encode()
+        write_atomically(path, content)
+        self._saved = dict(self._statuses), len(content)
+
+
+def main(folder: Path) -> None:
+    signalled = threading.Event()
+    signal.signal(CANCEL_SIGNAL, lambda *_: signalled.set())
+    (folder / "started").touch(exist_ok=False)
+    Supervisor(folder, signalled).run()
 
 
 if __name__ == "__main__":
-    job_folder = Path(sys.argv[1])
-    (job_folder / "started").touch(exist_ok=False)
-    Supervisor(job_folder).run()
+    # The other arguments are for `processes.supervisors`.
+    main(Path(sys.argv[1]))

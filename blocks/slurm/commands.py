@@ -51,14 +51,17 @@ class Commands:
             raise Unreachable(f"Slurm didn't answer {command[0]}: {words_of(result)}.")
         return result
 
-    def rows(self, *command: str, empty_if: str = "") -> list[list[str]]:
-        """A query's lines, split on `|`. A query that fails says nothing, so it raises `Unreachable`."""
+    def lines(self, *command: str, empty_if: str = "") -> list[str]:
+        """A query that fails says nothing, so it raises `Unreachable`."""
         result = self.attempt(*command)
         if result.code and not (empty_if and empty_if in result.errors):
             raise Unreachable(f"{command[0]} failed: {words_of(result)}.")
-        return [
-            [field.strip() for field in line.split("|")] for line in result.output.splitlines() if "|" in line
-        ]
+        return result.output.splitlines()
+
+    def rows(self, *command: str, empty_if: str = "") -> list[list[str]]:
+        """A query's lines, split on `|`."""
+        lines = self.lines(*command, empty_if=empty_if)
+        return [[field.strip() for field in line.split("|")] for line in lines if "|" in line]
 
     def optional_rows(self, *command: str) -> list[list[str]]:
         """For accounting, which a site may have off, down, or not installed."""

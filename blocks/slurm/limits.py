@@ -1,6 +1,7 @@
 """How much one submission may hold, by the site's limits."""
 
 import re
+import threading
 from functools import cached_property
 from itertools import accumulate
 
@@ -13,17 +14,22 @@ class Limits:
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
         self._below_refusal: list[int] = []
+        self._lock = threading.Lock()
 
     def room(self, job: JobSpec) -> int:
         if len(job.elements) == 1:
             return 1
         limits = self._pinned_limits(job) if job.pinned else self._array_limits(job)
-        self._below_refusal = []
+        with self._lock:
+            # Kept for a job that it cuts short, so that another stage's small array doesn't use it up.
+            if not job.pinned and any(limit < len(job.elements) for limit in self._below_refusal):
+                limits, self._below_refusal = limits + self._below_refusal, []
         return max(1, min([len(job.elements), *limits]))
 
     def refused(self, job: JobSpec) -> None:
         """A limit that can't be read, such as a parent account's, is found by halving."""
-        self._below_refusal = [len(job.elements) // 2]
+        with self._lock:
+            self._below_refusal = [len(job.elements) // 2]
 
     @cached_property
     def _config(self) -> dict[str, str]:
@@ -42,7 +48,7 @@ class Limits:
 
     def _array_limits(self, job: JobSpec) -> list[int]:
         tasks = re.findall(r"max_array_tasks=(\d+)", self._config.get("SchedulerParameters", ""))
-        limits = _numbers([self._config.get("MaxArraySize", ""), *tasks]) + self._below_refusal
+        limits = _numbers([self._config.get("MaxArraySize", ""), *tasks])
         if submit_limits := self._submit_limits(job):
             queued = self._commands.rows("squeue", "--noheader", "--all", "--array", "--me", "--format=%i|")
             limits.append(min(submit_limits) - len(queued))

@@ -1,26 +1,27 @@
 """Jobs that run on the login node, detached from the flow, for sites whose compute nodes have no internet."""
 
+import re
 import uuid
 
-from blocks.cluster import Files, Unreachable
+from blocks.cluster import FileInfo, Files, Unreachable
 from blocks.job import JobRef, State, Status
+from blocks.slurm.poll import read_exit_codes
 from blocks.slurm.script import SCRIPT_FILE
-from blocks.ssh.shell import Shell, quote
+from blocks.ssh.shell import Shell, join, quote
+from jobs.contract.errors import PretrainError
 
 _PREFIX = "login-"
 _SILENT_SECONDS = 180
 
-# Prints the runner's state, its host, and the files that tell of each element, in that order:
-# what a runner that has ended wrote is then in the list.
-_LOOK = f"""
-read -r host pid <runner
-age=$(($(date +%s) - $(stat -c %Y runner || stat -c %Y started || date +%s)))
-if [ ! -d started ]; then echo held
-elif [ -e finished ] || [ "$age" -gt {_SILENT_SECONDS} -a "$host" != "$HOSTNAME" ]; then echo ended
-elif [ "$host" = "$HOSTNAME" ] && ! grep -qs {SCRIPT_FILE} "/proc/$pid/cmdline"; then echo ended
-else echo running; fi
-echo "${{host:-$HOSTNAME}}"
-ls; grep -sH . -- *.exit; true
+# A runner and its subshells have the job in their arguments, so they can be found with no disk.
+_RUNNERS = f"""
+for process in /proc/[0-9]*; do
+  [ -O "$process" ] || continue
+  for word in shell script id name folder; do
+    IFS= read -rd '' $word || continue 2
+  done <"$process/cmdline" || continue
+  [ "$shell $script" != "bash {SCRIPT_FILE}" ] || printf '%s\\0' "${{process#/proc/}}" "$id" "$name" "$folder"
+done 2>/dev/null
 """
 
 
@@ -37,31 +38,37 @@ class LoginNode:
         self._shell, self._files = shell, files
 
     def release(self, job: JobRef) -> None:
+        runner = join(["bash", SCRIPT_FILE, job.id, job.name, job.folder])
         started = self._shell.script(
-            f"cd {quote(job.folder)} && setsid -f bash {SCRIPT_FILE} </dev/null >>runner.out 2>&1"
+            f"cd {quote(job.folder)} && setsid -f {runner} </dev/null >>runner.out 2>&1"
         )
         if started.code:
             raise Unreachable(f"Couldn't start job {job.id} on the login node: {started.errors}")
 
     def cancel(self, job: JobRef) -> None:
-        # By a file, because the next connection may land on another of the site's login nodes.
-        self._files.write(f"{job.folder}/cancelled", b"")
+        try:
+            # By a file, because the next connection may land on another of the site's login nodes.
+            self._files.write(f"{job.folder}/cancelled", b"")
+        except PretrainError:
+            if not (processes := [pid for pid, runner in self._runners().items() if runner.id == job.id]):
+                raise
+            self._shell.run("kill", "-USR1", *processes)
+
+    def live_jobs(self) -> list[JobRef]:
+        """Those that run on the login node that this connection has landed on."""
+        return list({job.id: job for job in self._runners().values()}.values())
 
     def poll(self, job: JobRef) -> dict[int, Status]:
-        if self._files.stat(job.folder) is None:
+        if not (names := self._files.list(job.folder)):
             return dict.fromkeys(job.elements, Status(State.GONE))
-        answer = self._shell.script(f"cd {quote(job.folder)} || exit\n{_LOOK}")
-        if answer.code:
-            raise Unreachable(f"Couldn't look at job {job.id} on the login node: {answer.errors}")
-        runner, host, *lines = answer.output.splitlines()
-        names = set(lines)
-        codes = {
-            name: int(code) for name, _, code in (line.partition(":") for line in lines) if code.isdigit()
-        }
+        runner, host = self._runner_state(job, names)
+        if runner == "ended":
+            names = self._files.list(job.folder)  # All that it wrote is there by now.
+        codes = read_exit_codes(self._files, job.folder, (e for e in job.elements if f"{e}.exit" in names))
 
         def status(element: int) -> Status:
-            if (code := codes.get(f"{element}.exit")) is not None:
-                return Status(State.EXITED, nodes=(host,), exit_code=code)
+            if element in codes:
+                return Status(State.EXITED, nodes=(host,), exit_code=codes[element])
             if runner == "running" and f"{element}.log" in names:
                 return Status(State.RUNNING, nodes=(host,))
             if "cancelled" in names:
@@ -73,3 +80,29 @@ class LoginNode:
             )
 
         return {element: status(element) for element in job.elements}
+
+    def _runner_state(self, job: JobRef, names: dict[str, FileInfo]) -> tuple[str, str]:
+        """held, running or ended, and on which host."""
+        if "started" not in names:
+            return "held", ""
+        noted = (self._files.read(f"{job.folder}/runner") or b"").decode(errors="replace")
+        host, pid = noted.split() if re.fullmatch(r"\S+ \d+\n", noted) else ("", "0")
+        answer = self._shell.script(
+            f'echo "$HOSTNAME" "$(date +%s)"; ! grep -qs {SCRIPT_FILE} /proc/{pid}/cmdline || echo alive'
+        )
+        here, now, *alive = answer.output.split()
+        if host == here:
+            running = bool(alive)
+        else:
+            running = int(now) - names.get("runner", names["started"]).modified <= _SILENT_SECONDS
+        return "running" if running and "finished" not in names else "ended", host or here
+
+    def _runners(self) -> dict[str, JobRef]:
+        """By process id."""
+        words = self._shell.script(_RUNNERS).output.split("\0")[:-1]
+        rows = (words[start : start + 4] for start in range(0, len(words), 4))
+        return {
+            pid: JobRef(id=job_id, name=name, folder=folder, elements=())
+            for pid, job_id, name, folder in rows
+            if job_id.startswith(_PREFIX)
+        }

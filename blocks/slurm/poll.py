@@ -1,12 +1,15 @@
 """Where jobs stand: from squeue, then sacct for those it has forgotten, then Slurm's words in their logs."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from blocks.cluster import FileInfo, Files
 from blocks.job import JobRef, State, Status
+from blocks.shell_files import ShellFiles
 from blocks.slurm import parse
 from blocks.slurm.commands import Commands
 from blocks.slurm.nodes import NodeRow, node_rows
@@ -17,6 +20,10 @@ from blocks.slurm.waiting import Waiting
 GROUPS_FILE = "groups.json"
 """Each element's nodes, for a job whose elements share one allocation."""
 _TAIL_BYTES = 8192
+_ELEMENTS_AT_ONCE = 4096
+"""Whose logs' ends are fetched together, and so are in memory together."""
+
+_MAY_CHANGE = (State.WAITING, State.RUNNING, State.GONE, State.CANNOT_START)
 
 _Rows = dict[tuple[str, str], dict[int | None, Row]]
 
@@ -24,13 +31,18 @@ _Rows = dict[tuple[str, str], dict[int | None, Row]]
 class Poller:
     """A poll is at most one squeue, one sacct and one sinfo, however many jobs and elements it covers."""
 
-    def __init__(self, commands: Commands, files: Files) -> None:
-        self._commands, self._files = commands, files
+    def __init__(self, commands: Commands) -> None:
+        self._commands, self._files = commands, ShellFiles(commands.shell.exchange)
+        self._lock = threading.Lock()
         self._waiting = Waiting()
         self._ended: dict[tuple[str, int], Status] = {}
 
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
-        rows = self._queue(jobs) if jobs else {}
+        with self._lock:
+            return self._poll(jobs) if jobs else {}
+
+    def _poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
+        rows = self._queue(jobs)
         if forgotten := [job for job in jobs if self._is_partly_unknown(job, rows)]:
             for row in self._accounted(forgotten):
                 rows.setdefault((row.job_id, row.name), {}).setdefault(row.index, row)
@@ -78,19 +90,24 @@ class Poller:
     ) -> dict[int, Status]:
         folder = _Folder(self._files, job.folder)
         groups = folder.groups() if len(job.elements) > 1 and (None in rows or not rows) else {}
-        statuses = {}
+        # Most rows of a large array differ in their index alone.
+        judge = cache(lambda row: self._told(row, nodes))
+        statuses, looks = {}, []
         for index, element in enumerate(job.elements):
-            if not (status := self._ended.get((job.folder, element))):
+            if ended := self._ended.get((job.folder, element)):
+                statuses[element] = ended
+            else:
                 row = rows.get(None) or rows.get(index)
-                told = self._told(row, nodes)
-                if element in groups:
-                    status = folder.step_status(told, element, groups[element])
-                else:
-                    status = folder.status(told, element, index, has_siblings=bool(rows))
-                if status.state not in (State.WAITING, State.RUNNING, State.GONE, State.CANNOT_START):
-                    self._ended[job.folder, element] = status
-            statuses[element] = status
-        return statuses
+                looks.append(
+                    _Look(element, index, judge(row and replace(row, index=None)), groups.get(element))
+                )
+        for start in range(0, len(looks), _ELEMENTS_AT_ONCE):
+            folder.fetch(batch := looks[start : start + _ELEMENTS_AT_ONCE])
+            for look in batch:
+                status = statuses[look.element] = folder.status(look, has_siblings=bool(rows))
+                if status.state not in _MAY_CHANGE or folder.left_no_doubt(look):
+                    self._ended[job.folder, look.element] = status
+        return {element: statuses[element] for element in job.elements}
 
     def _told(self, row: Row | None, nodes: Callable[[], list[NodeRow]]) -> Status:
         if row is None:
@@ -98,53 +115,111 @@ class Poller:
         return self._waiting.status(row, nodes) if row.state == "PENDING" else parse.status_of(row)
 
 
+@dataclass(frozen=True)
+class _Look:
+    """An element, and Slurm's word on it."""
+
+    element: int
+    index: int
+    told: Status
+    group: tuple[str, ...] | None
+    """Its nodes, if it is a step of a shared allocation."""
+
+    @property
+    def log(self) -> str:
+        return f"{self.element}.log"
+
+    @property
+    def slurm_log(self) -> str:
+        return slurm_log("", 0 if self.group else self.index).lstrip("/")
+
+    @property
+    def needs_files(self) -> bool:
+        if self.group:
+            return self.told.state is not State.WAITING
+        return self.told.state is State.GONE or bool(self.told.exit_code)
+
+
 class _Folder:
     """What a job's files add to Slurm's word."""
 
-    def __init__(self, files: Files, path: str) -> None:
+    def __init__(self, files: ShellFiles, path: str) -> None:
         self._files, self._path = files, path
-        self._listing: Callable[[], dict[str, FileInfo]] = cache(lambda: files.list(path))
+        self._codes: dict[int, int] = {}
+        self._tails: dict[str, bytes] = {}
 
     def groups(self) -> dict[int, tuple[str, ...]]:
-        stored = json.loads(self._files.read(f"{self._path}/{GROUPS_FILE}") or "{}")
-        return {int(element): tuple(nodes) for element, nodes in stored.items()}
+        """Without the file, or with a damaged one, each element stands as the whole allocation does."""
+        with suppress(ValueError):
+            for content in self._files.read_many([f"{self._path}/{GROUPS_FILE}"]).values():
+                return {int(element): tuple(nodes) for element, nodes in json.loads(content).items()}
+        return {}
 
-    def status(self, told: Status, element: int, index: int, has_siblings: bool = False) -> Status:
-        if told.state is not State.GONE and not told.exit_code:
-            return told
-        log = slurm_log("", index).lstrip("/")
-        if told.state is State.GONE and has_siblings and log not in self._listing():
+    def fetch(self, looks: Sequence[_Look]) -> None:
+        """All that `status` needs for these elements, in two round trips."""
+        looks = [look for look in looks if look.needs_files]
+        self._codes = read_exit_codes(
+            self._files,
+            self._path,
+            [look.element for look in looks if f"{look.element}.exit" in self._listing],
+        )
+        logs = (name for look in looks if not self.left_no_doubt(look) for name in self._logs_to_read(look))
+        self._tails = self._files.tail_many(self._with_content(logs), _TAIL_BYTES)
+
+    def left_no_doubt(self, look: _Look) -> bool:
+        """Slurm has forgotten it, it left exit code 0, and Slurm wrote nothing of it."""
+        succeeded = look.told.state is State.GONE and self._codes.get(look.element) == 0
+        return succeeded and not self._with_content([look.slurm_log])
+
+    def status(self, look: _Look, has_siblings: bool) -> Status:
+        if not look.needs_files:
+            return look.told
+        if look.group:
+            return replace(self._step_status(look), nodes=look.group)
+        if look.told.state is State.GONE and has_siblings and look.slurm_log not in self._listing:
             # Slurm keeps no record at all of an array element that is cancelled while it waits.
             return Status(State.CANCELLED)
-        text = self._tail(log)
-        if told.state is State.GONE and not text and self._exit_code(element) == 0:
-            return told
+        return self._corrected(look.told, look)
+
+    def _step_status(self, look: _Look) -> Status:
+        if (code := self._codes.get(look.element)) is not None:
+            text = self._tail(look.log) if code else ""
+            if state := parse.state_in_log(text):
+                return Status(state)
+            return Status(State.EXITED, parse.advice_in_log(text), exit_code=code)
+        # The allocation's own exit code says nothing of an element that left none.
+        if look.told.state in (State.EXITED, State.GONE):
+            return self._corrected(Status(State.GONE), look)
+        return look.told
+
+    def _corrected(self, told: Status, look: _Look) -> Status:
         # A step that runs out of memory, or loses a node, leaves its job merely FAILED.
-        text += self._tail(f"{element}.log")
+        text = self._tail(look.slurm_log) + self._tail(look.log)
         if state := parse.state_in_log(text):
             return Status(state, nodes=told.nodes)
         return replace(told, reason=parse.advice_in_log(text))
 
-    def step_status(self, allocation: Status, element: int, nodes: tuple[str, ...]) -> Status:
-        if allocation.state is State.WAITING:
-            return allocation
-        if (code := self._exit_code(element)) is not None:
-            text = self._tail(f"{element}.log") if code else ""
-            if state := parse.state_in_log(text):
-                return Status(state, nodes=nodes)
-            return Status(State.EXITED, parse.advice_in_log(text), nodes, code)
-        # The allocation's own exit code says nothing of an element that left none.
-        told = Status(State.GONE) if allocation.state is State.EXITED else allocation
-        return replace(self.status(told, element, 0), nodes=nodes)
+    def _logs_to_read(self, look: _Look) -> list[str]:
+        if look.group and look.element in self._codes:
+            return [look.log] if self._codes[look.element] else []
+        return [] if look.told.state.live else [look.slurm_log, look.log]
 
-    def _exit_code(self, element: int) -> int | None:
-        name = f"{element}.exit"
-        text = (name in self._listing() and self._files.read(f"{self._path}/{name}")) or b""
-        return int(text) if text.strip().isdigit() else None
+    def _with_content(self, names: Iterable[str]) -> list[str]:
+        return list(
+            {f"{self._path}/{name}" for name in names if (info := self._listing.get(name)) and info.size}
+        )
 
     def _tail(self, name: str) -> str:
-        info = self._listing().get(name)
-        if not info or not info.size:
-            return ""
-        content = self._files.read(f"{self._path}/{name}", max(0, info.size - _TAIL_BYTES), 2 * _TAIL_BYTES)
-        return (content or b"").decode(errors="replace") + "\n"
+        content = self._tails.get(f"{self._path}/{name}")
+        return content.decode(errors="replace") + "\n" if content else ""
+
+    @cached_property
+    def _listing(self) -> dict[str, FileInfo]:
+        return self._files.list(self._path)
+
+
+def read_exit_codes(files: Files | ShellFiles, folder: str, elements: Iterable[int]) -> dict[int, int]:
+    paths = {f"{folder}/{element}.exit": element for element in elements}
+    return {
+        paths[path]: int(text) for path, text in files.read_many([*paths]).items() if text.strip().isdigit()
+    }

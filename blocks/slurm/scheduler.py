@@ -42,7 +42,7 @@ def fix_for_refusal(why: str) -> str:
 class SlurmScheduler:
     def __init__(self, cluster: SlurmFields, commands: Commands, files: Files) -> None:
         self._cluster, self.commands, self._files = cluster, commands, files
-        self._limits, self._poller = Limits(commands), Poller(commands, files)
+        self._limits, self._poller = Limits(commands), Poller(commands)
         self._login_node = LoginNode(commands.shell, files)
 
     def room(self, job: JobSpec) -> int:
@@ -79,6 +79,16 @@ class SlurmScheduler:
     def cancel_namesakes(self, job: JobRef) -> None:
         for other in self._named(job, "--me").keys() - {job.id}:
             self._scancel(other)
+        for rival in self._on_login_node():
+            if rival.name == job.name and rival.id != job.id:
+                self._login_node.cancel(rival)
+
+    def live_jobs(self, prefix: str) -> list[JobRef]:
+        # Slurm knows an array's indexes, and not the elements that they stand for.
+        lines = self.commands.lines("squeue", "--noheader", "--all", "--me", "--format=%F|%j|%Z")
+        rows = dict.fromkeys(tuple(line.split("|", 2)) for line in lines if line.count("|") >= 2)
+        queued = [JobRef(id=job_id, name=name, folder=folder, elements=()) for job_id, name, folder in rows]
+        return [job for job in queued + self._on_login_node() if job.name.startswith(prefix)]
 
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
         statuses = self._poller.poll([job for job in jobs if not is_on_login_node(job)])
@@ -95,6 +105,9 @@ class SlurmScheduler:
 
     def all_jobs(self) -> list[str]:
         return [row[0] for row in self.commands.rows("squeue", "--noheader", "--all", "--format=%i|")]
+
+    def _on_login_node(self) -> list[JobRef]:
+        return self._login_node.live_jobs() if self._cluster.internet == "login" else []
 
     def _remove_secrets(self, folder: str) -> None:
         self._files.remove(f"{folder}/{script.SECRETS_FILE}")

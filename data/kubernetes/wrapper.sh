@@ -1,6 +1,7 @@
 # The first process of every job's pod: sh wrapper.sh COMMAND...
 # It runs the command at most once, and leaves its log and exit code on the volume.
-# Beside this file it keeps what Kubernetes forgets when a pod is deleted:
+# Beside this file it finds `elements`, an array's element at each index, and keeps
+# what Kubernetes forgets when a pod is deleted:
 #   <element>.<rank>.claim   the node and address of the pod that took this place
 #   <element>.first          the first thing that went wrong, on any of the element's nodes
 # Of its own exit codes, 124 says that it had nothing to do, and 125 that it can't use the volume.
@@ -20,7 +21,9 @@ take_place() {
   index=${JOB_COMPLETION_INDEX:-$RANK}
   unset RANK WORLD_SIZE MASTER_ADDR MASTER_PORT PET_NNODES PET_NODE_RANK PET_NPROC_PER_NODE PET_MASTER_ADDR PET_MASTER_PORT
   if [ "$PF_NODES" = 1 ]; then
-    PF_ELEMENT=$(word "$index" $PF_ELEMENTS) PF_NODE_RANK=0 own=$PF_ELEMENT
+    PF_ELEMENT=${PF_ELEMENTS:-$(word "$index" $(cat "$state/elements"))} PF_NODE_RANK=0 own=$PF_ELEMENT
+    # The last word is there so that a file that was cut never passes for another element.
+    [ -n "$PF_ELEMENTS" ] || grep -q ' end$' "$state/elements" || { echo "$state/elements is damaged."; exit 125; }
   else
     PF_ELEMENT=$PF_ELEMENTS PF_NODE_RANK=$index rank=0
     for node in $PF_PINNED; do

@@ -3,6 +3,11 @@
 
 {% include "task.sh" %}
 
+# The flow cancels by a file, or by this signal when the disk takes no file.
+signalled=
+trap signalled=1 USR1
+is_cancelled() { [ -n "$signalled" ] || [ -e cancelled ]; }
+
 # Of all who start this script, one gets past here.
 mkdir started 2>/dev/null || exit 0
 echo "$HOSTNAME $$" >runner
@@ -10,13 +15,14 @@ unset SLURMD_NODENAME
 export PF_NODE=$HOSTNAME PF_CPUS={{ job.resources.cpus or 2 }}
 
 run_element() {
+  trap signalled=1 USR1
   # In a process group of its own, so that all of it can be ended.
   set -m
   PF_ELEMENT=$1 nice "${task[@]}" >>"$1.log" 2>&1 &
   local group=$!
   set +m
-  while kill -0 $group 2>/dev/null && [ ! -e cancelled ]; do sleep 0.2; done
-  if [ -e cancelled ]; then
+  while kill -0 $group 2>/dev/null && ! is_cancelled; do sleep 0.2; done
+  if is_cancelled; then
     kill -TERM -- -$group
     for _ in {1..150}; do kill -0 $group 2>/dev/null && sleep 0.2; done
     kill -KILL -- -$group
@@ -31,13 +37,16 @@ wait_for_fewer_than() {
   while [ "$(jobs -rp | wc -l)" -ge "$1" ]; do
     [ "$SECONDS" = "$beat" ] || touch runner
     beat=$SECONDS
+    [ -z "$signalled" ] || kill -USR1 $(jobs -rp)
     sleep 0.2
   done
 }
 
 for element in "${elements[@]}"; do
   wait_for_fewer_than {{ parallel }}
-  [ -e cancelled ] || run_element "$element" &
+  is_cancelled && break
+  run_element "$element" &
 done
 wait_for_fewer_than 1
+[ -z "$signalled" ] || touch cancelled
 touch finished
