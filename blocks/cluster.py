@@ -4,12 +4,13 @@ Any call may raise `Unreachable`, which says nothing of whether it took effect, 
 A later call reconnects by itself. Any number of threads, for any number of runs, may share a connection.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from blocks.job import JobRef, JobSpec, Status
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import Mistake, PassingFault, PretrainError
 
 
 class Unreachable(PassingFault):
@@ -32,13 +33,26 @@ class Scheduler(Protocol):
         """Let it start. Safe to repeat, at once or after the job has ended: it never runs twice."""
 
     def cancel_namesakes(self, job: JobRef) -> None:
-        """Cancel every other submission with this name."""
+        """Cancel every other submission with this name, before raising any error of the disk's."""
+
+    def live_jobs(self, prefix: str) -> list[JobRef]:
+        """This user's held, waiting and running jobs whose names start so, even if the disk fails.
+
+        `cancel` takes each. `elements` is empty where the scheduler doesn't know them, and `poll` then tells
+        nothing: ask again to see such a job end.
+        """
 
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
-        """The status of every element, by job id. Raises sooner than guess that one is gone."""
+        """The status of every element, by job id. Raises sooner than guess that one is gone.
+
+        It makes the same few calls to the scheduler, however many jobs and elements it covers.
+        """
 
     def cancel(self, job: JobRef) -> None:
-        """Send SIGTERM, and SIGKILL after a grace. Doesn't wait, and is safe on a job that has ended."""
+        """Send SIGTERM, and SIGKILL after a grace. Doesn't wait, and is safe on a job that has ended.
+
+        It stops a job that was released even if the disk is full or failing.
+        """
 
     def clean_up(self, job: JobRef) -> None:
         """Remove what an ended job left behind (objects, secrets), but not its logs. Safe to repeat."""
@@ -128,3 +142,11 @@ class Finding:
     ok: bool
     detail: str = ""
     fix: str = ""
+
+
+def finding_of(subject: str, error: PretrainError, usual_fix: str) -> Finding:
+    """A `Mistake` says what is wrong in its first sentence, and what to do in the rest."""
+    detail, *rest = (
+        re.split(r"(?<=\.)\s+", str(error), maxsplit=1) if isinstance(error, Mistake) else [str(error)]
+    )
+    return Finding(subject, False, detail, rest[0] if rest else usual_fix)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from blocks.cluster import Unreachable
-from blocks.ssh.shell import Result, Shell, join
+from blocks.ssh.shell import CommandResult, Shell, join
 from jobs.contract.errors import Mistake
 
 _AWAY = re.compile(
@@ -38,7 +38,7 @@ class Commands:
     def __init__(self, shell: Shell) -> None:
         self.shell = shell
 
-    def attempt(self, *command: str) -> Result:
+    def attempt(self, *command: str) -> CommandResult:
         """The result, even a refusal. Raises if Slurm is missing or didn't answer."""
         result = self.shell.run(*command)
         if result.code == 127:
@@ -51,14 +51,17 @@ class Commands:
             raise Unreachable(f"Slurm didn't answer {command[0]}: {words_of(result)}.")
         return result
 
-    def rows(self, *command: str, empty_if: str = "") -> list[list[str]]:
-        """A query's lines, split on `|`. A query that fails says nothing, so it raises `Unreachable`."""
+    def lines(self, *command: str, empty_if: str = "") -> list[str]:
+        """A query that fails says nothing, so it raises `Unreachable`."""
         result = self.attempt(*command)
         if result.code and not (empty_if and empty_if in result.errors):
             raise Unreachable(f"{command[0]} failed: {words_of(result)}.")
-        return [
-            [field.strip() for field in line.split("|")] for line in result.output.splitlines() if "|" in line
-        ]
+        return result.output.splitlines()
+
+    def rows(self, *command: str, empty_if: str = "") -> list[list[str]]:
+        """A query's lines, split on `|`."""
+        lines = self.lines(*command, empty_if=empty_if)
+        return [[field.strip() for field in line.split("|")] for line in lines if "|" in line]
 
     def optional_rows(self, *command: str) -> list[list[str]]:
         """For accounting, which a site may have off, down, or not installed."""
@@ -70,7 +73,7 @@ class Commands:
         return dict(re.findall(r"(\w+) *= ?(\S*)", self.attempt("scontrol", "show", *subject).output))
 
 
-def words_of(result: Result) -> str:
+def words_of(result: CommandResult) -> str:
     """A command's complaint, on one line and without Slurm's prefixes."""
     lines = (re.sub(r"^(\w+: )?(error|fatal): ", "", line).strip(" .") for line in result.errors.splitlines())
     return "; ".join(dict.fromkeys(filter(None, lines)))[-600:] or f"exit code {result.code}"
