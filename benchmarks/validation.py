@@ -21,6 +21,8 @@ import yaml
 from blocks.job import JobSpec
 from blocks.mock.settings import MockSettings
 from tasks.runs.opening import open_run
+from tasks.runtime.packages import prepare
+from tasks.runtime.stage import context_of
 from tasks.settings import RunSettings
 
 _KINDS = ("slow_link", "gpu_memory", "wrong_values", "dcgm_down")
@@ -51,8 +53,10 @@ def _job_for_each_pair(folder: Path, nodes: int) -> float:
         began, jobs = time.monotonic(), []
         for pair in zip(names[::2], names[1::2], strict=False):
             ledger = run.ledger(f"{run.dir}/{pair[0]}")
-            job = run.prepare(JobSpec(("all_reduce_perf",), pinned={0: pair}, mpi=True), ledger)
-            jobs.append(run.attempts.start(ledger, job, 1, records="").job)
+            job = prepare(
+                context_of(run, "validate"), JobSpec(("all_reduce_perf",), pinned={0: pair}, mpi=True), ledger
+            )
+            jobs.append(run.dispatcher.start(run.report, ledger, job, 1, records="").job)
             run.scheduler.release(jobs[-1])
         while any(statuses[0].state.live for statuses in run.scheduler.poll(jobs).values()):
             time.sleep(0.1)

@@ -58,7 +58,8 @@ def provision(cluster: Cluster) -> ClusterSettings:
 
 @contextmanager
 def open_run(
-    cluster: Cluster | None = None, settings: Mapping[str, Any] | RunSettings | str | os.PathLike[str] = {}
+    cluster: Cluster | None = None,
+    settings: Mapping[str, Any] | RunSettings | str | os.PathLike[str] | None = None,
 ) -> Iterator[Run]:
     """Open a run, or carry on with the one of this name. It closes once all submitted stages have ended.
 
@@ -68,7 +69,7 @@ def open_run(
         cluster: A block, a saved block's name, a cluster file's path, or `mock`. By default, the settings'.
         settings: A run file's keys, or its path.
     """
-    chosen, folder = _settings(settings)
+    chosen, folder = _settings(settings or {})
     named = _cluster(chosen.cluster, folder) if cluster is None else _cluster(cluster)
     check_offline(chosen, named)
     if chosen.notify:
@@ -78,7 +79,9 @@ def open_run(
         try:
             with opening.open_run(chosen, located, report=opening.new_report(chosen, planned=False)) as run:
                 # Each stage is checked against the cluster when it is called, but all share one environment.
-                run.packages |= {each.name: each.packages(chosen) for each in STAGES if run.selected(each.name)}
+                run.packages |= {
+                    each.name: each.packages(chosen) for each in STAGES if run.selected(each.name)
+                }
                 yield run
         except TerminationSignal:
             if (context := FlowRunContext.get()) and someone_cancelled(context.flow_run):
@@ -105,7 +108,9 @@ def _cluster(given: Cluster, folder: Path = Path()) -> ClusterSettings:
     if reference != "mock" and reference.replace("-", "").isalnum() and not (folder / reference).exists():
         found = list(_saved_as(reference))
         if len(found) > 1:
-            raise Mistake(f'Several blocks are named "{reference}". Write {found[0].kind}-cluster/{reference}.')
+            raise Mistake(
+                f'Several blocks are named "{reference}". Write {found[0].kind}-cluster/{reference}.'
+            )
         if found:
             return found[0]
     return load_cluster(reference, folder)

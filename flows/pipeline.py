@@ -16,15 +16,25 @@ from tasks.provision.stage import check_teardown, repairs
 from tasks.reporting.notify import load_notifier
 from tasks.reporting.state import RunState
 from tasks.runs.opening import dry_run, new_report, open_run
+from tasks.runtime.retries import reconnecting
 from tasks.runtime.run import Run
-from tasks.runtime.stage import Missing, Stage, context_of
+from tasks.runtime.stage import Missing, Stage
 from tasks.settings import RunSettings
 from tasks.train.preflight import will_start
 from tasks.train.stage import train
 from tasks.validate.stage import validate
 
 T = TypeVar("T")
-STAGES: tuple[Stage[Any, Any], ...] = (validate, download, extract, tokenize, train, convert, evaluate, export)
+STAGES: tuple[Stage[Any, Any], ...] = (
+    validate,
+    download,
+    extract,
+    tokenize,
+    train,
+    convert,
+    evaluate,
+    export,
+)
 
 
 def _stages(run: Run) -> None:
@@ -45,7 +55,7 @@ def _stages(run: Run) -> None:
 
 def _start_validation(run: Run) -> "Future[Health] | Health":
     """It goes beside the data stages, unless it may end in a reboot of the nodes that those are on."""
-    anew = run.selected("validate") and (not run.selected("train") or will_start(run))
+    anew = run.selected("validate") and (not run.selected("train") or reconnecting(lambda: will_start(run)))
     if anew and not run.dry and repairs(run.cluster):
         return cluster_life.validate_and_repair(run)
     health = validate.submit(run, anew)
@@ -62,7 +72,7 @@ def _halt_if_failed(run: Run, future: "Future[Any]") -> None:
 
 
 def _awaited(value: "Future[T] | T") -> T:
-    return value.result() if hasattr(value, "add_done_callback") else value  # type: ignore[union-attr,return-value]
+    return value.result() if hasattr(value, "add_done_callback") else value  # type: ignore[union-attr]
 
 
 class _CustomStages:
@@ -78,7 +88,9 @@ class _CustomStages:
         for custom in settings.custom_stages:
             upstream = settings.upstream_of(custom)
             if custom.name not in results and results.keys() >= set(upstream):
-                results[custom.name] = custom_stage.submit(self._run, custom.name, [results[n] for n in upstream])
+                results[custom.name] = custom_stage.submit(
+                    self._run, custom.name, [results[n] for n in upstream]
+                )
         return result
 
     def wait(self) -> None:
@@ -113,7 +125,7 @@ def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:
     with open_run(settings, cluster_life.bring_up(settings, cluster, report), STAGES, report) as run:
         _check_custom_stages(run)
         _stages(run)
-        context_of(run, "notify").notify(f"{settings.name} is done", f"Its files are in {run.dir}.\n{warning}".strip())
+        run.notify(f"{settings.name} is done", f"Its files are in {run.dir}.\n{warning}".strip())
     cluster_life.tear_down(settings, cluster, report)
     return report.state
 

@@ -1,6 +1,5 @@
 """The `provision` and `teardown` flows."""
 
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,9 @@ from blocks.provision.provisioner import NotProvisioned
 from blocks.registered import AnyCluster, SlurmCluster
 from flows.hooks import cancel_if_asked
 from jobs.contract.errors import Mistake
-from tasks.cluster_life import bring_up, finish_bringing_up, without_run
+from tasks.cluster_life import SETTINGS, bring_up, finish_bringing_up, summary, without_run
 from tasks.provision import stage
-from tasks.cluster_life import SETTINGS, summary
 from tasks.runs.opening import new_report, open_run
-from tasks.runtime.retries import with_retries
 
 
 def _cancel_image_job(flow: Any, flow_run: Any, state: Any) -> None:
@@ -53,4 +50,6 @@ def teardown(
     if confirm != (name := stage.provisioned_name(cluster)):
         raise Mistake(f'Nothing was removed: `confirm` must be the cluster\'s name, "{name}".')
     report, located = new_report(SETTINGS).of("teardown"), cluster.relative_to(Path.cwd())
-    without_run(report, SETTINGS.retries, lambda: stage.teardown(located, report, delete_storage, even_if_busy))
+    without_run(
+        report, SETTINGS.retries, lambda: stage.teardown(located, report, delete_storage, even_if_busy)
+    )

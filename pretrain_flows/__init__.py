@@ -14,9 +14,14 @@ from pathlib import Path as _Path
 
 # `flows` looks for the other packages that a user's own file may hide, so it must be ours.
 _flows = _find_spec("flows")
-if _flows and _flows.origin and _Path(_flows.origin).resolve().parents[1] != _Path(__file__).resolve().parents[1]:
+if (
+    _flows
+    and _flows.origin
+    and _Path(_flows.origin).resolve().parents[1] != _Path(__file__).resolve().parents[1]
+):
     raise ImportError(
-        f"{_flows.origin} hides pretrain-flows' own package `flows`. Rename it, or move it into a package of yours."
+        f"{_flows.origin} hides pretrain-flows' own package `flows`. "
+        "Rename it, or move it into a package of yours."
     )
 
 from flows.composing import (
@@ -55,8 +60,38 @@ from tasks.settings import RunSettings
 from tasks.validate.stage import Unfit
 
 __all__ = [
-    "Cancelled", "Checkpoint", "Corpus", "Evaluation", "Exported", "GaveUp", "GcpToolkitProvisioner", "Health",
-    "HyperPodProvisioner", "JobOutput", "KubernetesCluster", "Mistake", "MockCluster", "Model", "NepheleProvisioner",
-    "ParallelClusterProvisioner", "PretrainError", "Run", "RunSettings", "Shards", "SlurmCluster", "TrainedModel", "Unfit",
-    "convert", "download", "evaluate", "export", "extract", "job", "open_run", "provision", "tokenize", "train", "validate",
+    "Cancelled",
+    "Checkpoint",
+    "Corpus",
+    "Evaluation",
+    "Exported",
+    "GaveUp",
+    "GcpToolkitProvisioner",
+    "Health",
+    "HyperPodProvisioner",
+    "JobOutput",
+    "KubernetesCluster",
+    "Mistake",
+    "MockCluster",
+    "Model",
+    "NepheleProvisioner",
+    "ParallelClusterProvisioner",
+    "PretrainError",
+    "Run",
+    "RunSettings",
+    "Shards",
+    "SlurmCluster",
+    "TrainedModel",
+    "Unfit",
+    "convert",
+    "download",
+    "evaluate",
+    "export",
+    "extract",
+    "job",
+    "open_run",
+    "provision",
+    "tokenize",
+    "train",
+    "validate",
 ]

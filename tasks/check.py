@@ -11,8 +11,8 @@ from blocks.job import Container, JobSpec
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import TAG, parse_event
-from tasks.runtime.packages import environment_command, requirements
 from tasks.runs.opening import connected, new_report
+from tasks.runtime.packages import environment_command, requirements
 from tasks.runtime.run import Run
 from tasks.runtime.stage import context_of
 from tasks.runtime.work import Ending
@@ -125,7 +125,9 @@ def _interpreter(run: Run, in_container: bool, start_within: float) -> Finding:
 
 
 def _probe(run: Run, job: JobSpec, start_within: float) -> tuple[Ending, str]:
-    survey = context_of(run, "check").survey(job, f"{run.dir}/{uuid.uuid4().hex[:6]}", _PROBE_SECONDS, start_within)
+    survey = context_of(run, "check").survey(
+        job, f"{run.dir}/{uuid.uuid4().hex[:6]}", _PROBE_SECONDS, start_within
+    )
     return survey.endings[0], survey.logs[0]
 
 

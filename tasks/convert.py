@@ -22,8 +22,8 @@ from tasks.runtime.context import Context, NotDone
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work
-from tasks.train.engines import engine_named
 from tasks.settings import RunSettings
+from tasks.train.engines import engine_named
 from tasks.train.recipes import resolve_recipe
 from tasks.train.state import job_input, kept_checkpoints
 
@@ -82,13 +82,15 @@ def _packages(settings: RunSettings) -> Packages:
 
 @stage(check=_check, packages=_packages, outputs=("model_dir", "step", "nemo_file"), exclusive=False)
 def convert(
-    ctx: Context, checkpoint: TrainedModel | Checkpoint | int | str | None = None, corpus: Corpus | None = None
+    ctx: Context,
+    checkpoint: TrainedModel | Checkpoint | int | str | None = None,
+    corpus: Corpus | None = None,
 ) -> Model:
     """Turn a checkpoint into a Hugging Face folder that gives the checkpoint's own outputs.
 
     Args:
-        checkpoint: What `train` gave, of which `convert.checkpoint` picks one. Or any kept checkpoint, also of
-            a run that is live, cancelled or diverged: a step's number, `latest`, `best` or its record.
+        checkpoint: What `train` gave, of which `convert.checkpoint` picks one. Or any kept checkpoint, also
+            of a run that is live, cancelled or diverged: a step's number, `latest`, `best` or its record.
         corpus: The data that it was trained on. By default, what its training job was told.
     """
     chosen = _choose(ctx, checkpoint)
@@ -134,7 +136,9 @@ def _pinned(ctx: Context, checkpoint: Checkpoint) -> Iterator[None]:
     files.remove(pin)
 
 
-def _to_hugging_face(ctx: Context, trained: TrainedModel, checkpoint: Checkpoint, corpus: Corpus) -> ConvertedModel:
+def _to_hugging_face(
+    ctx: Context, trained: TrainedModel, checkpoint: Checkpoint, corpus: Corpus
+) -> ConvertedModel:
     # Which checkpoint it is counts, and not the word that chose it.
     key = fingerprint(
         checkpoint.id, corpus.fingerprint, ctx.settings.convert.model_copy(update={"checkpoint": "latest"})
@@ -199,7 +203,9 @@ def _choose(ctx: Context, given: TrainedModel | Checkpoint | int | str | None) -
     if isinstance(given, TrainedModel):
         if wanted in ("latest", given.checkpoint.step) or run.dry:
             return given.checkpoint
-        return _pick(kept_checkpoints(run, posixpath.dirname(posixpath.dirname(given.checkpoint.path))), wanted)
+        return _pick(
+            kept_checkpoints(run, posixpath.dirname(posixpath.dirname(given.checkpoint.path))), wanted
+        )
     if given is not None:
         wanted = parse_settings(ConvertSettings, {"checkpoint": given}).checkpoint
     if not (kept := kept_checkpoints(run)):

@@ -67,7 +67,9 @@ def job(
     given = {"name": name, "run": _words(command), "files": _words(files), "nodes": nodes, "image": image}
     more = {"resources": resources, "env": env, "internet": internet}
     listed = inputs if isinstance(inputs, list | tuple) else [inputs]
-    return _run_command(ctx, parse_settings(JobSettings, given | more), [_identity(ctx.run, i) for i in listed])
+    return _run_command(
+        ctx, parse_settings(JobSettings, given | more), [_identity(ctx.run, i) for i in listed]
+    )
 
 
 @stage(named_by="name", outputs=job.outputs)
@@ -141,7 +143,7 @@ class _Bundle:
 
 
 def _bundle(run: Run, settings: JobSettings) -> _Bundle:
-    """A custom stage's files are read once, so the job gets what was checked, however much later it starts."""
+    """A custom stage's files are read once, so its job gets what was checked, however late it starts."""
     if isinstance(settings, CustomStage):
         return run.once(("files", settings.name), lambda: _read_files(settings))
     return _read_files(settings)
@@ -156,8 +158,8 @@ def _read_files(settings: JobSettings) -> _Bundle:
                 raise Mistake(f"files: {sources[name]} and {path} would both be {name} in the job's folder.")
             if (size := size + path.stat().st_size) > _MOST_BYTES or len(sources) > _MOST_FILES:
                 raise Mistake(
-                    f"files: at most {_MOST_FILES:,} files and {_MOST_BYTES >> 20} MiB are sent, and {path} is "
-                    "past that. Put large data on the cluster, and give the command its path."
+                    f"files: at most {_MOST_FILES:,} files and {_MOST_BYTES >> 20} MiB are sent, and {path} "
+                    "is past that. Put large data on the cluster, and give the command its path."
                 )
         contents = {name: path.read_bytes() for name, path in sources.items()}
     except OSError as error:

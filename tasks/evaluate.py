@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from blocks.job import JobSpec
-from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.model import (
     HELD_OUT_METRICS,
@@ -17,11 +16,9 @@ from jobs.contract.model import (
     HeldOutJob,
     HeldOutSettings,
 )
-from jobs.contract.recipe import Recipe
 from jobs.contract.records import fingerprint
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
-from jobs.contract.train import TrainedModel
 from tasks.convert import Model, check_hugging_face, on_gpus
 from tasks.reporting.views import Table, Text
 from tasks.runtime.context import Context

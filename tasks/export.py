@@ -22,13 +22,12 @@ from jobs.contract.records import fingerprint
 from tasks.convert import check_hugging_face, with_memory
 from tasks.evaluate import check_thresholds, missed_thresholds
 from tasks.reporting.views import Table
+from tasks.runtime.context import Context, named_errors
 from tasks.runtime.retries import reconnecting
-from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
-from tasks.runtime.context import named_errors
-from tasks.settings import RunSettings
 from tasks.runtime.work import Packages, Work
+from tasks.settings import RunSettings
 from tasks.train.recipes import resolve_recipe
 
 _PROGRAMS = {"onnx": "onnx_graph", "triton": "triton", "gguf": "gguf_file", "huggingface": "huggingface"}
@@ -82,11 +81,15 @@ def needs_evaluation(run: Run) -> bool:
 
 
 def _packages(settings: RunSettings) -> Packages:
-    return Packages(("torch", "model", "export"), {"gguf": "gguf"} if "gguf" in settings.export.formats else {})
+    return Packages(
+        ("torch", "model", "export"), {"gguf": "gguf"} if "gguf" in settings.export.formats else {}
+    )
 
 
 @stage(check=_check, packages=_packages, outputs=(*_PROGRAMS, "upload"), exclusive=False)
-def export(ctx: Context, model: ConvertedModel, evaluation: Evaluation | None = None) -> dict[Format, Exported]:
+def export(
+    ctx: Context, model: ConvertedModel, evaluation: Evaluation | None = None
+) -> dict[Format, Exported]:
     """Write the model in each format, and upload those, if it meets its thresholds.
 
     Args:
@@ -160,7 +163,9 @@ def _row(name: str, exported: Exported) -> dict[str, str | int | float | None]:
     return {"format": name, "path": exported.path, "MB": round(size / 1e6, 1), "check": exported.checked}
 
 
-def _upload(ctx: Context, model: ConvertedModel, exports: list[Exported], results: dict[str, float]) -> Uploaded:
+def _upload(
+    ctx: Context, model: ConvertedModel, exports: list[Exported], results: dict[str, float]
+) -> Uploaded:
     """Folders in the bucket are named by fingerprint too, so no upload overwrites another model."""
     settings = ctx.settings.export
     files, sources = {}, {}

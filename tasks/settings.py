@@ -142,14 +142,16 @@ class RunSettings(Settings):
         return self
 
     def selects(self, stage: str) -> bool:
-        """A custom stage runs when it is named, or the one that it follows runs. A flow's own job always does."""
+        """A custom stage runs if it is named or follows one that runs. A flow's own job always runs."""
         custom = next((each for each in self.custom_stages if each.name == stage), None)
         return stage in self.stages or (self.selects(custom.after) if custom else stage not in STAGES)
 
     def upstream_of(self, custom: CustomStage) -> list[str]:
         """The stages that it waits for."""
         known = {*STAGES, *(each.name for each in self.custom_stages[: self.custom_stages.index(custom)])}
-        return list(dict.fromkeys([custom.after, *(name for name, _ in custom.references() if name in known)]))
+        return list(
+            dict.fromkeys([custom.after, *(name for name, _ in custom.references() if name in known)])
+        )
 
     def _wanted(self) -> set[str]:
         """The stages that run, and those whose results the custom ones take."""

@@ -9,9 +9,7 @@ from cyclopts import Parameter
 
 from blocks.cluster import Connection
 from blocks.kinds import load_cluster, names_block
-from blocks.parsing import parse_settings, with_assignments
 from blocks.settings import ClusterSettings
-from blocks.yaml_file import read_yaml
 from flows.cli.local_prefect import use_prefect
 from flows.run_file import read_run_file
 from tasks.provision.stage import locate

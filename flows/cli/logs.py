@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from flows.cli.common import Assignments, Cluster, RunFile, reached_run
-from tasks.reporting.console import printable
-from tasks.runs.log_view import stage_log
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
+from flows.cli.common import Assignments, Cluster, RunFile, reached_run
 from flows.cli.local_prefect import use_prefect
 from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
+from tasks.reporting.console import printable
 from tasks.reporting.redaction import Redactor
+from tasks.runs.log_view import stage_log
 from tasks.runs.stored import stored_state
 
 
@@ -39,7 +39,10 @@ def _redactor(settings: list[dict[str, Any]], cluster: ClusterSettings) -> Redac
     """For the secrets that the run file names, and those that the run was started with."""
     places = {cluster.ngc_key}
     for each in settings:
-        places |= {*each.get("secrets", {}).values(), each.get("train", {}).get("wandb", {}).get("api_key", "")}
+        places |= {
+            *each.get("secrets", {}).values(),
+            each.get("train", {}).get("wandb", {}).get("api_key", ""),
+        }
     redact = Redactor()
     for place in sorted(filter(None, places)):
         try:

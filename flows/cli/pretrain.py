@@ -18,10 +18,8 @@ from flows.pipeline import STAGES, check_offline, show_pipeline
 from jobs.contract.errors import Cancelled, PretrainError
 from tasks.provision.stage import wanted
 from tasks.reporting.console import new_console, print_summary
-from tasks.reporting.report import Report
-from tasks.runs.opening import admitted
-from tasks.runtime.run import Run
 from tasks.reporting.state import RunState
+from tasks.runs.opening import admitted
 from tasks.settings import RunSettings
 
 

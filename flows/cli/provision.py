@@ -5,9 +5,8 @@ from flows.cli.common import Cluster, DryRunFlag, JsonFlag, named_cluster
 from flows.cli.output import fail, print_json
 from flows.cli.running import on_console, print_dry_run
 from jobs.contract.errors import Mistake
-from tasks.cluster_life import bring_up, finish_bringing_up
+from tasks.cluster_life import SETTINGS, bring_up, finish_bringing_up
 from tasks.provision.stage import wanted
-from tasks.cluster_life import SETTINGS
 from tasks.reporting.console import printable
 from tasks.runs import opening
 

@@ -1,6 +1,5 @@
 """Running a flow, or its dry run, in front of a person."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -1,12 +1,9 @@
 """Refuse work that the disk can't hold, before it starts."""
 
-from typing import TYPE_CHECKING
-
 from blocks.cluster import Files
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import SourceFile
 from tasks.corpus.plan import PACKED, DataPlan
-
 from tasks.runtime.run import Run
 
 # The Pile's: 11 GB unpack to 43, and GPT-2's tokens take two bytes for about 3.5 of text.

@@ -1,12 +1,11 @@
 """What decides a run's tokens, so that training can refuse a change by name before any job."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jobs.contract.data import DataSettings
 from jobs.contract.records import fingerprint
 from tasks.corpus.origins import origins
 from tasks.corpus.sources import SYNTHETIC, kind_of
-
 from tasks.runtime.run import Run
 
 

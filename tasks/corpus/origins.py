@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic
-from weakref import WeakKeyDictionary
+from typing import Generic
 
 from jobs.contract.errors import Mistake
 from jobs.contract.records import R, fingerprint
@@ -11,7 +10,6 @@ from tasks.corpus.paths import MISSING
 from tasks.corpus.remote import unseen
 from tasks.corpus.sources import Listing, addresses, is_local, kind_of, list_source
 from tasks.corpus.tokenizer import TokenizerSource, find_tokenizer, tokenizer_name
-
 from tasks.runtime.run import Run
 
 DATA_STAGES = ("download", "extract", "tokenize")
@@ -43,7 +41,9 @@ def origins(run: Run) -> Origins:
     """Looked up once, so that the checks and all stages of a flow see the same."""
     data = run.settings.data
     name = f"tokenizer-{fingerprint(tokenizer_name(data), data.vocab_size, kind_of(data))}"
-    return run.once("origins", lambda: Origins(_listing(run), _look(run, name, TokenizerSource, find_tokenizer)))
+    return run.once(
+        "origins", lambda: Origins(_listing(run), _look(run, name, TokenizerSource, find_tokenizer))
+    )
 
 
 def _places(run: Run, name: str) -> tuple[str, str]:

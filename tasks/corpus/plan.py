@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel, SecretStr
 
@@ -23,9 +23,8 @@ from jobs.contract.shards import Input, ShardFiles, ShardRequest, SourceFile, St
 from tasks.corpus.identity import reading_identity
 from tasks.corpus.origins import origins
 from tasks.corpus.sources import SAMPLE, addresses, divide, hub_revision, is_local, kind_of, whole_addresses
-from tasks.runtime.work import Work
-
 from tasks.runtime.run import Run
+from tasks.runtime.work import Work
 
 Inputs = dict[int, list[Input]]
 """The files of each shard that has work left."""

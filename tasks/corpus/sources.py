@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from jobs.contract.data import DataSettings, parse_shards
@@ -15,7 +14,6 @@ from jobs.contract.shards import SourceFile
 from jobs.contract.suggest import did_you_mean
 from tasks.corpus import remote
 from tasks.corpus.paths import MISSING, find_files
-
 from tasks.runtime.run import Run
 
 SAMPLE, SYNTHETIC, PILE = "sample", "synthetic", "pile"

@@ -9,14 +9,14 @@ from jobs.contract.shards import ShardFiles, StoredTokenizer, TokenizedShard
 from jobs.contract.suggest import did_you_mean
 from tasks.corpus.disk import check_disk
 from tasks.corpus.paths import MISSING
-from tasks.corpus.plan import Inputs, DataPlan
+from tasks.corpus.plan import DataPlan, Inputs
 from tasks.corpus.sources import PILE, SYNTHETIC, is_local, kind_of
 from tasks.corpus.summary import summarize
 from tasks.runtime.context import Context
-from tasks.settings import RunSettings
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work
+from tasks.settings import RunSettings
 
 _GPT2_VOCABULARY = 50257
 

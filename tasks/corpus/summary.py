@@ -1,14 +1,11 @@
 """Tell the user what the tokenized shards hold."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from jobs.contract.shards import Counts, TokenizedShard
 from jobs.contract.suggest import did_you_mean
 from tasks.reporting.views import Table
-
 from tasks.runtime.context import Context
-from tasks.runtime.run import Run
 
 
 def summarize(ctx: Context, names: list[str], shards: list[TokenizedShard]) -> None:

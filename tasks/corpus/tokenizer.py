@@ -2,7 +2,6 @@
 
 import hashlib
 import posixpath
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
@@ -13,7 +12,6 @@ from jobs.contract.suggest import did_you_mean
 from jobs.contract.tokenizer_files import choose_files, is_hub_id
 from tasks.corpus.paths import MISSING, missing
 from tasks.corpus.sources import SAMPLE, kind_of
-
 from tasks.runtime.run import Run
 
 _TRAIN = "train"

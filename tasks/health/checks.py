@@ -10,10 +10,10 @@ from blocks.job import JobSpec, Resources, State
 from jobs.contract.errors import Cancelled
 from jobs.contract.records import Record
 from jobs.contract.settings import format_duration
+from tasks.health.sweep import Group
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Ending
-from tasks.health.sweep import Group
 
 _TRIES = 3
 _INTERRUPTIONS = ("lost", State.CANCELLED, State.PREEMPTED)

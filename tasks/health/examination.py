@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from jobs.contract.records import Record
 from jobs.contract.validation import Health, NodeHealth, Pair, Status, ValidationSettings
 from jobs.health.inventory import Inventory
-from tasks.runtime.context import Context
-from tasks.runtime.run import Run
 from tasks.health.checks import Checks
 from tasks.health.node_checks import NodeFindings, check_each_node
 from tasks.health.plan import ValidationPlan, list_fleet, plan_after_failure, unavailable
 from tasks.health.probes import Probe, choose_probe
 from tasks.health.sweep import Evidence, Group, Rules, next_round, verdicts
+from tasks.runtime.context import Context
+from tasks.runtime.run import Run
 
 _QUICK_DCGM_LEVEL = 2
 _QUICK_START_WITHIN = 300
@@ -109,7 +109,9 @@ def _sweep(
         gone |= planned.gone
         if not planned.groups or (run.dry and measured):
             return measured, gone
-        checks.ctx.report.progress(None, f"all_reduce round {number}, on {sum(map(len, planned.groups))} nodes")
+        checks.ctx.report.progress(
+            None, f"all_reduce round {number}, on {sum(map(len, planned.groups))} nodes"
+        )
         results = checks.on(planned.groups, f"round-{number}", probe.job, deadline)
         measured += [probe.measure(result, number) for result in results]
         number += 1

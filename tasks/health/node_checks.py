@@ -9,9 +9,9 @@ from jobs.contract.validation import Check, NodeHealth, ValidationSettings, Verd
 from jobs.health import dcgm, inventory
 from jobs.health.inventory import Inventory
 from jobs.health.text import last_line
-from tasks.runtime.run import Run
 from tasks.health.checks import Checks, Result, script_job
 from tasks.health.sweep import NEARLY_ALL
+from tasks.runtime.run import Run
 
 _INVENTORY_DEADLINE = 600
 """Long, because a container's first start on a node counts towards it."""

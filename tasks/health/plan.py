@@ -12,8 +12,8 @@ from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.validation import NodeHealth, ValidationSettings
-from tasks.runtime.run import Run
 from tasks.health.checks import resources_of
+from tasks.runtime.run import Run
 
 _MOST_NODES = 100_000
 _OUR_REASON = re.compile(r"pretrain-flows (inventory|dcgm|nccl): ")

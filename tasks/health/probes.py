@@ -12,10 +12,10 @@ from jobs.contract.records import fingerprint
 from jobs.contract.validation import Pair, ValidationSettings
 from jobs.health import nccl
 from jobs.health.inventory import Inventory
-from tasks.runtime.run import Run
 from tasks.health.checks import Checks, Result, resources_of, script_job
 from tasks.health.nccl_tests import NotBuilt, find_or_build
 from tasks.health.sweep import Rules
+from tasks.runtime.run import Run
 
 _GPU_MIB, _CPU_MIB = 1024, 4
 _GPUS_OF_PUBLISHED_FLOORS = 8

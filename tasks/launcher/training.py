@@ -6,10 +6,10 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainJob, TrainSettings
 from tasks.launcher.conf import Conf
-from tasks.train.engines.nemo1_config import RESERVED, START, hydra_config
-from tasks.train.engines.shared import OURS, owner_of
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
+from tasks.train.engines.nemo1_config import RESERVED, START, hydra_config
+from tasks.train.engines.shared import OURS, owner_of
 from tasks.train.recipes import recipe_names, resolve_recipe
 
 _SAME_SCRIPT = "gpt3 llama baichuan2 chatglm falcon grok mistral mixtral nemotron qwen2 starcoder2"
@@ -58,7 +58,9 @@ def train_section(conf: Conf, weights: list[float]) -> dict[str, Any]:
 def overrides(conf: Conf, settings: TrainSettings, gpus_per_node: int) -> dict[str, Any]:
     """What makes the config that we write from `settings` the same as the launcher's."""
     # Unchecked, so that a size which the run will be refused for can still be mended in the imported file.
-    plan = TrainingPlan(settings, resolve_recipe(settings), settings.nodes, gpus_per_node, engine_named(settings.engine))
+    plan = TrainingPlan(
+        settings, resolve_recipe(settings), settings.nodes, gpus_per_node, engine_named(settings.engine)
+    )
     no_data = Corpus(
         fingerprint="",
         prefixes=[],

@@ -4,11 +4,9 @@ from dataclasses import replace
 
 from blocks.job import Container, JobSpec, Resources
 from blocks.provision.local import template
-from blocks.secrets import resolve_secret
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.records import Record, fingerprint
 from tasks.runtime.context import Context
-from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 
 _SCRIPT = "build-image.sh"

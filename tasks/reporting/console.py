@@ -11,8 +11,8 @@ from rich.text import Text
 
 from jobs.contract.settings import format_duration
 from tasks.reporting.report import Display
-from tasks.reporting.summary import headlines, stage_rows
 from tasks.reporting.state import RunState, StageState
+from tasks.reporting.summary import headlines, stage_rows
 
 _STYLES = {"done": "green", "cached": "cyan", "running": "blue", "failed": "red", "cancelled": "yellow"}
 _FIRST_PLAIN_SECONDS = 5.0

@@ -18,9 +18,9 @@ from prefect.task_engine import SyncTaskRunEngine
 from jobs.contract.records import fingerprint
 from tasks.reporting.charts import draw
 from tasks.reporting.report import Display
+from tasks.reporting.state import RunState
 from tasks.reporting.summary import stage_rows
 from tasks.reporting.views import Table, Text, View
-from tasks.reporting.state import RunState
 
 _NEVER = -float("inf")
 _PROGRESS_SECONDS = 2.0
@@ -51,7 +51,7 @@ def _as_asset(stage: str, path: str, run_name: str) -> Asset:
 
 
 def _enter_state(state: State[Any]) -> None:
-    """Prefect's own retries can't follow the ledger's budget or be cancelled, so only their states are used."""
+    """Prefect's retries can't follow the ledger's budget or be cancelled, so this borrows their states."""
     if context := TaskRunContext.get():
         SyncTaskRunEngine(task=context.task, task_run=context.task_run).set_state(state)
 
@@ -138,7 +138,9 @@ class PrefectDisplay(Display):
     def waiting_to_retry(self, stage: str, text: str, retries: int, seconds: float) -> None:
         if context := TaskRunContext.get():
             context.task_run.empirical_policy.retries = retries
-        _enter_state(AwaitingRetry(scheduled_time=datetime.now(UTC) + timedelta(seconds=seconds), message=text))
+        _enter_state(
+            AwaitingRetry(scheduled_time=datetime.now(UTC) + timedelta(seconds=seconds), message=text)
+        )
 
     def retrying(self, stage: str) -> None:
         _enter_state(Retrying())

@@ -49,5 +49,7 @@ def _forms(secret: str) -> Iterator[str]:
         raw = text.encode(errors="backslashreplace")
         printed = {text, repr(text)[1:-1], ascii(text)[1:-1], repr(raw)[2:-1]}
         # A message that shows a secret may itself travel as an event's JSON.
-        yield from (json.dumps(each, ensure_ascii=escape)[1:-1] for each in printed for escape in (True, False))
+        yield from (
+            json.dumps(each, ensure_ascii=escape)[1:-1] for each in printed for escape in (True, False)
+        )
         yield from (*printed, shlex.quote(text), quote(raw), quote(raw, safe=""), quote_plus(raw))

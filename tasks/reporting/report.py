@@ -1,4 +1,4 @@
-"""How stages tell people what is happening, whoever is looking. It only listens: nothing is decided from it."""
+"""How stages tell people what is happening, whoever is looking. Nothing is decided from it."""
 
 import sys
 import threading

@@ -75,7 +75,9 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
         for ledger, attempt in _only_ours(dispatcher):
             if dispatcher.is_live(attempt):
                 stopped[attempt.job.id] = attempt.job
-            submission.stop(connection, attempt, WITHDRAWN if dispatcher.markers.is_shared(ledger) else CANCELLED)
+            submission.stop(
+                connection, attempt, WITHDRAWN if dispatcher.markers.is_shared(ledger) else CANCELLED
+            )
             followed.append((ledger, attempt))
     finally:
         for job in _live_jobs(connection, dispatcher.markers, run_dir):
@@ -120,7 +122,11 @@ def _await_end(cluster: ClusterSettings, connection: Connection, jobs: list[JobR
 
 
 def _enter_cancel(
-    connection: Connection, dispatcher: Dispatcher, run_dir: str, followed: list[tuple[Ledger, Attempt]], any_job: bool
+    connection: Connection,
+    dispatcher: Dispatcher,
+    run_dir: str,
+    followed: list[tuple[Ledger, Attempt]],
+    any_job: bool,
 ) -> None:
     for ledger, attempt in followed:
         dispatcher.follow(Report(RunState(name=""), []), ledger, attempt, Observer())

@@ -8,10 +8,10 @@ from importlib.resources import files as packaged
 from blocks.cluster import Files
 from jobs.contract.settings import format_duration
 from tasks.reporting.charts import draw
-from tasks.runs.stored import stored_views
-from tasks.reporting.summary import headlines, stage_rows
-from tasks.runtime.ledger import Ledger
 from tasks.reporting.state import RunState
+from tasks.reporting.summary import headlines, stage_rows
+from tasks.runs.stored import stored_views
+from tasks.runtime.ledger import Ledger
 
 REPORT_FILE = "report.html"
 

@@ -10,15 +10,20 @@ from jobs.contract.errors import Mistake
 from jobs.contract.events import TAG, parse_event
 from jobs.contract.suggest import did_you_mean
 from tasks.reporting.redaction import Redactor
+from tasks.reporting.state import RunState
 from tasks.runs.control import current_state
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.logs import LogReader, job_files
-from tasks.reporting.state import RunState
 from tasks.runtime.work import Attempt
 
 
 def stage_log(
-    cluster: ClusterSettings, connection: Connection, run_dir: str, stage: str | None, follow: bool, redact: Redactor
+    cluster: ClusterSettings,
+    connection: Connection,
+    run_dir: str,
+    stage: str | None,
+    follow: bool,
+    redact: Redactor,
 ) -> Iterator[str]:
     """The lines of the stage's latest attempt, and with `follow` of all that come after it."""
     state = current_state(connection, run_dir)

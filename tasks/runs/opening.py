@@ -9,7 +9,6 @@ from typing import Any
 from blocks.cluster import Connection
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
-from tasks.reporting.notify import send_notification
 from tasks.reporting.report import Report, in_flow
 from tasks.reporting.state import Follower, RunState, StageState
 from tasks.runs.control import cancel_run
@@ -51,7 +50,9 @@ def new_report(settings: RunSettings, planned: bool = True) -> Report:
     In a flow of the user's own no stage is `planned`, and each gets its status when it is called.
     """
     names = [*STAGES, *(custom.name for custom in settings.custom_stages)]
-    stages = {n: StageState(status="pending" if planned and settings.selects(n) else "skipped") for n in names}
+    stages = {
+        n: StageState(status="pending" if planned and settings.selects(n) else "skipped") for n in names
+    }
     report = Report(RunState(name=settings.name, stages=stages, settings=settings.shown()))
     if in_flow():
         from tasks.reporting.prefect_display import PrefectDisplay
@@ -60,7 +61,9 @@ def new_report(settings: RunSettings, planned: bool = True) -> Report:
     return report
 
 
-def dry_run(settings: RunSettings, cluster: ClusterSettings, stages: Stages, report: Report | None = None) -> Run:
+def dry_run(
+    settings: RunSettings, cluster: ClusterSettings, stages: Stages, report: Report | None = None
+) -> Run:
     """A run that reaches no cluster. Making one refuses what the settings alone rule out."""
     report = report or Report(RunState(name=settings.name), [])
     return _checked(Run(settings, cluster, no_connection(), report, dry=True), stages)
@@ -144,8 +147,8 @@ def _fail(run: Run, connection: Connection, stored: StoredDisplay, error: BaseEx
     run.dispatcher.halt(error)
     status, text = "cancelled" if isinstance(error, Cancelled) else "failed", report.redact(str(error))
     rival = getattr(error, "cause", "") == OTHER_REQUEST
-    if run.settings.notify and not rival:
-        send_notification(run.settings.notify, f"{state.name}: {status}", text, report)
+    if not rival:
+        run.notify(f"{state.name}: {status}", text)
     if others := [name for name, stage in list(state.stages.items()) if stage.status == "running"]:
         report.note(f"Waiting for {', '.join(others)} to end. `pretrain-flows cancel` stops that.")
     try:

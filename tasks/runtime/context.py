@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from blocks.job import JobSpec, Resources
 from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.records import R
-from tasks.reporting.notify import send_notification
 from tasks.reporting.report import Report
 from tasks.runtime.run import Run
 from tasks.runtime.work import Survey, Work
@@ -57,11 +56,6 @@ class Context:
     def outputs(self, **values: Any) -> None:
         self.run.outputs[self.stage].update(values)
         self.report.outputs(values)
-
-    def notify(self, subject: str, body: str) -> bool:
-        """Returns whether a notification was sent."""
-        wanted = bool(self.settings.notify) and not self.run.dry
-        return wanted and send_notification(self.settings.notify, subject, body, self.report)
 
     def pause(self, seconds: float) -> None:
         self.run.dispatcher.pause(self.report, 0 if self.run.dry else seconds)

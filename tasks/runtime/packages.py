@@ -91,7 +91,9 @@ def check_extras(run: Run, packages: Packages) -> None:
     """The mock's jobs use this interpreter. A real cluster's get the extras with their environment."""
     for extra, module in packages.extras.items() if run.cluster.simulated and not run.cluster.python else ():
         if find_spec(module) is None:
-            raise Mistake(f'{module} is not installed. In the project\'s folder, run: pip install ".[{extra}]"')
+            raise Mistake(
+                f'{module} is not installed. In the project\'s folder, run: pip install ".[{extra}]"'
+            )
 
 
 def environment_command(python: str, mode: str, folder: str, wanted: list[str]) -> tuple[str, ...]:
@@ -139,4 +141,6 @@ def _wanted(ctx: Context, job: JobSpec, mode: str) -> list[str]:
         return requirements(extras=[extra for each in everyone for extra in each.extras])
     alone = own.apart or job.python or job.container
     sharing = [own] if alone else [each for each in everyone if not each.apart]
-    return requirements([g for each in sharing for g in each.groups], [e for each in sharing for e in each.extras])
+    return requirements(
+        [g for each in sharing for g in each.groups], [e for each in sharing for e in each.extras]
+    )

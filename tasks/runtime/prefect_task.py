@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
@@ -16,6 +16,8 @@ from tasks.runtime.run import Run
 from tasks.runtime.watcher import Detached
 
 log_errors_once()
+# Records on the cluster are the cache.
+_OPTIONS: dict[str, Any] = {"retries": 0, "cache_policy": NO_CACHE, "persist_result": False}
 
 
 class StageTask(Task[Any, Any]):
@@ -67,15 +69,14 @@ def stage_task(body: Callable[..., Any], call: Callable[..., Any], named_by: str
     first, *rest = (signature := inspect.signature(body)).parameters.values()
     with_run = signature.replace(parameters=[first.replace(name="run", annotation=Run), *rest])
     function.__signature__ = with_run  # type: ignore[attr-defined]
-    return StageTask(function, task_run_name=run_name, retries=0, cache_policy=NO_CACHE, persist_result=False)
+    return StageTask(function, task_run_name=cast(Any, run_name), **_OPTIONS)
 
 
 def as_task(name: str, run_name: str, call: Callable[[], Any]) -> Any:
     """Call a step that has no open run, such as creating the cluster, as a task unless it is in one."""
     if TaskRunContext.get():
         return call()
-    options: dict[str, Any] = {"retries": 0, "cache_policy": NO_CACHE, "persist_result": False}
-    task = Task(call, name=name, task_run_name=lambda: f"{name} {run_name}", **options)
+    task = Task(call, name=name, task_run_name=lambda: f"{name} {run_name}", **_OPTIONS)
     # Prefect tells tasks apart by their function, which here has no name.
     task.task_key = f"pretrain-flows-{name}"
     return task()

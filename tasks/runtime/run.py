@@ -12,6 +12,7 @@ from blocks.job import Resources
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
 from jobs.contract.records import R, Record
+from tasks.reporting.notify import send_notification
 from tasks.reporting.report import Report
 from tasks.runtime.dispatcher import Dispatcher
 from tasks.runtime.ledger import Ledger, create_record, read_whole
@@ -75,6 +76,11 @@ class Run:
         secret = self.once(("secret", place), lambda: resolve_secret(place))
         self.report.redact.add(secret.get_secret_value())
         return secret
+
+    def notify(self, subject: str, body: str) -> bool:
+        """Returns whether a notification was sent."""
+        wanted = bool(self.settings.notify) and not self.dry
+        return wanted and send_notification(self.settings.notify, subject, body, self.report)
 
     def lock(self, key: Hashable) -> threading.RLock:
         return self._locks.setdefault(key, threading.RLock())

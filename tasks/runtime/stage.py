@@ -38,7 +38,9 @@ def context_of(run: Run, stage: str, exclusive: bool = True) -> Context:
     """A stage that wasn't asked for only looks its records up, and shows nothing."""
     selected = run.selected(stage)
     executor = DryExecutor() if run.dry else ClusterExecutor() if selected else LookUpExecutor()
-    return Context(run, stage, (run.report if selected else run.report.silent()).of(stage), executor, exclusive)
+    return Context(
+        run, stage, (run.report if selected else run.report.silent()).of(stage), executor, exclusive
+    )
 
 
 @dataclass(frozen=True)

@@ -42,11 +42,16 @@ def take_survey(ctx: Context, job: JobSpec, folder: str, deadline: float, start_
     dispatcher, ledger = ctx.run.dispatcher, ctx.run.ledger(f"{folder}/ledger")
     number, attempt, outcome = ledger.head()
     if attempt is None:
-        attempt, outcome = dispatcher.start(ctx.report, ledger, prepare(ctx, job, ledger), number + 1, ""), None
+        attempt, outcome = (
+            dispatcher.start(ctx.report, ledger, prepare(ctx, job, ledger), number + 1, ""),
+            None,
+        )
     ctx.report.ledger(ledger.folder, [attempt.job.id])
     if outcome is None:
         dispatcher.release(ctx.report, ledger, attempt)
-        outcome = dispatcher.follow(ctx.report, ledger, attempt, _Deadlines(dispatcher, deadline, start_within))
+        outcome = dispatcher.follow(
+            ctx.report, ledger, attempt, _Deadlines(dispatcher, deadline, start_within)
+        )
     if outcome.failure:
         dispatcher.raise_if_stopping()
     logs = {e: ctx.report.redact.before_parsing(log) for e, log in _logs(ctx.run.files, attempt).items()}

@@ -9,10 +9,10 @@ from pydantic import ValidationError
 from blocks.cluster import Connection, FileInfo
 from blocks.job import State, Status
 from jobs.contract.events import TAG, Event
+from tasks.reporting.progress import JobProgress
 from tasks.reporting.report import Report
 from tasks.runtime.failures import CANCELLED, Remains, ending_of, judge
 from tasks.runtime.logs import LogReader, job_files
-from tasks.reporting.progress import JobProgress
 from tasks.runtime.submission import STOP_MARKER, stop
 from tasks.runtime.work import Attempt, Ending, Observer, Outcome
 
@@ -88,7 +88,7 @@ class Tracker:
             self.request_stop(ending_of(error))
 
     def _read_live_logs(self, listing: Mapping[str, FileInfo]) -> None:
-        """Only some, so that a poll stays short: each element's first and last ranks, and the rest in turn."""
+        """Only some, to keep a poll short: each element's first and last ranks, and the rest in turn."""
         behind = [
             (name not in (names[0], names[-1]), self._read_at.get(name, 0), element, name)
             for element, names in job_files(listing, "log").items()

@@ -7,19 +7,21 @@ from blocks.cluster import Node
 from jobs.contract.errors import Mistake
 from jobs.contract.records import fingerprint
 from jobs.contract.validation import Health
-from tasks.runtime.ledger import Ledger
+from tasks.health.examination import check_nodes
 from tasks.runtime.context import Context
+from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt, Ending
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.preflight import plan_for
-from tasks.health.examination import check_nodes
 
 _BLAMELESS = ("preempted", "timed_out", "superseded")
 _RECHECK_SECONDS = 600
 
 
-def heal(ctx: Context, ledger: Ledger, plan: TrainingPlan, health: Health | None) -> tuple[TrainingPlan, list[str]]:
+def heal(
+    ctx: Context, ledger: Ledger, plan: TrainingPlan, health: Health | None
+) -> tuple[TrainingPlan, list[str]]:
     """The plan for the next attempt, and the nodes that it must avoid. Waits while too few are healthy."""
     if health and health.nodes:
         _take_in(ctx, ledger, health)
@@ -79,7 +81,7 @@ def _investigate(ctx: Context, ledger: Ledger, attempt: Attempt, fault: Ending) 
         ctx.report.note(finding)
     if ctx.run.files.create(marker, b""):
         body = "\n".join([f"Job {attempt.job.id} {fault.message}", *findings])
-        ctx.notify(f"{ctx.settings.name} restarts ({fault.cause})", body)
+        ctx.run.notify(f"{ctx.settings.name} restarts ({fault.cause})", body)
 
 
 def _capable_nodes(run: Run, plan: TrainingPlan) -> list[Node]:
@@ -90,7 +92,9 @@ def _capable_nodes(run: Run, plan: TrainingPlan) -> list[Node]:
     return [node for node in nodes if node.gpus >= plan.gpus_per_node or node.state == "down"]
 
 
-def _with_fewer(run: Run, plan: TrainingPlan, healthy: list[Node], fault: Ending | None) -> TrainingPlan | None:
+def _with_fewer(
+    run: Run, plan: TrainingPlan, healthy: list[Node], fault: Ending | None
+) -> TrainingPlan | None:
     """The largest smaller plan that `min_nodes` and the engine allow, if there are too few nodes."""
     least = plan.settings.min_nodes
     # After a fault, a node that is busy with someone else's job is no spare. Ours may still show as busy.
@@ -117,7 +121,7 @@ class _Waiting:
             self._checked = dict.fromkeys(idle, now)
             text = f"Training is {why}. Excluded: {', '.join(excluded)}. train.min_nodes allows fewer."
             ctx.report.note(text)
-            ctx.notify(f"{ctx.settings.name} waits for nodes", text)
+            ctx.run.notify(f"{ctx.settings.name} waits for nodes", text)
         self._checked = {name: self._checked.get(name, 0) for name in idle}
         if due := [name for name, when in self._checked.items() if now - when > _RECHECK_SECONDS]:
             self._checked |= dict.fromkeys(due, now)

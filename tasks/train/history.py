@@ -6,8 +6,8 @@ from typing import NamedTuple
 from jobs.contract.records import Record
 from jobs.contract.settings import format_duration
 from tasks.reporting.views import LineChart, Table
-from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.context import Context
+from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt, Outcome
 
@@ -70,7 +70,7 @@ def _line(stories: list[Story], field: str) -> list[tuple[float, float]]:
     for story in stories:
         if story.step > story.resumed:
             points = {step: y for step, y in points.items() if step <= story.resumed} | getattr(story, field)
-    return sorted(points.items())[::-1][:: 1 + len(points) // _PLOTTED][::-1]
+    return [(step, points[step]) for step in sorted(sorted(points)[:: -1 - len(points) // _PLOTTED])]
 
 
 def summarize(ctx: Context, ledger: Ledger) -> None:

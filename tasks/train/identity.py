@@ -11,7 +11,13 @@ from jobs.contract.records import Record, fingerprint
 from jobs.contract.train import Checkpoint, is_checkpoint_name
 from tasks.corpus.identity import data_identity
 from tasks.runtime.run import Run
-from tasks.train.state import checkpoint_folders, job_input, kept_checkpoints, read_checkpoint, training_ledger
+from tasks.train.state import (
+    checkpoint_folders,
+    job_input,
+    kept_checkpoints,
+    read_checkpoint,
+    training_ledger,
+)
 
 IDENTITY_FILE = "identity.json"
 """Among each attempt's inputs, so that it is claimed with the attempt and no rival can replace it."""

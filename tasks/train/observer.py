@@ -11,8 +11,8 @@ from jobs.contract.errors import PassingFault, PretrainError
 from jobs.contract.events import Event
 from jobs.contract.settings import format_duration
 from jobs.contract.train import TrainJob, checkpoint_folder
-from tasks.runtime.ledger import Ledger
 from tasks.runtime.context import Context
+from tasks.runtime.ledger import Ledger
 from tasks.runtime.work import Attempt, Observer
 from tasks.train.engines.base import Engine
 from tasks.train.history import Story, publish_charts, read_chapters, story_path
@@ -89,7 +89,9 @@ class TrainingObserver(Observer):
             story.validation_losses[event["step"]] = event["loss"]
         elif kind == "checkpoint" and event["step"] > story.saved:
             story.saved = step = event["step"]
-            self._ctx.report.event("checkpoint.saved", step=step, path=checkpoint_folder(self._task.checkpoints, step))
+            self._ctx.report.event(
+                "checkpoint.saved", step=step, path=checkpoint_folder(self._task.checkpoints, step)
+            )
             self._store()
         if kind in ("step", "phase"):
             self._phase, self._silent_since = event.get("name", "stepping"), time.monotonic()
@@ -158,7 +160,7 @@ class TrainingObserver(Observer):
                 "`pretrain-flows validate` and train.rehearse can find a slow node."
             )
             self._ctx.report.note(text)
-            self._ctx.notify(f"{self._ctx.settings.name} has slowed down", text)
+            self._ctx.run.notify(f"{self._ctx.settings.name} has slowed down", text)
 
     def _show(self) -> None:
         if (event := self._latest) is None:

@@ -7,10 +7,9 @@ from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.settings import STAGES
 from tasks.train import estimates
-from tasks.train.engines import engine_named
-from tasks.train.identity import check_identity, find_fork, stored_identity
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import furthest_save
+from tasks.train.identity import check_identity, find_fork, stored_identity
 from tasks.train.plan import make_plan
 from tasks.train.recipes import resolve_recipe
 from tasks.train.state import checkpoint_folders, kept_checkpoints, training_ledger

@@ -8,9 +8,8 @@ from jobs.contract.train import TrainedModel, TrainJob, WandbSettings
 from jobs.contract.validation import Health
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
-from tasks.runtime.run import Run
-from tasks.train.heal import heal
 from tasks.train.engines.base import TrainingPlan
+from tasks.train.heal import heal
 from tasks.train.state import training_ledger
 from tasks.train.work import is_recorded, train_on
 

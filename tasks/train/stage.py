@@ -7,17 +7,17 @@ from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.contract.validation import Health
 from tasks.runtime.context import Context
+from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
+from tasks.runtime.work import Packages
+from tasks.settings import RunSettings
+from tasks.train.engines import engine_named
+from tasks.train.engines.base import TrainingPlan
 from tasks.train.heal import heal
 from tasks.train.history import summarize
 from tasks.train.identity import IDENTITY_FILE, Identity, new_identity, settle_identity
-from tasks.train.engines.base import TrainingPlan
 from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
-from tasks.train.engines import engine_named
-from tasks.runtime.ledger import Ledger
-from tasks.runtime.work import Packages
-from tasks.settings import RunSettings
 from tasks.train.rehearsal import rehearse
 from tasks.train.state import training_ledger
 from tasks.train.work import is_recorded, train_on
@@ -65,7 +65,9 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
     trained = train_on(ctx, plan, task, excluded, {IDENTITY_FILE: identity.encode().decode()})
     result = _present(ctx, plan, trained, ledger)
     if is_new:
-        ctx.notify(f"{ctx.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}")
+        ctx.run.notify(
+            f"{ctx.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}"
+        )
     return trained
 
 

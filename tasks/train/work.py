@@ -5,16 +5,14 @@ from dataclasses import replace
 from pydantic import SecretStr
 
 from blocks.job import JobSpec, Resources
-from blocks.secrets import resolve_secret
+from jobs.contract.recipe import Recipe
 from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings, checkpoint_folder
-from jobs.contract.recipe import Recipe
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
-from tasks.train.engines import engine_named
-from tasks.train.observer import TrainingObserver
 from tasks.train.engines.base import TrainingPlan
+from tasks.train.observer import TrainingObserver
 from tasks.train.state import training_ledger
 
 _CORES_A_GPU = 4

@@ -1,15 +1,12 @@
 """Taking faulty nodes out of service, and bringing back those that have been mended."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 from blocks.cluster import Nodes
 from jobs.contract.errors import PretrainError
 from jobs.contract.validation import Health, NodeHealth
 from jobs.health.text import shorten
-
 from tasks.health.plan import ValidationPlan, drain_reason
 
 

@@ -1,16 +1,14 @@
 """The validate stage."""
 
-from collections.abc import Sequence
-
 from jobs.contract.errors import Mistake
 from jobs.contract.validation import Health
+from tasks.health.examination import ENOUGH_TO_TELL, examine
+from tasks.health.plan import fold, named_nodes
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages
 from tasks.validate import drain, views
-from tasks.health.examination import ENOUGH_TO_TELL, examine
-from tasks.health.plan import ValidationPlan, fold, named_nodes, plan_after_failure
 from tasks.validate.series import Conclusion, latest_conclusion, open_validation
 
 _LINES_A_MESSAGE = 40
@@ -71,7 +69,9 @@ def _conclude(ctx: Context, health: Health) -> Health:
         news[_LINES_A_MESSAGE:] = [f"and {len(news) - _LINES_A_MESSAGE} more"]
     if news and ctx.settings.notify:
         body = "\n".join([*news, f"Logs: {health.folder}"])
-        history.unsent = [] if ctx.notify(f"{ctx.settings.name}: {views.headline(health)}", body) else news
+        history.unsent = (
+            [] if ctx.run.notify(f"{ctx.settings.name}: {views.headline(health)}", body) else news
+        )
     return ctx.run.create(path, Conclusion(health=health, history=history)).health
 
 

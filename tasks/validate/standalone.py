@@ -13,7 +13,6 @@ from tasks.provision.stage import locate
 from tasks.reporting.notify import send_notification
 from tasks.reporting.report import Report
 from tasks.runs.opening import dry_run, new_report, open_run
-from tasks.reporting.state import RunState
 from tasks.settings import RunSettings, StageResources
 from tasks.validate.stage import validate
 

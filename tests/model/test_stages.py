@@ -36,7 +36,7 @@ def pipeline(mock_run, corpus, tmp_path):
         run, views = mock_run(stages=stages, **settings), Views()
         run.report.displays.append(views)
         model = convert(run, trained, corpus)
-        export(run, model, evaluate(run, model, trained, corpus))
+        export(run, model, evaluate(run, model))
         return run.report.state.stages, views.by_key
 
     return run_stages

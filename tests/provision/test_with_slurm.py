@@ -16,11 +16,11 @@ from paramiko import RSAKey
 from blocks.provision.local import public_key
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
+from tasks.cluster_life import SETTINGS
 from tasks.provision import readiness
 from tasks.provision.stage import locate, prepare_image, provision, teardown
-from tasks.cluster_life import SETTINGS
 from tasks.runs.opening import connected, open_run
-from tasks.runtime.stage import acting_as
+from tasks.runtime.stage import context_of
 from tests.conftest import wait_for
 from tests.provision.lab import WITH_MOTO
 
@@ -153,9 +153,9 @@ def test_an_image_is_built_once_for_each_content(lab, slurm, monkeypatch):
         cluster = SlurmSettings(**keys, build_image={"base": "nvcr.io/nvidia/pytorch:25.06-py3", **image})
         with (
             open_run(SETTINGS, provision(cluster, lab.report, dry=False)) as run,
-            acting_as(run.report, "provision"),
+            context_of(run, "provision").running() as ctx,
         ):
-            prepare_image(run)
+            prepare_image(ctx)
         assert run.cluster.container.image == locate(cluster).container.image
         return Path(run.cluster.container.image)
 

@@ -115,7 +115,7 @@ def test_a_lost_node_and_a_time_limit_on_real_slurm(slurm, corpus):
             slurm.run("scontrol", "update", f"nodename={victim}", "state=down", "reason=test")
             texts = wait_for(lambda: training.done() or resumed_after_the_limit(), 600)
         finally:
-            run.attempts.markers.cancel()
+            run.dispatcher.markers.cancel()
         with pytest.raises(Cancelled):
             training.result()
         causes = [ledger.outcome(attempt).failure.cause for attempt in ledger.attempts()]

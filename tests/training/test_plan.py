@@ -112,4 +112,4 @@ def test_too_little_disk_is_refused_before_any_job(mock_run, monkeypatch):
     run = mock_run(stages=["train"], train={"recipe": "gpt3/5b"})
     monkeypatch.setattr(run.files, "free_bytes", lambda path: 100 * estimates.GIB)
     with pytest.raises(Mistake, match=r"5 checkpoints need 27\d.\d GiB"):
-        train.check(run)
+        train.admit(run)

@@ -11,9 +11,9 @@ from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainJob
 from jobs.contract.validation import Health, NodeHealth
-from tasks.runtime.dry import DryRun
+from tasks.reporting.report import Display
+from tasks.runs.opening import dry_run, new_report
 from tasks.runtime.failures import GaveUp
-from tasks.runs.opening import new_report
 from tasks.settings import RunSettings
 from tasks.train.engines.torch import TorchEngine
 from tasks.train.observer import Slowdown
@@ -163,7 +163,7 @@ def test_with_no_spare_node_it_waits_until_the_lost_one_is_back(scripted, corpus
             run.nodes.resume("node-00")
             assert training.result(timeout=200).steps == 6
         finally:
-            run.attempts.markers.cancel()
+            run.dispatcher.markers.cancel()
     assert "node-00 passes its checks again, and may train." in seen.notes
     assert seen.messages == ["run restarts (node_failed)", "run waits for nodes", "run is trained"]
 
@@ -172,9 +172,9 @@ def test_a_dry_run_shows_the_estimates_and_keeps_the_clusters_resources(corpus, 
     training = {"recipe": "gpt3/5b", "nodes": 16, "wandb": {"project": "p", "api_key": "env:NOT_SET"}}
     settings = RunSettings(stages=["train"], data={"source": "synthetic"}, train=training)
     cluster = SlurmSettings(workdir="/fsx/runs", gpus_per_node=8, partition="big", python="python3")
-    run, shown = DryRun(settings, cluster, new_report(settings)), []
-    monkeypatch.setattr(run.report, "show", lambda title, text: shown.append(text))
-    train.check(run)
+    run, shown = dry_run(settings, cluster, [train], new_report(settings)), []
+    monkeypatch.setattr(Display, "show", lambda self, title, text: shown.append(text))
+    run.report.displays.append(Display())
     train(run, corpus, None)
     plan, script = shown[0], next(text for text in shown if "pf-synthetic-train" in text)
     assert all(part in plan for part in ("128 data-parallel (hybrid)", "of each GPU's 80 GiB", "GPU-hours"))

@@ -9,7 +9,7 @@ from pathlib import Path
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import ensure_newest
-from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, checkpoint_folder, is_checkpoint_name
+from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, checkpoint_folder, is_checkpoint_name, pin_path
 
 _UNFINISHED = ".unfinished-"
 
@@ -85,15 +85,20 @@ def commit(written: Path, draft: Checkpoint) -> Checkpoint:
 
 
 def prune(checkpoints: str, keep: int) -> None:
-    """Leave the newest `keep`, and the one with the lowest validation loss."""
+    """Leave the newest `keep`, the one with the lowest validation loss, and any that a job is reading."""
     found = kept(checkpoints)
     validated = [(c.validation_loss, c.step) for c in found if c.validation_loss is not None]
     best = min(validated)[1] if validated else None
     for checkpoint in found[:-keep]:
-        if checkpoint.step != best:
+        if checkpoint.step != best and not _is_pinned(checkpoint):
             ensure_newest()
             # Renamed first, so that a kill never leaves half a checkpoint under its own name.
             shutil.rmtree(Path(checkpoint.path).rename(unfinished_folder(checkpoints)), ignore_errors=True)
+
+
+def _is_pinned(checkpoint: Checkpoint) -> bool:
+    pins = Path(pin_path(checkpoint.path, "*"))
+    return any(pins.parent.glob(pins.name))
 
 
 def _sync_folder(folder: Path) -> None:

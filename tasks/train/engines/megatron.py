@@ -6,17 +6,17 @@ from blocks.job import JobSpec
 from jobs.contract.engines import MegatronJob
 from jobs.contract.recipe import ModelShape, padded_vocabulary
 from jobs.contract.train import TrainJob
-from tasks.train.engines.shared import NvidiaEngine
+from tasks.train.engines.base import TrainingPlan
 from tasks.train.engines.shared import (
     ORDERED_KERNELS,
     OURS,
+    NvidiaEngine,
     check_gpus,
     check_plan,
     lowest_rate,
     refuse_reserved,
     whole_number,
 )
-from tasks.train.engines.base import TrainingPlan
 
 _DECIDED_BY = {
     "train.model": """num-layers hidden-size ffn-hidden-size num-attention-heads group-query-attention

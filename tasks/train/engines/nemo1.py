@@ -7,13 +7,13 @@ import yaml
 from blocks.job import Container, JobSpec, Resources
 from jobs.contract.engines import NEMO1_CONFIG, NEMO_FILE, Nemo1Job, NemoFileJob
 from jobs.contract.errors import Mistake
-from jobs.contract.recipe import Optimizer, Recipe
 from jobs.contract.model import ConvertedModel
+from jobs.contract.recipe import Optimizer, Recipe
 from jobs.contract.records import fingerprint
+from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings
 from tasks.runtime.context import Context
 from tasks.runtime.work import Work
-from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings
-from tasks.train.engines.shared import NvidiaEngine
+from tasks.train.engines.base import TrainingPlan
 from tasks.train.engines.nemo1_config import (
     NEMO_DIR,
     RESERVED,
@@ -24,13 +24,13 @@ from tasks.train.engines.nemo1_config import (
 )
 from tasks.train.engines.shared import (
     ORDERED_KERNELS,
+    NvidiaEngine,
     check_gpus,
     check_plan,
     flatten,
     refuse_reserved,
     whole_number,
 )
-from tasks.train.engines.base import TrainingPlan
 
 
 class Nemo1(NvidiaEngine):
@@ -97,7 +97,10 @@ class Nemo1(NvidiaEngine):
             logit_error=0,
             files=[NEMO_FILE],
         )
-        processes, gpus = recipe.tensor_parallel * recipe.pipeline_parallel, ctx.run.resources("train").gpus_per_node
+        processes, gpus = (
+            recipe.tensor_parallel * recipe.pipeline_parallel,
+            ctx.run.resources("train").gpus_per_node,
+        )
         per_node = max(count for count in range(1, (gpus or processes) + 1) if processes % count == 0)
         told = NemoFileJob(
             script=script(overrides, "megatron_ckpt_to_nemo.py"),

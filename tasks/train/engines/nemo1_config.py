@@ -7,8 +7,8 @@ from jobs.contract.engines import NEMO1_RESULTS, NEMO1_RESUME
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelShape, padded_vocabulary
 from jobs.contract.train import TrainJob
-from tasks.train.engines.shared import OURS, flatten, lowest_rate
 from tasks.train.engines.base import TrainingPlan
+from tasks.train.engines.shared import OURS, flatten, lowest_rate
 
 NEMO_DIR = "nemo_dir"
 """An override that says where the container has NeMo's source."""

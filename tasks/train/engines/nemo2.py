@@ -6,17 +6,17 @@ from blocks.job import JobSpec
 from jobs.contract.engines import Nemo2Job
 from jobs.contract.recipe import ModelShape, padded_vocabulary
 from jobs.contract.train import TrainJob
-from tasks.train.engines.shared import NvidiaEngine
+from tasks.train.engines.base import TrainingPlan
 from tasks.train.engines.shared import (
     ORDERED_KERNELS,
     OURS,
+    NvidiaEngine,
     check_gpus,
     check_plan,
     flatten,
     refuse_reserved,
     whole_number,
 )
-from tasks.train.engines.base import TrainingPlan
 
 _SHAPE = """num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups seq_length vocab_size
     normalization layernorm_epsilon gated_linear_unit add_bias_linear position_embedding_type rotary_base

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainSettings
 from tasks.train import estimates
-from tasks.train.engines.base import Engine
-from tasks.train.engines.base import TrainingPlan
+from tasks.train.engines.base import Engine, TrainingPlan
 
 OURS = ""
 """In a table of reserved keys: no setting stands for this key, which resuming or the data depend on."""
@@ -42,8 +41,8 @@ class NvidiaEngine(Engine):
         )
         if batch % (copies * (given or 1)):
             raise Mistake(
-                f"train.global_batch_size ({batch}) must be a multiple of the {copies} copies of the model times "
-                f"train.micro_batch_size ({given or 1}). Only the torch engine takes an uneven batch."
+                f"train.global_batch_size ({batch}) must be a multiple of the {copies} copies of the model "
+                f"times train.micro_batch_size ({given or 1}). Only the torch engine takes an uneven batch."
             )
         return plan.with_recipe(micro_batch_size=math.gcd(plan.recipe.micro_batch_size, batch // copies))
 

@@ -4,8 +4,7 @@ from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainJob
 from tasks.train import estimates
-from tasks.train.engines.base import Engine
-from tasks.train.engines.base import TrainingPlan
+from tasks.train.engines.base import Engine, TrainingPlan
 
 # Without this, memory that a shard's gather frees is often too broken up to use again.
 GPU_VARIABLES = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}

@@ -18,10 +18,10 @@ _PUBLISH = 'mkdir -p "$PF_RECORDS"; echo {} >"$PF_RECORDS/$PF_ELEMENT.json"'
 UNTIL_GO = 'echo waiting; until [ -e "$1/go" ]; do sleep 0.1; done'
 
 
-@stage
-def convert(run, script, options):
-    job = shell_job(f"{_NOTE_START}\n{script}\n{_PUBLISH}", run.cluster.workdir, **options)
-    return run.execute(Work(job, f"{run.dir}/work", Record, lambda _: Record()))
+@stage()
+def convert(ctx, script, options):
+    job = shell_job(f"{_NOTE_START}\n{script}\n{_PUBLISH}", ctx.run.cluster.workdir, **options)
+    return ctx.execute(Work(job, f"{ctx.run.dir}/work", Record, lambda _: Record()))
 
 
 def run_script(cluster, script, **options):

@@ -14,15 +14,16 @@ import pytest
 
 from blocks.job import PYTHON, Container, JobSpec
 from blocks.slurm.settings import SlurmSettings
+from flows.pipeline import STAGES
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.train import OLDEST_TORCH
-from tasks.runtime import environment
-from tasks.runtime.dry import DryRun
-from tasks.runs.opening import new_report, open_run
-from tasks.runtime.stage import stage
+from tasks.reporting.report import Display
+from tasks.runs.opening import dry_run, new_report, open_run
+from tasks.runtime import packages
+from tasks.runtime.stage import context_of, stage
 from tasks.runtime.work import Work
-from tasks.settings import STAGES, RunSettings
+from tasks.settings import RunSettings
 
 ROOT = Path(__file__).parents[3]
 PROGRAM = """
@@ -39,10 +40,10 @@ class Seen(Record):
     facts: dict = {}
 
 
-@stage
-def convert(run):
-    work = Work(JobSpec((PYTHON, "-c", PROGRAM)), f"{run.dir}/work", Seen, lambda _: Seen())
-    return run.execute(work)[0].facts
+@stage()
+def convert(ctx):
+    work = Work(JobSpec((PYTHON, "-c", PROGRAM)), f"{ctx.run.dir}/work", Seen, lambda _: Seen())
+    return ctx.execute(work)[0].facts
 
 
 def facts_of(cluster, name="first"):
@@ -65,8 +66,8 @@ def write_wheel(folder, name, version, needs=()):
 @pytest.fixture
 def pip_env(tmp_path, monkeypatch):
     """The jobs need `lacked`, which needs torch, and the index has a newer torch than any image."""
-    lists = {"groups": {"base": ["lacked>=1", "torch>=2.8"]}, "stages": {}, "extras": {}}
-    monkeypatch.setattr(environment, "package_lists", lambda: lists)
+    lists = {"groups": {"base": ["lacked>=1", "torch>=2.8"]}, "extras": {}}
+    monkeypatch.setattr(packages, "package_lists", lambda: lists)
     write_wheel(tmp_path / "index", "lacked", "1.0", ["torch>=2"])
     write_wheel(tmp_path / "index", "torch", "2.99")
     return {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path / "index")}
@@ -74,10 +75,11 @@ def pip_env(tmp_path, monkeypatch):
 
 def test_the_jobs_ranges_are_the_projects():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lists = environment.package_lists()
-    assert set(environment.requirements()) <= set(project["dependencies"])
+    lists = packages.package_lists()
+    assert set(packages.requirements()) <= set(project["dependencies"])
     assert all(needs == project["optional-dependencies"][name] for name, needs in lists["extras"].items())
-    assert set(lists["stages"]) == set(STAGES) - {"provision"}
+    named = {group for each in STAGES for group in each.packages(RunSettings()).groups}
+    assert named == set(lists["groups"]) - {"base"}
     assert lists["groups"]["torch"][0].startswith(f"torch>={OLDEST_TORCH},")
 
 
@@ -167,10 +169,16 @@ def test_a_container_is_given_only_what_is_needed(engine, stage_name, module, im
     settings = RunSettings(stages=["download", "train", "convert"])
     settings.train.engine = engine
     cluster = SlurmSettings(workdir="/w", container={"image": "/site.sqsh"})
-    run, shown = DryRun(settings, cluster, new_report(settings)), []
-    run.report.stage, run.report.show = stage_name, lambda _, text: shown.append(text)
+    run, display, shown = dry_run(settings, cluster, (), new_report(settings)), Display(), []
+    run.packages |= {each.name: each.packages(settings) for each in STAGES if run.selected(each.name)}
+    display.show = lambda _, text: shown.append(text)
+    run.report.displays.append(display)
     job = JobSpec((PYTHON, "-m", module), container=Container(image=image) if image else None)
-    assert environment.with_environment(run, job).python_path[0].endswith("/<packages>")
+    assert (
+        packages.prepare(context_of(run, stage_name), job, run.ledger("/l"))
+        .python_path[1]
+        .endswith("/<packages>")
+    )
     (script,) = shown
     assert f"'{has}>" in script
     assert f"'{lacks}>" not in script

@@ -6,9 +6,8 @@ from markdown_it import MarkdownIt
 
 from tasks.reporting.charts import draw
 from tasks.reporting.console import printable
-from tasks.runs.html import render_report
 from tasks.reporting.views import HeatMap, LineChart, Table, Text
-from tasks.runtime.stage import acting_as
+from tasks.runs.html import render_report
 
 HOSTILE = '<img src=x onerror="alert(1)"> **b** [a](http://x) `c` | & _d_'
 VIEWS = [
@@ -23,10 +22,9 @@ VIEWS = [
 
 def test_text_stays_text_in_the_report(mock_run):
     run = mock_run(name="<img src=x>")
-    with acting_as(run.report, "train"):
-        run.report.headline("Sample", HOSTILE)
-        for view in VIEWS:
-            run.report.publish(view)
+    run.report.of("train").headline("Sample", HOSTILE)
+    for view in VIEWS:
+        run.report.of("train").publish(view)
     page = render_report(run.files, run.report.state)
     assert "<img" not in page
     assert page.count("&lt;img") > 10

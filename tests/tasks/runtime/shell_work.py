@@ -43,14 +43,14 @@ def open_gate(work):
     Path(work.folder, "gate").touch()
 
 
-@stage
-def download(run, work):
-    return run.execute(work)
+@stage()
+def download(ctx, work):
+    return ctx.execute(work)
 
 
-@stage
-def tokenize(run, work, earlier=()):
-    return run.execute(work)
+@stage()
+def tokenize(ctx, work, earlier=()):
+    return ctx.execute(work)
 
 
 class Killed(BaseException):

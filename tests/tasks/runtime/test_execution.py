@@ -10,7 +10,7 @@ from blocks.job import JobSpec, Resources
 from jobs.contract.errors import Cancelled, Mistake, PassingFault
 from tasks.runs.control import cancel_run, current_state
 from tasks.runtime.failures import GaveUp
-from tasks.runtime.stage import acting_as
+from tasks.runtime.stage import context_of
 from tasks.runtime.work import Observer
 from tests.conftest import wait_for
 from tests.tasks.runtime.shell_work import (
@@ -208,7 +208,7 @@ def test_a_mistake_made_with_no_flow_watching_does_not_stop_the_next(mock_run, m
     run = mock_run()
     work = shell_work(run, f"{FIRST_TRY} && exit 1")
     leave_running(run, work, monkeypatch)
-    wait_for(lambda: not run.attempts.is_live(run.ledger(work.ledger_folder).latest()))
+    wait_for(lambda: not run.dispatcher.is_live(run.ledger(work.ledger_folder).latest()))
     download(mock_run(), work)
     assert starts(work) == [0, 0]
 
@@ -217,7 +217,7 @@ def test_an_observer_can_end_a_job_as_a_passing_fault(mock_run):
     class Impatient(Observer):
         def tick(self, statuses):
             if starts(work) == [0] and run.ledger(work.ledger_folder).latest().number == 1:
-                raise PassingFault("no step for too long.", "hang")
+                return PassingFault("no step for too long.", "hang")
 
     run = mock_run()
     work = shell_work(run, f"{FIRST_TRY} && {WAIT_FOR_GATE}", observer=Impatient())
@@ -286,8 +286,8 @@ def test_a_survey_gives_every_ending_and_runs_once(mock_run):
     run.nodes.drain("node-03", "broken")
     script = "echo on $PF_NODE; case $PF_ELEMENT in 1) exit 226;; 2) sleep 600;; esac"
     job = JobSpec(("sh", "-c", script), elements=(0, 1, 2, 3), pinned={e: (f"node-0{e}",) for e in range(4)})
-    with acting_as(run.report, "validate"):
-        survey, again = (run.survey(job, f"{run.dir}/survey", deadline=1, start_within=2) for _ in range(2))
+    with context_of(run, "validate").running() as ctx:
+        survey, again = (ctx.survey(job, f"{run.dir}/survey", deadline=1, start_within=2) for _ in range(2))
     assert [(e.cause, e.exit_code) for e in survey.endings.values()] == [
         ("", 0),
         ("error", 226),
@@ -319,7 +319,7 @@ def test_a_secret_reaches_the_job_and_nothing_that_is_kept_or_shown(mock_run, mo
 def test_jobs_import_the_code_that_was_sent(mock_run):
     run = mock_run()
     job = JobSpec(("{python}", "-c", "import jobs; print(jobs.__file__)"))
-    survey = run.survey(job, f"{run.dir}/survey", 60, 60)
+    survey = context_of(run, "validate").survey(job, f"{run.dir}/survey", 60, 60)
     assert survey.logs[0].startswith(f"{run.cluster.workdir}/.code/jobs-")
 
 

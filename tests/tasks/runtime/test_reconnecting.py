@@ -7,9 +7,9 @@ import pytest
 from blocks.cluster import Unreachable
 from blocks.local_files import LocalFiles
 from blocks.mock.settings import MockSettings
-from tasks.runtime import retrying
 from tasks.runs.opening import open_run
-from tasks.runtime.stage import is_missing
+from tasks.runtime import retries
+from tasks.runtime.stage import Missing
 from tasks.settings import RunSettings
 from tests.tasks.runtime.shell_work import download, shell_work, starts
 
@@ -17,7 +17,7 @@ from tests.tasks.runtime.shell_work import download, shell_work, starts
 @pytest.fixture
 def cut(monkeypatch):
     """Makes the next calls of a method fail."""
-    monkeypatch.setattr(retrying, "_RECONNECT_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(retries, "_RECONNECT_PAUSES", (0, 0, 0))
 
     def plant(owner, method, times=1):
         real, failures = getattr(owner, method), [Unreachable("cut")] * times
@@ -50,8 +50,8 @@ def test_a_cut_while_an_earlier_output_is_looked_up(mock_run, cut):
     earlier = mock_run()
     download(earlier, shell_work(earlier))
     run = mock_run(stages=["tokenize"])
-    cut(LocalFiles, "list")
-    assert not is_missing(download(run, shell_work(run)))
+    cut(LocalFiles, "read_many")
+    assert not isinstance(download(run, shell_work(run)), Missing)
 
 
 def test_a_cut_as_the_run_closes_loses_no_report(tmp_path, cut):

@@ -7,7 +7,7 @@ import pytest
 from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Cancelled, Mistake
 from tasks.runs.control import cancel_run, current_state
-from tasks.runs.opening import new_report, open_run
+from tasks.runs.opening import admitted, open_run
 from tasks.settings import RunSettings
 from tests.tasks.runtime.shell_work import WAIT_FOR_GATE, download, leave_running, shell_work, tokenize
 
@@ -32,10 +32,11 @@ def test_doing_one_stage_does_not_make_a_failed_run_done(cluster):
 
 def test_a_cancel_that_comes_while_the_flow_starts_counts(cluster):
     with open_run(RunSettings(), cluster) as run:
-        starting = new_report(RunSettings())
-    cancel_run(cluster, cluster.connect(), run.dir)
-    with pytest.raises(Cancelled), open_run(RunSettings(), cluster, report=starting):
         pass
+    with admitted(RunSettings(), cluster, ()):
+        cancel_run(cluster, cluster.connect(), run.dir)
+        with pytest.raises(Cancelled), open_run(RunSettings(), cluster):
+            pass
 
 
 def test_a_refused_flow_leaves_the_state_of_the_live_one(cluster, mock_run, monkeypatch):

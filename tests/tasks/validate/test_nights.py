@@ -4,8 +4,8 @@ import pytest
 
 from blocks.mock.cluster import MockNodes
 from jobs.contract.validation import Health, NodeHealth, ValidationSettings
+from tasks.health import examination
 from tasks.runtime.run import Run
-from tasks.validate import examination
 from tasks.validate.history import History
 from tasks.validate.stage import validate
 

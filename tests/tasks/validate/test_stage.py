@@ -9,11 +9,14 @@ from blocks.job import JobSpec
 from blocks.mock.cluster import MockNodes, MockScheduler
 from jobs.contract.errors import Cancelled
 from jobs.contract.validation import Health, NodeHealth
+from tasks.health.examination import check_nodes
+from tasks.health.probes import Probe
+from tasks.runtime.packages import prepare
+from tasks.runtime.stage import context_of
 from tasks.runtime.work import Ending, Outcome
 from tasks.train.state import ledger_folder
 from tasks.validate import series
-from tasks.health.probes import Probe
-from tasks.validate.stage import Unfit, check_nodes, validate
+from tasks.validate.stage import Unfit, validate
 from tests.conftest import wait_for
 from tests.tasks.validate.conftest import not_healthy
 
@@ -23,8 +26,8 @@ SLOW = {"faults": [{"node": "node-03", "kind": "slow_link"}]}
 
 def occupy(run, nodes, ledger_path=None):
     ledger = run.ledger(ledger_path or f"{run.dir}/other")
-    job = run.prepare(JobSpec(("sleep", "600"), pinned={0: tuple(nodes)}), ledger)
-    attempt = run.attempts.start(ledger, job, 1, records="")
+    job = prepare(context_of(run, "other"), JobSpec(("sleep", "600"), pinned={0: tuple(nodes)}), ledger)
+    attempt = run.dispatcher.start(run.report, ledger, job, 1, records="")
     run.scheduler.release(attempt.job)
     wait_for(lambda: {node.name for node in run.nodes.list() if node.state == "busy"} == set(nodes))
     return attempt
@@ -43,7 +46,7 @@ def test_busy_nodes_are_untested_and_their_jobs_go_on(mock_run, validated):
     attempt = occupy(run, ["node-02"])
     health = validated()
     assert (health.status, not_healthy(health), health.avoid) == ("incomplete", {"node-02": "untested"}, {})
-    assert run.attempts.is_live(attempt)
+    assert run.dispatcher.is_live(attempt)
 
 
 def test_a_faulty_node_that_is_now_busy_is_still_avoided(mock_run, validated):
@@ -99,7 +102,7 @@ def test_a_cancelled_check_ends_its_flow_and_the_next_runs_it_again(mock_run, to
     with ThreadPoolExecutor() as pool:
         flow = pool.submit(validate, first)
         wait_for((tmp_path / "begun").exists)
-        [(_, _, attempt)] = first.attempts.markers.announced()
+        [(_, _, attempt)] = first.dispatcher.markers.announced()
         first.scheduler.cancel(attempt.job)
         with pytest.raises(Cancelled):
             flow.result()
@@ -139,10 +142,10 @@ def test_it_is_skipped_while_training_is_live_or_done_and_keeps_its_findings(moc
 @pytest.mark.parametrize("kind", ["slow_link", "gpu_memory"])
 def test_the_check_after_a_failure_borrows_partners_and_runs_once(mock_run, kind):
     run = mock_run({"faults": [{"node": "node-05", "kind": kind}]})
-    health = check_nodes(run, ["node-04", "node-05"], f"{run.dir}/check")
+    health = check_nodes(context_of(run, "train"), ["node-04", "node-05"], f"{run.dir}/check")
     assert list(health.avoid) == ["node-05"]
     submitted = list(jobs_of(run))
-    assert check_nodes(run, ["node-04", "node-05"], f"{run.dir}/check") == health
+    assert check_nodes(context_of(run, "train"), ["node-04", "node-05"], f"{run.dir}/check") == health
     assert jobs_of(run) == submitted
 
 
@@ -154,7 +157,9 @@ def test_the_check_after_a_failure_excludes_a_dead_node_but_not_all_for_a_missin
         MockNodes, "list", lambda *args: [node for node in listed(*args) if node.name != "node-01"]
     )
     run = mock_run(tools(dcgmi="exit 127"), validation={"nccl": False})
-    assert list(check_nodes(run, ["node-00", "node-01"], f"{run.dir}/check").avoid) == ["node-01"]
+    assert list(check_nodes(context_of(run, "train"), ["node-00", "node-01"], f"{run.dir}/check").avoid) == [
+        "node-01"
+    ]
 
 
 def test_exclusions_follow_the_gpus():
