@@ -46,7 +46,7 @@ def _as_key(name: str) -> str:
 def _as_asset(stage: str, path: str, run_name: str) -> Asset:
     """Prefect takes few characters in a key, so a hash keeps apart the paths that differ in others."""
     plain = re.sub(r"[^\w./-]", "_", path, flags=re.ASCII)[:400]
-    key = f"pretrain-flows://{plain}" + ("" if plain == path else f"-{fingerprint(path)}")
+    key = f"file://{plain}" + ("" if plain == path else f"-{fingerprint(path)}")
     return Asset(key=key, properties=AssetProperties(name=f"{stage} {run_name}"))
 
 
