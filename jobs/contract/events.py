@@ -7,15 +7,18 @@
 | `step` | `step`, `total`, `loss`, and the other training metrics |
 | `failure` | `passing`, `cause`, `message` |
 
-A stage may add kinds of its own, which only its observer reads.
+Training's other kinds are in `train.py`. A stage may add kinds of its own, which only its observer reads.
 """
 
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 TAG = "@pretrain-flows "
 Event = dict[str, Any]
+_DEEPEST = 8
+_DECODER = json.JSONDecoder()
 
 
 def emit(kind: str, **fields: Any) -> None:
@@ -25,12 +28,81 @@ def emit(kind: str, **fields: Any) -> None:
 
 
 def parse_event(line: str) -> Event | None:
-    """The event on a log line, behind whatever prefix srun or torchrun gave it."""
+    """The event on a log line, behind whatever prefix srun or torchrun gave it.
+
+    Any program may print anything, so None is also the answer for an event that its readers couldn't use.
+    """
     _, tagged, rest = line.partition(TAG)
     if not tagged:
         return None
     try:
-        event, _ = json.JSONDecoder().raw_decode(rest)
-    except ValueError:
+        event, _ = _DECODER.raw_decode(rest)
+    except (ValueError, RecursionError):
         return None
-    return event if isinstance(event, dict) and "kind" in event else None
+    if type(event) is not dict or not _is_text(event.get("kind")) or not _has_its_fields(event):
+        return None
+    if rest.count("{") + rest.count("[") > _DEEPEST and not _is_shallow(event, _DEEPEST):
+        return None
+    if "\\u" in rest:
+        # Half a surrogate pair, as in a file name that isn't UTF-8, can be neither printed nor stored.
+        event = json.loads(json.dumps(event, ensure_ascii=False).encode(errors="replace"))
+    return event
+
+
+def _has_its_fields(event: Event) -> bool:
+    required, optional = _FIELDS.get(event["kind"], ({}, {}))
+    return all(fits(event.get(name)) for name, fits in required.items()) and all(
+        (value := event.get(name)) is None or fits(value) for name, fits in optional.items()
+    )
+
+
+def _is_shallow(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    inside = value.values() if isinstance(value, dict) else value
+    return levels > 0 and all(_is_shallow(each, levels - 1) for each in inside)
+
+
+def _is_text(value: Any) -> bool:
+    return type(value) is str
+
+
+def _is_texts(value: Any) -> bool:
+    return type(value) is list and all(map(_is_text, value))
+
+
+def _is_flag(value: Any) -> bool:
+    return type(value) is bool
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _is_number(value: Any) -> bool:
+    """The range holds all of float32, and no product or quotient of a few such numbers overflows."""
+    return type(value) in (int, float) and (value == 0 or 1e-50 < abs(value) < 1e50)
+
+
+def _is_amount(value: Any) -> bool:
+    return _is_number(value) and value >= 0
+
+
+_Checks = dict[str, Callable[[Any], bool]]
+_STEP_AMOUNTS = ("lr", "grad_norm", "seconds", "tokens_per_second", "mfu", "time")
+_FIELDS: dict[str, tuple[_Checks, _Checks]] = {
+    "progress": ({"done": _is_amount, "total": _is_amount}, {"unit": _is_text, "text": _is_text}),
+    "note": ({"text": _is_text}, {}),
+    "failure": ({"passing": _is_flag, "cause": _is_text, "message": _is_text}, {}),
+    "step": (
+        {"step": _is_count, "loss": _is_number},
+        {"total": _is_count, "name": _is_text, "aux_loss": _is_number, "seconds_left": _is_number}
+        | dict.fromkeys(_STEP_AMOUNTS, _is_amount),
+    ),
+    "resumed": ({"step": _is_count}, {}),
+    "validation": ({"step": _is_count, "loss": _is_number}, {}),
+    "checkpoint": ({"step": _is_count}, {}),
+    "phase": ({"name": _is_text}, {}),
+    "interpreter": ({"python": _is_text, "version": _is_text, "torch": _is_text, "lacking": _is_texts}, {}),
+}
+"""By kind: the fields that it must have, and those that it may."""
