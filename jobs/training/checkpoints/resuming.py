@@ -1,53 +1,107 @@
-"""Where an attempt starts, whatever its engine: the newest checkpoint that is whole, a fork, or step 0."""
+"""Where any engine's attempt starts: the newest whole checkpoint, a fork, or step 0. Needs no torch."""
 
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.train import Checkpoint, TrainJob
 from jobs.training.checkpoints import store
-from jobs.training.world import World
+
+T = TypeVar("T")
 
 
-def starting_point(job: TrainJob, world: World) -> Checkpoint:
+class Ranks(Protocol):
+    """The processes that share the checking of a checkpoint's files."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: T) -> list[T]: ...
+
+    def from_leader(self, value: T) -> T: ...
+
+
+class Alone:
+    """A process that has no others to talk to."""
+
+    rank, size = 0, 1
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def from_leader(self, value: T) -> T:
+        return value
+
+
+def starting_point(job: TrainJob, ranks: Ranks) -> Checkpoint:
     """Where training stands. Its `path` is the folder to load, or empty. Every rank must call it."""
-    if own := _newest_whole(job.checkpoints, world):
+    own = _newest_whole(job.checkpoints, ranks)
+    standing = going_on_from(job, own)
+    if own is None and job.fork and (damage := _damage(job.fork, ranks)):
+        raise Mistake(f"train.resume_from: in {job.fork.path}, {damage}. Fork from another step.")
+    if standing.step < job.reached and ranks.rank == 0:
+        text = f"The checkpoint of step {job.reached} is lost, so training goes on from step {standing.step}."
+        emit("note", text=text)
+    return standing
+
+
+def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
+    """Where training stands, given the run's newest usable checkpoint."""
+    if own:
         if own.identity != job.identity:
             raise Mistake(
                 f"{own.path} was trained with other settings or data. Choose another name for this run, "
                 "and fork with train.resume_from."
             )
-        return own
+        return _since_the_fork(own, job.fork.step) if job.fork and not own.first_step else own
+    if job.reached:
+        raise Mistake(
+            f"This run had saved step {job.reached}, and {job.checkpoints} now holds no usable checkpoint. "
+            "Restore one there, or choose another name to train from the start.",
+            "checkpoints_lost",
+        )
     if job.fork is None:
         return Checkpoint(path="", id="", step=0, identity=job.identity, engine=job.settings.engine)
-    if damage := _damage(job.fork, world):
-        raise Mistake(f"train.resume_from: in {job.fork.path}, {damage}. Fork from another step.")
     skipped = job.fork.skipped_batches + job.settings.skip_batches
-    return job.fork.model_copy(update={"identity": job.identity, "seconds": 0, "skipped_batches": skipped})
+    start = job.fork.model_copy(update={"identity": job.identity, "seconds": 0, "skipped_batches": skipped})
+    return _since_the_fork(start, start.step)
 
 
-def _newest_whole(checkpoints: str, world: World) -> Checkpoint | None:
-    if world.leads:
+def _since_the_fork(checkpoint: Checkpoint, first_step: int) -> Checkpoint:
+    """Without the parent's losses, which a fork's checkpoint holds too if it has no `first_step`."""
+    steps = checkpoint.step - first_step
+    losses = checkpoint.recent_losses[-steps:] if steps > 0 else []
+    own = {"first_step": first_step, "first_loss": losses[0] if losses else None, "recent_losses": losses}
+    return checkpoint.model_copy(update=own)
+
+
+def _newest_whole(checkpoints: str, ranks: Ranks) -> Checkpoint | None:
+    leads = ranks.rank == 0
+    if leads:
         store.remove_unfinished(checkpoints)
-    found = world.from_leader([(f, store.read(f)) for f in store.folders(checkpoints) if world.leads])
+    found = ranks.from_leader([(f, store.read(f)) for f in store.folders(checkpoints) if leads])
     damaged: dict[Path, str] = {}
     whole = None
     for folder, checkpoint in reversed(found):
-        if not (damage := _damage(checkpoint, world) if checkpoint else "its record is unreadable"):
+        if not (damage := _damage(checkpoint, ranks) if checkpoint else "its record is unreadable"):
             whole = checkpoint
             break
         damaged[folder] = damage
-    # One bad checkpoint is bad luck. With several and no good one, starting over would hide a bad disk.
-    if whole is None and len(damaged) > 1:
+    if whole is None and damaged:
         listed = "; ".join(f"{folder.name}: {damage}" for folder, damage in damaged.items())
         raise Mistake(
             f"Every checkpoint in {checkpoints} is damaged ({listed}). "
-            "Restore one, or move them away to train from the start."
+            "Restore one, or choose another name to train from the start.",
+            "checkpoints_lost",
         )
-    for folder, damage in damaged.items() if world.leads else ():
+    for folder, damage in damaged.items() if leads else ():
         emit("note", text=f"Passing over {folder.name}: {damage}. It is now {store.set_aside(folder)}.")
     return whole
 
 
-def _damage(checkpoint: Checkpoint, world: World) -> str:
-    return max(world.gather(store.damage(checkpoint, world.rank, world.size)))
+def _damage(checkpoint: Checkpoint, ranks: Ranks) -> str:
+    return max(ranks.gather(store.damage(checkpoint, ranks.rank, ranks.size)))

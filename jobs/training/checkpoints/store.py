@@ -43,13 +43,20 @@ def checksum(path: Path) -> tuple[int, int]:
 
 def damage(checkpoint: Checkpoint, rank: int = 0, world_size: int = 1) -> str:
     """What is wrong with this rank's share of the files, if anything. A disk that fails to read raises."""
-    for name in sorted(checkpoint.files)[rank::world_size]:
+    for name in sorted(checkpoint.files.keys() | checkpoint.file_sizes.keys())[rank::world_size]:
         try:
-            if checksum(Path(checkpoint.path, name)) != checkpoint.files[name]:
+            if not _is_as_written(checkpoint, name):
                 return f"{name} isn't as it was written"
         except FileNotFoundError:
             return f"{name} is missing"
     return ""
+
+
+def _is_as_written(checkpoint: Checkpoint, name: str) -> bool:
+    path = Path(checkpoint.path, name)
+    if name in checkpoint.files:
+        return checksum(path) == checkpoint.files[name]
+    return path.stat().st_size == checkpoint.file_sizes[name]
 
 
 def unfinished_folder(checkpoints: str) -> Path:

@@ -19,6 +19,7 @@ from jobs.contract.program import main
 from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel
 from jobs.training.checkpoints import store
+from jobs.training.checkpoints.resuming import Alone, going_on_from, starting_point
 from jobs.training.nemo import v1_saves
 from jobs.training.nemo.progress import Step, is_validating, read_step
 from jobs.training.nemo.script import Script, rank_variables
@@ -32,7 +33,8 @@ _WARNED = Path("warned")
 def train(job: Nemo1Job) -> TrainedModel | None:
     """Train with NeMo 1, going on from the run's newest checkpoint."""
     variables = rank_variables(job.settings.processes_per_node)
-    leads, standing = variables["RANK"] == "0", _starting_point(job)
+    leads = variables["RANK"] == "0"
+    standing = _starting_point(job, leads)
     if has_ended(job, standing):
         return TrainedModel.at(standing, job.recipe) if leads else None
     # A folder of its own, as an attempt that was given up for lost may still be writing in the one before.
@@ -56,14 +58,17 @@ def train(job: Nemo1Job) -> TrainedModel | None:
     return None
 
 
-def _starting_point(job: Nemo1Job) -> Checkpoint:
-    """Every rank finds the same, since nothing is saved until all of them have started."""
-    if kept := store.kept(job.checkpoints):
-        if kept[-1].identity != job.identity:
-            raise Mistake(f"{kept[-1].path} was trained with other settings or data. Choose another name.")
-        return kept[-1]
-    start = job.fork or Checkpoint(path="", id="", step=0, engine="nemo1")
-    return start.model_copy(update={"identity": job.identity, "seconds": 0})
+def _starting_point(job: Nemo1Job, leads: bool) -> Checkpoint:
+    """Every rank finds the same records, since nothing is saved until all of them have started."""
+    standing = going_on_from(job, next(reversed(store.kept(job.checkpoints)), None))
+    # The ranks can't talk before NeMo runs, so if the leader finds damage, all must begin again.
+    if leads and starting_point(job, Alone()).id != standing.id:
+        raise PassingFault(
+            f"{standing.path} was damaged, so the one before it is next.", "damaged_checkpoint"
+        )
+    if job.start and not standing.path:
+        standing.first_step = v1_saves.step_of(job.start)
+    return standing
 
 
 def _write_vocabulary(tokenizer: Path, folder: Path) -> None:
@@ -75,7 +80,6 @@ def _write_vocabulary(tokenizer: Path, folder: Path) -> None:
 
 
 def _clear_earlier_attempts(job: Nemo1Job) -> None:
-    store.remove_unfinished(job.checkpoints)
     for unfinished in Path(job.folder, "nemo1").glob("attempt-*/checkpoints"):
         ensure_newest()
         shutil.rmtree(unfinished, ignore_errors=True)

@@ -45,7 +45,7 @@ def pack(job: NemoFileJob) -> ConvertedModel | None:
 
 
 def _for_loading(path: Path) -> str:
-    """Training's settings, less those that need a process group of training's size."""
+    """Training's settings, less those that need a process group of training's size, and the data's paths."""
     if not path.exists():
         raise Mistake(
             f"{path} is missing. NeMo writes it through its TensorBoard logger, which must stay on."
@@ -55,6 +55,8 @@ def _for_loading(path: Path) -> str:
     model["activations_checkpoint_granularity"] = model["activations_checkpoint_method"] = None
     model["optim"]["name"] = "fused_adam"
     model["ub_tp_comm_overlap"], model["context_parallel_size"] = False, 1
+    # The file gets handed on, and loading it needs no data.
+    model["data"] = {**model.get("data", {}), "data_prefix": [], "index_mapping_dir": None}
     return yaml.safe_dump(hparams)
 
 

@@ -24,6 +24,12 @@ class Saved(NamedTuple):
     folder: Path
 
 
+def step_of(folder: str) -> int:
+    """By the name that NeMo gave it, or 0."""
+    found = re.search(r"-step=(\d+)", Path(folder).name)
+    return int(found[1]) if found else 0
+
+
 def is_saving(results: Path) -> bool:
     return any((results / "checkpoints").glob(f"*{_UNFINISHED}"))
 
