@@ -5,6 +5,7 @@ One process of each engine's job prints these events, or the engine translates i
 | kind | fields |
 |---|---|
 | `step` | `step` (from 1), `total`, `loss`; where known `lr`, `grad_norm`, `seconds`, `mfu`, `time` |
+| | and for a mixture of experts `aux_loss`, the load-balancing loss, which is no part of `loss` |
 | `resumed` | `step`: the one it goes on from, 0 on a fresh start |
 | `validation` | `step`, `loss` |
 | `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |

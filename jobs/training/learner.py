@@ -11,7 +11,7 @@ from jobs.contract.train import TrainJob
 from jobs.training.batches import MicroBatches
 from jobs.training.optimizer import ShardedAdamW
 from jobs.training.order import mix
-from jobs.training.parallel import build_parallel
+from jobs.training.parallel import Losses, build_parallel
 from jobs.training.world import World
 
 _ATTENTION_KERNELS = [
@@ -26,7 +26,7 @@ class Learner:
     def __init__(self, job: TrainJob, world: World) -> None:
         self._job, self._world = job, world
         self._module = build_parallel(job, world)
-        self.config = self._module.model.config
+        self.config, self.balancing = self._module.model.config, self._module.balancing
         self._parameters = dict(self._module.named_parameters())
         self.parameter_count = sum(parameter.numel() for parameter in self._parameters.values())
         learning = {name: each for name, each in self._parameters.items() if each.requires_grad}
@@ -38,25 +38,28 @@ class Learner:
         buffers = {name: buffer for name, buffer in self._module.named_buffers() if name in stored}
         return {name: stored[name] for name in self._parameters} | buffers | self._optimizer.state()
 
-    def learn(self, step: int, batch: MicroBatches) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns this rank's summed loss and the gradient's norm, without waiting for the device."""
+    def learn(self, step: int, batch: MicroBatches) -> tuple[Losses, torch.Tensor]:
+        """Returns this rank's summed losses and the gradient's norm, without waiting for the device."""
         # Dropout then needs no saved state. Ranks that split a layer must drop the same residuals.
         torch.manual_seed(mix(self._job.settings.seed, step, self._world.data_rank))
         # FSDP averages gradients over the ranks, and the loss is a mean over the step's tokens.
         scale = self._world.data_size / self._job.recipe.tokens_per_step
-        total = torch.zeros((), device=self._world.device)
+        total, aux = torch.zeros(2, device=self._world.device)
         with self._attention():
             for number, (input_ids, labels) in enumerate(batch, 1):
                 self._exchange_gradients(last=number == len(batch))
-                loss = self._module(input_ids, labels)
-                (loss * scale).backward()
+                loss, balance = self._module(input_ids, labels)
                 total += loss.detach()
-        return total, self._optimizer.update(step)
+                if self.balancing:
+                    aux += balance.detach()
+                    loss = loss + self.balancing.weight * balance
+                (loss * scale).backward()
+        return Losses(total, aux if self.balancing else None), self._optimizer.update(step)
 
     def measure(self, batch: MicroBatches) -> torch.Tensor:
         """This rank's summed loss."""
         with self._evaluating(), self._attention():
-            return torch.stack([self._module(input_ids, labels) for input_ids, labels in batch]).sum()
+            return torch.stack([self._module(*rows).language for rows in batch]).sum()
 
     def probe(self, input_ids: torch.Tensor) -> torch.Tensor:
         """The logits. Every rank must ask, with the same ids."""

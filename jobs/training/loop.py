@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from jobs.contract.events import emit
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.training.batches import Batches
 from jobs.training.checkpoints.distributed import DistributedFiles
@@ -32,13 +33,18 @@ def _loop(session: TrainingSession) -> None:
     if standing.path:
         files.load(standing.path)
     session.begin(_TorchTrainee(learner, job, world), files)
+    if world.leads and learner.balancing and not learner.balancing.weight:
+        emit(
+            "note", text="Nothing balances the experts' load. Set router_aux_loss_coef in train.model.config."
+        )
     _end_start_up()
     finished = False
     while not finished:
         session.before_step()
-        loss, norm = learner.learn(standing.step + 1, batches[standing.step + standing.skipped_batches])
+        losses, norm = learner.learn(standing.step + 1, batches[standing.step + standing.skipped_batches])
         # Every rank has the whole norm, so only one adds it.
-        finished = session.after_step(StepShares(loss, norm * world.leads, job.recipe.tokens_per_step))
+        shares = StepShares(losses.language, norm * world.leads, job.recipe.tokens_per_step, losses.aux)
+        finished = session.after_step(shares)
 
 
 def _end_start_up() -> None:

@@ -89,12 +89,13 @@ class Metrics:
         """The median time of the last steps."""
         return sorted(self._recent_seconds)[(len(self._recent_seconds) - 1) // 2]
 
-    def step(self, step: int, loss: float, grad_norm: float, seconds: float) -> None:
+    def step(self, step: int, loss: float, grad_norm: float, seconds: float, aux_loss: float | None) -> None:
         recipe = self._job.recipe
         self._recent_seconds = [*self._recent_seconds[-49:], seconds]
         rate = recipe.tokens_per_step / seconds
         values = {
             "loss": loss,
+            **({} if aux_loss is None else {"aux_loss": aux_loss}),
             "lr": recipe.optimizer.rate(step),
             "grad_norm": grad_norm,
             "seconds": seconds,

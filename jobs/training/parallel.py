@@ -1,7 +1,7 @@
 """Lay a plain model out over the job's processes."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 from jobs.contract.train import TrainJob
+from jobs.training.balancing import Balancing
 from jobs.training.fusion import fuse_projections
 from jobs.training.loss import IGNORED, OutputLoss
 from jobs.training.models import blocks_of, build_on_meta, initialize, scale_residual_outputs
@@ -22,28 +23,44 @@ _LLAMA_PLAN = (
 )
 
 
+class Losses(NamedTuple):
+    """Each is a sum over tokens, so that micro-batches and ranks add up."""
+
+    language: torch.Tensor
+    aux: torch.Tensor | None = None
+    """A mixture of experts' load-balancing loss, unweighted."""
+
+
 class WithLoss(nn.Module):
     """The model and its loss as one module, so that the output layer is gathered while the loss needs it."""
 
     def __init__(self, model: Any, output_loss: OutputLoss | None) -> None:
         super().__init__()
-        self.model, self._output_loss = model, output_loss
+        self.model, self._output_loss, self.balancing = model, output_loss, Balancing.of(model)
 
-    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor | None = None) -> torch.Tensor:
-        """The summed loss, or with no labels the logits."""
-        if labels is not None and self._output_loss:
-            hidden = self.model.base_model(input_ids, use_cache=False).last_hidden_state
-            return self._output_loss(hidden, self.model.lm_head.weight, labels)
-        # An unknown model may scale or cap its logits, so it has to make them itself.
-        output = self.model(input_ids, use_cache=False)
-        logits = output.logits.float()
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor | None = None) -> Any:
+        """`Losses`, or with no labels the logits."""
         if labels is None:
-            return logits.clone()
-        loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
-        if self.training and (balance := output.get("aux_loss")) is not None:
-            weight = getattr(self.model.config, "router_aux_loss_coef", 0)
-            loss = loss + weight * balance * (labels != IGNORED).sum()
-        return loss
+            return self.model(input_ids, use_cache=False).logits.float().clone()
+        if self._output_loss:
+            hidden = self.model.base_model(input_ids, use_cache=False).last_hidden_state
+            return Losses(self._output_loss(hidden, self.model.lm_head.weight, labels))
+        if self.balancing and self.training:
+            return self._balanced(input_ids, labels, self.balancing)
+        # An unknown model may scale or cap its logits, so it has to make them itself.
+        return Losses(_cross_entropy(self.model(input_ids, use_cache=False).logits, labels))
+
+    def _balanced(self, input_ids: torch.Tensor, labels: torch.Tensor, balancing: Balancing) -> Losses:
+        # The last rows may only fill the micro-batch, and mustn't count as load. The rank must still run one.
+        real = int((labels[:, 0] != IGNORED).sum())
+        rows = slice(max(1, real))
+        output = self.model(input_ids[rows], use_cache=False, output_router_logits=True)
+        tokens = real * labels.shape[1]
+        return Losses(_cross_entropy(output.logits, labels[rows]), balancing.loss(output) * tokens)
+
+
+def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return nn.functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction="sum")
 
 
 def build_parallel(job: TrainJob, world: World) -> WithLoss:

@@ -43,7 +43,8 @@ class StepShares(NamedTuple):
     loss: torch.Tensor
     grad_norm: torch.Tensor
     tokens: int
-    """What the summed loss is to be divided by."""
+    """What the summed losses are to be divided by."""
+    aux_loss: torch.Tensor | None = None
 
 
 class TrainingSession:
@@ -129,20 +130,23 @@ class TrainingSession:
 
     def _count(self, shares: StepShares) -> Votes:
         step = self.standing.step + 1
-        numbers = torch.stack([shares.loss, shares.grad_norm])
+        balanced = shares.aux_loss is not None
+        aux = shares.aux_loss if balanced else torch.zeros_like(shares.loss)
+        numbers = torch.stack([shares.loss, aux, shares.grad_norm])
         # The votes travel with the loss, so that a step waits for the device and the others only once.
         votes = torch.tensor(self._pacing.vote(step, self._saves.longest), dtype=numbers.dtype)
         shared = torch.cat([numbers, votes.to(numbers.device, non_blocking=True)])
         dist.all_reduce(shared)
-        summed, grad_norm, *counts = shared.tolist()
-        loss = summed / self._model.copies / shares.tokens
-        self._require_finite(loss + grad_norm, step)
+        *sums, grad_norm = (totals := shared.tolist())[: len(numbers)]
+        loss, aux_loss = (summed / self._model.copies / shares.tokens for summed in sums)
+        self._require_finite(loss + aux_loss + grad_norm, step)
         self.standing.advance(step, loss)
         if self._metrics:
-            self._metrics.step(step, loss, grad_norm, time.monotonic() - self._step_began)
+            seconds = time.monotonic() - self._step_began
+            self._metrics.step(step, loss, grad_norm, seconds, aux_loss if balanced else None)
         self._watchdog.beat()
         self._saves.raise_if_failed()
-        return Votes(*map(bool, counts))
+        return Votes(*map(bool, totals[len(numbers) :]))
 
     def _validate(self) -> None:
         """On the same held-out sequences each time."""
