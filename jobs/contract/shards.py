@@ -177,6 +177,8 @@ class TokenizedShard(Record):
     """`gigatoken` or `tokenizers`. Empty for files that came tokenized."""
     rerouted: int = 0
     """Documents that went to `tokenizers`, as gigatoken is known to get some of their characters wrong."""
+    format_checked: Annotated[bool, UNFINGERPRINTED] = False
+    """Its files were searched for container formats. Otherwise one of those may have been taken for text."""
     bin_size: Annotated[int | None, UNFINGERPRINTED] = None
     idx_size: Annotated[int | None, UNFINGERPRINTED] = None
 

@@ -15,6 +15,8 @@ from typing import IO, Any
 
 import zstandard
 
+from jobs.corpus.foreign import HEAD_BYTES, refuse_zipped_formats
+
 CHUNK = 1 << 20
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _SKIPPABLE = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
@@ -69,6 +71,7 @@ def _zip_members(stream: io.BufferedReader, label: str, depth: int) -> Iterator[
         raise Damaged("it has a zip file inside another archive, which must be unpacked first")
     try:
         with zipfile.ZipFile(stream) as archive:
+            refuse_zipped_formats(archive.namelist(), label)
             for entry in sorted(archive.infolist(), key=lambda entry: entry.filename):
                 if entry.is_dir() or _NOT_DATA.search(entry.filename):
                     continue
@@ -187,7 +190,23 @@ class _ChunkReader(io.RawIOBase):
 
 def as_stream(chunks: Chunks) -> io.BufferedReader:
     """A file that holds the chunks, none of which may be empty."""
-    return io.BufferedReader(_ChunkReader(chunks), CHUNK)
+    return io.BufferedReader(_ChunkReader(_with_whole_head(chunks)), CHUNK)
+
+
+def _with_whole_head(chunks: Chunks) -> Chunks:
+    """`peek` sees only the first chunk, which for an archive of many small frames is too little to judge."""
+    head = bytearray()
+    with closing(chunks):
+        try:
+            while len(head) < HEAD_BYTES and (chunk := next(chunks, b"")):
+                head += chunk
+        except Damaged:
+            if head:
+                yield bytes(head)
+            raise
+        if head:
+            yield bytes(head)
+        yield from chunks
 
 
 def open_file(path: str) -> io.BufferedReader:

@@ -43,7 +43,7 @@ class BadRecords:
             so_far = f"That makes {self.count} bad records. " if self._allowed else ""
             raise Mistake(
                 f"{place}: {problem}.\n{so_far}"
-                "Mend the file, or raise data.max_bad_records to skip such records.",
+                "Fix the file, or raise data.max_bad_records to skip such records.",
                 "bad_record",
             )
         if self.count <= _REPORTED_PROBLEMS:

@@ -10,7 +10,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.shards import Download, DownloadRequest, Input, ShardFiles, SourceFile
 from jobs.corpus.archives import CHUNK
-from jobs.corpus.formats import is_web_page
+from jobs.corpus.foreign import is_web_page
 from jobs.corpus.progress import ByteProgress
 from jobs.corpus.servers import S3Server, Server, WebServer
 from jobs.corpus.transfer import Changed, Transfer

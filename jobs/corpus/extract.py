@@ -11,9 +11,10 @@ from jobs.contract.placement import Placement
 from jobs.contract.shards import ExtractRequest, Input, ShardFiles
 from jobs.corpus.archives import CHUNK, Damaged, Member, members, open_file
 from jobs.corpus.documents import total_size
+from jobs.corpus.foreign import PACKING
 from jobs.corpus.progress import ByteProgress
 
-_PACKING = re.compile(r"([.](zstd?|gz|gzip|bz2|xz|zip))+$", re.IGNORECASE)
+_PACKING = re.compile(PACKING, re.IGNORECASE)
 
 
 class _Extraction:

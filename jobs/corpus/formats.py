@@ -1,4 +1,4 @@
-"""Readers of JSONL, plain text, Parquet and Arrow. Each gives a file's records, good or bad, in order."""
+"""Readers of JSONL, plain text, Parquet, Arrow and WET. Each gives the records, good or bad, in order."""
 
 import io
 import json
@@ -14,18 +14,16 @@ import orjson
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.corpus.archives import CHUNK, Damaged, Member
+from jobs.corpus.foreign import HEAD_BYTES, NAMED_TEXT, PACKING, refuse_known_formats, refuse_unless_text
 from jobs.corpus.lines import as_utf8, read_lines
+from jobs.corpus.wet import read_pages
 
 SUBSET_FIELD = "pile_set_name"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 _ROWS_AT_ONCE = 128
-_PACKING = r"([.](zstd?|gz|gzip|bz2|xz|zip))*$"
-_NAMED_RECORDS = re.compile(r"[.](jsonl?|ndjson|parquet|arrow)" + _PACKING, re.IGNORECASE)
-_NAMED_TABLE = re.compile(r"[.](csv|tsv)" + _PACKING, re.IGNORECASE)
-_NAMED_TEXT = re.compile(r"[.](txt|text|md|html?|xml)" + _PACKING, re.IGNORECASE)
-_WEB_PAGE = re.compile(
-    rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|title|h1|\?xml|error)", re.IGNORECASE
-)
+_NAMED_RECORDS = re.compile(r"[.](jsonl?|ndjson|parquet|arrow)" + PACKING, re.IGNORECASE)
+_WARC = re.compile(rb"WARC/\d\.\d+\r?\n")
+_JSON_RECORD = re.compile(rb'\s*\{\s*"')
 
 
 class Problem(str):
@@ -36,46 +34,31 @@ Row = tuple[int, Any, str]
 """A record's line or row from 1, its text (or what stands in that place, or a `Problem`), and its subset."""
 
 
-def is_web_page(head: bytes, name: str) -> bool:
-    return bool(_WEB_PAGE.match(head)) and not _NAMED_TEXT.search(name)
-
-
 def read_rows(member: Member, settings: ReadingSettings) -> tuple[str, Iterator[Row]]:
     """What the rows' numbers count, and the rows."""
-    if member.stream.peek(8).startswith((b"PAR1", b"ARROW1", _ARROW_STREAM)):
+    head = member.stream.peek(HEAD_BYTES)[:HEAD_BYTES]
+    # First, since a tar archive begins with its first file's name, whatever that is.
+    refuse_known_formats(head, member.label)
+    if head.startswith((b"PAR1", b"ARROW1", _ARROW_STREAM)):
         return "row", _table_rows(member, settings)
+    if _WARC.match(head):
+        return "record", _wet_rows(member, settings)
     stream = as_utf8(member.stream)
-    head = stream.peek(4096)[:4096]
-    _refuse_other_formats(head, member.label)
-    if _holds_records(head, member.label):
+    head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
+    if _JSON_RECORD.match(head):
+        return "line", _json_rows(stream, settings)
+    refuse_known_formats(head, member.label)
+    refuse_unless_text(head, member.label)
+    if _holds_records(head[:4096], member.label):
         return "line", _json_rows(stream, settings)
     return "line", _text_rows(stream, settings)
 
 
 def _holds_records(head: bytes, label: str) -> bool:
     """JSONL under a heading or a broken line must not pass for one long document."""
-    if re.match(rb'\s*\{\s*"', head) or _NAMED_RECORDS.search(label):
+    if _NAMED_RECORDS.search(label):
         return True
-    return not _NAMED_TEXT.search(label) and bool(re.search(rb'\n\{"\w+": ?["{\d]', head))
-
-
-def _refuse_other_formats(head: bytes, label: str) -> None:
-    if head.startswith(b"version https://git-lfs"):
-        raise Mistake(f"{label} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
-    if is_web_page(head, label):
-        raise Mistake(f"{label} is a web page, probably an error from a download. Fetch the file again.")
-    if head[257:262] == b"ustar":
-        raise Mistake(f"{label} is a tar archive. Unpack it, and name its files in data.source.")
-    if head.lstrip().startswith(b"{"):
-        return
-    if re.match(rb'\s*\[\s*\{\s*"', head):
-        raise Mistake(f"{label} is one JSON array. Write one record a line, as `jq -c '.[]'` does.")
-    if b"\0" in head:
-        raise Mistake(
-            f"{label} is not JSONL, Parquet, Arrow or text. If it holds tokens, its .idx is missing."
-        )
-    if _NAMED_TABLE.search(label):
-        raise Mistake(f"{label} is a CSV file. Convert it to JSONL or Parquet.")
+    return not NAMED_TEXT.search(label) and bool(re.search(rb'\n\{"\w+": ?["{\d]', head))
 
 
 def _limit(settings: ReadingSettings) -> int:
@@ -174,6 +157,11 @@ def _finished(document: bytearray, first: int) -> Iterator[Row]:
         except UnicodeDecodeError as error:
             lines_before = content.count(b"\n", 0, error.start)
             yield first + lines_before, decode(content.split(b"\n")[lines_before]), ""
+
+
+def _wet_rows(member: Member, settings: ReadingSettings) -> Iterator[Row]:
+    for number, page in read_pages(member, _limit(settings)):
+        yield number, _too_long(settings) if page is None else decode(page), ""
 
 
 def _table_rows(member: Member, settings: ReadingSettings) -> Iterator[Row]:

@@ -84,6 +84,7 @@ class _Pass:
             irregular=reader.irregular,
             encoder=self._encoder.name,
             rerouted=self._rerouted,
+            format_checked=True,
         ).measured()
 
     def _pump(self, reader: Reader, writer: IndexedWriter) -> None:

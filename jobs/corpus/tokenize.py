@@ -1,4 +1,4 @@
-"""Tokenize JSONL, Parquet, Arrow or text files, plain or compressed, into Megatron's .bin and .idx."""
+"""Tokenize JSONL, Parquet, Arrow, WET or text files, plain or compressed, into Megatron's .bin and .idx."""
 
 import argparse
 import gc
