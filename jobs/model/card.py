@@ -1,10 +1,14 @@
 """The model card: what a converted model was trained on, how, and with what results."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
 
 from jobs.contract.model import ConvertedModel, ConvertJob
+from jobs.contract.recipe import Recipe
+from jobs.contract.tokenizer_files import is_hub_id
 
 CARD = "README.md"
 _HEADER = """\
@@ -22,35 +26,81 @@ tokenizer = AutoTokenizer.from_pretrained(folder)
 ```
 """
 _NO_TOKENIZER = "It was trained without a tokenizer, so it takes and gives token ids.\n"
+_ADDRESS = re.compile(r"(https?|s3|hf)://")
+_NOT_FROM_THE_CONFIG = re.compile(
+    r"_.*|.*name_or_path|vocab_size|(bos|eos|pad)_token_id|(torch_)?dtype|architectures|transformers_version"
+)
+"""Keys that training or conversion sets itself, or that tell where the config once lay."""
 
 
 def model_card(job: ConvertJob, model: ConvertedModel) -> str:
-    checkpoint, corpus = job.checkpoint, job.corpus
-    losses = checkpoint.recent_losses
-    data = {
-        **job.data,
-        "vocabulary": job.vocab_size,
-        "documents": corpus.documents or None,
-        "tokens": corpus.tokens or None,
-        "tokens seen": job.trained.tokens_seen * checkpoint.step // max(1, job.trained.steps),
-    }
-    results = {
-        "first training loss": job.trained.first_loss,
-        "training loss at this step": sum(losses) / len(losses) if losses else None,
-        "validation loss": checkpoint.validation_loss,
-        "relative error of the logits, against the checkpoint": model.logit_error,
+    recipe = Recipe.model_validate(job.trained.recipe)
+    forked_at = job.checkpoint.first_step or job.trained.first_step
+    origin = f" It was forked from another run at step {forked_at:,}." if forked_at else ""
+    settings = {
+        "engine": job.checkpoint.engine,
+        **job.trained.recipe,
+        "model": _shape(recipe, job.vocab_size),
     }
     sections = [
         _HEADER,
         f"# {_text(job.name)}\n",
         f"A `{model.model_type}` base model of {model.parameters:,} parameters in {model.dtype}, from step "
-        f"{checkpoint.step:,} of {job.trained.steps:,}. It is not tuned to follow instructions.\n",
-        _USAGE if corpus.tokenizer_dir else _NO_TOKENIZER,
-        table("Data", data),
-        table("Settings", {"engine": checkpoint.engine, **dict(_flatten(job.trained.recipe))}),
-        table("Results", results),
+        f"{job.checkpoint.step:,} of {job.trained.steps:,}.{origin} "
+        "It is not tuned to follow instructions.\n",
+        _USAGE if job.corpus.tokenizer_dir else _NO_TOKENIZER,
+        table("Data", _data(job, recipe, forked_at)),
+        table("Settings", dict(_flatten(settings))),
+        table("Results", _results(job, model)),
     ]
     return "\n".join(sections)
+
+
+def _data(job: ConvertJob, recipe: Recipe, forked_at: int) -> dict[str, object]:
+    # The parent's batches may have been of another size, and of other data.
+    seen = "tokens seen since the fork" if forked_at else "tokens seen"
+    return {
+        **{row: _without_folders(row, value) for row, value in job.data.items()},
+        "vocabulary": job.vocab_size,
+        "documents": job.corpus.documents or None,
+        "tokens": job.corpus.tokens or None,
+        seen: (job.checkpoint.step - forked_at) * recipe.tokens_per_step,
+    }
+
+
+def _without_folders(row: str, places: str) -> str:
+    """A card gets published, and the cluster's paths are nobody else's business."""
+    if row == "tokenizer" and is_hub_id(places):
+        return places
+    names = (place if _ADDRESS.match(place) else PurePosixPath(place).name for place in places.split(", "))
+    return ", ".join(dict.fromkeys(names))
+
+
+def _shape(recipe: Recipe, vocab_size: int) -> dict[str, object]:
+    """Only the settings that made this model: a recipe has values for the others too."""
+    shape = recipe.model
+    if isinstance(shape.config, dict):
+        return {"context": shape.context, "vocab_size": vocab_size, "config": _as_trained(shape.config)}
+    unused = {"rotary_base"} if shape.architecture == "gpt" else set()
+    return shape.model_dump(exclude=unused) | {"vocab_size": vocab_size}
+
+
+def _as_trained(config: dict[str, object]) -> dict[str, object]:
+    return {
+        key: _as_trained(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not _NOT_FROM_THE_CONFIG.fullmatch(key)
+    }
+
+
+def _results(job: ConvertJob, model: ConvertedModel) -> dict[str, object]:
+    losses, first = job.checkpoint.recent_losses, job.trained.first_loss
+    return {
+        "first training loss": first if math.isfinite(first) else None,
+        f"training loss, mean of the last {len(losses)} steps": sum(losses) / len(losses) if losses else None,
+        "validation loss": job.checkpoint.validation_loss,
+        "relative error of the logits, against the checkpoint": model.logit_error,
+    }
 
 
 def table(title: str, rows: Mapping[str, object]) -> str:
