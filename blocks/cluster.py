@@ -1,15 +1,16 @@
 """A cluster is three small protocols: a scheduler, files and nodes.
 
 Any call may raise `Unreachable`, which says nothing of whether it took effect, or `Mistake`.
-A later call reconnects by itself.
+A later call reconnects by itself. Any number of threads, for any number of runs, may share a connection.
 """
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from blocks.job import JobRef, JobSpec, Status
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import Mistake, PassingFault, PretrainError
 
 
 class Unreachable(PassingFault):
@@ -32,13 +33,26 @@ class Scheduler(Protocol):
         """Let it start. Safe to repeat, at once or after the job has ended: it never runs twice."""
 
     def cancel_namesakes(self, job: JobRef) -> None:
-        """Cancel every other submission with this name."""
+        """Cancel every other submission with this name, before raising any error of the disk's."""
+
+    def live_jobs(self, prefix: str) -> list[JobRef]:
+        """This user's held, waiting and running jobs whose names start so, even if the disk fails.
+
+        `cancel` takes each. `elements` is empty where the scheduler doesn't know them, and `poll` then tells
+        nothing: ask again to see such a job end.
+        """
 
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
-        """The status of every element, by job id. Raises sooner than guess that one is gone."""
+        """The status of every element, by job id. Raises sooner than guess that one is gone.
+
+        It makes the same few calls to the scheduler, however many jobs and elements it covers.
+        """
 
     def cancel(self, job: JobRef) -> None:
-        """Send SIGTERM, and SIGKILL after a grace. Doesn't wait, and is safe on a job that has ended."""
+        """Send SIGTERM, and SIGKILL after a grace. Doesn't wait, and is safe on a job that has ended.
+
+        It stops a job that was released even if the disk is full or failing.
+        """
 
     def clean_up(self, job: JobRef) -> None:
         """Remove what an ended job left behind (objects, secrets), but not its logs. Safe to repeat."""
@@ -52,24 +66,42 @@ class FileInfo:
 
 
 class Files(Protocol):
-    """The shared disk, by absolute POSIX paths. Writing makes any missing parent folders."""
+    """The shared disk, by absolute POSIX paths. Writing makes any missing parent folders.
+
+    A disk that fails raises `Unreachable`, and never passes for a missing file. A full disk or a spent quota
+    is a `Mistake` with the cause "disk_full". A call costs a few round trips, however many files it covers.
+    """
 
     def stat(self, path: str) -> FileInfo | None: ...
 
+    def stat_many(self, paths: Sequence[str]) -> dict[str, FileInfo]:
+        """By path, without those that aren't there."""
+
     def list(self, folder: str) -> dict[str, FileInfo]:
-        """By name. Empty for a folder that isn't there."""
+        """By name. Empty for a folder that isn't there. A link counts as what it leads to."""
+
+    def walk(self, folder: str) -> dict[str, FileInfo]:
+        """All files and folders below, by relative path. A link back to a parent is listed, not entered."""
 
     def read(self, path: str, offset: int = 0, limit: int | None = None) -> bytes | None:
         """None for a file that isn't there."""
 
+    def read_many(self, paths: Sequence[str]) -> dict[str, bytes]:
+        """Small files by path, without those that aren't there."""
+
     def write(self, path: str, content: bytes, private: bool = False) -> None:
         """Replace atomically. A private file has mode 600 from its first byte."""
+
+    def write_many(self, contents: Mapping[str, bytes]) -> None:
+        """Replace small files, each atomically, in any order. After an error, some may be written."""
 
     def create(self, path: str, content: bytes) -> bool:
         """Write atomically unless the file exists. Of any number of rivals, one gets True."""
 
     def remove(self, path: str) -> None:
         """Remove a file or a whole folder, if it is there."""
+
+    def remove_many(self, paths: Sequence[str]) -> None: ...
 
     def free_bytes(self, path: str) -> int:
         """The room on the disk that holds `path`, or would hold it."""
@@ -110,3 +142,11 @@ class Finding:
     ok: bool
     detail: str = ""
     fix: str = ""
+
+
+def finding_of(subject: str, error: PretrainError, usual_fix: str) -> Finding:
+    """A `Mistake` says what is wrong in its first sentence, and what to do in the rest."""
+    detail, *rest = (
+        re.split(r"(?<=\.)\s+", str(error), maxsplit=1) if isinstance(error, Mistake) else [str(error)]
+    )
+    return Finding(subject, False, detail, rest[0] if rest else usual_fix)

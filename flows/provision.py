@@ -1,6 +1,5 @@
 """The `provision` and `teardown` flows."""
 
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,9 @@ from blocks.provision.provisioner import NotProvisioned
 from blocks.registered import AnyCluster, SlurmCluster
 from flows.hooks import cancel_if_asked
 from jobs.contract.errors import Mistake
-from tasks.cluster_life import bring_up, finish_bringing_up
+from tasks.cluster_life import SETTINGS, bring_up, finish_bringing_up, summary, without_run
 from tasks.provision import stage
-from tasks.provision.summary import SETTINGS, summary
-from tasks.runtime.opening import new_report, open_run
-from tasks.runtime.retrying import with_retries
+from tasks.runs.opening import new_report, open_run
 
 
 def _cancel_image_job(flow: Any, flow_run: Any, state: Any) -> None:
@@ -52,11 +49,7 @@ def teardown(
     """
     if confirm != (name := stage.provisioned_name(cluster)):
         raise Mistake(f'Nothing was removed: `confirm` must be the cluster\'s name, "{name}".')
-    report = new_report(SETTINGS)
-    report.stage = "teardown"
-    with_retries(
-        lambda: stage.teardown(cluster.relative_to(Path.cwd()), report, delete_storage, even_if_busy),
-        report,
-        SETTINGS.retries,
-        time.sleep,
+    report, located = new_report(SETTINGS).of("teardown"), cluster.relative_to(Path.cwd())
+    without_run(
+        report, SETTINGS.retries, lambda: stage.teardown(located, report, delete_storage, even_if_busy)
     )

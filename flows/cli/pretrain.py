@@ -18,10 +18,8 @@ from flows.pipeline import STAGES, check_offline, show_pipeline
 from jobs.contract.errors import Cancelled, PretrainError
 from tasks.provision.stage import wanted
 from tasks.reporting.console import new_console, print_summary
-from tasks.reporting.report import Report
-from tasks.runtime.opening import check_stages, connected
-from tasks.runtime.run import Run
-from tasks.runtime.state import RunState
+from tasks.reporting.state import RunState
+from tasks.runs.opening import admitted
 from tasks.settings import RunSettings
 
 
@@ -58,10 +56,7 @@ def _checked(settings: RunSettings, cluster: ClusterSettings) -> Iterator[None]:
     if wanted(cluster):
         yield
         return
-    with connected(cluster) as connection:
-        check_stages(
-            Run(settings, cluster, connection, Report(RunState(name=settings.name), displays=[])), STAGES
-        )
+    with admitted(settings, cluster, STAGES):
         yield
 
 

@@ -13,14 +13,11 @@ from flows.cli.output import fail, print_json
 from flows.cli.running import on_console, print_dry_run
 from jobs.contract.errors import Mistake
 from jobs.contract.validation import Health
+from tasks.health.plan import make_plan
 from tasks.provision.stage import locate
 from tasks.reporting.console import printable, shortened
 from tasks.reporting.notify import load_notifier
-from tasks.reporting.report import Report
-from tasks.runtime.opening import connected
-from tasks.runtime.run import Run
-from tasks.runtime.state import RunState
-from tasks.validate.plan import make_plan
+from tasks.runs.opening import admitted
 from tasks.validate.stage import Unfit
 from tasks.validate.standalone import ValidationRun, check_offline, show_validation
 from tasks.validate.views import headline
@@ -84,9 +81,8 @@ def _run(settings: ValidationRun, cluster: ClusterSettings) -> Health:
     if "block:" in cluster.model_dump_json():
         use_prefect()
     located = locate(cluster)
-    with connected(located) as connection:
+    with admitted(settings.as_run(), located, ()) as run:
         # Refuses an unknown node or partition without waiting for Prefect.
-        run = Run(settings.as_run(), located, connection, Report(RunState(name=settings.name), displays=[]))
         make_plan(run, settings.validation, {})
         return _run_flow(settings, cluster)
 

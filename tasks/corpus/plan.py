@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel, SecretStr
 
@@ -23,10 +23,8 @@ from jobs.contract.shards import Input, ShardFiles, ShardRequest, SourceFile, St
 from tasks.corpus.identity import reading_identity
 from tasks.corpus.origins import origins
 from tasks.corpus.sources import SAMPLE, addresses, divide, hub_revision, is_local, kind_of, whole_addresses
+from tasks.runtime.run import Run
 from tasks.runtime.work import Work
-
-if TYPE_CHECKING:
-    from tasks.runtime.run import Run
 
 Inputs = dict[int, list[Input]]
 """The files of each shard that has work left."""
@@ -36,8 +34,8 @@ _TRAINING_FILES = 4096
 _LARGE_SOURCE = 1_000_000_000
 
 
-class Plan:
-    def __init__(self, run: "Run") -> None:
+class DataPlan:
+    def __init__(self, run: Run) -> None:
         self._run = run
         self._data = run.settings.data
         self.origins = origins(run)
@@ -54,7 +52,7 @@ class Plan:
     @cached_property
     def untokenized(self) -> list[int]:
         """The shards for which earlier stages have anything to do."""
-        tokens_are_wanted = self._run.settings.stages[-1] not in ("download", "extract")
+        tokens_are_wanted = self._run.settings.last_stage not in ("download", "extract")
         done = self.finished_tokens(self.tokenizer) if self.tokenizer and tokens_are_wanted else {}
         return [number for number in range(len(self.shards)) if number not in done]
 
@@ -212,8 +210,7 @@ class Plan:
         return ReadingSettings(**self._data.model_dump(include=set(ReadingSettings.model_fields)))
 
     def _intact(self, work: Work[R]) -> dict[int, R]:
-        records = self._run.recorded(work)
-        return {n: record for n, record in records.items() if all(map(self._run.files.stat, record.paths()))}
+        return self._run.intact(self._run.recorded(work))
 
     def _with_hash(self, file: SourceFile) -> SourceFile:
         return file.model_copy(update={"sha256": self._data.sha256.get(file.name, file.sha256)})

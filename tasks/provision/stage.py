@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from blocks.provision.provisioner import Access, Login, Provisioner, Repairer, Report
-from blocks.provision.settings import ProvisionSettings
+from blocks.provision.fields import ProvisionSettings
+from blocks.provision.provisioner import Access, Login, Provisioner, ProvisionReport, Repairer
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
 from blocks.slurm.settings import SlurmSettings
@@ -12,6 +12,7 @@ from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.validation import Health
 from tasks.provision import readiness
 from tasks.provision.image import build_image, with_image
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 
 
@@ -20,7 +21,7 @@ def wanted(cluster: ClusterSettings) -> bool:
     return isinstance(cluster, SlurmSettings) and bool(cluster.provision or cluster.build_image.base)
 
 
-def provision(cluster: ClusterSettings, report: Report, dry: bool) -> ClusterSettings:
+def provision(cluster: ClusterSettings, report: ProvisionReport, dry: bool) -> ClusterSettings:
     """Create what is missing, and return the settings that reach it."""
     if not isinstance(cluster, SlurmSettings) or not wanted(cluster):
         return cluster
@@ -50,14 +51,21 @@ def locate(cluster: ClusterSettings) -> ClusterSettings:
     return _reached(cluster, _provisioner(cluster, cluster.provision).find())
 
 
-def prepare_image(run: Run) -> None:
-    if isinstance(run.cluster, SlurmSettings) and run.cluster.build_image.base:
-        build_image(run, run.cluster)
+def prepare_image(ctx: Context) -> None:
+    if isinstance(ctx.run.cluster, SlurmSettings) and ctx.run.cluster.build_image.base:
+        build_image(ctx, ctx.run.cluster)
+
+
+def repairs(cluster: ClusterSettings) -> bool:
+    """Whether its cloud can reboot or replace a node."""
+    if not isinstance(cluster, SlurmSettings) or not cluster.provision:
+        return False
+    return isinstance(_provisioner(cluster, cluster.provision), Repairer)
 
 
 def replace_faulty(run: Run, health: Health) -> bool:
     """Reboot or replace the faulty nodes, if the cluster file asks. True if they need validating again."""
-    cluster = run.cluster
+    cluster, report = run.cluster, run.report.of("validate")
     faulty = [name for name, node in health.nodes.items() if node.verdict == "faulty"]
     if not (faulty and isinstance(cluster, SlurmSettings) and cluster.provision):
         return False
@@ -65,13 +73,13 @@ def replace_faulty(run: Run, health: Health) -> bool:
     if not isinstance(provisioner, Repairer):
         return False
     try:
-        repaired = provisioner.repair(faulty, run.report)
+        repaired = provisioner.repair(faulty, report)
     except PretrainError as error:
         # The healthy nodes are idle meanwhile, and training can go around the others.
-        run.report.note(f"The faulty nodes weren't repaired, and stay out of training. {error}")
+        report.note(f"The faulty nodes weren't repaired, and stay out of training. {error}")
         return False
     if repaired:
-        readiness.await_nodes(run.nodes.list, repaired, run.report)
+        readiness.await_nodes(run.nodes.list, repaired, report)
     return bool(repaired)
 
 
@@ -100,7 +108,7 @@ def inventory(cluster: ClusterSettings, storage: bool) -> list[str]:
 
 
 def teardown(
-    cluster: ClusterSettings, report: Report, delete_storage: bool, even_if_busy: bool = False
+    cluster: ClusterSettings, report: ProvisionReport, delete_storage: bool, even_if_busy: bool = False
 ) -> None:
     """Remove what `provision` made. Another run may be training there, so by default it must be idle."""
     if not isinstance(cluster, SlurmSettings) or not cluster.provision:
@@ -140,7 +148,7 @@ def _check_image(cluster: SlurmSettings) -> None:
         raise Mistake("build_image makes a .sqsh file, which needs container.runtime to be pyxis.")
 
 
-def _require_idle(cluster: SlurmSettings, provisioner: Provisioner, report: Report) -> None:
+def _require_idle(cluster: SlurmSettings, provisioner: Provisioner, report: ProvisionReport) -> None:
     try:
         access = provisioner.find()
     except Mistake as mistake:

@@ -1,0 +1,182 @@
+"""Following a training job: show its progress, keep its story, and end it when it hangs."""
+
+import time
+from collections import deque
+from contextlib import suppress
+from statistics import median, median_low
+from typing import Self
+
+from blocks.job import State, Status
+from jobs.contract.errors import PassingFault, PretrainError
+from jobs.contract.events import Event
+from jobs.contract.settings import format_duration
+from jobs.contract.train import TrainJob, checkpoint_folder
+from tasks.runtime.context import Context
+from tasks.runtime.ledger import Ledger
+from tasks.runtime.work import Attempt, Observer
+from tasks.train.engines.base import Engine
+from tasks.train.history import Story, publish_charts, read_chapters, story_path
+from tasks.train.state import kept_checkpoints
+
+_PLOTTED_STEPS = 500
+_PUBLISH_SECONDS = 60
+_TIMEOUT_SETTINGS = {"starting": "startup_timeout", "saving": "save_timeout"}
+_STRETCH_STEPS = 20
+_SLOW_SHARE = 0.8
+_LASTING_SECONDS = 600
+
+
+class Slowdown:
+    """Compares the median rate of each stretch of steps with the best, so one slow step is no drop."""
+
+    def __init__(self, best_rate: float = 0) -> None:
+        self.best_rate = best_rate
+        self._rates: list[float] = []
+        self._slow_seconds = self._stretch_seconds = 0.0
+
+    def add(self, rate: float, seconds: float) -> float | None:
+        """The share of the best rate that is left, once for each drop that has lasted."""
+        self._rates.append(rate)
+        self._stretch_seconds += seconds
+        if len(self._rates) < _STRETCH_STEPS:
+            return None
+        typical, before = median(self._rates), self._slow_seconds
+        self.best_rate = max(self.best_rate, typical)
+        self._slow_seconds = before + self._stretch_seconds if typical < _SLOW_SHARE * self.best_rate else 0
+        self._rates, self._stretch_seconds = [], 0
+        return typical / self.best_rate if before < _LASTING_SECONDS <= self._slow_seconds else None
+
+
+class TrainingObserver(Observer):
+    def __init__(self, ctx: Context, ledger: Ledger, task: TrainJob, engine: Engine) -> None:
+        self._ctx, self._ledger, self._task, self._engine = ctx, ledger, task, engine
+        self._attempt: Attempt | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._store()
+
+    def begin(self, attempt: Attempt) -> None:
+        self._store()
+        run, path = self._ctx.run, story_path(attempt)
+        chapters = [each for each in read_chapters(run, self._ledger) if each.attempt.number < attempt.number]
+        self._earlier = [chapter.story for chapter in chapters]
+        told = Story.if_whole(run.files.read(path), path)
+        self._story = told or self._new_story()
+        if not told and chapters and (outcome := chapters[-1].outcome) and outcome.failure:
+            facts = {"job": attempt.job.id, "attempt": attempt.number, "step": self._story.resumed}
+            self._ctx.report.event("training.restarted", cause=outcome.failure.cause, **facts)
+        self._attempt, self._nodes = attempt, 0
+        self._slowdown = Slowdown(self._story.best_rate)
+        self._latest: Event | None = None
+        self._seconds: deque[float] = deque(maxlen=50)
+        self._phase, self._published = "starting", time.monotonic()
+        self._silent_since: float | None = None
+        self._store()
+
+    def translate(self, line: str) -> Event | None:
+        return self._engine.translate(line)
+
+    def event(self, element: int, event: Event) -> None:
+        story, kind = self._story, event["kind"]
+        if kind == "step":
+            self._step(event)
+        elif kind == "resumed":
+            story.resumed = event["step"]
+        elif kind == "validation":
+            story.validation_losses[event["step"]] = event["loss"]
+        elif kind == "checkpoint" and event["step"] > story.saved:
+            story.saved = step = event["step"]
+            self._ctx.report.event(
+                "checkpoint.saved", step=step, path=checkpoint_folder(self._task.checkpoints, step)
+            )
+            self._store()
+        if kind in ("step", "phase"):
+            self._phase, self._silent_since = event.get("name", "stepping"), time.monotonic()
+
+    def tick(self, statuses: dict[int, Status]) -> PassingFault | None:
+        now, status = time.monotonic(), statuses[0]
+        self._nodes = len(status.nodes) or self._nodes
+        self._show()
+        if now - self._published > _PUBLISH_SECONDS:
+            self._published = now
+            self._store()
+            publish_charts(self._ctx, [*self._earlier, self._story])
+        # Time in the queue, or suspended, is no hang.
+        self._silent_since = (self._silent_since or now) if status.state is State.RUNNING else None
+        if self._silent_since and now - self._silent_since > self._task.settings.allowance(self._phase):
+            setting = _TIMEOUT_SETTINGS.get(self._phase, "hang_timeout")
+            silence = format_duration(now - self._silent_since)
+            return PassingFault(f"it hung, with no sign of life for {silence} (train.{setting}).", "hang")
+        return None
+
+    def progressed(self) -> bool:
+        """Saving a step that the run had passed before is no progress."""
+        story, newest = self._story, self._newest_step()
+        story.saved = max(story.saved, newest) if newest > story.best else story.saved
+        return story.saved > max(story.best, story.resumed)
+
+    def _new_story(self) -> Story:
+        newest, last = self._newest_step(), self._earlier[-1] if self._earlier else Story()
+        start = newest or (self._task.fork.step if self._task.fork else 0)
+        best = max([newest, last.best, *(story.saved for story in self._earlier)])
+        return Story(resumed=start, best=best, best_rate=last.best_rate)
+
+    def _newest_step(self) -> int:
+        return max((each.step for each in kept_checkpoints(self._ctx.run, self._task.folder)), default=0)
+
+    def _store(self) -> None:
+        # A write that fails must neither end the job nor hide why it ended.
+        with suppress(PretrainError):
+            if self._attempt:
+                self._ctx.run.write(story_path(self._attempt), self._story)
+
+    def _step(self, event: Event) -> None:
+        story, step, recipe = self._story, event["step"], self._task.recipe
+        self._latest = event
+        if step <= story.step:
+            return  # An earlier flow has seen it.
+        story.step = step
+        if step - next(reversed(story.losses), -recipe.max_steps) >= recipe.max_steps / _PLOTTED_STEPS:
+            story.losses[step] = event["loss"]
+        if (seconds := event.get("seconds")) and step > story.resumed + 1:
+            self._seconds.append(seconds)
+            story.timed_steps += 1
+            story.timed_seconds += seconds
+            if step in story.losses:
+                story.rates[step] = round(recipe.tokens_per_step / seconds)
+            self._watch_rate(step, seconds)
+
+    def _watch_rate(self, step: int, seconds: float) -> None:
+        if not self._nodes:
+            return
+        share = self._slowdown.add(self._task.recipe.tokens_per_step / seconds / self._nodes, seconds)
+        self._story.best_rate = self._slowdown.best_rate
+        if share is not None:
+            text = (
+                f"At step {step:,}, throughput has stayed at {share:.0%} of its best. "
+                "`pretrain-flows validate` and train.rehearse can find a slow node."
+            )
+            self._ctx.report.note(text)
+            self._ctx.run.notify(f"{self._ctx.settings.name} has slowed down", text)
+
+    def _show(self) -> None:
+        if (event := self._latest) is None:
+            return
+        self._latest, recipe = None, self._task.recipe
+        parts = [f"step {event['step']:,}/{recipe.max_steps:,}", f"loss {event['loss']:.3f}"]
+        if validated := self._story.validation_losses:
+            parts.append(f"val {validated[max(validated)]:.3f}")
+        if self._seconds:
+            seconds = median_low(self._seconds)
+            left = format_duration(seconds * (recipe.max_steps - event["step"]))
+            parts += [
+                f"{left} left",
+                f"{recipe.tokens_per_step / seconds:,.0f} tokens/s",
+                f"{seconds:.3g} s/step",
+            ]
+        forms = {"mfu": "MFU {:.1%}", "lr": "lr {:.1e}", "grad_norm": "grad {:.2f}"}
+        parts += [form.format(event[name]) for name, form in forms.items() if event.get(name) is not None]
+        self._ctx.report.progress(event["step"] / recipe.max_steps, ", ".join(parts))
