@@ -1,5 +1,8 @@
 """Settings of the data stages, and the record that they hand to training."""
 
+import itertools
+import math
+import operator
 import re
 from typing import Annotated, Any, Literal
 
@@ -20,18 +23,55 @@ PILE_MIRROR = "https://huggingface.co/datasets/monology/pile-uncopyrighted/resol
 GPT2 = "openai-community/gpt2"
 SHOWN = {"shown": True}
 """The context for `model_dump` that hides the queries and logins of addresses."""
-_MOST_SHARDS = 100_000
+_MOST_SHARDS = _MOST_ADDRESSES = 100_000
+_MOST_CHARACTERS = 200_000_000
+_MOST_RANGES = 16
+_MOST_DIGITS = 64
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
 def parse_shards(text: str) -> list[int]:
     """The numbers in a range such as `0,3-5`, in order."""
-    numbers: set[int] = set()
+    spans = set()
     for part in text.split(","):
-        found = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+        found = re.fullmatch(r"\s*0*(\d{1,9})\s*(?:-\s*0*(\d{1,9})\s*)?", part)
         if not found or not int(found[1]) <= int(found[2] or found[1]) < _MOST_SHARDS:
-            raise ValueError(f"{text!r} is not a range of shards; write it as 0-29 or 0,3-5")
-        numbers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
-    return sorted(numbers)
+            raise ValueError(f"{text!r:.80} is not a range of shards; write it as 0-29 or 0,3-5")
+        spans.add((int(found[1]), int(found[2] or found[1])))
+    numbers: list[int] = []
+    for first, last in sorted(spans):
+        numbers += range(max(first, numbers[-1] + 1) if numbers else first, last + 1)
+    return numbers
+
+
+def expand_ranges(pattern: str) -> list[str]:
+    """The addresses that a pattern such as `part-{00..29}` stands for."""
+    choices = [[f"{n:0{len(found[1])}d}" for n in _numbers(found)] for found in _RANGE.finditer(pattern)]
+    first, *between = _RANGE.split(pattern)[::3]
+    return [first + "".join(map(operator.add, numbers, between)) for numbers in itertools.product(*choices)]
+
+
+def _numbers(found: re.Match[str]) -> range:
+    short = max(len(found[1]), len(found[2])) <= _MOST_DIGITS
+    if not (short and 0 <= int(found[2]) - int(found[1]) < _MOST_ADDRESSES):
+        raise ValueError(f"the range {found[0]:.80} must hold 1 to {_MOST_ADDRESSES:,} numbers")
+    return range(int(found[1]), int(found[2]) + 1)
+
+
+def _check_ranges(patterns: list[str]) -> None:
+    """By arithmetic, since what is too large to accept is also too large to write out."""
+    addresses = characters = 0
+    for pattern in patterns:
+        ranges = [_numbers(found) for found in _RANGE.finditer(pattern)]
+        if len(ranges) > _MOST_RANGES:
+            raise ValueError(f"an address may hold at most {_MOST_RANGES} ranges")
+        count = math.prod(map(len, ranges))
+        addresses, characters = addresses + count, characters + count * len(pattern)
+    if addresses > _MOST_ADDRESSES or characters > _MOST_CHARACTERS:
+        raise ValueError(
+            f"it stands for {addresses:,} addresses, and may for at most {_MOST_ADDRESSES:,}, of "
+            f"{_MOST_CHARACTERS // 10**6} MB in all. Name a folder or a glob in place of the ranges"
+        )
 
 
 def _check_shards(text: str) -> str:
@@ -123,6 +163,7 @@ class DataSettings(ReadingSettings, _Essentials):
     def _names_something(cls, source: str | list[str]) -> str | list[str]:
         if not source or (isinstance(source, list) and not all(source)):
             raise ValueError("name a source, such as sample, pile or a path")
+        _check_ranges([source] if isinstance(source, str) else source)
         return source
 
     @field_serializer("source", "mirror")

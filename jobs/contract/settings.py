@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Wit
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _NUMBER = r"\d+(?:\.\d+)?"
 _WITH_UNITS = re.compile(rf"(?:{_NUMBER}\s*[dhms]\s*)+")
-_CLOCK = re.compile(r"(?:(\d+)[-:])?(\d+):([0-5]?\d):([0-5]?\d)")
+_CLOCK = re.compile(r"(?:(\d{1,30})[-:])?(\d{1,30}):([0-5]?\d):([0-5]?\d)")
 
 
 class Settings(BaseModel):

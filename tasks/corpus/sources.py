@@ -1,13 +1,11 @@
 """From `data.source` to files, and from files to shards."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from jobs.contract.data import DataSettings, parse_shards
+from jobs.contract.data import DataSettings, expand_ranges, parse_shards
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.remote import HUB_DATASETS, split_hub
@@ -15,16 +13,13 @@ from jobs.contract.shards import SourceFile
 from jobs.contract.suggest import did_you_mean
 from tasks.corpus import remote
 from tasks.corpus.paths import MISSING, find_files
-
 from tasks.runtime.run import Run
 
 SAMPLE, SYNTHETIC, PILE = "sample", "synthetic", "pile"
 _SAMPLE_SHARDS = 2
 _PILE_SHARDS = 30
-_MOST_ADDRESSES = 100_000
 _MOST_LONE_FILES = 32
 _GROUP_BYTES = 256_000_000
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
 class Listing(Record):
@@ -82,18 +77,9 @@ def addresses(data: DataSettings) -> list[str]:
         base, mark, query = data.mirror.partition("?")
         numbers = _chosen(data.shards, _PILE_SHARDS, "the Pile")
         return [f"{base.rstrip('/')}/{number:02d}.jsonl.zst{mark}{query}" for number in numbers]
-    return [address for pattern in _as_list(data.source) for address in _expand(pattern)]
-
-
-def _expand(pattern: str) -> Iterator[str]:
-    if not (found := _RANGE.search(pattern)):
-        yield pattern.removeprefix("file://")
-        return
-    numbers = range(int(found[1]), int(found[2]) + 1)
-    if not 0 < numbers.stop - numbers.start <= _MOST_ADDRESSES:
-        raise Mistake(f"data.source: the range {found[0]} must hold 1 to {_MOST_ADDRESSES:,} numbers.")
-    for number in numbers:
-        yield from _expand(f"{pattern[: found.start()]}{number:0{len(found[1])}d}{pattern[found.end() :]}")
+    return [
+        each.removeprefix("file://") for pattern in _as_list(data.source) for each in expand_ranges(pattern)
+    ]
 
 
 def _chosen(shards: str, count: int, what: str) -> list[int]:

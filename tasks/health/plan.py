@@ -56,8 +56,8 @@ def named_nodes(settings: ValidationSettings) -> list[str]:
     """The nodes of `nodelist`, once it is known to agree with `nodes`."""
     text = settings.nodelist.strip()
     size = sum(
-        math.prod(_range_size(ranges) for ranges in re.findall(r"\[(.*?)\]", pattern))
-        for pattern in re.findall(r"(?:\[.*?\]|[^,\[])+", text)
+        math.prod(_range_size(ranges) for ranges in re.findall(r"\[([^][]*)\]", pattern))
+        for pattern in re.findall(r"(?:\[[^][]*\]|[^,\[])+", text)
     )
     if size > _MOST_NODES:
         raise Mistake(f"validation.nodelist names more than {_MOST_NODES:,} nodes.")
@@ -67,7 +67,7 @@ def named_nodes(settings: ValidationSettings) -> list[str]:
         )
     except (NodeSetException, ValueError) as error:
         raise Mistake(
-            f'validation.nodelist: can\'t read "{text}". Write it as sinfo does: gpu-[01-08,12].'
+            f'validation.nodelist: can\'t read "{text:.200}". Write it as sinfo does: gpu-[01-08,12].'
         ) from error
     if text and not names:
         raise Mistake(f'validation.nodelist: "{text}" names no node.')
@@ -79,7 +79,9 @@ def named_nodes(settings: ValidationSettings) -> list[str]:
 
 
 def _range_size(ranges: str) -> int:
-    spans = re.findall(r"(\d{1,18})\d*-(\d{1,18})", ranges)
+    if re.search(r"\d{19}", ranges):
+        return _MOST_NODES + 1
+    spans = re.findall(r"(\d+)-(\d+)", ranges)
     return ranges.count(",") + 1 + sum(max(0, int(last) - int(first)) for first, last in spans)
 
 
