@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from blocks.kubernetes.settings import KubernetesSettings
+from blocks.local_paths import with_secrets_beside
 from blocks.mock.settings import MockSettings
 from blocks.parsing import parse_settings
 from blocks.settings import ClusterSettings
@@ -18,6 +19,7 @@ KINDS: dict[str, type[ClusterSettings]] = {
     "slurm": SlurmSettings,
     "kubernetes": KubernetesSettings,
 }
+_SECRETS = ("ngc_key", "ssh.passphrase", "ssh.password", "provision.credentials.*")
 
 
 def names_block(reference: str) -> bool:
@@ -37,7 +39,8 @@ def load_cluster(reference: str, folder: Path = Path()) -> ClusterSettings:
     path = folder / Path(reference).expanduser()
     if not path.exists() and (suggestion := did_you_mean(reference, ["mock"])) and not path.suffix:
         raise Mistake(f'"{reference}" is neither a cluster file nor a saved block.{suggestion}')
-    return parse_cluster(read_yaml(path), str(path)).relative_to(path.absolute().parent)
+    values = with_secrets_beside(path.parent, read_yaml(path), *_SECRETS)
+    return parse_cluster(values, str(path)).relative_to(path.absolute().parent)
 
 
 def parse_cluster(values: dict[str, Any], source: str) -> ClusterSettings:

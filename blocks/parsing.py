@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from blocks.yaml_file import parse_value
+from blocks.yaml_file import DEEPEST, parse_value
 from jobs.contract.errors import Mistake
 from jobs.contract.suggest import did_you_mean
 
@@ -24,8 +24,10 @@ def parse_settings(model: type[M], values: Any, source: str = "") -> M:
             key, text = _describe(model, values, detail)
             if not any(known.startswith(f"{key}.") for known in by_key):
                 by_key.setdefault(key, text)
+            if len(by_key) == _MOST_ERRORS:
+                break
         lines = [f"{source}: {text}" if source else text for text in by_key.values()]
-        raise Mistake("\n".join(lines[:_MOST_ERRORS])) from None
+        raise Mistake("\n".join(lines)) from None
 
 
 def with_assignments(values: dict[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
@@ -34,6 +36,8 @@ def with_assignments(values: dict[str, Any], assignments: Sequence[str]) -> dict
         key, equals, text = assignment.partition("=")
         if not (equals and key.strip()):
             raise Mistake(f'--set takes key=value, such as train.max_steps=200, not "{assignment}".')
+        if key.count(".") >= DEEPEST:
+            raise Mistake(f"--set: the key {key[:20]}... is nested more than {DEEPEST} levels deep.")
         values = _assigned(values, key.strip().split("."), parse_value(text.strip()))
     return values
 

@@ -1,11 +1,12 @@
 """Fetch the secret that a `SecretReference` points to, on the flow's own machine."""
 
 import os
-from pathlib import Path
 
 from pydantic import SecretStr
 
 from jobs.contract.errors import Mistake
+
+_LONGEST = 1 << 20
 
 
 def resolve_secret(reference: str) -> SecretStr:
@@ -22,9 +23,16 @@ def _from_variable(name: str) -> str:
 
 def _from_file(path: str) -> str:
     try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig").strip()
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            text = file.read(_LONGEST + 1)
     except OSError as error:
         raise Mistake(f"Can't read the secret in {path}: {error.strerror}.") from error
+    except ValueError:
+        # With no cause, which would hold the secret's bytes.
+        raise Mistake(f"The secret in {path} is not UTF-8 text.") from None
+    if len(text) > _LONGEST:
+        raise Mistake(f"{path} is over 1 MiB, too large for a secret.")
+    return text.strip()
 
 
 def _from_block(name: str) -> str:

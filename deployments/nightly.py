@@ -9,6 +9,7 @@ from zoneinfo import available_timezones
 from pydantic import Field, field_validator, model_validator
 
 from blocks.kinds import load_cluster, names_block
+from blocks.local_paths import with_secrets_beside
 from blocks.parsing import parse_settings
 from blocks.yaml_file import read_yaml
 from jobs.contract.errors import Mistake
@@ -65,8 +66,9 @@ class Schedules(Settings):
 
 def load_schedules(file: Path | None) -> list[Schedule]:
     """Checked as far as they can be without Prefect. With no file, the mock is validated every night."""
-    schedules = parse_settings(Schedules, read_yaml(file) if file else {}, str(file or "")).schedules
     folder = file.parent if file else Path()
+    values = with_secrets_beside(folder, read_yaml(file) if file else {}, "schedules.*.validation.heartbeat")
+    schedules = parse_settings(Schedules, values, str(file or "")).schedules
     for schedule in schedules:
         if names_block(schedule.cluster):
             continue

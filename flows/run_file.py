@@ -2,18 +2,31 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from blocks.local_paths import with_paths_beside, with_secrets_beside
 from blocks.parsing import parse_settings, with_assignments
 from blocks.yaml_file import read_yaml
 from tasks.settings import RunSettings
+from tasks.train.recipes import recipe_names
+
+_SECRETS = ("secrets.*", "train.wandb.api_key", "validation.heartbeat")
 
 
 def read_run_file(file: Path | None, assignments: Sequence[str] = ()) -> tuple[RunSettings, Path]:
     """The settings, and the folder that their `cluster` starts from: the run file's, or the shell's."""
-    written = read_yaml(file) if file else {}
+    written = _located(read_yaml(file), file.parent) if file else {}
     values = with_assignments(written, assignments)
     settings = parse_settings(RunSettings, values, source="" if assignments or not file else str(file))
     folder = file.parent if file else Path()
     for custom in settings.custom_stages:
         custom.files_from = str((folder / Path(custom.files_from).expanduser()).absolute())
     return settings, folder if values.get("cluster") == written.get("cluster") else Path()
+
+
+def _located(written: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Before `--set` has its say, since what is typed in a shell starts from the shell's folder."""
+    train = written.get("train")
+    is_built_in = isinstance(train, dict) and train.get("recipe") in recipe_names()
+    paths = ["train.model.config", *([] if is_built_in else ["train.recipe"])]
+    return dict(with_secrets_beside(folder, with_paths_beside(folder, written, *paths), *_SECRETS))

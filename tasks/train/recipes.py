@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import data
+from blocks.local_paths import with_paths_beside
 from blocks.parsing import parse_settings
-from blocks.yaml_file import read_yaml
+from blocks.yaml_file import DEEPEST, read_yaml
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelShape, Recipe
 from jobs.contract.suggest import did_you_mean
@@ -14,6 +15,7 @@ from jobs.contract.train import TrainSettings
 from tasks.train.engines import engine_named
 
 _FOLDER = Path(data.__file__).parent / "recipes"
+_LARGEST_CONFIG = 4 << 20
 _CONFIG_KEYS = {
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
     "hidden": ("hidden_size", "n_embd", "d_model"),
@@ -52,7 +54,7 @@ def _load(name: str) -> Recipe:
     else:
         hint = did_you_mean(name, recipe_names()) or f" There are {', '.join(recipe_names())}."
         raise Mistake(f'train.recipe: there is no recipe "{name}".{hint}')
-    return parse_settings(Recipe, read_yaml(path), str(path))
+    return parse_settings(Recipe, with_paths_beside(path.parent, read_yaml(path), "model.config"), str(path))
 
 
 def _resolve_model(shape: ModelShape, overrides: dict[str, Any]) -> ModelShape:
@@ -68,18 +70,34 @@ def _resolve_model(shape: ModelShape, overrides: dict[str, Any]) -> ModelShape:
 
 
 def _read_config(config: str | dict[str, Any]) -> dict[str, Any]:
-    keys: Any = config
-    if isinstance(config, str):
-        path = Path(config).expanduser()
-        try:
-            keys = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
-        except OSError as error:
-            raise Mistake(f"train.model.config: can't read {error.filename}: {error.strerror}.") from error
-        except ValueError as error:
-            raise Mistake(f"train.model.config: {config} isn't JSON: {error}") from error
+    keys = _read_json(Path(config).expanduser()) if isinstance(config, str) else config
     if not isinstance(keys, dict) or not isinstance(keys.get("model_type"), str):
         raise Mistake("train.model.config needs a model_type, such as qwen3.")
     return keys
+
+
+def _read_json(path: Path) -> Any:
+    too_deep = f"train.model.config: {path} is nested more than {DEEPEST} levels deep."
+    try:
+        with (path / "config.json" if path.is_dir() else path).open("rb") as file:
+            content = file.read(_LARGEST_CONFIG + 1)
+        if len(content) > _LARGEST_CONFIG:
+            raise Mistake(f"train.model.config: {path} is over 4 MiB, too large for a config.")
+        keys = json.loads(content)
+    except OSError as error:
+        raise Mistake(f"train.model.config: can't read {error.filename}: {error.strerror}.") from error
+    except ValueError as error:
+        raise Mistake(f"train.model.config: {path} isn't JSON: {error}") from error
+    except RecursionError as error:
+        raise Mistake(too_deep) from error
+    if _is_deeper(keys, DEEPEST):
+        raise Mistake(too_deep)
+    return keys
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(levels == 1 or _is_deeper(each, levels - 1) for each in inner)
 
 
 def _described_by(config: dict[str, Any], context: int) -> ModelShape:
