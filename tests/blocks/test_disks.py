@@ -60,7 +60,7 @@ def trips():
 def reach(tmp_path, tmp_path_factory, trips):
     def reached(way, wrapper=()):
         if way == "busybox pod":
-            wrapper = disks.only_busybox(tmp_path_factory.mktemp("bin"))
+            wrapper = [*wrapper, *disks.only_busybox(tmp_path_factory.mktemp("bin"))]
         if way == "ssh":
             return disks.over_ssh(stack, trips, wrapper)
         return LocalFiles() if way == "local" else disks.in_a_pod(stack, trips, tmp_path, wrapper)
@@ -111,14 +111,14 @@ def test_a_walk_follows_links_and_ends_in_a_loop(reach, way, tmp_path):
     assert files.read(f"{tmp_path}/out/a") == b"22"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", REMOTE)
 def test_more_names_than_a_command_takes_cost_one_round_trip(reach, way, tmp_path, trips):
-    files, folder = reach(way), f"{tmp_path}{('/' + 'x' * 250) * 14}"
-    contents = {f"{folder}/{number}": b"%d" % number for number in range(700)}
+    # With a stack this small, a command's arguments may take only 128 KiB.
+    files, folder = reach(way, ["prlimit", "--stack=524288"]), f"{tmp_path}{('/' + 'x' * 250) * 4}"
+    contents = {f"{folder}/{number}": b"%d" % number for number in range(150)}
     files.write_many(contents)
     assert files.read_many(list(contents)) == contents
-    assert len(files.stat_many(list(contents))) == len(files.list(folder)) == len(files.walk(folder)) == 700
+    assert len(files.stat_many(list(contents))) == len(files.list(folder)) == len(files.walk(folder)) == 150
     files.remove_many(list(contents))
     assert (os.listdir(folder), len(trips)) == ([], 6)
 
