@@ -10,8 +10,9 @@ run: .venv/installed
 
 dev: .venv/installed-dev
 
+# More workers than a small machine has cores, since the real clusters' tests mostly wait.
 test: dev
-	$(BIN)/pytest -n 2 --dist loadfile --max-worker-restart 0 -m "not nemo2" $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder --max-worker-restart 0 -m "not nemo2" $(ARGS)
 
 # For the edit loop: no torch, no Prefect server and no real cluster.
 quick: dev

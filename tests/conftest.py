@@ -13,6 +13,9 @@ import pytest
 # Set before anything imports Prefect or boto3, and inherited by every process that a test starts.
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
     del os.environ[name]
+# The tests start a thousand interpreters, which must not each compile what they import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 _prefect_home = tempfile.TemporaryDirectory(prefix="prefect-home-")
 os.environ.update(
     PREFECT_HOME=_prefect_home.name,
@@ -20,6 +23,8 @@ os.environ.update(
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS="300",
     DO_NOT_TRACK="1",
+    # Other tests have the other cores, and a thread that waits for its peers spins.
+    OMP_NUM_THREADS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
@@ -32,12 +37,32 @@ os.environ.update(
 )
 
 
+# A worker takes a whole group of tests, so each cluster, server and model is made once. The slowest go first.
+SLOWEST_GROUPS = ["kubernetes", "slurm", "flows", "model", "engines", "training", "ui", "slurm-endings"]
+
+
+def _group(item):
+    """A real cluster's tests are one group, and the others go by their folder."""
+    if own := item.get_closest_marker("xdist_group"):
+        return own.args[0]
+    clusters = [name for name in ("kubernetes", "slurm") if item.get_closest_marker(name)]
+    return clusters[0] if clusters else item.path.parent.name
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    places = {name: place for place, name in enumerate(SLOWEST_GROUPS)}
+    items.sort(key=lambda item: places.get(_group(item), len(places)))
+
+
 def wait_for(condition, seconds=120, what="the condition"):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"timed out waiting for {what}"
+        time.sleep(min(0.5, 0.05 + waited / 20))
     return value
 
 
@@ -52,6 +77,15 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def preloaded_python():
+    """For a `python` setting on the mock or Slurm: its jobs start in a moment, with torch imported."""
+    from tests.preloaded.interpreter import preloaded
+
+    with preloaded() as python:
+        yield python
 
 
 @pytest.fixture

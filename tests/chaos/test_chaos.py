@@ -22,7 +22,8 @@ from blocks.kinds import load_cluster
 from blocks.mock.spool import NodeMark, Spool
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
 
-pytestmark = pytest.mark.slow
+# Both compare with the same undisturbed run, and share that group's Prefect server.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]
 MOMENTS = int(os.environ.get("CHAOS_MOMENTS", "4"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 MOMENTS_A_RUN = 10
@@ -44,11 +45,11 @@ exec {python} "$@"
 
 
 class Flow:
-    def __init__(self, folder, cluster):
+    def __init__(self, folder, cluster, python):
         self.folder = folder
         folder.mkdir()
         witness = folder / "python"
-        witness.write_text(WITNESS.format(python=sys.executable, folder=folder))
+        witness.write_text(WITNESS.format(python=python, folder=folder))
         witness.chmod(0o755)
         # Sums round differently on another number of threads.
         own = {"python": str(witness), "cpus": 1, "env": {"OMP_NUM_THREADS": 1}}
@@ -106,14 +107,19 @@ def fail_slurm_node(lab, chance):
 
 
 @pytest.fixture(scope="module")
-def calm(tmp_path_factory, _prefect_api):
+def python(request):
+    """At full length the jobs import torch themselves, so that their start can be struck too."""
+    return sys.executable if "CHAOS_MOMENTS" in os.environ else request.getfixturevalue("preloaded_python")
+
+
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory, _prefect_api, python):
     """An undisturbed run's weights, and how long it took."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFECT_API_URL", _prefect_api)
         began = time.monotonic()
-        return Flow(
-            tmp_path_factory.mktemp("calm") / "run", {"kind": "mock"}
-        ).finish(), time.monotonic() - began
+        weights = Flow(tmp_path_factory.mktemp("calm") / "run", {"kind": "mock"}, python).finish()
+        return weights, time.monotonic() - began
 
 
 def disturb(calm, new_flow, disturbances):
@@ -134,17 +140,18 @@ def disturb(calm, new_flow, disturbances):
 
 
 @pytest.mark.timeout(900 + 120 * MOMENTS)
-def test_on_the_mock(calm, prefect_server, tmp_path):
+def test_on_the_mock(calm, prefect_server, python, tmp_path):
     disturbances = {"kill the flow": lambda flow, _: flow.kill(), "fail a node": fail_mock_node}
-    disturb(calm, lambda number: Flow(tmp_path / str(number), {"kind": "mock", "nodes": 16}), disturbances)
+    cluster = {"kind": "mock", "nodes": 16}
+    disturb(calm, lambda number: Flow(tmp_path / str(number), cluster, python), disturbances)
 
 
 @pytest.mark.slurm
 @pytest.mark.timeout(900 + 120 * MOMENTS)
-def test_on_slurm(calm, prefect_server, slurm, tmp_path):  # noqa: F811
+def test_on_slurm(calm, prefect_server, slurm, python, tmp_path):  # noqa: F811
     disturbances = {
         "kill the flow": lambda flow, _: flow.kill(),
         "fail a node": lambda _, chance: fail_slurm_node(slurm, chance),
         "cut the connection": lambda flow, _: flow.cut_connection(),
     }
-    disturb(calm, lambda number: Flow(tmp_path / str(number), slurm.cluster()), disturbances)
+    disturb(calm, lambda number: Flow(tmp_path / str(number), slurm.cluster(), python), disturbances)

@@ -12,6 +12,9 @@ from deployments.nightly import load_schedules, nightly_deployment
 from jobs.contract.errors import Mistake, PretrainError
 from tests.conftest import wait_for
 
+# They share that group's Prefect server.
+pytestmark = pytest.mark.xdist_group("flows")
+
 
 @pytest.fixture
 def webhook(prefect_server):

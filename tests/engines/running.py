@@ -40,7 +40,7 @@ def shimmed_python(venv, folder):
     wrapper = folder / "python"
     wrapper.write_text(
         "#!/bin/sh\n"
-        "export OTEL_SDK_DISABLED=true HF_HUB_OFFLINE=1 GLOO_SOCKET_IFNAME=lo\n"
+        "export TORCHDYNAMO_DISABLE=1 OTEL_SDK_DISABLED=true HF_HUB_OFFLINE=1 GLOO_SOCKET_IFNAME=lo\n"
         f'PYTHONPATH={shlex.quote(str(shim))}:$PYTHONPATH exec {shlex.quote(str(python))} "$@"\n'
     )
     wrapper.chmod(0o755)

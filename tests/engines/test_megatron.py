@@ -22,6 +22,7 @@ from tests.engines.running import (
     resumed_at,
     shimmed_python,
 )
+from tests.preloaded.interpreter import preloaded
 
 pytestmark = [pytest.mark.slow, pytest.mark.megatron]
 # Nodes of 8 GPUs, and the copies of the model that fit on them.
@@ -41,11 +42,13 @@ FULL_SIZES = {
 def python(tmp_path_factory):
     if not (PROJECT / ".tools/megatron/installed").exists():
         unavailable("Megatron's venv is missing: run .ci/install-megatron")
-    return shimmed_python("megatron", tmp_path_factory.mktemp("megatron"))
+    shimmed = shimmed_python("megatron", tmp_path_factory.mktemp("megatron"))
+    with preloaded(shimmed, ["megatron.training"]) as python:
+        yield python
 
 
 @pytest.fixture(scope="module")
-def run(python, tmp_path_factory):
+def run(python, preloaded_python, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("runs")
 
     def trained(name, stages, cluster=None, **train):
@@ -58,7 +61,7 @@ def run(python, tmp_path_factory):
             "global_batch_size": 8,
             "micro_batch_size": 4,
         }
-        return pipeline(workdir, name, stages, usual | train, cluster)
+        return pipeline(workdir, name, stages, usual | train, {"python": preloaded_python} | (cluster or {}))
 
     return trained
 
@@ -144,11 +147,9 @@ def test_megatrons_own_checks_accept_every_recipe_at_its_full_size(python):
     cases["tuned"] = case(128, recipe="gpt3/175b", activation_checkpointing=False, overrides=tuned)
     cases["misspelt"] = case(1, overrides={"recompute-granularty": "full"})
     cases["wrong"] = case(1, overrides={"recompute-granularity": "some"})
-    script, env = Path(__file__).with_name("check_megatron_flags.py"), {"PYTHONPATH": str(PROJECT)}
-    env |= {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-    done = subprocess.run(
-        [python, script], input=json.dumps(cases), env=os.environ | env, capture_output=True, text=True
-    )
+    argv = [python, "-m", "tests.engines.check_megatron_flags"]
+    env = os.environ | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    done = subprocess.run(argv, input=json.dumps(cases), cwd=PROJECT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
     verdicts = json.loads(done.stdout.splitlines()[-1])

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ WORK = ("download", "extract", "tokenize", "train", "convert", "evaluate", "expo
 
 
 @pytest.fixture(scope="module")
-def first_run(tmp_path_factory):
+def default_run(tmp_path_factory):
     folder, site = tmp_path_factory.mktemp("user"), tmp_path_factory.mktemp("site")
     install = ["install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", site]
     # pip builds the wheel, and installs that.
@@ -25,7 +26,24 @@ def first_run(tmp_path_factory):
     options = {"cwd": folder, "env": env, "capture_output": True, "text": True}
     where = subprocess.run([sys.executable, "-c", "import data; print(data.__file__)"], **options)
     assert where.stdout.startswith(str(site))
-    return folder, subprocess.run([sys.executable, "-m", "flows.pretrain"], **options)
+    done = subprocess.run([sys.executable, "-m", "flows.pretrain"], **options)
+    return folder, done, shutil.copytree(folder / "runs", site / "runs", symlinks=True)
+
+
+@pytest.fixture
+def first_run(default_run):
+    """Its folder, as the run left it, and its process."""
+    folder, done, copy = default_run
+    shutil.rmtree(folder / "runs")
+    shutil.copytree(copy, folder / "runs", symlinks=True)
+    return folder, done
+
+
+@pytest.fixture
+def quick_mock(first_run, preloaded_python):
+    """The option for the same cluster, with jobs that start sooner."""
+    (first_run[0] / "quick.yaml").write_text(json.dumps({"kind": "mock", "python": preloaded_python}))
+    return "--cluster=quick.yaml"
 
 
 @pytest.fixture
@@ -96,13 +114,13 @@ def test_another_model_under_the_same_name_is_refused_and_loses_nothing(first_ru
     assert files() == before
 
 
-def test_an_export_setting_redoes_only_the_export(again):
-    summary = again("pretrain", "--set", "export.formats=onnx,triton")
+def test_an_export_setting_redoes_only_the_export(again, quick_mock):
+    summary = again("pretrain", quick_mock, "--set", "export.formats=onnx,triton")
     assert statuses(summary) == dict.fromkeys(WORK, "cached") | {"export": "done"}
 
 
-def test_more_steps_go_on_from_the_last_checkpoint(first_run, again, cli):
-    summary = again("pretrain", "--stages", "train", "--set", "train.max_steps=210")
+def test_more_steps_go_on_from_the_last_checkpoint(first_run, again, quick_mock, cli):
+    summary = again("pretrain", quick_mock, "--stages", "train", "--set", "train.max_steps=210")
     assert summary["stages"]["train"]["outputs"]["steps"] == 210
     steps = re.findall(r"\[step\] step=(\d+)", cli("logs", "--stage", "train", cwd=first_run[0]).stdout)
     assert steps[0] == "201"

@@ -7,7 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -15,7 +15,7 @@ import pytest
 
 from tests.conftest import free_port, unavailable, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ui")]
 PATIENCE_MS = 120_000
 
 
@@ -41,10 +41,29 @@ def serving(folder):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    with serving(folder) as (process, address):
-        yield folder, process, address
+def live_server(tmp_path_factory, preloaded_python):
+    """Gives the folder, process and address of one `serve`, or of a new one if a test has stopped that."""
+    started = []
+
+    def live():
+        if not started or started[-1][1].poll() is not None:
+            folder = tmp_path_factory.mktemp("served")
+            process, address = stack.enter_context(serving(folder))
+            mock = api(address, "block_types/slug/mock-cluster/block_documents/name/mock")
+            change = {"data": {"python": preloaded_python}}
+            httpx.patch(
+                f"{address}/api/block_documents/{mock['id']}", json=change, timeout=60
+            ).raise_for_status()
+            started.append((folder, process, address))
+        return started[-1]
+
+    with ExitStack() as stack:
+        yield live
+
+
+@pytest.fixture
+def served(live_server):
+    return live_server()
 
 
 @pytest.fixture(scope="module")
@@ -159,10 +178,10 @@ def test_cancel_stops_the_job_retry_carries_on_and_stopping_serve_does_not_stop_
         wait_for_state(address, flow_run, "CANCELLED")
         wait_for(lambda: training()["status"] == "cancelled")
         choose_action(page, address, flow_run, "Retry")
-        wait_for(
-            lambda: "[resumed]" in (log := cli("logs", *named, cwd=folder).stdout) and "/0002-" in log, 600
-        )
-        assert "[resumed] step=0" not in cli("logs", *named, cwd=folder).stdout
+        logs = "runs/endless/train/ledger/0002-*/*.log"
+        wait_for(lambda: any('"resumed"' in log.read_text() for log in folder.glob(logs)), 600)
+        shown = cli("logs", *named, cwd=folder).stdout
+        assert ("/0002-" in shown, "[resumed]" in shown, "[resumed] step=0" in shown) == (True, True, False)
         process.terminate()
         process.wait(120)
         assert training()["status"] == "running"

@@ -24,7 +24,7 @@ class Views(Display):
 
 
 @pytest.fixture
-def pipeline(mock_run, corpus, tmp_path):
+def pipeline(mock_run, corpus, tmp_path, preloaded_python):
     """Runs the stages on a run with two checkpoints, and gives each one's state and the views."""
     from tests.model.samples import make_model, save_checkpoint, trained_at
 
@@ -33,7 +33,7 @@ def pipeline(mock_run, corpus, tmp_path):
     trained = trained_at(save_checkpoint(make_model("llama"), folder, step=10, validation_loss=3.0))
 
     def run_stages(stages="convert,evaluate,export", **settings):
-        run, views = mock_run(stages=stages, **settings), Views()
+        run, views = mock_run({"python": preloaded_python}, stages=stages, **settings), Views()
         run.report.displays.append(views)
         model = convert(run, trained, corpus)
         export(run, model, evaluate(run, model, trained, corpus))

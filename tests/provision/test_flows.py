@@ -4,7 +4,8 @@ import pytest
 
 from jobs.contract.errors import Mistake
 
-pytestmark = pytest.mark.slow
+# It shares that group's Prefect server.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flows")]
 
 
 def test_a_saved_provisioner_serves_a_cluster_whose_teardown_must_be_confirmed(lab, prefect_server, no_slurm):

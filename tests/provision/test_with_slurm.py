@@ -52,9 +52,9 @@ def hyperpod(slurm, lab, fsx):
 
 
 def test_pretrain_goes_from_an_empty_account_to_a_model_and_teardown_leaves_nothing(
-    aws, lab, hyperpod, fsx, cli, prefect_server
+    aws, lab, hyperpod, fsx, cli, prefect_server, preloaded_python
 ):
-    (lab / "cluster.yaml").write_text(yaml.safe_dump(hyperpod))
+    (lab / "cluster.yaml").write_text(yaml.safe_dump(hyperpod | {"python": preloaded_python}))
     run = {
         "cluster": "cluster.yaml",
         "data": {"source": "synthetic"},

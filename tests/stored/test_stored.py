@@ -41,8 +41,10 @@ def test_a_finished_run_is_still_finished(stored):
 
 
 @pytest.mark.slow
-def test_its_checkpoint_trains_on(stored):
+@pytest.mark.xdist_group("training")
+def test_its_checkpoint_trains_on(stored, preloaded_python):
     settings, cluster = opened(stored)
+    cluster.python = preloaded_python
     settings.stages, settings.train.max_steps = ["train"], 22
     assert run_pipeline(settings, cluster).stages["train"].outputs["steps"] == 22
     [log] = stored.glob("runs/stored/train/ledger/0002-*/0.0.log")

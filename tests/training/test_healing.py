@@ -39,8 +39,15 @@ def opened(cluster, resources=None, **settings):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory, corpus):
-    with opened(MockSettings(workdir=str(tmp_path_factory.mktemp("runs")))) as run:
+def mock(tmp_path_factory, preloaded_python):
+    return lambda **keys: MockSettings(
+        workdir=str(tmp_path_factory.mktemp("runs")), python=preloaded_python, **keys
+    )
+
+
+@pytest.fixture(scope="module")
+def undisturbed(mock, corpus):
+    with opened(mock()) as run:
         return train(run, corpus, None)
 
 
@@ -49,11 +56,11 @@ def nodes_of_attempts(run):
     return [ledger.outcome(attempt).endings[0].nodes for attempt in ledger.attempts()]
 
 
-def test_a_lost_node_a_hang_and_preemption_change_no_bit(tmp_path, corpus, undisturbed, witness):
+def test_a_lost_node_a_hang_and_preemption_change_no_bit(mock, corpus, undisturbed, witness):
     faults = [
         {"kind": kind, "at_step": step} for kind, step in (("dies", 10), ("hangs", 18), ("preempted", 26))
     ]
-    with opened(MockSettings(workdir=str(tmp_path), faults=faults), hang_timeout=10, save_timeout=10) as run:
+    with opened(mock(faults=faults), hang_timeout=10, save_timeout=10) as run:
         seen = witness(run)
         trained = train(run, corpus, None)
         outputs, attempts = run.report.state.stages["train"].outputs, nodes_of_attempts(run)
@@ -70,8 +77,8 @@ def test_a_lost_node_a_hang_and_preemption_change_no_bit(tmp_path, corpus, undis
     )
 
 
-def test_from_four_nodes_to_three_stays_within_rounding(tmp_path, corpus, undisturbed):
-    cluster = MockSettings(workdir=str(tmp_path), nodes=4, faults=[{"kind": "dies", "at_step": 20}])
+def test_from_four_nodes_to_three_stays_within_rounding(mock, corpus, undisturbed):
+    cluster = mock(nodes=4, faults=[{"kind": "dies", "at_step": 20}])
     with opened(cluster, nodes=4, min_nodes=3, data_parallel="sharded") as run:
         trained = train(run, corpus, None)
         assert [len(nodes) for nodes in nodes_of_attempts(run)] == [4, 3]
@@ -79,8 +86,8 @@ def test_from_four_nodes_to_three_stays_within_rounding(tmp_path, corpus, undist
     assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) < 1e-3
 
 
-def test_a_rehearsal_saves_resumes_and_times_each_rank(tmp_path, corpus):
-    with opened(MockSettings(workdir=str(tmp_path)), rehearse=True, nodes=1, processes_per_node=2) as run:
+def test_a_rehearsal_saves_resumes_and_times_each_rank(mock, corpus):
+    with opened(mock(), rehearse=True, nodes=1, processes_per_node=2) as run:
         train(run, corpus, None)
         state = run.report.state.stages["train"]
     logs = sorted(Path(run.dir).glob("rehearsals/*/train/ledger/*/0.log"))
@@ -93,9 +100,15 @@ def test_a_rehearsal_saves_resumes_and_times_each_rank(tmp_path, corpus):
 
 
 @pytest.mark.slurm
-def test_a_lost_node_and_a_time_limit_on_real_slurm(slurm, corpus):
+def test_a_lost_node_and_a_time_limit_on_real_slurm(slurm, corpus, preloaded_python, tmp_path):
+    # Slurm's shortest limit is a minute. Attempts after the lost node are told that most of it has gone.
+    python, hurry = tmp_path / "python", tmp_path / "hurry"
+    python.write_text(
+        f'#!/bin/sh\n[ -e {hurry} ] && PF_DEADLINE=$((PF_DEADLINE - 50))\nexec {preloaded_python} "$@"\n'
+    )
+    python.chmod(0o755)
     endless = {"max_steps": 10**6, "checkpoint_every": "2s"}
-    cluster = slurm.settings(gpus_per_node=0)
+    cluster = slurm.settings(gpus_per_node=0, python=str(python))
     with opened(cluster, {"time_limit": "1m"}, **endless) as run, ThreadPoolExecutor(1) as thread:
         training, ledger = thread.submit(train, run, corpus, None), training_ledger(run)
 
@@ -112,6 +125,7 @@ def test_a_lost_node_and_a_time_limit_on_real_slurm(slurm, corpus):
             wait_for(lambda: training.done() or list(Path(run.dir).glob("checkpoints/step-*")), 400)
             hosts = slurm.run("scontrol", "show", "hostnames", slurm.run("squeue", "-h", "-o", "%N"))
             victim = hosts.split()[-1]
+            hurry.touch()
             slurm.run("scontrol", "update", f"nodename={victim}", "state=down", "reason=test")
             texts = wait_for(lambda: training.done() or resumed_after_the_limit(), 600)
         finally:

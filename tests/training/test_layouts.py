@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +52,7 @@ def job_for(folder, corpus, model, layout, max_steps=4):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, corpus):
+def trained(tmp_path_factory, corpus, preloaded_python):
     """Each case's job and log."""
     folder = tmp_path_factory.mktemp("layouts")
     jobs = {case: job_for(folder / "-".join(case), corpus, *case) for case in CASES}
@@ -63,7 +62,7 @@ def trained(tmp_path_factory, corpus):
     for case, job in jobs.items():
         paths[case].write_text(job.model_dump_json())
     done = subprocess.run(
-        [sys.executable, "-m", "tests.training.many_jobs", *paths.values()],
+        [preloaded_python, "-m", "tests.training.many_jobs", *paths.values()],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"PF_MASTER_PORT": str(free_port())},
         capture_output=True,

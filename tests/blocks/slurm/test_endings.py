@@ -19,7 +19,7 @@ from tests.blocks.slurm.small_flow import RUN, run_script, starts
 from tests.clusters.slurm.fixtures import start_slurm
 from tests.conftest import wait_for
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm-endings")]
 
 FIRST_TIME = 'mkdir "$1/first" 2>/dev/null && exec'
 HANG = f"{FIRST_TIME} sleep 600"

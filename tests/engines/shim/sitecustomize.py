@@ -20,7 +20,6 @@ class _Finder:
             assert package.startswith("megatron") or os.environ.get("RANK") != "0", (
                 "NeMo's telemetry would start"
             )
-            os.environ["TORCHDYNAMO_DISABLE"] = "1"
             from cpu_shim import pretend_cuda
 
             pretend_cuda(package).__enter__()

@@ -31,8 +31,9 @@ def validated(cluster, **settings):
 
 
 @pytest.mark.slurm
-def test_slurm_drains_a_planted_node_sweeps_the_rest_and_takes_it_back(slurm, tmp_path):
-    cluster = slurm.settings(gpus_per_node=0, env=simulating(tmp_path, "gpu-02=gpu_memory"))
+def test_slurm_drains_a_planted_node_sweeps_the_rest_and_takes_it_back(slurm, tmp_path, preloaded_python):
+    env = simulating(tmp_path, "gpu-02=gpu_memory")
+    cluster = slurm.settings(gpus_per_node=0, env=env, python=preloaded_python)
     health, _ = validated(cluster, nodelist="gpu-[00-04]", drain=True)
     assert not_healthy(health) == {"gpu-02": "faulty"}
     assert [pair.bandwidth > 0 for pair in health.pairs if pair.round == 1] == [True, True]
