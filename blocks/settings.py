@@ -30,6 +30,8 @@ class ClusterSettings(Resources):
     runs_mpi: ClassVar[bool] = True
     runs_on_host: ClassVar[bool] = True
     """A job with no container is possible."""
+    gang_schedules: ClassVar[bool] = True
+    """A job takes all of its nodes at once, or none."""
     poll_seconds: ClassVar[tuple[float, float]] = (1.0, 30.0)
     """The pause between polls of a new job, and of one that has run for long."""
 

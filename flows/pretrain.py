@@ -6,21 +6,43 @@ if __name__ == "__main__":
 
     main("pretrain")
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
-from prefect import flow
+from prefect import Flow
 
 from blocks.registered import AnyCluster
 from flows.hooks import cancel_jobs, cluster_of, named_after_run
 from flows.pipeline import run_pipeline
-from jobs.contract.data import DataSettings
+from jobs.contract.data import DataSettings, shown_address
 from tasks.settings import RunSettings
 
 # Empty rather than `RunSettings()`, whose name would be filled into the form before the data is chosen.
 _DEFAULTS: Any = {}
+P = ParamSpec("P")
 
 
-@flow(name="pretrain", flow_run_name=named_after_run, on_cancellation=[cancel_jobs], persist_result=False)
+class _Flow(Flow[P, dict[str, Any]]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """What Prefect stores and shows, which must not hold an address's password or signature."""
+        return dict(_redacted(super().serialize_parameters(parameters)))
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return shown_address(value) if isinstance(value, str) else value
+
+
+def _flow(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[str, Any]]]:
+    return lambda body: _Flow(
+        body, name=name, flow_run_name=named_after_run, on_cancellation=[cancel_jobs], persist_result=False
+    )
+
+
+@_flow("pretrain")
 def pretrain(cluster: AnyCluster | None = None, settings: RunSettings = _DEFAULTS) -> dict[str, Any]:
     """Validate the nodes, prepare the data, and train, convert, evaluate and export a language model.
 
@@ -32,7 +54,7 @@ def pretrain(cluster: AnyCluster | None = None, settings: RunSettings = _DEFAULT
     return run_pipeline(settings, cluster_of(settings, cluster)).summary()
 
 
-@flow(name="prepare-data", flow_run_name=named_after_run, on_cancellation=[cancel_jobs], persist_result=False)
+@_flow("prepare-data")
 def prepare_data(cluster: AnyCluster | None = None, data: DataSettings = _DEFAULTS) -> dict[str, Any]:
     """Download and tokenize data, which every run in the cluster's workdir can then use.
 

@@ -80,7 +80,13 @@ def _packages(settings: RunSettings) -> Packages:
     return Packages(apart=True) if apart else Packages(("torch", "model"))
 
 
-@stage(check=_check, packages=_packages, outputs=("model_dir", "step", "nemo_file"), exclusive=False)
+@stage(
+    check=_check,
+    checks_ahead=True,
+    packages=_packages,
+    outputs=("model_dir", "step", "nemo_file"),
+    exclusive=False,
+)
 def convert(
     ctx: Context,
     checkpoint: TrainedModel | Checkpoint | int | str | None = None,

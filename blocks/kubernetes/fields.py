@@ -76,6 +76,7 @@ class Toleration(Settings):
 class KubernetesFields(ClusterSettings):
     poll_seconds: ClassVar[tuple[float, float]] = (1.0, 10.0)
     runs_mpi: ClassVar[bool] = False
+    gang_schedules: ClassVar[bool] = False
     runs_on_host: ClassVar[bool] = False
 
     kind: Literal["kubernetes"] = "kubernetes"

@@ -80,7 +80,7 @@ def _check_shards(text: str) -> str:
     return text
 
 
-def _shown(address: str) -> str:
+def shown_address(address: str) -> str:
     if not address.startswith(("http://", "https://")):
         return address
     return re.sub(r"(?<=\?).+|(?<=://)[^/?]*(?=@)", "[secret]", address)
@@ -171,7 +171,7 @@ class DataSettings(ReadingSettings, _Essentials):
         """Dump with `context=SHOWN` to print or store. With no return type, the schema stays the field's."""
         if info.context != SHOWN:
             return value
-        return [_shown(each) for each in value] if isinstance(value, list) else _shown(value)
+        return [shown_address(each) for each in value] if isinstance(value, list) else shown_address(value)
 
     @field_validator("vocab_size")
     @classmethod

@@ -11,13 +11,13 @@ from prefect import artifacts
 from prefect.assets import Asset, AssetProperties
 from prefect.context import AssetContext, TaskRunContext
 from prefect.events import emit_event
-from prefect.logging import get_run_logger
+from prefect.logging import get_logger, get_run_logger
 from prefect.states import AwaitingRetry, Retrying, State
 from prefect.task_engine import SyncTaskRunEngine
 
 from jobs.contract.records import fingerprint
 from tasks.reporting.charts import draw
-from tasks.reporting.report import Display
+from tasks.reporting.report import Display, in_flow
 from tasks.reporting.state import RunState
 from tasks.reporting.summary import stage_rows
 from tasks.reporting.views import Table, Text, View
@@ -37,6 +37,11 @@ def as_markdown_text(value: object) -> str:
 
 def _as_code_block(text: str) -> str:
     return "".join(f"    {line}\n" for line in text.splitlines())
+
+
+def _logger() -> Any:
+    """A thread of the user's own has no run to log to."""
+    return get_run_logger() if in_flow() else get_logger("pretrain_flows")
 
 
 def _as_key(name: str) -> str:
@@ -83,7 +88,7 @@ class PrefectDisplay(Display):
         now = time.monotonic()
         if now - self._logged_at.get(stage, _NEVER) > _PROGRESS_LOG_SECONDS:
             self._logged_at[stage] = now
-            get_run_logger().info("%s", text)
+            _logger().info("%s", text)
         if fraction is None or now - self._bar_at.get(stage, _NEVER) < _PROGRESS_SECONDS:
             return
         self._bar_at[stage] = now
@@ -95,7 +100,7 @@ class PrefectDisplay(Display):
             self._bars[stage] = bar
 
     def note(self, stage: str, text: str) -> None:
-        get_run_logger().info("%s", text)
+        _logger().info("%s", text)
 
     def log(self, stage: str, line: str) -> None:
         now = time.monotonic()
@@ -107,7 +112,7 @@ class PrefectDisplay(Display):
         self._allowance -= 1
         gap = f"[{self._left_out} lines left out; `pretrain-flows logs` has them]\n" if self._left_out else ""
         self._left_out = 0
-        get_run_logger().info("%s%s", gap, line[:2000])
+        _logger().info("%s%s", gap, line[:2000])
 
     def publish(self, stage: str, view: View) -> None:
         key, title = f"{self._prefix}-{view.key}", as_markdown_text(view.title)
@@ -153,5 +158,5 @@ class PrefectDisplay(Display):
             return call(*arguments)
         except Exception as error:
             self._resting_until = time.monotonic() + _REST_SECONDS
-            get_run_logger().warning("An artifact wasn't stored: %s", error)
+            _logger().warning("An artifact wasn't stored: %s", error)
             return None

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from blocks.cluster import Connection, Unreachable
@@ -31,6 +31,8 @@ class Dispatcher:
         self._witnessed: set[str] = set()
         self._shared_nodes: set[str] = set()
         self._shared_running: dict[str, bool] = {}
+        self._gathering: list[str] = []
+        """The folders of jobs that take their nodes one by one. Two at once could each get half, for ever."""
 
     def start(self, report: Report, ledger: Ledger, job: JobSpec, number: int, records: str) -> Attempt:
         self.raise_if_stopping()
@@ -39,18 +41,26 @@ class Dispatcher:
         self._witnessed.add(job.folder)
         attempt = submission.submit(self._connection, ledger, job, number, records)
         self._witnessed.add(attempt.job.folder)
+        if job.nodes > 1 and not self._cluster.gang_schedules:
+            self._gathering.append(attempt.job.folder)
         return attempt
 
     def release(self, report: Report, ledger: Ledger, attempt: Attempt) -> None:
         """Let the attempt start, if nobody has, and say that this run needs it."""
         announce = self.markers.announce
-        self._patiently(report, lambda: announce(report.stage, ledger, attempt.number, attempt.job.name))
-        self._patiently(report, lambda: submission.release(self._connection, attempt))
+        try:
+            self._patiently(report, lambda: announce(report.stage, ledger, attempt.number, attempt.job.name))
+            while attempt.job.folder in self._gathering[1:]:
+                report.progress(None, f"job {attempt.job.id} is held until the run's last one has its nodes")
+                self.pause(report, self._cluster.poll_seconds[0])
+            self._patiently(report, lambda: submission.release(self._connection, attempt))
+        except BaseException:
+            self._gathered(attempt)
+            raise
 
     def follow(self, report: Report, ledger: Ledger, attempt: Attempt, observer: Observer) -> Outcome:
         """Wait for a released attempt's end, and enter its outcome."""
         self.has_followed = True
-        observer.begin(attempt)
         lag = 0.0 if self._cluster.simulated else _DISK_LAG_SECONDS
         tracker = Tracker(self._connection, attempt, observer, report, lag)
         began, wait = time.monotonic(), 0.0
@@ -60,7 +70,9 @@ class Dispatcher:
             self._heed(ledger, attempt, statuses, tracker)
             return tracker.update(statuses)
 
-        with self.watcher.watching(attempt.job):
+        with self.watcher.watching(attempt.job), ExitStack() as stack:
+            stack.callback(self._gathered, attempt)
+            observer.begin(attempt)
             while (outcome := self._patiently(report, poll)) is None:
                 wait = self._interval(time.monotonic() - began)
                 report.heartbeat()
@@ -119,6 +131,8 @@ class Dispatcher:
         live, shared = {s.state for s in statuses.values() if s.state.live}, self.markers.is_shared(ledger)
         if live:
             self._witnessed.add(attempt.job.folder)
+        if State.WAITING not in live:
+            self._gathered(attempt)
         if shared:
             self._shared_running[attempt.job.id] = State.RUNNING in live
             self._shared_nodes.update(*(status.nodes for status in statuses.values()))
@@ -127,6 +141,10 @@ class Dispatcher:
                 self.markers.withdraw(ledger, attempt.number)
                 self.raise_if_stopping()
             tracker.request_stop(WITHDRAWN if shared else CANCELLED)
+
+    def _gathered(self, attempt: Attempt) -> None:
+        with suppress(ValueError):
+            self._gathering.remove(attempt.job.folder)
 
     def _close(self, ledger: Ledger, attempt: Attempt, outcome: Outcome) -> Outcome:
         if outcome.fruitless_fault and attempt.records:

@@ -64,6 +64,7 @@ class Handle(Generic[R]):
         self._ctx, self._run, self._work, self._dispatcher = ctx, ctx.run, work, ctx.run.dispatcher
         self._ledger = ctx.run.ledger(work.ledger_folder)
         self._records: dict[int, R] = {}
+        self._remade: set[str] = set()
         self._attempt = self._advance()
 
     def result(self) -> list[R]:
@@ -119,6 +120,9 @@ class Handle(Generic[R]):
             # Not checked against their files, which a network file system may show late.
             done = [element for element in self._missing() if outcome.is_done(element)]
             self._records |= self._run.recorded(self._work.of(done))
+            for element in set(done) - self._records.keys() if self._dispatcher.witnessed(attempt) else ():
+                # Raises for a damaged record, which another job would only write again.
+                self._run.read(self._work.record_path(element), self._work.returns)
             self._raise_failure(attempt, outcome)
 
     def _raise_failure(self, attempt: Attempt, outcome: Outcome) -> None:
@@ -130,8 +134,9 @@ class Handle(Generic[R]):
         elif failure.kind != "fault" and not self._dispatcher.witnessed(attempt):
             # The user has started the run again since, perhaps with the error fixed.
             report.note(f"With no flow watching, job {attempt.job.id} {failure.message}")
-        elif failure.kind == "mistake" and self._lacking_inputs(self._missing()) & self._run.producers.keys():
-            report.note(f"Job {attempt.job.id} failed, as its input was removed. That is made again.")
+        elif failure.kind == "mistake" and (gone := self._lacking_inputs(self._missing()) - self._remade):
+            self._remade |= gone
+            report.note(f"Job {attempt.job.id} failed, and its input {min(gone)} is gone or damaged.")
         else:
             lines = last_lines(self._run.files, failure.log, report.redact) if failure.log else []
             error = error_of(attempt, outcome, failure, lines)

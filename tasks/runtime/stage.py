@@ -49,6 +49,8 @@ class Stage(Generic[P, T]):
     """Is called again from the top after a transient failure."""
     check: Callable[[Run], None] = lambda run: None
     """Refuses what can't work, before any job."""
+    checks_ahead: bool = False
+    """The check is of what earlier stages will leave, so it is of no use once this one is called."""
     packages: Callable[[RunSettings], Packages] = lambda settings: Packages()
     outputs: tuple[str, ...] = ()
     """Those that a custom stage may name."""
@@ -62,13 +64,14 @@ class Stage(Generic[P, T]):
     def name(self) -> str:
         return self.body.__name__
 
-    def admit(self, run: Run) -> None:
+    def admit(self, run: Run, ahead: bool = True) -> None:
         """Check it, once, and add its packages to the run's."""
         if run.selected(self.name):
             with named_errors(run.report.of(self.name)):
                 run.packages[self.name] = self.packages(run.settings)
                 check_extras(run, run.packages[self.name])
-                run.once(("checked", self.body), lambda: self.check(run))
+                if ahead or not self.checks_ahead:
+                    run.once(("checked", self.body), lambda: self.check(run))
 
     @cached_property
     def task(self) -> "Task[Concatenate[Run, P], T]":
@@ -117,7 +120,7 @@ class Stage(Generic[P, T]):
         def checked() -> T:
             if call is None:
                 raise NotDone
-            self.admit(ctx.run)
+            self.admit(ctx.run, ahead=False)
             return call()
 
         try:

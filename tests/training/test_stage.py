@@ -17,8 +17,9 @@ from tasks.runtime.failures import GaveUp
 from tasks.settings import RunSettings
 from tasks.train.engines.torch import TorchEngine
 from tasks.train.observer import Slowdown
+from tasks.train.preflight import will_start
 from tasks.train.stage import train
-from tasks.train.state import is_live_or_done, kept_checkpoints, training_ledger
+from tasks.train.state import kept_checkpoints, training_ledger
 from tests.conftest import wait_for
 from tests.training.samples import small_training
 
@@ -58,19 +59,20 @@ def state_of(run):
 
 def test_a_finished_run_is_cached_and_goes_on_when_max_steps_rises(scripted, corpus):
     first = scripted()
-    assert not is_live_or_done(first)
+    assert will_start(first)
     train(first, corpus, None)
     again = scripted(hang_timeout="1m", micro_batch_size=1)
     train(again, corpus, None)
-    assert is_live_or_done(again)
+    assert not will_start(again)
     assert (state_of(again).status, state_of(again).outputs) == ("cached", state_of(first).outputs)
 
     longer = scripted(max_steps=9)
-    train.check(longer)
+    train.admit(longer)
+    assert will_start(longer)
     assert train(longer, corpus, None).steps == 9
     assert last_task(longer).recipe.optimizer.decay_steps == 6
     with pytest.raises(Mistake, match="at step 9 already"):
-        train.check(scripted(max_steps=7))
+        train.admit(scripted(max_steps=7))
 
 
 def test_identity_may_change_only_until_the_first_checkpoint(scripted, corpus):
@@ -84,7 +86,7 @@ def test_identity_may_change_only_until_the_first_checkpoint(scripted, corpus):
         ({"optimizer": {"decay_steps": 50}}, "train.optimizer.decay_steps"),
     ]:
         with pytest.raises(Mistake, match=said):
-            train.check(scripted(**change))
+            train.admit(scripted(**change))
     run = scripted()
     with pytest.raises(Mistake, match="corpus differs"):
         train(run, corpus.model_copy(update={"fingerprint": "other"}), None)
@@ -100,7 +102,7 @@ def test_a_fork_names_a_kept_step_of_the_same_model(scripted, corpus):
         ({"resume_from": "parent@2", "model": {"heads": 2}}, "train.model.heads was 4"),
     ]:
         with pytest.raises(Mistake, match=said):
-            train.check(scripted(**settings))
+            train.admit(scripted(**settings))
     fork = scripted(resume_from="parent@4", optimizer={"lr": 1e-4})
     train(fork, corpus, None)
     assert (last_task(fork).fork.step, [each.step for each in kept_checkpoints(fork)]) == (4, [6])

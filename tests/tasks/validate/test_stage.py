@@ -13,8 +13,6 @@ from tasks.health.examination import check_nodes
 from tasks.health.probes import Probe
 from tasks.runtime.packages import prepare
 from tasks.runtime.stage import context_of
-from tasks.runtime.work import Ending, Outcome
-from tasks.train.state import ledger_folder
 from tasks.validate import series
 from tasks.validate.stage import Unfit, validate
 from tests.conftest import wait_for
@@ -128,15 +126,11 @@ def test_the_pipeline_stops_at_a_cluster_wide_cause(mock_run, tools):
         validate(mock_run(tools(dcgmi="exit 1"), validation={"nccl": False}))
 
 
-def test_it_is_skipped_while_training_is_live_or_done_and_keeps_its_findings(mock_run):
-    run = mock_run(SLOW)
-    found = validate(run)
-    attempt = occupy(run, ["node-00"], ledger_folder(run))
-    for _ in ("live", "done"):
-        again = mock_run(SLOW)
-        assert validate(again) == found
-        assert again.report.state.stages["validate"].status == "skipped"
-        run.ledger(ledger_folder(run)).close(attempt, Outcome(endings={0: Ending(kind="done")}, ended=0))
+def test_it_can_give_its_last_findings_without_testing(mock_run):
+    found = validate(mock_run(SLOW))
+    again = mock_run(SLOW)
+    assert validate(again, anew=False) == found
+    assert again.report.state.stages["validate"].status == "skipped"
 
 
 @pytest.mark.parametrize("kind", ["slow_link", "gpu_memory"])
