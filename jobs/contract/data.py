@@ -16,7 +16,7 @@ from pydantic import (
     field_validator,
 )
 
-from jobs.contract.records import Record
+from jobs.contract.records import UNFINGERPRINTED, Record
 from jobs.contract.settings import CommaSeparated, Settings
 
 PILE_MIRROR = "https://huggingface.co/datasets/monology/pile-uncopyrighted/resolve/main/train"
@@ -191,9 +191,17 @@ class Corpus(Record):
     documents: int
     tokens: int
     tokenizer_dir: str
-    """A folder that `AutoTokenizer` loads. Empty for synthetic data."""
+    """A folder that `AutoTokenizer` loads. Empty for synthetic data, except in a fork."""
     vocab_size: int
     eod_id: int
+    digests: Annotated[list[str], UNFINGERPRINTED] = []
+    """Of each shard's tokens. The list, or an entry, is empty where they are unknown."""
+    tokenizer_digest: Annotated[str, UNFINGERPRINTED] = ""
+
+    @property
+    def has_vocabulary(self) -> bool:
+        """Synthetic data has one only in a fork, which keeps its parent's tokenizer."""
+        return bool(self.prefixes or self.tokenizer_dir)
 
     def paths(self) -> list[str]:
         return [prefix + ending for prefix in self.prefixes for ending in (".bin", ".idx")]

@@ -224,7 +224,7 @@ class ConvertJob(BaseModel):
     @property
     def vocab_size(self) -> int:
         """Before padding."""
-        if self.corpus.prefixes:
+        if self.corpus.has_vocabulary:
             return self.corpus.vocab_size
         return Recipe.model_validate(self.trained.recipe).model.vocab_size
 

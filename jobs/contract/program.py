@@ -18,6 +18,12 @@ from jobs.contract.placement import RECORDS, Placement, ensure_newest
 from jobs.contract.records import Record
 
 S = TypeVar("S", bound=BaseModel)
+ELEMENTS_A_PART = 64
+
+
+def part_name(element: int) -> str:
+    """A large array's settings are a folder of parts, so that no element reads those of all."""
+    return f"{element // ELEMENTS_A_PART}.json"
 
 
 def main(settings_type: type[S], work: Callable[[S], Record | None]) -> None:
@@ -50,6 +56,8 @@ def publish(record: Record) -> None:
 
 def _read_settings(settings_type: type[S], path: Path) -> S:
     try:
+        if path.is_dir():
+            path /= part_name(Placement().element)
         return settings_type.model_validate_json(path.read_bytes())
     except (OSError, ValidationError) as error:
         raise Mistake(f"Can't read the settings in {path}: {error}") from error

@@ -11,7 +11,11 @@ from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
 from jobs.contract.settings import Settings
 
 SECRET_ADDRESSES = "PF_SECRET_ADDRESSES"
-"""A job's variable: JSON from a file's `location + key` to its address with the query and login."""
+"""A job's variable: JSON from a file's `location + key`, or its `pattern`, to its whole address."""
+ANY_NAME = "\0"
+"""Stands for a file's name, so that one entry serves all the files that share a query and a login."""
+SOURCE_CHANGED = "source_changed"
+"""The cause of the error for a file that isn't the one that the flow saw."""
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _INDEX_BYTES, _INDEX_BYTES_A_DOCUMENT = 42, 20
 
@@ -37,6 +41,10 @@ class SourceFile(BaseModel):
     def name(self) -> str:
         return self.location.rstrip("/").rpartition("/")[2]
 
+    @property
+    def pattern(self) -> str:
+        return self.location.removesuffix(self.name) + ANY_NAME + self.key
+
 
 class Input(BaseModel):
     """A file on the cluster."""
@@ -44,6 +52,10 @@ class Input(BaseModel):
     path: str
     label: str
     """What messages call it: the name that the user knows."""
+    size: int | None = None
+    """As the flow saw it. A job refuses the file if this or `version` differs."""
+    version: str = ""
+    """The time of change of a user's own file, in whole seconds."""
 
 
 class ShardFiles(Record):
@@ -97,6 +109,8 @@ class TokenizerRequest(Settings):
 
     folder: str
     files: list[str] = Field(default_factory=list)
+    digests: dict[str, str] = Field(default_factory=dict)
+    """The SHA-256 of each of `files`, as the flow saw it."""
     hub_id: str = ""
     vocab_size: int = 0
     eod_token: str = ""
@@ -126,6 +140,8 @@ class ShardRequest(BaseModel):
     inputs: list[Input]
     """Empty where `prefix` is the user's own, and is only checked."""
     prefix: str
+    own_files: list[Input] = Field(default_factory=list)
+    """The user's `.bin` and `.idx`."""
     may_be_empty: bool = False
     """It is one of several, so it needn't hold any document."""
 
@@ -134,6 +150,14 @@ class TokenizeRequest(Settings):
     shards: dict[int, ShardRequest]
     tokenizer: StoredTokenizer
     reading: ReadingSettings
+
+
+class DigestRequest(Settings):
+    shards: dict[int, Input]
+
+
+class TokenDigest(Record):
+    digest: str
 
 
 class Counts(BaseModel):
@@ -179,6 +203,8 @@ class TokenizedShard(Record):
     """Documents that went to `tokenizers`, as gigatoken is known to get some of their characters wrong."""
     format_checked: Annotated[bool, UNFINGERPRINTED] = False
     """Its files were searched for container formats. Otherwise one of those may have been taken for text."""
+    digest: Annotated[str, UNFINGERPRINTED] = ""
+    """Of the `.bin`'s bytes. Empty if unknown."""
     bin_size: Annotated[int | None, UNFINGERPRINTED] = None
     idx_size: Annotated[int | None, UNFINGERPRINTED] = None
 

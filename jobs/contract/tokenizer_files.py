@@ -1,5 +1,6 @@
 """Which files make up a tokenizer. The flow hashes the same ones that the job loads."""
 
+import hashlib
 import posixpath
 import re
 from collections.abc import Collection
@@ -13,6 +14,11 @@ _PAIRS = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 def is_hub_id(name: str) -> bool:
     shaped = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", name)
     return bool(shaped) and not name.lower().endswith((".json", ".txt", ".bpe", ".model"))
+
+
+def tokenizer_digest(definition: bytes, eod_id: int) -> str:
+    """Of all that decides the ids. `definition` is the stored tokenizer.json."""
+    return hashlib.sha256(b"%d %s" % (eod_id, definition)).hexdigest()
 
 
 def choose_files(folder: str, names: Collection[str], named: str = "") -> list[str]:

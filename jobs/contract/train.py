@@ -240,7 +240,7 @@ class TrainJob(BaseModel):
     @property
     def vocab_size(self) -> int:
         """Before padding."""
-        return self.corpus.vocab_size if self.corpus.prefixes else self.recipe.model.vocab_size
+        return self.corpus.vocab_size if self.corpus.has_vocabulary else self.recipe.model.vocab_size
 
 
 class TrainedModel(Record):

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from jobs.contract import program
@@ -12,6 +13,7 @@ from jobs.contract.shards import ExtractRequest, Input, ShardFiles
 from jobs.corpus.archives import CHUNK, Damaged, Member, members, open_file
 from jobs.corpus.documents import total_size
 from jobs.corpus.foreign import PACKING
+from jobs.corpus.planned import as_planned
 from jobs.corpus.progress import ByteProgress
 
 _PACKING = re.compile(PACKING, re.IGNORECASE)
@@ -30,10 +32,10 @@ class _Extraction:
     def unpack(self, file: Input) -> list[Input]:
         made: list[Input] = []
         self._lines = 0
-        with open_file(file.path) as stream:
+        with as_planned([file]) as check, open_file(file.path) as stream:
             try:
                 for member in members(stream, file.label):
-                    made.append(self._write(member, stream) if member.unpacked else file)
+                    made.append(self._write(member, stream, check) if member.unpacked else file)
             except Damaged as damage:
                 if not self._request.max_bad_records:
                     raise Mistake(
@@ -48,7 +50,7 @@ class _Extraction:
         self._read += total_size([file])
         return made
 
-    def _write(self, member: Member, archive: io.BufferedReader) -> Input:
+    def _write(self, member: Member, archive: io.BufferedReader, check: Callable[[], None]) -> Input:
         # Only the last part of a member's name is used, so that none can lead out of the folder.
         name = re.sub(r"[^\w.-]", "_", _PACKING.sub("", member.label.rpartition("/")[2]))[-60:]
         path = Path(self._request.folder, f"{self._element:05d}-{self._count}-{name}")
@@ -60,6 +62,7 @@ class _Extraction:
                 self._lines += chunk.count(b"\n")
                 self._written += len(chunk)
                 self._progress.update(self._read + archive.raw.tell(), self._written)
+            check()
         return Input(path=str(path), label=member.label)
 
 

@@ -14,9 +14,11 @@ import psutil
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import Counts, ShardRequest, TokenizedShard
+from jobs.corpus.digest import new_digest
 from jobs.corpus.documents import DocumentBatch, Reader
 from jobs.corpus.encoders import Encoded, FastEncoder, ReferenceEncoder, Unsuitable
 from jobs.corpus.indexed import IndexedWriter, token_dtype, write_indexed
+from jobs.corpus.planned import as_planned
 from jobs.corpus.progress import ByteProgress, note
 from jobs.corpus.vocabulary import Vocabulary
 
@@ -62,6 +64,7 @@ class _Pass:
         self._subsets: dict[str, Counts] = {}
         self._rerouted = 0
         self._bytes = 0
+        self._digest = new_digest()
         self._process = psutil.Process()
         self._ceiling = self._memory() + self._cores * _CACHE_BYTES_PER_CORE
 
@@ -70,7 +73,7 @@ class _Pass:
         gc.freeze()
         gc.enable()
         reader = Reader(shard.inputs, reading)
-        with write_indexed(shard.prefix, self._vocabulary.size) as writer:
+        with write_indexed(shard.prefix, self._vocabulary.size) as writer, as_planned(shard.inputs):
             self._pump(reader, writer)
             if not (self._subsets or shard.may_be_empty):
                 raise Mistake(f"{shard.inputs[0].label} holds no documents, so nothing was written.")
@@ -85,6 +88,7 @@ class _Pass:
             encoder=self._encoder.name,
             rerouted=self._rerouted,
             format_checked=True,
+            digest=self._digest.hexdigest(),
         ).measured()
 
     def _pump(self, reader: Reader, writer: IndexedWriter) -> None:
@@ -117,6 +121,7 @@ class _Pass:
     def _store(self, coming: Future[_Finished], writer: IndexedWriter) -> None:
         batch = coming.result()
         writer.add(batch.tokens, batch.lengths)
+        self._digest.update(batch.tokens.data)
         self._rerouted += batch.rerouted
         self._bytes += sum(batch.sizes)
         names = {name: code for code, name in enumerate(dict.fromkeys(batch.subsets))}

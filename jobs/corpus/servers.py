@@ -9,7 +9,7 @@ from typing import Protocol
 
 from jobs.contract import remote
 from jobs.contract.errors import Mistake
-from jobs.contract.shards import SECRET_ADDRESSES, SourceFile
+from jobs.contract.shards import ANY_NAME, SECRET_ADDRESSES, SourceFile
 
 _TIMEOUT_SECONDS = 60
 _S3_CHUNK = 1 << 18
@@ -51,7 +51,8 @@ class WebServer:
         import httpx
 
         # Always from the first address: the one that it redirects to may expire during a long download.
-        address = self._whole.get(file.location + file.key, file.location)
+        shared = self._whole.get(file.pattern, file.location).replace(ANY_NAME, file.name)
+        address = self._whole.get(file.location + file.key, shared)
         headers = remote.request_headers(address, os.environ) | {"Range": _range(start, end)}
         try:
             with self._client.stream("GET", address, headers=headers) as response:

@@ -20,8 +20,10 @@ from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
 from jobs.contract.shards import Counts, Input, ShardRequest, TokenizedShard, TokenizeRequest
+from jobs.corpus.digest import digest_of
 from jobs.corpus.indexed import read_index, read_tokens
 from jobs.corpus.pipeline import tokenize_shard
+from jobs.corpus.planned import as_planned
 from jobs.corpus.vocabulary import Vocabulary
 
 _CHECKED_PLACES = 64
@@ -33,7 +35,8 @@ def tokenize_element(request: TokenizeRequest) -> TokenizedShard:
     placement = Placement()
     shard = request.shards[placement.element]
     if not shard.inputs:
-        return _inspect(shard, request.tokenizer.vocab_size)
+        with as_planned(shard.own_files):
+            return _inspect(shard, request.tokenizer.vocab_size)
     return tokenize_shard(shard, Vocabulary.stored(request.tokenizer), request.reading, placement.cpus)
 
 
@@ -49,7 +52,8 @@ def _inspect(shard: ShardRequest, vocab_size: int) -> TokenizedShard:
                 "Set data.tokenizer to the one that made the file."
             )
     counts = Counts(documents=index.documents, tokens=index.tokens)
-    return TokenizedShard(key=shard.key, prefix=shard.prefix, counts=counts).measured()
+    digest = digest_of(f"{shard.prefix}.bin")
+    return TokenizedShard(key=shard.key, prefix=shard.prefix, counts=counts, digest=digest).measured()
 
 
 def _parser() -> argparse.ArgumentParser:

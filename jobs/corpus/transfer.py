@@ -15,7 +15,7 @@ from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import ensure_newest
 from jobs.contract.remote import Busy
-from jobs.contract.shards import SourceFile
+from jobs.contract.shards import SOURCE_CHANGED, SourceFile
 from jobs.corpus.servers import RangeReply, Server
 
 T = TypeVar("T")
@@ -29,9 +29,9 @@ _SAVE_SECONDS = 2.0
 class Changed(Mistake):
     def __init__(self, location: str) -> None:
         super().__init__(
-            f"{location} changed while it was being downloaded, so nothing of it was kept. "
+            f"{location} changed before its download had ended, so nothing of it was kept. "
             "Run again to take the new version.",
-            "source_changed",
+            SOURCE_CHANGED,
         )
 
 

@@ -16,9 +16,10 @@ from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.records import measure
-from jobs.contract.shards import TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
-from jobs.contract.tokenizer_files import CONFIGS, choose_files, is_hub_id
+from jobs.contract.shards import SOURCE_CHANGED, TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
+from jobs.contract.tokenizer_files import CONFIGS, choose_files, is_hub_id, tokenizer_digest
 from jobs.corpus.documents import Reader
+from jobs.corpus.planned import as_planned, changed
 
 _END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -36,7 +37,10 @@ class Vocabulary:
 
     @classmethod
     def stored(cls, record: StoredTokenizer) -> "Vocabulary":
-        definition = Path(record.folder, "tokenizer.json").read_text("utf-8")
+        content = (path := Path(record.folder, "tokenizer.json")).read_bytes()
+        if tokenizer_digest(content, record.eod_id) != record.digest:
+            raise Mistake(f"{path} is damaged. Remove it, and run again.", SOURCE_CHANGED)
+        definition = content.decode()
         return cls(Tokenizer.from_str(definition), definition, record.vocab_size, record.eod_id)
 
     @classmethod
@@ -182,12 +186,21 @@ def _finish(tokenizer: Tokenizer, eod_token: str) -> Vocabulary:
     return Vocabulary(tokenizer, tokenizer.to_str(), max(ids.values()) + 1, eod_id)
 
 
+def _check_digests(request: TokenizerRequest) -> None:
+    for path, planned in request.digests.items():
+        if hashlib.sha256(Path(path).read_bytes()).hexdigest() != planned:
+            raise changed(path, "has changed since the job was planned")
+
+
 def store(request: TokenizerRequest) -> StoredTokenizer:
     """Store a tokenizer as a folder that transformers loads."""
     if request.vocab_size:
-        tokenizer, eod_token = _train(request)
+        with as_planned(request.inputs):
+            tokenizer, eod_token = _train(request)
     else:
+        _check_digests(request)
         tokenizer, eod_token = _load(request.files or _fetch(request.hub_id), request.eod_token)
+        _check_digests(request)
     vocabulary = _finish(tokenizer, eod_token)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -199,10 +212,9 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
     ensure_newest()
     write_atomically(Path(request.folder, "tokenizer.json"), vocabulary.definition.encode())
     write_atomically(Path(request.folder, "tokenizer_config.json"), json.dumps(config, indent=1).encode())
-    digest = hashlib.sha256(f"{vocabulary.eod_id} {vocabulary.definition}".encode()).hexdigest()
     return StoredTokenizer(
         folder=request.folder,
-        digest=digest,
+        digest=tokenizer_digest(vocabulary.definition.encode(), vocabulary.eod_id),
         vocab_size=vocabulary.size,
         eod_id=vocabulary.eod_id,
         file_sizes=measure(request.folder, TOKENIZER_FILES),

@@ -80,7 +80,7 @@ def _published_config(job: ConvertJob, source: Source) -> PretrainedConfig:
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
     text.vocab_size = job.vocab_size
-    text.bos_token_id = text.eos_token_id = job.corpus.eod_id if job.corpus.prefixes else None
+    text.bos_token_id = text.eos_token_id = job.corpus.eod_id if job.corpus.has_vocabulary else None
     text.pad_token_id = None
     text.use_cache = True
     return config
