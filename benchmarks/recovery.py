@@ -15,7 +15,7 @@ from tasks.runs.opening import open_run
 from tasks.runtime.work import Attempt
 from tasks.settings import RunSettings
 from tasks.train.stage import train
-from tasks.train.state import training_ledger
+from tasks.training_state import training_ledger
 
 _TARGET_SECONDS = 45
 

@@ -80,6 +80,9 @@ class Files(Protocol):
     def list(self, folder: str) -> dict[str, FileInfo]:
         """By name. Empty for a folder that isn't there. A link counts as what it leads to."""
 
+    def list_many(self, folders: Sequence[str]) -> dict[str, dict[str, FileInfo]]:
+        """Each folder's `list`."""
+
     def walk(self, folder: str) -> dict[str, FileInfo]:
         """All files and folders below, by relative path. A link back to a parent is listed, not entered."""
 

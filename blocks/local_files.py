@@ -22,6 +22,9 @@ class LocalFiles:
     def list(self, folder: str) -> dict[str, FileInfo]:
         return {name: _info(found) for name, found in _entries(folder)}
 
+    def list_many(self, folders: Sequence[str]) -> dict[str, dict[str, FileInfo]]:
+        return {folder: LocalFiles.list(self, folder) for folder in folders}
+
     def walk(self, folder: str) -> dict[str, FileInfo]:
         top, entries = _stat(folder), {}
         pending = [("", {(top.st_dev, top.st_ino)})] if top else []

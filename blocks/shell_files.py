@@ -72,10 +72,18 @@ class ShellFiles:
         return {path: entry.info for path in paths if (entry := found.get(_plain(path)))}
 
     def list(self, folder: str) -> dict[str, FileInfo]:
-        top = _inside(folder)
-        command = f"try find {quote(top)} -mindepth 1 -maxdepth 1 -exec {_STAT.format('')} {{}} +"
-        found = self._entries(self._script("list", [folder], [command]))
-        return {path.removeprefix(top): entry.info for path, entry in found.items()}
+        return self.list_many([folder])[folder]
+
+    def list_many(self, folders: Sequence[str]) -> dict[str, dict[str, FileInfo]]:
+        listed: dict[str, dict[str, FileInfo]] = {_inside(folder): {} for folder in folders}
+        commands = [
+            f"{command} -mindepth 1 -maxdepth 1 -exec {_STAT.format('')} {{}} +"
+            for command in _for_all("find", listed)
+        ]
+        for path, entry in self._entries(self._script("list", folders, commands)).items():
+            top, _, name = path.rpartition("/")
+            listed[f"{top}/"][name] = entry.info
+        return {folder: listed[_inside(folder)] for folder in folders}
 
     def walk(self, folder: str) -> dict[str, FileInfo]:
         """A round trip for each level of links. BusyBox's `find -L` doesn't notice a loop."""

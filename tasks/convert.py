@@ -1,7 +1,6 @@
 """The convert stage: a checkpoint becomes a Hugging Face folder."""
 
 import math
-import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,7 +24,7 @@ from tasks.runtime.work import Packages, Work
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
 from tasks.train.recipes import resolve_recipe
-from tasks.train.state import job_input, kept_checkpoints
+from tasks.training_state import job_input, kept_checkpoints, run_folder_of
 
 _MOST_GB_UNASKED = 128
 
@@ -117,7 +116,7 @@ def convert(
 
 def _training_job(run: Run, checkpoint: Checkpoint) -> TrainJob:
     """The recipe and the data that the checkpoint was trained with, whatever the settings say now."""
-    folder = posixpath.dirname(posixpath.dirname(checkpoint.path))
+    folder = run_folder_of(checkpoint.path)
     for _, content in job_input(run, folder, SETTINGS_FILE):
         with suppress(ValidationError):
             if (job := TrainJob.model_validate_json(content)).identity == checkpoint.identity:
@@ -209,9 +208,7 @@ def _choose(ctx: Context, given: TrainedModel | Checkpoint | int | str | None) -
     if isinstance(given, TrainedModel):
         if wanted in ("latest", given.checkpoint.step) or run.dry:
             return given.checkpoint
-        return _pick(
-            kept_checkpoints(run, posixpath.dirname(posixpath.dirname(given.checkpoint.path))), wanted
-        )
+        return _pick(kept_checkpoints(run, run_folder_of(given.checkpoint.path)), wanted)
     if given is not None:
         wanted = parse_settings(ConvertSettings, {"checkpoint": given}).checkpoint
     if not (kept := kept_checkpoints(run)):
@@ -253,4 +250,6 @@ def _describe_data(run: Run) -> dict[str, str]:
     # A model card gets published, and an address may carry a password or a signature.
     public = [re.sub(r"(?<=://)[^/]*@|\?.*", "", source) if "://" in source else source for source in sources]
     tokenizer = "" if data.source == "synthetic" else tokenizer_name(data)
+    if run.settings.train.resume_from and data.tokenizer in ("auto", "train"):
+        tokenizer = "that of the model that it was forked from"
     return {"source": ", ".join(public), "shards": data.shards, "tokenizer": tokenizer}

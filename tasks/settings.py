@@ -47,10 +47,13 @@ def _check_job_name(name: str) -> str:
     return name
 
 
-class JobSettings(Settings):
+class JobName(Settings):
+    name: Annotated[str, AfterValidator(_check_job_name)] = Field(description="Its name among the stages.")
+
+
+class JobSettings(JobName):
     """A command of the user's own, as a job on the cluster."""
 
-    name: Annotated[str, AfterValidator(_check_job_name)] = Field(description="Its name among the stages.")
     run: list[str] = Field(
         min_length=1, description="The command, as a list of arguments. {python} is the jobs' interpreter."
     )

@@ -4,7 +4,7 @@ import posixpath
 import stat
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -106,8 +106,9 @@ class SshFiles(ShellFiles):
             return super().stat(path)
         return None
 
-    def list(self, folder: str) -> dict[str, FileInfo]:
-        return _with_names_that_sftp_takes(folder, super().list(folder))
+    def list_many(self, folders: Sequence[str]) -> dict[str, dict[str, FileInfo]]:
+        listed = super().list_many(folders)
+        return {folder: _with_names_that_sftp_takes(folder, entries) for folder, entries in listed.items()}
 
     def walk(self, folder: str) -> dict[str, FileInfo]:
         return _with_names_that_sftp_takes(folder, super().walk(folder))

@@ -211,15 +211,18 @@ class TokenizedShard(Record):
     def paths(self) -> list[str]:
         return [f"{self.prefix}.bin", f"{self.prefix}.idx"]
 
-    def sizes(self, vocab_size: int = 0) -> dict[str, int | None]:
-        """Where the record has none, they follow from its counts: the `.bin`'s only with `vocab_size`."""
-        tokens, index = self.bin_size, self.idx_size
+    def sizes(self) -> dict[str, int | None]:
+        tokens = self.bin_size if self.counts.tokens else 0
+        return {f"{self.prefix}.bin": tokens, f"{self.prefix}.idx": self.idx_size}
+
+    def sized(self, vocab_size: int) -> "TokenizedShard":
+        """Where the record has no sizes, with those that follow from its counts."""
         # A user's own files may have any type of token, and several sequences to a document.
-        if self.encoder and tokens is None:
-            index = _INDEX_BYTES + _INDEX_BYTES_A_DOCUMENT * self.counts.documents
-            if vocab_size or not self.counts.tokens:
-                tokens = self.counts.tokens * token_bytes(vocab_size)
-        return {f"{self.prefix}.bin": tokens, f"{self.prefix}.idx": index}
+        if not self.encoder or self.bin_size is not None:
+            return self
+        index = _INDEX_BYTES + _INDEX_BYTES_A_DOCUMENT * self.counts.documents
+        tokens = self.counts.tokens * token_bytes(vocab_size)
+        return self.model_copy(update={"bin_size": tokens, "idx_size": index})
 
     def measured(self) -> "TokenizedShard":
         tokens, index = map(os.path.getsize, self.paths())

@@ -32,7 +32,9 @@ def as_planned(inputs: list[Input]) -> Iterator[Callable[[], None]]:
 
 
 def changed(path: str, how: str) -> Mistake:
-    return Mistake(f"{path} {how}, so nothing was made of it. Run again to take it as it is now.", SOURCE_CHANGED)
+    return Mistake(
+        f"{path} {how}, so nothing was made of it. Run again to take it as it is now.", SOURCE_CHANGED
+    )
 
 
 def _look(file: Input) -> os.stat_result:
@@ -53,7 +55,9 @@ def _compare(file: Input, found: os.stat_result) -> None:
     # A float may round up to the next second.
     seconds = {str(found.st_mtime_ns // 10**9), str(int(found.st_mtime))}
     if found.st_size != file.size:
-        raise changed(file.path, f"has {found.st_size:,} bytes, and had {file.size:,} when the job was planned")
+        raise changed(
+            file.path, f"has {found.st_size:,} bytes, and had {file.size:,} when the job was planned"
+        )
     if file.version and file.version not in seconds:
         when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(found.st_mtime))
         raise changed(file.path, f"has changed since the job was planned (it is now of {when})")

@@ -40,10 +40,10 @@ def _needs(run: Run, plan: DataPlan) -> dict[str, float]:
     tokens_folder = plan.tokenizer and plan.tokens_work(plan.tokenizer, {}).folder
     download_folders = {path.rpartition("/")[0] for path in downloads}
     return {
-        "download": sum(downloads.values()) - sum(_written(run.files, folder) for folder in download_folders),
-        "extract": sum(map(_text_size, packed)) - _written(run.files, plan.texts_folder, ".part"),
+        "download": sum(downloads.values()) - _written(run.files, list(download_folders)),
+        "extract": sum(map(_text_size, packed)) - _written(run.files, [plan.texts_folder], ".part"),
         "tokenize": sum(map(_text_size, texts)) * _TOKENS_RATIO * wide
-        - (_written(run.files, tokens_folder, ".part") if tokens_folder else 0),
+        - (_written(run.files, [tokens_folder], ".part") if tokens_folder else 0),
     }
 
 
@@ -51,8 +51,9 @@ def _text_size(file: SourceFile) -> float:
     return (file.size or 0) * (_UNPACKED_RATIO if PACKED.search(file.name) else 1)
 
 
-def _written(files: Files, folder: str, ending: str = "") -> int:
-    return sum(info.size for name, info in files.list(folder).items() if name.endswith(ending))
+def _written(files: Files, folders: list[str], ending: str = "") -> int:
+    listed = files.list_many(folders).values()
+    return sum(info.size for entries in listed for name, info in entries.items() if name.endswith(ending))
 
 
 def _amount(size: float) -> str:

@@ -1,15 +1,18 @@
 """Where a run's text and tokenizer come from. What was last seen is kept, for when they can't be seen."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Generic
 
 from jobs.contract.errors import Mistake
 from jobs.contract.records import R, fingerprint
+from tasks.corpus.lineage import lineage
 from tasks.corpus.paths import MISSING
 from tasks.corpus.remote import unseen
-from tasks.corpus.sources import Listing, addresses, is_local, kind_of, list_source
+from tasks.corpus.sources import Listing, Shard, addresses, divide, is_local, kind_of, list_source
 from tasks.corpus.tokenizer import TokenizerSource, find_tokenizer, tokenizer_name
+from tasks.runtime.ledger import read_whole
 from tasks.runtime.run import Run
 
 DATA_STAGES = ("download", "extract", "tokenize")
@@ -20,6 +23,10 @@ class Seen(Generic[R]):
     record: R
     name: str
     """Of the file that keeps it."""
+    own: R | None
+    """What the run last saw."""
+    shared: R | None
+    """What any run last saw."""
     error: Mistake | None = None
     """Why it can't be seen now, if the record is an earlier one."""
 
@@ -29,12 +36,30 @@ class Origins:
     listing: Seen[Listing]
     tokenizer: Seen[TokenizerSource]
 
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return divide(self.listing.record)
+
+    @cached_property
+    def source(self) -> str:
+        """The fingerprint of the source's files."""
+        return fingerprint(self.listing.record.files)
+
+    @property
+    def added(self) -> list[str]:
+        """The files that have come since the run last saw its source."""
+        before = {file.location for file in (self.listing.own or self.listing.record).files}
+        return [file.location for file in self.listing.record.files if file.location not in before]
+
     def keep(self, run: Run) -> None:
         """Only a stage calls this, so a run that is refused leaves no trace."""
-        for seen in (self.listing, self.tokenizer):
-            for path in _places(run, seen.name):
-                if run.files.read(path) != seen.record.encode():
-                    run.write(path, seen.record)
+        news = {
+            path: seen.record.encode()
+            for seen in (self.listing, self.tokenizer)
+            for path, kept in zip(_places(run, seen.name), (seen.own, seen.shared), strict=True)
+            if kept != seen.record
+        }
+        run.once("origins kept", lambda: run.files.write_many(news))
 
 
 def origins(run: Run) -> Origins:
@@ -46,34 +71,44 @@ def origins(run: Run) -> Origins:
     )
 
 
-def _places(run: Run, name: str) -> tuple[str, str]:
+def _places(run: Run, name: str) -> list[str]:
     """The run's own copy, and the one that all runs share."""
-    return f"{run.dir}/sources/{name}.json", f"{run.data_dir}/sources/{name}.json"
+    return [f"{run.dir}/sources/{name}.json", f"{run.data_dir}/sources/{name}.json"]
 
 
 def _listing(run: Run) -> Seen[Listing]:
     data = run.settings.data
     named = [run.cluster.locate(name) if is_local(name) else unseen(name) for name in addresses(data)]
     hub = [data.hub, data.text_field] if kind_of(data) == "hub" else []
-    name = f"text-{fingerprint(named, data.shards, *hub)}"
-    seen = _look(run, name, Listing, list_source)
-    own, shared = (run.read(path, Listing) for path in _places(run, name))
-    if own and own.blind:
+    seen = _look(run, f"text-{fingerprint(named, data.shards, *hub)}", Listing, list_source)
+    if seen.own and seen.own.blind:
         # The run was built on files that it never saw, and learning their versions doesn't change them.
-        return Seen(own, name)
-    return Seen(own or shared or seen.record, name) if seen.record.blind else seen
+        return replace(seen, record=seen.own, error=None)
+    if seen.record.blind:
+        return replace(seen, record=seen.own or seen.shared or seen.record, error=None)
+    return _with_files_that_are_gone(run, seen)
+
+
+def _with_files_that_are_gone(run: Run, seen: Seen[Listing]) -> Seen[Listing]:
+    """A run that has begun training needs only their tokens, as it does when the whole source is gone."""
+    now = {file.location + file.key: file for file in seen.record.files}
+    before = {file.location + file.key: file for file in (seen.own or seen.record).files}
+    if not (now.keys() < before.keys() and (trained := lineage(run)) and trained.is_own):
+        return seen
+    gone = next(file.location for place, file in before.items() if place not in now)
+    error = Mistake(f"data.source: {gone} is gone.", MISSING)
+    return replace(seen, record=Listing(files=list((before | now).values())), error=error)
 
 
 def _look(run: Run, name: str, record_type: type[R], find: Callable[[Run], R]) -> Seen[R]:
-    own, shared = _places(run, name)
-    earlier = run.read(own, record_type)
-    if earlier and not any(map(run.selected, DATA_STAGES)):
-        return Seen(earlier, name)
+    places = _places(run, name)
+    own, shared = map(read_whole(run.files, places, record_type).get, places)
+    if own and not any(map(run.selected, DATA_STAGES)):
+        return Seen(own, name, own, shared)
     try:
-        return Seen(find(run), name)
+        return Seen(find(run), name, own, shared)
     except Mistake as error:
         # A new run may use what another fetched from a source that has gone, but a path must exist.
-        earlier = earlier or (None if error.cause == MISSING else run.read(shared, record_type))
-        if earlier is None:
+        if (earlier := own or (None if error.cause == MISSING and not lineage(run) else shared)) is None:
             raise
-        return Seen(earlier, name, error)
+        return Seen(earlier, name, own, shared, error)

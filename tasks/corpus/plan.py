@@ -8,9 +8,9 @@ data/tokens/<tokenizer and reading>/<source>/
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from pydantic import BaseModel, SecretStr
@@ -20,18 +20,29 @@ from jobs.contract import shards as contract
 from jobs.contract.data import ReadingSettings
 from jobs.contract.records import R, fingerprint
 from jobs.contract.shards import Input, ShardFiles, ShardRequest, SourceFile, StoredTokenizer, TokenizedShard
+from tasks.corpus.arrays import array_work
 from tasks.corpus.identity import reading_identity
+from tasks.corpus.lineage import inherited_tokenizer, lineage
 from tasks.corpus.origins import origins
-from tasks.corpus.sources import SAMPLE, addresses, divide, hub_revision, is_local, kind_of, whole_addresses
+from tasks.corpus.sources import SAMPLE, addresses, hub_revision, is_local, kind_of, whole_addresses
+from tasks.runtime.ledger import read_whole
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 
 Inputs = dict[int, list[Input]]
 """The files of each shard that has work left."""
+Tokens = dict[int, TokenizedShard]
 
 PACKED = re.compile(r"[.](zstd?|gz|gzip|bz2|xz|zip)$", re.IGNORECASE)
 _TRAINING_FILES = 4096
 _LARGE_SOURCE = 1_000_000_000
+_MOST_SECRET_BYTES = 100_000
+"""Linux allows a variable 128 KiB."""
+_CONTAINER = re.compile(
+    r"[.](warc|wet|wat|arc|mbox|pdf|ps|rtf|tar|tgz|cpio|csv|tsv)([.](zstd?|gz|gzip|bz2|xz|zip))*$",
+    re.IGNORECASE,
+)
+"""The names of files that a record without `format_checked` may have taken for plain text."""
 
 
 class DataPlan:
@@ -39,21 +50,21 @@ class DataPlan:
         self._run = run
         self._data = run.settings.data
         self.origins = origins(run)
-        self.shards = divide(self.origins.listing.record)
-        self.source = fingerprint(self.origins.listing.record.files)
+        self.shards, self.source = self.origins.shards, self.origins.source
+        self.inherited = inherited_tokenizer(run, self.origins.tokenizer.record)
         self.downloads_folder = f"{run.data_dir}/downloads/{self.source}"
         self.texts_folder = f"{run.data_dir}/texts/{self.source}"
 
     @cached_property
     def tokenizer(self) -> StoredTokenizer | None:
         """The tokenizer, if it has been stored."""
-        return self._intact(self.tokenizer_work({})).get(0)
+        return self.inherited or self._intact(self.tokenizer_work({})).get(0)
 
     @cached_property
     def untokenized(self) -> list[int]:
         """The shards for which earlier stages have anything to do."""
         tokens_are_wanted = self._run.settings.last_stage not in ("download", "extract")
-        done = self.finished_tokens(self.tokenizer) if self.tokenizer and tokens_are_wanted else {}
+        done = self.finished_tokens(self.tokenizer)[0] if self.tokenizer and tokens_are_wanted else {}
         return [number for number in range(len(self.shards)) if number not in done]
 
     @cached_property
@@ -79,57 +90,45 @@ class DataPlan:
     def archives(self, numbers: Iterable[int]) -> Inputs:
         return {
             number: [
-                Input(
-                    path=file.location
-                    if is_local(file.location)
-                    else self._download_path(number, place, file),
-                    label=file.location,
-                )
+                Input(path=file.location, label=file.location, size=file.size, version=file.version)
+                if is_local(file.location)
+                else Input(path=self._download_path(number, place, file), label=file.location)
                 for place, file in enumerate(self.shards[number].files)
             ]
             for number in numbers
         }
 
     def download_work(self, numbers: Iterable[int]) -> Work[ShardFiles]:
-        wanted = {number: files for number in numbers if (files := self.fetched(number))}
-        paths = {number: files[0].path for number, files in wanted.items()}
-        if kind_of(self._data) == SAMPLE:
-            job = self._job("sample", contract.SampleRequest(paths=paths, parts=len(self.shards)), wanted)
-        elif kind_of(self._data) == "hub":
-            revision = self.shards[0].files[0].version or hub_revision(self._data)
-            request = contract.HubRequest(
-                address=addresses(self._data)[0],
-                hub=self._data.hub.model_copy(update={"revision": revision}),
-                text_field=self._data.text_field,
-                shards=wanted,
-            )
-            job = self._job("hub", request, wanted, needs_internet=True)
-        else:
-            whole = whole_addresses(self._run)
-            secrets = {contract.SECRET_ADDRESSES: SecretStr(json.dumps(whole))} if whole else {}
-            ranges = contract.DownloadRequest(shards=wanted, connections=self._data.connections)
-            job = self._job("download", ranges, wanted, needs_internet=True, secrets=secrets)
-        archives = self.archives(wanted)
-        return Work(
-            job, self.downloads_folder, ShardFiles, lambda n: ShardFiles(files=archives[n]), intermediate=True
+        wanted = [n for n in numbers if not all(is_local(file.location) for file in self.shards[n].files)]
+        program = kind if (kind := kind_of(self._data)) in (SAMPLE, "hub") else "download"
+        work = array_work(
+            self._needs(wanted, needs_internet=kind != SAMPLE),
+            f"jobs.corpus.{program}",
+            self._download_request,
+            self.downloads_folder,
+            ShardFiles,
+            lambda number: ShardFiles(files=self.archives([number])[number]),
+            intermediate=True,
+        )
+        return (
+            replace(work, narrow=partial(self._with_addresses, work.job_for))
+            if program == "download"
+            else work
         )
 
     def extract_work(self, archives: Inputs) -> Work[ShardFiles]:
-        packed = {
-            n: files for n, files in archives.items() if any(PACKED.search(file.label) for file in files)
-        }
-        folder = self.texts_folder
-        request = contract.ExtractRequest(
-            shards=packed, folder=folder, max_bad_records=self._data.max_bad_records
-        )
-        return Work(
-            self._job("extract", request, packed, cores=2),
+        packed = [n for n, files in archives.items() if any(PACKED.search(file.label) for file in files)]
+        folder, most_bad = self.texts_folder, self._data.max_bad_records
+        return array_work(
+            self._needs(packed, cores=2),
+            "jobs.corpus.extract",
+            lambda numbers: contract.ExtractRequest(
+                shards={n: archives[n] for n in numbers}, folder=folder, max_bad_records=most_bad
+            ),
             folder,
             ShardFiles,
-            lambda number: ShardFiles(
-                files=[Input(path=f"{folder}/<text of shard {number}>", label="<text>")]
-            ),
-            inputs=lambda number: [file.path for file in packed[number]],
+            lambda n: ShardFiles(files=[Input(path=f"{folder}/<text of shard {n}>", label="<text>")]),
+            inputs=lambda number: [file.path for file in archives[number]],
             intermediate=True,
         )
 
@@ -142,6 +141,7 @@ class DataPlan:
         request = contract.TokenizerRequest(
             folder=f"{folder}/files",
             files=source.files,
+            digests=dict(zip(source.files, source.digests, strict=False)),
             hub_id=source.hub_id,
             vocab_size=source.vocab_size,
             eod_token=self._data.eod_token,
@@ -152,8 +152,9 @@ class DataPlan:
         preview = StoredTokenizer(
             folder=request.folder, digest="<digest>", vocab_size=source.vocab_size or 50257, eod_id=0
         )
+        options = {"resources": self._needs([0], cores).resources, "needs_internet": bool(source.hub_id)}
         return Work(
-            self._job("vocabulary", request, [0], cores, needs_internet=bool(source.hub_id)),
+            JobSpec.module("jobs.corpus.vocabulary", request, **options),
             folder,
             StoredTokenizer,
             lambda _: preview,
@@ -161,46 +162,101 @@ class DataPlan:
         )
 
     def tokens_work(self, tokenizer: StoredTokenizer, texts: Inputs) -> Work[TokenizedShard]:
-        folder = f"{self._tokens_root(tokenizer)}/{self.source}"
-        inputs = self.archives(range(len(self.shards))) | texts
-        requests = {
-            number: ShardRequest(
-                key=fingerprint(shard.files),
-                inputs=[] if shard.tokenized else inputs[number],
-                prefix=inputs[number][0].path.removesuffix(".bin")
-                if shard.tokenized
-                else f"{folder}/{number:05d}",
-                may_be_empty=True,
-            )
-            for number, shard in enumerate(self.shards)
-        }
-        request = contract.TokenizeRequest(shards=requests, tokenizer=tokenizer, reading=self._reading)
+        folder = self._tokens_folder(tokenizer)
+
+        def shard(number: int) -> ShardRequest:
+            key, files = self.shards[number].key, texts.get(number) or self.archives([number])[number]
+            if self.shards[number].tokenized:
+                prefix = files[0].path.removesuffix(".bin")
+                return ShardRequest(key=key, inputs=[], prefix=prefix, own_files=files)
+            return ShardRequest(key=key, inputs=files, prefix=f"{folder}/{number:05d}", may_be_empty=True)
+
         placeholder = contract.Counts(documents=1, tokens=10**9)
-        return Work(
-            self._job("tokenize", request, requests, cores=4),
+        return array_work(
+            self._needs(range(len(self.shards)), cores=4),
+            "jobs.corpus.tokenize",
+            lambda numbers: contract.TokenizeRequest(
+                shards={n: shard(n) for n in numbers}, tokenizer=tokenizer, reading=self._reading
+            ),
             folder,
             TokenizedShard,
-            lambda number: TokenizedShard(prefix=requests[number].prefix, counts=placeholder),
-            inputs=lambda number: [file.path for file in inputs[number]],
+            lambda number: TokenizedShard(prefix=shard(number).prefix, counts=placeholder),
+            inputs=lambda number: [file.path for file in shard(number).inputs or shard(number).own_files],
             # Converting and exporting read no tokens, so they go on after those have been removed.
             intermediate=not any(map(self._run.selected, ("tokenize", "train", "evaluate"))),
         )
 
-    def finished_tokens(self, tokenizer: StoredTokenizer) -> dict[int, TokenizedShard]:
-        """Also those made for another listing, so that a mended or added file doesn't redo the rest."""
+    def finished_tokens(self, tokenizer: StoredTokenizer) -> tuple[Tokens, Tokens]:
+        """The shards that are done, and the records that their folder should have and hasn't.
+
+        Those made for another listing count too, so that a fixed or added file doesn't redo the rest.
+        """
         work = self.tokens_work(tokenizer, {})
-        found = self._run.recorded(work) if work.intermediate else self._intact(work)
-        lacking = {fingerprint(shard.files): n for n, shard in enumerate(self.shards) if n not in found}
+        own = self._run.recorded(work)
+        sized = {number: record.sized(tokenizer.vocab_size) for number, record in own.items()}
+        found = sized if work.intermediate else self._run.intact(sized)
+        found = found | self._made_for_others(tokenizer, work, set(work.job.elements) - found.keys())
+        return found, {n: record for n, record in (sized | found).items() if record is not own.get(n)}
+
+    def fingerprint_of(self, tokens_folder: str) -> str:
+        return fingerprint(tokens_folder.removeprefix(self._run.data_dir))
+
+    def _made_for_others(self, tokenizer: StoredTokenizer, work: Work[Any], numbers: set[int]) -> Tokens:
         root, files = self._tokens_root(tokenizer), self._run.files
-        for other in sorted(files.list(root).keys() - {self.source}) if lacking else ():
-            folder = replace(work, folder=f"{root}/{other}").records_folder
-            for name in files.list(folder):
-                record = (
-                    self._run.read(f"{folder}/{name}", TokenizedShard) if name.endswith(".json") else None
-                )
-                if record and record.key in lacking and all(map(files.stat, record.paths())):
-                    found[lacking.pop(record.key)] = record
-        return found
+        folders = {f"{root}/{name}" for name in files.list(root)} - {work.folder} if numbers else ()
+        if not folders:
+            return {}
+        listed = files.list_many([replace(work, folder=each).records_folder for each in sorted(folders)])
+        paths = [f"{folder}/{name}" for folder in listed for name in listed[folder] if name.endswith(".json")]
+        wanted = {self.shards[number].key: number for number in numbers}
+        usable = [
+            record.sized(tokenizer.vocab_size)
+            for record in read_whole(files, paths, TokenizedShard).values()
+            if record.key in wanted and (record.format_checked or wanted[record.key] not in self._containers)
+        ]
+        return {
+            wanted[each.key]: each for each in reversed(self._run.intact(dict(enumerate(usable))).values())
+        }
+
+    def _tokens_folder(self, tokenizer: StoredTokenizer) -> str:
+        """Containers that may have passed for text are read again, except for a run that trained on them."""
+        folder, trained = f"{self._tokens_root(tokenizer)}/{self.source}", lineage(self._run)
+        is_its_own = trained and trained.is_own and trained.corpus.fingerprint == self.fingerprint_of(folder)
+        return f"{folder}-checked" if self._containers and not is_its_own else folder
+
+    @cached_property
+    def _containers(self) -> set[int]:
+        return {
+            n for n, shard in enumerate(self.shards) for f in shard.files if _CONTAINER.search(f.location)
+        }
+
+    def _download_request(self, numbers: Sequence[int]) -> BaseModel:
+        data, wanted = self._data, {number: self.fetched(number) for number in numbers}
+        if kind_of(data) == SAMPLE:
+            paths = {number: files[0].path for number, files in wanted.items()}
+            return contract.SampleRequest(paths=paths, parts=len(self.shards))
+        if kind_of(data) == "hub":
+            hub = data.hub.model_copy(
+                update={"revision": self.shards[0].files[0].version or hub_revision(data)}
+            )
+            return contract.HubRequest(
+                address=addresses(data)[0], hub=hub, text_field=data.text_field, shards=wanted
+            )
+        return contract.DownloadRequest(shards=wanted, connections=data.connections)
+
+    def _with_addresses(self, job_for: Callable[[Sequence[int]], JobSpec], numbers: Sequence[int]) -> JobSpec:
+        """The job for as many of the shards as one secret can hold the whole addresses of."""
+        known = self._run.once("whole addresses", lambda: whole_addresses(self._run))
+        whole: dict[str, str] = {}
+        size = count = 0
+        for number in numbers:
+            entries = filter(None, (known.get(f.location + f.key) for f in self.shards[number].files))
+            more = {key: address for key, address in entries if key not in whole}
+            if more and (size := size + len(json.dumps(more))) > _MOST_SECRET_BYTES and count:
+                break
+            whole, count = whole | more, count + 1
+        secrets = {contract.SECRET_ADDRESSES: SecretStr(json.dumps(whole))} if whole else {}
+        return replace(job_for(numbers[:count]), secrets=secrets)
 
     def _tokens_root(self, tokenizer: StoredTokenizer) -> str:
         return f"{self._run.data_dir}/tokens/{fingerprint(tokenizer.digest, reading_identity(self._data))}"
@@ -221,13 +277,9 @@ class DataPlan:
         name = re.sub(r"[^\w.-]", "_", file.name, flags=re.ASCII)[-100:]
         return f"{self.downloads_folder}/{number:05d}/{count}{name}"
 
-    def _job(
-        self, program: str, request: BaseModel, elements: Iterable[int], cores: int = 0, **options: Any
-    ) -> JobSpec:
+    def _needs(self, elements: Iterable[int], cores: int = 0, needs_internet: bool = False) -> JobSpec:
         """Only a large source asks for cores, so that a small one runs on the smallest node."""
         sizes = [file.size for file in self.origins.listing.record.files]
         large = None in sizes or sum(filter(None, sizes)) > _LARGE_SOURCE
         resources = Resources(cpus=cores) if large and cores and not self._run.cluster.cpus else Resources()
-        return JobSpec.module(
-            f"jobs.corpus.{program}", request, elements=tuple(elements), resources=resources, **options
-        )
+        return JobSpec((), elements=tuple(elements), resources=resources, needs_internet=needs_internet)

@@ -3,16 +3,17 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from urllib.parse import urlsplit
 
 from jobs.contract.data import DataSettings, expand_ranges, parse_shards
 from jobs.contract.errors import Mistake
-from jobs.contract.records import Record
+from jobs.contract.records import Record, fingerprint
 from jobs.contract.remote import HUB_DATASETS, split_hub
-from jobs.contract.shards import SourceFile
+from jobs.contract.shards import ANY_NAME, SourceFile
 from jobs.contract.suggest import did_you_mean
 from tasks.corpus import remote
-from tasks.corpus.paths import MISSING, find_files
+from tasks.corpus.paths import MISSING, find_files, missing
 from tasks.runtime.run import Run
 
 SAMPLE, SYNTHETIC, PILE = "sample", "synthetic", "pile"
@@ -40,6 +41,11 @@ class Shard:
     files: list[SourceFile]
     tokenized: bool = False
     """Its files are a `.bin` and an `.idx`."""
+
+    @cached_property
+    def key(self) -> str:
+        """The same for any two shards of the same files."""
+        return fingerprint(self.files)
 
     @property
     def name(self) -> str:
@@ -99,13 +105,17 @@ def environment(run: Run) -> dict[str, str]:
     }
 
 
-def whole_addresses(run: Run) -> dict[str, str]:
-    """Those with a query or a login, which reach the job as a secret."""
+def whole_addresses(run: Run) -> dict[str, tuple[str, str]]:
+    """For each file with a query or a login, its entry in the job's secret. Files may share one."""
+    variables, shared = environment(run), dict[str, str]()
     found = {}
     for address in filter(is_web, addresses(run.settings.data)):
-        file, whole = remote.unseen(address), remote.fill_in(address, environment(run))
+        file, whole = remote.unseen(address), remote.fill_in(address, variables)
         if whole != file.location:
-            found[file.location + file.key] = whole
+            general = whole.replace(f"/{file.name}", f"/{ANY_NAME}")
+            fits = shared.setdefault(file.pattern, general) == general
+            place = file.location + file.key
+            found[place] = (file.pattern, general) if fits else (place, whole)
     return found
 
 
@@ -156,24 +166,29 @@ def _list_files(run: Run, names: list[str]) -> Iterator[SourceFile]:
         }
     if s3 and not run.dry:
         seen |= dict(zip(s3, remote.list_s3(s3, environment(run)), strict=True))
+    seen |= _list_local(run, list(filter(is_local, names)))
     for name in names:
-        yield from _list_local(run, name) if is_local(name) else seen.get(name) or [remote.unseen(name)]
+        yield from seen.get(name) or [remote.unseen(name)]
 
 
-def _list_local(run: Run, name: str) -> list[SourceFile]:
+def _list_local(run: Run, names: list[str]) -> dict[str, list[SourceFile]]:
+    paths = {name: run.cluster.locate(name) for name in names}
+    if run.dry or not names:
+        return {name: [SourceFile(location=path)] for name, path in paths.items()}
+    found = find_files(run.files, list(paths.values()), run.cluster.workdir)
+    return {name: found.get(path) or _without_files(run, name, path in found) for name, path in paths.items()}
+
+
+def _without_files(run: Run, name: str, exists: bool) -> list[SourceFile]:
+    """A name that stands for no file may be a list of several."""
+    if "," in name:
+        listed = _list_local(run, [part.strip() for part in name.split(",") if part.strip()])
+        return [file for files in listed.values() for file in files]
+    if name.isalpha() and (suggestion := did_you_mean(name, [SAMPLE, SYNTHETIC, PILE])):
+        raise Mistake(f'data.source: "{name}" is no source or file.{suggestion}', MISSING)
     path = run.cluster.locate(name)
-    if run.dry:
-        return [SourceFile(location=path)]
-    try:
-        return find_files(run.files, path, run.cluster.workdir)
-    except Mistake as error:
-        if error.cause == MISSING and "," in name:
-            return [
-                file for part in name.split(",") if part.strip() for file in _list_local(run, part.strip())
-            ]
-        if name.isalpha() and (suggestion := did_you_mean(name, [SAMPLE, SYNTHETIC, PILE])):
-            raise Mistake(f'data.source: "{name}" is no source or file.{suggestion}', MISSING) from error
-        raise
+    problem = f"{path} holds no data files." if exists else missing(run.files, path)
+    raise Mistake(f"data.source: {problem}", MISSING)
 
 
 def _units(files: list[SourceFile]) -> list[Shard]:

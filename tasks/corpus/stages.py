@@ -1,13 +1,15 @@
 """The stages from a source to tokens. Each works only on the shards that a later one still needs."""
 
+import posixpath
+
 from pydantic import BaseModel, Field
 
 from jobs.contract.data import PILE_MIRROR, Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
 from jobs.contract.shards import ShardFiles, StoredTokenizer, TokenizedShard
 from jobs.contract.suggest import did_you_mean
 from tasks.corpus.disk import check_disk
+from tasks.corpus.lineage import check_tokenizer_fits, difference, lineage
 from tasks.corpus.paths import MISSING
 from tasks.corpus.plan import DataPlan, Inputs
 from tasks.corpus.sources import PILE, SYNTHETIC, is_local, kind_of
@@ -15,8 +17,10 @@ from tasks.corpus.summary import summarize
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
+from tasks.runtime.submission import NAME_PREFIX
 from tasks.runtime.work import Packages, Work
 from tasks.settings import RunSettings
+from tasks.training_state import identity_changed
 
 _GPT2_VOCABULARY = 50257
 
@@ -44,11 +48,11 @@ def _check_data(run: Run) -> None:
         return
     plan = DataPlan(run)
     listing, tokenizer = plan.origins.listing, plan.origins.tokenizer
-    if listing.error and listing.error.cause == MISSING and plan.unread:
+    if listing.error and listing.error.cause == MISSING and _lacks_files(run, plan):
         raise listing.error
     if tokenizer.error and not plan.tokenizer:
         raise tokenizer.error
-    if tokenizer.record.vocab_size and any(shard.tokenized for shard in plan.shards):
+    if tokenizer.record.vocab_size and not plan.inherited and any(shard.tokenized for shard in plan.shards):
         raise Mistake(
             "data.tokenizer: .bin files need the tokenizer that made them, not a newly trained one."
         )
@@ -64,9 +68,19 @@ def _check_data(run: Run) -> None:
     check_disk(run, plan)
 
 
+def _lacks_files(run: Run, plan: DataPlan) -> bool:
+    needed = {file.location for n in plan.unread for file in plan.shards[n].files if is_local(file.location)}
+    return len(run.files.stat_many(list(needed))) < len(needed)
+
+
 def _begin(ctx: Context) -> DataPlan:
-    plan = DataPlan(ctx.run)
-    if ctx.run.selected(ctx.stage) and not plan.origins.listing.record.blind:
+    plan, trained = DataPlan(ctx.run), lineage(ctx.run)
+    # A run that has begun training holds on to its last listing until the new one's tokens prove the same.
+    if (
+        ctx.run.selected(ctx.stage)
+        and not plan.origins.listing.record.blind
+        and not (trained and trained.is_own)
+    ):
         plan.origins.keep(ctx.run)
     return plan
 
@@ -108,10 +122,20 @@ def extract(ctx: Context, archives: Shards) -> Shards:
     has_part = bool(plan.extract_work(plan.archives(range(len(plan.shards)))).job.elements)
     texts = _execute(ctx, plan.extract_work(archives.files), has_part)
     if ctx.settings.data.remove_archives:
-        for number, files in texts.items():
-            for path in {each.path for each in plan.fetched(number)} - {file.path for file in files}:
-                ctx.run.files.remove(path)
+        _remove_archives(ctx, plan, texts)
     return Shards(source=plan.source, files=archives.files | texts)
+
+
+def _remove_archives(ctx: Context, plan: DataPlan, texts: Inputs) -> None:
+    archives = {each.path for number in texts for each in plan.fetched(number)}
+    archives -= {file.path for files in texts.values() for file in files}
+    data_dir = ctx.run.data_dir
+    for job in ctx.run.scheduler.live_jobs(NAME_PREFIX) if archives and not ctx.run.dry else ():
+        tokenizes = job.folder.startswith(f"{data_dir}/tokens/") and f"/{plan.source}" in job.folder
+        if tokenizes or job.folder.startswith(f"{data_dir}/tokenizers/"):
+            ctx.report.note(f"The archives in {plan.downloads_folder} are kept: job {job.id} may read them.")
+            return
+    ctx.run.files.remove_many(sorted(archives))
 
 
 @stage(check=_check, packages=_packages, outputs=("prefixes", "documents", "tokens"))
@@ -121,10 +145,10 @@ def tokenize(ctx: Context, texts: Shards) -> Corpus:
     Args:
         texts: What `extract` or `download` gave. Archives are read as they are.
     """
-    corpus = _synthetic() if kind_of(ctx.settings.data) == SYNTHETIC else _tokenize(ctx, texts.files)
+    corpus = _synthetic(ctx.run) if kind_of(ctx.settings.data) == SYNTHETIC else _tokenize(ctx, texts.files)
     ctx.outputs(prefixes=corpus.prefixes, documents=corpus.documents, tokens=corpus.tokens)
     if corpus.prefixes:
-        ctx.report.asset(f"{ctx.run.data_dir}/tokens/{corpus.fingerprint}", tokens=corpus.tokens)
+        ctx.report.asset(posixpath.dirname(corpus.prefixes[0]), tokens=corpus.tokens)
     return corpus
 
 
@@ -132,20 +156,33 @@ def _tokenize(ctx: Context, texts: Inputs) -> Corpus:
     run = ctx.run
     plan = _begin(ctx)
     texts = texts | plan.extracted
-    (tokenizer,) = ctx.execute(plan.tokenizer_work(texts))
-    work = plan.tokens_work(tokenizer, texts)
-    finished, own = plan.finished_tokens(tokenizer), run.recorded(work)
-    for number, record in finished.items():
-        if own.get(number) != record:
-            run.write(work.record_path(number), record)
+    tokenizer = plan.inherited or ctx.execute(plan.tokenizer_work(texts))[0]
+    check_tokenizer_fits(run, tokenizer.digest)
+    work, (_, unrecorded) = plan.tokens_work(tokenizer, texts), plan.finished_tokens(tokenizer)
+    run.files.write_many({work.record_path(n): record.encode() for n, record in unrecorded.items()})
     shards = ctx.execute(work)
-    if run.selected("tokenize"):
-        plan.origins.keep(run)
     names = [shard.name for shard in plan.shards]
     if run.selected("tokenize") and not run.dry:
         summarize(ctx, names, shards)
         _refuse_bad_records(run, names, shards)
-    return _corpus(fingerprint(work.folder.removeprefix(run.data_dir)), tokenizer, shards)
+    corpus = _corpus(plan.fingerprint_of(work.folder), tokenizer, shards)
+    filled = [name for name, shard in zip(names, shards, strict=True) if shard.counts.tokens]
+    return _as_trained_on(ctx, plan, corpus, filled)
+
+
+def _as_trained_on(ctx: Context, plan: DataPlan, corpus: Corpus, names: list[str]) -> Corpus:
+    """The same tokens are the same data, so they keep the fingerprint that the run began training with."""
+    run, trained = ctx.run, lineage(ctx.run)
+    if trained and trained.is_own and trained.corpus.prefixes:
+        if differs := difference(ctx, trained, corpus, names):
+            if run.settings.reaches("train"):
+                raise identity_changed(run, [differs])
+            ctx.report.note(f"This isn't what the run has trained on: {differs}.")
+            return corpus
+        corpus.fingerprint = trained.corpus.fingerprint
+    if run.selected("tokenize"):
+        plan.origins.keep(run)
+    return corpus
 
 
 def _refuse_bad_records(run: Run, names: list[str], shards: list[TokenizedShard]) -> None:
@@ -154,7 +191,7 @@ def _refuse_bad_records(run: Run, names: list[str], shards: list[TokenizedShard]
         if shard.irregular.bad > run.settings.data.max_bad_records:
             raise Mistake(
                 f"{name} has {shard.irregular.bad:,} bad records, the first in {shard.irregular.first_bad}.\n"
-                "Mend the file, or raise data.max_bad_records to skip such records.",
+                "Fix the file, or raise data.max_bad_records to skip such records.",
                 "bad_record",
             )
 
@@ -174,17 +211,23 @@ def _corpus(identity: str, tokenizer: StoredTokenizer, shards: list[TokenizedSha
         tokenizer_dir=tokenizer.folder,
         vocab_size=tokenizer.vocab_size,
         eod_id=tokenizer.eod_id,
+        digests=[shard.digest for shard in filled],
+        tokenizer_digest=tokenizer.digest,
     )
 
 
-def _synthetic() -> Corpus:
+def _synthetic(run: Run) -> Corpus:
+    """A fork keeps its parent's tokenizer, though it reads no text."""
+    trained = lineage(run)
+    seen = trained.corpus if trained else None
     return Corpus(
         fingerprint=SYNTHETIC,
         prefixes=[],
         shard_tokens=[],
         documents=0,
         tokens=0,
-        tokenizer_dir="",
-        vocab_size=_GPT2_VOCABULARY,
-        eod_id=_GPT2_VOCABULARY - 1,
+        tokenizer_dir=seen.tokenizer_dir if seen else "",
+        vocab_size=seen.vocab_size if seen else _GPT2_VOCABULARY,
+        eod_id=seen.eod_id if seen else _GPT2_VOCABULARY - 1,
+        tokenizer_digest=trained.tokenizer_digest if trained else "",
     )

@@ -1,18 +1,21 @@
 """Tell the user what the tokenized shards hold."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import Any
 
 from jobs.contract.shards import Counts, TokenizedShard
 from jobs.contract.suggest import did_you_mean
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 
+_LISTED = 200
+
 
 def summarize(ctx: Context, names: list[str], shards: list[TokenizedShard]) -> None:
-    subsets = {
-        name: Counts.total(shard.subsets[name] for shard in shards if name in shard.subsets)
-        for name in sorted({name for shard in shards for name in shard.subsets})
-    }
+    parts = defaultdict(list)
+    for name, counts in (pair for shard in shards for pair in shard.subsets.items()):
+        parts[name].append(counts)
+    subsets = {name: Counts.total(parts[name]) for name in sorted(parts)}
     by_shard = [
         {
             "shard": name,
@@ -21,12 +24,12 @@ def summarize(ctx: Context, names: list[str], shards: list[TokenizedShard]) -> N
         }
         for name, shard in zip(names, shards, strict=True)
     ]
-    ctx.report.publish(Table(key="tokens-by-shard", title="Tokens by shard", rows=by_shard))
+    ctx.report.publish(_table("shard", by_shard))
     if any(subsets):
         rows = [
             {"pile_set_name": name or "(none)", **counts.model_dump()} for name, counts in subsets.items()
         ]
-        ctx.report.publish(Table(key="tokens-by-subset", title="Tokens by subset", rows=rows))
+        ctx.report.publish(_table("subset", rows))
     excluded = sum((Counter(shard.irregular.excluded) for shard in shards), Counter[str]())
     tallies = {
         "empty_documents": (sum(s.irregular.empty for s in shards), "Empty or null texts skipped"),
@@ -48,3 +51,8 @@ def summarize(ctx: Context, names: list[str], shards: list[TokenizedShard]) -> N
     for name in ctx.settings.data.exclude_subsets:
         if name not in excluded:
             ctx.report.note(f'No document is in the subset "{name}".{did_you_mean(name, subsets)}')
+
+
+def _table(by: str, rows: list[dict[str, Any]]) -> Table:
+    part = f": the first {_LISTED} of {len(rows):,}" if len(rows) > _LISTED else ""
+    return Table(key=f"tokens-by-{by}", title=f"Tokens by {by}{part}", rows=rows[:_LISTED])

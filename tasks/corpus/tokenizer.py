@@ -23,6 +23,8 @@ class TokenizerSource(Record):
     identity: str
     """Readable, and the same wherever its files lie."""
     files: list[str] = Field(default_factory=list)
+    digests: list[str] = Field(default_factory=list)
+    """The SHA-256 of each of `files`."""
     hub_id: str = ""
     vocab_size: int = 0
     """Set for one that is trained."""
@@ -48,7 +50,7 @@ def find_tokenizer(run: Run) -> TokenizerSource:
         if listed[posixpath.basename(files[0])].size > _LARGEST_FILE:
             raise Mistake(f"data.tokenizer: {files[0]} is too large to be a tokenizer.")
         digests = [hashlib.sha256(run.files.read(file) or b"").hexdigest() for file in files]
-        return TokenizerSource(identity=f"files {fingerprint(digests)}", files=files)
+        return TokenizerSource(identity=f"files {fingerprint(digests)}", files=files, digests=digests)
     if (
         name.isalpha()
         and len(name) <= len(_TRAIN) + 2

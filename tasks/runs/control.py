@@ -66,11 +66,13 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
     The scheduler is asked for the jobs too, so a full or failing disk and damaged files keep none alive.
     """
     dispatcher, scheduler = Dispatcher(cluster, connection, run_dir, retries=0), connection.scheduler
+    # The next flow enters whatever a failing disk doesn't take now.
+    dispatcher.patience = 10 * cluster.poll_seconds[0]
     followed: list[tuple[Ledger, Attempt]] = []
     stopped: dict[str, JobRef] = {}
     try:
         _last_account(connection, run_dir)
-        with suppress(Mistake):
+        with suppress(PretrainError):
             dispatcher.markers.cancel()
         for ledger, attempt in _only_ours(dispatcher):
             if dispatcher.is_live(attempt):
@@ -83,7 +85,7 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
         for job in _live_jobs(connection, dispatcher.markers, run_dir):
             scheduler.cancel(stopped.setdefault(job.id, job))
     _await_end(cluster, connection, list(stopped.values()))
-    with suppress(Mistake):
+    with suppress(PretrainError):
         _enter_cancel(connection, dispatcher, run_dir, followed, bool(stopped))
     return list(stopped)
 
@@ -91,7 +93,7 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
 def _only_ours(dispatcher: Dispatcher) -> Iterable[tuple[Ledger, Attempt]]:
     """The attempts that have no outcome, without those that another run still needs."""
     for _, ledger, attempt in dispatcher.markers.announced():
-        if ledger.outcome(attempt):
+        if ledger.outcome(attempt.number):
             dispatcher.tidy(ledger, attempt)
         elif dispatcher.markers.needed_by_others(ledger, attempt.number):
             dispatcher.markers.withdraw(ledger, attempt.number)

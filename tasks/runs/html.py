@@ -14,6 +14,7 @@ from tasks.runs.stored import stored_views
 from tasks.runtime.ledger import Ledger
 
 REPORT_FILE = "report.html"
+_DRAWN = 1000
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def render_report(files: Files, state: RunState) -> str:
         state=state,
         rows=stage_rows(state),
         headlines=headlines(state),
-        spans=spans,
+        spans=sorted(spans, key=lambda span: span.start)[-_DRAWN:],
         began=began,
         length=max([1.0, *(span.end - began for span in spans)]),
         gpu_hours=sum(span.gpus * (span.end - span.start) for span in spans) / 3600,
@@ -68,7 +69,7 @@ def _spans(files: Files, state: RunState) -> list[_Span]:
                 failure = outcome.failure if outcome and attempt.records else None
                 start = (outcome and outcome.started) or attempt.submitted
                 end = max(start, outcome.ended if outcome else time.time())
-                kind, message = (failure.kind, failure.message) if failure else ("done", "")
+                kind, message = (failure.kind, failure.message[:200]) if failure else ("done", "")
                 gpus = attempt.gpus * len(attempt.job.elements)
                 spans.append(
                     _Span(name, attempt.job.id, start, end, kind if outcome else "live", message, gpus)

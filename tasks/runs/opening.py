@@ -20,6 +20,7 @@ from tasks.runtime.retries import reconnecting
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
 from tasks.settings import STAGES, RunSettings
+from tasks.training_state import IDENTITY_CHANGED
 
 Stages = Sequence[Stage[Any, Any]]
 
@@ -157,7 +158,10 @@ def _fail(run: Run, connection: Connection, stored: StoredDisplay, error: BaseEx
         _detach(run, connection, interrupt)
         raise
     state.status, state.error = status, text  # type: ignore[assignment]
-    untouched = isinstance(error, Mistake) and not run.dispatcher.has_followed
+    # Changed data shows only once it is tokenized, which does nothing to the run itself.
+    untouched = isinstance(error, Mistake) and (
+        error.cause == IDENTITY_CHANGED or not run.dispatcher.has_followed
+    )
     return rival or (untouched and stored.found is not None and stored.found.status != "failed")
 
 

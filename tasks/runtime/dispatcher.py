@@ -1,5 +1,6 @@
 """The life of a run's attempts: start one, follow it to its end, and enter how it ended."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -27,6 +28,8 @@ class Dispatcher:
         self.markers, self.watcher = Markers(connection.files, run_dir), Watcher(connection.scheduler)
         self.halted_by: BaseException | None = None
         self.has_followed = False
+        self.patience = math.inf
+        """For how many seconds a cluster that doesn't answer is asked again."""
         self._cluster, self._connection, self._retries = cluster, connection, retries
         self._witnessed: set[str] = set()
         self._shared_nodes: set[str] = set()
@@ -168,6 +171,8 @@ class Dispatcher:
                 if began is None:
                     began = time.monotonic()
                     report.note(f"{error} The job is left as it is, and the flow keeps trying.")
+                if time.monotonic() - began > self.patience:
+                    raise
                 self.watcher.sleep(self._interval(5 * (time.monotonic() - began)))
                 continue
             if began is not None:

@@ -11,6 +11,8 @@ from tasks.runtime.packages import prepare
 from tasks.runtime.submission import place
 from tasks.runtime.work import Ending, Survey, Work
 
+_LISTINGS = ("list", "list_many", "walk", "stat_many", "read_many")
+
 
 class _Answers:
     """Gives each call the answer that is listed under its name."""
@@ -24,7 +26,7 @@ class _Answers:
 
 def no_connection() -> Connection:
     """To a cluster with no nodes, and an empty disk that keeps nothing."""
-    disk = _Answers(list={}, walk={}, stat_many={}, read_many={}, create=True, free_bytes=1 << 62)
+    disk = _Answers(create=True, free_bytes=1 << 62, **{name: {} for name in _LISTINGS})
     return Connection(cast(Any, None), cast(Any, disk), cast(Any, _Answers(list=[])))
 
 

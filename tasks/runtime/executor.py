@@ -65,6 +65,8 @@ class Handle(Generic[R]):
         self._ledger = ctx.run.ledger(work.ledger_folder)
         self._records: dict[int, R] = {}
         self._remade: set[str] = set()
+        self._ahead = len(work.job.elements)
+        """How many elements are looked at for a job. Looking at all for each would be quadratic."""
         self._attempt = self._advance()
 
     def result(self) -> list[R]:
@@ -83,10 +85,11 @@ class Handle(Generic[R]):
             head = self._ledger.head()
             if head.attempt and not head.outcome:
                 return self._attach(head.attempt)
-            self._records |= lookup(self._ctx, self._work.of(self._missing()))
+            self._records |= lookup(self._ctx, self._work.of(ahead := self._missing()[: self._ahead]))
             if not self._missing():
                 return None
-            if attempt := self._start(self._missing(), head):
+            elements = [element for element in ahead if element not in self._records]
+            if elements and (attempt := self._start(elements, head)):
                 return self._attach(attempt)
 
     def _missing(self) -> list[int]:
@@ -105,7 +108,8 @@ class Handle(Generic[R]):
     def _tries(self, attempt: Attempt) -> list[str]:
         """The ids of its job, and of those that went wrong before it."""
         ids = [attempt.job.id]
-        for before, outcome in reversed(self._ledger.history() if attempt.number > 1 else []):
+        retried = attempt.number > 1 and (last := self._ledger.outcome(attempt.number - 1)) and last.failure
+        for before, outcome in reversed(self._ledger.history() if retried else []):
             if before.number < attempt.number:
                 if before.records != attempt.records or not (outcome and outcome.failure):
                     break
@@ -160,9 +164,10 @@ class Handle(Generic[R]):
         for other in others:
             self._refuse_if_live(other)
         self._restore(sorted(lacking))
-        job = prepare(ctx, self._work.job_for(elements), self._ledger)
-        if (room := self._run.scheduler.room(job)) < len(elements):
-            job = prepare(ctx, self._work.job_for(elements[:room]), self._ledger)
+        whole = self._work.of(elements).job
+        room = self._run.scheduler.room(replace(whole, resources=ctx.resources(whole.resources)))
+        job = prepare(ctx, self._work.job_for(elements[:room]), self._ledger)
+        self._ahead = 2 * len(job.elements)
         self._drop_stale_records(job.elements, number)
         return self._dispatcher.start(ctx.report, self._ledger, job, number, self._work.records_folder)
 

@@ -97,14 +97,14 @@ class Ledger:
         """Enter the attempt, and return the entry that won: this one or a rival's."""
         return create_record(self._files, self.entry_path(attempt.number), attempt)
 
-    def outcome(self, attempt: Attempt) -> Outcome | None:
-        return Outcome.if_whole(self._files.read(path := self._outcome_path(attempt.number)), path)
+    def outcome(self, number: int) -> Outcome | None:
+        return Outcome.if_whole(self._files.read(path := self._outcome_path(number)), path)
 
     def close(self, attempt: Attempt, outcome: Outcome) -> Outcome:
         """Enter the outcome, and return the one that was entered first, unless that is damaged."""
         path = self._outcome_path(attempt.number)
         if not self._files.create(path, outcome.encode()):
-            if first := self.outcome(attempt):
+            if first := self.outcome(attempt.number):
                 return first
             self._files.write(path, outcome.encode())
         return outcome

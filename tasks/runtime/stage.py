@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, get_args
 
+from blocks.parsing import parse_settings
 from tasks.reporting.report import in_flow
 from tasks.runtime.context import Context, NotDone, named_errors
 from tasks.runtime.dry import DryExecutor
@@ -18,7 +19,7 @@ from tasks.runtime.packages import check_extras
 from tasks.runtime.retries import reconnecting, with_retries
 from tasks.runtime.run import Run
 from tasks.runtime.work import Packages
-from tasks.settings import RunSettings
+from tasks.settings import JobName, RunSettings
 
 if TYPE_CHECKING:
     from prefect import Task
@@ -101,9 +102,12 @@ class Stage(Generic[P, T]):
     def _call(self, run: Run, /, *args: Any, **kwargs: Any) -> T:
         signature = inspect.signature(self.body)
         arguments = dict(list(signature.bind(None, *args, **kwargs).arguments.items())[1:])
-        ctx = context_of(run, arguments.get(self.named_by, self.name), self.exclusive)
-        missing = {name: lacked for name, value in arguments.items() if (lacked := _lacked(value))}
-        needed = any(NoneType not in get_args(signature.parameters[name].annotation) for name in missing)
+        name = (
+            parse_settings(JobName, {"name": arguments[self.named_by]}).name if self.named_by else self.name
+        )
+        ctx = context_of(run, name, self.exclusive)
+        missing = {key: lacked for key, value in arguments.items() if (lacked := _lacked(value))}
+        needed = any(NoneType not in get_args(signature.parameters[key].annotation) for key in missing)
         lacked = tuple(dict.fromkeys(stage for stages in missing.values() for stage in stages))
         call = partial(cast(Callable[..., T], self.body), ctx, **arguments | dict.fromkeys(missing))
         if not run.selected(ctx.stage):

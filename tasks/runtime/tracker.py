@@ -132,11 +132,11 @@ class Tracker:
         ended = [e for e, status in statuses.items() if not status.state.live and e not in self._endings]
         if not ended:
             return
-        files, folder = self._connection.files, self._attempt.job.folder
-        records = files.list(self._attempt.records) if self._attempt.records else {}
+        folder = self._attempt.job.folder
+        recorded = self._recorded(ended) if self._attempt.records else set()
         logs, exits = job_files(listing, "log"), job_files(listing, "exit")
         for element in ended:
-            has_record = f"{element}.json" in records
+            has_record = element in recorded
             # What the many finished elements of a large array printed isn't worth a round trip each.
             for name in logs.get(element, []) if not has_record or len(ended) <= _LOGS_A_POLL else ():
                 self._read_log(element, self._reader(name, listing), ended=True)
@@ -153,6 +153,14 @@ class Tracker:
                 log=f"{folder}/{log}" if log else "",
             )
             self._accept(element, judge(remains))
+
+    def _recorded(self, elements: list[int]) -> set[int]:
+        files, folder = self._connection.files, self._attempt.records
+        if len(files.stat_many([f"{folder}/{element}.json" for element in elements])) == len(elements):
+            return set(elements)
+        # A listing makes NFS forget that a file was missing.
+        listed = files.list(folder)
+        return {element for element in elements if f"{element}.json" in listed}
 
     def _exit_codes(self, names: list[str]) -> dict[str, int]:
         contents = {name: self._connection.files.read(f"{self._attempt.job.folder}/{name}") for name in names}

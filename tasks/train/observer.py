@@ -16,7 +16,7 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.work import Attempt, Observer
 from tasks.train.engines.base import Engine
 from tasks.train.history import Story, publish_charts, read_chapters, story_path
-from tasks.train.state import kept_checkpoints
+from tasks.training_state import kept_checkpoints
 
 _PLOTTED_STEPS = 500
 _PUBLISH_SECONDS = 60

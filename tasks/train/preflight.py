@@ -9,11 +9,11 @@ from tasks.settings import STAGES
 from tasks.train import estimates
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import furthest_save
-from tasks.train.identity import check_identity, find_fork, stored_identity
+from tasks.train.identity import check_identity, find_fork
 from tasks.train.plan import make_plan
 from tasks.train.recipes import resolve_recipe
-from tasks.train.state import checkpoint_folders, kept_checkpoints, training_ledger
 from tasks.train.work import finished
+from tasks.training_state import checkpoint_folders, kept_checkpoints, stored_identity, training_ledger
 
 
 def plan_for(run: Run, nodes: int = 0) -> TrainingPlan:

@@ -10,8 +10,8 @@ from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.heal import heal
-from tasks.train.state import training_ledger
 from tasks.train.work import is_recorded, train_on
+from tasks.training_state import training_ledger
 
 _STEPS_A_JOB = 5
 _RANKS_NAMED = 3

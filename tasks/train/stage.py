@@ -16,11 +16,11 @@ from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.heal import heal
 from tasks.train.history import summarize
-from tasks.train.identity import IDENTITY_FILE, Identity, new_identity, settle_identity
+from tasks.train.identity import new_identity, settle_identity
 from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
 from tasks.train.rehearsal import rehearse
-from tasks.train.state import training_ledger
 from tasks.train.work import is_recorded, train_on
+from tasks.training_state import IDENTITY_FILE, Identity, training_ledger
 
 
 def _packages(settings: RunSettings) -> Packages:

@@ -13,7 +13,7 @@ from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.observer import TrainingObserver
-from tasks.train.state import training_ledger
+from tasks.training_state import training_ledger
 
 _CORES_A_GPU = 4
 _GPUS_OF_A_WHOLE_NODE = 8

@@ -108,6 +108,10 @@ def check_bulk_operations(files, folder):
     assert files.read_many([f"{folder}//top"]) == {f"{folder}//top": b"top"}
     on_disk = {str(path.relative_to(folder)): files.stat(str(path)) for path in Path(folder).rglob("*")}
     assert files.walk(folder) == files.walk(f"{folder}/") == on_disk
+    folders = [folder, f"{folder}/top", missing[0], *(f"{folder}/{name}/" for name in ODD_NAMES[:4])]
+    listed = files.list_many(folders)
+    assert listed == {each: files.list(each) for each in folders}
+    assert [len(entries) for entries in listed.values()] == [5, 0, 0, *[len(ODD_NAMES)] * 4]
     assert len(on_disk) == len(contents) + 4
 
     files.remove_many([*missing, *(f"{folder}/{name}" for name in ODD_NAMES)])

@@ -37,6 +37,7 @@ READS = {
     "stat": lambda files, path: files.stat(path),
     "stat_many": lambda files, path: files.stat_many(["/none", path, "/none"]),
     "list": lambda files, path: files.list(path),
+    "list_many": lambda files, path: files.list_many(["/none", path]),
     "walk": lambda files, path: files.walk(path),
     "read": lambda files, path: files.read(path),
     "read_many": lambda files, path: files.read_many(["/none", path, "/none"]),

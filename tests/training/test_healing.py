@@ -13,7 +13,7 @@ from jobs.contract.errors import Cancelled
 from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tasks.train.stage import train
-from tasks.train.state import training_ledger
+from tasks.training_state import training_ledger
 from tests.conftest import wait_for
 from tests.training.samples import events_in, largest_difference, small_training
 
@@ -53,7 +53,7 @@ def undisturbed(mock, corpus):
 
 def nodes_of_attempts(run):
     ledger = training_ledger(run)
-    return [ledger.outcome(attempt).endings[0].nodes for attempt in ledger.attempts()]
+    return [ledger.outcome(attempt.number).endings[0].nodes for attempt in ledger.attempts()]
 
 
 def test_a_lost_node_a_hang_and_preemption_change_no_bit(mock, corpus, undisturbed, witness):
@@ -132,7 +132,7 @@ def test_a_lost_node_and_a_time_limit_on_real_slurm(slurm, corpus, preloaded_pyt
             run.dispatcher.markers.cancel()
         with pytest.raises(Cancelled):
             training.result()
-        causes = [ledger.outcome(attempt).failure.cause for attempt in ledger.attempts()]
+        causes = [ledger.outcome(attempt.number).failure.cause for attempt in ledger.attempts()]
         assert "timed_out" in causes[causes.index("node_failed") :]
         assert list(ledger.excluded()) == [victim]
         assert victim not in nodes_of_attempts(run)[-1]

@@ -19,7 +19,7 @@ from tasks.train.engines.torch import TorchEngine
 from tasks.train.observer import Slowdown
 from tasks.train.preflight import will_start
 from tasks.train.stage import train
-from tasks.train.state import kept_checkpoints, training_ledger
+from tasks.training_state import kept_checkpoints, training_ledger
 from tests.conftest import wait_for
 from tests.training.samples import small_training
 
@@ -145,7 +145,7 @@ def test_nodes_that_validation_found_bad_stay_excluded_for_a_later_flow(scripted
     run = scripted(max_steps=8)
     train(run, corpus, None)
     ledger = training_ledger(run)
-    assert [ledger.outcome(each).endings[0].nodes for each in ledger.attempts()] == [("node-01",)] * 2
+    assert [ledger.outcome(each.number).endings[0].nodes for each in ledger.attempts()] == [("node-01",)] * 2
     assert state_of(run).outputs["excluded_nodes"] == ["node-00"]
 
 

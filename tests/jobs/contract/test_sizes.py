@@ -25,10 +25,10 @@ def test_a_shard_that_recorded_no_sizes_has_them_from_its_counts(tmp_path, vocab
         writer.add(np.ones(sum(lengths)), np.array(lengths))
     counts = Counts(documents=len(lengths), tokens=sum(lengths))
     shard = TokenizedShard(prefix=prefix, counts=counts, encoder="gigatoken")
-    assert shard.sizes(vocab_size) == shard.measured().sizes() == on_disk(shard)
+    assert shard.sized(vocab_size).sizes() == shard.measured().sizes() == on_disk(shard)
     assert shard.sizes() == on_disk(shard) | {f"{prefix}.bin": None if lengths else 0}
     own = TokenizedShard(prefix=prefix, counts=counts)
-    assert own.sizes(vocab_size) == dict.fromkeys(own.paths())
+    assert own.sized(vocab_size).sizes() == dict.fromkeys(own.paths())
 
 
 def test_an_empty_file_of_a_shard_has_size_0(tmp_path):

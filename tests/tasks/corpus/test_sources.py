@@ -51,7 +51,7 @@ def test_folders_and_globs(tmp_path, pattern, names):
         "runs/x",
     ):
         save(tmp_path / name, b"")
-    found = find_files(LocalFiles(), str(tmp_path / pattern), str(tmp_path / "runs"))
+    (found,) = find_files(LocalFiles(), [str(tmp_path / pattern)], str(tmp_path / "runs")).values()
     assert [file.location for file in found] == [str(tmp_path / name) for name in names]
 
 

@@ -173,7 +173,7 @@ def test_a_job_whose_supervisor_died_is_ended_and_tried_again(mock_run, monkeypa
     assert starts(work) == [0, 0]
     assert not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE
     ledger = run.ledger(work.ledger_folder)
-    assert ledger.outcome(ledger.attempt(1)).failure.cause == "lost"
+    assert ledger.outcome(1).failure.cause == "lost"
 
 
 @pytest.mark.parametrize("shared_ledger", [False, True])
@@ -223,7 +223,7 @@ def test_an_observer_can_end_a_job_as_a_passing_fault(mock_run):
     work = shell_work(run, f"{FIRST_TRY} && {WAIT_FOR_GATE}", observer=Impatient())
     download(run, work)
     ledger = run.ledger(work.ledger_folder)
-    assert ledger.outcome(ledger.attempt(1)).failure.cause == "hang"
+    assert ledger.outcome(1).failure.cause == "hang"
 
 
 def test_the_time_limit_is_a_passing_fault(mock_run):

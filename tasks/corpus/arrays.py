@@ -1,0 +1,38 @@
+"""An array job whose settings cover only the shards that it is submitted for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from pydantic import BaseModel
+
+from blocks.job import SETTINGS_FILE, JobSpec
+from jobs.contract.program import ELEMENTS_A_PART, part_name
+from jobs.contract.records import R
+from tasks.runtime.work import Work
+
+_PARTS = "settings"
+
+
+def array_work(
+    needs: JobSpec,
+    module: str,
+    request: Callable[[Sequence[int]], BaseModel],
+    folder: str,
+    returns: type[R],
+    preview: Callable[[int], R],
+    **options: Any,
+) -> Work[R]:
+    """`needs` has the elements and what they ask of the cluster. `request` gives the settings for some."""
+    job = replace(needs, command=JobSpec.module(module, request([])).command)
+
+    def narrow(elements: Sequence[int]) -> JobSpec:
+        some = replace(job, elements=tuple(elements))
+        if len(elements) <= ELEMENTS_A_PART:
+            return replace(some, inputs={SETTINGS_FILE: request(elements).model_dump_json(indent=1)})
+        parts = groupby(sorted(elements), part_name)
+        inputs = {f"{_PARTS}/{name}": request(list(part)).model_dump_json() for name, part in parts}
+        return replace(some, command=(*job.command[:-1], _PARTS), inputs={**inputs})
+
+    return Work(job, folder, returns, preview, narrow=narrow, **options)

@@ -1,0 +1,154 @@
+"""What a run's folder says of its training."""
+
+import posixpath
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from blocks.job import SETTINGS_FILE
+from jobs.contract.data import Corpus
+from jobs.contract.errors import Mistake
+from jobs.contract.recipe import Recipe
+from jobs.contract.records import Record, fingerprint
+from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, is_checkpoint_name
+from tasks.runtime.ledger import Ledger
+from tasks.runtime.run import Run
+
+IDENTITY_FILE = "identity.json"
+"""Among each attempt's inputs, so that it is claimed with the attempt and no rival can replace it."""
+IDENTITY_CHANGED = "identity_changed"
+DECAY = "train.optimizer.decay_steps"
+
+
+class Identity(Record):
+    """The settings that make a run what it is."""
+
+    train: dict[str, Any]
+    """By setting. One that a later version adds isn't here, and so isn't compared."""
+    data: dict[str, str]
+    """By setting, without those at their default."""
+    corpus: str
+    fork: Checkpoint | None = None
+
+    @property
+    def hash(self) -> str:
+        return fingerprint(self.train, self.corpus)
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        """The recipe, on the decay curve that the run began with."""
+        optimizer = recipe.optimizer.model_copy(update={"decay_steps": self.train[DECAY]})
+        return recipe.model_copy(update={"optimizer": optimizer})
+
+
+class _TrainingSettings(BaseModel):
+    """What every engine's job is told."""
+
+    corpus: Corpus
+
+
+def ledger_folder(run: Run, folder: str = "") -> str:
+    """One ledger serves all the training of the run, or of the run in `folder`, so it has one job at most."""
+    return f"{folder or run.dir}/train/ledger"
+
+
+def training_ledger(run: Run, folder: str = "") -> Ledger:
+    return run.ledger(ledger_folder(run, folder))
+
+
+def checkpoint_folders(run: Run, folder: str = "") -> list[str]:
+    """Whole or damaged, oldest first."""
+    checkpoints = f"{folder or run.dir}/checkpoints"
+    return [
+        f"{checkpoints}/{name}" for name in sorted(filter(is_checkpoint_name, run.files.list(checkpoints)))
+    ]
+
+
+def kept_checkpoints(run: Run, folder: str = "") -> list[Checkpoint]:
+    """The complete checkpoints of the run, or of the run in `folder`, oldest first."""
+    records = {f"{each}/{CHECKPOINT_RECORD}": each for each in checkpoint_folders(run, folder)}
+    contents = run.files.read_many(list(records)) if records else {}
+    found = (Checkpoint.found_in(each, contents[path]) for path, each in records.items() if path in contents)
+    return list(filter(None, found))
+
+
+def job_input(run: Run, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
+    """The path and content of a file that the training jobs of the run in `folder` were given, newest first.
+
+    Every job of a run with checkpoints has the same model and data, so an older one can stand in.
+    """
+    ledger = training_ledger(run, folder)
+    attempt = ledger.latest()
+    if attempt and (content := run.files.read(path := f"{attempt.job.folder}/{name}")) is not None:
+        yield path, content
+    for path in (f"{each}/{name}" for each in ledger.job_folders()):
+        if (content := run.files.read(path)) is not None:
+            yield path, content
+
+
+def read_checkpoint(run: Run, folder: str) -> Checkpoint | None:
+    """None for a folder whose record is missing or damaged."""
+    content = run.files.read(f"{folder}/{CHECKPOINT_RECORD}")
+    return None if content is None else Checkpoint.found_in(folder, content)
+
+
+def stored_identity(run: Run, folder: str) -> Identity | None:
+    """That of the newest training job of the run in `folder`."""
+    damaged = ""
+    for path, content in job_input(run, folder, IDENTITY_FILE):
+        if identity := Identity.if_whole(content, path):
+            return identity
+        damaged = damaged or path
+    if damaged:
+        raise Mistake(f"{damaged} is damaged. Remove it, and run again with the settings that the run had.")
+    return None
+
+
+def bound_identity(run: Run) -> Identity | None:
+    """The run's identity, once it has a checkpoint or a live job that the settings must fit."""
+    _, attempt, outcome = training_ledger(run).head()
+    # In this order: a job that has ended can't save a checkpoint after the look for one.
+    live = attempt and not outcome and run.dispatcher.is_live(attempt)
+    return stored_identity(run, run.dir) if live or checkpoint_folders(run) else None
+
+
+def identity_changed(run: Run, changes: list[str]) -> Mistake:
+    return Mistake(
+        f'run "{run.settings.name}" has begun training, and {"; ".join(changes)}.\nNothing was changed. '
+        "Put that back, or choose another name (train.resume_from forks from a checkpoint).",
+        IDENTITY_CHANGED,
+    )
+
+
+def trained_on(run: Run, folder: str) -> Corpus | None:
+    """The data of the newest training job of the run in `folder`."""
+    for _, content in job_input(run, folder, SETTINGS_FILE):
+        with suppress(ValidationError):
+            return _TrainingSettings.model_validate_json(content).corpus
+    return None
+
+
+def fork_source(run: Run) -> tuple[str, str]:
+    """The run's or checkpoint's folder that `train.resume_from` names, and its step if it has one."""
+    name, _, step = (source := run.settings.train.resume_from).rpartition("@")
+    if not step.isdecimal() or not name:
+        name, step = source, ""
+    return run.cluster.locate(name) if "/" in name else f"{run.cluster.workdir}/{name}", step
+
+
+def run_folder_of(path: str) -> str:
+    """Of a checkpoint's folder. Any other is taken for a run's own."""
+    is_checkpoint = is_checkpoint_name(posixpath.basename(path))
+    return posixpath.dirname(posixpath.dirname(path)) if is_checkpoint else path
+
+
+def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    def shown(value: Any) -> str:
+        return "unset" if value in (None, "", []) else str(value)[:200]
+
+    return [
+        f"{k} was {shown(was)} and is now {shown(now.get(k))}"
+        for k, was in before.items()
+        if was != now.get(k)
+    ]
