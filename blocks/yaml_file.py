@@ -78,7 +78,8 @@ class _Loader(yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
             if node not in self._sizes:
-                raise _OverLimit(problem="an alias is inside what it names", problem_mark=event.start_mark)
+                mark: Any = event.start_mark
+                raise _OverLimit(problem="an alias is inside what it names", problem_mark=mark)
             self._count(self._sizes[node], event)
             return node
         values, characters = self._values, self._characters

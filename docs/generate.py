@@ -22,15 +22,15 @@ Generated from the models by `make docs`. The same keys serve in YAML, in `--set
 Prefect's form.
 
 - An unknown key or a key given twice is an error. Files are UTF-8 or UTF-16, up to 1 MiB.
-- A file or a `--set` value may be nested 50 levels deep, and hold 100,000 values and 4 MiB of text with each alias
-  written out. `data.source` may stand for 100,000 addresses, with 16 ranges in each. A secret's file may have
-  1 MiB, and a model's `config.json` 4 MiB.
+- A file or a `--set` value may be nested 50 levels deep, and hold 100,000 values and 4 MiB of text with each
+  alias written out. `data.source` may stand for 100,000 addresses, with 16 ranges in each. A secret's file
+  may have 1 MiB, and a model's `config.json` 4 MiB.
 - A duration is `90s`, `10m`, `1h30m`, `1:00:00` or `1-12:00:00`. A bare number is seconds.
 - A secret is given by its place: `env:NAME`, `file:PATH` or `block:NAME` (a Prefect Secret block).
 - `cluster`, and the local paths in a cluster file, start from the folder of the file that names them. Other
   relative paths start from the cluster's `workdir`, or on the mock from the current folder.
-- `train.recipe`, `train.model.config` and a `file:` secret are looked for beside the file that names them, and
-  then in the current folder. Given with `--set`, they start from the current folder.
+- `train.recipe`, `train.model.config` and a `file:` secret are looked for beside the file that names them,
+  and then in the current folder. Given with `--set`, they start from the current folder.
 """
 
 

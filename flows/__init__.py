@@ -6,7 +6,7 @@ from pathlib import Path
 
 def _refuse_shadowed_packages() -> None:
     root = Path(__file__).resolve().parent.parent
-    for name in ("blocks", "data", "jobs", "tasks"):
+    for name in ("blocks", "data", "deployments", "jobs", "tasks"):
         spec = find_spec(name)
         if spec and spec.origin and Path(spec.origin).resolve().parent != root / name:
             raise ImportError(

@@ -108,6 +108,20 @@ def mock_run(tmp_path):
 
 
 @pytest.fixture
+def stand_in_trainer(monkeypatch):
+    """For where training isn't the subject. See training/stand_in.py."""
+    from blocks.job import PYTHON, JobSpec
+
+    def job(self, plan, task):
+        program = os.path.join(os.path.dirname(__file__), "training", "stand_in.py")
+        return JobSpec(
+            (PYTHON, program, "--settings", "settings.json"), {"settings.json": task.model_dump_json()}
+        )
+
+    monkeypatch.setattr("tasks.train.engines.torch.TorchEngine.job", job)
+
+
+@pytest.fixture
 def cli(tmp_path):
     """Runs `pretrain-flows` in `tmp_path`. Ask for `prefect_server` too if the command starts a flow."""
 

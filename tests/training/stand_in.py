@@ -30,7 +30,9 @@ def pretend(job):
         emit("step", step=step, loss=1 / step, seconds=seconds[min(step, len(seconds)) - 1])
         if step % job.recipe.checkpoint_every == 0 or step == job.recipe.max_steps:
             (folder := store.unfinished_folder(job.checkpoints)).mkdir(parents=True)
-            checkpoint = store.commit(folder, Checkpoint(path="", id="", step=step, recent_losses=[1 / step]))
+            draft = Checkpoint(path="", id="", step=step, recent_losses=[1 / step], identity=job.identity)
+            draft.first_step = job.fork.step if job.fork else 0
+            checkpoint = store.commit(folder, draft)
             emit("checkpoint", step=step)
     if ending == "wait":
         time.sleep(900)

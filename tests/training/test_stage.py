@@ -1,12 +1,14 @@
 """The flow's side of training, on the mock, with a stand-in for the job."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from blocks.job import PYTHON, JobSpec
+from blocks.cluster import Unreachable
+from blocks.local_files import LocalFiles
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainJob
@@ -15,7 +17,6 @@ from tasks.reporting.report import Display
 from tasks.runs.opening import dry_run, new_report
 from tasks.runtime.failures import GaveUp
 from tasks.settings import RunSettings
-from tasks.train.engines.torch import TorchEngine
 from tasks.train.observer import Slowdown
 from tasks.train.preflight import will_start
 from tasks.train.stage import train
@@ -27,12 +28,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def scripted(mock_run, monkeypatch):
+def scripted(mock_run, stand_in_trainer):
     """Opens a run whose attempts follow a script. See stand_in.py."""
-
-    def job(self, plan, task):
-        command = (PYTHON, str(Path(__file__).with_name("stand_in.py")), "--settings", "settings.json")
-        return JobSpec(command, {"settings.json": task.model_dump_json()})
 
     def opened(*script, name="run", cluster=None, retries=5, **settings):
         training = small_training(**{"nodes": 1, "checkpoint_every": 2} | settings)
@@ -43,7 +40,6 @@ def scripted(mock_run, monkeypatch):
         )
         return run
 
-    monkeypatch.setattr(TorchEngine, "job", job)
     return opened
 
 
@@ -124,6 +120,49 @@ def test_attempts_that_progress_cost_no_retries_and_are_summed_up(scripted, corp
     assert seen.views["train-throughput"].series["training"][0] == (2, 8 * 16 / 0.01)
     assert seen.messages == ["run restarts (timed_out)", "run restarts (preempted)", "run is trained"]
     assert 0 < state_of(run).outputs["useful_share"] < 0.5
+
+
+def test_saving_a_step_that_the_run_had_passed_is_no_progress(scripted, corpus):
+    run = scripted((4, "preempted"), *[(4, "preempted")] * 9, retries=2)
+    newest = Path(run.dir, "checkpoints", "step-00000004")
+    # Each attempt finds step 4 gone, as after a damaged save, and gets there again.
+    run.notify = lambda subject, body: shutil.rmtree(newest, ignore_errors=True)
+    with pytest.raises(GaveUp):
+        train(run, corpus, None)
+    assert [outcome.progressed for _, outcome in training_ledger(run).history()] == [True, *[False] * 3]
+
+
+@pytest.mark.parametrize("lost", ["", "step-*", "step-*/*"])
+@pytest.mark.parametrize("max_steps", [6, 9])
+def test_a_run_whose_checkpoints_are_gone_is_neither_done_nor_begun_again(scripted, corpus, lost, max_steps):
+    train(run := scripted(), corpus, None)
+    folder = Path(run.dir, "checkpoints")
+    for path in list(folder.glob(lost)) if lost else [folder]:
+        run.files.remove(str(path))
+    with pytest.raises(Mistake, match=r"had saved step 6, and .* has no whole checkpoint"):
+        train(scripted(max_steps=max_steps), corpus, None)
+    assert len(training_ledger(run).attempts()) == 1
+
+
+def test_more_steps_need_the_disk_for_them(scripted, corpus, monkeypatch):
+    train(scripted(), corpus, None)
+    monkeypatch.setattr(LocalFiles, "free_bytes", lambda self, path: 10)
+    train.admit(scripted())
+    with pytest.raises(Mistake, match="Free some space"):
+        train.admit(scripted(max_steps=9))
+
+
+def test_reports_that_cannot_be_written_end_no_job(scripted, corpus, monkeypatch):
+    run, write = scripted(), LocalFiles.write
+
+    def stale(self, path, *arguments):
+        if path.endswith(("story.json", "run.json")) or "/views/" in path:
+            raise Unreachable("Stale file handle.")
+        write(self, path, *arguments)
+
+    monkeypatch.setattr(LocalFiles, "write", stale)
+    assert train(run, corpus, None).steps == 6
+    assert [outcome.failure for _, outcome in training_ledger(run).history()] == [None]
 
 
 def test_a_lasting_slowdown_is_notified(scripted, corpus, witness):

@@ -59,7 +59,8 @@ def test_a_secret_reaches_no_error_state_report_or_logs_command(tmp_path, monkey
     monkeypatch.setenv("PLANTED", secret)
     program = (
         "import json, os; secret = os.environ['TOKEN']; print(secret); print('x' * 292 + secret); "
-        f"print('{TAG}' + json.dumps(dict(kind='failure', passing=False, cause='error', message=repr(secret)))); exit(1)"
+        f"print('{TAG}' + json.dumps(dict(kind='failure', passing=False, cause='error', "
+        "message=repr(secret)))); exit(1)"
     )
     settings, cluster = (
         RunSettings(secrets={"TOKEN": "env:PLANTED"}),
