@@ -24,7 +24,7 @@ test-nemo2: dev
 	$(BIN)/pytest -m nemo2 tests/engines $(ARGS)
 
 chaos: dev
-	CHAOS_MOMENTS=25 $(BIN)/pytest -s -o faulthandler_timeout=0 tests/chaos $(ARGS)
+	CHAOS_MOMENTS=25 DAMAGE_ALL=1 $(BIN)/pytest -s -o faulthandler_timeout=0 --timeout 0 tests/chaos $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -32,11 +32,14 @@ def make_source(folder: Path, count: int) -> str:
 
 @dataclass
 class InstantScheduler:
-    """A released job runs for one poll. Training saves a step and is preempted, `preemptions` times."""
+    """A released job runs for `polls` polls. Training saves a step and is preempted, `preemptions` times."""
 
     preemptions: int = 0
+    polls: int = 1
     jobs: dict[str, JobSpec] = field(default_factory=dict)
     states: dict[str, State] = field(default_factory=dict)
+    ran: dict[str, int] = field(default_factory=dict)
+    """For how many polls each released job has run."""
     most_at_once: int = 0
     """Of the jobs of one ledger that were running."""
     busy_seconds: float = 0
@@ -52,6 +55,7 @@ class InstantScheduler:
     def release(self, job: JobRef) -> None:
         if self.states[job.id] is State.WAITING:
             self.states[job.id] = State.RUNNING
+            self.ran[job.id] = 0
         running = [self.jobs[each].folder for each, state in self.states.items() if state is State.RUNNING]
         same = [folder for folder in running if Path(folder).parent == Path(job.folder).parent]
         self.most_at_once = max(self.most_at_once, len(same))
@@ -72,7 +76,9 @@ class InstantScheduler:
         began = time.process_time()
         for job in jobs:
             if self.states[job.id] is State.RUNNING:
-                self.states[job.id] = self._finish(self.jobs[job.id])
+                self.ran[job.id] += 1
+                if self.ran[job.id] >= self.polls:
+                    self.states[job.id] = self._finish(self.jobs[job.id])
         self.busy_seconds += time.process_time() - began
         return {job.id: dict.fromkeys(job.elements, Status(self.states[job.id])) for job in jobs}
 

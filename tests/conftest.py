@@ -38,7 +38,17 @@ os.environ.update(
 
 
 # A worker takes a whole group of tests, so each cluster, server and model is made once. The slowest go first.
-SLOWEST_GROUPS = ["kubernetes", "slurm", "flows", "model", "engines", "training", "ui", "slurm-endings"]
+SLOWEST_GROUPS = [
+    "kubernetes",
+    "slurm",
+    "flows",
+    "damage",
+    "model",
+    "engines",
+    "training",
+    "ui",
+    "slurm-endings",
+]
 
 
 def _group(item):

@@ -120,7 +120,8 @@ def test_an_export_setting_redoes_only_the_export(again, quick_mock):
 
 
 def test_more_steps_go_on_from_the_last_checkpoint(first_run, again, quick_mock, cli):
-    summary = again("pretrain", quick_mock, "--stages", "train", "--set", "train.max_steps=210")
+    summary = again("pretrain", quick_mock, "--stages", "validate,train", "--set", "train.max_steps=210")
+    assert summary["stages"]["validate"]["status"] == "done"
     assert summary["stages"]["train"]["outputs"]["steps"] == 210
     steps = re.findall(r"\[step\] step=(\d+)", cli("logs", "--stage", "train", cwd=first_run[0]).stdout)
     assert steps[0] == "201"

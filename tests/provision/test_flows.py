@@ -27,3 +27,28 @@ def test_a_saved_provisioner_serves_a_cluster_whose_teardown_must_be_confirmed(l
     assert not lab.calls("gcluster destroy")
     teardown(cluster, confirm="unit")
     assert lab.calls("gcluster destroy")
+
+
+def test_a_teardown_that_no_export_leads_to_is_told_at_the_start_and_the_end(lab, monkeypatch, tmp_path):
+    from blocks.mock.settings import MockSettings
+    from flows.pipeline import run_pipeline
+    from tasks.reporting.report import Display, displaying
+    from tasks.settings import RunSettings
+
+    class Told(Display, list):
+        def note(self, stage, text):
+            self.append(text)
+
+    def bring_up(settings, cluster, report):
+        told.append("bringing up")
+        return MockSettings(workdir=str(tmp_path / "runs"))
+
+    monkeypatch.setattr("tasks.cluster_life.bring_up", bring_up)
+    settings = RunSettings(
+        cluster="my cluster.yaml", stages="tokenize", data={"source": "synthetic"}, teardown=True
+    )
+    with displaying(told := Told()):
+        run_pipeline(settings, lab.cluster("gcp-toolkit"))
+    assert told == [told[0], "bringing up", told[0]]
+    assert told[0].endswith("pretrain-flows teardown --cluster 'my cluster.yaml'")
+    assert not lab.calls("gcluster destroy")

@@ -155,9 +155,10 @@ def test_a_file_that_is_replaced_while_its_job_waits_leaves_no_tokens(
             path.write_bytes(jsonl(["something else"]))
         release(self, job)
 
-    with monkeypatch.context() as patch, pytest.raises(Mistake, match=r"bob\.jsonl has 65 bytes"):
+    with monkeypatch.context() as patch:
         patch.setattr(MockScheduler, "release", replacing)
-        Prepared(tmp_path, DIRECT, **data)
+        with pytest.raises(Mistake, match=r"bob\.jsonl has 65 bytes"):
+            Prepared(tmp_path, DIRECT, **data)
     path.write_bytes(jsonl(TEXTS["bob"]))
     os.utime(path, (kept.st_atime, kept.st_mtime))
     definition = (tokenizer_dir / "tokenizer.json").read_text()
