@@ -18,6 +18,7 @@ import tasks.evaluate
 import tasks.export
 import tasks.train.stage
 import tasks.validate.stage
+from blocks.connecting import connected
 from blocks.kinds import KINDS, load_cluster
 from blocks.parsing import parse_settings
 from blocks.settings import ClusterSettings
@@ -75,7 +76,7 @@ def open_run(
     if chosen.notify:
         load_notifier(chosen.notify)
     located = locate(named)
-    with opening.connected(located) as connection:
+    with connected(located) as connection:
         try:
             with opening.open_run(chosen, located, report=opening.new_report(chosen, planned=False)) as run:
                 # Each stage is checked against the cluster when it is called, but all share one environment.

@@ -8,13 +8,13 @@ from prefect.client.orchestration import get_client
 from prefect.runtime import flow_run as current_flow_run
 from pydantic import TypeAdapter
 
+from blocks.connecting import connected
 from blocks.kinds import load_cluster
 from blocks.registered import AnyCluster
 from blocks.settings import ClusterSettings
 from jobs.contract.data import DataSettings
 from tasks.provision.stage import locate
 from tasks.runs.control import cancel_run
-from tasks.runs.opening import connected
 from tasks.settings import RunSettings
 
 

@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from blocks.connecting import reconnecting
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
 from jobs.contract.validation import Health
@@ -16,7 +17,6 @@ from tasks.provision.stage import check_teardown, repairs
 from tasks.reporting.notify import load_notifier
 from tasks.reporting.state import RunState
 from tasks.runs.opening import dry_run, new_report, open_run
-from tasks.runtime.retries import reconnecting
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Missing, Stage
 from tasks.settings import RunSettings

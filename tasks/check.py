@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from blocks.cluster import Connection, Finding, finding_of
+from blocks.connecting import connected
 from blocks.job import Container, JobSpec
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import TAG, parse_event
-from tasks.runs.opening import connected, new_report
-from tasks.runtime.packages import environment_command, requirements
+from tasks.job_code import environment_command, requirements
+from tasks.runs.opening import new_report
 from tasks.runtime.run import Run
 from tasks.runtime.stage import context_of
 from tasks.runtime.work import Ending

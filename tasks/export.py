@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from blocks.connecting import reconnecting
 from blocks.job import JobSpec
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
@@ -23,7 +24,6 @@ from tasks.convert import check_hugging_face, with_memory
 from tasks.evaluate import check_thresholds, missed_thresholds
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context, named_errors
-from tasks.runtime.retries import reconnecting
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection
 
 from blocks.cluster import Node
+from blocks.connecting import connected
 from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.waiting import Pending, wait
 from blocks.slurm.scheduler import SlurmScheduler
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake, PretrainError
-from tasks.runs.opening import connected
 
 STARTUP_SECONDS = 1200.0
 FINISHING_SECONDS = 120.0

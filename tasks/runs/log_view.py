@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from blocks.cluster import Connection, Unreachable
+from blocks.job_logs import LogReader, job_files
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.events import TAG, parse_event
@@ -13,7 +14,6 @@ from tasks.reporting.redaction import Redactor
 from tasks.reporting.state import RunState
 from tasks.runs.control import current_state
 from tasks.runtime.ledger import Ledger
-from tasks.runtime.logs import LogReader, job_files
 from tasks.runtime.work import Attempt
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from blocks.cluster import Connection
+from blocks.connecting import connected, no_connection, reconnecting
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from tasks.reporting.report import Report, in_flow
@@ -14,9 +15,7 @@ from tasks.reporting.state import Follower, RunState, StageState
 from tasks.runs.control import cancel_run
 from tasks.runs.html import write_report
 from tasks.runs.stored import StoredDisplay
-from tasks.runtime.dry import no_connection
 from tasks.runtime.executor import OTHER_REQUEST
-from tasks.runtime.retries import reconnecting
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
 from tasks.settings import STAGES, RunSettings
@@ -24,25 +23,8 @@ from tasks.training_state import IDENTITY_CHANGED
 
 Stages = Sequence[Stage[Any, Any]]
 
-# Both last for a `with` block, and reach into the flow that it calls, whose parameters can't carry them.
-_connections: ContextVar[tuple[tuple[str, Connection], ...]] = ContextVar("connections", default=())
+# It lasts for a `with` block, and reaches into the flow that this calls, whose parameters can't carry it.
 _admitted: ContextVar[str] = ContextVar("admitted", default="")
-
-
-@contextmanager
-def connected(cluster: ClusterSettings) -> Iterator[Connection]:
-    """Nested uses share one connection, so that a login asks for its password or code once."""
-    key, outer = repr([getattr(cluster, name) for name in type(cluster).model_fields]), _connections.get()
-    if key in dict(outer):
-        yield dict(outer)[key]
-        return
-    connection = reconnecting(cluster.connect)
-    _connections.set((*outer, (key, connection)))
-    try:
-        yield connection
-    finally:
-        _connections.set(tuple(each for each in _connections.get() if each[1] is not connection))
-        connection.close()
 
 
 def new_report(settings: RunSettings, planned: bool = True) -> Report:

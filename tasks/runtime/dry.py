@@ -1,33 +1,11 @@
 """A dry run shows each job instead of submitting it, on a cluster that it never reaches."""
 
-from collections.abc import Callable
-from typing import Any, cast
-
-from blocks.cluster import Connection
 from blocks.job import JobSpec
 from jobs.contract.records import R
 from tasks.runtime.context import Context
 from tasks.runtime.packages import prepare
 from tasks.runtime.submission import place
 from tasks.runtime.work import Ending, Survey, Work
-
-_LISTINGS = ("list", "list_many", "walk", "stat_many", "read_many")
-
-
-class _Answers:
-    """Gives each call the answer that is listed under its name."""
-
-    def __init__(self, **answers: Any) -> None:
-        self._answers = answers
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *arguments, **options: self._answers.get(name)
-
-
-def no_connection() -> Connection:
-    """To a cluster with no nodes, and an empty disk that keeps nothing."""
-    disk = _Answers(create=True, free_bytes=1 << 62, **{name: {} for name in _LISTINGS})
-    return Connection(cast(Any, None), cast(Any, disk), cast(Any, _Answers(list=[])))
 
 
 class DryExecutor:

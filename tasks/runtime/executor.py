@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Generic
 
 from blocks.job import JobSpec
+from blocks.job_logs import last_lines
 from jobs.contract.errors import Mistake
 from jobs.contract.records import R
 from tasks.runtime.context import Context, NotDone
 from tasks.runtime.failures import WITHDRAWN, JobFault, error_of
 from tasks.runtime.ledger import Head
-from tasks.runtime.logs import last_lines
 from tasks.runtime.packages import prepare
 from tasks.runtime.run import Producer
 from tasks.runtime.submission import NAME_PREFIX

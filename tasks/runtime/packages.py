@@ -5,34 +5,16 @@ by a job of its own, and shared by all runs in the workdir.
 """
 
 import hashlib
-import io
-import tomllib
-import zipfile
-from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
-from importlib.resources import files
-from importlib.util import find_spec
-from pathlib import Path
 
-import jobs
 from blocks.job import PYTHON, JobSpec
-from jobs.contract.errors import Mistake
 from jobs.contract.records import Record, fingerprint
+from tasks.job_code import code_archive, environment_command, requirements
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.submission import job_name
 from tasks.runtime.work import Packages, Work
-
-_PROGRAM = ("-m", "jobs.environment")
-# On many login nodes, python3 is the system's own and too old.
-_ANY_PYTHON = (
-    "for python in python3 python3.12 python3.13 python3.11 python3.10; do "
-    '$python -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null && exec $python "$@"; done; '
-    'echo "No Python 3.10 or newer is on the PATH. Name a module in modules, or set python or container."; '
-    "exit 1"
-)
 
 
 class Environment(Record):
@@ -54,52 +36,12 @@ def prepare(ctx: Context, job: JobSpec, ledger: Ledger) -> JobSpec:
     return replace(job, python_path=python_path, secrets=ctx.run.secrets() | job.secrets)
 
 
-@cache
-def _code() -> bytes:
-    package = Path(jobs.__file__).parent
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for path in sorted(package.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
-                # A bare ZipInfo has a fixed date, so the same code gives the same bytes.
-                entry = zipfile.ZipInfo(path.relative_to(package.parent).as_posix())
-                archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
-
-
 def _send_code(run: Run) -> str:
     """`jobs/` as one zip file named for its content. Returns the path for the jobs' `PYTHONPATH`."""
-    path = f"{run.cluster.workdir}/.code/jobs-{hashlib.sha256(_code()).hexdigest()[:12]}.zip"
-    if run.lacking({path: len(_code())}):
-        run.files.write(path, _code())
+    path = f"{run.cluster.workdir}/.code/jobs-{hashlib.sha256(code_archive()).hexdigest()[:12]}.zip"
+    if run.lacking({path: len(code_archive())}):
+        run.files.write(path, code_archive())
     return path
-
-
-@cache
-def package_lists() -> dict[str, dict[str, list[str]]]:
-    return tomllib.loads((files("data") / "requirements" / "jobs.toml").read_text(encoding="utf-8"))
-
-
-def requirements(groups: Iterable[str] | None = None, extras: Iterable[str] = ()) -> list[str]:
-    """Of these groups, or of all."""
-    lists = package_lists()
-    chosen = [lists["groups"][name] for name in (lists["groups"] if groups is None else ["base", *groups])]
-    return sorted({each for group in chosen + [lists["extras"][name] for name in extras] for each in group})
-
-
-def check_extras(run: Run, packages: Packages) -> None:
-    """The mock's jobs use this interpreter. A real cluster's get the extras with their environment."""
-    for extra, module in packages.extras.items() if run.cluster.simulated and not run.cluster.python else ():
-        if find_spec(module) is None:
-            raise Mistake(
-                f'{module} is not installed. In the project\'s folder, run: pip install ".[{extra}]"'
-            )
-
-
-def environment_command(python: str, mode: str, folder: str, wanted: list[str]) -> tuple[str, ...]:
-    """With no `python`, it takes the first on the node that is new enough."""
-    launcher = (python,) if python else ("sh", "-c", _ANY_PYTHON, "sh")
-    return (*launcher, *_PROGRAM, mode, folder, *wanted)
 
 
 def _with_environment(ctx: Context, job: JobSpec) -> JobSpec:

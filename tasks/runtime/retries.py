@@ -12,8 +12,6 @@ from tasks.runtime.failures import GaveUp, JobFault
 T = TypeVar("T")
 
 _OUTAGE_SECONDS = 3600
-_RECONNECT_PAUSES = (0.3, 1.0, 2.0)
-_RECONNECT_SECONDS = 20
 
 
 def with_retries(call: Callable[[], T], report: Report, retries: int, pause: Callable[[float], None]) -> T:
@@ -37,16 +35,3 @@ def with_retries(call: Callable[[], T], report: Report, retries: int, pause: Cal
             text, used, delay = str(fault), 0 if patient else faults, min(60, 2 ** min(faults - 1, 6))
         with report.waiting_to_retry(text, used, retries, delay):
             pause(delay)
-
-
-def reconnecting(call: Callable[[], T]) -> T:
-    """For what a flow does between stages. It outlasts a cut, and still reports a wrong address soon."""
-    began = time.monotonic()
-    for pause in _RECONNECT_PAUSES:
-        try:
-            return call()
-        except Unreachable:
-            if time.monotonic() - began > _RECONNECT_SECONDS:
-                raise
-            time.sleep(pause)
-    return call()

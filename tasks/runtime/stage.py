@@ -10,13 +10,14 @@ from functools import cached_property, partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, get_args
 
+from blocks.connecting import reconnecting
 from blocks.parsing import parse_settings
+from tasks.job_code import check_extras
 from tasks.reporting.report import in_flow
 from tasks.runtime.context import Context, NotDone, named_errors
 from tasks.runtime.dry import DryExecutor
 from tasks.runtime.executor import ClusterExecutor, LookUpExecutor
-from tasks.runtime.packages import check_extras
-from tasks.runtime.retries import reconnecting, with_retries
+from tasks.runtime.retries import with_retries
 from tasks.runtime.run import Run
 from tasks.runtime.work import Packages
 from tasks.settings import JobName, RunSettings
@@ -70,7 +71,7 @@ class Stage(Generic[P, T]):
         if run.selected(self.name):
             with named_errors(run.report.of(self.name)):
                 run.packages[self.name] = self.packages(run.settings)
-                check_extras(run, run.packages[self.name])
+                check_extras(run.cluster, run.packages[self.name].extras)
                 if ahead or not self.checks_ahead:
                     run.once(("checked", self.body), lambda: self.check(run))
 

@@ -4,10 +4,10 @@ import time
 
 from blocks.cluster import Files
 from blocks.job import JobSpec, State, Status
+from blocks.job_logs import job_files, read_end
 from jobs.contract.errors import PassingFault
 from tasks.runtime.context import Context
 from tasks.runtime.dispatcher import Dispatcher
-from tasks.runtime.logs import job_files, read_end
 from tasks.runtime.packages import prepare
 from tasks.runtime.work import Attempt, Ending, Observer, Survey
 

@@ -8,11 +8,11 @@ from pydantic import ValidationError
 
 from blocks.cluster import Connection, FileInfo
 from blocks.job import State, Status
+from blocks.job_logs import LogReader, job_files
 from jobs.contract.events import TAG, Event
 from tasks.reporting.progress import JobProgress
 from tasks.reporting.report import Report
 from tasks.runtime.failures import CANCELLED, Remains, ending_of, judge
-from tasks.runtime.logs import LogReader, job_files
 from tasks.runtime.submission import STOP_MARKER, stop
 from tasks.runtime.work import Attempt, Ending, Observer, Outcome
 

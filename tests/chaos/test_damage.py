@@ -138,7 +138,7 @@ def source(tmp_path, monkeypatch):
     sleep = Watcher.sleep
     monkeypatch.setattr(Watcher, "sleep", lambda self, seconds: sleep(self, 0))
     monkeypatch.setattr("tasks.runtime.dispatcher.Dispatcher.pause", lambda self, report, seconds: None)
-    monkeypatch.setattr("tasks.runtime.retries._RECONNECT_PAUSES", (0, 0, 0))
+    monkeypatch.setattr("blocks.connecting._RECONNECT_PAUSES", (0, 0, 0))
     return make_source(tmp_path / "text", 2)
 
 

@@ -79,7 +79,7 @@ def test_a_step_is_accepted_if_it_will_be_there_at_the_end(mock_run):
     ("settings", "extra"), [({"export": GGUF}, "gguf"), ({"evaluate": {"tasks": "launcher"}}, "eval")]
 )
 def test_a_missing_extra_is_named(mock_run, monkeypatch, settings, extra):
-    monkeypatch.setattr("tasks.runtime.packages.find_spec", lambda module: None)
+    monkeypatch.setattr("tasks.job_code.find_spec", lambda module: None)
     with pytest.raises(Mistake, match=rf"\[{extra}\]"):
         check(mock_run(**settings))
 

@@ -13,13 +13,14 @@ import pytest
 import yaml
 from paramiko import RSAKey
 
+from blocks.connecting import connected
 from blocks.provision.local import public_key
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
 from tasks.cluster_life import SETTINGS
 from tasks.provision import readiness
 from tasks.provision.stage import locate, prepare_image, provision, teardown
-from tasks.runs.opening import connected, open_run
+from tasks.runs.opening import open_run
 from tasks.runtime.stage import context_of
 from tests.conftest import wait_for
 from tests.provision.lab import WITH_MOTO

@@ -5,7 +5,7 @@ import uuid
 from dataclasses import replace
 
 from blocks.job import JobRef, JobSpec, Resources
-from tasks.runtime.logs import job_files
+from blocks.job_logs import job_files
 from tests.conftest import wait_for
 
 

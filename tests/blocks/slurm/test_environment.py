@@ -18,9 +18,9 @@ from flows.pipeline import STAGES
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.train import OLDEST_TORCH
+from tasks import job_code
 from tasks.reporting.report import Display
 from tasks.runs.opening import dry_run, new_report, open_run
-from tasks.runtime import packages
 from tasks.runtime.stage import context_of, stage
 from tasks.runtime.work import Work
 from tasks.settings import RunSettings
@@ -67,7 +67,7 @@ def write_wheel(folder, name, version, needs=()):
 def pip_env(tmp_path, monkeypatch):
     """The jobs need `lacked`, which needs torch, and the index has a newer torch than any image."""
     lists = {"groups": {"base": ["lacked>=1", "torch>=2.8"]}, "extras": {}}
-    monkeypatch.setattr(packages, "package_lists", lambda: lists)
+    monkeypatch.setattr(job_code, "package_lists", lambda: lists)
     write_wheel(tmp_path / "index", "lacked", "1.0", ["torch>=2"])
     write_wheel(tmp_path / "index", "torch", "2.99")
     return {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path / "index")}
@@ -75,7 +75,7 @@ def pip_env(tmp_path, monkeypatch):
 
 def test_the_jobs_ranges_are_the_projects():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lists = packages.package_lists()
+    lists = job_code.package_lists()
     assert set(packages.requirements()) <= set(project["dependencies"])
     assert all(needs == project["optional-dependencies"][name] for name, needs in lists["extras"].items())
     named = {group for each in STAGES for group in each.packages(RunSettings()).groups}

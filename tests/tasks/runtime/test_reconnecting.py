@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from blocks import connecting
 from blocks.cluster import Unreachable
 from blocks.local_files import LocalFiles
 from blocks.mock.settings import MockSettings
 from tasks.runs.opening import open_run
-from tasks.runtime import retries
 from tasks.runtime.stage import Missing
 from tasks.settings import RunSettings
 from tests.tasks.runtime.shell_work import download, shell_work, starts
@@ -17,7 +17,7 @@ from tests.tasks.runtime.shell_work import download, shell_work, starts
 @pytest.fixture
 def cut(monkeypatch):
     """Makes the next calls of a method fail."""
-    monkeypatch.setattr(retries, "_RECONNECT_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(connecting, "_RECONNECT_PAUSES", (0, 0, 0))
 
     def plant(owner, method, times=1):
         real, failures = getattr(owner, method), [Unreachable("cut")] * times

@@ -3,8 +3,8 @@ import tracemalloc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from blocks.job_logs import LogReader
 from blocks.local_files import LocalFiles
-from tasks.runtime.logs import LogReader
 
 
 class GrowingFile:

@@ -1,0 +1,63 @@
+"""The jobs' code as one archive, the packages that it needs, and the command that installs those."""
+
+import io
+import tomllib
+import zipfile
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+
+import jobs
+from blocks.settings import ClusterSettings
+from jobs.contract.errors import Mistake
+
+_PROGRAM = ("-m", "jobs.environment")
+# On many login nodes, python3 is the system's own and too old.
+_ANY_PYTHON = (
+    "for python in python3 python3.12 python3.13 python3.11 python3.10; do "
+    '$python -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null && exec $python "$@"; done; '
+    'echo "No Python 3.10 or newer is on the PATH. Name a module in modules, or set python or container."; '
+    "exit 1"
+)
+
+
+@cache
+def code_archive() -> bytes:
+    package = Path(jobs.__file__).parent
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(package.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                # A bare ZipInfo has a fixed date, so the same code gives the same bytes.
+                entry = zipfile.ZipInfo(path.relative_to(package.parent).as_posix())
+                archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+@cache
+def package_lists() -> dict[str, dict[str, list[str]]]:
+    return tomllib.loads((files("data") / "requirements" / "jobs.toml").read_text(encoding="utf-8"))
+
+
+def requirements(groups: Iterable[str] | None = None, extras: Iterable[str] = ()) -> list[str]:
+    """Of these groups, or of all."""
+    lists = package_lists()
+    chosen = [lists["groups"][name] for name in (lists["groups"] if groups is None else ["base", *groups])]
+    return sorted({each for group in chosen + [lists["extras"][name] for name in extras] for each in group})
+
+
+def check_extras(cluster: ClusterSettings, extras: Mapping[str, str]) -> None:
+    """The mock's jobs use this interpreter. A real cluster's get the extras with their environment."""
+    for extra, module in extras.items() if cluster.simulated and not cluster.python else ():
+        if find_spec(module) is None:
+            raise Mistake(
+                f'{module} is not installed. In the project\'s folder, run: pip install ".[{extra}]"'
+            )
+
+
+def environment_command(python: str, mode: str, folder: str, wanted: list[str]) -> tuple[str, ...]:
+    """With no `python`, it takes the first on the node that is new enough."""
+    launcher = (python,) if python else ("sh", "-c", _ANY_PYTHON, "sh")
+    return (*launcher, *_PROGRAM, mode, folder, *wanted)
