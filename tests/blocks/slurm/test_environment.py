@@ -21,6 +21,7 @@ from jobs.contract.train import OLDEST_TORCH
 from tasks import job_code
 from tasks.reporting.report import Display
 from tasks.runs.opening import dry_run, new_report, open_run
+from tasks.runtime import packages
 from tasks.runtime.stage import context_of, stage
 from tasks.runtime.work import Work
 from tasks.settings import RunSettings
@@ -76,7 +77,7 @@ def pip_env(tmp_path, monkeypatch):
 def test_the_jobs_ranges_are_the_projects():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lists = job_code.package_lists()
-    assert set(packages.requirements()) <= set(project["dependencies"])
+    assert set(job_code.requirements()) <= set(project["dependencies"])
     assert all(needs == project["optional-dependencies"][name] for name, needs in lists["extras"].items())
     named = {group for each in STAGES for group in each.packages(RunSettings()).groups}
     assert named == set(lists["groups"]) - {"base"}
