@@ -85,7 +85,7 @@ def _by_exit_code(remains: Remains) -> Ending:
     if code in _KILLED:
         return Ending(kind="fault", cause="killed", message="was killed by a signal.")
     if code == os.EX_TEMPFAIL:
-        return Ending(kind="fault", cause="error", message="met a passing fault.")
+        return Ending(kind="fault", cause="error", message="had a transient failure.")
     if code != 0:
         message = f"failed with exit code {code}. {remains.status.reason}".strip()
         return Ending(kind="mistake", cause="error", message=message)
