@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run dev test quick test-nemo2 chaos lint docs
+.PHONY: run dev test quick test-nemo2 test-new-slurm chaos lint docs
 
 # The whole pipeline on the mock cluster. Pass options as in: make run ARGS="--set train.max_steps=300"
 run: .venv/installed
@@ -22,6 +22,10 @@ quick: dev
 test-nemo2: dev
 	tests/engines/install-nemo2
 	$(BIN)/pytest -m nemo2 tests/engines $(ARGS)
+
+# The Slurm tests against Slurm 24.11. Its system takes minutes to build, so CI leaves it out.
+test-new-slurm: dev
+	tests/clusters/slurm/in-trixie.sh $(BIN)/pytest -m slurm tests/blocks/contract tests/blocks/slurm $(ARGS)
 
 chaos: dev
 	CHAOS_MOMENTS=25 DAMAGE_ALL=1 $(BIN)/pytest -s -o faulthandler_timeout=0 --timeout 0 tests/chaos $(ARGS)

@@ -16,7 +16,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, SecretStr
 
-from jobs.contract.settings import Duration, Settings
+from jobs.contract.settings import Settings, TimeLimit
 
 PYTHON = "{python}"
 """As an argument of a command, stands for the cluster's interpreter."""
@@ -26,7 +26,7 @@ SETTINGS_FILE = "settings.json"
 class Resources(Settings):
     """What a stage's jobs ask for. A key that is left out keeps the cluster's value."""
 
-    time_limit: Duration = Field(0, description="The longest a job may run. 0 leaves it to the cluster.")
+    time_limit: TimeLimit = Field(0, description="The longest a job may run. 0 leaves it to the cluster.")
     cpus: int = Field(0, ge=0, description="Cores on each node. 0 leaves it to the stage.")
     memory: str = Field("", description="Memory on each node, such as 64G.")
     gpus_per_node: int = Field(0, ge=0, description="GPUs on each node, for stages that use them. 0: CPUs.")
@@ -144,6 +144,8 @@ class State(StrEnum):
     CANCELLED = "cancelled"
     CANNOT_START = "cannot_start"
     """It would wait for ever, or couldn't be launched. The flow cancels it."""
+    START_TIMED_OUT = "start_timed_out"
+    """Some of its nodes gave up waiting for the others, so nothing ran."""
     GONE = "gone"
     """The scheduler answered, and doesn't know the job."""
 

@@ -28,6 +28,7 @@ class Platform(Settings):
     mounts: list[str] = Field([], description="Host folders that a GPU job's container needs.")
     library_path: list[str] = Field([], description="Goes in front of LD_LIBRARY_PATH.")
     topology_files: list[str] = Field([], description="The first that a job finds becomes NCCL_TOPO_FILE.")
+    network_fix: str = Field("", description="What to do when NCCL falls back to sockets.")
     mpi: str = Field("pmix", description="Slurm's MPI plugin.")
     floor: Floor = Floor()
 

@@ -41,6 +41,11 @@ class ClusterSettings(Resources):
     container: Container = Field(Container(), description="The image that jobs run in, and how.")
     platform: str = Field("", description="A profile of network variables and mounts, such as aws-p5.")
     env: dict[VariableName, VariableValue] = Field({}, description="Variables for all jobs. null unsets one.")
+    local_disk: str = Field(
+        "",
+        pattern=r"^(/.*)?$",
+        description="A folder on each node's own disk, for a copy of training's tokens.",
+    )
     ngc_key: SecretReference = Field("", description="Where the NGC API key is: env:, file: or block:NAME.")
 
     @abstractmethod

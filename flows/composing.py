@@ -23,7 +23,7 @@ from blocks.kinds import KINDS, load_cluster
 from blocks.parsing import parse_settings
 from blocks.settings import ClusterSettings
 from flows.hooks import someone_cancelled
-from flows.pipeline import STAGES, check_offline
+from flows.pipeline import STAGES, check_offline, warn
 from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
 from tasks import cluster_life
@@ -79,6 +79,7 @@ def open_run(
     with connected(located) as connection:
         try:
             with opening.open_run(chosen, located, report=opening.new_report(chosen, planned=False)) as run:
+                warn(run.report, chosen, named)
                 # Each stage is checked against the cluster when it is called, but all share one environment.
                 run.packages |= {
                     each.name: each.packages(chosen) for each in STAGES if run.selected(each.name)

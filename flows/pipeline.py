@@ -11,10 +11,12 @@ from tasks import cluster_life
 from tasks.convert import convert
 from tasks.corpus.stages import download, extract, tokenize
 from tasks.custom import check_custom_stage, custom_stage
+from tasks.doubts import doubts
 from tasks.evaluate import evaluate
 from tasks.export import check_tokenizer, export, needs_evaluation
 from tasks.provision.stage import check_teardown, repairs
 from tasks.reporting.notify import load_notifier
+from tasks.reporting.report import Report
 from tasks.reporting.state import RunState
 from tasks.runs.opening import dry_run, new_report, open_run
 from tasks.runtime.run import Run
@@ -115,13 +117,19 @@ def _check_custom_stages(run: Run) -> None:
         outputs[custom.name] = custom_stage.outputs
 
 
+def warn(report: Report, settings: RunSettings, cluster: ClusterSettings) -> None:
+    if warning := cluster_life.teardown_warning(settings, cluster):
+        report.of("teardown").note(warning)
+    for doubt in doubts(settings, cluster):
+        report.of("settings").note(f"Warning: {doubt}")
+
+
 def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:
     check_offline(settings, cluster)
     if settings.notify:
         load_notifier(settings.notify)
-    report = new_report(settings)
-    if warning := cluster_life.teardown_warning(settings, cluster):
-        report.of("teardown").note(warning)
+    report, warning = new_report(settings), cluster_life.teardown_warning(settings, cluster)
+    warn(report, settings, cluster)
     with open_run(settings, cluster_life.bring_up(settings, cluster, report), STAGES, report) as run:
         _check_custom_stages(run)
         _stages(run)
@@ -133,8 +141,7 @@ def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:
 def show_pipeline(settings: RunSettings, cluster: ClusterSettings) -> None:
     """A dry run: tell the displays of every script and manifest."""
     report = new_report(settings)
-    if warning := cluster_life.teardown_warning(settings, cluster):
-        report.of("teardown").note(warning)
+    warn(report, settings, cluster)
     run = dry_run(settings, cluster_life.bring_up(settings, cluster, report, dry=True), STAGES, report)
     _check_custom_stages(run)
     _stages(run)

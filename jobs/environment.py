@@ -26,13 +26,14 @@ from pathlib import Path
 from typing import Any
 
 from jobs.contract.atomic import write_atomically
-from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault, PretrainError
 from jobs.contract.events import emit
-from jobs.contract.placement import RECORDS
+from jobs.contract.placement import RECORDS, driver_version
 
 OLDEST_PYTHON = (3, 10)
+_CUDA_13_DRIVER = 580
 _BUILT_FOR_THE_IMAGE = re.compile(r"torch|torch(vision|audio)|(pytorch-)?triton|(nvidia|cuda)-.*")
-_NO_NETWORK = re.compile(
+_UNREACHED = re.compile(
     r"NewConnectionError|ConnectTimeout|ReadTimeout|ProxyError|name resolution|IncompleteRead"
 )
 
@@ -88,8 +89,14 @@ def venv(folder: Path, requirements: list[str]) -> dict[str, Any]:
             f"{sys.executable} can't make a venv. Have python3-venv installed, or name your own in `python`.",
         )
         python = str(home / "bin" / "python")
-        _pip(python, requirements, home)
+        _pip(python, [*requirements, *for_the_driver()], home)
     return {"python": python}
+
+
+def for_the_driver() -> list[str]:
+    """From 2.11, PyPI's torch is built for CUDA 13."""
+    driver = driver_version()
+    return ["torch<2.11"] if driver and _release(driver) < (_CUDA_13_DRIVER,) else []
 
 
 def add(folder: Path, requirements: list[str]) -> dict[str, Any]:
@@ -162,12 +169,8 @@ def _run(command: list[str], failure: str, env: dict[str, str] | None = None) ->
             last.append(line)
             if line.startswith(("Collecting", "Installing")):
                 emit("progress", done=0, total=0, unit="packages", text=" ".join(line.split()[:2]).lower())
-    if process.returncode and _NO_NETWORK.search("".join(last)):
-        raise PassingFault(
-            "pip can't reach its index. If the compute nodes have no internet, "
-            "set `internet: login` or `proxy` in the cluster file.",
-            "network",
-        )
+    if process.returncode and _UNREACHED.search("".join(last)):
+        raise PassingFault(f"pip can't reach its index. {NO_NETWORK}", "network")
     if process.returncode:
         raise Mistake(failure, "environment")
 

@@ -5,18 +5,21 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import chain
 
 from blocks.cluster import Connection, Finding, finding_of
 from blocks.connecting import connected
 from blocks.job import Container, JobSpec
 from blocks.settings import ClusterSettings
-from jobs.contract.errors import PretrainError
+from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.events import TAG, parse_event
+from tasks.health.trial import findings_in, trial_job
 from tasks.job_code import environment_command, requirements
 from tasks.runs.opening import new_report
 from tasks.runtime.run import Run
 from tasks.runtime.stage import context_of
-from tasks.runtime.work import Ending
+from tasks.runtime.work import Ending, Packages
 from tasks.settings import RunSettings
 
 _LEAST_FREE_BYTES = 10**9
@@ -27,8 +30,10 @@ _SHARED_FIX = (
 )
 
 
-def check_cluster(cluster: ClusterSettings, start_within: float) -> Iterator[Finding]:
-    """Each finding as it is made. What rests on a failure isn't tried."""
+def check_cluster(
+    cluster: ClusterSettings, start_within: float, training: RunSettings | None = None
+) -> Iterator[Finding]:
+    """Each finding as it is made. What rests on a failure isn't tried. `training` is tried last, if given."""
     with ExitStack() as stack:
         try:
             connection = stack.enter_context(connected(cluster))
@@ -37,19 +42,20 @@ def check_cluster(cluster: ClusterSettings, start_within: float) -> Iterator[Fin
             return
         yield Finding("connection", True, cluster.kind)
         try:
-            yield from _with_connection(cluster, connection, start_within)
+            yield from _with_connection(cluster, connection, start_within, training)
         except PretrainError as error:
-            yield finding_of("cluster", error, "Mend that, and run the check again.")
+            yield finding_of("cluster", error, "Fix that, and run the check again.")
 
 
 def _with_connection(
-    cluster: ClusterSettings, connection: Connection, start_within: float
+    cluster: ClusterSettings, connection: Connection, start_within: float, training: RunSettings | None
 ) -> Iterator[Finding]:
     sound = True
     for finding in cluster.check(connection):
         sound &= finding.ok
         yield finding
-    settings = RunSettings(name=f"check-{uuid.uuid4().hex[:8]}")
+    shape = {"train": training.train, "resources": training.resources} if training else {}
+    settings = RunSettings(name=f"check-{uuid.uuid4().hex[:8]}", stages=["train"]).model_copy(update=shape)
     run = Run(settings, cluster, connection, new_report(settings))
     try:
         run.files.write(f"{run.dir}/probe", b"")
@@ -58,7 +64,8 @@ def _with_connection(
         return
     try:
         yield _free_space(run)
-        for finding in _probes(run, start_within) if sound else ():
+        trial = _trial(run, start_within) if training else ()
+        for finding in chain(_probes(run, start_within), trial) if sound else ():
             yield finding
             if not finding.ok:
                 break
@@ -123,6 +130,19 @@ def _interpreter(run: Run, in_container: bool, start_within: float) -> Finding:
     return Finding(
         "interpreter", True, f"{detail}; the first run adds {len(lacking)} packages beside the image"
     )
+
+
+def _trial(run: Run, start_within: float) -> Iterator[Finding]:
+    """Two nodes, unless the cluster has only one."""
+    run.packages["train"], nodes = Packages(("torch",)), 2
+    with suppress(Mistake):
+        nodes = min(2, len(run.nodes.list(run.resources("train").partition)) or 2)
+    job = replace(trial_job(run), nodes=nodes)
+    survey = context_of(run, "train").survey(job, f"{run.dir}/trial", _PROBE_SECONDS, start_within)
+    yield from findings_in(survey.logs[0])
+    if survey.endings[0].kind != "done":
+        fix = "Check train.image and train.python, or the cluster's own, and gpus_per_node."
+        yield _failed("training image", survey.endings[0], survey.logs[0], fix)
 
 
 def _probe(run: Run, job: JobSpec, start_within: float) -> tuple[Ending, str]:

@@ -1,6 +1,7 @@
 """The evaluate stage: held-out loss, a line of sampled text, and tasks of lm-evaluation-harness."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ from jobs.contract.records import fingerprint
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
 from tasks.convert import Model, check_hugging_face, on_gpus
+from tasks.harness_tasks import check_task_names
 from tasks.reporting.views import Table, Text
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
@@ -45,6 +47,16 @@ def _check(run: Run) -> None:
     if not getattr(run.cluster, "provision", None):
         _identity(run, "text", settings.text)
         _identity(run, "task_dir", settings.task_dir)
+    _check_task_names(run)
+
+
+def _check_task_names(run: Run) -> None:
+    settings = run.settings.evaluate
+    if not settings.tasks or (settings.task_dir and (run.dry or getattr(run.cluster, "provision", None))):
+        return
+    paths = [path for path, _, _ in _identity(run, "task_dir", settings.task_dir) if path.endswith(".yaml")]
+    own = b"\n".join(run.files.read_many(paths).values()).decode(errors="replace")
+    check_task_names(settings.tasks, set(re.findall(r"[\w.-]+", own)))
 
 
 def check_thresholds(run: Run) -> None:

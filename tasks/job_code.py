@@ -14,9 +14,9 @@ from blocks.settings import ClusterSettings
 from jobs.contract.errors import Mistake
 
 _PROGRAM = ("-m", "jobs.environment")
-# On many login nodes, python3 is the system's own and too old.
+# On many nodes python3 is the system's own, and too old. Google's Slurm images bring the last of these.
 _ANY_PYTHON = (
-    "for python in python3 python3.12 python3.13 python3.11 python3.10; do "
+    "for python in python3 python3.12 python3.13 python3.11 python3.10 /slurm/python/venv/bin/python3; do "
     '$python -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null && exec $python "$@"; done; '
     'echo "No Python 3.10 or newer is on the PATH. Name a module in modules, or set python or container."; '
     "exit 1"

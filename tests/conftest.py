@@ -6,7 +6,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+import uuid
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -30,7 +31,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
-    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_SECRET_ACCESS_KEY="testing-secret",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
@@ -115,6 +116,46 @@ def mock_run(tmp_path):
             return run
 
         yield opened
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    """The address of a real MinIO, which takes only the keys in the environment."""
+    import httpx
+
+    program = os.path.join(os.path.dirname(__file__), "../.tools/minio/bin/minio")
+    if not os.path.exists(program):
+        unavailable("Needs MinIO: run .ci/install-minio.")
+    folder, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
+    env = {
+        "HOME": str(folder),
+        "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
+        "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+        "MINIO_BROWSER": "off",
+        "MINIO_UPDATE": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+    }
+
+    def ready():
+        assert server.poll() is None
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://{address}/minio/health/cluster").is_success
+
+    with subprocess.Popen(
+        [program, "server", "--quiet", "--address", address, folder / "data"], env=env
+    ) as server:
+        try:
+            wait_for(ready, what="MinIO")
+            yield f"http://{address}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def bucket(s3_endpoint):
+    import boto3
+
+    return boto3.resource("s3", endpoint_url=s3_endpoint).create_bucket(Bucket=f"b-{uuid.uuid4().hex[:8]}")
 
 
 @pytest.fixture

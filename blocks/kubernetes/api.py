@@ -24,10 +24,14 @@ from kubernetes.stream.ws_client import websocket_proxycare
 from blocks.cluster import Unreachable
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import Object
+from blocks.kubernetes.workloads import KINDS
 from jobs.contract.errors import Mistake
 
 ROLE_FILE = Path(__file__).parents[2] / "data/kubernetes/role.yaml"
-GROUPS = {"jobs": "batch", "pytorchjobs": "kubeflow.org", "selfsubjectaccessreviews": "authorization.k8s.io"}
+_VERSIONS = {
+    **{resource: kind.api_version for kind in KINDS.values() for resource in (kind.resource, *kind.helpers)},
+    "selfsubjectaccessreviews": "authorization.k8s.io/v1",
+}
 CLUSTER_WIDE = ("nodes", "selfsubjectaccessreviews")
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_SECONDS = 15
@@ -152,7 +156,7 @@ class Api:
             return {entry["key"]: entry["value"] for entry in self._login.auth_settings().values()}
 
     def _path(self, resource: str, anywhere: bool = False) -> str:
-        root = f"/apis/{GROUPS[resource]}/v1" if resource in GROUPS else "/api/v1"
+        root = f"/apis/{_VERSIONS[resource]}" if resource in _VERSIONS else "/api/v1"
         scope = "" if anywhere or resource in CLUSTER_WIDE else f"/namespaces/{self.namespace}"
         return f"{root}{scope}/{resource}"
 

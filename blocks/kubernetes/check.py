@@ -13,13 +13,10 @@ from blocks.cluster import Finding
 from blocks.kubernetes.api import CLUSTER_WIDE, ROLE_FILE, Api, Refused
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import Object
+from blocks.kubernetes.workloads import JOB, KINDS
 from blocks.secrets import resolve_secret
 from jobs.contract.errors import Mistake
 
-TRAINING_OPERATOR = (
-    "kubectl apply --server-side -k "
-    "'github.com/kubeflow/training-operator.git/manifests/overlays/standalone?ref=v1.9.4'"
-)
 _NVIDIA_CHART = (
     "helm repo add nvidia https://helm.ngc.nvidia.com/nvidia && "
     "helm install {0} nvidia/{0} --namespace {0} --create-namespace --wait"
@@ -67,14 +64,16 @@ class _Check:
 
     def _permissions(self, subject: str) -> Finding:
         roles = [role for role in yaml.safe_load_all(ROLE_FILE.read_text()) if "rules" in role]
+        others = [kind for name, kind in KINDS.items() if kind is not JOB and name != self._settings.train_as]
+        unused = {resource for kind in others for resource in (kind.resource, *kind.helpers)}
+        unused |= set() if self._settings.queue else {"workloads"}
         lacking = [
             f"{verb} {resource}"
             for role in roles
             for rule in role["rules"]
             for resource in rule["resources"]
             for verb in rule["verbs"]
-            if (resource != "pytorchjobs" or self._settings.train_as == "pytorchjob")
-            and not self._may(verb, rule["apiGroups"][0], resource)
+            if resource not in unused and not self._may(verb, rule["apiGroups"][0], resource)
         ]
         if lacking in ([], ["patch nodes"]):
             return Finding(subject, True, "all but patch nodes, which --drain needs" if lacking else "all")
@@ -127,13 +126,12 @@ class _Check:
         return self._api.find("nodes", selector)
 
     def _training(self, subject: str) -> Finding:
-        if self._serves("kubeflow.org/v1", "pytorchjobs"):
-            return Finding(subject, True, "PyTorchJob is installed")
-        if self._settings.train_as == "pytorchjob":
-            return Finding(subject, False, "PyTorchJob isn't installed", TRAINING_OPERATOR)
-        return Finding(
-            subject, True, f"not installed. Only `train_as: pytorchjob` needs it: {TRAINING_OPERATOR}"
-        )
+        served = [k for k in KINDS.values() if k.operator and self._serves(k.api_version, k.resource)]
+        if (wanted := KINDS[self._settings.train_as]) is not JOB and wanted not in served:
+            return Finding(subject, False, f"{wanted.name} isn't installed", wanted.install)
+        if served:
+            return Finding(subject, True, f"{' and '.join(kind.name for kind in served)} installed")
+        return Finding(subject, True, "not installed. Only `train_as` needs one of Kubeflow's")
 
     def _kueue(self, subject: str) -> Finding:
         if any(group["name"] == "kueue.x-k8s.io" for group in self._api.call("GET", "/apis")["groups"]):

@@ -107,8 +107,8 @@ class KubernetesFields(ClusterSettings):
     security_context: dict[str, Any] = Field(
         {}, description="The containers' securityContext, such as runAsUser: 1000."
     )
-    train_as: Literal["job", "pytorchjob"] = Field(
-        "job", description="Run training as an Indexed Job, or as a Kubeflow PyTorchJob."
+    train_as: Literal["job", "pytorchjob", "trainjob"] = Field(
+        "job", description="Run training as an Indexed Job, or as Kubeflow's PyTorchJob or TrainJob."
     )
     grace_period: Duration = Field(120, ge=1, description="How long a pod has to save after SIGTERM.")
     autoscaling: bool = Field(

@@ -22,6 +22,7 @@ from blocks.kubernetes.pod_spec import (
     pull_secret,
     secret,
 )
+from blocks.kubernetes.workloads import JOB, KINDS, PORT, Gang, kind_of
 from blocks.platforms import job_environment, load_platform
 from jobs.contract.errors import Mistake
 
@@ -31,20 +32,14 @@ STATE_FOLDER = ".kubernetes"
 """In the job's folder: the wrapper, the manifests, and what the wrapper notes."""
 SUBMISSION_ANNOTATION = "pretrain-flows/submission"
 """On each Job, and not on its pods: its submission's name and folder, and its own elements, as JSON."""
-_PORT = 29500
-_PYTORCHJOB_PREFIX = "pt-"
+_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 def job_id(settings: KubernetesFields, job: JobSpec) -> str:
     """Unique to the job's folder, and short enough for a host name such as `<id>-<element>-worker-<n>`."""
-    prefix = _PYTORCHJOB_PREFIX if job.training and settings.train_as == "pytorchjob" else "pf-"
+    prefix = (KINDS[settings.train_as] if job.training else JOB).prefix
     readable = re.sub(r"[^a-z0-9]+", "-", job.name.lower().removeprefix("pf-"))[:28].strip("-") or "job"
     return f"{prefix}{readable}-{_digest(job.folder)[:12]}"
-
-
-def job_resource(identifier: str) -> str:
-    """The id tells, so that a job is found again after the cluster file has changed."""
-    return "pytorchjobs" if identifier.startswith(_PYTORCHJOB_PREFIX) else "jobs"
 
 
 def name_label(name: str) -> str:
@@ -53,7 +48,7 @@ def name_label(name: str) -> str:
 
 def is_array(settings: KubernetesFields, job: JobSpec) -> bool:
     """Whether one Indexed Job holds all the elements. Otherwise each gets an object of its own."""
-    return job.nodes == 1 and not job.pinned and job_resource(job_id(settings, job)) == "jobs"
+    return job.nodes == 1 and not job.pinned and kind_of(job_id(settings, job)) is JOB
 
 
 def render(settings: KubernetesFields, job: JobSpec) -> str:
@@ -101,41 +96,27 @@ class Manifests:
             )
         if is_array(self.settings, job):
             return [self._array()]
-        if job_resource(self.id) == "pytorchjobs":
-            return [self._pytorch_job(element) for element in job.elements]
-        spans_nodes = any(job.node_count(element) > 1 for element in job.elements)
-        return ([self._service()] if spans_nodes else []) + [self._gang(element) for element in job.elements]
+        kind = kind_of(self.id)
+        # Kubeflow's operators make their own.
+        needs_service = kind is JOB and any(job.node_count(element) > 1 for element in job.elements)
+        objects = [each for element in job.elements for each in kind.objects(self._gang(element))]
+        return [self._service(), *objects] if needs_service else objects
 
     def _array(self) -> Object:
-        count = len(self.job.elements)
+        count, metadata = len(self.job.elements), self._metadata(self.id)
         at_once = min(count, self.job.resources.max_parallel or count)
-        spec = {"completions": count, "parallelism": at_once, "backoffLimitPerIndex": 0}
-        return self._indexed_job(self._metadata(self.id), self._labels(), spec, self._pod(self.job.elements))
+        if self.job.resources.queue and at_once > 1:
+            # Otherwise Kueue admits an array only whole, and one that is larger than the quota never.
+            metadata["annotations"]["kueue.x-k8s.io/job-min-parallelism"] = "1"
+        return JOB.array(
+            metadata, self._template(self._labels(), self._pod(self.job.elements)), count, at_once
+        )
 
-    def _gang(self, element: int) -> Object:
-        """One element's pods. When one fails, the Job's controller ends the others."""
-        name, nodes = self._name(element), self.job.node_count(element)
-        pod = self._pod((element,)) | {"subdomain": self.id}
-        spec = {"completions": nodes, "parallelism": nodes, "backoffLimit": 0}
-        return self._indexed_job(self._metadata(name, element), self._labels(element), spec, pod)
-
-    def _indexed_job(self, metadata: Object, labels: dict[str, str], spec: Object, pod: Object) -> Object:
-        spec = {"completionMode": "Indexed", **spec, "template": self._template(labels, pod)}
-        return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
-
-    def _pytorch_job(self, element: int) -> Object:
-        name, labels = self._name(element), self._labels(element)
-        pod = self._pod((element,), PF_MASTER_LEAVES_LAST="1")
-        pod["containers"][0]["ports"] = [{"name": "pytorchjob-port", "containerPort": _PORT}]
-        replicas = {
-            role: {"replicas": count, "restartPolicy": "Never", "template": self._template(labels, pod)}
-            for role, count in {"Master": 1, "Worker": self.job.node_count(element) - 1}.items()
-            if count
-        }
-        # Left to its default, the operator lets a failed job's other pods run on.
-        spec = {"runPolicy": {"cleanPodPolicy": "Running"}, "pytorchReplicaSpecs": replicas}
-        metadata = self._metadata(name, element)
-        return {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": metadata, "spec": spec}
+    def _gang(self, element: int) -> Gang:
+        kind = kind_of(self.id)
+        pod = self._pod((element,), **kind.variables) | ({"subdomain": self.id} if kind is JOB else {})
+        template = self._template(self._labels(element), pod)
+        return Gang(self._metadata(self._name(element), element), template, self.job.node_count(element))
 
     def _service(self) -> Object:
         """Makes the pods' host names resolve, which torchrun and Gloo rely on."""
@@ -153,7 +134,7 @@ class Manifests:
     def _metadata(self, name: str, element: int | None = None) -> Object:
         job = self.job
         # Kueue's own webhook suspends what carries this label, until it is admitted.
-        queue = {"kueue.x-k8s.io/queue-name": job.resources.queue}
+        queue = {_QUEUE_LABEL: job.resources.queue}
         elements = job.elements if element is None else (element,)
         submission = {"name": job.name, "folder": job.folder, "elements": elements}
         annotations = {SUBMISSION_ANNOTATION: json.dumps(submission, separators=(",", ":"))}
@@ -182,7 +163,10 @@ class Manifests:
             "resources": self._resources(),
         }
         on_host_network = settings.host_network and job.node_count(elements[0]) > 1
-        return pod_spec(settings, self.id, image, container) | given(
+        spec = pod_spec(settings, self.id, image, container)
+        if job.training and settings.local_disk:
+            _mount_local_disk(spec, settings.local_disk)
+        return spec | given(
             terminationGracePeriodSeconds=math.ceil(settings.grace_period),
             nodeSelector=job.resources.node_selector,
             affinity=self._affinity(elements[0]),
@@ -205,7 +189,7 @@ class Manifests:
             PF_NODES=str(nodes),
             PF_PINNED=nodes > 1 and " ".join(job.pinned.get(elements[0], ())),
             PF_TASKS=str(job.tasks_per_node),
-            PF_MASTER_PORT=str(_PORT),
+            PF_MASTER_PORT=str(PORT),
             PF_GPUS=str(job.gpus),
             PF_CPUS=str(job.resources.cpus),
             PF_TIME_LIMIT=str(math.ceil(job.resources.time_limit)),
@@ -260,6 +244,13 @@ class Manifests:
             nodeAffinity=terms and {required: {"nodeSelectorTerms": terms}},
             podAntiAffinity=shunned and {required: apart},
         )
+
+
+def _mount_local_disk(pod: Object, path: str) -> None:
+    mounts = pod["containers"][0]["volumeMounts"]
+    if not any(mount["mountPath"] == path for mount in mounts):
+        pod["volumes"].append({"name": "local-disk", "hostPath": {"path": path, "type": "DirectoryOrCreate"}})
+        mounts.append({"name": "local-disk", "mountPath": path})
 
 
 def _node_name(operator: str, node: str) -> Object:

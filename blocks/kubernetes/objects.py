@@ -1,4 +1,4 @@
-"""The few things that we read from pods, Jobs and PyTorchJobs."""
+"""The few things that we read from pods and workloads."""
 
 import json
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from datetime import datetime
 from blocks.job import JobRef
 from blocks.kubernetes.manifests import ELEMENT_LABEL, STATE_FOLDER, SUBMISSION_ANNOTATION
 from blocks.kubernetes.pod_spec import CONTAINER, ID_LABEL, Object
+from blocks.kubernetes.workloads import Kind, TrainJob, kind_of
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _SILENCE_SECONDS = 30
@@ -70,8 +71,15 @@ class Pod(_View):
 
     @property
     def terminated(self) -> Object:
-        ours = (c for c in self.status.get("containerStatuses", []) if c["name"] == CONTAINER)
+        statuses = self.status.get("containerStatuses", [])
+        ours = (c for c in statuses if c["name"] in (CONTAINER, TrainJob.container))
         return next((c.get("state", {}).get("terminated", {}) for c in ours), {})
+
+    @property
+    def gave_up_on_master(self) -> bool:
+        """A PyTorchJob's workers start behind a container that waits 200 s for the master's address."""
+        waiters = (c for c in self.status.get("initContainerStatuses", []) if c["name"] == "init-pytorch")
+        return any(c.get("state", {}).get("terminated", {}).get("exitCode") == 1 for c in waiters)
 
     @property
     def ended(self) -> bool:
@@ -89,7 +97,9 @@ class Pod(_View):
 
 
 class Workload(_View):
-    """A Job or a PyTorchJob."""
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.owner)
 
     @property
     def is_array(self) -> bool:
@@ -97,13 +107,11 @@ class Workload(_View):
 
     @property
     def pods_per_element(self) -> int:
-        if replicas := self.spec.get("pytorchReplicaSpecs"):
-            return sum(role["replicas"] for role in replicas.values())
-        return 1 if self.is_array else int(self.spec["completions"])
+        return 1 if self.is_array else self.kind.pod_count(self.spec)
 
     @property
     def suspended(self) -> bool:
-        return bool(self.spec.get("runPolicy", self.spec).get("suspend"))
+        return self.kind.is_suspended(self.spec)
 
     def submission(self, prefix: str) -> JobRef | None:
         """Its submission, with this object's elements alone, if the name starts with `prefix`."""

@@ -5,23 +5,23 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from blocks.cluster import Files
+from blocks.cluster import Files, Unreachable
 from blocks.job import JobRef, JobSpec, Status
 from blocks.kubernetes.api import Api, Refused, resource_of
-from blocks.kubernetes.check import TRAINING_OPERATOR
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.job_folder import CANCELLED, CLEANED, MANIFESTS, RELEASED, JobFolder, parse_manifests
-from blocks.kubernetes.manifests import STATE_FOLDER, Manifests, is_array, job_resource, name_label
+from blocks.kubernetes.manifests import STATE_FOLDER, Manifests, is_array, name_label
 from blocks.kubernetes.objects import Pod, Workload
 from blocks.kubernetes.pod_spec import ID_LABEL, NAME_LABEL, Object, script
 from blocks.kubernetes.status import Submission
 from blocks.kubernetes.waiting import PendingPods
+from blocks.kubernetes.workloads import JOB, KINDS, Kind, kind_of
 from blocks.secrets import resolve_secret
 from jobs.contract.errors import Mistake, PretrainError
 
 _LARGEST_ARRAY = 10_000
 """Each poll lists an array's pods, and its elements go in an annotation, which may hold 256 KiB."""
-_WORKLOADS = ("jobs", "pytorchjobs")
+_WORKLOADS = tuple(kind.resource for kind in KINDS.values())
 
 
 class KubernetesScheduler:
@@ -40,8 +40,11 @@ class KubernetesScheduler:
         manifests = Manifests(self._settings, job)
         workload = manifests.workload()
         # What the server would refuse must be refused before the ledger holds it.
-        for manifest in {manifest["kind"]: manifest for manifest in workload}.values():
-            self._rehearse(manifest)
+        kind = kind_of(manifests.id)
+        helpers = [manifest for manifest in workload if resource_of(manifest) in kind.helpers]
+        # A TrainJob is refused while its runtime doesn't exist, and that holds all that could be wrong.
+        for manifest in {manifest["kind"]: manifest for manifest in helpers or workload}.values():
+            self._rehearse(manifest, kind)
         folder = JobFolder(self._files, job.folder)
         folder.write("wrapper.sh", script("wrapper.sh"))
         if len(job.elements) > 1 and is_array(self._settings, job):
@@ -50,8 +53,8 @@ class KubernetesScheduler:
         self._files.write(f"{self._register}/{name_label(job.name)}.{manifests.id}", job.folder.encode())
         ngc_key = self._settings.ngc_key and resolve_secret(self._settings.ngc_key).get_secret_value()
         variables = {name: value.get_secret_value() for name, value in job.secrets.items()}
-        for secret in manifests.secrets(variables, ngc_key):
-            self._api.create(secret)
+        for manifest in manifests.secrets(variables, ngc_key) + helpers:
+            self._api.create(manifest)
         return manifests.id
 
     def release(self, job: JobRef) -> None:
@@ -63,7 +66,7 @@ class KubernetesScheduler:
             folder.discard_manifests()
             return
         for manifest in manifests:
-            self._api.create(manifest)
+            self._create(manifest)
         folder.write(RELEASED)
         # The job may have ended under a rival meanwhile. Its wrapper runs nothing twice, so only tidy up.
         if (since := self._folder(job)).has(CANCELLED, CLEANED) or not since.has(MANIFESTS):
@@ -120,7 +123,7 @@ class KubernetesScheduler:
 
     def cancel(self, job: JobRef) -> None:
         # The API first: a disk that hangs mustn't keep the GPUs busy.
-        resource, selector = job_resource(job.id), f"{ID_LABEL}={job.id}"
+        resource, selector = kind_of(job.id).resource, f"{ID_LABEL}={job.id}"
         was_released = self._api.delete(resource, selector)
         try:
             self._folder(job).mark(CANCELLED)
@@ -156,7 +159,7 @@ class KubernetesScheduler:
         try:
             return self._api.find(resource, NAME_LABEL)
         except Refused as error:
-            # Most clusters have no PyTorchJob, or give no permission for it.
+            # Most clusters have no Kubeflow, or give no permission for it.
             if resource == "jobs" or error.status not in (403, 404):
                 raise
             return []
@@ -164,23 +167,35 @@ class KubernetesScheduler:
     def _folder(self, job: JobRef) -> JobFolder:
         return JobFolder(self._files, job.folder)
 
-    def _rehearse(self, manifest: Object) -> None:
+    def _rehearse(self, manifest: Object, kind: Kind) -> None:
         try:
             self._api.create(manifest, dry=True)
         except Refused as error:
-            if error.status == 404 and manifest["kind"] == "PyTorchJob":
-                advice = f"Remove `train_as`, or install it: {TRAINING_OPERATOR}"
-                raise Mistake(f"This cluster lacks Kubeflow's training operator. {advice}") from error
+            if error.status == 404 and kind.operator:
+                advice = f"Remove `train_as`, or install it: {kind.install}"
+                raise Mistake(f"This cluster lacks {kind.operator}. {advice}") from error
+            raise
+
+    def _create(self, manifest: Object) -> None:
+        try:
+            self._api.create(manifest)
+        except Refused as error:
+            # Trainer's webhook looks for the runtime in a cache, which may not have it yet.
+            if "must be created before the TrainJob" in str(error):
+                raise Unreachable(str(error)) from error
             raise
 
     def _workloads(self, jobs: Sequence[JobRef], selector: str) -> list[Workload]:
-        resources = {job_resource(job.id) for job in jobs}
+        resources = {kind_of(job.id).resource for job in jobs}
         return [Workload(found) for resource in resources for found in self._api.find(resource, selector)]
 
     def _delete(self, job: JobRef, selector: str) -> None:
-        self._api.delete(job_resource(job.id), selector)
+        kind = kind_of(job.id)
+        self._api.delete(kind.resource, selector)
         # With no id, the kind of its namesakes isn't known.
-        for resource in ("services", "secrets", *([] if job.id else ["pytorchjobs"])):
+        others = [] if job.id else [each for each in KINDS.values() if each is not JOB]
+        more = [resource for each in others for resource in (each.resource, *each.helpers)]
+        for resource in ("services", "secrets", *kind.helpers, *more):
             self._api.delete_if_allowed(resource, selector)
 
 

@@ -82,6 +82,10 @@ class Submission:
             return found
         if what.startswith("exited:"):
             return Status(State.EXITED, exit_code=int(what.removeprefix("exited:")))
+        if any(pod.gave_up_on_master for pod in pods):
+            return Status(
+                State.START_TIMED_OUT, "its master pod wasn't running when a worker stopped waiting."
+            )
         # A pod that fails before its claim can note nothing, and its peers note only that they were stopped.
         claimed = self._folder.nodes(element) if what else ()
         if found := next(

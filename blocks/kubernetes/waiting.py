@@ -29,6 +29,7 @@ _BUSY_REGISTRY = re.compile(
 )
 _BAD_MOUNT = re.compile(r"not found|no such file|access denied|bad option|resolve server", re.IGNORECASE)
 _BAD_CLAIM = re.compile(r"persistentvolumeclaim \S+ (not found|is being deleted)|unbound immediate")
+_NEVER_ADMITTED = re.compile(r"Queue \S+ doesn't exist|> maximum capacity|unavailable in ClusterQueue")
 _IMAGE_ADVICE = "Check `container.image`, and `container.pull_secret` or `ngc_key`."
 
 
@@ -49,13 +50,38 @@ class PendingPods:
     def of_workload(self, workload: Workload) -> Status:
         """For an element that lacks a pod."""
         if workload.suspended:
-            return Status(State.WAITING, "suspended until its queue admits it")
-        if workload.raw.get("kind") == "PyTorchJob" and not workload.status:
-            return Status(State.WAITING, "the training operator hasn't taken it up; is it running?")
+            return self._judge(workload.name, *self._in_queue(workload))
+        if workload.kind.operator and not workload.status:
+            return Status(State.WAITING, f"{workload.kind.operator} hasn't taken it up; is it running?")
         event = self._last_event(workload.name)
         if event.get("reason") not in ("FailedCreate", "FailedCreatePod"):
             return self._judge(workload.name, "its pod isn't made yet", stuck=False)
         return self._judge(workload.name, f"{event['message']}.", stuck=is_lasting_refusal(event["message"]))
+
+    def _in_queue(self, workload: Workload) -> tuple[str, bool]:
+        """Kueue says why it admits nothing only on a Workload object of its own."""
+        uid = workload.raw["metadata"].get("uid")
+        said = next(
+            (
+                condition.get("message", "")
+                for entry in self._remembered("kueue", self._kueue_workloads) or []
+                if entry["metadata"].get("labels", {}).get("kueue.x-k8s.io/job-uid") == uid
+                for condition in entry.get("status", {}).get("conditions", [])
+                if (condition["type"], condition["status"]) == ("QuotaReserved", "False")
+            ),
+            "",
+        )
+        # With several flavors, one that is merely in use will do in time.
+        if _NEVER_ADMITTED.search(said) and "insufficient unused quota" not in said:
+            return f"Kueue can't admit it: {said}.\nCheck `queue`, or ask for no more than its quota.", True
+        return f"suspended until its queue admits it{said and f': {said}'}", False
+
+    def _kueue_workloads(self) -> list[Object]:
+        for version in ("v1beta2", "v1beta1"):
+            path = f"/apis/kueue.x-k8s.io/{version}/namespaces/{self._api.namespace}/workloads"
+            if found := self._api.unless(404, "GET", path):
+                return list(found["items"])
+        return []
 
     def _judge(self, name: str, reason: str, stuck: bool) -> Status:
         if not stuck:

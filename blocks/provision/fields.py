@@ -125,6 +125,11 @@ class ParallelClusterFields(AwsSettings):
         return self
 
 
+_LIFECYCLE_COMMIT = "e1234e98fd8382f3c4bbef26ca0dbc675093f308"
+_BROKEN_LIFECYCLE_COMMIT = "7217859f67bc693c52ff175ccc6082c41dbd7a1b"
+"""Saved blocks hold it as the first release's default. Its GPU driver hotfix fails on the current AMI."""
+
+
 class HyperPodFields(AwsSettings):
     local_paths = ("lifecycle_scripts",)
 
@@ -141,7 +146,7 @@ class HyperPodFields(AwsSettings):
     training_plan: str = Field("", description="The ARN of a training plan that reserves the GPU nodes.")
     lifecycle_scripts: str = Field("", description="A folder with your on_create.sh. Empty: AWS's scripts.")
     lifecycle_commit: str = Field(
-        "7217859f67bc693c52ff175ccc6082c41dbd7a1b",
+        _LIFECYCLE_COMMIT,
         pattern=r"^[0-9a-f]{40}$",
         description="The commit of awslabs/awsome-distributed-training that AWS's scripts come from.",
     )
@@ -156,6 +161,11 @@ class HyperPodFields(AwsSettings):
             raise ValueError(f"HyperPod's types start with ml., as in ml.{value or 'm5.4xlarge'}")
         return value
 
+    @field_validator("lifecycle_commit")
+    @classmethod
+    def _is_not_known_to_fail(cls, commit: str) -> str:
+        return _LIFECYCLE_COMMIT if commit == _BROKEN_LIFECYCLE_COMMIT else commit
+
 
 class NepheleFields(ProvisionSettings):
     local_paths = ("checkout",)
@@ -166,6 +176,11 @@ class NepheleFields(ProvisionSettings):
     region: str = Field(min_length=1, description="The region, such as West US 2.")
     zone: str = Field("", description="The availability zone, such as 1.")
     node_type: Literal["x8a100", "x4v100"] = Field("x8a100", description="Nephele's type of node.")
+    driver: str = Field(
+        "535.129.03",
+        pattern=r"^(\d+\.\d+\.\d+)?$",
+        description="NVIDIA's driver, where the checkout pins an older one.",
+    )
     credentials: dict[VariableName, SecretReference] = Field(
         {}, description="Where each of the cloud's variables is kept, if not in the environment already."
     )

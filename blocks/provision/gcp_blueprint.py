@@ -1,5 +1,8 @@
 """The blueprint that Google's Cluster Toolkit deploys."""
 
+import copy
+import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ from jobs.contract.errors import Mistake
 
 Blueprint = dict[str, Any]
 LABEL = "pretrain-flows"
+_SLURM_NAME = "slurm_cluster_name"
 _SLURM = "community/modules/{}/schedmd-slurm-gcp-v6-{}"
 
 
@@ -32,6 +36,31 @@ def render(settings: GcpToolkitFields) -> Blueprint:
             "A blueprint needs deployment_groups, each with a group and modules with a source."
         ) from error
     return blueprint
+
+
+def with_own_slurm_name(blueprint: Blueprint) -> Blueprint:
+    """The Toolkit deletes nodes by their Slurm cluster's name, by default the deployment's, cut short."""
+    name, named = blueprint["vars"]["deployment_name"], copy.deepcopy(blueprint)
+    if _shortened(name) != name and _SLURM_NAME not in named["vars"]:
+        # Older Toolkits allow 10 letters and digits.
+        own = _shortened(name)[:4] + hashlib.sha256(name.encode()).hexdigest()[:6]
+        for controller in _controllers(named):
+            controller.setdefault("settings", {}).setdefault(_SLURM_NAME, own)
+    return named
+
+
+def slurm_names(blueprint: Blueprint) -> set[str]:
+    usual = blueprint["vars"].get(_SLURM_NAME) or _shortened(blueprint["vars"]["deployment_name"])
+    return {controller.get("settings", {}).get(_SLURM_NAME, usual) for controller in _controllers(blueprint)}
+
+
+def _shortened(name: str) -> str:
+    return re.sub(r"^[^a-z]*|[^a-z0-9]", "", name.lower())[:10]
+
+
+def _controllers(blueprint: Blueprint) -> list[Blueprint]:
+    modules = (module for group in blueprint["deployment_groups"] for module in group["modules"])
+    return [module for module in modules if re.search(r"slurm-gcp-v\d+-controller", module["source"])]
 
 
 def split_groups(blueprint: Blueprint) -> tuple[list[Blueprint], list[Blueprint]]:

@@ -9,7 +9,14 @@ import yaml
 
 from blocks.provision import local
 from blocks.provision.fields import GcpToolkitFields
-from blocks.provision.gcp_blueprint import LABEL, Blueprint, render, split_groups
+from blocks.provision.gcp_blueprint import (
+    LABEL,
+    Blueprint,
+    render,
+    slurm_names,
+    split_groups,
+    with_own_slurm_name,
+)
 from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisioned, ProvisionReport
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.tools import ask, require_tools, tail, workshop
@@ -29,7 +36,8 @@ class GcpToolkit:
 
     def plan(self, report: ProvisionReport) -> Access:
         report.show(
-            f"Cluster Toolkit blueprint {self._name}, paid by the hour", local.as_yaml(render(self._settings))
+            f"Cluster Toolkit blueprint {self._name}, paid by the hour",
+            local.as_yaml(with_own_slurm_name(render(self._settings))),
         )
         return Access(
             "<login node>", "<user>", self._login.key_file, "", PARTITION, self._tunnel("<login node>")
@@ -37,13 +45,18 @@ class GcpToolkit:
 
     def create(self, report: ProvisionReport) -> Access:
         require_tools(_TOOLS)
-        blueprint, key = render(self._settings), local.public_key(self._login.key_file)
+        plain, key = render(self._settings), local.public_key(self._login.key_file)
         self._gcloud("auth", "application-default", "print-access-token")
         with workshop(self._folder, report, self._settings.timeout) as shop:
             machines = self._machines()
+            # Machines that the first release made keep their name, since another would replace them all.
+            saved = self._saved() if machines else None
+            unnamed = saved and slurm_names(saved) == slurm_names(plain)
+            blueprint = plain if unnamed else with_own_slurm_name(plain)
             self._check(blueprint, machines)
             new = not (machines and (self._folder / _DEPLOYED).exists())
             if new:
+                self._refuse_namesakes(blueprint, "Choose another provision.name.")
                 self._mark("")
                 write_atomically(self._folder / _BLUEPRINT, local.as_yaml(blueprint).encode())
                 shop.run("gcluster", "deploy", _BLUEPRINT, "-o", ".", "-w", "--auto-approve")
@@ -73,9 +86,13 @@ class GcpToolkit:
             if not (saved := self._saved()):
                 return
             if (groups := self._groups(saved, storage)) and (self._folder / self._name).is_dir():
-                self._mark("")
                 only = ",".join(group["group"] for group in groups)
-                shop.run("gcluster", "destroy", self._name, "--only", only, "--auto-approve")
+                destroy = ("gcluster", "destroy", self._name, "--only", only)
+                if not (self._folder / _STOPPED).exists():
+                    fix = f"Once the other's nodes may go too, run in {self._folder}: {shlex.join(destroy)}"
+                    self._refuse_namesakes(saved, fix)
+                self._mark("")
+                shop.run(*destroy, "--auto-approve")
             self._mark(_STOPPED)
             if storage:
                 (self._folder / _BLUEPRINT).unlink()
@@ -121,6 +138,20 @@ class GcpToolkit:
             # Terraform would replace a file system that differs, and its files with it.
             have, want = ({"zone": it["vars"]["zone"], "": split_groups(it)[0]} for it in (saved, blueprint))
             require_same(f'The storage of "{self._name}"', have, want)
+
+    def _refuse_namesakes(self, blueprint: Blueprint, fix: str) -> None:
+        for name in slurm_names(blueprint):
+            machines = self._gcloud(
+                "compute", "instances", "list", f"--filter=labels.slurm_cluster_name={name}"
+            )
+            for labels in (machine["labels"] for machine in machines):
+                other = labels.get("ghpc_deployment", self._name)
+                if labels.get("slurm_cluster_name") == name and other != self._name:
+                    raise Mistake(
+                        f'"{self._name}" and "{other}" are both the Slurm cluster "{name}", so a teardown of '
+                        f"one deletes the other's nodes. Nothing was changed.\n{fix}",
+                        "namesake",
+                    )
 
     def _elsewhere(self) -> Mistake:
         return Mistake(

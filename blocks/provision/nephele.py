@@ -4,16 +4,19 @@ import json
 import os
 import secrets
 import shlex
+import shutil
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 import paramiko
+import yaml
 
 from blocks.provision.fields import NepheleFields
 from blocks.provision.provisioner import Access, NotProvisioned, ProvisionReport
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.tools import Workshop, require_tools, workshop
 from blocks.secrets import resolve_secret
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 
 _LOGIN = "login-0000"
@@ -53,6 +56,7 @@ class Nephele:
                     return self.find()
             self._created.unlink(missing_ok=True)
             self._write_conf()
+            self._raise_driver()
             # `init` replaces the SSH keys, which would lock us out of machines that exist.
             if not self._initialised.exists():
                 password = secrets.token_urlsafe()
@@ -127,6 +131,18 @@ class Nephele:
         if self._conf.exists() and not self._written():
             self._conf.replace(self._conf.with_suffix(".conf.orig"))
         self._conf.write_text(self._render(), encoding="utf-8")
+
+    def _raise_driver(self) -> None:
+        """Nephele pins 470, on which no torch for CUDA 12 runs."""
+        path, version = self._checkout / "ansible/vars/nvidia.yml", self._settings.driver
+        if not (version and path.exists()):
+            return
+        variables, branch = yaml.safe_load(path.read_bytes()), version.partition(".")[0]
+        if int(variables.get("nvidia_driver_branch", 0)) < int(branch):
+            packages = ("nvidia_driver_package_version", "nvidia_fabric_manager_package_version")
+            variables |= dict.fromkeys(packages, f"{version}-1") | {"nvidia_driver_branch": branch}
+            shutil.copy(path, path.with_suffix(".yml.orig"))
+            write_atomically(path, yaml.safe_dump(variables, sort_keys=False).encode())
 
     def _has_resources(self) -> bool:
         for state in self._checkout.glob("terraform/*/terraform.tfstate"):

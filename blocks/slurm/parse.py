@@ -24,6 +24,7 @@ _ENDED = {
     "OUT_OF_MEMORY": State.OUT_OF_MEMORY,
     "CANCELLED": State.CANCELLED,
     "DEADLINE": State.CANNOT_START,
+    "REVOKED": State.CANNOT_START,
 }
 _NOT_AT_WORK = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _LAUNCH_FAILED_SIGNAL = 53
@@ -31,7 +32,10 @@ _LAUNCH_FAILED = (
     "Slurm couldn't launch it, most often because a node can't write to its folder. "
     "Put `workdir` on a disk that all nodes share; `pretrain-flows check` tests that."
 )
-_PAST_DEADLINE = "it can't end before the --deadline in sbatch_args."
+_WHY_NOT = {
+    "DEADLINE": "it can't end before the --deadline in sbatch_args.",
+    "REVOKED": "another cluster of the federation took it. Name this one with --clusters in sbatch_args.",
+}
 _SAID = r"\*\*\* {} \S+ ON \S+ (?:CANCELLED|FAILED) AT \S+ "
 _LAST_WORDS = {
     _SAID.format("(?:JOB|STEP)") + "DUE TO TIME LIMIT": State.TIMED_OUT,
@@ -139,7 +143,7 @@ def status_of(row: Row) -> Status:
         return Status(State.CANNOT_START, _LAUNCH_FAILED, nodes)
     state = _ENDED[row.state]
     if state is not State.EXITED:
-        return Status(state, _PAST_DEADLINE if row.state == "DEADLINE" else "", nodes)
+        return Status(state, _WHY_NOT.get(row.state, ""), nodes)
     code = 128 + row.signal if row.signal else row.exit_code
     return Status(state, nodes=nodes, exit_code=code or int(row.state == "FAILED"))
 

@@ -145,7 +145,7 @@ class SlurmScheduler:
         return replace(job, excluded=tuple(name for name in job.excluded if name in known))
 
     def _log_in_to_ngc(self, job: JobSpec) -> dict[str, str]:
-        """Installs the key where enroot reads it, or returns the variables that Apptainer does."""
+        """The variables by which the container's runtime finds the key. For enroot it is put in a file."""
         container = script.container_of(self._cluster, job)
         if not (self._cluster.ngc_key and containers.is_from_ngc(container)):
             return {}
@@ -154,9 +154,11 @@ class SlurmScheduler:
             raise Mistake(f"The NGC key in {self._cluster.ngc_key} must be one word.")
         if container.runtime == "apptainer":
             return {"APPTAINER_DOCKER_USERNAME": containers.NGC_USER, "APPTAINER_DOCKER_PASSWORD": key}
-        where = 'printf %s "${ENROOT_CONFIG_PATH:-${XDG_CONFIG_HOME:-$HOME/.config}/enroot}/.credentials"'
-        path = self.commands.shell.script(where).output
+        usual = 'printf %s "${ENROOT_CONFIG_PATH:-${XDG_CONFIG_HOME:-$HOME/.config}/enroot}"'
+        folder = self._cluster.env.get("ENROOT_CONFIG_PATH") or self.commands.shell.script(usual).output
+        path = f"{folder}/.credentials"
         before = (self._files.read(path) or b"").decode(errors="surrogateescape")
         if (after := containers.with_ngc_login(before, key)) != before:
             self._files.write(path, after.encode(errors="surrogateescape"), private=True)
-        return {}
+        # A site's enroot.conf may name another folder, as both of AWS's do. The variable wins over that.
+        return {"ENROOT_CONFIG_PATH": folder}

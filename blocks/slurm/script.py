@@ -96,6 +96,7 @@ def _launch(cluster: SlurmFields, job: JobSpec, on_login_node: bool) -> tuple[li
     if not container.image:
         return [], []
     mounts = [cluster.workdir, *(load_platform(cluster.platform).mounts if job.gpus else [])]
+    mounts += [cluster.local_disk] if job.training and cluster.local_disk else []
     if container.runtime == "apptainer":
         return [], containers.apptainer_command(container, mounts, job.folder, gpus=bool(job.gpus))
     if on_login_node:

@@ -9,5 +9,5 @@ provision:
   machine_type: a2-ultragpu-8g
   nodes: 2
 workdir: /home/shared/runs
-gpus_per_node: 8
+gpus_per_node: 8   # with no container, the first run builds a venv with the image's own Python 3.13
 exclusive: true

@@ -17,4 +17,5 @@ gpus_per_node: 8
 # security_context: {capabilities: {add: [IPC_LOCK]}}
 # node_selector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
 # queue: research                           # a Kueue LocalQueue
-# train_as: pytorchjob                      # needs Kubeflow's training operator
+# train_as: pytorchjob                      # or trainjob; each needs its Kubeflow operator
+# local_disk: /mnt/nvme                     # training reads its tokens from each node's own disk

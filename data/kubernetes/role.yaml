@@ -11,6 +11,11 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [create, list, deletecollection]}
   # Only for `train_as: pytorchjob`.
   - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [create, list, deletecollection]}
+  # Only for `train_as: trainjob`.
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [create, list, deletecollection]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes], verbs: [create, deletecollection]}
+  # Only for `queue`: why Kueue doesn't admit a job.
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
   - {apiGroups: [""], resources: [pods], verbs: [create, list, deletecollection]}
   # The helper pod reads and writes the volume. A WebSocket needs get, and from Kubernetes 1.35 create too.
   - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}

@@ -1,6 +1,8 @@
 # AWS g5.48xlarge (8 A10G), with EFA. The container or the host needs libfabric and the aws-ofi-nccl plugin.
 env:
   FI_PROVIDER: efa
+  # Newer NGC images choose Spectrum-X's plugin, which hides AWS's.
+  NCCL_NET_PLUGIN: null
   # These nodes have no GPUDirect RDMA, and libfabric aborts if it is told to use it.
   FI_EFA_USE_DEVICE_RDMA: null
   # EFA can deliver out of order, which corrupts the LL protocols under older plugins.
@@ -14,7 +16,11 @@ library_path:
   - /opt/amazon/efa/lib64
   - /opt/amazon/ofi-nccl/lib
   - /opt/aws-ofi-nccl/lib
+  - /opt/amazon/aws-ofi-nccl/lib
 # The plugin installs the file. A release that lacks it works out the topology by itself.
 topology_files:
   - /opt/amazon/ofi-nccl/share/aws-ofi-nccl/xml/g5.48xl-topo.xml
   - /opt/aws-ofi-nccl/share/aws-ofi-nccl/xml/g5.48xl-topo.xml
+network_fix: >-
+  The training image needs libfabric and aws-ofi-nccl for EFA. Set build_image.base in the cluster file and run
+  the provision stage, which adds them to train.image too.

@@ -1,6 +1,8 @@
 # AWS p4d.24xlarge (8 A100 of 40 GB), with EFA. The container or the host needs libfabric and the aws-ofi-nccl plugin.
 env:
   FI_PROVIDER: efa
+  # Newer NGC images choose Spectrum-X's plugin, which hides AWS's.
+  NCCL_NET_PLUGIN: null
   FI_EFA_USE_DEVICE_RDMA: 1
   # EFA can deliver out of order, which corrupts the LL protocols under older plugins.
   NCCL_PROTO: simple
@@ -13,9 +15,13 @@ library_path:
   - /opt/amazon/efa/lib64
   - /opt/amazon/ofi-nccl/lib
   - /opt/aws-ofi-nccl/lib
+  - /opt/amazon/aws-ofi-nccl/lib
 # The plugin installs the file. A release that lacks it works out the topology by itself.
 topology_files:
   - /opt/amazon/ofi-nccl/share/aws-ofi-nccl/xml/p4d-24xl-topo.xml
   - /opt/aws-ofi-nccl/share/aws-ofi-nccl/xml/p4d-24xl-topo.xml
 # From NVIDIA's NeMo launcher.
 floor: {bandwidth: 35, mib: 8192}
+network_fix: >-
+  The training image needs libfabric and aws-ofi-nccl for EFA. Set build_image.base in the cluster file and run
+  the provision stage, which adds them to train.image too.

@@ -11,3 +11,6 @@ env:
 mounts: [/opt/microsoft]
 # From NVIDIA's NeMo launcher.
 floor: {bandwidth: 180, mib: 8192}
+network_fix: >-
+  The training image needs rdma-core for InfiniBand, and its container the devices in /dev/infiniband. Check that
+  `ibv_devinfo` lists them there, and NCCL_IB_HCA.

@@ -15,3 +15,6 @@ env:
   PMIX_MCA_gds: hash
   PMIX_MCA_psec: native
 mounts: [/cm/shared]
+network_fix: >-
+  The training image needs rdma-core for InfiniBand, and its container the devices in /dev/infiniband. Check that
+  `ibv_devinfo` lists them there, and NCCL_IB_HCA.

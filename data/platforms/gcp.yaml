@@ -1,6 +1,7 @@
-# Google Cloud A3 Ultra (8 H200) as the Cluster Toolkit sets it up, with Google's gIB plugin for NCCL.
+# Google Cloud A3 Ultra (8 H200) as older Cluster Toolkits set it up, with the gIB plugin in /var/lib/gib.
 env:
   NCCL_NET: gIB
+  NCCL_NET_PLUGIN: null
   NCCL_SOCKET_IFNAME: enp0s19,enp192s20
   NCCL_CROSS_NIC: 0
   NCCL_NET_GDR_LEVEL: PIX
@@ -18,3 +19,4 @@ library_path: [/var/lib/gib/lib64]
 mpi: pmi2
 # From Google's cluster-health-scanner, whose figure is an average over sizes and so a lower bound here.
 floor: {bandwidth: 250, mib: 8192}
+network_fix: NCCL didn't load Google's gIB plugin. Check that the nodes have it in /var/lib/gib.

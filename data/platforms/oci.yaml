@@ -14,3 +14,6 @@ env:
   OMPI_MCA_btl: ^openib
 # From NVIDIA's NeMo launcher.
 floor: {bandwidth: 170, mib: 10240, algorithm: Ring}
+network_fix: >-
+  The training image needs rdma-core for RoCE, and its container the devices in /dev/infiniband. Check that
+  `ibv_devinfo` lists them there, and NCCL_IB_HCA.

@@ -16,6 +16,9 @@ from tasks.provision.stage import locate
 from tasks.reporting.console import printable
 
 _INDENT = " " * 22
+_GPU_HELP = (
+    "Also try what training needs, in its image, on two nodes' GPUs, or on their CPUs if there are none."
+)
 
 
 def check(
@@ -24,6 +27,7 @@ def check(
     *,
     cluster: Cluster = "",
     wait: Annotated[str, Parameter(help="How long a test job may wait in the queue. 5m by default.")] = "5m",
+    gpu: Annotated[bool, Parameter(help=_GPU_HELP, negative=())] = False,
     as_json: JsonFlag = False,
 ) -> int:
     """Try a cluster's connection, scheduler, shared folder, container and interpreter, with short CPU jobs.
@@ -34,9 +38,11 @@ def check(
         start_within = parse_duration(wait)
     except ValueError as error:
         raise Mistake(f"--wait: {error}.") from error
-    _, named = named_run(run_file, cluster, ())
+    settings, named = named_run(run_file, cluster, ())
     findings = []
-    for finding in check_cluster(locate(named).relative_to(Path.cwd()), start_within):
+    for finding in check_cluster(
+        locate(named).relative_to(Path.cwd()), start_within, settings if gpu else None
+    ):
         findings.append(finding)
         if not as_json:
             print(printable(_line(finding)), flush=True)

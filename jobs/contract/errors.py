@@ -19,3 +19,6 @@ class PassingFault(PretrainError):
 
 class Cancelled(PretrainError):
     """Someone stopped the run or its job on purpose."""
+
+
+NO_NETWORK = "If the compute nodes have no internet, set `internet: login` or `proxy` in the cluster file."

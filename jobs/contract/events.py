@@ -103,6 +103,8 @@ _FIELDS: dict[str, tuple[_Checks, _Checks]] = {
     "validation": ({"step": _is_count, "loss": _is_number}, {}),
     "checkpoint": ({"step": _is_count}, {}),
     "phase": ({"name": _is_text}, {}),
+    "transport": ({"network": _is_text}, {}),
+    "finding": ({"subject": _is_text, "ok": _is_flag, "detail": _is_text, "fix": _is_text}, {}),
     "interpreter": ({"python": _is_text, "version": _is_text, "torch": _is_text, "lacking": _is_texts}, {}),
 }
 """By kind: the fields that it must have, and those that it may."""

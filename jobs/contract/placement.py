@@ -1,7 +1,10 @@
 """The environment variables by which a cluster tells each of a job's processes where it stands."""
 
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from jobs.contract.errors import PassingFault
@@ -12,6 +15,9 @@ SUCCESSOR = "PF_SUCCESSOR"
 """The ledger entry that the next attempt would have. Set by the flow."""
 ATTEMPT = "PF_ATTEMPT"
 """The attempt's own folder, for logs and markers. Set by the flow."""
+NETWORK_FIX = "PF_NETWORK_FIX"
+"""What to do about NCCL's fallback to sockets, or empty where they are expected. Set by the flow."""
+_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def _variable(name: str, default: Any) -> Any:
@@ -38,6 +44,14 @@ class Placement:
         """The cores that this process may keep busy."""
         visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return min(self.granted_cpus or visible, visible)
+
+
+def driver_version() -> str:
+    """That of the node's NVIDIA driver, also where the job was given no GPU. Empty if it has none."""
+    with suppress(OSError):
+        if found := re.search(r" (\d{3,}\.\d+(\.\d+)?) ", _DRIVER.read_text()):
+            return found[1]
+    return ""
 
 
 def ensure_newest() -> None:

@@ -3,12 +3,49 @@
 import math
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional
 
-from pydantic import Field, create_model
+from pydantic import BaseModel, Field, create_model
 
 from jobs.contract.settings import Settings
 
 VOCABULARY_MULTIPLE = 128
 """Embeddings are padded to this, whatever the layout, so that a checkpoint fits every layout."""
+LOGITS_AT_ONCE = 1 << 29
+"""The most that the torch engine's loss holds on a GPU."""
+
+
+class Parameters(BaseModel):
+    """How many a model has, and where."""
+
+    in_blocks: int
+    outer: int
+    in_experts: int = 0
+    """Of those in the blocks."""
+    idle: int = 0
+    """Of the experts': those that a token isn't routed to."""
+    looked_up: int = 0
+    """Of the outer ones: embeddings that take no arithmetic."""
+
+    @property
+    def total(self) -> int:
+        return self.in_blocks + self.outer
+
+    @property
+    def multiplied(self) -> int:
+        return self.total - self.idle - self.looked_up
+
+
+class Census(BaseModel):
+    """A transformers config's true sizes, counted at the two smallest padded vocabularies."""
+
+    layers: int
+    hidden: int
+    smallest: Parameters
+    next_larger: Parameters
+
+    def count(self, vocab_size: int) -> Parameters:
+        more = padded_vocabulary(vocab_size) // VOCABULARY_MULTIPLE - 1
+        larger = dict(self.next_larger)
+        return Parameters(**{name: size + more * (larger[name] - size) for name, size in self.smallest})
 
 
 class ModelShape(Settings):
@@ -39,23 +76,32 @@ class ModelShape(Settings):
     )
 
     @property
-    def parameters_per_layer(self) -> int:
-        attention = 2 * self.hidden * (self.hidden + self.hidden // self.heads * self.kv_heads)
-        if self.architecture == "gpt":
-            return attention + 2 * self.hidden * self.ffn + 9 * self.hidden + self.ffn
-        norms = (4 if self.architecture == "gpt_improved" else 2) * self.hidden
-        return attention + 3 * self.hidden * self.ffn + norms
+    def attention_parameters(self) -> int:
+        """Of one layer's matrices."""
+        return 2 * self.hidden * (self.hidden + self.hidden // self.heads * self.kv_heads)
+
+    def feed_forward_parameters(self, width: int) -> int:
+        is_gpt = self.architecture == "gpt"
+        return 2 * self.hidden * width + self.hidden + width if is_gpt else 3 * self.hidden * width
+
+    def count(self, vocab_size: int) -> Parameters:
+        """Exact for the three architectures, and an estimate for any other config."""
+        vectors = {"gpt": 8, "gpt_improved": 4, "llama": 2}[self.architecture] * self.hidden
+        layer = self.attention_parameters + self.feed_forward_parameters(self.ffn) + vectors
+        output = padded_vocabulary(vocab_size) * self.hidden
+        positions = self.context * self.hidden if self.architecture == "gpt" else 0
+        looked_up = positions + (0 if self.tie_embeddings else output)
+        last_norm = self.hidden * (1 if self.architecture == "llama" else 2)
+        return Parameters(
+            in_blocks=self.layers * layer, outer=output + looked_up + last_norm, looked_up=looked_up
+        )
 
     def parameters(self, vocab_size: int) -> int:
-        """Exact for the three architectures, and an estimate for any other config."""
-        embeddings = padded_vocabulary(vocab_size) * self.hidden * (1 if self.tie_embeddings else 2)
-        positions = self.context * self.hidden if self.architecture == "gpt" else 0
-        last_norm = self.hidden * (1 if self.architecture == "llama" else 2)
-        return self.layers * self.parameters_per_layer + embeddings + positions + last_norm
+        return self.count(vocab_size).total
 
-    def flops_per_token(self, parameters: int) -> int:
+    def flops_per_token(self, parameters: Parameters) -> int:
         """Forward and backward, as the PaLM paper counts them."""
-        return 6 * parameters + 12 * self.layers * self.hidden * self.context
+        return 6 * parameters.multiplied + 12 * self.layers * self.hidden * self.context
 
 
 class Optimizer(Settings):

@@ -2,9 +2,18 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    WithJsonSchema,
+    WrapValidator,
+    model_validator,
+)
 
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _NUMBER = r"\d+(?:\.\d+)?"
@@ -55,6 +64,15 @@ def parse_duration(value: Any) -> float:
     return number
 
 
+class BareSeconds(float):
+    """A duration that was written with no unit."""
+
+
+def _marked_if_bare(value: Any, parse: Callable[[Any], float]) -> float:
+    is_bare = isinstance(value, BareSeconds) or str(value).strip().isdecimal()
+    return BareSeconds(parse(value)) if is_bare else parse(value)
+
+
 def format_duration(seconds: float) -> str:
     """Write seconds for people, to two units: `4.2s`, `3m 05s`, `2d 04h`."""
     if seconds < 10:
@@ -81,6 +99,9 @@ def _as_list(value: Any) -> Any:
 
 Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema({"type": ["string", "number"]})]
 """Seconds, which users may write with units."""
+
+TimeLimit = Annotated[Duration, WrapValidator(_marked_if_bare)]
+"""sbatch reads a bare number as minutes, so one is remembered for a warning."""
 
 SecretReference = Annotated[str, AfterValidator(_check_secret_reference)]
 """Where a secret is kept, or empty. Settings are printed and stored, so they never hold the secret itself."""

@@ -9,6 +9,7 @@ One process of each engine's job prints these events, or the engine translates i
 | `resumed` | `step`: the one it goes on from, 0 on a fresh start |
 | `validation` | `step`, `loss` |
 | `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |
+| `transport` | `network`: what NCCL uses between nodes |
 | `phase` | `name`: a sign of life. `starting` and `saving` have their own allowance, until the next |
 """
 
@@ -122,6 +123,7 @@ class TrainSettings(Settings):
         "auto", description="Recompute each block in the backward pass. auto: where memory would run out."
     )
     numa_binding: bool = Field(True, description="Keep each process on the cores next to its GPU.")
+    allow_sockets: bool = Field(False, description="Train on if NCCL uses TCP in place of the fast network.")
     gpu_memory_gb: float = Field(80, gt=0, description="A GPU's memory in GiB, for the plan.")
     gpu_tflops: float = Field(0, ge=0, description="A GPU's peak bf16 TFLOP/s, for MFU. 0: by its name.")
 
@@ -129,6 +131,7 @@ class TrainSettings(Settings):
         0, description="Steps, or a duration with its unit. 0: the recipe's."
     )
     keep_checkpoints: int = Field(3, ge=2, description="The newest to keep. The best is kept as well.")
+    save_best: bool = Field(True, description="Also save whenever a validation gives the lowest loss so far.")
     validate_every: int = Field(0, ge=0, description="Steps between validations. 0: the recipe's.")
     validation_batches: int = Field(0, ge=0, description="Batches in a validation. 0: the recipe's.")
     hang_timeout: Duration = Field(600, gt=0, description="A job with no step for this long is hung.")
@@ -161,6 +164,8 @@ class Checkpoint(Record):
     """The `TrainJob.identity` that it was trained under."""
     first_step: Annotated[int, UNFINGERPRINTED] = 0
     """The step that the run forked from. The losses are those of the steps after it."""
+    only_as_best: Annotated[bool, UNFINGERPRINTED] = False
+    """It was saved for its validation loss alone, and goes when another has a lower one."""
     first_loss: float | None = None
     recent_losses: list[float] = []
     seconds: float = 0
@@ -232,6 +237,12 @@ class TrainJob(BaseModel):
     """The newest step that the flow knows was saved in `folder`. Above 0, training may not start over."""
     rehearsal: bool = False
     """Time each rank as well."""
+    flops_per_token: Annotated[int, UNFINGERPRINTED] = 0
+    """For MFU, as the plan counts them. 0: by the recipe's shape."""
+    network_fix: Annotated[str, UNFINGERPRINTED] = ""
+    """What to do if NCCL falls back to sockets. Empty where they are expected."""
+    local_disk: Annotated[str, UNFINGERPRINTED] = ""
+    """Where each node keeps a copy of the shards. `{node}` stands for its name."""
 
     @property
     def checkpoints(self) -> str:

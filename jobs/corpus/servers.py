@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from jobs.contract import remote
-from jobs.contract.errors import Mistake
+from jobs.contract.errors import NO_NETWORK, Mistake
 from jobs.contract.shards import ANY_NAME, SECRET_ADDRESSES, SourceFile
 
 _TIMEOUT_SECONDS = 60
@@ -38,6 +38,10 @@ def _first_byte(content_range: str) -> int | None:
     return int(first) if first.isdigit() else None
 
 
+def _failed(file: SourceFile, detail: str, unreached: bool) -> remote.Busy:
+    return remote.Busy(f"The connection to {file.location} failed ({detail})." + f" {NO_NETWORK}" * unreached)
+
+
 class WebServer:
     def __init__(self, connections: int) -> None:
         import httpx
@@ -65,7 +69,8 @@ class WebServer:
                 yield RangeReply(seen, first, iter(()) if seen.size == 0 else response.iter_raw())
         except httpx.TransportError as error:
             detail = remote.scrub(str(error)) or type(error).__name__
-            raise remote.Busy(f"The connection to {file.location} failed ({detail}).") from None
+            unreached = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+            raise _failed(file, detail, unreached) from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise Mistake(f"{file.location} can't be fetched ({type(error).__name__}).") from None
 
@@ -77,6 +82,7 @@ class S3Server:
     @contextmanager
     def get(self, file: SourceFile, start: int, end: int | None) -> Iterator[RangeReply]:
         from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.exceptions import ConnectionError as NotConnected
 
         bucket, key = remote.split_s3(file.location)
         try:
@@ -94,4 +100,4 @@ class S3Server:
                 f"{answer} Check its name, and the AWS keys in `secrets` or the node's role."
             ) from None
         except BotoCoreError as error:
-            raise remote.Busy(f"The connection to {file.location} failed ({type(error).__name__}).") from None
+            raise _failed(file, type(error).__name__, isinstance(error, NotConnected)) from None

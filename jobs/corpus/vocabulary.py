@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from jobs.contract import program
 from jobs.contract.atomic import write_atomically
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.records import measure
 from jobs.contract.shards import SOURCE_CHANGED, TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
@@ -127,7 +127,9 @@ def _fetch(name: str) -> list[str]:
         except errors.LocalEntryNotFoundError as error:
             # Offline, the cache may hold a tokenizer without the files that only describe it.
             if file not in CONFIGS:
-                raise PassingFault(f"Can't reach the hub for the tokenizer {name}.", "network") from error
+                raise PassingFault(
+                    f"Can't reach the hub for the tokenizer {name}. {NO_NETWORK}", "network"
+                ) from error
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
             if status == 429 or status >= 500:

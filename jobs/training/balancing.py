@@ -41,6 +41,11 @@ class Balancing:
         return load_balancing_loss_func(rows, rows[0].shape[-1], self.top_k)
 
 
+def is_experts(name: str, module: Any) -> bool:
+    """Whether the module holds one layer's routed experts, and nothing else."""
+    return name.endswith(".experts") or (type(module).__name__.endswith("Experts") and "experts" not in name)
+
+
 def _setting(config: Any, keys: tuple[str, ...]) -> Any:
     """The first that is set. Families differ in the name, and in the section that holds it."""
     sections = (config.get_text_config(), config, getattr(config, "ffn_config", None))

@@ -3,11 +3,33 @@
 The parameters stay apart and keep their names, so checkpoints don't change.
 """
 
+from typing import Any
+
 import torch
 from torch import nn
 
 _GROUPS = {"self_attn": ("q_proj", "k_proj", "v_proj"), "mlp": ("gate_proj", "up_proj")}
 """In the order in which Llama and StableLM call them."""
+
+
+class _Product(torch.autograd.Function):
+    """Autograd would keep the joined weights for the backward pass: an unsharded copy in every layer."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden, *weights)
+        return nn.functional.linear(hidden, torch.cat(weights))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        hidden, *weights = ctx.saved_tensors
+        rows, sizes = gradient.flatten(0, -2), [len(weight) for weight in weights]
+        # Weight by weight. The compiler would merge a second `cat` with the first, and keep that after all.
+        first, *parts = rows.split(sizes, -1)
+        to_hidden = first @ weights[0]
+        for part, weight in zip(parts, weights[1:], strict=False):
+            to_hidden = to_hidden.addmm(part, weight)
+        return to_hidden.view_as(hidden), *(rows.T @ hidden.flatten(0, -2)).split(sizes)
 
 
 class _First(nn.Linear):
@@ -16,8 +38,7 @@ class _First(nn.Linear):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         weights = [self.weight, *(other.weight for other in self.others)]
-        product = nn.functional.linear(hidden, torch.cat(weights))
-        mine, *theirs = product.split([len(weight) for weight in weights], -1)
+        mine, *theirs = _Product.apply(hidden, *weights).split([len(weight) for weight in weights], -1)
         self.waiting.clear()
         self.waiting.extend(theirs)
         return mine

@@ -16,6 +16,8 @@ from jobs.contract import program
 from jobs.contract.errors import PassingFault
 from jobs.contract.placement import Placement
 from jobs.contract.records import Record
+from jobs.training import transport
+from jobs.training.caches import use_own_kernel_cache
 from jobs.training.failures import explained_failures
 
 _WORKERS = "PF_WORKERS"
@@ -45,6 +47,9 @@ def become_worker(module: str, processes: int, gpus: bool) -> bool:
         _report_to_launcher()
         return True
     placement = Placement()
+    use_own_kernel_cache()
+    if gpus:
+        transport.log_to_files()
     if placement.master_addr == "127.0.0.1" and sys.platform == "linux":
         # Otherwise gloo listens on whatever the host's name resolves to.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -95,6 +100,7 @@ def _torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> No
         try:
             thread.submit(run, arguments).result()
         except ChildFailedError as error:
+            transport.show_warnings()
             failure = error.get_first_failure()[1]
             if failure.exitcode > 0:
                 # The worker has said why.

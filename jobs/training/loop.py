@@ -57,7 +57,7 @@ def _end_start_up() -> None:
 class _TorchTrainee:
     def __init__(self, learner: Learner, job: TrainJob, world: World) -> None:
         self._learner, self._recipe, self._world = learner, job.recipe, world
-        self.parameter_count, self.copies = learner.parameter_count, world.tensor_size
+        self.copies = world.tensor_size
         self.state_bytes = 12 * learner.parameter_count
 
     def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:

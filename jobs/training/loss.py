@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from jobs.contract.recipe import LOGITS_AT_ONCE
+
 IGNORED = -100
-_LOGITS_AT_ONCE = {"cuda": 1 << 29, "cpu": 1 << 22}
+_LOGITS_AT_ONCE = {"cuda": LOGITS_AT_ONCE, "cpu": 1 << 22}
 _Kernel = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 

@@ -7,12 +7,14 @@ import time
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.training.failures import explained_failures
 from jobs.training.launch import become_worker, run_and_exit
+from jobs.training.local_shards import with_local_shards
 from jobs.training.watchdog import Watchdog
 
 
 def pretrain(job: TrainJob) -> TrainedModel | None:
     """Train a language model, going on from its newest checkpoint."""
     began = time.monotonic()
+    job = with_local_shards(job)
     if not become_worker("jobs.training.pretrain", job.settings.processes_per_node, job.gpus):
         return None
     with Watchdog(job.settings, leads=os.environ["RANK"] == "0") as watchdog, explained_failures():

@@ -24,7 +24,6 @@ from jobs.training.world import World
 class Trainee(Protocol):
     """An engine's model, as the session uses it between steps. Every rank makes the same calls."""
 
-    parameter_count: int
     state_bytes: int
     """About what a checkpoint takes."""
     copies: int
@@ -61,6 +60,8 @@ class TrainingSession:
         self._metrics: Metrics | None = None
         self._finished = False
         self._will_compile = bool(job.settings.compile)
+        best = world.from_leader(store.best(store.kept(job.checkpoints)) if world.leads else None)
+        self._lowest_loss = math.inf if best is None or best.validation_loss is None else best.validation_loss
 
     def run(self, loop: Callable[["TrainingSession"], None]) -> TrainedModel | None:
         """Train to the end with an engine's loop. The leading rank returns the result."""
@@ -103,9 +104,11 @@ class TrainingSession:
         last = step >= recipe.max_steps or votes.out_of_time
         cut_short = not last and (votes.terminated or votes.near_limit)
         # The grace before a kill is for saving alone.
-        if (last or votes.save or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
+        if (last or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
             self._validate()
-        if last or cut_short or votes.save:
+        due = last or cut_short or votes.save
+        if saves := self._is_best() or due:
+            self.standing.only_as_best = not due
             self._save()
         if last:
             saved = self._saves.wait()
@@ -116,7 +119,7 @@ class TrainingSession:
             if votes.terminated:
                 raise PassingFault(f"It was told to stop, and saved step {step}.", "preempted")
             raise PassingFault(f"It came near its time limit, and saved step {step}.", "timed_out")
-        elif votes.save:
+        elif saves:
             self._watchdog.expect("stepping")
         return last
 
@@ -167,6 +170,13 @@ class TrainingSession:
         if self._metrics:
             self._metrics.validation(self.standing.step, loss)
 
+    def _is_best(self) -> bool:
+        """Whether this step's validation loss is the lowest so far, and is wanted."""
+        if (loss := self.standing.validation_loss) is None or loss >= self._lowest_loss:
+            return False
+        self._lowest_loss = loss
+        return self.job.settings.save_best
+
     def _save(self) -> None:
         self._watchdog.expect("saving")
         self._saves.wait()
@@ -188,7 +198,10 @@ class TrainingSession:
         """The tokens a second that would be an MFU of 1, or 0 where that isn't known."""
         job = self.job
         peak = job.settings.gpu_tflops or (peak_tflops(torch.cuda.get_device_name()) if job.gpus else 0)
-        return peak * 1e12 * self.world.size / job.recipe.model.flops_per_token(self._model.parameter_count)
+        flops = job.flops_per_token or job.recipe.model.flops_per_token(
+            job.recipe.model.count(job.vocab_size)
+        )
+        return peak * 1e12 * self.world.size / flops
 
 
 def _diverged(job: TrainJob, step: int) -> Mistake:

@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
 from jobs.contract.train import OLDEST_TORCH, TrainJob
+from jobs.training import transport
+from jobs.training.driver import require_gpus
 from jobs.training.numa import bind_near_gpu
 
 T = TypeVar("T")
@@ -64,6 +66,9 @@ def join(job: TrainJob) -> World:
     device = _take_gpu(job) if job.gpus else torch.device("cpu")
     if not dist.is_initialized():
         dist.init_process_group("nccl" if job.gpus else "gloo", timeout=_patience(job))
+    if job.gpus:
+        dist.all_reduce(torch.zeros(1, device=device))
+        transport.report(job.network_fix, leads=dist.get_rank() == 0)
     size, tensor = dist.get_world_size(), job.recipe.tensor_parallel
     shards = job.settings.shards(size // tensor, tensor)
     shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
@@ -82,13 +87,7 @@ def _patience(job: TrainJob) -> timedelta:
 
 def _take_gpu(job: TrainJob) -> torch.device:
     wanted, index = job.settings.processes_per_node, int(os.environ["LOCAL_RANK"])
-    if not torch.backends.cuda.is_built():
-        raise Mistake(
-            f"The job's torch ({torch.__version__}) has no CUDA. Give the cluster a `python` or a container "
-            "that has, or set gpus_per_node to 0."
-        )
-    if (found := torch.cuda.device_count()) < wanted:
-        raise PassingFault(f"{Placement().node} shows {found} of its {wanted} GPUs.", "gpu_error")
+    require_gpus(wanted)
     torch.cuda.set_device(index)
     if job.settings.numa_binding:
         cards = [torch.cuda.get_device_properties(each) for each in range(wanted)]

@@ -14,6 +14,7 @@ from tasks.health.sweep import Group
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Ending
+from tasks.training_site import training_container
 
 _TRIES = 3
 _INTERRUPTIONS = ("lost", State.CANCELLED, State.PREEMPTED)
@@ -78,6 +79,8 @@ class Checks:
         # The scheduler's own limit ends a hung check even if no flow is watching, and lets it backfill.
         limit = min(deadline + _TIME_LIMIT_MARGIN, self.run.resources("validate").time_limit or math.inf)
         job = replace(job, resources=resources_of(self.run).model_copy(update={"time_limit": limit}))
+        if job.container is None and not job.needs_internet:
+            job = replace(job, container=training_container(self.run))
         deadline = min(deadline, limit)
         results: dict[Group, Result] = {}
         pending = list(groups)

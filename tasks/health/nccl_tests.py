@@ -6,6 +6,7 @@ from jobs.contract.records import fingerprint
 from jobs.health.inventory import Inventory
 from jobs.health.text import last_line
 from tasks.health.checks import Checks, script_job
+from tasks.training_site import training_container
 
 _DEADLINE = 1800
 
@@ -17,11 +18,16 @@ class NotBuilt(Mistake):
 def find_or_build(checks: Checks, source: str, nodes: dict[str, Inventory]) -> str:
     """The program, as the nodes can run it."""
     run = checks.run
-    if run.cluster.simulated or all("all_reduce_perf" in node.tools for node in nodes.values()):
+    if run.cluster.simulated:
         return "all_reduce_perf"
+    # NGC's images have both, and only the first spans nodes.
+    for name in ("all_reduce_perf_mpi", "all_reduce_perf"):
+        if all(name in node.tools for node in nodes.values()):
+            return name
     builder, contents = next(iter(nodes.items()))
     # A binary fits the GPUs and libraries that it was built with.
-    setting = [run.cluster.container.image, *(contents.facts.get(key) for key in ("gpu", "nccl", "mpi"))]
+    image = (training_container(run) or run.cluster.container).image
+    setting = [image, *(contents.facts.get(key) for key in ("gpu", "nccl", "mpi"))]
     folder = f"{run.cluster.workdir}/tools/nccl-tests-{fingerprint(source, setting)}"
     program = f"{folder}/all_reduce_perf"
     if run.files.stat(program):

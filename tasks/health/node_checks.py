@@ -12,6 +12,7 @@ from jobs.health.text import last_line
 from tasks.health.checks import Checks, Result, script_job
 from tasks.health.sweep import NEARLY_ALL
 from tasks.runtime.run import Run
+from tasks.training_site import training_container
 
 _INVENTORY_DEADLINE = 600
 """Long, because a container's first start on a node counts towards it."""
@@ -83,7 +84,7 @@ def _run_jobs(
 
 def _dcgm_container(run: Run, settings: ValidationSettings) -> Container | None:
     """Where DCGM runs, or None for where other jobs do."""
-    image, usual = settings.dcgm_image, run.cluster.container
+    image, usual = settings.dcgm_image, training_container(run) or run.cluster.container
     if image.endswith((".sqsh", ".sif")):
         image = run.cluster.locate(image)
         if not run.dry and run.files.stat(image) is None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from blocks.job import PYTHON, JobSpec
+from blocks.job import JobSpec
 from blocks.mock.hardware import SIMULATED_FLOOR
 from blocks.platforms import Floor, load_platform
 from jobs.contract.errors import Mistake
@@ -16,6 +16,7 @@ from tasks.health.checks import Checks, Result, resources_of, script_job
 from tasks.health.nccl_tests import NotBuilt, find_or_build
 from tasks.health.sweep import Rules
 from tasks.runtime.run import Run
+from tasks.training_site import training_python
 
 _GPU_MIB, _CPU_MIB = 1024, 4
 _GPUS_OF_PUBLISHED_FLOORS = 8
@@ -82,7 +83,9 @@ def choose_probe(
         job = script_job("probe.sh", *arguments, env=env, mpi=True, tasks_per_node=max(real_gpus, 1))
     else:
         timeout = ("--timeout", f"{settings.nccl_timeout:g}")
-        job = script_job("probe.sh", PYTHON, "-m", "jobs.health.probe", *_sizes(mib), *timeout, env=env)
+        job = script_job(
+            "probe.sh", training_python(run), "-m", "jobs.health.probe", *_sizes(mib), *timeout, env=env
+        )
     rules = Rules(
         floor=settings.min_bandwidth or (floor.bandwidth if mib >= floor.mib else 0),
         share_of_median=settings.min_share_of_median or (Rules.share_of_median if ranks else 0.1),

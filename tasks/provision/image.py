@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from blocks.containers import is_file
 from blocks.job import Container, JobSpec, Resources
 from blocks.provision.local import template
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.records import Record, fingerprint
 from tasks.runtime.context import Context
+from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 
 _SCRIPT = "build-image.sh"
@@ -25,6 +27,24 @@ def with_image(cluster: SlurmSettings) -> SlurmSettings:
         return cluster
     container = cluster.container.model_copy(update={"image": _image(cluster).path})
     return cluster.model_copy(update={"container": container})
+
+
+def training_image(run: Run) -> str:
+    """`train.image`, with what `build_image` adds to the cluster's own. A stock one would lack EFA."""
+    if (extended := for_training(run)) and (
+        run.selected("provision") or run.files.stat(_image(extended).path)
+    ):
+        return _image(extended).path
+    return run.settings.train.image
+
+
+def for_training(run: Run) -> SlurmSettings | None:
+    """The cluster with `train.image` as the base to build on, if that is to be built on too."""
+    cluster, image = run.cluster, run.settings.train.image
+    if not (isinstance(cluster, SlurmSettings) and cluster.build_image.base and image) or is_file(image):
+        return None
+    base = image.removeprefix("docker://").replace("#", "/")
+    return cluster.model_copy(update={"build_image": cluster.build_image.model_copy(update={"base": base})})
 
 
 def build_image(ctx: Context, cluster: SlurmSettings) -> None:

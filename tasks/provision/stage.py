@@ -11,7 +11,7 @@ from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.validation import Health
 from tasks.provision import readiness
-from tasks.provision.image import build_image, with_image
+from tasks.provision.image import build_image, for_training, with_image
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 
@@ -52,6 +52,8 @@ def locate(cluster: ClusterSettings) -> ClusterSettings:
 
 
 def prepare_image(ctx: Context) -> None:
+    if extended := for_training(ctx.run):
+        build_image(ctx, extended)
     if isinstance(ctx.run.cluster, SlurmSettings) and ctx.run.cluster.build_image.base:
         build_image(ctx, ctx.run.cluster)
 

@@ -14,6 +14,7 @@ _BY_STATE: dict[State, tuple[Kind, str]] = {
     State.NODE_FAILED: ("fault", "lost a node."),
     State.PREEMPTED: ("fault", "was preempted."),
     State.TIMED_OUT: ("fault", "reached its time limit."),
+    State.START_TIMED_OUT: ("fault", "didn't start:"),
     State.OUT_OF_MEMORY: ("mistake", "ran out of memory. Raise `memory` in the stage's `resources`."),
     State.CANCELLED: ("cancelled", "was cancelled."),
     State.CANNOT_START: ("mistake", "can never start:"),

@@ -6,7 +6,7 @@ from typing import Generic, Literal
 
 from pydantic import BaseModel
 
-from blocks.job import JobRef, JobSpec, Status
+from blocks.job import JobRef, JobSpec, State, Status
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import Event, parse_event
 from jobs.contract.records import R, Record
@@ -62,7 +62,10 @@ class Outcome(Record):
 
     @property
     def fruitless_fault(self) -> bool:
-        return self.failure is not None and self.failure.kind == "fault" and not self.progressed
+        fault = self.failure
+        return bool(
+            fault and fault.kind == "fault" and fault.cause != State.START_TIMED_OUT and not self.progressed
+        )
 
 
 class Observer:

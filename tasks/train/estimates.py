@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jobs.contract.recipe import Recipe, padded_vocabulary
+from jobs.contract.recipe import ModelShape, Parameters, Recipe
 from jobs.contract.train import TrainSettings
 
 GIB = 1 << 30
@@ -25,31 +25,31 @@ class Memory(NamedTuple):
         return self.state + self.activations + _OVERHEAD
 
 
-def parameters(recipe: Recipe) -> tuple[float, float]:
-    """Those of one block on one GPU, and those outside the blocks."""
-    shape = recipe.model
-    outer = shape.parameters(shape.vocab_size) - shape.layers * shape.parameters_per_layer
-    return shape.parameters_per_layer / recipe.tensor_parallel, outer
-
-
 def value_bytes(settings: TrainSettings) -> int:
     return 4 if settings.precision == "fp32" else 2
 
 
-def activation_bytes(recipe: Recipe, settings: TrainSettings, data_size: int) -> float:
-    shape, tensor = recipe.model, recipe.tensor_parallel
-    # The values that a block keeps for each token, with an attention kernel that stores no scores.
-    feed_forward = (2 if shape.architecture == "gpt" else 3) * shape.ffn
-    unsplit = 5 * shape.hidden / (tensor if settings.sequence_parallel else 1)
-    layer = unsplit + (4 * shape.hidden + feed_forward) / tensor
+def layer_values(shape: ModelShape, settings: TrainSettings, tensor: int) -> float:
+    """What a block keeps of each token for the backward pass, with attention that stores no scores."""
+    attention = 2 * shape.hidden + 2 * shape.hidden * shape.kv_heads / shape.heads
+    is_gpt = shape.architecture == "gpt"
+    # A compiler or fused kernels compute the activation function and the norms' inner steps again.
+    fused = settings.compile or settings.engine != "torch"
+    feed_forward = shape.ffn * (2 if is_gpt else 3 if fused else 4)
+    unsplit = shape.hidden * (4 if fused or shape.architecture != "llama" else 8)
+    return unsplit / (tensor if settings.sequence_parallel else 1) + (attention + feed_forward) / tensor
+
+
+def activation_bytes(shape: ModelShape, settings: TrainSettings, tensor: int, tokens: float) -> float:
+    """For a micro-batch of this many tokens on one GPU, without its loss."""
+    layer = layer_values(shape, settings, tensor)
     kept = shape.layers * shape.hidden + layer if settings.activation_checkpointing else shape.layers * layer
-    tokens = min(recipe.micro_batch_size, -(-recipe.global_batch_size // data_size)) * shape.context
-    return value_bytes(settings) * tokens * (kept + padded_vocabulary(shape.vocab_size))
+    return value_bytes(settings) * tokens * kept
 
 
-def checkpoint_bytes(recipe: Recipe) -> int:
+def checkpoint_bytes(parameters: Parameters) -> int:
     """The weights and two moments, in fp32."""
-    return 12 * recipe.model.parameters(recipe.model.vocab_size)
+    return 12 * parameters.total
 
 
 def checkpoints_at_once(recipe: Recipe, settings: TrainSettings) -> int:
@@ -58,8 +58,5 @@ def checkpoints_at_once(recipe: Recipe, settings: TrainSettings) -> int:
     return min(most, -(-recipe.max_steps // every)) if isinstance(every, int) else most
 
 
-def seconds_a_step(recipe: Recipe, settings: TrainSettings, gpus: int) -> float:
-    flops = recipe.model.flops_per_token(recipe.model.parameters(recipe.model.vocab_size))
-    return (
-        flops * recipe.tokens_per_step / (gpus * (settings.gpu_tflops or ASSUMED_TFLOPS) * 1e12 * ASSUMED_MFU)
-    )
+def seconds_a_step(flops: int, settings: TrainSettings, gpus: int) -> float:
+    return flops / (gpus * (settings.gpu_tflops or ASSUMED_TFLOPS) * 1e12 * ASSUMED_MFU)

@@ -15,7 +15,7 @@ from tasks.runtime.work import Attempt, Ending
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.preflight import plan_for
 
-_BLAMELESS = ("preempted", "timed_out", "superseded")
+_BLAMELESS = ("preempted", "timed_out", "start_timed_out", "superseded")
 _RECHECK_SECONDS = 600
 
 

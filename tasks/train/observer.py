@@ -87,6 +87,9 @@ class TrainingObserver(Observer):
             story.resumed = event["step"]
         elif kind == "validation":
             story.validation_losses[event["step"]] = event["loss"]
+        elif kind == "transport":
+            self._ctx.report.note(f"NCCL uses the network {event['network']}.")
+            self._ctx.outputs(transport=event["network"])
         elif kind == "checkpoint" and event["step"] > story.saved:
             story.saved = step = event["step"]
             self._ctx.report.event(

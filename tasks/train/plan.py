@@ -1,11 +1,13 @@
 """Settle a run's recipe and layout, and refuse sizes that can't work, before anything is submitted."""
 
+from contextlib import suppress
+
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainSettings
 from tasks.train import estimates
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.recipes import resolve_recipe
+from tasks.train.recipes import recipe_names, resolve_recipe
 
 _COMFORTABLE = 0.8
 """The share of a GPU's memory that `auto` plans to use, since the estimate is rough."""
@@ -13,6 +15,19 @@ _COMFORTABLE = 0.8
 
 def make_plan(settings: TrainSettings, gpus_per_node: int, nodes: int = 0) -> TrainingPlan:
     """The plan for `nodes` nodes, or for as many as the settings ask."""
+    inherited = settings.recipe in recipe_names() and not settings.tensor_parallel
+    if inherited and gpus_per_node and engine_named(settings.engine).shards_weights:
+        # A built-in recipe's tensor parallelism is Megatron's. Sharding alone is faster, where it fits.
+        with suppress(Mistake):
+            plan = _plan(settings.model_copy(update={"tensor_parallel": 1}), gpus_per_node, nodes)
+            if _fits(plan) and plan.settings.activation_checkpointing == (
+                settings.activation_checkpointing is True
+            ):
+                return plan
+    return _plan(settings, gpus_per_node, nodes)
+
+
+def _plan(settings: TrainSettings, gpus_per_node: int, nodes: int) -> TrainingPlan:
     recipe, engine = resolve_recipe(settings), engine_named(settings.engine)
     automatic = {
         "precision": "bf16" if gpus_per_node else "fp32",
@@ -56,6 +71,11 @@ def _check_layout(plan: TrainingPlan) -> None:
             f"train.tensor_parallel ({tensor}) times train.pipeline_parallel ({pipeline}) must divide the "
             f"job's {plan.world_size} processes on {plan.nodes} nodes."
         )
+    if plan.world_size % (replica := tensor * pipeline * plan.context_parallel):
+        raise Mistake(
+            f"train.overrides: with a context parallel size of {plan.context_parallel}, a copy of the model "
+            f"takes {replica} processes. Those must divide the job's {plan.world_size}."
+        )
     for name in ("heads", "kv_heads", "ffn"):
         if getattr(shape, name) % tensor:
             raise Mistake(
@@ -70,6 +90,10 @@ def _check_layout(plan: TrainingPlan) -> None:
             f"train.global_batch_size ({recipe.global_batch_size}) is less than the "
             f"{plan.data_parallel_size} copies of the model. Raise it, or lower train.nodes."
         )
+
+
+def _fits(plan: TrainingPlan) -> bool:
+    return plan.memory.total <= _COMFORTABLE * plan.settings.gpu_memory_gb * estimates.GIB
 
 
 def _fit_memory(plan: TrainingPlan) -> TrainingPlan:
@@ -89,7 +113,7 @@ def _fit_memory(plan: TrainingPlan) -> TrainingPlan:
     ]
     if not plan.gpus_per_node:
         return choices[0]
-    chosen = next((each for each in choices if each.memory.total <= _COMFORTABLE * room), choices[-1])
+    chosen = next((each for each in choices if _fits(each)), choices[-1])
     if chosen.memory.state > room:
         raise Mistake(
             f"weights and optimizer alone need {chosen.memory.state / estimates.GIB:,.0f} GiB on "

@@ -2,6 +2,8 @@
 
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import format_duration
+from tasks.corpus.plan import DataPlan
+from tasks.corpus.sources import SYNTHETIC, kind_of
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
@@ -40,6 +42,8 @@ def check_training(run: Run) -> None:
         if not settings.rehearse:
             check_checkpoints(run)
         _check_disk(run, plan)
+        _check_node_count(run, plan)
+        _check_weights(run)
 
 
 def will_start(run: Run) -> bool:
@@ -82,19 +86,26 @@ def show_plan(ctx: Context, plan: TrainingPlan) -> None:
 def _describe(plan: TrainingPlan) -> dict[str, str]:
     recipe, settings = plan.recipe, plan.settings
     layout = [f"{plan.data_parallel_size} data-parallel ({settings.data_parallel})"]
-    sizes = {"tensor": recipe.tensor_parallel, "pipeline": recipe.pipeline_parallel}
+    sizes = {
+        "tensor": recipe.tensor_parallel,
+        "pipeline": recipe.pipeline_parallel,
+        "context": plan.context_parallel,
+    }
     layout += [f"{size} {name}-parallel" for name, size in sizes.items() if size > 1]
     layout += ["activation checkpointing"] * bool(settings.activation_checkpointing)
-    parameters = f"{recipe.model.parameters(recipe.model.vocab_size):,} parameters"
+    _, counted, exact = plan.size
+    parameters = f"{counted.total:,} parameters"
+    parameters += f", of which a token uses {counted.total - counted.idle:,}" if counted.idle else ""
     count = estimates.checkpoints_at_once(recipe, settings)
     lines = {
-        "model": f"roughly {parameters}" if recipe.model.config else parameters,
+        "model": parameters if exact else f"roughly {parameters}",
         "steps": f"{recipe.max_steps:,} of {recipe.tokens_per_step:,} tokens",
         "layout": f"{plan.nodes} nodes, {', '.join(layout)}, {settings.precision}",
-        "disk": f"up to {count} checkpoints of {_size(estimates.checkpoint_bytes(recipe))}",
+        "disk": f"up to {count} checkpoints of {_size(estimates.checkpoint_bytes(counted))}",
     }
     if plan.gpus_per_node:
-        seconds = recipe.max_steps * estimates.seconds_a_step(recipe, settings, plan.world_size)
+        flops = plan.size.flops_per_token * recipe.tokens_per_step
+        seconds = recipe.max_steps * estimates.seconds_a_step(flops, settings, plan.world_size)
         lines["memory"] = f"about {_size(plan.memory.total)} of each GPU's {settings.gpu_memory_gb:g} GiB"
         lines["duration"] = (
             f"about {format_duration(seconds)} ({seconds * plan.world_size / 3600:,.0f} GPU-hours) at "
@@ -112,12 +123,45 @@ def _check_extent(run: Run, plan: TrainingPlan) -> None:
         )
 
 
+def _check_node_count(run: Run, plan: TrainingPlan) -> None:
+    resources, settings = run.resources("train"), plan.settings
+    chosen_elsewhere = any(
+        word.startswith(("-p", "--partition", "-M", "--cluster")) for word in resources.sbatch_args
+    )
+    if chosen_elsewhere or getattr(run.cluster, "autoscaling", False):
+        return
+    try:
+        count = len(run.nodes.list(resources.partition))
+    except Mistake:
+        # Listing nodes may take a permission that training doesn't.
+        return
+    if 0 < count < (needed := settings.min_nodes or settings.nodes):
+        where = f'partition "{resources.partition}"' if resources.partition else "the cluster"
+        key = "min_nodes" if settings.min_nodes else "nodes"
+        raise Mistake(
+            f"train.{key} is {needed}, and {where} has {count} nodes, so training can never start.\n"
+            "Lower it, or choose another partition."
+        )
+
+
+def _check_weights(run: Run) -> None:
+    """Before tokenizing, as far as the listing tells: a shard that gives no tokens takes no weight."""
+    weights, data = run.settings.train.weights, run.settings.data
+    if not weights or run.dry or kind_of(data) == SYNTHETIC or not (plan := DataPlan(run)).untokenized:
+        return
+    filled = sum(any(file.size for file in shard.files) for shard in plan.shards)
+    if not (0 if data.exclude_subsets else filled) <= len(weights) <= len(plan.shards):
+        raise Mistake(
+            f"train.weights has {len(weights)} weights, and the data has {len(plan.shards)} shards."
+        )
+
+
 def _check_disk(run: Run, plan: TrainingPlan) -> None:
     # Only the tokenizer can tell the vocabulary, so this counts what is certain.
-    recipe = plan.recipe.model_copy(update={"model": plan.recipe.model.model_copy(update={"vocab_size": 2})})
-    count = 2 if plan.settings.rehearse else estimates.checkpoints_at_once(recipe, plan.settings)
+    counted = plan.with_vocabulary(2).size.parameters
+    count = 2 if plan.settings.rehearse else estimates.checkpoints_at_once(plan.recipe, plan.settings)
     more = max(1, count - len(checkpoint_folders(run)))
-    needed, free = more * estimates.checkpoint_bytes(recipe), run.files.free_bytes(run.dir)
+    needed, free = more * estimates.checkpoint_bytes(counted), run.files.free_bytes(run.dir)
     if needed > free:
         raise Mistake(
             f"{more} checkpoints need {_size(needed)}, and {run.cluster.workdir} has {_size(free)}. "

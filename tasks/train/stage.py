@@ -20,6 +20,7 @@ from tasks.train.identity import new_identity, settle_identity
 from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
 from tasks.train.rehearsal import rehearse
 from tasks.train.work import is_recorded, train_on
+from tasks.training_site import network_fix
 from tasks.training_state import IDENTITY_FILE, Identity, training_ledger
 
 
@@ -91,7 +92,7 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
 
 def _task(run: Run, plan: TrainingPlan, corpus: Corpus, identity: Identity) -> tuple[TrainingPlan, TrainJob]:
     plan = replace(plan, recipe=identity.applied_to(plan.recipe))
-    return plan, TrainJob(
+    task = TrainJob(
         name=run.settings.name,
         folder=run.dir,
         settings=plan.settings,
@@ -100,13 +101,18 @@ def _task(run: Run, plan: TrainingPlan, corpus: Corpus, identity: Identity) -> t
         identity=identity.hash,
         gpus=plan.gpus_per_node > 0,
         fork=identity.fork,
+        network_fix=network_fix(run),
+        # The mock's nodes all have one disk.
+        local_disk=run.cluster.local_disk and run.cluster.local_disk + "/{node}" * run.cluster.simulated,
     )
+    if plan.gpus_per_node or plan.settings.gpu_tflops:
+        task.flops_per_token = _sized(plan, task).size.flops_per_token
+    return plan, task
 
 
 def _sized(plan: TrainingPlan, task: TrainJob) -> TrainingPlan:
     """The plan with the tokenizer's vocabulary, for its estimates."""
-    vocab_size = task.vocab_size or plan.recipe.model.vocab_size
-    return plan.with_recipe(model=plan.recipe.model.model_copy(update={"vocab_size": vocab_size}))
+    return plan.with_vocabulary(task.vocab_size or plan.recipe.model.vocab_size)
 
 
 def _check_weights(run: Run, corpus: Corpus) -> None:

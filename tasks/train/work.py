@@ -13,6 +13,7 @@ from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.observer import TrainingObserver
+from tasks.training_site import training_container
 from tasks.training_state import training_ledger
 
 _CORES_A_GPU = 4
@@ -61,7 +62,6 @@ def train_on(
 
 def _complete(run: Run, plan: TrainingPlan, job: JobSpec) -> JobSpec:
     settings = plan.settings
-    own_image = run.cluster.container.model_copy(update={"image": settings.image})
     return replace(
         job,
         nodes=plan.nodes,
@@ -69,7 +69,7 @@ def _complete(run: Run, plan: TrainingPlan, job: JobSpec) -> JobSpec:
         uses_gpus=plan.gpus_per_node > 0,
         resources=_cores(run, plan),
         python=settings.python or job.python,
-        container=own_image if settings.image else job.container,
+        container=training_container(run) or job.container,
         secrets=job.secrets | _secrets(run, plan),
     )
 

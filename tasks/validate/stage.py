@@ -2,8 +2,10 @@
 
 from jobs.contract.errors import Mistake
 from jobs.contract.validation import Health
+from tasks.health.checks import Checks
 from tasks.health.examination import ENOUGH_TO_TELL, examine
 from tasks.health.plan import fold, named_nodes
+from tasks.health.trial import obstacle_to_training
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
@@ -48,6 +50,9 @@ def validate(ctx: Context, anew: bool = True) -> Health:
         health = examine(ctx, settings, plan, folder)
         if settings.drain:
             drain.settle(run.nodes, plan, health, settings.max_drained_share)
+    real_gpus = run.resources("train").gpus_per_node and not run.cluster.simulated
+    if real_gpus and settings.nccl and run.selected("train") and not health.cause:
+        health.cause = obstacle_to_training(Checks(ctx, folder, settings.start_within), health)
     health = _conclude(ctx, health)
     _show(ctx, health)
     if run.selected("train"):
@@ -98,11 +103,11 @@ def _require_fit_for_training(run: Run, health: Health) -> None:
     too_few = bool(health.avoid) and left < needed
     suspects = sum(node.suspect for node in health.nodes.values() if node.check)
     if health.cause and (too_few or not 0 < suspects < ENOUGH_TO_TELL):
-        advice = "Mend that, or turn the check off (validation.dcgm, validation.nccl)."
+        advice = "Fix that, or turn the check off (validation.dcgm, validation.nccl)."
         raise Unfit(f"{health.cause}.\n{advice} The logs are in {health.folder}.", health)
     if too_few:
         raise Unfit(
             f"training needs {needed} nodes, and only {left} are left without {fold(list(health.avoid))}.\n"
-            "Mend those, or lower train.nodes.",
+            "Fix those, or lower train.nodes.",
             health,
         )

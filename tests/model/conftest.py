@@ -38,24 +38,3 @@ def onnx_export(tmp_path_factory, converted):
         return export(ExportJob(output=str(output), model=converted(architecture)[1]))
 
     return of
-
-
-@pytest.fixture(scope="session")
-def s3_endpoint():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
-
-
-@pytest.fixture
-def bucket(s3_endpoint):
-    import uuid
-
-    import boto3
-
-    return boto3.resource("s3", endpoint_url=s3_endpoint).create_bucket(
-        Bucket=f"models-{uuid.uuid4().hex[:8]}"
-    )

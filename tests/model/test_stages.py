@@ -1,6 +1,7 @@
 """The three stages as jobs on the mock cluster."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -72,9 +73,9 @@ def test_each_change_redoes_only_what_it_touches(pipeline, bucket, s3_endpoint, 
         pipeline("export", evaluate={"at_most": {"perplexity": 1e9}, "max_tokens": 100})
 
     # From here the job has no credentials but those of the run file.
-    secrets = {"AWS_ACCESS_KEY_ID": "env:KEY", "AWS_SECRET_ACCESS_KEY": "env:KEY"}
-    monkeypatch.setenv("KEY", "from-the-run-file")
+    secrets = {name: f"env:MY_{name}" for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
     for name in secrets:
+        monkeypatch.setenv(f"MY_{name}", os.environ[name])
         monkeypatch.delenv(name)
     more = {
         "formats": "onnx,triton,gguf,huggingface",

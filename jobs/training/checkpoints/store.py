@@ -91,13 +91,18 @@ def commit(written: Path, draft: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
+def best(found: list[Checkpoint]) -> Checkpoint | None:
+    """The one with the lowest validation loss."""
+    validated = {(c.validation_loss, c.step): c for c in found if c.validation_loss is not None}
+    return validated[min(validated)] if validated else None
+
+
 def prune(checkpoints: str, keep: int) -> None:
-    """Leave the newest `keep`, the one with the lowest validation loss, and any that a job is reading."""
+    """Leave the newest `keep` that were due, the newest of all, the best, and any that a job is reading."""
     found = kept(checkpoints)
-    validated = [(c.validation_loss, c.step) for c in found if c.validation_loss is not None]
-    best = min(validated)[1] if validated else None
-    for checkpoint in found[:-keep]:
-        if checkpoint.step != best and not _is_pinned(checkpoint):
+    spared = [*[c for c in found if not c.only_as_best][-keep:], *found[-1:], best(found)]
+    for checkpoint in found:
+        if checkpoint not in spared and not _is_pinned(checkpoint):
             ensure_newest()
             # Renamed first, so that a kill never leaves half a checkpoint under its own name.
             shutil.rmtree(Path(checkpoint.path).rename(unfinished_folder(checkpoints)), ignore_errors=True)

@@ -34,8 +34,7 @@ class SplitModel:
     def __init__(self, chunks: Sequence[Any], job: TrainJob) -> None:
         """`chunks` are this rank's parts of the model, one for each virtual pipeline stage."""
         self._chunks, self._recipe = list(chunks), job.recipe
-        self.parameter_count = job.recipe.model.parameters(job.vocab_size)
-        self.state_bytes, self.copies = 14 * self.parameter_count, 1
+        self.state_bytes, self.copies = 14 * job.recipe.model.parameters(job.vocab_size), 1
 
     def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:
         for first in range(0, count, self._recipe.global_batch_size):

@@ -11,6 +11,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.training.failures import explained_failures
 from jobs.training.launch import become_worker, run_and_exit
+from jobs.training.local_shards import with_local_shards
 from jobs.training.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def require(package: str, wanted: str) -> None:
 def _train(module: str, job: TrainJob, load_loop: Callable[[], Loop]) -> TrainedModel | None:
     """Train with one of NVIDIA's engines, going on from the run's newest checkpoint."""
     began = time.monotonic()
+    job = with_local_shards(job)
     if not become_worker(module, job.settings.processes_per_node, job.gpus):
         return None
     with Watchdog(job.settings, leads=os.environ["RANK"] == "0") as watchdog, explained_failures():

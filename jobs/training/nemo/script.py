@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.placement import Placement
+from jobs.training import transport
 from jobs.training.failures import explained_failures
 
 _POLL_SECONDS = 0.5
@@ -83,7 +84,8 @@ class Script:
             yield self._passed_on(whole)
 
     def raise_if_failed(self) -> None:
-        code = self._process.wait()
+        if code := self._process.wait():
+            transport.show_warnings()
         if code < 0:
             raise PassingFault(
                 f"NeMo on {Placement().node} was ended by {signal.Signals(-code).name}.", "killed"

@@ -10,16 +10,21 @@ import signal
 import time
 from pathlib import Path
 
+import yaml
+
 from jobs.contract.atomic import write_atomically
 from jobs.contract.engines import NEMO1_CONFIG, NEMO1_RESULTS, NEMO1_RESUME, Nemo1Job
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.events import emit
-from jobs.contract.placement import ensure_newest
+from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.program import main
 from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel
+from jobs.training import transport
+from jobs.training.caches import use_own_kernel_cache
 from jobs.training.checkpoints import store
 from jobs.training.checkpoints.resuming import Alone, going_on_from, starting_point
+from jobs.training.local_shards import with_local_shards
 from jobs.training.nemo import v1_saves
 from jobs.training.nemo.progress import Step, is_validating, read_step
 from jobs.training.nemo.script import Script, rank_variables
@@ -46,7 +51,12 @@ def train(job: Nemo1Job) -> TrainedModel | None:
         _write_vocabulary(Path(job.corpus.tokenizer_dir, "tokenizer.json"), Path(job.vocabulary))
     if leads:
         _clear_earlier_attempts(job)
-    script = Script(job.script, [f"--config-path={Path.cwd()}", f"--config-name={NEMO1_CONFIG}"], variables)
+    use_own_kernel_cache()
+    if job.gpus:
+        transport.log_to_files()
+    script = Script(
+        job.script, [f"--config-path={_config_folder(job)}", f"--config-name={NEMO1_CONFIG}"], variables
+    )
     if leads:
         with Watchdog(job.settings, leads=True) as watchdog:
             return _Follower(job, standing, script, results, watchdog).follow()
@@ -56,6 +66,21 @@ def train(job: Nemo1Job) -> TrainedModel | None:
         pass
     script.raise_if_failed()
     return None
+
+
+def _config_folder(job: Nemo1Job) -> Path:
+    """With a local disk, each node has a config of its own, which names the copies of the shards."""
+    local = with_local_shards(job).corpus.prefixes
+    if local == job.corpus.prefixes:
+        return Path.cwd()
+    config = yaml.safe_load(Path(NEMO1_CONFIG).read_bytes())
+    weights = job.settings.weights or [1] * len(local)
+    config["model"]["data"]["data_prefix"][1::2] = [
+        p for p, weight in zip(local, weights, strict=True) if weight
+    ]
+    folder = Path.cwd() / "configs" / Placement().node
+    write_atomically(folder / NEMO1_CONFIG, yaml.safe_dump(config, sort_keys=False).encode())
+    return folder
 
 
 def _starting_point(job: Nemo1Job, leads: bool) -> Checkpoint:
@@ -94,7 +119,7 @@ class _Follower:
         state_bytes = 14 * job.recipe.model.parameters(job.vocab_size)
         self._pacing = Pacing(job, time.monotonic(), standing.seconds, state_bytes)
         self._saving_since = self._longest_save = 0.0
-        self._why_stopped = "preempted"
+        self._why_stopped, self._has_stepped = "preempted", False
         signal.signal(signal.SIGTERM, lambda number, frame: script.stop())
 
     def follow(self) -> TrainedModel:
@@ -129,6 +154,8 @@ class _Follower:
                 f"{self._saved.step} are kept. Fork from one under a new name, with train.resume_from.",
                 "not_finite",
             )
+        if not self._has_stepped:
+            self._report_transport()
         self._standing.advance(step.number, step.loss)
         speed = {"seconds": step.seconds, "tokens_per_second": recipe.tokens_per_step / (step.seconds or 1)}
         fields = {"loss": step.loss, "time": round(time.time(), 3), **(speed if step.seconds else {})}
@@ -140,6 +167,14 @@ class _Follower:
         if (votes.near_limit or votes.out_of_time) and not self._script.stopped:
             self._why_stopped = "timed_out"
             self._script.stop()
+
+    def _report_transport(self) -> None:
+        self._has_stepped = True
+        try:
+            transport.report(self._job.network_fix, leads=True)
+        except Mistake:
+            self._script.kill()
+            raise
 
     def _look_for_saves(self) -> None:
         if (saved := v1_saves.newest_finished(self._results)) and saved.step > self._saved.step:

@@ -2,11 +2,14 @@
 # Usage: node.sh PART...   Prints what a node has, and runs DCGM. Needs no Python, which DCGM's image lacks.
 have() { command -v "$1" >/dev/null 2>&1; }
 fact() { sed "s/^/inventory $1 /"; }
+# Each of its ranks would run alone. Of a script, ldd can't tell.
+lacks_mpi() { libraries=$(ldd "$(command -v "$1")" 2>/dev/null) && ! echo "$libraries" | grep -q libmpi; }
 
 gpus() {
-    for tool in nvidia-smi dcgmi all_reduce_perf; do
+    for tool in nvidia-smi dcgmi all_reduce_perf_mpi; do
         if have $tool; then echo "inventory tool $tool"; fi
     done
+    if have all_reduce_perf && ! lacks_mpi all_reduce_perf; then echo 'inventory tool all_reduce_perf'; fi
     if have nvidia-smi; then
         nvidia-smi --query-gpu=uuid,name,driver_version,ecc.errors.uncorrected.volatile.total \
             --format=csv,noheader 2>&1 | fact gpu

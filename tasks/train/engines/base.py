@@ -11,6 +11,7 @@ from jobs.contract.recipe import Recipe
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings
 from tasks.runtime.context import Context
 from tasks.train import estimates
+from tasks.train.sizes import Size, size_of
 
 
 @dataclass(frozen=True)
@@ -29,21 +30,34 @@ class TrainingPlan:
         return self.nodes * self.settings.processes_per_node
 
     @property
+    def context_parallel(self) -> int:
+        return self.engine.context_parallel(self.settings)
+
+    @property
     def data_parallel_size(self) -> int:
-        return self.world_size // (self.recipe.tensor_parallel * self.recipe.pipeline_parallel)
+        recipe = self.recipe
+        return self.world_size // (recipe.tensor_parallel * recipe.pipeline_parallel * self.context_parallel)
+
+    @property
+    def size(self) -> Size:
+        return self.engine.size(self)
 
     @property
     def memory(self) -> estimates.Memory:
-        return estimates.Memory(
-            self.engine.state_bytes(self),
-            estimates.activation_bytes(self.recipe, self.settings, self.data_parallel_size),
-        )
+        recipe = self.recipe
+        rows = min(recipe.micro_batch_size, -(-recipe.global_batch_size // self.data_parallel_size))
+        tokens = rows * recipe.model.context / self.context_parallel
+        kept = estimates.activation_bytes(self.size.shape, self.settings, recipe.tensor_parallel, tokens)
+        return estimates.Memory(self.engine.state_bytes(self), kept + self.engine.loss_bytes(self, tokens))
 
     def with_settings(self, **values: Any) -> "TrainingPlan":
         return replace(self, settings=self.settings.model_copy(update=values))
 
     def with_recipe(self, **values: Any) -> "TrainingPlan":
         return replace(self, recipe=self.recipe.model_copy(update=values))
+
+    def with_vocabulary(self, size: int) -> "TrainingPlan":
+        return self.with_recipe(model=self.recipe.model.model_copy(update={"vocab_size": size}))
 
 
 class Engine(ABC):
@@ -53,10 +67,23 @@ class Engine(ABC):
     """The stages that run on the engine's own packages, which newer ones would break."""
     pipeline_parallel: ClassVar[bool] = False
     sequence_parallel: ClassVar[bool] = False
+    shards_weights: ClassVar[bool] = False
+    """Data parallelism can shard the weights, so a built-in recipe's tensor parallelism may be needless."""
 
     @abstractmethod
     def state_bytes(self, plan: TrainingPlan) -> float:
         """Of weights, gradients and the optimizer's moments, on each GPU."""
+
+    @abstractmethod
+    def loss_bytes(self, plan: TrainingPlan, tokens: float) -> float:
+        """What the logits and the loss of so many tokens take at once."""
+
+    def size(self, plan: TrainingPlan) -> Size:
+        return size_of(plan.recipe.model)
+
+    def context_parallel(self, settings: TrainSettings) -> int:
+        """Over how many GPUs each sequence is split."""
+        return 1
 
     def with_batches(self, plan: TrainingPlan) -> TrainingPlan:
         """The plan with micro-batches that this engine takes."""

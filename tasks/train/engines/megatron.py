@@ -15,7 +15,6 @@ from tasks.train.engines.shared import (
     check_plan,
     lowest_rate,
     refuse_reserved,
-    whole_number,
 )
 
 _DECIDED_BY = {
@@ -70,7 +69,7 @@ class Megatron(NvidiaEngine):
     def check(self, plan: TrainingPlan) -> None:
         overrides = _overrides(plan)
         refuse_reserved(overrides, _RESERVED)
-        check_plan(plan, whole_number(overrides, "context-parallel-size"))
+        check_plan(plan)
         check_gpus(plan)
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from blocks.job import Container, JobSpec, Resources
+from blocks.job import JobSpec, Resources
 from jobs.contract.engines import NEMO1_CONFIG, NEMO_FILE, Nemo1Job, NemoFileJob
 from jobs.contract.errors import Mistake
 from jobs.contract.model import ConvertedModel
@@ -29,8 +29,8 @@ from tasks.train.engines.shared import (
     check_plan,
     flatten,
     refuse_reserved,
-    whole_number,
 )
+from tasks.training_site import training_container
 
 
 class Nemo1(NvidiaEngine):
@@ -41,7 +41,7 @@ class Nemo1(NvidiaEngine):
         settings = plan.settings
         overrides = flatten(settings.overrides)
         refuse_reserved(overrides, RESERVED)
-        check_plan(plan, whole_number(overrides, "model.context_parallel_size"))
+        check_plan(plan)
         check_gpus(plan)
         problems = {
             "train.precision: NeMo 1 trains in bf16 or fp8, on GPUs.": settings.precision == "fp32",
@@ -110,7 +110,6 @@ class Nemo1(NvidiaEngine):
             pipeline_parallel=recipe.pipeline_parallel,
             processes_per_node=per_node,
         )
-        container: Container | None = ctx.run.cluster.container.model_copy(update={"image": train.image})
         job = JobSpec.module(
             "jobs.training.nemo.v1_pack",
             told,
@@ -118,7 +117,7 @@ class Nemo1(NvidiaEngine):
             tasks_per_node=per_node,
             uses_gpus=bool(gpus),
             resources=Resources(gpus_per_node=min(gpus, per_node)),
-            container=container if train.image else None,
+            container=training_container(ctx.run),
             python=train.python,
             python_path=(nemo_dir(overrides),),
         )

@@ -15,7 +15,6 @@ from tasks.train.engines.shared import (
     check_plan,
     flatten,
     refuse_reserved,
-    whole_number,
 )
 
 _SHAPE = """num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups seq_length vocab_size
@@ -58,7 +57,7 @@ class Nemo2(NvidiaEngine):
     def check(self, plan: TrainingPlan) -> None:
         overrides = flatten(plan.settings.overrides)
         refuse_reserved(overrides, _RESERVED)
-        check_plan(plan, whole_number(overrides, "trainer.strategy.context_parallel_size"))
+        check_plan(plan)
         check_gpus(plan)
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:

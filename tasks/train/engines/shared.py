@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from jobs.contract.errors import Mistake
+from jobs.contract.recipe import padded_vocabulary
 from jobs.contract.train import TrainSettings
 from tasks.train import estimates
 from tasks.train.engines.base import Engine, TrainingPlan
+from tasks.train.sizes import Size, with_experts
 
 OURS = ""
 """In a table of reserved keys: no setting stands for this key, which resuming or the data depend on."""
@@ -20,17 +22,34 @@ _RESHAPING = """num-experts num-moe-experts qk-layernorm qk-l2-norm multi-latent
     rotary-seq-len-interpolation-factor seq-len-interpolation-factor no-rope-freq kv-channels window-size
     softmax-type softmax-scale squared-relu quick-geglu attention-output-gate experimental-attention-variant
     apply-residual-connection-post-layernorm spec"""
+_USUAL_TOP_K = 2
 
 
 class NvidiaEngine(Engine):
     own_image: ClassVar[tuple[str, ...]] = ("train",)
     pipeline_parallel = sequence_parallel = True
 
+    def context_parallel(self, settings: TrainSettings) -> int:
+        return _override(settings, "context-parallel-size") or 1
+
+    def size(self, plan: TrainingPlan) -> Size:
+        shape, settings = plan.recipe.model, plan.settings
+        if not (experts := _override(settings, "num-experts") or _override(settings, "num-moe-experts")):
+            return Size(shape, shape.count(shape.vocab_size))
+        top_k = min(experts, _override(settings, "moe-router-topk") or _USUAL_TOP_K)
+        return with_experts(shape, experts, top_k, _override(settings, "moe-ffn-hidden-size") or shape.ffn)
+
     def state_bytes(self, plan: TrainingPlan) -> float:
-        recipe, (block, outer) = plan.recipe, estimates.parameters(plan.recipe)
-        held = recipe.model.layers * block / recipe.pipeline_parallel + outer / recipe.tensor_parallel
-        # Megatron's distributed optimizer shards the master weights and the moments.
-        return held * (estimates.value_bytes(plan.settings) + 4 + 12 / plan.data_parallel_size)
+        recipe, counted = plan.recipe, plan.size.parameters
+        spread = _override(plan.settings, "expert-model-parallel-size") or 1
+        layers = counted.in_blocks - counted.in_experts * (1 - 1 / spread)
+        held = (layers / recipe.pipeline_parallel + counted.outer) / recipe.tensor_parallel
+        # Megatron's distributed optimizer shards the master weights and the moments over all copies.
+        return held * (estimates.value_bytes(plan.settings) + 4) + 12 * counted.total / plan.world_size
+
+    def loss_bytes(self, plan: TrainingPlan, tokens: float) -> float:
+        logits = tokens * padded_vocabulary(plan.recipe.model.vocab_size) / plan.recipe.tensor_parallel
+        return logits * (estimates.value_bytes(plan.settings) + 4)
 
     def with_batches(self, plan: TrainingPlan) -> TrainingPlan:
         """They need whole micro-batches. A recipe's own size gives way, and the user's doesn't."""
@@ -48,7 +67,7 @@ class NvidiaEngine(Engine):
 
     def check_convertible(self, settings: TrainSettings) -> None:
         for key, value in flatten(settings.overrides).items():
-            if value and key.rpartition(".")[2].lstrip("-").replace("_", "-") in _RESHAPING.split():
+            if value and _as_flag(key) in _RESHAPING.split():
                 raise Mistake(
                     f"with {key} in train.overrides, the model can't be converted.\n"
                     "Remove it, or end the stages at train."
@@ -83,28 +102,26 @@ def refuse_reserved(overrides: Mapping[str, Any], reserved: Mapping[str, str]) -
             raise Mistake(f"train.overrides can't change {key}. {advice}")
 
 
-def whole_number(overrides: Mapping[str, Any], key: str) -> int:
-    """A parallel size among the overrides, which is 1 unless it is given."""
-    value = overrides.get(key) or 1
-    if type(value) is not int or value < 1:
-        raise Mistake(f"train.overrides: {key} must be a whole number above 0, not {value!r}.")
-    return value
+def _as_flag(key: str) -> str:
+    """The three engines have Megatron's names, as flags or as the last part of a path."""
+    return key.rpartition(".")[2].lstrip("-").replace("_", "-")
 
 
-def check_plan(plan: TrainingPlan, context_parallel: int) -> None:
-    settings, recipe = plan.settings, plan.recipe
-    if recipe.model.config:
+def _override(settings: TrainSettings, flag: str) -> int:
+    """A size among the overrides, or 0."""
+    for key, value in flatten(settings.overrides).items():
+        if value and _as_flag(key) == flag and not key.startswith("~"):
+            if type(value) is not int or value < 1:
+                raise Mistake(f"train.overrides: {key} must be a whole number above 0, not {value!r}.")
+            return value
+    return 0
+
+
+def check_plan(plan: TrainingPlan) -> None:
+    if plan.recipe.model.config:
         raise Mistake(
-            f"train.model.config is for the torch engine. With {settings.engine}, "
+            f"train.model.config is for the torch engine. With {plan.settings.engine}, "
             "describe the model by train.model.architecture and its sizes."
-        )
-    replica = recipe.tensor_parallel * recipe.pipeline_parallel * context_parallel
-    at_once = plan.world_size // replica * recipe.micro_batch_size
-    if plan.world_size % replica or recipe.global_batch_size % at_once:
-        raise Mistake(
-            f"train.overrides: with a context parallel size of {context_parallel}, a copy of the model takes "
-            f"{replica} processes. Those must divide the job's {plan.world_size}, and the copies' "
-            f"micro-batches the global batch of {recipe.global_batch_size}."
         )
 
 

@@ -1,7 +1,11 @@
 """The built-in engine: transformers' model classes on torchrun, FSDP2 and torch.distributed.checkpoint."""
 
+import math
+from typing import ClassVar
+
 from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
+from jobs.contract.recipe import LOGITS_AT_ONCE, padded_vocabulary
 from jobs.contract.train import TrainJob
 from tasks.train import estimates
 from tasks.train.engines.base import Engine, TrainingPlan
@@ -11,6 +15,8 @@ GPU_VARIABLES = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 class TorchEngine(Engine):
+    shards_weights: ClassVar[bool] = True
+
     def check(self, plan: TrainingPlan) -> None:
         settings, tensor = plan.settings, plan.recipe.tensor_parallel
         elsewhere = {
@@ -34,11 +40,25 @@ class TorchEngine(Engine):
             )
 
     def state_bytes(self, plan: TrainingPlan) -> float:
-        block, outer = estimates.parameters(plan.recipe)
-        shards = plan.settings.shards(plan.data_parallel_size, plan.recipe.tensor_parallel)
-        held = plan.recipe.model.layers * block + outer
-        gathered = held if shards == 1 else 2 * block + outer
-        return 16 * held / shards + (estimates.value_bytes(plan.settings) + 4) * gathered
+        (shape, counted, _), tensor = plan.size, plan.recipe.tensor_parallel
+        shards, value = (
+            plan.settings.shards(plan.data_parallel_size, tensor),
+            estimates.value_bytes(plan.settings),
+        )
+        held = counted.in_blocks / tensor + counted.outer
+        if shards == 1:
+            return (16 + value) * held
+        # The outer weights stay gathered, and so do a block's and the next one's.
+        return 16 * held / shards + value * (counted.outer + 2 * counted.in_blocks / tensor / shape.layers)
+
+    def loss_bytes(self, plan: TrainingPlan, tokens: float) -> float:
+        shape, value = plan.size.shape, estimates.value_bytes(plan.settings)
+        vocabulary = padded_vocabulary(shape.vocab_size)
+        if shape.config:
+            return tokens * vocabulary * (value + 8)
+        chunk = tokens * vocabulary / math.ceil(tokens * vocabulary / LOGITS_AT_ONCE)
+        # Compiled, only the logits and their gradient exist. The output layer's gradient is made here too.
+        return chunk * (2 * value + (0 if plan.settings.compile else 13)) + value * vocabulary * shape.hidden
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         return JobSpec.module("jobs.training.pretrain", task, env=GPU_VARIABLES if task.gpus else {})

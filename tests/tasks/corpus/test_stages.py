@@ -11,7 +11,6 @@ from jobs.contract.data import SHOWN, DataSettings
 from jobs.contract.errors import Mistake
 from jobs.corpus.indexed import write_indexed
 from tasks.corpus.identity import data_identity
-from tests.conftest import free_port
 from tests.jobs.corpus.support import TEXTS, assert_holds, jsonl, right_ids, save, shard, small_tokenizer
 from tests.tasks.corpus.support import DIRECT, Prepared
 
@@ -163,27 +162,19 @@ def test_a_signed_address_reaches_the_server_and_no_file(tmp_path, site, tokeniz
 
 
 @pytest.mark.slow
-def test_objects_come_from_s3(tmp_path, tokenizer_dir):
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
-    server.start()
-    try:
-        env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
-        client = boto3.client("s3", endpoint_url=env["AWS_ENDPOINT_URL"])
-        client.create_bucket(Bucket="corpus")
-        client.put_object(Bucket="corpus", Key="pile/a b.jsonl", Body=jsonl(TEXTS * 2000))
-        client.put_object(Bucket="corpus", Key="pile/README.md", Body=b"Not data")
-        data = {"env": env, "tokenizer": str(tokenizer_dir)}
-        first = Prepared(tmp_path, DIRECT, source="s3://corpus/pile", **data)
-        assert_tokens(first, TEXTS * 2000)
-        for same in ("s3://corpus/p*/*.jsonl", "s3://corpus/pile/a b.jsonl"):
-            assert Prepared(tmp_path, DIRECT, source=same, **data).corpus == first.corpus
-        with pytest.raises(Mistake, match="no object matches"):
-            Prepared(tmp_path, DIRECT, source="s3://corpus/absent.jsonl", **data)
-    finally:
-        server.stop()
+def test_objects_come_from_s3(tmp_path, tokenizer_dir, s3_endpoint, bucket):
+    bucket.put_object(Key="pile/a b.jsonl", Body=jsonl(TEXTS * 2000))
+    bucket.put_object(Key="pile/README.md", Body=b"Not data")
+    top, data = (
+        f"s3://{bucket.name}",
+        {"env": {"AWS_ENDPOINT_URL": s3_endpoint}, "tokenizer": str(tokenizer_dir)},
+    )
+    first = Prepared(tmp_path, DIRECT, source=f"{top}/pile", **data)
+    assert_tokens(first, TEXTS * 2000)
+    for same in (f"{top}/p*/*.jsonl", f"{top}/pile/a b.jsonl"):
+        assert Prepared(tmp_path, DIRECT, source=same, **data).corpus == first.corpus
+    with pytest.raises(Mistake, match="no object matches"):
+        Prepared(tmp_path, DIRECT, source=f"{top}/absent.jsonl", **data)
 
 
 def test_synthetic_data_needs_no_job(tmp_path):

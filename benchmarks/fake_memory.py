@@ -1,0 +1,76 @@
+"""The peak memory of the torch engine's step on one rank of any layout, measured with fake tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from jobs.contract.train import TrainJob
+from jobs.training import loss, parallel
+from jobs.training.learner import Learner
+from jobs.training.world import World
+
+
+@contextmanager
+def _fake_world(job: TrainJob, size: int) -> Iterator[World]:
+    tensor = job.recipe.tensor_parallel
+    shards = job.settings.shards(size // tensor, tensor)
+    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+    try:
+        shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
+        yield World(
+            torch.device("cpu"), init_device_mesh("cpu", shape, mesh_dim_names=names), 0, size, tensor, None
+        )
+    finally:
+        dist.destroy_process_group()
+
+
+def _without_values(model: Any, part: str, modules: list[torch.nn.Module], *more: object) -> None:
+    for module in modules:
+        for name, each in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(torch.empty(each.shape)))
+        for name, each in module.named_buffers(recurse=False):
+            setattr(module, name, torch.empty(each.shape, dtype=each.dtype))
+    model.tie_weights()
+
+
+class _Peak(TorchDispatchMode):
+    """Adds up the storages that are alive after each operation. FSDP frees some by resizing them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes = 0
+        self._alive: WeakSet[Any] = WeakSet()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        result = function(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves(result) if isinstance(each, FakeTensor)]
+        self._alive.update(each.untyped_storage() for each in tensors if each.device.type == "cpu")
+        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self._alive))
+        return result
+
+
+def peak_bytes(job: TrainJob, world_size: int) -> int:
+    """Of a step of two micro-batches, without `torch.compile`, and with the loss in a GPU's chunks."""
+    with (
+        _fake_world(job, world_size) as world,
+        patch.dict(loss._LOGITS_AT_ONCE, cpu=loss._LOGITS_AT_ONCE["cuda"]),
+        patch.object(parallel, "initialize", _without_values),
+        FakeTensorMode(allow_non_fake_inputs=True),
+        _Peak() as peak,
+    ):
+        rows = torch.zeros(job.recipe.micro_batch_size, job.recipe.model.context, dtype=torch.int64)
+        Learner(job, world).learn(1, [(rows, rows)] * 2)
+    return peak.bytes
