@@ -1,4 +1,4 @@
-"""The peers of `benchmarks.training_speed`. Each trains the same job on the same data, and prints its steps.
+"""The peers of `benchmarks.gpu_check`. Each trains the same job on the same data, and prints its steps.
 
 python -m benchmarks.training_peers transformers|torchtitan --settings FILE
 """

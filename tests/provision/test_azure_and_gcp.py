@@ -1,12 +1,14 @@
 """Nephele and the Cluster Toolkit, played by stand-ins that follow their source."""
 
 import json
+import re
 import shutil
 import signal
 
 import pytest
 import yaml
 
+from blocks.provision.gcp_blueprint import render, slurm_names, with_own_slurm_name
 from jobs.contract.errors import Mistake
 from tasks.provision.stage import inventory, locate, provision, teardown
 from tests.provision.lab import STAND_INS
@@ -151,3 +153,46 @@ def test_a_blueprint_whose_storage_cant_be_spared_is_torn_down_only_with_it(lab)
         teardown(cluster, lab.report, delete_storage=False)
 
     assert not lab.calls("gcluster destroy")
+
+
+def test_nepheles_driver_is_raised_to_one_that_the_images_run_on(lab, checkout):
+    (variables := checkout / "ansible/vars/nvidia.yml").parent.mkdir(parents=True)
+    variables.write_text(
+        'nvidia_driver_package_version: "470.161.03-1"\nnvidia_driver_branch: "470"\nmore: 1\n'
+    )
+    provision(lab.cluster("nephele"), lab.report, dry=False)
+    assert yaml.safe_load(variables.read_text()) == {
+        "nvidia_driver_package_version": "535.129.03-1",
+        "nvidia_fabric_manager_package_version": "535.129.03-1",
+        "nvidia_driver_branch": "535",
+        "more": 1,
+    }
+
+
+def test_deployments_whose_names_begin_alike_are_different_slurm_clusters(lab):
+    def names(name):
+        return slurm_names(with_own_slurm_name(render(lab.cluster("gcp-toolkit", name=name).provision)))
+
+    [first], [second] = names("pretrain-run1"), names("pretrain-run2")
+    assert first != second
+    assert re.fullmatch("[a-z][a-z0-9]{0,9}", first)
+    assert names("unit") == {"unit"}
+
+
+def test_the_first_releases_cluster_is_found_and_its_teardown_spares_a_namesake(lab, monkeypatch):
+    cluster = lab.cluster("gcp-toolkit", name="pretrain-run2")
+    with monkeypatch.context() as patch:
+        patch.setattr("blocks.provision.gcp_toolkit.with_own_slurm_name", lambda blueprint: blueprint)
+        reached = provision(cluster, lab.report, dry=False)
+    assert provision(cluster, lab.report, dry=False) == reached
+    assert len(lab.calls("gcluster deploy")) == 1
+
+    labels = {"slurm_cluster_name": "pretrainru", "ghpc_deployment": "pretrain-run1"}
+    (lab / "namesakes.json").write_text(json.dumps([{"labels": labels}]))
+    with pytest.raises(Mistake, match='"pretrain-run2" and "pretrain-run1" are both the Slurm cluster'):
+        teardown(cluster, lab.report, delete_storage=False)
+    assert not lab.calls("gcluster destroy")
+    (lab / "namesakes.json").unlink()
+    teardown(cluster, lab.report, delete_storage=False)
+    provision(cluster, lab.report, dry=False)
+    assert slurm_names(yaml.safe_load((lab / "blueprint.yaml").read_text())) != {"pretrainru"}

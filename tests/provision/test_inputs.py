@@ -106,6 +106,11 @@ def test_lifecycle_scripts_saved_on_windows_run_on_linux(lab):
     assert scripts == {"on_create.sh": b"#!/bin/bash\ntrue\n", "utils/blob.bin": b"\r\n"}
 
 
+def test_a_saved_block_does_not_keep_the_scripts_that_fail_on_todays_ami(lab):
+    for keys in ({}, {"lifecycle_commit": "7217859f67bc693c52ff175ccc6082c41dbd7a1b"}):
+        assert "e1234e98" in lifecycle.source(lab.cluster("hyperpod", lifecycle_scripts="", **keys).provision)
+
+
 def test_aws_lifecycle_scripts_are_taken_whole_or_not_at_all(lab, monkeypatch):
     settings = lab.cluster("hyperpod", lifecycle_scripts="").provision
     scripts = {name: random.Random(name).randbytes(40_000) for name in ("on_create.sh", "utils/a.sh")}

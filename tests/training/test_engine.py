@@ -135,6 +135,27 @@ def test_checkpoints_by_time_are_pruned(engine, tmp_path):
     assert kept_steps(tmp_path / "run") == [5, 6]
 
 
+def test_a_save_runs_no_validation_and_the_best_step_is_kept(engine, tmp_path, capsys, monkeypatch):
+    from jobs.training.loop import _TorchTrainee
+
+    scripted, summed = iter([3.0, 2.0, 1.0, 4.0, 5.0]), _TorchTrainee.summed_losses
+    monkeypatch.setattr(
+        _TorchTrainee, "summed_losses", lambda *given: (0 * loss + next(scripted) for loss in summed(*given))
+    )
+    settings = {"checkpoint_every": 2, "validate_every": 3, "keep_checkpoints": 2}
+    engine(max_steps=9, **settings)
+    engine(max_steps=14, **settings)
+    output = capsys.readouterr().out
+    assert [event["step"] for event in events_in(output, "validation")] == [3, 6, 9, 12, 14]
+    assert [event["step"] for event in events_in(output, "checkpoint")] == [2, 3, 4, 6, 8, 9, 10, 12, 14]
+    assert kept_steps(tmp_path / "run") == [9, 12, 14]
+
+
+def test_a_save_for_the_best_loss_pushes_out_no_other(engine, tmp_path):
+    engine(max_steps=7, checkpoint_every=4, validate_every=1, keep_checkpoints=2, optimizer={"lr": 3e-3})
+    assert kept_steps(tmp_path / "run") == [4, 7]
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1

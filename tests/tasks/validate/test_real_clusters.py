@@ -67,6 +67,30 @@ def test_slurm_builds_nccl_tests_once_and_names_a_slow_node_under_mpi(slurm, tmp
         validated(slurm.settings(gpus_per_node=16))
 
 
+@pytest.mark.slurm
+def test_an_all_reduce_perf_without_mpi_is_passed_over(slurm, tmp_path):
+    env = simulating(tmp_path)
+    (tmp_path / "all_reduce_perf").rename(tmp_path / "all_reduce_perf_mpi")
+    shutil.copy(shutil.which("false"), tmp_path / "all_reduce_perf")
+    cluster = slurm.settings(gpus_per_node=8, env=env, srun_args=["--mpi=pmi2"])
+    settings = {"dcgm": False, "nodelist": "gpu-[00-01]", "probe": "nccl-tests", "nccl_tests_source": "/none"}
+    assert validated(cluster, **settings)[0].status == "pass"
+    (tmp_path / "all_reduce_perf_mpi").unlink()
+    with pytest.raises(Mistake, match="The build of nccl-tests failed"):
+        validated(cluster, **settings)
+
+
+@pytest.mark.slurm
+def test_a_torch_that_cannot_use_the_gpus_stops_the_run_before_training(slurm, tmp_path):
+    cluster = slurm.settings(gpus_per_node=8, env=simulating(tmp_path), srun_args=["--mpi=pmi2"])
+    settings = RunSettings(train={"nodes": 1}, validation={"dcgm": False, "nodelist": "gpu-[00-01]"})
+    with (
+        pytest.raises(Mistake, match=r"training's driver fails: .* has no CUDA"),
+        open_run(settings, cluster) as run,
+    ):
+        validate(run)
+
+
 @pytest.mark.kubernetes
 def test_kubernetes_cordons_a_planted_node_and_sweeps_the_rest(kubernetes):
     cluster = kubernetes.settings(

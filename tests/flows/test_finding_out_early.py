@@ -1,0 +1,135 @@
+"""What is known before any job is said before any job, and `check --gpu` tries the rest."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from blocks.mock.settings import MockSettings
+from blocks.slurm.settings import SlurmSettings
+from flows.pipeline import run_pipeline, show_pipeline
+from jobs.contract.errors import Mistake
+from tasks.doubts import doubts
+from tasks.reporting.report import Display, displaying
+from tasks.settings import RunSettings
+from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
+from tests.conftest import free_port
+from tests.jobs.corpus.support import jsonl, save
+
+PARTS = ["driver", "gloo", "NCCL", "compiled step", "checkpoint"]
+
+
+class Shown(Display):
+    def __init__(self):
+        self.notes, self.texts = [], {}
+
+    def note(self, stage, text):
+        self.notes.append(text)
+
+    def show(self, title, text):
+        self.texts[f"{title} {len(self.texts)}"] = text
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"train": {"nodes": 9}}, "train.nodes is 9, and the cluster has 8 nodes"),
+        ({"train": {"weights": [1, 2, 3]}}, "3 weights, and the data has 2 shards"),
+        ({"train": {"weights": [1]}}, "1 weights, and the data has 2 shards"),
+        (
+            {"data": {"source": ["text/a.jsonl", "text/c.jsonl"], "tokenizer": "train"}},
+            r"c\.jsonl doesn't exist",
+        ),
+        pytest.param(
+            {"evaluate": {"tasks": "hellaswagg"}}, 'Did you mean "hellaswag"', marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_it_is_refused_before_any_job(tmp_path, monkeypatch, settings, said):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        save(tmp_path / f"text/{name}.jsonl", jsonl())
+    usual = {"data": {"source": "text", "tokenizer": "train"}}
+    with pytest.raises(Mistake, match=said):
+        run_pipeline(RunSettings(**usual | settings), MockSettings(workdir=str(tmp_path / "runs")))
+    assert not list(tmp_path.glob("runs/.mock/jobs/*"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cluster", "said"),
+    [
+        ({"train": {"optimizer": {"lr": "3e4"}}}, {}, "Did you mean 3e-4?"),
+        ({"train": {"recipe": "gpt3/126m", "max_steps": 100}}, {}, "warm-up outlasts the 100 steps"),
+        (
+            {"resources": {"train": {"time_limit": 240}}},
+            {},
+            "(4m 00s). sbatch would read it as minutes (4h 00m)",
+        ),
+        ({}, {"time_limit": "240"}, "the cluster's time_limit is 240 seconds"),
+    ],
+)
+def test_a_likely_slip_gets_a_warning(tmp_path, settings, cluster, said):
+    with displaying(shown := Shown()):
+        show_pipeline(RunSettings(**settings), MockSettings(workdir=str(tmp_path), **cluster))
+    assert [said in note for note in shown.notes if note.startswith("Warning: ")] == [True]
+
+
+@pytest.mark.parametrize("limit", ["4m", "240s", 240.0, 14400, 0])
+def test_a_time_limit_that_is_meant_gets_none(limit):
+    assert not list(doubts(RunSettings(resources={"train": {"time_limit": limit}}), MockSettings()))
+
+
+def test_a_download_with_no_network_names_both_ways_to_one(monkeypatch):
+    from jobs.contract.remote import Busy
+    from jobs.contract.shards import SourceFile
+    from jobs.corpus.servers import WebServer
+
+    closed = SourceFile(location=f"http://127.0.0.1:{free_port()}/a.jsonl")
+    with pytest.raises(Busy, match="`internet: login` or `proxy`"), WebServer(1).get(closed, 0, None):
+        pass
+
+
+def test_validation_and_training_run_in_train_image_with_efa_added():
+    train = {"engine": "nemo1", "recipe": "gpt3/5b", "image": "nvcr.io/nvidia/nemo:24.09"}
+    settings = RunSettings(
+        stages="provision,validate,tokenize,train", data={"source": "synthetic"}, train=train
+    )
+    keys = {
+        "gpus_per_node": 8,
+        "platform": "aws-p5",
+        "build_image": {"base": "nvcr.io/nvidia/pytorch:25.06-py3"},
+    }
+    with displaying(shown := Shown()):
+        show_pipeline(settings, SlurmSettings(workdir="/fsx/runs", **keys))
+    [build] = [text for text in shown.texts.values() if "BASE=nvcr.io/nvidia/nemo:24.09" in text]
+    image = next(word for word in build.split() if word.endswith("image.sqsh"))
+    jobs = {
+        title: text
+        for title, text in shown.texts.items()
+        if title.startswith(("validate: job", "train: job"))
+    }
+    contained = [text for text in jobs.values() if "--container-image" in text]
+    assert len(contained) >= 3
+    assert all(f"--container-image={image}" in text and "-u NCCL_NET_PLUGIN" in text for text in contained)
+    [told] = [
+        json.loads(text) for title, text in shown.texts.items() if title.startswith("train: settings.json")
+    ]
+    assert "aws-ofi-nccl" in told["network_fix"]
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_check_gpu_tries_all_that_training_needs_on_two_nodes_of_cpus(slurm, cli, tmp_path):
+    def check(**keys):
+        done = cli(
+            "check", "--gpu", "--json", "--cluster", slurm.cluster_file(tmp_path / "cluster.yaml", **keys)
+        )
+        return done.returncode, {each["subject"]: each for each in json.loads(done.stdout)["findings"]}
+
+    code, findings = check(env={"OMP_NUM_THREADS": 1})
+    assert (code, list(findings)[-5:]) == (0, PARTS), findings
+    assert findings["gloo"]["detail"] == "2 processes reach each other"
+    code, findings = check(env={"GLOO_SOCKET_IFNAME": "nothing0"})
+    assert (code, list(findings)[-1], findings["gloo"]["ok"]) == (1, "gloo", False)
+    assert "GLOO_SOCKET_IFNAME" in findings["gloo"]["fix"]
+    assert not list(Path(slurm.folder, "work").glob("*/check-*"))
