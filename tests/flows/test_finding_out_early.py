@@ -119,7 +119,7 @@ def test_validation_and_training_run_in_train_image_with_efa_added():
 
 @pytest.mark.slow
 @pytest.mark.slurm
-def test_check_gpu_tries_all_that_training_needs_on_two_nodes_of_cpus(slurm, cli, tmp_path):
+def test_check_gpu_tries_all_that_training_needs_on_two_nodes_of_cpus(slurm, cli, tmp_path):  # noqa: F811
     def check(**keys):
         done = cli(
             "check", "--gpu", "--json", "--cluster", slurm.cluster_file(tmp_path / "cluster.yaml", **keys)
