@@ -62,10 +62,8 @@ class Outcome(Record):
 
     @property
     def fruitless_fault(self) -> bool:
-        fault = self.failure
-        return bool(
-            fault and fault.kind == "fault" and fault.cause != State.START_TIMED_OUT and not self.progressed
-        )
+        fault = None if self.progressed else self.failure
+        return bool(fault and fault.kind == "fault" and fault.cause != State.START_TIMED_OUT)
 
 
 class Observer:

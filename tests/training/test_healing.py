@@ -56,11 +56,11 @@ def nodes_of_attempts(run):
     return [ledger.outcome(attempt.number).endings[0].nodes for attempt in ledger.attempts()]
 
 
-def test_a_lost_node_a_hang_and_preemption_change_no_bit(mock, corpus, undisturbed, witness):
+def test_a_lost_node_a_hang_and_preemption_change_no_bit(mock, corpus, undisturbed, witness, tmp_path):
     faults = [
         {"kind": kind, "at_step": step} for kind, step in (("dies", 10), ("hangs", 18), ("preempted", 26))
     ]
-    with opened(mock(faults=faults), hang_timeout=10, save_timeout=10) as run:
+    with opened(mock(faults=faults, local_disk=str(tmp_path)), hang_timeout=10, save_timeout=10) as run:
         seen = witness(run)
         trained = train(run, corpus, None)
         outputs, attempts = run.report.state.stages["train"].outputs, nodes_of_attempts(run)
@@ -71,6 +71,11 @@ def test_a_lost_node_a_hang_and_preemption_change_no_bit(mock, corpus, undisturb
     dead, hung = attempts[0][-1], attempts[1][-1]
     assert outputs["excluded_nodes"] == sorted([dead, hung])
     assert not {dead, hung} & {*attempts[2], *attempts[3]}
+    # Each node that took part, a replacement too, has the shards on a disk of its own.
+    used = {node for nodes in attempts for node in nodes}
+    assert {node: len(list((tmp_path / node).rglob("*.bin"))) for node in used} == dict.fromkeys(
+        used, len(corpus.prefixes)
+    )
     assert len(seen.messages) == 4
     assert any(
         re.match(r"step \d+/60, loss .*left, .*tokens/s, .*s/step, lr .*grad", line) for line in seen.lines

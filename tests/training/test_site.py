@@ -6,11 +6,13 @@ from collections import namedtuple
 from pathlib import Path
 
 import pytest
+import yaml
 
 from jobs import environment
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.training import caches, local_shards, transport
 from jobs.training.local_shards import with_local_shards
+from jobs.training.nemo.v1 import NEMO1_CONFIG, _config_folder
 from tests.training.samples import events_in, make_job
 
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
@@ -129,3 +131,13 @@ def test_room_is_made_from_corpora_that_no_job_reads(job, monkeypatch):
     with pytest.raises(Mistake, match=r"local_disk: the tokens need .* on gpu-1"):
         copies(other)
     assert (read.exists(), unread.exists()) == (True, False)
+
+
+def test_nemo1_is_given_the_copies_of_the_shards_that_it_reads(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blend = [each for prefix in job.corpus.prefixes for each in (0.5, prefix)]
+    Path(NEMO1_CONFIG).write_text(yaml.safe_dump({"model": {"data": {"data_prefix": blend}}}))
+    config = yaml.safe_load((_config_folder(job) / NEMO1_CONFIG).read_text())
+    assert (
+        config["model"]["data"]["data_prefix"][1::2] == with_local_shards(job).corpus.prefixes != blend[1::2]
+    )

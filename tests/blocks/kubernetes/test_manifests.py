@@ -121,3 +121,9 @@ def test_an_unquoted_true_is_text():
         {"b": "false"},
         "true",
     )
+
+
+def test_kueue_may_admit_part_of_an_array():
+    job = JobSpec(("true",), name="x", folder="/shared/x", elements=(0, 1, 2), resources=Resources(queue="q"))
+    (array,) = Manifests(cluster(), job).workload()
+    assert array["metadata"]["annotations"]["kueue.x-k8s.io/job-min-parallelism"] == "1"

@@ -1,4 +1,4 @@
-"""Manifests against a real server and Kubeflow's real CRDs. The operator is a stand-in."""
+"""Manifests against a real server and Kubeflow's real CRDs. The operators are stand-ins."""
 
 import pytest
 import yaml
@@ -6,7 +6,7 @@ from pydantic import SecretStr
 
 from blocks.job import JobSpec, Resources, State
 from jobs.contract.errors import Mistake
-from tests.clusters.kubernetes.kubeflow import pytorchjob_crd, stand_in_operator
+from tests.clusters.kubernetes.kubeflow import pytorchjob_crd, stand_in_operator, trainjob_crds
 from tests.clusters.kubernetes.lab import until
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.slow]
@@ -32,6 +32,7 @@ EVERY_SETTING = {
     "priority_class": "system-node-critical",
     "security_context": {"runAsUser": 1000, "capabilities": {"add": ["IPC_LOCK"]}},
     "train_as": "pytorchjob",
+    "local_disk": "/mnt/nvme",
 }
 RESOURCES = Resources(
     gpus_per_node=8, cpus=96, memory="1T", queue="q", node_selector={"a": "b"}, exclusive=True
@@ -95,3 +96,29 @@ def test_a_pytorchjob_ends_as_a_job_would(kubernetes, drive):
             driver.scheduler.clean_up(job)
         driver.connection.close()
         until(lambda: not kubernetes.leftovers() and not kubernetes.get("pytorchjobs"))
+
+
+def test_a_trainjob_is_accepted_strictly_and_ends_as_a_job_would(kubernetes, drive):
+    driver, two = drive(train_as="trainjob", local_disk="/tmp/own"), {"training": True, "nodes": 2}
+    with pytest.raises(Mistake, match=r"lacks Kubeflow Trainer.*kubeflow/trainer"):
+        driver.submit("true", training=True)
+
+    with trainjob_crds(kubernetes.lab), stand_in_operator(kubernetes, "trainjobs"):
+        settings = kubernetes.settings(**EVERY_SETTING | {"train_as": "trainjob"})
+        text = settings.render(JobSpec(("true",), name="x", folder="/shared/x", resources=RESOURCES, **two))
+        made = kubernetes.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", stdin=text)
+        assert {"trainingruntime", "trainjob"} <= {line.partition(".")[0] for line in made.splitlines()}
+
+        passing = driver.start('grep -q " /tmp/own " /proc/mounts && echo "$PF_NODE_RANK"', **two)
+        failing = driver.start("[ $PF_NODE_RANK = 0 ] && sleep 3600; exit 7", **two)
+        evicted = driver.running(**two)
+        kubernetes.evict(driver.pods(evicted)[1])
+
+        assert driver.ended(passing)[0].exit_code == 0
+        assert driver.logs(passing) == {"0.0.log": "0\n", "0.1.log": "1\n"}
+        assert driver.ended(failing)[0].exit_code == 7
+        assert driver.ended(evicted)[0].state is State.PREEMPTED
+        for job in (passing, failing, evicted):
+            driver.scheduler.clean_up(job)
+        driver.connection.close()
+        until(lambda: not kubernetes.leftovers() and not kubernetes.get("trainjobs,trainingruntimes"))

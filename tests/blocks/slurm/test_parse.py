@@ -35,6 +35,10 @@ def test_accounting_folds_arrays_and_names_who_cancelled():
     assert (statuses[3].state, statuses[3].exit_code) == (State.TIMED_OUT, None)
 
 
+def test_a_job_that_a_federation_revoked_has_ended():
+    assert parse.status_of(parse.Row("7", None, "pf", "REVOKED")).state is State.CANNOT_START
+
+
 @pytest.mark.parametrize("state", ["COMPLETING", "SUSPENDED", "CONFIGURING", "REQUEUED", "SOMETHING_NEW"])
 def test_a_job_is_live_until_slurm_says_it_has_ended(state):
     assert parse.status_of(parse.Row("7", None, "pf", state)).state.live

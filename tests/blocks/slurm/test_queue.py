@@ -240,3 +240,5 @@ def test_the_ngc_key_is_installed_for_enroot_beside_other_logins(slurm, drive, m
     ]
     assert credentials.stat().st_mode & 0o777 == 0o600
     assert "nvapi-new" not in driver.text(job, "job.sh")
+    # Or a site's enroot.conf could send enroot to another folder.
+    assert f"ENROOT_CONFIG_PATH={credentials.parent}" in driver.text(job, "secrets.sh")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from blocks.job import PYTHON, JobSpec, Resources
-from blocks.platforms import job_environment, platform_names
+from blocks.platforms import job_environment, load_platform, platform_names
 from blocks.slurm.settings import SlurmSettings
 from blocks.ssh.shell import join
 from jobs.contract.errors import Mistake
@@ -137,3 +137,18 @@ def test_the_user_wins_over_the_job_and_the_job_over_the_platform(name):
 def test_aws_uses_the_plugins_topology_file_unless_the_user_names_one():
     assert "p4d-24xl-topo.xml" in render(platform="aws-p4d")
     assert "p4d-24xl-topo.xml" not in render(platform="aws-p4d", env={"NCCL_TOPO_FILE": None})
+
+
+@pytest.mark.parametrize("name", platform_names())
+def test_a_platform_renders_and_knows_the_fix_for_sockets(name):
+    script = render(platform=name, container={"image": "/fsx/a.sqsh"})
+    assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0
+    assert load_platform(name).network_fix
+    if name.startswith(("aws", "gcp")):
+        assert job_environment(SlurmSettings(workdir="/w", platform=name), JOB)["NCCL_NET_PLUGIN"] is None
+
+
+def test_the_local_disk_is_mounted_for_training_alone():
+    keys = {"container": {"image": "/fsx/a.sqsh"}, "local_disk": "/mnt/nvme"}
+    assert "/mnt/nvme:/mnt/nvme" in render(replace(JOB, training=True), **keys)
+    assert "/mnt/nvme" not in render(**keys)

@@ -1,8 +1,9 @@
-"""Kubeflow's real CRDs, and a stand-in for its training operator, whose image can't be had here.
+"""Kubeflow's real CRDs, and stand-ins for its operators, whose images can't be had here.
 
-The stand-in does what v1.9.4's source does for a job that is never restarted: its admission webhook,
-a pod and a headless Service for each replica, their labels and variables, a new pod for one that is
-missing, success as soon as the master succeeds, and `cleanPodPolicy`.
+The training operator's does what v1.9.4's source does for a job that is never restarted: its admission
+webhook, a pod and a headless Service for each replica, their labels and variables, a new pod for one that is
+missing, success as soon as the master succeeds, and `cleanPodPolicy`. Trainer's makes the Job and the Service
+that its JobSet would, and reports how that Job ended.
 """
 
 import copy
@@ -12,39 +13,57 @@ import time
 from contextlib import contextmanager
 
 import pytest
+import yaml
 
 from blocks.kubernetes.api import Api
 from tests.clusters.kubernetes.lab import ROOT, until
 
 CRDS = ROOT.parent / "shared/clusters/kubernetes/crds"
-_CRD = "crd/pytorchjobs.kubeflow.org"
 _LABEL = "training.kubeflow.org"
 
 
-@contextmanager
-def pytorchjob_crd(lab, version):
-    path = CRDS / f"pytorchjobs-{version}.yaml.gz"
-    if not path.exists():
+def _crd(name):
+    if not (path := CRDS / f"{name}.yaml.gz").exists():
         pytest.skip(f"Kubeflow's CRD isn't at {path}")
-    lab.kubectl("apply", "--server-side", "-f", "-", stdin=gzip.decompress(path.read_bytes()).decode())
+    return gzip.decompress(path.read_bytes()).decode()
+
+
+@contextmanager
+def installed(lab, crd):
+    name = "crd/" + yaml.load(crd, yaml.CSafeLoader)["metadata"]["name"]
+    lab.kubectl("apply", "--server-side", "-f", "-", stdin=crd)
     try:
-        until(lambda: '"pytorchjobs"' in lab.kubectl("get", _CRD, "-o", "jsonpath={.status.acceptedNames}"))
-        lab.kubectl("wait", "--for=condition=Established", _CRD, "--timeout=200s")
+        until(lambda: "Established" in lab.kubectl("get", name, "-o", "jsonpath={.status.conditions}"))
+        lab.kubectl("wait", "--for=condition=Established", name, "--timeout=200s")
         yield
     finally:
-        lab.kubectl("delete", _CRD)
+        lab.kubectl("delete", name)
+
+
+def pytorchjob_crd(lab, version):
+    return installed(lab, _crd(f"pytorchjobs-{version}"))
 
 
 @contextmanager
-def stand_in_operator(namespace):
+def trainjob_crds(lab):
+    """A TrainingRuntime has a ClusterTrainingRuntime's spec, in a namespace."""
+    runtime = _crd("clustertrainingruntimes-v2.3.0").replace("scope: Cluster", "scope: Namespaced")
+    runtime = runtime.replace("clustertraining", "training").replace("ClusterTraining", "Training")
+    with installed(lab, runtime), installed(lab, _crd("trainjobs-v2.3.0")):
+        yield
+
+
+@contextmanager
+def stand_in_operator(namespace, resource="pytorchjobs"):
+    reconcile = {"pytorchjobs": _reconcile, "trainjobs": _reconcile_trainjob}[resource]
     api = Api(namespace.settings(kubeconfig=str(namespace.lab.state / "kubeconfig")))
     stop, errors = threading.Event(), []
 
     def control():
         try:
             while not stop.wait(0.5):
-                for job in api.find("pytorchjobs"):
-                    _reconcile(api, job)
+                for job in api.find(resource):
+                    reconcile(api, job)
         except Exception as error:
             errors.append(error)
 
@@ -113,6 +132,54 @@ def _make_replica(api, job, role, index):
     )
     template["metadata"] |= metadata | {"labels": template["metadata"]["labels"] | labels}
     api.create({"apiVersion": "v1", "kind": "Pod", **template})
+
+
+def _reconcile_trainjob(api, job):
+    name, root = job["metadata"]["name"], "apis/trainer.kubeflow.org/v1alpha1"
+    if not (made := api.unless(404, "GET", _path(api, "apis/batch/v1", f"jobs/{name}-node-0"))):
+        reference = job["spec"]["runtimeRef"]
+        assert reference["kind"] == "TrainingRuntime"
+        if runtime := api.unless(404, "GET", _path(api, root, f"trainingruntimes/{reference['name']}")):
+            _make_job_set(api, job, runtime)
+        return
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    conditions = [
+        {"type": each["type"], "status": "True", "reason": "JobSet", "message": "", "lastTransitionTime": now}
+        for each in made["status"].get("conditions", [])
+        if each["type"] in ("Complete", "Failed")
+    ]
+    if conditions:
+        api.unless(
+            404, "PATCH", _path(api, root, f"trainjobs/{name}/status"), {"status": {"conditions": conditions}}
+        )
+
+
+def _make_job_set(api, job, runtime):
+    name, nodes = job["metadata"]["name"], job["spec"]["trainer"]["numNodes"]
+    (replicated,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
+    assert (
+        replicated["template"]["metadata"]["labels"]["trainer.kubeflow.org/trainjob-ancestor-step"]
+        == "trainer"
+    )
+    spec = replicated["template"]["spec"] | {"parallelism": nodes, "completions": nodes}
+    assert [container["name"] for container in spec["template"]["spec"]["containers"]] == ["node"]
+    labels = {"jobset.sigs.k8s.io/jobset-name": name}
+    spec["template"]["metadata"]["labels"] |= labels
+    spec["template"]["spec"]["subdomain"] = name
+    owner = {key: job[key] for key in ("apiVersion", "kind")} | {"name": name, "uid": job["metadata"]["uid"]}
+    metadata = {"labels": labels, "ownerReferences": [owner | {"controller": True}]}
+    service = {"clusterIP": "None", "selector": labels, "publishNotReadyAddresses": True}
+    api.create(
+        {"apiVersion": "v1", "kind": "Service", "metadata": metadata | {"name": name}, "spec": service}
+    )
+    api.create(
+        {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": metadata | {"name": f"{name}-node-0"},
+            "spec": spec,
+        }
+    )
 
 
 def _path(api, root, rest):

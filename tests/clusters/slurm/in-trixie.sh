@@ -7,13 +7,21 @@
 set -euo pipefail
 project=$(cd "$(dirname "$0")/../../.." && pwd)
 root=$project/.tools/trixie
-packages=slurmctld,slurmd,slurm-client,slurmdbd,munge,mariadb-server,openssh-server,socat,iproute2,procps
-libraries=libpmix-dev,libsqlite3-0,libffi8,libbz2-1.0,libreadline8t64,python3-venv,make,g++
+packages=(slurmctld slurmd slurm-client slurmdbd munge mariadb-server openssh-server socat iproute2 procps
+  libpmix-dev libsqlite3-0 libffi8 libbz2-1.0 libreadline8t64 python3-venv make g++)
 
 if [ ! -e "$root/.built" ]; then
   command -v debootstrap >/dev/null || apt-get install -q -y debootstrap
   rm -rf "$root"
-  debootstrap --variant=minbase --include="$packages,$libraries" trixie "$root"
+  debootstrap --variant=minbase trixie "$root"
+  cp /etc/hosts "$root/etc/hosts"
+  cp -r /etc/apt/apt.conf.d/. "$root/etc/apt/apt.conf.d"
+  # The tests start the daemons themselves.
+  printf '#!/bin/sh\nexit 101\n' | install /dev/stdin "$root/usr/sbin/policy-rc.d"
+  DEBIAN_FRONTEND=noninteractive unshare --mount bash -ec '
+    root=$1; shift
+    for folder in /proc /dev; do mount --rbind "$folder" "$root$folder"; done
+    chroot "$root" apt-get install -q -y --no-install-recommends "$@"' bash "$root" "${packages[@]}"
   touch "$root/.built"
 fi
 

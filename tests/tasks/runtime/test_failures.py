@@ -2,7 +2,7 @@ import pytest
 
 from blocks.job import State, Status
 from tasks.runtime.failures import Remains, judge
-from tasks.runtime.work import Ending
+from tasks.runtime.work import Ending, Outcome
 
 CANCEL = Ending(kind="cancelled", cause="cancelled")
 PEER_LOST = Ending(kind="fault", cause="network")
@@ -37,3 +37,11 @@ OUT_OF_MEMORY = Ending(kind="mistake", cause="out_of_memory")
 def test_the_kind_of_an_ending(state, left, kind, cause):
     ending = judge(Remains(Status(state), needs_record=True, **left))
     assert (ending.kind, ending.cause) == (kind, cause)
+
+
+@pytest.mark.parametrize(("state", "costs"), [(State.START_TIMED_OUT, False), (State.PREEMPTED, True)])
+def test_a_slow_start_spends_no_retry(state, costs):
+    assert (
+        Outcome(endings={0: judge(Remains(Status(state), needs_record=True))}, ended=0).fruitless_fault
+        is costs
+    )
