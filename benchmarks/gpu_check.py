@@ -34,7 +34,7 @@ _VOCABULARY = 50257
 _TOKENS_A_STEP = 131072
 _CONTEXTS = {"llama/180m": 1024, "gpt3/126m": 2048}
 _ENGINE = ("jobs.training.pretrain",)
-_SMALL = {"layers": 1, "hidden": 48, "ffn": 128, "context": 16, "dropout": 0}
+_SMALL = {"layers": 1, "hidden": 32, "heads": 2, "kv_heads": 2, "ffn": 128, "context": 16, "dropout": 0}
 _BF16_TOLERANCE, _RESUME_TOLERANCE = 0.05, 0.01
 
 

@@ -177,9 +177,9 @@ def _to_hugging_face(
 
 def check_hugging_face(run: Run, stage: str) -> None:
     """For the stages that read a Hugging Face folder."""
-    if stage not in engine_named(name := run.settings.train.engine).feeds:
+    if stage not in (engine := engine_named(name := run.settings.train.engine)).feeds:
         raise Mistake(
-            f"the {name} engine's checkpoints become a model of its own kind, which this stage can't read.\n"
+            f"the {name} engine's checkpoints become {engine.converts_to}, which this stage can't read.\n"
             "End the stages at convert, or choose another train.engine."
         )
 

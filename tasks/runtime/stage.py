@@ -133,7 +133,7 @@ class Stage(Generic[P, T]):
         except NotDone as error:
             if lacked:
                 error.args = (
-                    f'it needs the output of {lacked[-1]}, which run "{ctx.settings.name}" lacks for '
+                    f'it needs the output of {lacked[0]}, which run "{ctx.settings.name}" lacks for '
                     f"these settings.\nAdd {', '.join(lacked)} to the stages.",
                 )
             raise

@@ -108,8 +108,9 @@ def test_validation_and_training_run_in_train_image_with_efa_added():
         for title, text in shown.texts.items()
         if title.startswith(("validate: job", "train: job"))
     }
-    contained = [text for text in jobs.values() if "--container-image" in text]
-    assert len(contained) >= 3
+    # Fetching nccl-tests' source tries nothing.
+    contained = [text for text in jobs.values() if "--container-image" in text and "download.sh" not in text]
+    assert len(contained) == 4
     assert all(f"--container-image={image}" in text and "-u NCCL_NET_PLUGIN" in text for text in contained)
     [told] = [
         json.loads(text) for title, text in shown.texts.items() if title.startswith("train: settings.json")

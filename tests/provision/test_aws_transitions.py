@@ -272,7 +272,8 @@ def _repair(lab, action, faulty):
     verdicts = {f"ip-10-0-128-{number}": NodeHealth(verdict="faulty") for number in faulty}
     verdicts["ip-10-0-128-90"] = NodeHealth(verdict="misconfigured")
     cluster = lab.cluster("hyperpod", faulty_nodes=action)
-    run = SimpleNamespace(cluster=cluster, report=lab.report, nodes=SimpleNamespace(list=list))
+    report = SimpleNamespace(of=lambda stage: lab.report)
+    run = SimpleNamespace(cluster=cluster, report=report, nodes=SimpleNamespace(list=list))
     return replace_faulty(run, Health(nodes=verdicts))
 
 

@@ -98,7 +98,8 @@ def test_what_cannot_work_is_refused_by_name(settings, said):
         ("gpt3/126m", 1, "replicated", False),
         ("gpt3/5b", 4, "hybrid", False),
         ("gpt3/20b", 16, "sharded", False),
-        ("gpt3/175b", 16, "sharded", True),
+        ("gpt3/175b", 16, "sharded", False),
+        ("gpt3/175b", 8, "sharded", True),
     ],
 )
 def test_auto_takes_the_least_sharding_that_fits(recipe, nodes, layout, recomputes):

@@ -63,6 +63,7 @@ class TrainingPlan:
 class Engine(ABC):
     feeds: ClassVar[tuple[str, ...]] = ("convert", "evaluate", "export")
     """The later stages that can use its checkpoints. Selecting another is refused before any job."""
+    converts_to: ClassVar[str] = "a Hugging Face folder"
     own_image: ClassVar[tuple[str, ...]] = ()
     """The stages that run on the engine's own packages, which newer ones would break."""
     pipeline_parallel: ClassVar[bool] = False

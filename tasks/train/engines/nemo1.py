@@ -35,6 +35,7 @@ from tasks.training_site import training_container
 
 class Nemo1(NvidiaEngine):
     feeds: ClassVar[tuple[str, ...]] = ("convert",)
+    converts_to: ClassVar[str] = "a .nemo file"
     own_image: ClassVar[tuple[str, ...]] = ("train", "convert")
 
     def check(self, plan: TrainingPlan) -> None:

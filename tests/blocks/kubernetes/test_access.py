@@ -71,7 +71,7 @@ def test_check_names_each_thing_that_is_missing_and_how_to_get_it(kubernetes, dr
         queue="research",
     )
     kubernetes.kubectl(
-        "patch", "role", "pretrain-flows", "--type=json", "-p", '[{"op": "remove", "path": "/rules/3"}]'
+        "patch", "role", "pretrain-flows", "--type=json", "-p", '[{"op": "remove", "path": "/rules/6"}]'
     )
 
     expected = {

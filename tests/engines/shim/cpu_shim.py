@@ -9,11 +9,9 @@ import importlib
 import os
 import sys
 import types
-import typing
 
 import torch
 import torch.distributed as dist
-import typing_extensions
 from torch.overrides import TorchFunctionMode
 
 _FACTORIES = (
@@ -120,8 +118,6 @@ def _use_gloo_and_fork():
 
 def pretend_cuda(package):
     """Import `package` while torch still admits that there is no GPU, then patch. Returns a context."""
-    if not hasattr(typing, "override"):
-        typing.override = typing_extensions.override
     importlib.import_module(package)
     _fake_the_device()
     _share_the_cpu_generator()

@@ -3,7 +3,10 @@
 import os
 import signal
 import sys
+import typing
 from pathlib import Path
+
+import typing_extensions
 
 _PACKAGES = {
     "jobs.training.megatron.arguments": "megatron.training",
@@ -44,4 +47,6 @@ def _kill_once_while_saving(step):
     store.commit = dying_commit
 
 
+# Megatron is written for Python 3.12.
+typing.override = typing_extensions.override
 sys.meta_path.insert(0, _Finder())

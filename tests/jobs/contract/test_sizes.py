@@ -26,9 +26,9 @@ def test_a_shard_that_recorded_no_sizes_has_them_from_its_counts(tmp_path, vocab
     counts = Counts(documents=len(lengths), tokens=sum(lengths))
     shard = TokenizedShard(prefix=prefix, counts=counts, encoder="gigatoken")
     assert shard.sized(vocab_size).sizes() == shard.measured().sizes() == on_disk(shard)
-    assert shard.sizes() == {f"{prefix}.bin": None if lengths else 0, f"{prefix}.idx": None}
     own = TokenizedShard(prefix=prefix, counts=counts)
-    assert own.sized(vocab_size).sizes() == dict.fromkeys(own.paths())
+    unknown = {f"{prefix}.bin": None if lengths else 0, f"{prefix}.idx": None}
+    assert shard.sizes() == own.sized(vocab_size).sizes() == unknown
 
 
 def test_an_empty_file_of_a_shard_has_size_0(tmp_path):

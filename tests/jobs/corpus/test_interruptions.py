@@ -13,6 +13,7 @@ from jobs.contract.shards import ExtractRequest, Input, ShardRequest, StoredToke
 from jobs.corpus.extract import extract_shard
 from jobs.corpus.indexed import write_indexed
 from jobs.corpus.tokenize import tokenize_element
+from jobs.corpus.vocabulary import tokenizer_digest
 from tests.jobs.corpus import interrupted
 from tests.jobs.corpus.support import TEXTS, save, shard
 
@@ -29,7 +30,8 @@ def test_a_stop_at_any_step_leaves_nothing_that_looks_finished(
 ):
     monkeypatch.setenv("RAYON_NUM_THREADS", "2")
     inputs = [Input(path=str(save(tmp_path / "in.jsonl.zst", shard())), label="in.jsonl.zst")]
-    tokenizer = StoredTokenizer(folder=str(tokenizer_dir), digest="", vocab_size=600, eod_id=0)
+    digest = tokenizer_digest((tokenizer_dir / "tokenizer.json").read_bytes(), 0)
+    tokenizer = StoredTokenizer(folder=str(tokenizer_dir), digest=digest, vocab_size=600, eod_id=0)
     shards = {0: ShardRequest(inputs=inputs, prefix="FOLDER/out/p")}
     request, work = {
         "extract": (ExtractRequest(shards={0: inputs}, folder="FOLDER/out"), extract_shard),
