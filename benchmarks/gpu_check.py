@@ -82,7 +82,8 @@ class Bench:
 
     def seconds_a_step(self, ran: Ran) -> float:
         """By the clock, with all that happens between steps."""
-        first, last = ran.of("step")[self.warm_up - 1], ran.of("step")[-1]
+        steps = ran.of("step") or ran.of("peer_step")
+        first, last = steps[self.warm_up - 1], steps[-1]
         return float((last["time"] - first["time"]) / (last["step"] - first["step"]))
 
 

@@ -36,7 +36,7 @@ def _rows(job: TrainJob) -> int:
 def _report(job: TrainJob, step: int) -> None:
     if job.gpus:
         torch.cuda.synchronize()
-    emit("step", step=step, time=time.time())
+    emit("peer_step", step=step, time=time.time())
 
 
 def _transformers(job: TrainJob) -> None:

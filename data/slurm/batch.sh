@@ -3,6 +3,9 @@
 #SBATCH {{ directive }}
 {% endfor %}
 
+# On a node that lacks this folder, Slurm 22.05 ends the job with signal 53. Newer ones make an empty folder.
+[ -e {{ job.folder }}/job.sh ] || kill -53 $$
+
 {% include "task.sh" %}
 
 {% if groups %}

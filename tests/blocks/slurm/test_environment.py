@@ -10,6 +10,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import certifi
 import pytest
 
 from blocks.job import PYTHON, Container, JobSpec
@@ -122,13 +123,15 @@ def image(slurm, tmp_path):
 
     def build(torch):
         root, path = tmp_path / torch, tmp_path / f"{torch}.sif"
-        for folder in ("usr", "tmp", "etc", "only-in-the-image"):
+        for folder in ("usr", "tmp", "etc/ssl/certs", "only-in-the-image"):
             (root / folder).mkdir(parents=True)
         for folder in ("bin", "lib", "lib64"):
             (root / folder).symlink_to(f"usr/{folder}")
         shutil.unpack_archive(write_wheel(tmp_path / "own", "torch", torch), root / "site", "zip")
         (pip,) = Path("/usr/share/python-wheels").glob("pip-*.whl")
         shutil.unpack_archive(pip, root / "site", "zip")
+        # Debian's pip reads them as it starts.
+        shutil.copy(certifi.where(), root / "etc/ssl/certs/ca-certificates.crt")
         subprocess.run([apptainer, "-q", "build", path, root], env=env, check=True)
         tried = subprocess.run([apptainer, "exec", "-B", "/usr", path, "true"], env=env, capture_output=True)
         if tried.returncode:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -84,7 +85,10 @@ def test_dropped_connections_and_a_restart_of_the_controller(slurm):
             wait_for(lambda: starts(cluster))
             for _ in range(2):
                 (session,) = sshd.children()
-                session.kill()
+                # From OpenSSH 9.8, a child of the session's holds the connection.
+                for process in [*(p for p in session.children() if p.name() == "sshd-session"), session]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
                 wait_for(lambda old=session: any(new != old and new.children() for new in sshd.children()))
 
             slurm.stop_controller()

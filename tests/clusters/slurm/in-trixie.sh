@@ -22,6 +22,8 @@ if [ ! -e "$root/.built" ]; then
     root=$1; shift
     for folder in /proc /dev; do mount --rbind "$folder" "$root$folder"; done
     chroot "$root" apt-get install -q -y --no-install-recommends "$@"' bash "$root" "${packages[@]}"
+  # slurmdbd's first query fails with the client of MariaDB 11.8.9 (error 5027), so it gets this system's.
+  cp --parents /usr/lib/*/libmariadb.so.3 "$root"
   touch "$root/.built"
 fi
 
