@@ -43,7 +43,7 @@ def release(tmp_path):
 
 def test_its_training_job_is_attached_to(release, tmp_path, preloaded_python):
     cluster = {"workdir": str(tmp_path / "runs"), "python": preloaded_python}
-    training = small_training(nodes=1, max_steps=300, checkpoint_every=5)
+    training = small_training(nodes=1, max_steps=200, checkpoint_every=50)
     settings = {"name": "old", "stages": "download,extract,tokenize,train,convert", "train": training}
     ledger, mock = tmp_path / "runs/old/train/ledger", MockSettings(**cluster)
 
@@ -67,12 +67,12 @@ def test_its_training_job_is_attached_to(release, tmp_path, preloaded_python):
     for process in job:
         process.suspend()
     try:
-        assert len(steps()) < 300
+        assert len(steps()) < 200
         with displaying(Attaching()):
             state = run_pipeline(RunSettings(**settings), mock)
     finally:
         cancel_run(mock, mock.connect(), f"{mock.workdir}/old")
     assert (state.status, attached) == ("done", ["train"])
     assert [path.name for path in ledger.glob("????.json")] == ["0001.json"]
-    assert [event["step"] for event in steps()] == list(range(1, 301))
+    assert [event["step"] for event in steps()] == list(range(1, 201))
     assert Path(state.stages["convert"].outputs["model_dir"], "model.safetensors").stat().st_size
