@@ -26,6 +26,7 @@ os.environ.update(
     DO_NOT_TRACK="1",
     # Other tests have the other cores, and a thread that waits for its peers spins.
     OMP_NUM_THREADS="1",
+    OMP_WAIT_POLICY="PASSIVE",
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
