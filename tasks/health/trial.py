@@ -1,10 +1,11 @@
 """The job that tries what training needs, in the image that trains, and what its log says."""
 
+from collections.abc import Sequence
+
 from blocks.cluster import Finding
 from blocks.job import JobSpec
 from jobs.contract.events import parse_event
 from jobs.contract.placement import NETWORK_FIX
-from jobs.contract.validation import Health
 from tasks.health.checks import Checks, resources_of
 from tasks.runtime.run import Run
 from tasks.training_site import network_fix, training_container, training_python
@@ -35,9 +36,9 @@ def findings_in(log: str) -> list[Finding]:
     return passed + ([failed] if failed else [])
 
 
-def obstacle_to_training(checks: Checks, health: Health) -> str:
+def obstacle_to_training(checks: Checks, healthy: Sequence[str]) -> str:
     """On GPUs the other checks use neither torch's CUDA nor gloo, which checkpoints go through."""
-    run, healthy = checks.run, [name for name, node in health.nodes.items() if node.verdict == "healthy"]
+    run = checks.run
     size, obstacle = min(2, run.settings.train.nodes), ""
     # A second group tells a fault of the whole cluster from one of the first group's nodes.
     for number in range(min(2, len(healthy) // size)):

@@ -43,16 +43,21 @@ def validate(ctx: Context, anew: bool = True) -> Health:
         return latest_conclusion(run).health
     settings = ctx.settings.validation
     folder, plan = open_validation(run, settings)
+    real_gpus = run.resources("train").gpus_per_node and not run.cluster.simulated
+    tries_training = real_gpus and settings.nccl and run.selected("train")
+    checks = Checks(ctx, folder, settings.start_within)
     if run.dry:
         examine(ctx, settings, plan, folder)
+        if tries_training:
+            obstacle_to_training(checks, plan.nodes)
         return Health()
     with drain.on_trial(run.nodes, plan):
         health = examine(ctx, settings, plan, folder)
         if settings.drain:
             drain.settle(run.nodes, plan, health, settings.max_drained_share)
-    real_gpus = run.resources("train").gpus_per_node and not run.cluster.simulated
-    if real_gpus and settings.nccl and run.selected("train") and not health.cause:
-        health.cause = obstacle_to_training(Checks(ctx, folder, settings.start_within), health)
+    if tries_training and not health.cause:
+        healthy = [name for name, node in health.nodes.items() if node.verdict == "healthy"]
+        health.cause = obstacle_to_training(checks, healthy)
     health = _conclude(ctx, health)
     _show(ctx, health)
     if run.selected("train"):

@@ -110,7 +110,8 @@ def test_validation_and_training_run_in_train_image_with_efa_added():
     }
     # Fetching nccl-tests' source tries nothing.
     contained = [text for text in jobs.values() if "--container-image" in text and "download.sh" not in text]
-    assert len(contained) == 4
+    assert len(contained) == 5
+    assert sum("jobs.training.trial driver gloo" in text for text in contained) == 1
     assert all(f"--container-image={image}" in text and "-u NCCL_NET_PLUGIN" in text for text in contained)
     [told] = [
         json.loads(text) for title, text in shown.texts.items() if title.startswith("train: settings.json")
