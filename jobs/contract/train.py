@@ -13,6 +13,7 @@ One process of each engine's job prints these events, or the engine translates i
 | `phase` | `name`: a sign of life. `starting` and `saving` have their own allowance, until the next |
 """
 
+import os
 import re
 from typing import Annotated, Any, Literal
 
@@ -272,12 +273,18 @@ class TrainedModel(Record):
     tokens_per_second: float = 0
     rank_seconds: dict[str, float] = {}
     """In a rehearsal: how long each rank took over the same work, done alone."""
+    record_size: Annotated[int | None, UNFINGERPRINTED] = None
+    """Of `checkpoint.json`, which can't hold its own."""
 
     def paths(self) -> list[str]:
         return self.checkpoint.paths()
 
     def sizes(self) -> dict[str, int | None]:
-        return self.checkpoint.sizes()
+        return self.checkpoint.sizes() | {f"{self.checkpoint.path}/{CHECKPOINT_RECORD}": self.record_size}
+
+    def measured(self) -> "TrainedModel":
+        size = os.path.getsize(f"{self.checkpoint.path}/{CHECKPOINT_RECORD}")
+        return self.model_copy(update={"record_size": size})
 
     @classmethod
     def at(cls, checkpoint: Checkpoint, recipe: Recipe) -> "TrainedModel":

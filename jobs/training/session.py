@@ -67,7 +67,7 @@ class TrainingSession:
         """Train to the end with an engine's loop. The leading rank returns the result."""
         recipe = self.job.recipe
         if has_ended(self.job, self.standing):
-            return TrainedModel.at(self.standing, recipe) if self.world.leads else None
+            return TrainedModel.at(self.standing, recipe).measured() if self.world.leads else None
         self._open_data()
         try:
             loop(self)
@@ -80,7 +80,7 @@ class TrainingSession:
             )
         if not self._metrics:
             return None
-        trained = TrainedModel.at(self.standing, recipe)
+        trained = TrainedModel.at(self.standing, recipe).measured()
         trained.tokens_per_second = recipe.tokens_per_step / self._metrics.typical_seconds
         return trained
 

@@ -254,3 +254,9 @@ def test_the_compiled_and_fused_path_matches_the_plain_one(engine, capsys):
     np.testing.assert_allclose(losses(capsys), plain, rtol=0, atol=1e-5)
     # One graph serves every block, and one the loss.
     assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (2, {})
+
+
+def test_the_result_vouches_for_the_size_of_its_checkpoints_record(engine):
+    trained = engine(max_steps=1)
+    record = Path(trained.checkpoint.path, "checkpoint.json")
+    assert trained.sizes()[str(record)] == record.stat().st_size

@@ -41,7 +41,7 @@ def train(job: Nemo1Job) -> TrainedModel | None:
     leads = variables["RANK"] == "0"
     standing = _starting_point(job, leads)
     if has_ended(job, standing):
-        return TrainedModel.at(standing, job.recipe) if leads else None
+        return TrainedModel.at(standing, job.recipe).measured() if leads else None
     # A folder of its own, as an attempt that was given up for lost may still be writing in the one before.
     results = Path(job.folder, "nemo1", f"attempt-{fingerprint(str(Path.cwd()))}")
     variables[NEMO1_RESULTS] = str(results)
@@ -134,7 +134,7 @@ class _Follower:
             if _WARNED.exists():
                 self._script.stop()
         if has_ended(self._job, self._saved):
-            return TrainedModel.at(self._saved, self._job.recipe)
+            return TrainedModel.at(self._saved, self._job.recipe).measured()
         # NeMo's exit code is 0 after a signal too, so only a checkpoint of the last step means done.
         kept = f"The newest checkpoint is of step {self._saved.step}."
         if self._script.stopped:
