@@ -115,9 +115,12 @@ class MockScheduler:
             for folder in self._job_folders():
                 live = folder.name in jobs or _is_held(folder) or self._is_locked(folder)
                 if live and (order := load(Order, folder / "order.json")):
-                    jobs[folder.name] = JobRef(
+                    jobs[folder.name] = job = JobRef(
                         id=folder.name, name=order.name, folder=order.folder, elements=tuple(order.elements)
                     )
+                    # Its supervisor outlives the ending that a poll reports by a moment.
+                    if not any(status.state.live for status in _snapshot(job, folder).statuses.values()):
+                        del jobs[folder.name]
         return [job for job in jobs.values() if job.name.startswith(prefix)]
 
     @_on_the_spool
