@@ -66,6 +66,15 @@ class Container(Settings):
     )
 
 
+class JobRef(BaseModel):
+    """All that a scheduler needs to find a submission again, from any machine."""
+
+    id: str
+    name: str
+    folder: str
+    elements: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class JobSpec:
     """One submission: a single job, or an array with one element for each of `elements`."""
@@ -88,6 +97,12 @@ class JobSpec:
     training: bool = False
     """Kubernetes may run it as a PyTorchJob, and the mock's training faults strike it."""
     needs_internet: bool = False
+    on_login_node: bool = False
+    """Slurm: it runs there, whatever it needs."""
+    service: bool = False
+    """It runs beside the work: it takes none of the mock's nodes, and Kubernetes starts it again."""
+    after: JobRef | None = None
+    """It waits for this job's end, and is cancelled if that succeeds. See `queues_behind`."""
     resources: Resources = field(default_factory=Resources)
     """A stage gives its own defaults here. The flow completes them from the cluster and the run file."""
     container: Container | None = None
@@ -123,15 +138,6 @@ class JobSpec:
         return [(self.python or cluster_python) if word == PYTHON else word for word in self.command]
 
 
-class JobRef(BaseModel):
-    """All that a scheduler needs to find a submission again, from any machine."""
-
-    id: str
-    name: str
-    folder: str
-    elements: tuple[int, ...]
-
-
 class State(StrEnum):
     WAITING = "waiting"
     RUNNING = "running"
@@ -163,3 +169,7 @@ class Status:
     """For people: why it waits, or why it ended and what to do."""
     nodes: tuple[str, ...] = ()
     exit_code: int | None = None
+    lacks_nodes: bool = field(default=False, compare=False)
+    """It waits, or can't start, only because nodes are out of service."""
+    limited: bool = field(default=False, compare=False)
+    """The scheduler gave it a time limit, perhaps unasked."""

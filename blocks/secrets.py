@@ -1,17 +1,38 @@
 """Fetch the secret that a `SecretReference` points to, on the flow's own machine."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from pydantic import SecretStr
 
 from jobs.contract.errors import Mistake
 
 _LONGEST = 1 << 20
+# It lasts for a `with` block, and reaches into the flow that this calls, whose parameters can't carry it.
+_carried: ContextVar[Mapping[str, str] | None] = ContextVar("secrets", default=None)
+
+
+@contextmanager
+def carrying(secrets: Mapping[str, str]) -> Iterator[None]:
+    """For a flow away from the machine that these places are on: their values, by place."""
+    token = _carried.set(secrets)
+    try:
+        yield
+    finally:
+        _carried.reset(token)
+
+
+def carried(reference: str) -> str:
+    return (_carried.get() or {}).get(reference, "")
 
 
 def resolve_secret(reference: str) -> SecretStr:
     place, _, name = reference.partition(":")
-    value = {"env": _from_variable, "file": _from_file, "block": _from_block}[place](name)
+    value = carried(reference) or {"env": _from_variable, "file": _from_file, "block": _from_block}[place](
+        name
+    )
     if not value:
         raise Mistake(f"The secret {reference} is missing or empty.")
     return SecretStr(value)

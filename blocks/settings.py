@@ -9,7 +9,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from blocks.cluster import Connection, Finding
+from blocks.controller import ControllerHost, Training
 from blocks.job import Container, JobSpec, Resources
+from jobs.contract.errors import Mistake
 from jobs.contract.settings import SecretReference
 
 VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -32,6 +34,8 @@ class ClusterSettings(Resources):
     """A job with no container is possible."""
     gang_schedules: ClassVar[bool] = True
     """A job takes all of its nodes at once, or none."""
+    queues_behind: ClassVar[bool] = True
+    """A job can wait in the queue for another's end."""
     poll_seconds: ClassVar[tuple[float, float]] = (1.0, 30.0)
     """The pause between polls of a new job, and of one that has run for long."""
 
@@ -59,6 +63,10 @@ class ClusterSettings(Resources):
     def check(self, connection: Connection) -> Iterator[Finding]:
         """What `pretrain-flows check` can tell of this kind of cluster without running a job."""
         yield from ()
+
+    def host_controller(self, connection: Connection, training: Training) -> ControllerHost:
+        """Where a run's controller can live without being in its training's way."""
+        raise Mistake(f"A {self.kind} cluster can't host a controller. Run without --detach.")
 
     def locate(self, path: str) -> str:
         """The absolute form of a path on the cluster that a user wrote."""

@@ -1,11 +1,13 @@
 """The pipeline's stages in order. It loads no Prefect, so checks and dry runs answer at once."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from blocks.connecting import reconnecting
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
+from jobs.contract.errors import PretrainError
 from jobs.contract.validation import Health
 from tasks import cluster_life
 from tasks.convert import convert
@@ -19,11 +21,13 @@ from tasks.reporting.notify import load_notifier
 from tasks.reporting.report import Report
 from tasks.reporting.state import RunState
 from tasks.runs.opening import dry_run, new_report, open_run
+from tasks.runs.request import Request
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Missing, Stage
 from tasks.settings import RunSettings
 from tasks.train.preflight import will_start
 from tasks.train.stage import train
+from tasks.training_state import training_ledger
 from tasks.validate.stage import validate
 
 T = TypeVar("T")
@@ -57,12 +61,19 @@ def _stages(run: Run) -> None:
 
 def _start_validation(run: Run) -> "Future[Health] | Health":
     """It goes beside the data stages, unless it may end in a reboot of the nodes that those are on."""
-    anew = run.selected("validate") and (not run.selected("train") or reconnecting(lambda: will_start(run)))
+    anew = run.selected("validate") and (not run.selected("train") or run.patiently(lambda: _is_due(run)))
     if anew and not run.dry and repairs(run.cluster):
         return cluster_life.validate_and_repair(run)
     health = validate.submit(run, anew)
     health.add_done_callback(lambda ended: _halt_if_failed(run, ended))
     return health
+
+
+def _is_due(run: Run) -> bool:
+    """Validation goes before a run's training starts, and not again when only its controller has."""
+    if run.restarted and training_ledger(run).head().number:
+        return any(stage == "validate" for stage, _, _ in run.dispatcher.markers.announced())
+    return will_start(run)
 
 
 def _halt_if_failed(run: Run, future: "Future[Any]") -> None:
@@ -130,12 +141,29 @@ def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:
         load_notifier(settings.notify)
     report, warning = new_report(settings), cluster_life.teardown_warning(settings, cluster)
     warn(report, settings, cluster)
-    with open_run(settings, cluster_life.bring_up(settings, cluster, report), STAGES, report) as run:
-        _check_custom_stages(run)
-        _stages(run)
-        run.notify(f"{settings.name} is done", f"Its files are in {run.dir}.\n{warning}".strip())
-    cluster_life.tear_down(settings, cluster, report)
+    with _telling_the_end(report):
+        with open_run(settings, cluster_life.bring_up(settings, cluster, report), STAGES, report) as run:
+            _check_custom_stages(run)
+            # Only `resume` needs it, and that can be given the run file instead.
+            with suppress(PretrainError):
+                report.state.request = Request.of(run).store(run.files, run.dir)
+            _stages(run)
+            run.notify(f"{settings.name} is done", f"Its files are in {run.dir}.\n{warning}".strip())
+        cluster_life.tear_down(settings, cluster, report)
     return report.state
+
+
+@contextmanager
+def _telling_the_end(report: Report) -> Iterator[None]:
+    error = None
+    try:
+        yield
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        for display in report.displays:
+            display.ended(report.state, error)
 
 
 def show_pipeline(settings: RunSettings, cluster: ClusterSettings) -> None:

@@ -6,6 +6,7 @@
 |---|---|
 | `venv` | builds a virtual environment in FOLDER |
 | `add` | installs into FOLDER what this interpreter lacks, and leaves its torch alone |
+| `plain` | takes this interpreter if it lacks nothing, and else builds a venv that needs no torch |
 | `check` | fails if this interpreter lacks anything |
 | `describe` | prints what it lacks |
 """
@@ -83,13 +84,21 @@ def describe(folder: Path, requirements: list[str]) -> dict[str, Any]:
 
 
 def venv(folder: Path, requirements: list[str]) -> dict[str, Any]:
+    return _new_venv(folder, [*requirements, *for_the_driver()])
+
+
+def plain(folder: Path, requirements: list[str]) -> dict[str, Any]:
+    return _new_venv(folder, requirements) if lacking(requirements) else {"python": sys.executable}
+
+
+def _new_venv(folder: Path, requirements: list[str]) -> dict[str, Any]:
     with _new_folder(folder, "venv") as home:
         _run(
             [sys.executable, "-m", "venv", str(home)],
             f"{sys.executable} can't make a venv. Have python3-venv installed, or name your own in `python`.",
         )
         python = str(home / "bin" / "python")
-        _pip(python, [*requirements, *for_the_driver()], home)
+        _pip(python, requirements, home)
     return {"python": python}
 
 
@@ -182,7 +191,7 @@ def main() -> None:
             raise Mistake(
                 f"The jobs need Python 3.10 or newer, and {sys.executable} is {sys.version.split()[0]}."
             )
-        work = {"venv": venv, "add": add, "check": check, "describe": describe}[mode]
+        work = {"venv": venv, "plain": plain, "add": add, "check": check, "describe": describe}[mode]
         record = json.dumps({"format": 1, **work(Path(folder), requirements)})
     except PretrainError as error:
         emit("failure", passing=isinstance(error, PassingFault), cause=error.cause, message=str(error))

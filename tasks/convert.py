@@ -109,6 +109,7 @@ def convert(
         own = engine_named(chosen.engine).convert(ctx, trained, chosen)
         model = own or _to_hugging_face(ctx, trained, chosen, corpus)
     ctx.outputs(model_dir=model.path, step=model.step)
+    ctx.report.of_step(model.step)
     ctx.report.asset(model.path, step=model.step)
     context = Recipe.model_validate(trained.recipe).model.context
     return Model(**dict(model), corpus=corpus, split=trained.split, context=context)

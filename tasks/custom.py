@@ -92,7 +92,7 @@ def check_custom_stage(run: Run, custom: CustomStage, outputs: Mapping[str, Sequ
         if name not in outputs and any(output in each for each in outputs.values()):
             raise Mistake(f'{where}: no stage "{name}" comes before it.{did_you_mean(name, outputs)}')
     try:
-        _bundle(run, custom)
+        bundle_of(run, custom)
     except Mistake as error:
         raise Mistake(f"{where}: {error}") from error
 
@@ -136,20 +136,20 @@ def _identity(run: Run, value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Bundle:
+class Bundle:
     contents: dict[str, bytes]
     """By path in the job's working folder."""
     executables: list[str]
 
 
-def _bundle(run: Run, settings: JobSettings) -> _Bundle:
+def bundle_of(run: Run, settings: JobSettings) -> Bundle:
     """A custom stage's files are read once, so its job gets what was checked, however late it starts."""
     if isinstance(settings, CustomStage):
         return run.once(("files", settings.name), lambda: _read_files(settings))
     return _read_files(settings)
 
 
-def _read_files(settings: JobSettings) -> _Bundle:
+def _read_files(settings: JobSettings) -> Bundle:
     sources: dict[str, Path] = {}
     size = 0
     try:
@@ -164,7 +164,7 @@ def _read_files(settings: JobSettings) -> _Bundle:
         contents = {name: path.read_bytes() for name, path in sources.items()}
     except OSError as error:
         raise Mistake(f"files: can't read {error.filename}: {error.strerror}.") from error
-    return _Bundle(contents, sorted(name for name, path in sources.items() if os.access(path, os.X_OK)))
+    return Bundle(contents, sorted(name for name, path in sources.items() if os.access(path, os.X_OK)))
 
 
 def _files_of(written: str, start: str) -> Iterator[tuple[str, Path]]:
@@ -184,7 +184,7 @@ def _files_of(written: str, start: str) -> Iterator[tuple[str, Path]]:
 
 
 def _run_command(ctx: Context, settings: JobSettings, inputs: list[Any]) -> JobOutput:
-    run, bundle = ctx.run, _bundle(ctx.run, settings)
+    run, bundle = ctx.run, bundle_of(ctx.run, settings)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in bundle.contents.items()}
     key = fingerprint(settings.run, digests, inputs, settings.env, settings.image, settings.nodes)
     folder = f"{run.dir}/jobs/{settings.name}/{key}"

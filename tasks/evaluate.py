@@ -86,7 +86,9 @@ def _packages(settings: RunSettings) -> Packages:
     return Packages(("torch", "model"), {"eval": "lm_eval"} if settings.evaluate.tasks else {})
 
 
-@stage(check=_check, packages=_packages, outputs=(*HELD_OUT_METRICS, "tasks", "report"), exclusive=False)
+@stage(
+    check=_check, packages=_packages, outputs=(*HELD_OUT_METRICS, "tasks", "report", "step"), exclusive=False
+)
 def evaluate(ctx: Context, model: Model) -> Evaluation:
     """Measure the model that `convert` gave."""
     if not model.corpus.prefixes:
@@ -94,12 +96,12 @@ def evaluate(ctx: Context, model: Model) -> Evaluation:
         return Evaluation()
     evaluation = _held_out(ctx, model)
     # Shown now as well, in case the harness fails or takes hours.
-    _present(ctx, evaluation)
+    _present(ctx, evaluation, model.step)
     if ctx.settings.evaluate.tasks:
         tasks = _harness(ctx, model)
         evaluation.results |= tasks.results
         evaluation.standard_errors |= tasks.standard_errors
-        _present(ctx, evaluation)
+        _present(ctx, evaluation, model.step)
     if not (ctx.run.dry or ctx.run.selected("export")):
         for miss in missed_thresholds(ctx.settings.evaluate, evaluation):
             ctx.report.note(f"This model won't be exported: {miss}")
@@ -188,12 +190,14 @@ def _identity(run: Run, key: str, path: str) -> list[tuple[str, int, float]]:
     return sorted(files)
 
 
-def _present(ctx: Context, evaluation: Evaluation) -> None:
+def _present(ctx: Context, evaluation: Evaluation, step: int) -> None:
     results = evaluation.results
-    ctx.outputs(**{name: results[name] for name in HELD_OUT_METRICS if name in results})
+    ctx.report.of_step(step)
+    ctx.outputs(step=step, **{name: results[name] for name in HELD_OUT_METRICS if name in results})
     if "loss" in results:
         ctx.report.headline(
-            "Held-out loss", f"{results['loss']:.3f} (perplexity {results['perplexity']:,.1f})"
+            "Held-out loss",
+            f"{results['loss']:.3f} (perplexity {results['perplexity']:,.1f}) at step {step:,}",
         )
     if evaluation.sample:
         ctx.report.headline("Sample", evaluation.sample)

@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from blocks.connecting import reconnecting
 from blocks.job import JobSpec
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
@@ -70,7 +69,7 @@ def check_tokenizer(run: Run, corpus: Corpus) -> None:
     """Refuse a tokenizer that a format can't hold. It is first known between tokenize and train."""
     if run.selected("export") and "gguf" in run.settings.export.formats:
         with named_errors(run.report.of("export")):
-            if content := reconnecting(lambda: run.files.read(f"{corpus.tokenizer_dir}/tokenizer.json")):
+            if content := run.patiently(lambda: run.files.read(f"{corpus.tokenizer_dir}/tokenizer.json")):
                 gguf_pre_tokenizer(json.loads(content))
 
 
@@ -99,6 +98,7 @@ def export(
     _enforce_thresholds(ctx.run, evaluation)
     results = evaluation.results if evaluation else {}
     exports = {}
+    ctx.report.of_step(model.step)
     for name in ctx.settings.export.formats:
         exports[name] = _export(ctx, model, name, results)
         ctx.outputs(**{name: exports[name].path})

@@ -16,23 +16,34 @@ from jobs.contract.errors import Mistake
 _PROGRAM = ("-m", "jobs.environment")
 # On many nodes python3 is the system's own, and too old. Google's Slurm images bring the last of these.
 _ANY_PYTHON = (
-    "for python in python3 python3.12 python3.13 python3.11 python3.10 /slurm/python/venv/bin/python3; do "
-    '$python -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null && exec $python "$@"; done; '
-    'echo "No Python 3.10 or newer is on the PATH. Name a module in modules, or set python or container."; '
-    "exit 1"
+    "for python in {first}python3 python3.12 python3.13 python3.11 python3.10 "
+    "/slurm/python/venv/bin/python3; do "
+    '"$python" -c "import sys; sys.exit(sys.version_info < (3, {minor}))" 2>/dev/null '
+    '&& exec "$python" "$@"; done; echo "No Python 3.{minor} or newer is on the PATH. {fix}"; exit 1'
 )
+_ROOT = Path(jobs.__file__).parents[1]
 
 
 @cache
 def code_archive() -> bytes:
-    package = Path(jobs.__file__).parent
+    return _archive(["jobs"], {})
+
+
+@cache
+def flow_archive() -> bytes:
+    """All that a controller runs, as a program."""
+    start = {"__main__.py": (_ROOT / "data/controller/unpack.py").read_bytes()}
+    return _archive(["blocks", "data", "deployments", "flows", "jobs", "tasks"], start)
+
+
+def _archive(packages: list[str], more: dict[str, bytes]) -> bytes:
+    paths = sorted(path for package in packages for path in (_ROOT / package).rglob("*") if path.is_file())
+    ours = {p.relative_to(_ROOT).as_posix(): p.read_bytes() for p in paths if "__pycache__" not in p.parts}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for path in sorted(package.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
-                # A bare ZipInfo has a fixed date, so the same code gives the same bytes.
-                entry = zipfile.ZipInfo(path.relative_to(package.parent).as_posix())
-                archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+        for name, content in (ours | more).items():
+            # A bare ZipInfo has a fixed date, so the same code gives the same bytes.
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 
@@ -59,5 +70,16 @@ def check_extras(cluster: ClusterSettings, extras: Mapping[str, str]) -> None:
 
 def environment_command(python: str, mode: str, folder: str, wanted: list[str]) -> tuple[str, ...]:
     """With no `python`, it takes the first on the node that is new enough."""
-    launcher = (python,) if python else ("sh", "-c", _ANY_PYTHON, "sh")
+    fix = "Name a module in modules, or set python or container."
+    launcher = (python,) if python else ("sh", "-c", _ANY_PYTHON.format(first="", minor=10, fix=fix), "sh")
     return (*launcher, *_PROGRAM, mode, folder, *wanted)
+
+
+def flow_python(first: str) -> tuple[str, ...]:
+    """The start of a command that runs the flow's code, which needs a newer Python than the jobs do."""
+    fix = "Set controller.python in the cluster file, or on Kubernetes controller.image."
+    return "sh", "-c", _ANY_PYTHON.format(first='"$0" ', minor=11, fix=fix), first or "python3"
+
+
+def flow_environment_command(python: str, mode: str, folder: str, wanted: list[str]) -> tuple[str, ...]:
+    return (*flow_python(python), *_PROGRAM, mode, folder, *wanted)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from blocks.cluster import Files
 from blocks.job import SETTINGS_FILE
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
@@ -59,16 +60,22 @@ def training_ledger(run: Run, folder: str = "") -> Ledger:
 
 def checkpoint_folders(run: Run, folder: str = "") -> list[str]:
     """Whole or damaged, oldest first."""
-    checkpoints = f"{folder or run.dir}/checkpoints"
-    return [
-        f"{checkpoints}/{name}" for name in sorted(filter(is_checkpoint_name, run.files.list(checkpoints)))
-    ]
+    return _folders_in(run.files, folder or run.dir)
+
+
+def _folders_in(files: Files, run_dir: str) -> list[str]:
+    checkpoints = f"{run_dir}/checkpoints"
+    return [f"{checkpoints}/{name}" for name in sorted(filter(is_checkpoint_name, files.list(checkpoints)))]
 
 
 def kept_checkpoints(run: Run, folder: str = "") -> list[Checkpoint]:
     """The complete checkpoints of the run, or of the run in `folder`, oldest first."""
-    records = {f"{each}/{CHECKPOINT_RECORD}": each for each in checkpoint_folders(run, folder)}
-    contents = run.files.read_many(list(records)) if records else {}
+    return checkpoints_in(run.files, folder or run.dir)
+
+
+def checkpoints_in(files: Files, run_dir: str) -> list[Checkpoint]:
+    records = {f"{each}/{CHECKPOINT_RECORD}": each for each in _folders_in(files, run_dir)}
+    contents = files.read_many(list(records)) if records else {}
     found = (Checkpoint.found_in(each, contents[path]) for path, each in records.items() if path in contents)
     return list(filter(None, found))
 

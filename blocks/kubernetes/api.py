@@ -55,6 +55,7 @@ class Api:
         self._settings = settings
         self._clock_offset = 0.0
         self._renewing = threading.Lock()
+        self._has_logged_in = False
         self._log_in()
 
     def now(self) -> float:
@@ -94,13 +95,15 @@ class Api:
     def call(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
         url = f"{path}?{urlencode({key: value for key, value in query.items() if value})}"
         response = self._send(method, url, body)
-        if response.status == 401:  # The kubeconfig may have been given a new token since it was read.
-            self._log_in()
+        if self._is_about_the_login(response.status):
+            self._log_in_again()
             response = self._send(method, url, body)
         if date := response.headers.get("Date"):
             self._clock_offset = parsedate_to_datetime(date).timestamp() - time.time()
         if response.status >= 300:
             raise self._failure(response.status, response.data)
+        # Anyone may ask for the version.
+        self._has_logged_in |= path != "/version"
         try:
             return dict(json.loads(response.data))
         except ValueError as error:
@@ -134,7 +137,9 @@ class Api:
                 **(websocket_proxycare({}, login, url, None) if login.proxy else {}),
             )
         except websocket.WebSocketBadStatusException as error:
-            if error.status_code == 403:
+            if self._is_about_the_login(error.status_code):
+                self._log_in_again()
+            elif error.status_code == 403:
                 raise self._failure(403, error.resp_body or b"pods/exec is forbidden") from error
             raise self._unreachable(f"it answered {error.status_code} for pod {pod}") from error
         except (websocket.WebSocketException, OSError) as error:
@@ -149,6 +154,21 @@ class Api:
         with self._renewing:
             self.namespace = _load_login(self._settings, login)
             self._login, self._pool = login, RESTClientObject(login).pool_manager
+
+    def _log_in_again(self) -> None:
+        """The kubeconfig may have been given a new token since it was read, or its plugin may work again."""
+        try:
+            self._log_in()
+        except Mistake as error:
+            raise self._unreachable(str(error)) if self._has_logged_in else error from None
+
+    def _is_about_the_login(self, status: int) -> bool:
+        # The client only logs a credential plugin's failure, and goes on with no token.
+        return status == 401 or (status == 403 and self._is_anonymous())
+
+    def _is_anonymous(self) -> bool:
+        login = self._login
+        return not (login.cert_file or any(login.api_key.values()))
 
     def _credentials(self) -> dict[str, str]:
         # This renews a token that has expired, which may run the kubeconfig's plugin.
@@ -199,10 +219,19 @@ class Api:
         # A conflict over a quota's counter isn't a name that is taken.
         if status >= 500 or status in (408, 429) or (status == 409 and "already exists" not in said):
             return self._unreachable(f"it answered {status}: {said}")
-        if status == 401:
-            return Refused(f"{self._login.host} refused the kubeconfig's credentials. Log in again.", status)
+        if status == 401 or (self._is_about_the_login(status) and "system:anonymous" in said):
+            return self._login_failure()
         advice = f"\nAsk for the permissions in {ROLE_FILE}." if status == 403 and " cannot " in said else ""
         return Refused(f"Kubernetes refused: {said}.{advice}", status)
+
+    def _login_failure(self) -> Exception:
+        what = (
+            "The kubeconfig gave no credentials: its credential plugin may have failed. "
+            "`kubectl get pods` shows why."
+            if self._is_anonymous()
+            else f"{self._login.host} refused the kubeconfig's credentials. Log in again."
+        )
+        return Unreachable(what) if self._has_logged_in else Refused(what, 401)
 
 
 def _load_login(settings: KubernetesFields, login: client.Configuration) -> str:

@@ -1,12 +1,13 @@
 """A connection to a Kubernetes cluster."""
 
-from blocks.cluster import Connection
+from blocks.cluster import Connection, Files
 from blocks.kubernetes.api import Api
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.files import PodFiles
 from blocks.kubernetes.helper import Helper
 from blocks.kubernetes.nodes import KubernetesNodes
 from blocks.kubernetes.scheduler import KubernetesScheduler
+from blocks.local_files import LocalFiles
 
 
 def connect(settings: KubernetesFields) -> Connection:
@@ -14,7 +15,7 @@ def connect(settings: KubernetesFields) -> Connection:
     api = Api(settings)
     api.call("GET", "/version")
     helper = Helper(settings, api)
-    files = PodFiles(settings, helper)
+    files: Files = LocalFiles() if settings.volumes_mounted else PodFiles(settings, helper)
 
     def close() -> None:
         helper.close()

@@ -73,11 +73,21 @@ class Toleration(Settings):
     tolerationSeconds: int = Field(0, ge=0, description="How long to put up with NoExecute. 0: for ever.")
 
 
+class KubernetesController(Settings):
+    """The controller of `pretrain --detach`."""
+
+    service_account: str = Field("pretrain-flows", min_length=1, description="The one with the shipped role.")
+    image: str = Field("", description="An image with Python 3.11 or newer. Empty: the jobs' image.")
+    python: str = Field("", description="The interpreter in that image. Empty: one is found.")
+    node_selector: dict[str, str] | None = Field(None, description="In place of the cluster's.")
+
+
 class KubernetesFields(ClusterSettings):
     poll_seconds: ClassVar[tuple[float, float]] = (1.0, 10.0)
     runs_mpi: ClassVar[bool] = False
     gang_schedules: ClassVar[bool] = False
     runs_on_host: ClassVar[bool] = False
+    queues_behind: ClassVar[bool] = False
 
     kind: Literal["kubernetes"] = "kubernetes"
     kubeconfig: str = Field(
@@ -116,6 +126,12 @@ class KubernetesFields(ClusterSettings):
     )
     helper_image: str = Field(
         "", description="The image of the pod that reads and writes the volume. Empty: the jobs' image."
+    )
+    volumes_mounted: bool = Field(
+        False, description="The flow's own machine has `volumes` at their `mount`, so it needs no such pod."
+    )
+    controller: KubernetesController = Field(
+        KubernetesController(), description="The pod that drives a detached run."
     )
 
     @field_validator("annotations", "labels", "node_selector", mode="before")

@@ -33,6 +33,9 @@ STATE_FOLDER = ".kubernetes"
 SUBMISSION_ANNOTATION = "pretrain-flows/submission"
 """On each Job, and not on its pods: its submission's name and folder, and its own elements, as JSON."""
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+_SERVICE_GRACE_SECONDS = 10
+_LOST_NODE_SECONDS = 20
+"""Left to its default, a pod stays on a silent node for 5 minutes."""
 
 
 def job_id(settings: KubernetesFields, job: JobSpec) -> str:
@@ -94,6 +97,8 @@ class Manifests:
             raise Mistake(
                 "This job needs MPI, which a stock Kubernetes cluster can't start. Run it on Slurm."
             )
+        if job.service:
+            return [self._kept_running()]
         if is_array(self.settings, job):
             return [self._array()]
         kind = kind_of(self.id)
@@ -111,6 +116,20 @@ class Manifests:
         return JOB.array(
             metadata, self._template(self._labels(), self._pod(self.job.elements)), count, at_once
         )
+
+    def _kept_running(self) -> Object:
+        """Its pod lacks the label that marks a node as busy, and that exclusive jobs keep away from."""
+        pod: Object = self._pod((0,), PF_SERVICE="1") | {
+            "restartPolicy": "OnFailure",
+            "serviceAccountName": self.settings.controller.service_account,
+            "terminationGracePeriodSeconds": _SERVICE_GRACE_SECONDS,
+        }
+        pod["tolerations"] += [
+            {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
+            for key in ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
+        ]
+        template = self._template(own_labels(self.settings, self.id), pod)
+        return JOB.service(self._metadata(self.id), template)
 
     def _gang(self, element: int) -> Gang:
         kind = kind_of(self.id)

@@ -106,6 +106,10 @@ class Workload(_View):
         return ELEMENT_LABEL not in self.labels
 
     @property
+    def is_service(self) -> bool:
+        return bool(self.spec.get("backoffLimit")) and "backoffLimitPerIndex" not in self.spec
+
+    @property
     def pods_per_element(self) -> int:
         return 1 if self.is_array else self.kind.pod_count(self.spec)
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from blocks.cluster import Connection, Finding
-from blocks.job import JobSpec
+from blocks.controller import ControllerHost, Training
+from blocks.job import JobSpec, Resources
 from blocks.kubernetes.fields import KubernetesFields
 
 
@@ -24,3 +25,17 @@ class KubernetesSettings(KubernetesFields):
         from blocks.kubernetes.check import findings
 
         return findings(self)
+
+    def host_controller(self, connection: Connection, training: Training) -> ControllerHost:
+        wishes = self.controller
+        selector = self.node_selector if wishes.node_selector is None else wishes.node_selector
+        job = JobSpec(
+            (),
+            service=True,
+            container=self.container.model_copy(update={"image": wishes.image or self.container.image}),
+            python=wishes.python or ("" if wishes.image else self.python),
+            # It asks for no cores or memory, since a job that wants all of a node's would wait for ever.
+            resources=Resources(**Resources().model_dump() | {"node_selector": selector}),
+        )
+        keys = self.model_dump(mode="json", exclude_unset=True, exclude={"kubeconfig", "context"})
+        return ControllerHost(job, keys | {"volumes_mounted": True}, "in a pod")

@@ -29,6 +29,8 @@ class Submission:
     def status(self, element: int, waiting: PendingPods) -> Status:
         pods, workload = self._pods[element], self._workloads.get(element)
         alive = [pod for pod in pods if not pod.ended and not pod.abandoned(self._now)]
+        if workload and workload.is_service and not workload.ended:
+            return _of_service(workload, [pod for pod in alive if not pod.deleted], waiting)
         troubled = element in self._failed or any(pod.phase == "Failed" or pod.deleted for pod in pods)
         if alive and (troubled or not workload):
             # It stays live until its last pod has stopped, which may be saving a checkpoint.
@@ -104,6 +106,15 @@ class Submission:
         if pod.phase == "Failed" and pod.status.get("reason"):  # The kubelet turned it away, or shut down.
             return Status(State.NODE_FAILED, f"{pod.node}: {said}")
         return None
+
+
+def _of_service(workload: Workload, pods: list[Pod], waiting: PendingPods) -> Status:
+    """A pod that it has lost is replaced, and so ends nothing."""
+    if not pods:
+        return waiting.of_workload(workload)
+    return (
+        waiting.of_pod(pods[0]) if pods[0].phase == "Pending" else Status(State.RUNNING, nodes=_nodes(pods))
+    )
 
 
 def _wrapper_failure(pod: Pod) -> Status | None:

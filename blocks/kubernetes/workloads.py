@@ -57,6 +57,11 @@ class IndexedJob(Kind):
         counts = {"completions": count, "parallelism": at_once, "backoffLimitPerIndex": 0}
         return self.manifest(metadata, {"completionMode": "Indexed", **counts, "template": template})
 
+    def service(self, metadata: Object, template: Object) -> Object:
+        """Its pod is started again until it succeeds, so its command must limit its own crashes."""
+        spec = _all_or_nothing(template, 1) | {"backoffLimit": 2**31 - 1, "ttlSecondsAfterFinished": 600}
+        return self.manifest(metadata, spec)
+
     def pod_count(self, spec: Object) -> int:
         return int(spec["completions"])
 

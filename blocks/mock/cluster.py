@@ -211,6 +211,8 @@ class MockScheduler:
             strikes=strikes if job.training else [],
             fault_keys=fault_keys,
             gpus=job.gpus,
+            service=job.service,
+            after=job.after.id if job.after else "",
         )
 
     def _defects(self, fault_keys: list[str]) -> str:

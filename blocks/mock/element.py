@@ -106,12 +106,14 @@ class Element:
             "PF_CPUS": threads,
             "PF_DEADLINE": str(round(self._deadline)),
         }
+        # The jobs that a service submits would inherit it.
+        defaults = {} if order.service else {"OMP_NUM_THREADS": threads}
         for rank, node in enumerate(nodes):
             name = f"{self._number}.{rank}.log" if len(nodes) > 1 else f"{self._number}.log"
             self.logs.append(Path(order.folder, name))
             for local_rank in range(tasks):
                 own = {"PF_NODE": node, "PF_NODE_RANK": str(rank), "PF_LOCAL_RANK": str(local_rank)}
-                self._start(node, {"OMP_NUM_THREADS": threads} | env | shared | own)
+                self._start(node, defaults | env | shared | own)
 
     def _start(self, node: str, env: dict[str, str]) -> None:
         with self.logs[-1].open("ab") as log:

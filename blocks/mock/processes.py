@@ -30,8 +30,23 @@ def supervisors(jobs: Path) -> dict[psutil.Process, JobRef]:
 def family(process: psutil.Process) -> list[psutil.Process]:
     """The process and its descendants. torchrun's workers leave its process group, so a group won't do."""
     with suppress(psutil.Error):
-        return [process, *process.children(recursive=True)]
+        members = [process, *process.children(recursive=True)]
+        # Jobs that this one has submitted aren't a part of it.
+        apart = {each for member in members if _is_supervisor(member) for each in _with_children(member)}
+        return [member for member in members if member not in apart]
     return []
+
+
+def _is_supervisor(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.cmdline()[1:3] == ["-m", SUPERVISOR]
+    return False
+
+
+def _with_children(process: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return [process, *process.children(recursive=True)]
+    return [process]
 
 
 def send(processes: Iterable[psutil.Process], number: signal.Signals) -> None:

@@ -2,8 +2,10 @@
 
 import os
 import shlex
+import sys
 
 from blocks.cluster import Connection
+from blocks.controller import ControllerHost, Training
 from blocks.job import JobSpec
 from blocks.mock.fields import MockFields
 
@@ -26,3 +28,10 @@ class MockSettings(MockFields):
             shlex.join(job.argv(self.interpreter())),
         ]
         return "\n".join(lines)
+
+    def host_controller(self, connection: Connection, training: Training) -> ControllerHost:
+        job, keys = (
+            JobSpec((), service=True, python=sys.executable),
+            self.model_dump(mode="json", exclude_unset=True),
+        )
+        return ControllerHost(job, keys, "on this machine", is_this_machine=True)

@@ -50,6 +50,9 @@ class Order(BaseModel):
     strikes: list[Strike]
     fault_keys: list[str]
     gpus: int
+    service: bool = False
+    after: str = ""
+    """The id of the job that it waits for."""
 
 
 class Snapshot(BaseModel):

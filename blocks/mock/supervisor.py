@@ -11,13 +11,14 @@ from pathlib import Path
 
 from blocks.job import State, Status
 from blocks.mock.element import CANCEL_GRACE, Element
-from blocks.mock.processes import CANCEL_SIGNAL
-from blocks.mock.spool import Order, Snapshot, Spool, exists, try_lock
+from blocks.mock.processes import CANCEL_SIGNAL, kill_survivors
+from blocks.mock.spool import Order, Snapshot, Spool, exists, is_locked, load, try_lock
 from blocks.mock.strikes import Striker
 from jobs.contract.atomic import write_atomically
 from jobs.contract.placement import Placement
 
 _TICK_SECONDS = 0.02
+HOST = "localhost"
 
 
 class Supervisor:
@@ -29,6 +30,7 @@ class Supervisor:
         self._running: dict[int, tuple[Element, list[int]]] = {}
         self._striker = Striker(self._spool, order)
         self._saved: tuple[dict[int, Status], int] = {}, 0
+        self._behind = self._spool.jobs / order.after if order.after else None
         self._env = self._environment()
         cores = Placement(granted_cpus=0).cpus
         # All nodes share this machine's cores, so more elements at once would only slow each other.
@@ -42,11 +44,13 @@ class Supervisor:
                 # A disk that is full or away mustn't end the job. The next tick tries again.
                 with suppress(OSError):
                     step()
-            time.sleep(_TICK_SECONDS)
+            time.sleep(_TICK_SECONDS * (10 if self._behind or self._order.service else 1))
 
     def _environment(self) -> dict[str, str]:
         path = self._folder / "secrets.json"
         secrets = json.loads(path.read_bytes()) if path.exists() else {}
+        with suppress(OSError):
+            path.unlink()
         env = {**os.environ, "PYTHONUNBUFFERED": "1", **self._order.env, **secrets}
         return {name: value for name, value in env.items() if value is not None}
 
@@ -79,13 +83,31 @@ class Supervisor:
                 element.signal_node(node, signal.SIGKILL)
                 element.end(State.NODE_FAILED, CANCEL_GRACE, f"{node} stopped responding.")
 
+    def _must_wait(self) -> bool:
+        """For the job that this one is queued behind, whose success cancels it."""
+        if self._behind is None:
+            return False
+        with self._spool.queue_lock():
+            if is_locked(self._behind / "alive"):
+                self._statuses |= dict.fromkeys(self._waiting(), Status(State.WAITING, "behind another job"))
+                return True
+        snapshot, self._behind = load(Snapshot, self._behind / "status.json"), None
+        if snapshot and all(status.exit_code == 0 for status in snapshot.statuses.values()):
+            self._statuses |= dict.fromkeys(self._waiting(), Status(State.CANCELLED))
+        elif snapshot:
+            kill_survivors(snapshot.processes)
+        return False
+
     def _start_waiting(self) -> None:
-        for number in self._waiting():
+        for number in [] if self._must_wait() else self._waiting():
             if len(self._running) >= self._at_once:
                 return
             names = self._order.pinned.get(number, self._order.candidates)
             count = len(names) if self._order.pinned else self._order.nodes
-            if problem := self._impossible(names, count):
+            if self._order.service:
+                self._running[number] = Element(self._order, number, [HOST], self._env, cores=0), []
+                self._statuses[number] = Status(State.RUNNING, nodes=(HOST,))
+            elif problem := self._impossible(names, count):
                 self._statuses[number] = Status(State.CANNOT_START, problem)
             elif locks := self._take_nodes(names, count):
                 element = Element(self._order, number, list(locks), self._env, self._cores)

@@ -16,10 +16,11 @@ _AWAY = re.compile(
 # A user's own SQUEUE_PARTITION would hide jobs, and the SLURM_ variables of an allocation that
 # the flow itself runs in would leak into its jobs.
 _CLEAN_ENVIRONMENT = """
+[ -z "$SLURM_JOB_ID" ] || unset TMPDIR CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL NVIDIA_VISIBLE_DEVICES
 for name in $(compgen -e); do
   case $name in
     SLURM_CONF* | SLURM_JWT | SLURM_CLUSTERS | SLURM_HOME | SLURM_ROOT) ;;
-    SQUEUE_* | SACCT_* | SINFO_* | SCANCEL_* | SLURM_* | SLURMD_*) unset "$name" ;;
+    SQUEUE_* | SACCT_* | SINFO_* | SCANCEL_* | SLURM_* | SLURMD_* | SRUN_DEBUG) unset "$name" ;;
     SBATCH_ARRAY_INX | SBATCH_ERROR | SBATCH_WAIT) unset "$name" ;;
   esac
 done

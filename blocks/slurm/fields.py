@@ -13,6 +13,23 @@ from blocks.provision.settings import AnyProvision
 from blocks.settings import ClusterSettings
 from blocks.ssh.settings import SshSettings
 from jobs.contract.errors import Mistake
+from jobs.contract.settings import Settings, TimeLimit
+
+
+class SlurmController(Settings):
+    """The controller of `pretrain --detach`."""
+
+    place: Literal["auto", "job", "login"] = Field(
+        "auto", description="A job, or a process on the login node. auto: a job if a node can be spared."
+    )
+    partition: str = Field("", description="Its job's partition, best one of CPUs. Empty: the cluster's.")
+    account: str = Field("", description="Its job's account. Empty: the cluster's.")
+    qos: str = Field("", description="Its job's QoS. Empty: the cluster's, in the cluster's partition.")
+    time_limit: TimeLimit = Field(0, description="Of each of its jobs. 0: as for qos.")
+    memory: str = Field("2G", description="Its job's memory.")
+    sbatch_args: list[str] = Field([], description="More arguments for sbatch. The cluster's aren't used.")
+    python: str = Field("", description="Python 3.11 or newer, outside any container. Empty: one is found.")
+    ssh: SshSettings = Field(SshSettings(), description="With `internet: login`, its job's way to that node.")
 
 
 class SlurmFields(ClusterSettings):
@@ -27,6 +44,7 @@ class SlurmFields(ClusterSettings):
     proxy: str = Field("", description="The HTTP proxy of those jobs, such as http://proxy:3128.")
     provision: AnyProvision | None = Field(None, description="A cloud cluster to create. It fills in `ssh`.")
     build_image: ImageBuild = Field(ImageBuild(), description="A training image to build, for `container`.")
+    controller: SlurmController = Field(SlurmController(), description="Where a detached run is driven from.")
 
     @field_validator("workdir")
     @classmethod
@@ -60,7 +78,7 @@ class SlurmFields(ClusterSettings):
         return self
 
     def runs_on_login_node(self, job: JobSpec) -> bool:
-        return job.needs_internet and self.internet == "login" and not job.gpus
+        return job.on_login_node or (job.needs_internet and self.internet == "login" and not job.gpus)
 
     def relative_to(self, folder: Path) -> Self:
         provision = self.provision.relative_to(folder) if self.provision else None

@@ -10,6 +10,12 @@ from jobs.contract.errors import Mistake
 from jobs.contract.suggest import did_you_mean
 
 _SYMBOLS = "*~#!%$@^-+"
+_UNDER_REPAIR = re.compile(
+    # HyperPod's reasons, and then those of ParallelCluster's clustermgtd.
+    r"Action: ?(Replace|Reboot)|Static node maintenance|Scheduler health check failed"
+    r"|Node failing \w+_check|\(Code:\w+\)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,14 @@ class NodeRow:
         return "idle" if plain in ("idle", "planned", "powered_down") else "busy"
 
     @property
+    def is_out(self) -> bool:
+        return self.state in ("drained", "down")
+
+    @property
     def is_out_for_good(self) -> bool:
-        """Someone took it out. One that is rebooting, silent or under maintenance may come back by itself."""
+        """Someone took it out. One that is rebooting, silent or under repair may come back by itself."""
         coming_back = set(self.slurm_state) & set("*~#!%$@^") or self.slurm_state.startswith("maint")
-        return self.state in ("drained", "down") and not coming_back
+        return self.is_out and not (coming_back or _UNDER_REPAIR.search(self.reason))
 
 
 def node_rows(commands: Commands) -> list[NodeRow]:

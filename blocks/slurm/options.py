@@ -58,6 +58,8 @@ def sbatch_options(job: JobSpec) -> list[str]:
         *(f"--{flag}" for flag, wanted in flags.items() if wanted),
         *_gpu_options(job),
         *(option for option in extra if option not in exclusions),
+        # Last, since sbatch keeps only the last --dependency.
+        *([f"--dependency=afternotok:{job.after.id}", "--kill-on-invalid-dep=yes"] if job.after else []),
     ]
 
 

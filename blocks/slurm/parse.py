@@ -138,7 +138,7 @@ def status_of(row: Row) -> Status:
         return Status(State.WAITING, row.reason if row.state == "PENDING" else row.state.lower(), nodes)
     # COMPLETING too: its processes may still be writing. So is any state that a newer Slurm adds.
     if not row.ended:
-        return Status(State.RUNNING, nodes=nodes)
+        return Status(State.RUNNING, nodes=nodes, limited=row.time_limit[:1].isdigit())
     if row.reason == "JobLaunchFailure" or row.signal == _LAUNCH_FAILED_SIGNAL:
         return Status(State.CANNOT_START, _LAUNCH_FAILED, nodes)
     state = _ENDED[row.state]

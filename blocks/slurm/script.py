@@ -72,6 +72,7 @@ def render(cluster: SlurmFields, job: JobSpec) -> str:
         groups=[",".join(job.pinned[element]) for element in job.elements if job.pinned],
         several_tasks=job.tasks_per_node * max(map(job.node_count, job.elements)) > 1,
         shared=options.is_shared(job),
+        after=job.after.folder if job.after else "",
         parallel=job.resources.max_parallel or LOGIN_NODE_PARALLEL,
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from blocks.cluster import Connection, Finding
+from blocks.controller import ControllerHost, Training
 from blocks.job import JobSpec
 from blocks.slurm.fields import SlurmFields
 
@@ -24,3 +25,8 @@ class SlurmSettings(SlurmFields):
         from blocks.slurm.check import check
 
         return check(self, connection)
+
+    def host_controller(self, connection: Connection, training: Training) -> ControllerHost:
+        from blocks.slurm.controller import host_controller
+
+        return host_controller(self, connection, training)

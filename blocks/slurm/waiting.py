@@ -47,10 +47,10 @@ class Waiting:
         """`nodes` costs a call to Slurm, and is asked only for a reason that needs it."""
         if why := _certain(row, nodes):
             return Status(State.CANNOT_START, why)
-        if why := _explained(_NEVER_IF_IT_LASTS, row.reason) or _lacks_nodes(row, nodes):
+        if lasting := _lasting_obstacle(row, nodes):
             now = time.monotonic()
             if now - self._doubted_since.setdefault(row.job_id, now) >= DOUBT_SECONDS:
-                return Status(State.CANNOT_START, why)
+                return lasting
         elif row.reason != "JobArrayTaskLimit":
             self._doubted_since.pop(row.job_id, None)
         reason = "" if row.reason == "None" else row.reason
@@ -84,18 +84,25 @@ def _certain(row: Row, nodes: Callable[[], list[NodeRow]]) -> str:
     )
 
 
-def _lacks_nodes(row: Row, nodes: Callable[[], list[NodeRow]]) -> str:
+def _lasting_obstacle(row: Row, nodes: Callable[[], list[NodeRow]]) -> Status | None:
+    if why := _explained(_NEVER_IF_IT_LASTS, row.reason):
+        return Status(State.CANNOT_START, why)
     if not _NODES_AWAY.match(row.reason):
-        return ""
+        return None
     members = in_partition(nodes(), row.partition)
-    out = [node for node in members if node.is_out_for_good]
-    required = set(expand(row.required_nodes))
+    if out := _in_the_way(row, members, [node for node in members if node.is_out_for_good]):
+        fix = "Have them resumed, or ask for fewer or other nodes."
+        why = f"it needs nodes that are out of service: {out}.\n{fix}"
+        return Status(State.CANNOT_START, why, lacks_nodes=True)
+    if out := _in_the_way(row, members, [node for node in members if node.is_out]):
+        return Status(State.WAITING, f"it needs nodes that should come back: {out}.", lacks_nodes=True)
+    return None
+
+
+def _in_the_way(row: Row, members: list[NodeRow], out: list[NodeRow]) -> str:
+    """Those of the nodes that are `out` that the job can't do without, in words."""
     if len(members) - len(out) >= row.node_count:
+        required = set(expand(row.required_nodes))
         out = [node for node in out if node.name in required]
-    if not out:
-        return ""
     listed = ", ".join(f"{node.name} is {node.state} ({node.reason})" for node in out[:5])
-    return (
-        f"it needs nodes that are out of service: {listed}{', and more' if out[5:] else ''}.\n"
-        "Have them resumed, or ask for fewer or other nodes."
-    )
+    return listed + (", and more" if out[5:] else "")

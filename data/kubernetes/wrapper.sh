@@ -1,5 +1,5 @@
 # The first process of every job's pod: sh wrapper.sh COMMAND...
-# It runs the command at most once, and leaves its log and exit code on the volume.
+# It runs the command at most once, unless that is a service, and leaves its log and exit code on the volume.
 # Beside this file it finds `elements`, an array's element at each index, and keeps
 # what Kubernetes forgets when a pod is deleted:
 #   <element>.<rank>.claim   the node and address of the pod that took this place
@@ -36,6 +36,7 @@ take_place() {
   [ ! -e "$state/cancelled" ] && [ ! -e "$state/cleaned" ] || exit 124
   trap 'note stopped; exit 143' TERM
   claim=$state/$PF_ELEMENT.$PF_NODE_RANK.claim
+  [ -z "$PF_SERVICE" ] || rm -f "$claim" "$state/$PF_ELEMENT.first" "$state/$own.code" "$own.exit"
   if [ -e "$claim" ]; then
     note replaced
     echo "Another pod has run this already."

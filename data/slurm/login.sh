@@ -42,6 +42,20 @@ wait_for_fewer_than() {
   done
 }
 
+{% if after %}
+after={{ after }}
+is_ahead() {
+  local pid
+  read -r _ pid <"$after/runner" || { [ -d "$after" ] && [ ! -e "$after/cancelled" ]; return; }
+  [ ! -e "$after/finished" ] && grep -qs job.sh "/proc/$pid/cmdline"
+} 2>/dev/null
+while is_ahead && ! is_cancelled; do
+  touch runner
+  sleep 1
+done
+! grep -qsx 0 "$after/0.exit" || touch cancelled
+
+{% endif %}
 for element in "${elements[@]}"; do
   wait_for_fewer_than {{ parallel }}
   is_cancelled && break

@@ -12,6 +12,7 @@ _COMMANDS = {
     "init": "Write a commented run file and cluster file.",
     "check": "Try a cluster's connection, scheduler, disk and interpreter.",
     "pretrain": "Run the pipeline, or carry on where it stopped.",
+    "resume": "Carry on with a run, from the settings in its folder.",
     "status": "Show where a run stands.",
     "logs": "Print the log of a run's job.",
     "fetch": "Copy a run's report and TensorBoard files to this machine.",
@@ -37,9 +38,11 @@ _EXAMPLES = {
         "pretrain",
         "pretrain --set data.source='texts/*.jsonl.zst'",
         "pretrain run.yaml --set train.max_steps=500 --dry-run",
+        "pretrain run.yaml --detach",
         "pretrain run.yaml --stages convert,export",
     ],
-    "status": ["status run.yaml --json"],
+    "resume": ["resume gpt --cluster cluster.yaml --detach"],
+    "status": ["status run.yaml --json", "status gpt --cluster cluster.yaml"],
     "logs": ["logs run.yaml --stage train --follow"],
     "fetch": ["fetch run.yaml --to reports/gpt"],
     "cancel": ["cancel run.yaml"],
@@ -90,6 +93,7 @@ def main(*command: str) -> NoReturn:
     """Run the command line. A command returns its exit code, or None for 0."""
     from cyclopts import CycloptsError
 
+    from flows.cli.local_prefect import leave_if_prefect_is_gone
     from flows.cli.output import fail
     from jobs.contract.errors import PretrainError
 
@@ -97,14 +101,16 @@ def main(*command: str) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = [*command, *sys.argv[1:]]
     try:
-        sys.exit(_app()(arguments, exit_on_error=False, print_error=False, result_action="return_value") or 0)
+        code = _app()(arguments, exit_on_error=False, print_error=False, result_action="return_value") or 0
     except (CycloptsError, PretrainError) as error:
         # A validation that couldn't be made is an error; `failed` would speak of the nodes.
         status = "error" if arguments[:1] in (["validate"], ["read-log"]) else "failed"
-        sys.exit(fail(str(error), as_json="--json" in arguments, status=status))
+        code = fail(str(error), as_json="--json" in arguments, status=status)
     except KeyboardInterrupt:
-        sys.exit(1)
+        code = 1
     except BrokenPipeError:
         # As in `| head`. Python flushes standard output once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        code = 1
+    leave_if_prefect_is_gone(code)
+    sys.exit(code)

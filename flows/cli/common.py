@@ -1,22 +1,30 @@
 """The options that commands share, and what they name: a run, and a cluster."""
 
+import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from blocks.cluster import Connection
+from blocks.connecting import connected
 from blocks.kinds import load_cluster, names_block
+from blocks.parsing import parse_settings, with_assignments
 from blocks.settings import ClusterSettings
 from flows.cli.local_prefect import use_prefect
 from flows.run_file import read_run_file
+from jobs.contract.errors import Mistake
 from tasks.provision.stage import locate
+from tasks.runs.request import stored_request
+from tasks.runs.stored import last_account
 from tasks.settings import RunSettings
 
 RunFile = Annotated[
-    Path | None, Parameter(name="RUN.yaml", help="The run file. Every key in it is optional.")
+    Path | None,
+    Parameter(name="RUN.yaml", help="The run file, in which every key is optional, or a run's name."),
 ]
 Cluster = Annotated[
     str, Parameter(name="--cluster", help="A cluster file, a saved block (slurm-cluster/NAME) or mock.")
@@ -25,6 +33,9 @@ Assignments = Annotated[
     Sequence[str], Parameter(name="--set", help="key=value, over the settings. May be given many times.")
 ]
 DryRunFlag = Annotated[bool, Parameter(name="--dry-run", help="Show every script, and submit nothing.")]
+DetachFlag = Annotated[
+    bool, Parameter(name="--detach", help="Leave the run to a controller on the cluster, and return.")
+]
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON document.")]
 
 
@@ -34,9 +45,16 @@ def named_cluster(reference: str, folder: Path = Path()) -> ClusterSettings:
     return load_cluster(reference, folder)
 
 
+def is_name(file: Path | None) -> bool:
+    """Whether what was given for a run file is a run's name."""
+    return bool(file and len(file.parts) == 1 and file.suffix not in (".yaml", ".yml") and not file.is_file())
+
+
 def named_run(
     file: Path | None, cluster: str, assignments: Sequence[str]
 ) -> tuple[RunSettings, ClusterSettings]:
+    if is_name(file):
+        file, assignments = None, [f"name={json.dumps(str(file))}", *assignments]
     settings, folder = read_run_file(file, assignments)
     settings.cluster = cluster or settings.cluster
     return settings, named_cluster(settings.cluster, Path() if cluster else folder)
@@ -54,3 +72,29 @@ def reached_run(
         yield located, connection, f"{located.workdir}/{settings.name}"
     finally:
         connection.close()
+
+
+@contextmanager
+def whole_run(
+    file: Path | None, cluster: str, assignments: Sequence[str]
+) -> Iterator[tuple[RunSettings, ClusterSettings]]:
+    """As `named_run`, and for a name with all the settings and files that its folder keeps."""
+    settings, named = named_run(file, cluster, [] if is_name(file) else assignments)
+    if not is_name(file):
+        yield settings, named
+        return
+    located = locate(named)
+    with connected(located) as connection, TemporaryDirectory() as folder:
+        run_dir = f"{located.workdir}/{settings.name}"
+        last_account(connection, run_dir)
+        request = stored_request(connection.files, run_dir)
+        keys = request.unpack(Path(folder)) | {"name": settings.name, "cluster": settings.cluster}
+        settings = parse_settings(RunSettings, with_assignments(keys, assignments))
+        if "[secret]" in f"{settings.data.source} {settings.data.mirror}":
+            raise Mistake(
+                "The data's address had a password or a signature, which isn't stored. Give it with --set."
+            )
+        with chdir(
+            request.folder if located.simulated and Path(request.folder).is_dir() and request.folder else "."
+        ):
+            yield settings, named

@@ -9,8 +9,8 @@ from cyclopts import Parameter
 from blocks.cluster import Files
 from flows.cli.common import Assignments, Cluster, RunFile, reached_run
 from jobs.contract.errors import Mistake
-from tasks.runs.control import current_state
 from tasks.runs.html import REPORT_FILE, render_report
+from tasks.runs.status import current_state
 
 _CHUNK = 4 << 20
 

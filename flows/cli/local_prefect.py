@@ -9,16 +9,17 @@ import sys
 import tempfile
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import flows
 from jobs.contract.errors import Mistake
+from tasks.reporting.prefect_server import server_answers
 
 
 @cache
 def use_prefect(port: int = 0) -> str:
     """Ready this process for Prefect's API, and return its address. A server on a given port has the UI."""
-    _silence()
+    silence()
     from prefect.context import root_settings_context
     from prefect.settings import get_current_settings
 
@@ -34,7 +35,36 @@ def use_prefect(port: int = 0) -> str:
     return env["PREFECT_API_URL"]
 
 
-def _silence() -> None:
+def configured_server() -> dict[str, str]:
+    """The variables that reach the user's own Prefect server, if there is one. Ask before `use_prefect`."""
+    silence()
+    from prefect.settings import get_current_settings
+
+    variables = get_current_settings().to_environment_variables(exclude_unset=True, include_secrets=True)
+    wanted = ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_API_AUTH_STRING")
+    return {name: variables[name] for name in wanted if name in variables and wanted[0] in variables}
+
+
+def leave_if_prefect_is_gone(code: int) -> None:
+    """At exit, Prefect would try for minutes to deliver its last logs and events."""
+    if "prefect.flow_engine" in sys.modules and _has_server() and not server_answers():
+        leave(code)
+
+
+def _has_server() -> bool:
+    from prefect.settings import get_current_settings
+
+    return bool(get_current_settings().api.url)
+
+
+def leave(code: int) -> NoReturn:
+    """Exit now, whatever other threads are waiting for."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+def silence() -> None:
     """Logs still reach Prefect's server. The terminal gets our own account, with no tracebacks."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")

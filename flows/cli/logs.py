@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
-from flows.cli.common import Assignments, Cluster, RunFile, reached_run
+from flows.cli.common import Assignments, Cluster, RunFile, is_name, reached_run
 from flows.cli.local_prefect import use_prefect
 from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
@@ -23,12 +23,14 @@ def logs(
     *,
     cluster: Cluster = "",
     assignments: Assignments = (),
-    stage: Annotated[str, Parameter(help="The stage. By default, the last that ran a job.")] = "",
-    follow: Annotated[bool, Parameter(alias="-f", help="Keep printing until the stage's jobs end.")] = False,
+    stage: Annotated[str, Parameter(help="A stage, or controller. By default, the one that matters.")] = "",
+    follow: Annotated[
+        bool, Parameter(alias="-f", help="Keep printing until the stage or the run ends.")
+    ] = False,
 ) -> None:
     """Print the log of a stage's latest job."""
     with reached_run(run_file, cluster, assignments) as (located, connection, run_dir):
-        given = read_run_file(run_file, assignments)[0].shown()
+        given = read_run_file(None if is_name(run_file) else run_file, assignments)[0].shown()
         stored = stored_state(connection.files, run_dir)
         redact = _redactor([given, stored.settings if stored else {}], located)
         for line in stage_log(located, connection, run_dir, stage, follow, redact):

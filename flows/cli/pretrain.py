@@ -2,21 +2,24 @@
 
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from blocks.connecting import connected
 from blocks.settings import ClusterSettings
-from flows.cli.common import Assignments, Cluster, DryRunFlag, JsonFlag, RunFile, named_run
-from flows.cli.local_prefect import use_prefect
+from flows.cli.common import Assignments, Cluster, DetachFlag, DryRunFlag, JsonFlag, RunFile, whole_run
+from flows.cli.detached import is_to_watch, start_detached, watch
+from flows.cli.local_prefect import configured_server, use_prefect
 from flows.cli.output import fail, print_json
-from flows.cli.running import PrefectGone, on_console, print_dry_run
+from flows.cli.running import Conclusion, on_console, print_dry_run
 from flows.pipeline import STAGES, check_offline, show_pipeline
 from jobs.contract.errors import Cancelled, PretrainError
-from tasks.provision.stage import wanted
+from tasks.provision.stage import locate, wanted
 from tasks.reporting.console import new_console, print_summary
 from tasks.reporting.state import RunState
 from tasks.runs.opening import admitted
@@ -31,65 +34,77 @@ def pretrain(
     stages: Annotated[str, Parameter(help="The stages to run, such as download,tokenize.")] = "",
     assignments: Assignments = (),
     dry_run: DryRunFlag = False,
+    detach: DetachFlag = False,
     as_json: JsonFlag = False,
 ) -> int:
-    """Run the pipeline, or carry on where it stopped."""
-    settings, named = named_run(run_file, cluster, [*assignments, *([f"stages={stages}"] if stages else [])])
-    if dry_run:
-        resolved = {"settings": settings.shown(), "cluster": named.model_dump(mode="json")}
-        print_dry_run(lambda: show_pipeline(settings, named), resolved, as_json)
-        return 0
-    with _checked(settings, named):
-        state = _run(settings, named, _arguments(run_file, cluster, assignments))
-    if as_json:
-        print_json(state.summary())
-    print_summary(state, new_console(stderr=as_json))
-    return 0 if state.status == "done" else fail(f"\n{state.error}")
+    """Run the pipeline, or carry on where it stopped. If a controller has the run, watch it."""
+    given = [*assignments, *([f"stages={stages}"] if stages else [])]
+    arguments = _arguments(run_file, cluster, assignments)
+    server = configured_server() if detach and not dry_run else {}
+    with whole_run(run_file, cluster, given) as (settings, named):
+        if dry_run:
+            resolved = {"settings": settings.shown(), "cluster": named.model_dump(mode="json")}
+            print_dry_run(lambda: show_pipeline(settings, named), resolved, as_json)
+            return 0
+        if "block:" in settings.model_dump_json() + named.model_dump_json() or (detach and settings.notify):
+            use_prefect()
+        if detach:
+            return start_detached(settings, named, server, arguments, as_json)
+        # A mistake is refused without waiting for Prefect, and the connection is kept for the flow.
+        check_offline(settings, named)
+        with ExitStack() as stack:
+            if (located := _existing(named)) and is_to_watch(
+                stack.enter_context(connected(located)), located, settings
+            ):
+                return watch(located, settings.name, arguments, as_json)
+            if not wanted(named):
+                stack.enter_context(admitted(settings, named, STAGES))
+            conclusion = Conclusion(partial(_conclude, settings, arguments, as_json))
+            return conclusion.of(lambda: _call_flow(settings, named))
 
 
-@contextmanager
-def _checked(settings: RunSettings, cluster: ClusterSettings) -> Iterator[None]:
-    """Refuse a mistake without waiting for Prefect, and keep the connection for the flow."""
-    if "block:" in settings.model_dump_json() + cluster.model_dump_json():
-        use_prefect()
-    check_offline(settings, cluster)
-    if wanted(cluster):
-        yield
-        return
-    with admitted(settings, cluster, STAGES):
-        yield
+def _existing(cluster: ClusterSettings) -> ClusterSettings | None:
+    """None for one that is yet to be created, or to come up: the flow says what is wrong with it."""
+    if not wanted(cluster):
+        return cluster
+    with suppress(PretrainError), connected(located := locate(cluster)):
+        return located
+    return None
 
 
-def _run(settings: RunSettings, cluster: ClusterSettings, arguments: str) -> RunState:
-    state = RunState(name=settings.name)
-    try:
-        with on_console() as console:
-            from blocks.registered import as_block
-            from flows.pretrain import pretrain as flow
+def _call_flow(settings: RunSettings, cluster: ClusterSettings) -> None:
+    with on_console():
+        from blocks.registered import as_block
+        from flows.pretrain import pretrain as flow
 
-            try:
-                flow(as_block(cluster), settings)
-            finally:
-                state = console.state or state
-    except PretrainError as error:
-        if isinstance(error, PrefectGone) and state.status != "running" and not settings.teardown:
-            return state  # Prefect only shows what happens, so the run stands as it ended.
+        flow(as_block(cluster), settings)
+
+
+def _conclude(
+    settings: RunSettings, arguments: str, as_json: bool, state: RunState | None, error: BaseException | None
+) -> int:
+    state = state or RunState(name=settings.name)
+    if isinstance(error, PretrainError):
         state.status = "cancelled" if isinstance(error, Cancelled) else "failed"
         state.error = state.error or str(error)
-    except (KeyboardInterrupt, SystemExit):
+    elif isinstance(error, Exception):
+        raise error
+    elif error:
         state.error = _parting_words(state, arguments)
         if state.status == "done" and settings.teardown:
             state.status = "failed"
             state.error = (
                 "The teardown was stopped, so the cluster may cost money. Run `pretrain-flows teardown`."
             )
-    return state
+    if as_json:
+        print_json(state.summary())
+    print_summary(state, new_console(stderr=as_json))
+    return 0 if state.status == "done" else fail(f"\n{state.error}")
 
 
 def _parting_words(state: RunState, arguments: str) -> str:
-    again = shlex.join(
-        ["pretrain-flows", *(["pretrain"] if sys.argv[1:2] != ["pretrain"] else []), *sys.argv[1:]]
-    )
+    named = sys.argv[1:2] in (["pretrain"], ["resume"])
+    again = shlex.join(["pretrain-flows", *([] if named else ["pretrain"]), *sys.argv[1:]])
     if state.status == "cancelled":
         return f"The flow and the mock's jobs were stopped. To carry on:\n  {again}"
     return (

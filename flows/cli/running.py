@@ -1,16 +1,22 @@
 """Running a flow, or its dry run, in front of a person."""
 
+import threading
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any
 
 import yaml
 
-from flows.cli.local_prefect import use_prefect
+from flows.cli.local_prefect import leave, use_prefect
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake
 from tasks.reporting.console import ConsoleDisplay, new_console, printable
-from tasks.reporting.report import Display, displaying
+from tasks.reporting.prefect_server import server_answers
+from tasks.reporting.report import Display, displaying, in_flow
+from tasks.reporting.state import RunState
 
 _MANIFEST = "---\napiVersion:"
 
@@ -39,6 +45,48 @@ def on_console() -> Iterator[ConsoleDisplay]:
         ) from error
     finally:
         console.close()
+
+
+class Conclusion(Display):
+    """Calls `conclude` once with the pipeline's error, if any: without Prefect, if its server has gone."""
+
+    def __init__(self, conclude: Callable[[RunState | None, BaseException | None], int]) -> None:
+        self._conclude, self._once = conclude, threading.Lock()
+        self._ending: tuple[RunState, BaseException | None] | None = None
+        self._state: RunState | None = None
+
+    def changed(self, state: RunState) -> None:
+        self._state = state
+
+    def ended(self, state: RunState, error: BaseException | None) -> None:
+        self._ending = state, error
+        if in_flow():
+            threading.Thread(target=copy_context().run, args=(self._watch,), daemon=True).start()
+
+    def of(self, call: Callable[[], object]) -> int:
+        """The exit code."""
+        error = None
+        try:
+            with displaying(self):
+                call()
+        except BaseException as raised:
+            error = raised
+        self._once.acquire()
+        # Prefect only shows what happens, so the run stands as it ended.
+        return self._conclude(*self._ending or (self._state, error))
+
+    def _watch(self) -> None:
+        time.sleep(1)
+        while not self._once.locked() and server_answers():
+            time.sleep(1)
+        if self._ending and self._once.acquire(blocking=False):
+            code = 1
+            try:
+                code = self._conclude(*self._ending)
+            except Exception:
+                traceback.print_exc()
+            finally:
+                leave(code)
 
 
 class _Shown(Display):

@@ -3,7 +3,7 @@
 from flows.cli.common import Assignments, Cluster, JsonFlag, RunFile, reached_run
 from flows.cli.output import print_json
 from tasks.reporting.console import new_console, print_summary, printable
-from tasks.runs.control import current_state
+from tasks.runs.status import Standing, standing
 
 
 def status(
@@ -16,10 +16,14 @@ def status(
 ) -> None:
     """Show where a run stands."""
     with reached_run(run_file, cluster, assignments) as (_, connection, run_dir):
-        state = current_state(connection, run_dir)
+        state = standing(connection, run_dir)
+    print_standing(state, as_json)
+
+
+def print_standing(state: Standing, as_json: bool) -> None:
     if as_json:
         print_json(state.summary())
         return
-    print_summary(state, new_console(stderr=False))
-    if state.error:
-        print(f"\n{printable(state.error)}")
+    print_summary(state, new_console(stderr=False), state.state, state.facts())
+    for text in filter(None, [state.error, state.next and f"Next: {state.next}"]):
+        print(f"\n{printable(text)}")

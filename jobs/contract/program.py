@@ -4,8 +4,10 @@ import argparse
 import errno
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -14,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, PassingFault, PretrainError
 from jobs.contract.events import emit
-from jobs.contract.placement import RECORDS, Placement, ensure_newest
+from jobs.contract.placement import AT_LIMIT, ATTEMPT, RECORDS, Placement, ensure_newest
 from jobs.contract.records import Record
 
 S = TypeVar("S", bound=BaseModel)
@@ -76,6 +78,9 @@ def _explain(error: Exception) -> PretrainError:
 
 def _fail(error: PretrainError) -> NoReturn:
     passing = isinstance(error, PassingFault)
+    if passing and (error.cause == "timed_out" or 0 < Placement().deadline <= time.time()):
+        with suppress(KeyError, OSError):
+            Path(os.environ[ATTEMPT], AT_LIMIT).touch()
     if RECORDS in os.environ:
         emit("failure", passing=passing, cause=error.cause, message=str(error))
     else:

@@ -138,6 +138,7 @@ class TrainSettings(Settings):
     hang_timeout: Duration = Field(600, gt=0, description="A job with no step for this long is hung.")
     startup_timeout: Duration = Field(1800, gt=0, description="The allowance to start, load and compile.")
     save_timeout: Duration = Field(0, description="The allowance to save. 0: three times `hang_timeout`.")
+    queue_next: bool = Field(True, description="Keep the job that goes on after a time limit in the queue.")
     rehearse: bool = Field(False, description="Only try a few steps, a save and a resume at full scale.")
     wandb: WandbSettings = Field(WandbSettings(), description="Send metrics to Weights & Biases.")
 

@@ -15,6 +15,7 @@ from tasks.reporting.state import RunState, StageState
 from tasks.reporting.summary import headlines, stage_rows
 
 _STYLES = {"done": "green", "cached": "cyan", "running": "blue", "failed": "red", "cancelled": "yellow"}
+_STYLES["interrupted"] = "yellow"
 _FIRST_PLAIN_SECONDS = 5.0
 _MOST_PLAIN_SECONDS = 300.0
 
@@ -35,7 +36,9 @@ def shortened(path: str) -> str:
 class ConsoleDisplay(Display):
     """Progress goes to standard error, which leaves standard output to the result."""
 
-    def __init__(self) -> None:
+    def __init__(self, stamped: bool = False) -> None:
+        """`stamped` lines begin with the time, for a log."""
+        self._stamped = stamped
         self.state: RunState | None = None
         self._console = new_console(stderr=True)
         self._statuses: dict[str, str] = {}
@@ -104,10 +107,15 @@ class ConsoleDisplay(Display):
 
     def _line(self, stage: str, text: str, style: str = "") -> None:
         indented = printable(text).replace("\n", "\n" + " " * 11)
-        self._console.print(Text.assemble((f"{stage:<10} ", "bold"), (indented, style)))
+        stamp = time.strftime("%Y-%m-%d %H:%M:%SZ ", time.gmtime()) if self._stamped else ""
+        self._console.print(Text.assemble(stamp, (f"{stage:<10} ", "bold"), (indented, style)))
 
 
-def print_summary(state: RunState, console: Console) -> None:
+def print_summary(
+    state: RunState, console: Console, label: str = "", facts: dict[str, str] | None = None
+) -> None:
+    """`label` takes the place of the run's status, and `facts` go before its headlines."""
+    label = label or state.status
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in ("stage", "status", "time", "output"):
         table.add_column(column, justify="right" if column == "time" else "left")
@@ -115,15 +123,20 @@ def print_summary(state: RunState, console: Console) -> None:
         status = Text(str(row["status"]), _STYLES.get(str(row["status"]).split()[0], "dim"))
         table.add_row(str(row["stage"]), status, str(row["time"]), Text(printable(str(row["output"]))))
     console.print(
-        Text.assemble("\n", (printable(state.name), "bold"), ": ", (state.status, _STYLES[state.status]))
+        Text.assemble("\n", (printable(state.name), "bold"), ": ", (label, _STYLES.get(label, "blue")))
     )
     # A path that was wrapped to fit couldn't be copied.
     for line in console.render_lines(table, console.options.update_width(10_000), pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         console.print(text)
-    lines = headlines(state) | ({"Report": shortened(state.report)} if state.report else {})
+    lines = (
+        (facts or {})
+        | headlines(state)
+        | (facts or {})
+        | ({"Report": shortened(state.report)} if state.report else {})
+    )
     width = max(map(len, lines), default=0) + 2
     console.print()
-    for label, value in lines.items():
-        console.print(Text.assemble((f"{label:<{width}}", "bold"), " ".join(printable(value).split())))
+    for name, value in lines.items():
+        console.print(Text.assemble((f"{name:<{width}}", "bold"), " ".join(printable(value).split())))

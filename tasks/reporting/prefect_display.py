@@ -17,6 +17,7 @@ from prefect.task_engine import SyncTaskRunEngine
 
 from jobs.contract.records import fingerprint
 from tasks.reporting.charts import draw
+from tasks.reporting.prefect_server import while_server_answers
 from tasks.reporting.report import Display, in_flow
 from tasks.reporting.state import RunState
 from tasks.reporting.summary import stage_rows
@@ -151,11 +152,11 @@ class PrefectDisplay(Display):
         _enter_state(Retrying())
 
     def _store(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        """Prefect's client keeps trying for a minute, so after a failure it is left alone for a while."""
+        """After a failure, the server is left alone for a while."""
         if time.monotonic() < self._resting_until:
             return None
         try:
-            return call(*arguments)
+            return while_server_answers(lambda: call(*arguments))
         except Exception as error:
             self._resting_until = time.monotonic() + _REST_SECONDS
             _logger().warning("An artifact wasn't stored: %s", error)

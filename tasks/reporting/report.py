@@ -23,6 +23,9 @@ class Display:
     def changed(self, state: RunState) -> None:
         """The run or one of its stages has a new status."""
 
+    def ended(self, state: RunState, error: BaseException | None) -> None:
+        """The pipeline is over, though Prefect may not have been told yet."""
+
     def heartbeat(self, state: RunState) -> None:
         """The flow is alive."""
 
@@ -125,6 +128,11 @@ class Report:
     def outputs(self, values: dict[str, Any]) -> None:
         with self._changing(tell=False) as state:
             state.outputs.update(values)
+
+    def of_step(self, step: int) -> None:
+        """The stage's results belong to this step of training."""
+        with self._changing(tell=False) as state:
+            state.step = step
 
     def headline(self, label: str, text: str) -> None:
         """A line under the table that ends the run."""

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from contextlib import suppress
 from typing import Any, Literal
 
 import psutil
@@ -11,7 +12,7 @@ from pydantic import BaseModel, Field
 from jobs.contract.records import Record
 
 RUN_FILE = "run.json"
-HEARTBEAT_SECONDS = 60
+HEARTBEAT_SECONDS = 30
 
 RunStatus = Literal["running", "done", "failed", "cancelled"]
 StageStatus = Literal["running", "done", "failed", "cancelled", "pending", "cached", "skipped"]
@@ -24,6 +25,10 @@ class StageState(BaseModel):
     seconds: float = 0
     outputs: dict[str, Any] = {}
     headlines: dict[str, str] = {}
+    step: int | None = None
+    """The step of training that its results belong to."""
+    interrupted: bool = False
+    """Its job met a transient failure, and no flow is there to try again."""
     ledgers: list[str] = []
     """Where the stage's jobs have been entered, oldest first."""
 
@@ -35,11 +40,20 @@ class Follower(BaseModel):
     pid: int = Field(default_factory=os.getpid)
     seen: float = Field(default_factory=time.time)
 
+    controller: bool = False
+    """Only the scheduler can tell whether a controller lives."""
+
     @property
     def alive(self) -> bool:
-        if self.host == socket.gethostname():
-            return psutil.pid_exists(self.pid)
-        return time.time() - self.seen < 10 * HEARTBEAT_SECONDS
+        if self.controller:
+            return False
+        if self.host != socket.gethostname():
+            return time.time() - self.seen < 5 * HEARTBEAT_SECONDS
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            # One that began since has only been given the same id.
+            return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < self.seen + 2
+        return False
 
 
 class RunState(Record):
@@ -50,6 +64,8 @@ class RunState(Record):
     stages: dict[str, StageState] = {}
     report: str = ""
     settings: dict[str, Any] = {}
+    request: str = ""
+    """The path of what it was asked for."""
     follower: Follower | None = None
 
     def mark_cancelled(self) -> None:
@@ -60,5 +76,5 @@ class RunState(Record):
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints, and the flows return."""
-        hidden = {"format": True, "settings": True, "follower": True, "stages": {"__all__": {"ledgers"}}}
-        return self.model_dump(mode="json", exclude=hidden)  # type: ignore[arg-type]
+        hidden = dict.fromkeys(("format", "settings", "request", "follower"), True)
+        return self.model_dump(mode="json", exclude=hidden | {"stages": {"__all__": {"ledgers"}}})

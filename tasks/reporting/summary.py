@@ -12,13 +12,21 @@ def stage_rows(state: RunState, shorten: Callable[[str], str] = str) -> list[Row
     return [
         {
             "stage": name,
-            "status": stage.status + (f" ({stage.attempts} attempts)" if stage.attempts > 1 else ""),
+            "status": _status(stage),
             "time": format_duration(stage.seconds) if stage.seconds and stage.status != "skipped" else "",
             "output": "\n".join(map(shorten, _paths(stage))),
         }
         for name, stage in state.stages.items()
         if name != "provision" or stage.status != "skipped"
     ]
+
+
+def _status(stage: StageState) -> str:
+    details = [f"step {stage.step:,}"] if stage.step is not None else []
+    details += [f"{stage.attempts} attempts"] if stage.attempts > 1 else []
+    return ("interrupted" if stage.interrupted else stage.status) + (
+        f" ({', '.join(details)})" if details else ""
+    )
 
 
 def headlines(state: RunState) -> dict[str, str]:

@@ -1,63 +1,23 @@
-"""Looking at a run, and cancelling it, from any machine and with no flow."""
+"""Cancelling a run, from any machine and with no flow."""
 
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 
 from blocks.cluster import Connection
-from blocks.job import JobRef, State
+from blocks.job import JobRef
 from blocks.settings import ClusterSettings
-from jobs.contract.errors import Mistake, PretrainError
-from jobs.contract.suggest import did_you_mean
+from jobs.contract.errors import PretrainError
 from tasks.reporting.report import Report
-from tasks.reporting.state import RUN_FILE, RunState, StageState
-from tasks.runs.stored import stored_state
+from tasks.reporting.state import RUN_FILE, RunState
+from tasks.runs.controller import controllers
+from tasks.runs.stored import last_account
 from tasks.runtime import submission
 from tasks.runtime.dispatcher import Dispatcher
 from tasks.runtime.failures import CANCELLED, WITHDRAWN
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.markers import Markers
 from tasks.runtime.work import Attempt, Observer
-from tasks.settings import STAGES
-
-_NO_FLOW = "No flow is following this run. Run the same `pretrain` command to carry on."
-
-
-def _last_account(connection: Connection, run_dir: str) -> RunState:
-    if state := stored_state(connection.files, run_dir):
-        return state
-    workdir, _, name = run_dir.rpartition("/")
-    if connection.files.list(run_dir).keys() - {"cancelled"}:
-        return RunState(name=name, run_dir=run_dir, stages={stage: StageState() for stage in STAGES})
-    others = [
-        other for other in connection.files.list(workdir) if not other.startswith(".") and other != "data"
-    ]
-    raise Mistake(f'There is no run "{name}" in {workdir}.{did_you_mean(name, others)}', "no_run")
-
-
-def current_state(connection: Connection, run_dir: str) -> RunState:
-    """The stored state, corrected by the scheduler: the flow that wrote it may have died since."""
-    state = _last_account(connection, run_dir)
-    followed = state.follower is not None and state.follower.alive
-    announced = Markers(connection.files, run_dir).announced()
-    polled = connection.scheduler.poll([attempt.job for _, _, attempt in announced]) if announced else {}
-    live = False
-    for name, ledger, attempt in announced:
-        statuses = [status for status in polled[attempt.job.id].values() if status.state.live]
-        live |= bool(statuses)
-        if statuses and (stage := state.stages.get(name)):
-            stage.status = "running"
-            stage.jobs += [] if attempt.job.id in stage.jobs else [attempt.job.id]
-            stage.ledgers += [] if ledger.folder in stage.ledgers else [ledger.folder]
-            if all(status.state is State.WAITING for status in statuses):
-                stage.headlines[f"Job {attempt.job.id} is waiting"] = statuses[0].reason or "to start"
-    if live:
-        state.status, state.error = "running", "" if followed else _NO_FLOW
-    elif state.status == "running" and not followed:
-        state.status, state.error = "failed", _NO_FLOW
-        for stage in state.stages.values():
-            stage.status = "pending" if stage.status == "running" else stage.status
-    return state
 
 
 def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -> list[str]:
@@ -70,24 +30,33 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
     dispatcher.patience = 10 * cluster.poll_seconds[0]
     followed: list[tuple[Ledger, Attempt]] = []
     stopped: dict[str, JobRef] = {}
+    dismissed: list[str] = []
     try:
-        _last_account(connection, run_dir)
+        last_account(connection, run_dir)
         with suppress(PretrainError):
             dispatcher.markers.cancel()
+        for controller in controllers(connection, run_dir):
+            dismissed += controller.dismiss()
         for ledger, attempt in _only_ours(dispatcher):
+            # One that has ended keeps its own cause.
             if dispatcher.is_live(attempt):
                 stopped[attempt.job.id] = attempt.job
-            submission.stop(
-                connection, attempt, WITHDRAWN if dispatcher.markers.is_shared(ledger) else CANCELLED
-            )
+                why = WITHDRAWN if dispatcher.markers.is_shared(ledger) else CANCELLED
+                submission.stop(connection, attempt, why)
             followed.append((ledger, attempt))
     finally:
         for job in _live_jobs(connection, dispatcher.markers, run_dir):
             scheduler.cancel(stopped.setdefault(job.id, job))
+    with suppress(PretrainError):
+        for controller in controllers(connection, run_dir):
+            controller.clear(cluster.poll_seconds[0])
+    # The controller may have been submitting one just then.
+    for job in _live_jobs(connection, dispatcher.markers, run_dir) if dismissed else ():
+        scheduler.cancel(stopped.setdefault(job.id, job))
     _await_end(cluster, connection, list(stopped.values()))
     with suppress(PretrainError):
-        _enter_cancel(connection, dispatcher, run_dir, followed, bool(stopped))
-    return list(stopped)
+        _enter_cancel(connection, dispatcher, run_dir, followed, bool(stopped or dismissed))
+    return list(dict.fromkeys([*stopped, *dismissed]))
 
 
 def _only_ours(dispatcher: Dispatcher) -> Iterable[tuple[Ledger, Attempt]]:
@@ -132,7 +101,7 @@ def _enter_cancel(
 ) -> None:
     for ledger, attempt in followed:
         dispatcher.follow(Report(RunState(name=""), []), ledger, attempt, Observer())
-    state = _last_account(connection, run_dir)
+    state = last_account(connection, run_dir)
     if any_job or state.status == "running":
         state.mark_cancelled()
         connection.files.write(f"{run_dir}/{RUN_FILE}", state.encode())

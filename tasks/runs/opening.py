@@ -1,10 +1,11 @@
 """Opening and closing a run: its connection, its stored state, and what happens when the flow is stopped."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from blocks.cluster import Connection
 from blocks.connecting import connected, no_connection, reconnecting
@@ -23,8 +24,15 @@ from tasks.training_state import IDENTITY_CHANGED
 
 Stages = Sequence[Stage[Any, Any]]
 
+
+class _Admission(NamedTuple):
+    run_dir: str = ""
+    controller: bool = False
+    restarted: bool = False
+
+
 # It lasts for a `with` block, and reaches into the flow that this calls, whose parameters can't carry it.
-_admitted: ContextVar[str] = ContextVar("admitted", default="")
+_admitted: ContextVar[_Admission | None] = ContextVar("admitted", default=None)
 
 
 def new_report(settings: RunSettings, planned: bool = True) -> Report:
@@ -49,7 +57,7 @@ def dry_run(
 ) -> Run:
     """A run that reaches no cluster. Making one refuses what the settings alone rule out."""
     report = report or Report(RunState(name=settings.name), [])
-    return _checked(Run(settings, cluster, no_connection(), report, dry=True), stages)
+    return _checked(Run(settings, cluster, no_connection(), report, dry=True), stages, reconnecting)
 
 
 @contextmanager
@@ -59,19 +67,32 @@ def admitted(settings: RunSettings, cluster: ClusterSettings, stages: Stages) ->
     An earlier cancel is lifted here, so one that comes while Prefect starts still counts, by any clock.
     """
     with connected(cluster) as connection:
-        run = _checked(Run(settings, cluster, connection, Report(RunState(name=settings.name), [])), stages)
+        run = Run(settings, cluster, connection, Report(RunState(name=settings.name), []))
+        # Nothing has begun, so a cluster that doesn't answer is reported and not waited for.
+        _checked(run, stages, reconnecting)
         reconnecting(run.dispatcher.markers.lift_cancel)
-        token = _admitted.set(run.dir)
-        try:
+        with _admitting(_Admission(run.dir)):
             yield run
-        finally:
-            _admitted.reset(token)
 
 
-def _checked(run: Run, stages: Stages) -> Run:
+def as_controller(run_dir: str, restarted: bool) -> AbstractContextManager[None]:
+    """A controller that is started again must obey a cancel that came meanwhile, and not lift it."""
+    return _admitting(_Admission(run_dir, controller=True, restarted=restarted))
+
+
+@contextmanager
+def _admitting(admission: _Admission) -> Iterator[None]:
+    token = _admitted.set(admission)
+    try:
+        yield
+    finally:
+        _admitted.reset(token)
+
+
+def _checked(run: Run, stages: Stages, retrying: Callable[[Callable[[], None]], None]) -> Run:
     run.secrets()
     for stage in stages:
-        reconnecting(lambda stage=stage: stage.admit(run))  # type: ignore[misc]
+        retrying(partial(stage.admit, run))
     return run
 
 
@@ -83,10 +104,16 @@ def open_run(
     cluster = cluster.relative_to(Path.cwd())
     report = report or new_report(settings)
     with connected(cluster) as connection:
-        run = _checked(Run(settings, cluster, connection, report), stages)
-        stored = reconnecting(lambda: _begin(run))
+        run = Run(settings, cluster, connection, report)
+        admission = found if (found := _admitted.get()) and found.run_dir == run.dir else _Admission()
+        run.restarted = admission.restarted
+        _checked(run, stages, run.patiently)
+        if settings.notify:
+            with suppress(Exception):  # It is tried again for each message.
+                run.notifier()
+        stored = run.patiently(lambda: _begin(run, lifts_cancel=not admission.run_dir))
         report.displays.append(stored)
-        report.state.follower = Follower()
+        report.state.follower = Follower(controller=admission.controller)
         report.changed()
         refused = False
         try:
@@ -103,8 +130,8 @@ def open_run(
             _close(run, stored, refused)
 
 
-def _begin(run: Run) -> StoredDisplay:
-    if _admitted.get() != run.dir:
+def _begin(run: Run, lifts_cancel: bool) -> StoredDisplay:
+    if lifts_cancel:
         run.dispatcher.markers.lift_cancel()
     run.dispatcher.raise_if_stopping()
     return StoredDisplay(run.files, run.dir)
@@ -172,7 +199,9 @@ def _close(run: Run, stored: StoredDisplay, refused: bool) -> None:
         # The run is as it was, and may still be going under another flow.
         stored.restore()
     else:
+        # The end of a month's work is worth waiting for a cut connection. A person's Ctrl-C isn't.
+        retrying = run.patiently if report.state.status == "done" else reconnecting
         with suppress(PretrainError):
-            report.state.report = reconnecting(lambda: write_report(run.files, stored.whole(report.state)))
+            report.state.report = retrying(lambda: write_report(run.files, stored.whole(report.state)))
         stored.changed(report.state)
     report.changed()

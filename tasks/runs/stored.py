@@ -5,11 +5,13 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter, ValidationError
 
-from blocks.cluster import Files
-from jobs.contract.errors import PretrainError
+from blocks.cluster import Connection, Files
+from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.suggest import did_you_mean
 from tasks.reporting.report import Display
 from tasks.reporting.state import HEARTBEAT_SECONDS, RUN_FILE, RunState, StageState
 from tasks.reporting.views import View
+from tasks.settings import STAGES
 
 _KEPT_LEDGERS = 100
 
@@ -18,6 +20,19 @@ def stored_state(files: Files, run_dir: str) -> RunState | None:
     """None where it is missing or damaged: it is only a view, and the next flow writes it again."""
     path = f"{run_dir}/{RUN_FILE}"
     return RunState.if_whole(files.read(path), path)
+
+
+def last_account(connection: Connection, run_dir: str) -> RunState:
+    """Raises `Mistake` if there is no such run."""
+    if state := stored_state(connection.files, run_dir):
+        return state
+    workdir, _, name = run_dir.rpartition("/")
+    if connection.files.list(run_dir).keys() - {"cancelled"}:
+        return RunState(name=name, run_dir=run_dir, stages={stage: StageState() for stage in STAGES})
+    others = [
+        other for other in connection.files.list(workdir) if not other.startswith(".") and other != "data"
+    ]
+    raise Mistake(f'There is no run "{name}" in {workdir}.{did_you_mean(name, others)}', "no_run")
 
 
 class StoredDisplay(Display):
@@ -38,11 +53,12 @@ class StoredDisplay(Display):
         stages = stored.stages | {
             name: self._merged(name, own, stored.stages.get(name, own)) for name, own in state.stages.items()
         }
-        whole = state.model_copy(update={"stages": stages})
+        whole = state.model_copy(update={"stages": stages, "request": state.request or stored.request})
         unfinished = {stage.status for stage in stages.values()} & {"running", "failed", "cancelled"}
         if state.status == "done" and unfinished and (found := self.found) and found.status != "done":
             # Doing some stages doesn't finish a run whose other stages failed, or are still going.
             whole.status, whole.error, whole.follower = found.status, found.error, found.follower
+            whole.request, whole.settings = found.request, found.settings
         return whole
 
     def changed(self, state: RunState) -> None:

@@ -10,9 +10,11 @@ from blocks.cluster import Connection, Unreachable
 from blocks.job import JobSpec, State, Status
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Cancelled
+from jobs.contract.train import is_checkpoint_name
 from tasks.reporting.report import Report
 from tasks.runtime import submission
 from tasks.runtime.failures import CANCELLED, WITHDRAWN
+from tasks.runtime.handover import Handover, Successor
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.markers import Markers
 from tasks.runtime.tracker import Tracker
@@ -21,6 +23,7 @@ from tasks.runtime.work import Attempt, Observer, Outcome
 
 T = TypeVar("T")
 _DISK_LAG_SECONDS = 10.0
+_LONG_OUTAGE_SECONDS = 600
 
 
 class Dispatcher:
@@ -30,6 +33,9 @@ class Dispatcher:
         self.has_followed = False
         self.patience = math.inf
         """For how many seconds a cluster that doesn't answer is asked again."""
+        self.alert: Callable[[str, str], object] = lambda subject, body: None
+        """Tells a person who isn't looking what the run waits for."""
+        self._run_dir, self._alerted = run_dir, set[str]()
         self._cluster, self._connection, self._retries = cluster, connection, retries
         self._witnessed: set[str] = set()
         self._shared_nodes: set[str] = set()
@@ -42,7 +48,7 @@ class Dispatcher:
         job = submission.place(job, ledger, number, records)
         self.markers.announce(report.stage, ledger, number, job.name)
         self._witnessed.add(job.folder)
-        attempt = submission.submit(self._connection, ledger, job, number, records)
+        attempt = submission.submit(self._connection, ledger.claim, job, number, records)
         self._witnessed.add(attempt.job.folder)
         if job.nodes > 1 and not self._cluster.gang_schedules:
             self._gathering.append(attempt.job.folder)
@@ -52,35 +58,56 @@ class Dispatcher:
         """Let the attempt start, if nobody has, and say that this run needs it."""
         announce = self.markers.announce
         try:
-            self._patiently(report, lambda: announce(report.stage, ledger, attempt.number, attempt.job.name))
+            self.patiently(report, lambda: announce(report.stage, ledger, attempt.number, attempt.job.name))
             while attempt.job.folder in self._gathering[1:]:
                 report.progress(None, f"job {attempt.job.id} is held until the run's last one has its nodes")
                 self.pause(report, self._cluster.poll_seconds[0])
-            self._patiently(report, lambda: submission.release(self._connection, attempt))
+            self.patiently(report, lambda: submission.release(self._connection, attempt))
         except BaseException:
             self._gathered(attempt)
             raise
 
-    def follow(self, report: Report, ledger: Ledger, attempt: Attempt, observer: Observer) -> Outcome:
+    def follow(
+        self,
+        report: Report,
+        ledger: Ledger,
+        attempt: Attempt,
+        observer: Observer,
+        successor: Successor | None = None,
+    ) -> Outcome:
         """Wait for a released attempt's end, and enter its outcome."""
         self.has_followed = True
         lag = 0.0 if self._cluster.simulated else _DISK_LAG_SECONDS
         tracker = Tracker(self._connection, attempt, observer, report, lag)
-        began, wait = time.monotonic(), 0.0
+        handover = Handover(self._connection, self.markers, ledger, attempt)
+        began, wait, unqueued = time.monotonic(), 0.0, successor if self._cluster.queues_behind else None
 
         def poll() -> Outcome | None:
-            statuses = self.watcher.next_poll(attempt.job, wait)
+            nonlocal unqueued
+            statuses = self._awaiting_nodes(report, attempt, self.watcher.next_poll(attempt.job, wait))
             self._heed(ledger, attempt, statuses, tracker)
+            if unqueued and unqueued.is_due(statuses[0]) and not (self.halted_by or self.markers.cancelled()):
+                if queued := handover.queue(report.stage, unqueued):
+                    report.note(
+                        f"Job {queued.job.id} is queued, to go on at job {attempt.job.id}'s time limit."
+                    )
+                unqueued = None
             return tracker.update(statuses)
 
         with self.watcher.watching(attempt.job), ExitStack() as stack:
             stack.callback(self._gathered, attempt)
             observer.begin(attempt)
-            while (outcome := self._patiently(report, poll)) is None:
+            while (outcome := self.patiently(report, poll)) is None:
                 wait = self._interval(time.monotonic() - began)
                 report.heartbeat()
         ended = outcome
-        return self._patiently(report, lambda: self._close(ledger, attempt, ended))
+
+        def goes_on(queued: Attempt) -> bool:
+            is_wanted = successor is not None and queued.queued_as == successor.key
+            return is_wanted and not (self.halted_by or self.markers.cancelled())
+
+        self.patiently(report, lambda: handover.settle(ended, goes_on))
+        return self.patiently(report, lambda: self._close(ledger, attempt, ended))
 
     def tidy(self, ledger: Ledger, attempt: Attempt) -> None:
         submission.tidy(self._connection, attempt)
@@ -93,6 +120,9 @@ class Dispatcher:
     def is_live(self, attempt: Attempt) -> bool:
         statuses = self._connection.scheduler.poll([attempt.job])[attempt.job.id]
         return any(status.state.live for status in statuses.values())
+
+    def has_trained(self) -> bool:
+        return any(map(is_checkpoint_name, self._connection.files.list(f"{self._run_dir}/checkpoints")))
 
     def preparing(self) -> bool:
         """Whether a job that prepares this run's data or packages is running."""
@@ -129,6 +159,20 @@ class Dispatcher:
         if self.halted_by:
             raise Cancelled("stopped, as the run has failed or is closed.")
 
+    def _awaiting_nodes(
+        self, report: Report, attempt: Attempt, statuses: dict[int, Status]
+    ) -> dict[int, Status]:
+        """A job that can't start for drained nodes keeps its place, in a run that is worth the wait."""
+        lacking = next((status for status in statuses.values() if status.lacks_nodes), None)
+        if not (lacking and attempt.records and (lacking.state.live or self.has_trained())):
+            return statuses
+        why = lacking.reason.partition("\n")[0]
+        if attempt.job.folder not in self._alerted:
+            self._alerted.add(attempt.job.folder)
+            report.note(text := f"Job {attempt.job.id} waits: {why}")
+            self.alert("waits for nodes", text)
+        return {e: Status(State.WAITING, why) if each.lacks_nodes else each for e, each in statuses.items()}
+
     def _heed(self, ledger: Ledger, attempt: Attempt, statuses: dict[int, Status], tracker: Tracker) -> None:
         """Take note of a poll, and give the job up if the run no longer wants it."""
         live, shared = {s.state for s in statuses.values() if s.state.live}, self.markers.is_shared(ledger)
@@ -161,18 +205,21 @@ class Dispatcher:
         shortest, longest = self._cluster.poll_seconds
         return min(longest, max(shortest, elapsed / 20))
 
-    def _patiently(self, report: Report, step: Callable[[], T]) -> T:
+    def patiently(self, report: Report, step: Callable[[], T]) -> T:
         """A failed poll never means that a job is gone, so keep asking for as long as it takes."""
-        began = None
+        began, alerted = None, False
         while True:
             try:
                 result = step()
             except Unreachable as error:
                 if began is None:
                     began = time.monotonic()
-                    report.note(f"{error} The job is left as it is, and the flow keeps trying.")
+                    report.note(f"{error} Jobs are left as they are, and the flow keeps trying.")
                 if time.monotonic() - began > self.patience:
                     raise
+                if time.monotonic() - began > _LONG_OUTAGE_SECONDS and not alerted:
+                    alerted = True
+                    self.alert("can't reach its cluster", f"{error}\nThe flow keeps trying.")
                 self.watcher.sleep(self._interval(5 * (time.monotonic() - began)))
                 continue
             if began is not None:

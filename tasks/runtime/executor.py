@@ -10,6 +10,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.records import R
 from tasks.runtime.context import Context, NotDone
 from tasks.runtime.failures import WITHDRAWN, JobFault, error_of
+from tasks.runtime.handover import Successor
 from tasks.runtime.ledger import Head
 from tasks.runtime.packages import prepare
 from tasks.runtime.run import Producer
@@ -83,6 +84,8 @@ class Handle(Generic[R]):
             # The ledger is read before the records. Otherwise a rival could finish the work in between,
             # and it would be submitted again.
             head = self._ledger.head()
+            if before := self._handed_over_unseen(head):
+                return self._attach(before)
             if head.attempt and not head.outcome:
                 return self._attach(head.attempt)
             self._records |= lookup(self._ctx, self._work.of(ahead := self._missing()[: self._ahead]))
@@ -91,6 +94,12 @@ class Handle(Generic[R]):
             elements = [element for element in ahead if element not in self._records]
             if elements and (attempt := self._start(elements, head)):
                 return self._attach(attempt)
+
+    def _handed_over_unseen(self, head: Head) -> Attempt | None:
+        """The attempt before the newest, if that entered itself with no flow there to close this one."""
+        if head.attempt and head.attempt.queued_as and not self._ledger.outcome(head.number - 1):
+            return self._ledger.attempt(head.number - 1)
+        return None
 
     def _missing(self) -> list[int]:
         return [element for element in self._work.job.elements if element not in self._records]
@@ -119,7 +128,8 @@ class Handle(Generic[R]):
     def _follow(self, attempt: Attempt) -> None:
         ours = attempt.records == self._work.records_folder
         observer = self._work.observer if ours else Observer()
-        outcome = self._dispatcher.follow(self._ctx.report, self._ledger, attempt, observer)
+        successor = self._successor() if ours else None
+        outcome = self._dispatcher.follow(self._ctx.report, self._ledger, attempt, observer, successor)
         if ours:
             # Not checked against their files, which a network file system may show late.
             done = [element for element in self._missing() if outcome.is_done(element)]
@@ -128,6 +138,12 @@ class Handle(Generic[R]):
                 # Raises for a damaged record, which another job would only write again.
                 self._run.read(self._work.record_path(element), self._work.returns)
             self._raise_failure(attempt, outcome)
+
+    def _successor(self) -> Successor | None:
+        if (job := self._work.successor) is None:
+            return None
+        sized = replace(job, resources=self._ctx.resources(job.resources))
+        return Successor(sized, lambda: prepare(self._ctx, job, self._ledger))
 
     def _raise_failure(self, attempt: Attempt, outcome: Outcome) -> None:
         if (failure := outcome.failure) is None:

@@ -22,7 +22,7 @@ class _Cancel(Record):
 class Markers:
     def __init__(self, files: Files, run_dir: str) -> None:
         self._files, self._run_dir = files, run_dir
-        self._cancel = f"{run_dir}/cancelled"
+        self.cancel_path = f"{run_dir}/cancelled"
 
     def announce(self, stage: str, ledger: Ledger, number: int, job_name: str) -> None:
         """Goes before the submission, so that `cancel` can find every job that could be running."""
@@ -58,13 +58,13 @@ class Markers:
         return any(pointer in found and cancel not in found for pointer, cancel in marks.items())
 
     def cancelled(self) -> bool:
-        return self._files.stat(self._cancel) is not None
+        return self._files.stat(self.cancel_path) is not None
 
     def cancel(self) -> None:
-        self._files.write(self._cancel, _Cancel(at=time.time()).encode())
+        self._files.write(self.cancel_path, _Cancel(at=time.time()).encode())
 
     def lift_cancel(self) -> None:
-        self._files.remove(self._cancel)
+        self._files.remove(self.cancel_path)
 
 
 def _pointer_path(run_dir: str, ledger: Ledger, number: int) -> str:

@@ -32,15 +32,15 @@ def prepare(ctx: Context, job: JobSpec, ledger: Ledger) -> JobSpec:
     """The job with its name, resources, code, environment and secrets."""
     name = job_name(ctx.settings.name, ctx.stage, ledger)
     job = _with_environment(ctx, replace(job, name=name, resources=ctx.resources(job.resources)))
-    python_path = (_send_code(ctx.run), *job.python_path)
+    python_path = (send_code(ctx.run, "jobs", code_archive()), *job.python_path)
     return replace(job, python_path=python_path, secrets=ctx.run.secrets() | job.secrets)
 
 
-def _send_code(run: Run) -> str:
-    """`jobs/` as one zip file named for its content. Returns the path for the jobs' `PYTHONPATH`."""
-    path = f"{run.cluster.workdir}/.code/jobs-{hashlib.sha256(code_archive()).hexdigest()[:12]}.zip"
-    if run.lacking({path: len(code_archive())}):
-        run.files.write(path, code_archive())
+def send_code(run: Run, name: str, archive: bytes) -> str:
+    """As one zip file named for its content. Returns its path."""
+    path = f"{run.cluster.workdir}/.code/{name}-{hashlib.sha256(archive).hexdigest()[:12]}.zip"
+    if run.lacking({path: len(archive)}):
+        run.files.write(path, archive)
     return path
 
 

@@ -14,8 +14,14 @@ T = TypeVar("T")
 _OUTAGE_SECONDS = 3600
 
 
-def with_retries(call: Callable[[], T], report: Report, retries: int, pause: Callable[[float], None]) -> T:
-    """A job's failures are counted by its ledger, and those in between, such as outages, here."""
+def with_retries(
+    call: Callable[[], T],
+    report: Report,
+    retries: int,
+    pause: Callable[[float], None],
+    patience: float = _OUTAGE_SECONDS,
+) -> T:
+    """A job's failures are counted by its ledger, and others here. An outage gets `patience` seconds."""
     faults, first = 0, 0.0
     while True:
         began = time.monotonic()
@@ -27,7 +33,7 @@ def with_retries(call: Callable[[], T], report: Report, retries: int, pause: Cal
             if not faults or time.monotonic() - began > _OUTAGE_SECONDS:
                 faults, first = 0, time.monotonic()
             faults += 1
-            outage = isinstance(fault, Unreachable) and time.monotonic() - first < _OUTAGE_SECONDS
+            outage = isinstance(fault, Unreachable) and time.monotonic() - first < patience
             # A full queue may be this run's own doing, and is waited for as a place in it would be.
             patient = outage or fault.cause == "queue_full"
             if faults > retries and not patient:

@@ -12,7 +12,7 @@ from blocks.job import Resources
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
 from jobs.contract.records import R, Record
-from tasks.reporting.notify import send_notification
+from tasks.reporting.notify import load_notifier, send_notification
 from tasks.reporting.report import Report
 from tasks.runtime.dispatcher import Dispatcher
 from tasks.runtime.ledger import Ledger, create_record, read_whole
@@ -48,6 +48,9 @@ class Run:
         self.dir = report.state.run_dir = f"{cluster.workdir}/{settings.name}"
         self.data_dir = f"{cluster.workdir}/data"
         self.dispatcher = Dispatcher(cluster, connection, self.dir, settings.retries)
+        self.dispatcher.alert = lambda what, body: self.notify(f"{settings.name} {what}", body)
+        self.restarted = False
+        """Its controller has been started again, which is no news of the nodes."""
         self.packages: dict[str, Packages] = {}
         """By stage, for those that are known to run."""
         self.outputs: defaultdict[str, dict[str, Any]] = defaultdict(dict)
@@ -80,7 +83,15 @@ class Run:
     def notify(self, subject: str, body: str) -> bool:
         """Returns whether a notification was sent."""
         wanted = bool(self.settings.notify) and not self.dry
-        return wanted and send_notification(self.settings.notify, subject, body, self.report)
+        return wanted and send_notification(self.settings.notify, subject, body, self.report, self.notifier)
+
+    def notifier(self) -> Any:
+        """Loaded once, so that it outlasts the server that keeps it."""
+        return self.once("notifier", lambda: load_notifier(self.settings.notify))
+
+    def patiently(self, call: Callable[[], T]) -> T:
+        """For what a flow does between stages: it outlasts a cut connection, however long that is."""
+        return self.dispatcher.patiently(self.report, call)
 
     def lock(self, key: Hashable) -> threading.RLock:
         return self._locks.setdefault(key, threading.RLock())

@@ -1,6 +1,7 @@
 """`@stage`: what turns a plain function into a retryable, reported step of a run."""
 
 import inspect
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +11,6 @@ from functools import cached_property, partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast, get_args
 
-from blocks.connecting import reconnecting
 from blocks.parsing import parse_settings
 from tasks.job_code import check_extras
 from tasks.reporting.report import in_flow
@@ -129,7 +129,7 @@ class Stage(Generic[P, T]):
             return call()
 
         try:
-            return with_retries(checked, ctx.report, ctx.settings.retries, ctx.pause)
+            return with_retries(checked, ctx.report, ctx.settings.retries, ctx.pause, math.inf)
         except NotDone as error:
             if lacked:
                 error.args = (
@@ -144,7 +144,7 @@ class Stage(Generic[P, T]):
         try:
             if call and ctx.settings.reaches(ctx.stage):
                 with named_errors(ctx.report):
-                    return reconnecting(call)
+                    return ctx.run.patiently(call)
         except NotDone:
             pass
         return Missing((*lacked, ctx.stage))

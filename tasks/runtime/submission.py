@@ -3,6 +3,7 @@
 import re
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -40,7 +41,9 @@ def place(job: JobSpec, ledger: Ledger, number: int, records: str, token: str = 
     return replace(job, name=f"{job.name}-{number}", folder=folder, env=job.env | env)
 
 
-def submit(connection: Connection, ledger: Ledger, job: JobSpec, number: int, records: str) -> Attempt:
+def submit(
+    connection: Connection, claim: Callable[[Attempt], Attempt], job: JobSpec, number: int, records: str
+) -> Attempt:
     """Queue a placed job held and claim the attempt for it. Returns the claim that won, still held."""
     inputs = {name: text.encode() if isinstance(text, str) else text for name, text in job.inputs.items()}
     connection.files.write_many({f"{job.folder}/{n}": text for n, text in ({".keep": b""} | inputs).items()})
@@ -48,7 +51,7 @@ def submit(connection: Connection, ledger: Ledger, job: JobSpec, number: int, re
         id=connection.scheduler.submit(job), name=job.name, folder=job.folder, elements=job.elements
     )
     gpus = job.gpus * job.node_count(job.elements[0])
-    winner = ledger.claim(Attempt(number=number, records=records, job=held, submitted=time.time(), gpus=gpus))
+    winner = claim(Attempt(number=number, records=records, job=held, submitted=time.time(), gpus=gpus))
     if winner.job.folder != held.folder:
         connection.scheduler.cancel(held)
         connection.scheduler.clean_up(held)

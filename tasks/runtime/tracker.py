@@ -23,8 +23,15 @@ _STOP_AGAIN_SECONDS = 30
 
 class Tracker:
     def __init__(
-        self, connection: Connection, attempt: Attempt, observer: Observer, report: Report, disk_lag: float
+        self,
+        connection: Connection,
+        attempt: Attempt,
+        observer: Observer,
+        report: Report,
+        disk_lag: float,
+        replayed_bytes: int = _REPLAYED_BYTES,
     ) -> None:
+        self._replayed_bytes = replayed_bytes
         self._seen_live = False
         self._connection, self._attempt, self._observer, self._report = connection, attempt, observer, report
         self._disk_lag = disk_lag
@@ -102,7 +109,7 @@ class Tracker:
 
     def _reader(self, name: str, listing: Mapping[str, FileInfo]) -> LogReader:
         if name not in self._readers:
-            offset = max(0, listing[name].size - _REPLAYED_BYTES)
+            offset = max(0, listing[name].size - self._replayed_bytes)
             self._readers[name] = LogReader(
                 self._connection.files, f"{self._attempt.job.folder}/{name}", offset
             )

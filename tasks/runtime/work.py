@@ -37,6 +37,8 @@ class Attempt(Record):
     submitted: float
     gpus: int = 0
     """For each element, over all its nodes."""
+    queued_as: str = ""
+    """Set for a job that was queued behind the attempt before it: stands for its settings."""
 
 
 class Outcome(Record):
@@ -106,6 +108,8 @@ class Work(Generic[R]):
     observer: Observer = field(default_factory=Observer)
     narrow: Callable[[Sequence[int]], JobSpec] | None = None
     """The job for some of the elements, where that needs to be told less than `job`."""
+    successor: JobSpec | None = None
+    """The job that goes on where `job` stops at its time limit, to keep in the queue behind it."""
 
     def of(self, elements: Sequence[int]) -> "Work[R]":
         return replace(self, job=replace(self.job, elements=tuple(elements)))

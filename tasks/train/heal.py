@@ -30,6 +30,10 @@ def heal(
     fault = failure if failure and failure.kind == "fault" else None
     if last and fault:
         _investigate(ctx, ledger, last, fault)
+    elif last and last.queued_as and (before := ledger.attempt(last.number - 1)):
+        _investigate(
+            ctx, ledger, before, Ending(kind="fault", cause="timed_out", message="reached its time limit.")
+        )
     if not (ledger.excluded() or plan.settings.min_nodes):
         return plan, []
     waiting = _Waiting(ctx, ledger)

@@ -3,8 +3,10 @@
 from itertools import pairwise
 from typing import NamedTuple
 
+from blocks.cluster import Files
 from jobs.contract.records import Record
 from jobs.contract.settings import format_duration
+from tasks.reporting.summary import Row
 from tasks.reporting.views import LineChart, Table
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger, read_whole
@@ -44,15 +46,15 @@ def story_path(attempt: Attempt) -> str:
     return f"{attempt.job.folder}/story.json"
 
 
-def read_chapters(run: Run, ledger: Ledger) -> list[Chapter]:
+def read_chapters(files: Files, ledger: Ledger) -> list[Chapter]:
     """A story is only an account, so one that is lost or damaged is taken for empty."""
     history = ledger.history()
-    stories = read_whole(run.files, [story_path(attempt) for attempt, _ in history], Story)
+    stories = read_whole(files, [story_path(attempt) for attempt, _ in history], Story)
     return [Chapter(each, outcome, stories.get(story_path(each)) or Story()) for each, outcome in history]
 
 
 def furthest_save(run: Run, ledger: Ledger) -> int:
-    return max((max(story.saved, story.best) for _, _, story in read_chapters(run, ledger)), default=0)
+    return max((max(story.saved, story.best) for _, _, story in read_chapters(run.files, ledger)), default=0)
 
 
 def publish_charts(ctx: Context, stories: list[Story]) -> None:
@@ -75,17 +77,15 @@ def _line(stories: list[Story], field: str) -> list[tuple[float, float]]:
 
 def summarize(ctx: Context, ledger: Ledger) -> None:
     """Publish the loss, each interruption with its cause and the steps lost, and the share of useful time."""
-    if not (chapters := read_chapters(ctx.run, ledger)):
+    if not (chapters := read_chapters(ctx.run.files, ledger)):
         return
     publish_charts(ctx, [chapter.story for chapter in chapters])
     kept = _kept_steps([chapter.story for chapter in chapters])
-    rows = _interruptions(chapters, kept)
+    rows = interruptions(chapters)
     if rows:
         title = "Interruptions" + (f": the last {_LISTED} of {len(rows):,}" if len(rows) > _LISTED else "")
         ctx.report.publish(Table(key="train-interruptions", title=title, rows=rows[-_LISTED:]))
-        told = [f"{row['cause']} at step {row['step']} ({row['steps lost']} lost)" for row in rows]
-        earlier = f"{len(told) - 5} earlier; " if len(told) > 5 else ""
-        ctx.report.headline("interruptions", earlier + "; ".join(told[-5:]))
+        ctx.report.headline("interruptions", describe(rows))
     spent, useful = _seconds_spent(chapters), 0.0
     for (_, _, story), last in zip(chapters, kept, strict=True):
         useful += max(0, last - story.resumed) * story.timed_seconds / max(1, story.timed_steps)
@@ -103,7 +103,14 @@ def _kept_steps(stories: list[Story]) -> list[int]:
     return kept
 
 
-def _interruptions(chapters: list[Chapter], kept: list[int]) -> list[dict[str, str | int | float | None]]:
+def describe(rows: list[Row]) -> str:
+    """The last few `interruptions`."""
+    told = [f"{row['cause']} at step {row['step']} ({row['steps lost']} lost)" for row in rows]
+    return (f"{len(told) - 5} earlier; " if len(told) > 5 else "") + "; ".join(told[-5:])
+
+
+def interruptions(chapters: list[Chapter]) -> list[Row]:
+    kept = _kept_steps([chapter.story for chapter in chapters])
     return [
         {
             "job": attempt.job.id,

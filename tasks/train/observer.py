@@ -61,7 +61,9 @@ class TrainingObserver(Observer):
     def begin(self, attempt: Attempt) -> None:
         self._store()
         run, path = self._ctx.run, story_path(attempt)
-        chapters = [each for each in read_chapters(run, self._ledger) if each.attempt.number < attempt.number]
+        chapters = [
+            each for each in read_chapters(run.files, self._ledger) if each.attempt.number < attempt.number
+        ]
         self._earlier = [chapter.story for chapter in chapters]
         told = Story.if_whole(run.files.read(path), path)
         self._story = told or self._new_story()

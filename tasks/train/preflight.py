@@ -14,7 +14,7 @@ from tasks.train.history import furthest_save
 from tasks.train.identity import check_identity, find_fork
 from tasks.train.plan import make_plan
 from tasks.train.recipes import resolve_recipe
-from tasks.train.work import finished
+from tasks.train.work import extent_folder, finished
 from tasks.training_state import checkpoint_folders, kept_checkpoints, stored_identity, training_ledger
 
 
@@ -53,6 +53,21 @@ def will_start(run: Run) -> bool:
         return False
     identity, settings = stored_identity(run, run.dir), run.settings.train
     return not (identity and finished(run, run.dir, identity.hash, resolve_recipe(settings), settings))
+
+
+def refuse_another_extent(run: Run) -> None:
+    """A live job trains to the end that it was given, and a flow with another can't follow it."""
+    _, attempt, outcome = training_ledger(run).head()
+    if not (
+        attempt and not outcome and run.selected("train") and (identity := stored_identity(run, run.dir))
+    ):
+        return
+    wanted = extent_folder(run.dir, identity.hash, resolve_recipe(run.settings.train), run.settings.train)
+    if attempt.records != f"{wanted}/records" and run.dispatcher.is_live(attempt):
+        raise Mistake(
+            f"train: job {attempt.job.id} is training with another train.max_steps or train.max_time. "
+            "Wait for it, or stop it with `pretrain-flows cancel`."
+        )
 
 
 def check_checkpoints(run: Run) -> int:

@@ -34,7 +34,7 @@ def recipe_names() -> list[str]:
 
 def resolve_recipe(settings: TrainSettings) -> Recipe:
     """The recipe under the run's overrides, with every value settled."""
-    recipe = _load(settings.recipe)
+    recipe = load_recipe(settings.recipe)
     given = {name: getattr(settings, name) for name in Recipe.model_fields if getattr(settings, name)}
     given["model"] = _resolve_model(recipe.model, settings.model.model_dump(exclude_none=True))
     given["optimizer"] = recipe.optimizer.model_copy(update=settings.optimizer.model_dump(exclude_none=True))
@@ -46,7 +46,7 @@ def resolve_recipe(settings: TrainSettings) -> Recipe:
     return recipe
 
 
-def _load(name: str) -> Recipe:
+def load_recipe(name: str) -> Recipe:
     if name in recipe_names():
         path = _FOLDER / f"{name}.yaml"
     elif name.endswith((".yaml", ".yml")):
@@ -62,14 +62,14 @@ def _resolve_model(shape: ModelShape, overrides: dict[str, Any]) -> ModelShape:
     if shape.config:
         if ignored := sorted(overrides.keys() - {"config", "context"}):
             raise Mistake(f"train.model.{ignored[0]} has no effect beside train.model.config. Set it there.")
-        shape = _described_by(_read_config(shape.config), shape.context)
+        shape = _described_by(read_config(shape.config), shape.context)
     shape.kv_heads, shape.ffn = shape.kv_heads or shape.heads, shape.ffn or 4 * shape.hidden
     if not shape.config:
         _check_shape(shape)
     return shape
 
 
-def _read_config(config: str | dict[str, Any]) -> dict[str, Any]:
+def read_config(config: str | dict[str, Any]) -> dict[str, Any]:
     keys = _read_json(Path(config).expanduser()) if isinstance(config, str) else config
     if not isinstance(keys, dict) or not isinstance(keys.get("model_type"), str):
         raise Mistake("train.model.config needs a model_type, such as qwen3.")

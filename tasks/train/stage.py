@@ -79,6 +79,7 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
         result += f", from the fork's step {trained.first_step:,}"
     if trained.steps < plan.recipe.max_steps:
         result += ", when train.max_time ran out"
+    ctx.report.of_step(trained.steps)
     ctx.report.headline("loss", result)
     ctx.outputs(
         **trained.model_dump(include={"first_loss", "final_loss", "steps"}),

@@ -20,14 +20,14 @@ _CORES_A_GPU = 4
 _GPUS_OF_A_WHOLE_NODE = 8
 
 
-def _extent_folder(folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> str:
+def extent_folder(folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> str:
     """Named for how far training goes, and for nothing that is free to change."""
     return f"{folder}/train/steps-{recipe.max_steps}-{fingerprint(identity, settings.max_time)}"
 
 
 def finished(run: Run, folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> bool:
     """Whether training has reached this end, and its last checkpoint is still whole."""
-    path = f"{_extent_folder(folder, identity, recipe, settings)}/records/0.json"
+    path = f"{extent_folder(folder, identity, recipe, settings)}/records/0.json"
     trained = TrainedModel.if_whole(run.files.read(path), path)
     return trained is not None and not run.lacking(trained.sizes())
 
@@ -40,15 +40,21 @@ def train_on(
     ctx: Context, plan: TrainingPlan, task: TrainJob, excluded: list[str], inputs: dict[str, str | bytes]
 ) -> TrainedModel:
     """Run the task, attach to it, or find its record."""
-    job = _complete(ctx.run, plan, plan.engine.job(plan, task))
+
+    def job_of(task: TrainJob) -> JobSpec:
+        job = _complete(ctx.run, plan, plan.engine.job(plan, task))
+        return replace(job, excluded=tuple(excluded), inputs=job.inputs | inputs)
+
+    # A run that has shrunk takes the restart at its time limit to grow again.
+    queues = plan.settings.queue_next and plan.nodes == plan.settings.nodes and not task.rehearsal
     ledger, last = training_ledger(ctx.run, task.folder), task.recipe.max_steps
     placeholder = Checkpoint(
         path=checkpoint_folder(task.checkpoints, last), id="<id>", step=last, engine=plan.settings.engine
     )
     with TrainingObserver(ctx, ledger, task, plan.engine) as observer:
         work = Work(
-            replace(job, excluded=tuple(excluded), inputs=job.inputs | inputs),
-            _extent_folder(task.folder, task.identity, task.recipe, task.settings),
+            job_of(task),
+            extent_folder(task.folder, task.identity, task.recipe, task.settings),
             TrainedModel,
             preview=lambda _: TrainedModel.at(
                 placeholder.model_copy(update={"recent_losses": [0]}), task.recipe
@@ -56,6 +62,8 @@ def train_on(
             inputs=lambda _: task.corpus.paths(),
             ledger=ledger.folder,
             observer=observer,
+            # Its predecessor has saved, so it must never start over.
+            successor=job_of(task.model_copy(update={"reached": 1})) if queues else None,
         )
         return ctx.execute(work)[0]
 

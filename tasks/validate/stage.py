@@ -110,7 +110,8 @@ def _require_fit_for_training(run: Run, health: Health) -> None:
     if health.cause and (too_few or not 0 < suspects < ENOUGH_TO_TELL):
         advice = "Fix that, or turn the check off (validation.dcgm, validation.nccl)."
         raise Unfit(f"{health.cause}.\n{advice} The logs are in {health.folder}.", health)
-    if too_few:
+    # A run that has trained waits for its nodes.
+    if too_few and not run.dispatcher.has_trained():
         raise Unfit(
             f"training needs {needed} nodes, and only {left} are left without {fold(list(health.avoid))}.\n"
             "Fix those, or lower train.nodes.",

@@ -20,8 +20,9 @@ from blocks.cluster import Unreachable
 from blocks.mock.settings import MockSettings
 from flows.pipeline import run_pipeline
 from jobs.contract.errors import PretrainError
-from tasks.runs.control import cancel_run, current_state
+from tasks.runs.control import cancel_run
 from tasks.runs.html import render_report
+from tasks.runs.status import current_state
 from tasks.runtime.watcher import Watcher
 from tasks.settings import RunSettings
 from tests.conftest import wait_for

@@ -10,7 +10,8 @@ from blocks.mock.settings import MockSettings
 from flows.pipeline import run_pipeline
 from jobs.contract.errors import Cancelled, Mistake
 from jobs.training.checkpoints import store
-from tasks.runs.control import cancel_run, current_state
+from tasks.runs.control import cancel_run
+from tasks.runs.status import current_state
 from tasks.settings import RunSettings
 from tests.conftest import wait_for
 from tests.training.samples import small_training

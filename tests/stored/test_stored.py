@@ -11,7 +11,7 @@ from blocks.yaml_file import read_yaml
 from flows.pipeline import run_pipeline
 from jobs.contract.errors import Mistake
 from tasks.reporting.state import RunState
-from tasks.runs.control import current_state
+from tasks.runs.status import current_state
 from tasks.settings import RunSettings
 from tests.stored.archive import HERE, in_place
 

@@ -59,8 +59,9 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
             )
         return _since_the_fork(own, job.fork.step) if job.fork and not own.first_step else own
     if job.reached:
+        saved = f"step {job.reached}" if job.reached > 1 else "a step"
         raise Mistake(
-            f"This run had saved step {job.reached}, and {job.checkpoints} now holds no usable checkpoint. "
+            f"This run had saved {saved}, and {job.checkpoints} now holds no usable checkpoint. "
             "Restore one there, or choose another name to train from the start.",
             "checkpoints_lost",
         )

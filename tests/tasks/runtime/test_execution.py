@@ -8,7 +8,8 @@ import pytest
 from blocks.cluster import Unreachable
 from blocks.job import JobSpec, Resources
 from jobs.contract.errors import Cancelled, Mistake, PassingFault
-from tasks.runs.control import cancel_run, current_state
+from tasks.runs.control import cancel_run
+from tasks.runs.status import current_state
 from tasks.runtime.failures import GaveUp
 from tasks.runtime.stage import context_of
 from tasks.runtime.work import Observer

@@ -13,9 +13,10 @@ from blocks.local_files import LocalFiles
 from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Cancelled, Mistake
 from jobs.contract.events import TAG
-from tasks.runs.control import cancel_run, current_state
+from tasks.runs.control import cancel_run
 from tasks.runs.html import render_report
 from tasks.runs.opening import open_run
+from tasks.runs.status import current_state
 from tasks.runtime.tracker import Tracker
 from tasks.runtime.work import Attempt, Observer
 from tasks.settings import RunSettings

@@ -9,8 +9,8 @@ from blocks.job import State
 from blocks.mock.settings import MockSettings
 from flows.pipeline import run_pipeline
 from jobs.contract.errors import Cancelled, Mistake
-from tasks.runs.control import current_state
 from tasks.runs.opening import open_run
+from tasks.runs.status import current_state
 from tasks.settings import RunSettings
 from tasks.validate.stage import Unfit, validate
 from tests.conftest import wait_for

@@ -6,8 +6,9 @@ import pytest
 
 from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Cancelled, Mistake
-from tasks.runs.control import cancel_run, current_state
+from tasks.runs.control import cancel_run
 from tasks.runs.opening import admitted, open_run
+from tasks.runs.status import current_state
 from tasks.settings import RunSettings
 from tests.tasks.runtime.shell_work import WAIT_FOR_GATE, download, leave_running, shell_work, tokenize
 
