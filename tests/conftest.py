@@ -5,9 +5,11 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from contextlib import ExitStack, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -233,3 +235,28 @@ def prefect_server(_prefect_api, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", _prefect_api)
     with temporary_settings({PREFECT_API_URL: _prefect_api}):
         yield _prefect_api
+
+
+@pytest.fixture
+def webhook(prefect_server):
+    """A loopback server's address, and the bodies that it got by path. Its block is custom-webhook/ops."""
+    from prefect.blocks.notifications import CustomWebhookNotificationBlock
+
+    received = {"/alert": [], "/beat": []}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received[self.path].append(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+            self.send_response(204)
+            self.end_headers()
+
+        do_GET = do_POST
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        message = {"subject": "{{subject}}", "body": "{{body}}"}
+        block = CustomWebhookNotificationBlock(name="ops", url=f"{url}/alert", json_data=message)
+        block.save("ops", overwrite=True)
+        yield url, received
+        server.shutdown()

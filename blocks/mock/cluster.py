@@ -73,11 +73,11 @@ class MockScheduler:
             order = self._order(job)
             job_id = str(1 + max((int(folder.name) for folder in self._job_folders()), default=0))
             (folder := self._spool.jobs / job_id).mkdir()
+        write_atomically(folder / "order.json", order.model_dump_json().encode())
+        (folder / f"{job.name}.name").touch()
         if job.secrets:
             secrets = {name: secret.get_secret_value() for name, secret in job.secrets.items()}
             write_atomically(folder / "secrets.json", json.dumps(secrets).encode(), PRIVATE)
-        write_atomically(folder / "order.json", order.model_dump_json().encode())
-        (folder / f"{job.name}.name").touch()
         return job_id
 
     @_on_the_spool

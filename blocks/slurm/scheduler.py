@@ -16,7 +16,7 @@ from blocks.slurm.limits import Limits
 from blocks.slurm.login_node import LoginNode, is_on_login_node
 from blocks.slurm.nodes import node_rows
 from blocks.slurm.poll import GROUPS_FILE, Poller
-from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.errors import Mistake
 
 _QUEUE_FULL = re.compile(r"(Max|Grp)Submit|queue (is )?full", re.IGNORECASE)
 _ALREADY = re.compile(r"already (finished|complet)|Invalid job id", re.IGNORECASE)
@@ -55,17 +55,13 @@ class SlurmScheduler:
         if options.is_shared(job):
             self._files.write(f"{job.folder}/{GROUPS_FILE}", json.dumps(job.pinned).encode())
         secrets = {name: secret.get_secret_value() for name, secret in job.secrets.items()}
-        if secrets := secrets | self._log_in_to_ngc(job):
+        secrets |= self._log_in_to_ngc(job)
+        job_id = login_node.new_id() if self._cluster.runs_on_login_node(job) else self._sbatch(job, path)
+        # Only now, so that no secret is left where no job leads to it. The job is still held.
+        if secrets:
             text = script.secrets_text(secrets)
             self._files.write(f"{job.folder}/{script.SECRETS_FILE}", text.encode(), private=True)
-        if self._cluster.runs_on_login_node(job):
-            return login_node.new_id()
-        try:
-            return self._sbatch(job, path)
-        except PretrainError:
-            # If it was queued after all, it is never released.
-            self._remove_secrets(job.folder)
-            raise
+        return job_id
 
     def release(self, job: JobRef) -> None:
         if is_on_login_node(job):
@@ -77,11 +73,16 @@ class SlurmScheduler:
                 raise Mistake(f"Slurm wouldn't release job {job.id}: {words_of(result)}.")
 
     def cancel_namesakes(self, job: JobRef) -> None:
-        for other in self._named(job, "--me").keys() - {job.id}:
+        query = ("squeue", "--noheader", "--all", "--me", f"--name={job.name}", "--format=%F|%Z")
+        rows = (line.partition("|") for line in self.commands.lines(*query))
+        others = {job_id: folder for job_id, _, folder in rows if folder and job_id != job.id}
+        for other in others:
             self._scancel(other)
         for rival in self._on_login_node():
             if rival.name == job.name and rival.id != job.id:
                 self._login_node.cancel(rival)
+        for folder in others.values():
+            self._remove_secrets(folder)
 
     def live_jobs(self, prefix: str) -> list[JobRef]:
         # Slurm knows an array's indexes, and not the elements that they stand for.
@@ -112,9 +113,9 @@ class SlurmScheduler:
     def _remove_secrets(self, folder: str) -> None:
         self._files.remove(f"{folder}/{script.SECRETS_FILE}")
 
-    def _named(self, job: JobRef, *filters: str) -> dict[str, str]:
+    def _named(self, job: JobRef) -> dict[str, str]:
         """The live jobs of this name, and why each waits. An id alone may by now belong to another job."""
-        query = ("squeue", "--noheader", "--all", f"--name={job.name}", "--format=%F|%r", *filters)
+        query = ("squeue", "--noheader", "--all", f"--name={job.name}", "--format=%F|%r")
         return {row[0]: row[1] for row in self.commands.rows(*query)}
 
     def _scancel(self, job_id: str) -> None:

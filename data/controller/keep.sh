@@ -15,7 +15,7 @@ while [ -z "$stopped" ]; do
   if [ "$starts" -gt 8 ]; then
     echo "The controller has died 8 times in a row, and isn't started again."
     "$@" --give-up
-    [ -e "$order/ended" ] || echo "It kept dying." >"$order/ended"
+    [ -e "$order/ended" ] || echo "The controller kept dying." >"$order/ended"
     rm -f "$order"/*/secrets.sh
     exit 0
   fi

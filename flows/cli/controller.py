@@ -151,7 +151,7 @@ class _Following(Display):
 def _drive(keeper: Keeper, settings: RunSettings, say: Callable[[str], None]) -> None:
     restarted = keeper.controller.has(FOLLOWING)
     say("Started again." if restarted else "Started.")
-    with as_controller(keeper.order.run_dir, restarted):
+    with as_controller(keeper.order.run_dir, restarted, os.environ.get("SLURMD_NODENAME", "")):
         while True:
             try:
                 return _run_flow(keeper, settings, say)

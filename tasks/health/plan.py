@@ -90,7 +90,7 @@ def list_fleet(run: Run) -> dict[str, Node]:
     nodes = run.nodes.list(resources_of(run).partition)
     if any(node.state == "busy" for node in nodes):
         # The run's data jobs go beside its validation, whose checks wait for the nodes that those have.
-        ours = run.dispatcher.preparing_on()
+        ours = run.dispatcher.preparing_on() - {run.own_node}
         nodes = [replace(n, state="idle") if n.state == "busy" and n.name in ours else n for n in nodes]
     nodes.sort(key=lambda node: re.sub(r"\d+", lambda number: number[0].zfill(12), node.name))
     return {node.name: node for node in nodes}
@@ -168,7 +168,7 @@ def plan_after_failure(run: Run, nodes: Sequence[str], partners: int) -> Validat
     for node in (
         fleet.get(name, Node(name, "down", reason="no longer listed")) for name in dict.fromkeys(nodes)
     ):
-        if node.state in ("idle", "busy"):
+        if node.state in ("idle", "busy") and node.name != run.own_node:
             plan.nodes.append(node.name)
         elif node.state == "down":
             plan.left_out[node.name] = NodeHealth(verdict="faulty", reason=unavailable(node).reason)

@@ -29,6 +29,7 @@ class _Admission(NamedTuple):
     run_dir: str = ""
     controller: bool = False
     restarted: bool = False
+    node: str = ""
 
 
 # It lasts for a `with` block, and reaches into the flow that this calls, whose parameters can't carry it.
@@ -75,9 +76,9 @@ def admitted(settings: RunSettings, cluster: ClusterSettings, stages: Stages) ->
             yield run
 
 
-def as_controller(run_dir: str, restarted: bool) -> AbstractContextManager[None]:
+def as_controller(run_dir: str, restarted: bool, node: str) -> AbstractContextManager[None]:
     """A controller that is started again must obey a cancel that came meanwhile, and not lift it."""
-    return _admitting(_Admission(run_dir, controller=True, restarted=restarted))
+    return _admitting(_Admission(run_dir, controller=True, restarted=restarted, node=node))
 
 
 @contextmanager
@@ -106,7 +107,7 @@ def open_run(
     with connected(cluster) as connection:
         run = Run(settings, cluster, connection, report)
         admission = found if (found := _admitted.get()) and found.run_dir == run.dir else _Admission()
-        run.restarted = admission.restarted
+        run.restarted, run.own_node = admission.restarted, admission.node
         _checked(run, stages, run.patiently)
         if settings.notify:
             with suppress(Exception):  # It is tried again for each message.

@@ -15,7 +15,7 @@ from jobs.contract.events import Event
 from jobs.contract.settings import format_duration
 from tasks.reporting.report import Report
 from tasks.reporting.state import RunState, StageState
-from tasks.runs.controller import controllers, on_duty
+from tasks.runs.controller import ENDED, controllers, on_duty
 from tasks.runs.stored import last_account
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.markers import Markers
@@ -149,12 +149,9 @@ def _look(connection: Connection, run_dir: str) -> tuple[Standing, dict[str, Out
     state.state = state.status
     if state.error == _NO_FLOW:
         _settle_without_flow(state, opened, outcomes)
+        state.error += _fate_of_controller(connection, run_dir)
     if state.state == "running" and state.jobs and all(job.state == "waiting" for job in state.jobs):
         state.state = "waiting"
-    if state.state == "interrupted" and (last := controllers(connection, run_dir)[-1:]) and state.follower:
-        state.error += (
-            f" {last[0].text('ended') or 'Its controller is gone.'}" if state.follower.controller else ""
-        )
     state.next = _advice(state)
     return state, outcomes
 
@@ -190,6 +187,13 @@ def _settle_without_flow(state: Standing, opened: list[_Open], outcomes: dict[st
             stage.status = "done"
         else:
             stage.status, stage.interrupted = "failed", True
+
+
+def _fate_of_controller(connection: Connection, run_dir: str) -> str:
+    for controller in controllers(connection, run_dir)[-1:]:
+        said = controller.text(ENDED) if controller.has(ENDED) else "Its controller is gone."
+        return said and f"\n{said}"
+    return ""
 
 
 def _advice(state: Standing) -> str:

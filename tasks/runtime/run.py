@@ -51,6 +51,8 @@ class Run:
         self.dispatcher.alert = lambda what, body: self.notify(f"{settings.name} {what}", body)
         self.restarted = False
         """Its controller has been started again, which is no news of the nodes."""
+        self.own_node = ""
+        """The node of its controller's job, which no job can have whole."""
         self.packages: dict[str, Packages] = {}
         """By stage, for those that are known to run."""
         self.outputs: defaultdict[str, dict[str, Any]] = defaultdict(dict)

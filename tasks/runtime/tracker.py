@@ -10,6 +10,7 @@ from blocks.cluster import Connection, FileInfo
 from blocks.job import State, Status
 from blocks.job_logs import LogReader, job_files
 from jobs.contract.events import TAG, Event
+from jobs.contract.placement import AT_LIMIT
 from tasks.reporting.progress import JobProgress
 from tasks.reporting.report import Report
 from tasks.runtime.failures import CANCELLED, Remains, ending_of, judge
@@ -140,7 +141,8 @@ class Tracker:
         if not ended:
             return
         folder = self._attempt.job.folder
-        recorded = self._recorded(ended) if self._attempt.records else set()
+        # After a stop at the time limit, a record is that of the job which has gone on since.
+        recorded = self._recorded(ended) if self._attempt.records and AT_LIMIT not in listing else set()
         logs, exits = job_files(listing, "log"), job_files(listing, "exit")
         for element in ended:
             has_record = element in recorded

@@ -24,7 +24,8 @@ RUN = {
     "retries": 10,
 }
 # The jobs' interpreter. It holds a lock for its piece of work, so that a second holder is caught.
-# While the file `hurry` exists, a job that starts is told that its time limit has come.
+# While the file `hurry` exists, a job that starts is told that its time limit has come. While `hold`
+# does, training waits.
 WITNESS = """#!/bin/sh
 [ -n "$PF_RECORDS" ] && [ "$1" != -c ] || exec {python} "$@"
 [ ! -e {folder}/hurry ] || PF_DEADLINE=$(date +%s)
@@ -32,6 +33,7 @@ piece=$(echo "$PF_RECORDS $PF_ELEMENT $PF_NODE_RANK" | cksum | cut -d' ' -f1)
 exec 9> {folder}/$piece.lock
 flock -n 9 || echo "$PF_ATTEMPT" >> {folder}/overlaps
 echo "$PF_ATTEMPT $PF_ELEMENT $PF_NODE_RANK" >> {folder}/starts
+[ "$2" != jobs.training.pretrain ] || while [ -e {folder}/hold ]; do sleep 0.2; done
 exec {python} "$@"
 """
 
@@ -150,11 +152,12 @@ class Detached(Witnessed):
 
     def require_nothing_left(self):
         wait_for(lambda: self.processes() == ([], []) and not self.connection.scheduler.live_jobs("pf-"), 60)
-        assert not list(Path(self.cluster.workdir).rglob("secrets.*"))
+        assert not [each for name in ("secrets.sh", "secrets.json") for each in self.dir.parent.rglob(name)]
 
     def finish(self):
         wait_for(lambda: not self.is_going(), 600, "the run's end")
-        assert (state := self.standing()).status == "done", self.said()
+        state = self.standing()
+        assert state.status == "done", self.said()
         self.require_no_job_ran_twice()
         self.require_nothing_left()
         return weights_of(state.summary())

@@ -47,8 +47,9 @@ def cancel_as_it_restarts(run, chance):
     run.require_nothing_left()
     time.sleep(2)
     assert run.processes() == ([], [])
-    assert (state := run.standing()).status in ("cancelled", "done")
-    assert not (state.controller or state.jobs)
+    state = run.standing()
+    assert state.status in ("cancelled", "done")
+    assert (state.controller, state.jobs) == (None, [])
     run.start()
     return True
 

@@ -1,4 +1,4 @@
-"""With the client gone, a run meets each kind of interruption on a real cluster, and ends as a calm one does."""
+"""With the client gone, a run meets each kind of interruption on a real cluster, and ends unchanged."""
 
 import sys
 from contextlib import ExitStack
@@ -19,6 +19,7 @@ def detach(monkeypatch):
 
         def started(*arguments, **settings):
             run = Detached(*arguments, secrets={"TOKEN": "env:PLANTED"}, **settings)
+            stack.callback(lambda: print(run.said()))
             stack.callback(run.stop)
             return run
 
@@ -40,31 +41,48 @@ def causes(run):
     return [row["cause"] for row in run.standing().interruptions]
 
 
+@pytest.fixture
+def partitions(slurm):
+    """The keys of a cluster file for a site with CPU nodes."""
+    for name, nodes in {"train": "gpu-[00-04]", "cpu": "gpu-[05-07]"}.items():
+        slurm.run("scontrol", "create", f"PartitionName={name}", f"Nodes={nodes}")
+    yield {"partition": "train", "controller": {"partition": "cpu", "time_limit": "1h"}}
+    slurm.reset()
+    for name in ("train", "cpu"):
+        slurm.run("scontrol", "delete", f"PartitionName={name}")
+
+
 @pytest.mark.slurm
 @pytest.mark.xdist_group("flows")
-def test_on_slurm_over_ssh(calm, slurm, python, detach, tmp_path):
-    run = detach(tmp_path / "run", slurm.cluster(), python, resources={"train": {"time_limit": "10m"}})
-    (run.folder / "hurry").touch()
+def test_on_slurm_over_ssh(calm, slurm, partitions, python, detach, tmp_path):
+    limited = {"train": {"time_limit": "10m"}}
+    run = detach(tmp_path / "run", slurm.cluster(**partitions), python, resources=limited)
+
+    def replace_controller(*command):
+        before, restarts = run.standing().controller, run.said().count("Started again")
+        slurm.run(*(word.format(id=before.id, node=before.node) for word in command))
+        run.until(lambda: run.said().count("Started again") > restarts)
+        assert run.standing().controller.id != before.id
+        assert len(run.processes()[0]) == 1
+
+    for name in ("hurry", "hold"):
+        (run.folder / name).touch()
     first = run.start()
     assert on_the_client(run) == []
-    assert slurm.run("squeue", "-h", "-j", first, "-o", "%T %C %b") == "RUNNING 1 N/A"
-
-    # The next job goes on at the time limit, though the controller has lost its node just then.
+    assert slurm.run("squeue", "-h", "-j", first, "-o", "%T %P %C %b") == "RUNNING cpu 1 N/A"
+    replace_controller("scontrol", "update", "nodename={node}", "state=down", "reason=test")
     run.until(lambda: list(run.dir.glob("train/ledger/0001-*/successor.json")))
-    slurm.run("scontrol", "update", f"nodename={run.standing().controller.node}", "state=down", "reason=test")
-    run.until(lambda: list(run.dir.glob("train/ledger/*/at-limit")))
-    (run.folder / "hurry").unlink()
-    run.until(lambda: "Started again" in run.said())
-    state = run.standing()
-    assert state.controller.id != first
+    replace_controller("scontrol", "update", "jobid={id}", "EndTime=now+2")
+    replace_controller("scancel", "--signal=KILL", "--full", "{id}")
 
-    [job] = run.until(lambda: [job for job in run.standing().jobs if job.stage == "train" and job.nodes])
+    (run.folder / "hurry").unlink()
+    (run.folder / "hold").unlink()
+    run.until(lambda: stepping(run, 2))
+    [job] = run.standing().jobs
     slurm.run("scontrol", "update", f"nodename={job.nodes[-1]}", "state=down", "reason=test")
-    slurm.run("scancel", "--signal=KILL", "--full", state.controller.id)
-    run.until(lambda: run.said().count("Started again") == 2)
     assert run.kill()
     assert run.finish() == calm[0]
-    assert {"timed_out", "node_failed"} <= set(causes(run))
+    assert causes(run) == ["timed_out", "node_failed"]
     assert not slurm.run("squeue", "-h")
     assert not [path for path in run.dir.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 

@@ -1,8 +1,6 @@
 import json
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
@@ -14,31 +12,6 @@ from tests.conftest import wait_for
 
 # They share that group's Prefect server.
 pytestmark = pytest.mark.xdist_group("flows")
-
-
-@pytest.fixture
-def webhook(prefect_server):
-    """A loopback server's address, and the bodies that it got by path. Its block is custom-webhook/ops."""
-    from prefect.blocks.notifications import CustomWebhookNotificationBlock
-
-    received = {"/alert": [], "/beat": []}
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received[self.path].append(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-            self.send_response(204)
-            self.end_headers()
-
-        do_GET = do_POST
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        message = {"subject": "{{subject}}", "body": "{{body}}"}
-        block = CustomWebhookNotificationBlock(name="ops", url=f"{url}/alert", json_data=message)
-        block.save("ops", overwrite=True)
-        yield url, received
-        server.shutdown()
 
 
 def schedules_file(folder, *schedules):

@@ -142,3 +142,29 @@ def test_a_lost_node_and_a_time_limit_on_real_slurm(slurm, corpus, preloaded_pyt
         assert list(ledger.excluded()) == [victim]
         assert victim not in nodes_of_attempts(run)[-1]
     assert events_in(texts[-1], "step")[0]["step"] == events_in(texts[0], "step")[-1]["step"] + 1
+
+
+@pytest.mark.slurm
+@pytest.mark.parametrize(
+    ("state", "reason", "has_trained"),
+    [("fail", "Action:Replace", False), ("drain", "bad fan", True), ("drain", "bad fan", False)],
+)
+def test_nodes_that_are_out_are_waited_for(
+    slurm, corpus, stand_in_trainer, witness, monkeypatch, state, reason, has_trained
+):
+    monkeypatch.setattr("blocks.slurm.waiting.DOUBT_SECONDS", 0)
+    cluster = slurm.settings()
+    if has_trained:
+        with opened(cluster, nodes=1, max_steps=2) as run:
+            train(run, corpus, None)
+    slurm.run("scontrol", "update", "nodename=gpu-07", f"state={state}", f"reason={reason}")
+    with opened(cluster, nodes=8) as run, ThreadPoolExecutor(1) as thread:
+        seen, training = witness(run), thread.submit(train, run, corpus, None)
+        wait_for(lambda: training.done() or seen.messages)
+        slurm.run("scontrol", "update", "nodename=gpu-07", "state=resume")
+        if has_trained or state == "fail":
+            assert training.result().steps == 60
+            assert seen.messages == ["run waits for nodes", "run is trained"]
+            assert any(f"gpu-07 is drained ({reason})" in note for note in seen.notes)
+        else:
+            assert "can never start" in str(training.exception())

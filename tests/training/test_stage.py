@@ -1,6 +1,5 @@
 """The flow's side of training, on the mock, with a stand-in for the job."""
 
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,25 +21,8 @@ from tasks.train.preflight import will_start
 from tasks.train.stage import train
 from tasks.training_state import kept_checkpoints, training_ledger
 from tests.conftest import wait_for
-from tests.training.samples import small_training
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def scripted(mock_run, stand_in_trainer):
-    """Opens a run whose attempts follow a script. See stand_in.py."""
-
-    def opened(*script, name="run", cluster=None, retries=5, **settings):
-        training = small_training(**{"nodes": 1, "checkpoint_every": 2} | settings)
-        shared = {"stages": ["train"], "data": {"source": "synthetic"}, "retries": retries}
-        run = mock_run(cluster, name=name, train=training, **shared)
-        run.files.write(
-            f"{run.dir}/script.json", json.dumps([(*line, [0.01])[:3] for line in script]).encode()
-        )
-        return run
-
-    return opened
 
 
 def last_task(run):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from blocks.cluster import Unreachable
 from blocks.job import State
 from jobs.contract.errors import Mistake
 from tests.clusters.kubernetes.lab import ROOT, until
@@ -139,3 +140,31 @@ def test_nodes_follow_selectors_and_taints(kubernetes, drive, impatient):
         assert [node.name for node in chosen] == ["n2"]
     finally:
         kubernetes.kubectl("taint", "node", "n4", "team-")
+
+
+def test_a_credential_plugin_that_fails_is_named_at_first_and_is_an_outage_later(kubernetes, drive):
+    config = yaml.safe_load(kubernetes.kubeconfig.read_text())
+    status = {"token": config["users"][0]["user"]["token"], "expirationTimestamp": "2000-01-01T00:00:00Z"}
+    version, answer = "client.authentication.k8s.io/v1", kubernetes.folder / "credential"
+    config["users"][0]["user"] = {"exec": {"apiVersion": version, "command": "cat", "args": [str(answer)]}}
+    kubernetes.kubeconfig.write_text(yaml.safe_dump(config))
+
+    def plugin_gives(**changes):
+        answer.write_text(
+            json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": status | changes})
+        )
+
+    connection = drive().connection
+    with pytest.raises(Mistake, match="credential plugin may have failed"):
+        connection.nodes.list()
+    plugin_gives()
+    assert len(connection.nodes.list()) == 4
+    plugin_gives(token="expired")
+    with pytest.raises(Unreachable, match="Log in again"):
+        connection.nodes.list()
+    answer.unlink()
+    for call in (connection.nodes.list, lambda: connection.files.stat(str(kubernetes.volume))):
+        with pytest.raises(Unreachable, match="credential plugin may have failed"):
+            call()
+    plugin_gives()
+    assert connection.files.stat(str(kubernetes.volume)).is_folder

@@ -46,15 +46,15 @@ def test_a_cluster_that_never_answers_is_reported(mock_run, cut):
         mock_run()
 
 
-def test_a_cut_while_an_earlier_output_is_looked_up(mock_run, cut):
+def test_a_long_cut_while_an_earlier_output_is_looked_up(mock_run, cut):
     earlier = mock_run()
     download(earlier, shell_work(earlier))
     run = mock_run(stages=["tokenize"])
-    cut(LocalFiles, "read_many")
+    cut(LocalFiles, "read_many", times=8)
     assert not isinstance(download(run, shell_work(run)), Missing)
 
 
-def test_a_cut_as_the_run_closes_loses_no_report(tmp_path, cut):
+def test_a_long_cut_as_the_run_closes_loses_no_report(tmp_path, cut):
     with open_run(RunSettings(), MockSettings(workdir=str(tmp_path))) as run:
-        cut(LocalFiles, "read")
+        cut(LocalFiles, "read", times=8)
     assert Path(run.dir, "report.html").exists()
