@@ -1,6 +1,6 @@
 """Whichever file is damaged and whichever operation fails, a run gives the right result or a clear error.
 
-`DAMAGE_SEED` picks which harm each file meets, and `DAMAGE_ALL=1` tries every harm on every file.
+`DAMAGE_SEED` picks a sample of the cases, and `DAMAGE_ALL=1`, as in `make chaos`, tries them all.
 """
 
 import hashlib
@@ -38,17 +38,20 @@ HARMS = {
 }
 
 
-def damaged_in_turn(workdir, harms=None):
-    """Harms each file of a fresh copy of the folder, and gives its name and the harm's."""
+def sample_of(cases, share):
     chance = random.Random(int(os.environ.get("DAMAGE_SEED", 0)))
+    return cases if os.environ.get("DAMAGE_ALL") else chance.sample(cases, round(share * len(cases)))
+
+
+def damaged_in_turn(workdir, share=1):
+    """Harms each file of a fresh copy of the folder, and gives its name and the harm's."""
     copy = shutil.copytree(workdir, workdir.with_name("copy"), symlinks=True)
     files = [path for path in sorted(workdir.rglob("*")) if path.is_file() and ".mock" not in path.parts]
-    for path in files:
-        for harm in harms or (HARMS if os.environ.get("DAMAGE_ALL") else [chance.choice(list(HARMS))]):
-            shutil.rmtree(workdir)
-            shutil.copytree(copy, workdir, symlinks=True)
-            HARMS[harm](path)
-            yield f"{harm} {path.relative_to(workdir)}"
+    for path, harm in sample_of([(path, harm) for path in files for harm in HARMS], share):
+        shutil.rmtree(workdir)
+        shutil.copytree(copy, workdir, symlinks=True)
+        HARMS[harm](path)
+        yield f"{harm} {path.relative_to(workdir)}"
 
 
 def outcome_of(call, case):
@@ -97,7 +100,7 @@ def test_any_file_of_a_finished_run(tmp_path, preloaded_python):
     )
     cluster = MockSettings(workdir=str(tmp_path / "runs"), python=preloaded_python)
     right, refused = results(run_pipeline(settings, cluster)), []
-    for case in damaged_in_turn(tmp_path / "runs"):
+    for case in damaged_in_turn(tmp_path / "runs", share=0.1):
         assert isinstance(outcome_of(lambda: look_at(cluster), case), str), case
         outcome = outcome_of(lambda: run_pipeline(settings, cluster), case)
         if isinstance(outcome, PretrainError):
@@ -148,7 +151,7 @@ def test_a_transient_error_at_any_operation(tmp_path, source, took_effect):
     names = []
     Scene(tmp_path / "undisturbed", source).run(lambda name, call, arguments: names.append(name) or call())
     assert len(names) > 200
-    for failing in range(len(names)):
+    for failing in sample_of(range(len(names)), share=0.4):
         scene, counter = Scene(tmp_path / str(failing), source), iter(range(10_000))
 
         def hook(name, call, arguments, counter=counter, failing=failing):
@@ -179,7 +182,7 @@ def test_any_file_of_a_run_whose_job_is_live(tmp_path, source, command):
         scene.run(die_in_the_second_attempt)
     left = scene.scheduler
     left.polls = 6
-    for case in damaged_in_turn(scene.workdir, HARMS):
+    for case in damaged_in_turn(scene.workdir):
         scene.scheduler = scheduler = deepcopy(left)
         cluster = scene.cluster()
         if command == "cancel":

@@ -106,7 +106,8 @@ def test_on_kubernetes(calm, kubernetes, detach):
     kubernetes.evict(pods("train")[-1]["metadata"]["name"])
     # As Kubernetes treats a node that has fallen silent: its pods are deleted, and no others go there.
     run.until(lambda: list(run.dir.glob("train/ledger/0002-*/0.1.log")))
-    lost = {pods("train")[0]["spec"]["nodeName"], controller["spec"]["nodeName"]}
+    nodes = run.until(lambda: [node for job in run.standing().jobs for node in job.nodes])
+    lost = {nodes[0], controller["spec"]["nodeName"]}
     with ExitStack() as stack:
         for node in lost:
             kubernetes.lab.kubectl("taint", "node", node, "node.kubernetes.io/out-of-service=lost:NoExecute")
