@@ -119,6 +119,9 @@ class Node:
     """Why it is drained or down, as given to `drain`."""
 
 
+RESERVED = "pretrain-flows retest: it is being tested"
+
+
 class Nodes(Protocol):
     def list(self, partition: str = "") -> list[Node]:
         """The nodes that jobs could use. `partition` replaces the cluster's own."""
@@ -127,6 +130,18 @@ class Nodes(Protocol):
         """Keep new jobs off a node. Those that run there go on."""
 
     def resume(self, name: str) -> None: ...
+
+    def reserve(self, names: Sequence[str]) -> None:
+        """Open these nodes, drained or not, only to jobs that have them as `reserved`. Safe to repeat.
+
+        They are listed as drained, with the reason `RESERVED` if they have no other.
+        """
+
+    def unreserve(self, names: Sequence[str]) -> None:
+        """A node that was drained before, or is to be, must first be drained again or resumed."""
+
+    def switches(self) -> dict[str, str]:
+        """The switch that each node is plugged into, as far as the cluster tells."""
 
 
 @dataclass(frozen=True)

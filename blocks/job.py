@@ -88,6 +88,8 @@ class JobSpec:
     pinned: dict[int, tuple[str, ...]] = field(default_factory=dict)
     """Each element's own nodes, in rank order, in place of `nodes`. Elements share no node."""
     excluded: tuple[str, ...] = ()
+    reserved: tuple[str, ...] = ()
+    """What `Nodes.reserve` was given, if it may run on those nodes."""
     tasks_per_node: int = 1
     """Above 1, each process also gets `PF_LOCAL_RANK`."""
     mpi: bool = False
@@ -173,3 +175,5 @@ class Status:
     """It waits, or can't start, only because nodes are out of service."""
     limited: bool = field(default=False, compare=False)
     """The scheduler gave it a time limit, perhaps unasked."""
+    first_failed: str = field(default="", compare=False)
+    """The node on which it first went wrong, where that is known."""

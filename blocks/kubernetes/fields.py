@@ -107,6 +107,7 @@ class KubernetesFields(ClusterSettings):
     devices: dict[str, Annotated[int, Field(ge=1)]] = Field(
         {}, description="Network devices for each pod that uses GPUs, such as vpc.amazonaws.com/efa: 32."
     )
+    switch_label: str = Field("", description="The label that names a node's switch. Empty: the usual ones.")
     host_network: bool = Field(False, description="Jobs that span nodes use the nodes' own network.")
     tolerations: list[Toleration] = Field([], description="Taints that pods put up with.")
     annotations: dict[str, str] = Field({}, description="Annotations for the jobs' pods.")

@@ -183,6 +183,8 @@ class Manifests:
         }
         on_host_network = settings.host_network and job.node_count(elements[0]) > 1
         spec = pod_spec(settings, self.id, image, container)
+        if job.reserved:
+            spec["tolerations"].append({"key": "node.kubernetes.io/unschedulable", "operator": "Exists"})
         if job.training and settings.local_disk:
             _mount_local_disk(spec, settings.local_disk)
         return spec | given(

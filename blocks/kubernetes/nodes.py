@@ -1,13 +1,24 @@
 """A cluster's nodes, and which of them could ever hold a pod."""
 
+from collections.abc import Sequence
+
 from kubernetes.utils import parse_quantity
 
-from blocks.cluster import Node
+from blocks.cluster import RESERVED, Node
 from blocks.kubernetes.api import Api, Refused
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import NAME_LABEL, Object, tolerations
 
 _REASON = "pretrain-flows/drain-reason"
+_SWITCH_LABELS = (
+    "fabric.topograph.run/tier-0",
+    "network.topology.nvidia.com/leaf",
+    "network.topology.nvidia.com/block",
+    "topology.k8s.aws/network-node-layer-4",
+    "topology.k8s.aws/network-node-layer-3",
+    "cloud.google.com/gce-topology-subblock",
+)
+"""Those of NVIDIA's Topograph, EKS and GKE for the switch nearest to a node."""
 _PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 """Kubernetes sets these while a node is cordoned, starting or unwell."""
 
@@ -21,6 +32,25 @@ class KubernetesNodes:
 
     def resume(self, name: str) -> None:
         self._cordon(name, None)
+
+    def reserve(self, names: Sequence[str]) -> None:
+        """They stay cordoned, which the pods of a job that has them as `reserved` tolerate."""
+        for node in self._api.find("nodes"):
+            if node["metadata"]["name"] in names and not node["spec"].get("unschedulable"):
+                self.drain(node["metadata"]["name"], RESERVED)
+
+    def unreserve(self, names: Sequence[str]) -> None:
+        for metadata in (node["metadata"] for node in self._api.find("nodes")):
+            if metadata["name"] in names and metadata.get("annotations", {}).get(_REASON) == RESERVED:
+                self.resume(metadata["name"])
+
+    def switches(self) -> dict[str, str]:
+        labels = {
+            node["metadata"]["name"]: node["metadata"].get("labels", {}) for node in self._api.find("nodes")
+        }
+        keys = [self._settings.switch_label] if self._settings.switch_label else _SWITCH_LABELS
+        key = next((key for key in keys if any(key in each for each in labels.values())), "")
+        return {name: each[key] for name, each in labels.items() if key in each}
 
     def _cordon(self, name: str, reason: str | None) -> None:
         changes = {

@@ -83,7 +83,7 @@ class Submission:
         if found := next(filter(None, map(self._node_trouble, pods)), None):
             return found
         if what.startswith("exited:"):
-            return Status(State.EXITED, exit_code=int(what.removeprefix("exited:")))
+            return Status(State.EXITED, exit_code=int(what.removeprefix("exited:")), first_failed=node)
         if any(pod.gave_up_on_master for pod in pods):
             return Status(
                 State.START_TIMED_OUT, "its master pod wasn't running when a worker stopped waiting."
@@ -123,12 +123,16 @@ def _wrapper_failure(pod: Pod) -> Status | None:
     if code in (0, _NOTHING_TO_DO) or pod.deleted:
         return None
     if code > 128:
-        return Status(State.EXITED, exit_code=code)
+        return Status(State.EXITED, exit_code=code, first_failed=pod.node)
     said = pod.terminated.get("message", "").strip()[-500:]
     if pod.terminated.get("reason") == "StartError":
-        return Status(State.CANNOT_START, f"its container didn't start on {pod.node}: {said}")
+        return Status(
+            State.CANNOT_START, f"its container didn't start on {pod.node}: {said}", first_failed=pod.node
+        )
     advice = "Every node must see the same volume, and pods must be able to write to it."
-    return Status(State.CANNOT_START, f"its pod on {pod.node} failed: {said}\n{advice}")
+    return Status(
+        State.CANNOT_START, f"its pod on {pod.node} failed: {said}\n{advice}", first_failed=pod.node
+    )
 
 
 def _nodes(pods: list[Pod]) -> tuple[str, ...]:

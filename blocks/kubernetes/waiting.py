@@ -4,6 +4,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from kubernetes.utils import parse_quantity
@@ -45,7 +46,10 @@ class PendingPods:
         if pod.waiting.get("reason") in _HOPELESS_IMAGE:
             return Status(State.CANNOT_START, _cannot_pull(pod))
         reason, stuck = self._on_node(pod) if pod.node else self._unplaced(pod, nodes_needed)
-        return self._judge(pod.name, reason, stuck)
+        status = self._judge(pod.name, reason, stuck)
+        # A mount or a container that fails, unlike an image or a lack of room, may be this node's doing.
+        is_local = pod.node and not status.state.live and pod.waiting.get("reason") not in _FAILED_PULL
+        return replace(status, nodes=(pod.node,), first_failed=pod.node) if is_local else status
 
     def of_workload(self, workload: Workload) -> Status:
         """For an element that lacks a pod."""

@@ -10,16 +10,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from blocks.cluster import Connection, Node
+from blocks.cluster import RESERVED, Connection, Node
 from blocks.disk_errors import explained, unless_absent
 from blocks.job import JobRef, JobSpec, State, Status
 from blocks.local_files import LocalFiles
-from blocks.mock.fields import TRAINING_FAULTS, MockFields
+from blocks.mock.fields import GPU_DEFECTS, TRAINING_FAULTS, MockFields
 from blocks.mock.hardware import install_tools
 from blocks.mock.processes import CANCEL_SIGNAL, SUPERVISOR, kill_survivors, send, supervisors
 from blocks.mock.spool import NodeMark, Order, Snapshot, Spool, Strike, exists, is_locked, load, try_lock
 from jobs.contract.atomic import PRIVATE, write_atomically
 from jobs.contract.errors import Mistake
+from jobs.contract.placement import MOCK_DEFECTS
 from jobs.contract.records import fingerprint
 
 _SIMULATED_GPUS = 8
@@ -39,6 +40,7 @@ def _strikes(settings: MockFields) -> list[Strike]:
 class MockNodes:
     def __init__(self, settings: MockFields, spool: Spool) -> None:
         self._names, self._spool = settings.node_names(), spool
+        self.switches = settings.switches
         self._fault_keys = [strike.key for strike in _strikes(settings)]
 
     @_on_the_spool
@@ -53,6 +55,18 @@ class MockNodes:
     @_on_the_spool
     def resume(self, name: str) -> None:
         self._spool.return_to_service(name)
+
+    @_on_the_spool
+    def reserve(self, names: Sequence[str]) -> None:
+        for name in names:
+            if not self._spool.out_of_service(name, self._fault_keys):
+                self.drain(name, RESERVED)
+
+    @_on_the_spool
+    def unreserve(self, names: Sequence[str]) -> None:
+        for name in names:
+            if self._node(name).reason == RESERVED:
+                self.resume(name)
 
     def _node(self, name: str) -> Node:
         if mark := self._spool.out_of_service(name, self._fault_keys):
@@ -195,6 +209,8 @@ class MockScheduler:
         fault_keys = [strike.key for strike in strikes]
         python_path = os.pathsep.join(filter(None, [*job.python_path, os.environ.get("PYTHONPATH")]))
         simulation = install_tools(self._spool.root / "bin") | {"PF_MOCK_FAULTS": self._defects(fault_keys)}
+        if job.training:
+            simulation[MOCK_DEFECTS] = self._gpu_defects(job)
         return Order(
             name=job.name,
             folder=job.folder,
@@ -204,6 +220,7 @@ class MockScheduler:
             nodes=job.nodes,
             pinned={element: list(nodes) for element, nodes in job.pinned.items()},
             candidates=[name for name in settings.node_names() if name not in job.excluded],
+            reserved=list(job.reserved),
             tasks_per_node=job.tasks_per_node,
             mpi=job.mpi,
             max_parallel=job.resources.max_parallel,
@@ -217,10 +234,19 @@ class MockScheduler:
 
     def _defects(self, fault_keys: list[str]) -> str:
         faults = [f"{f.node}={f.kind}" for f in self._settings.faults if f.kind not in TRAINING_FAULTS]
+        switches = self._settings.switches()
+        bad = {switches[fault.node] for fault in self._settings.faults if fault.kind == "bad_switch"}
+        faults += [f"{node}=behind:{switch}" for node, switch in switches.items() if switch in bad]
         for node in self._settings.node_names() if fault_keys else []:
             if any(mark.state == "degraded" for mark in self._spool.marks(node, fault_keys)):
                 faults.append(f"{node}=gpu_memory")
         return ",".join(faults)
+
+    def _gpu_defects(self, job: JobSpec) -> str:
+        # The name without its attempt number is the same for all of one run's training.
+        struck = self._spool.struck / job.name.rpartition("-")[0]
+        faults = (fault for fault in self._settings.faults if fault.kind in GPU_DEFECTS)
+        return json.dumps([f.model_dump() | {"marker": f"{struck}-{fingerprint(f)}"} for f in faults])
 
 
 def _has_started(folder: Path) -> bool:

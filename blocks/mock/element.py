@@ -1,5 +1,6 @@
 """One running element of a mock job: a process or more on each of its nodes."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -38,6 +39,7 @@ class Element:
         self._kill_at = float("inf")
         self._verdict: Status | None = None
         self._first_failure: int | None = None
+        self._first_failed = ""
         try:
             self._launch(env, cores)
         except OSError as error:
@@ -63,8 +65,11 @@ class Element:
 
     def poll(self) -> Status:
         codes = [task.child.poll() for task in self._tasks]
-        if self._first_failure is None and (failed := next((code for code in codes if code), None)):
-            self._first_failure = failed if failed > 0 else 128 - failed
+        failed = {task.node: code for task, code in zip(self._tasks, codes, strict=True) if code}
+        if self._first_failure is None and failed:
+            # Of those that ended within one tick, a transient failure is the likeliest to be an echo.
+            self._first_failed, code = min(failed.items(), key=lambda each: each[1] == os.EX_TEMPFAIL)
+            self._first_failure = code if code > 0 else 128 - code
             self._terminate(CANCEL_GRACE)
         if None not in codes:
             send(self._doomed, signal.SIGKILL)
@@ -79,7 +84,7 @@ class Element:
         code = self._first_failure or 0
         with suppress(OSError):  # The status has the code too.
             write_atomically(Path(self._order.folder, f"{self._number}.exit"), f"{code}\n".encode())
-        return Status(State.EXITED, nodes=tuple(self.nodes), exit_code=code)
+        return Status(State.EXITED, nodes=tuple(self.nodes), exit_code=code, first_failed=self._first_failed)
 
     def _members(self) -> set[psutil.Process]:
         return {member for task in self._tasks for member in family(task.process)}

@@ -13,22 +13,32 @@ from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
 
 TRAINING_FAULTS = ("dies", "hangs", "preempted")
+"""The scheduler strikes with these."""
+GPU_DEFECTS = ("gpu_error", "nan", "straggler", "wrong_answer")
+"""Training's own processes act these out."""
+_STRIKE_ONCE = (*TRAINING_FAULTS, "nan")
+_FROM_A_STEP = ("gpu_error", "straggler")
 
 
 class Fault(Settings):
     """A node's lasting defect, or something that strikes each run's training once."""
 
-    kind: Literal["slow_link", "gpu_memory", "wrong_values", "dcgm_down", "dies", "hangs", "preempted"] = (
-        Field(description="dies, hangs and preempted strike training. The others show in validation.")
-    )
-    node: str = Field("", description="The node. If empty, a training fault strikes the job's last node.")
+    kind: Literal[
+        "slow_link", "gpu_memory", "wrong_values", "dcgm_down", "slow_gpu", "wrong_answer", "bad_switch",
+        "dies", "hangs", "preempted", "nan", "gpu_error", "straggler",
+    ] = Field(description="Those from dies on show only in training.")  # fmt: skip
+    node: str = Field("", description="The node. If empty, a fault that strikes once takes the job's last.")
     at_step: int = Field(0, ge=0, description="The step at which a training fault strikes.")
 
     @model_validator(mode="after")
     def _is_placed(self) -> Self:
-        if self.kind in TRAINING_FAULTS and not self.at_step:
-            raise ValueError(f"{self.kind} needs at_step")
-        if self.kind not in TRAINING_FAULTS and (self.at_step or not self.node):
+        if self.kind in _STRIKE_ONCE:
+            if not self.at_step:
+                raise ValueError(f"{self.kind} needs at_step")
+        elif self.kind in _FROM_A_STEP:
+            if not self.node:
+                raise ValueError(f"{self.kind} needs a node")
+        elif self.at_step or not self.node:
             raise ValueError(f"{self.kind} needs a node, and takes no at_step")
         return self
 
@@ -40,6 +50,7 @@ class MockFields(ClusterSettings):
     kind: Literal["mock"] = Field("mock", description="The kind of cluster.")
     workdir: str = Field("./runs", description="The folder that holds runs and prepared data.")
     nodes: int = Field(8, ge=1, le=1024, description="How many nodes there are: node-00, node-01 and so on.")
+    nodes_per_switch: int = Field(0, ge=0, description="How many nodes share a switch. 0: no topology.")
     faults: list[Fault] = Field([], description="Faults to inject.")
 
     @model_validator(mode="after")
@@ -49,10 +60,16 @@ class MockFields(ClusterSettings):
             if fault.node and fault.node not in names:
                 problem = f'faults: there is no "{fault.node}" among {names[0]} to {names[-1]}.'
                 raise ValueError(problem + did_you_mean(fault.node, names))
+            if fault.kind == "bad_switch" and not self.nodes_per_switch:
+                raise ValueError("faults: bad_switch needs nodes_per_switch")
         return self
 
     def node_names(self) -> list[str]:
         return [f"node-{number:02d}" for number in range(self.nodes)]
+
+    def switches(self) -> dict[str, str]:
+        size = self.nodes_per_switch
+        return {name: f"switch-{place // size}" for place, name in enumerate(self.node_names()) if size}
 
     def interpreter(self) -> str:
         return self.python or sys.executable

@@ -1,4 +1,4 @@
-"""Simulated GPU hardware: stand-ins for `nvidia-smi`, `dcgmi` and `all_reduce_perf`.
+"""Simulated GPU hardware: stand-ins for `nvidia-smi`, `dcgmi`, `all_reduce_perf` and the compute test.
 
 They are shell scripts, so that hundreds of nodes can run them at once. Each reads `PF_NODE`, `PF_NODELIST`
 and `PF_MOCK_FAULTS` (`node=kind,...`), and prints what the real tool would.

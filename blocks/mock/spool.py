@@ -50,6 +50,7 @@ class Order(BaseModel):
     strikes: list[Strike]
     fault_keys: list[str]
     gpus: int
+    reserved: list[str] = []
     service: bool = False
     after: str = ""
     """The id of the job that it waits for."""

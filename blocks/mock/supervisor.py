@@ -128,7 +128,8 @@ class Supervisor:
         locks: dict[str, int] = {}
         with self._spool.queue_lock(), ExitStack() as taken:
             for name in names:
-                usable = not self._spool.out_of_service(name, self._order.fault_keys)
+                mark = self._spool.out_of_service(name, self._order.fault_keys)
+                usable = not mark or (mark.state == "drained" and name in self._order.reserved)
                 if usable and (lock := try_lock(self._spool.node_lock(name))) is not None:
                     locks[name] = lock
                     taken.callback(os.close, lock)

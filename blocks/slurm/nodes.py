@@ -1,14 +1,20 @@
 """The cluster's nodes, by sinfo and scontrol."""
 
 import re
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from blocks.cluster import Node
+from blocks.cluster import RESERVED, Node
 from blocks.slurm.commands import Commands, words_of
+from blocks.slurm.parse import expand, fold
 from jobs.contract.errors import Mistake
+from jobs.contract.records import fingerprint
 from jobs.contract.suggest import did_you_mean
 
+_RESERVATION = "pretrain-flows-"
+_DELETE_TRIES = 30
 _SYMBOLS = "*~#!%$@^-+"
 _UNDER_REPAIR = re.compile(
     # HyperPod's reasons, and then those of ParallelCluster's clustermgtd.
@@ -80,6 +86,10 @@ def in_partition(rows: list[NodeRow], partition: str) -> list[NodeRow]:
     return list({r.name: r for r in rows if (r.partition in wanted if partition else r.is_default)}.values())
 
 
+def reservation_name(nodes: Sequence[str]) -> str:
+    return _RESERVATION + fingerprint(sorted(nodes))
+
+
 class SlurmNodes:
     def __init__(self, commands: Commands, partition: str) -> None:
         self._commands, self._partition = commands, partition
@@ -87,7 +97,13 @@ class SlurmNodes:
     def list(self, partition: str = "") -> list[Node]:
         partition, rows = partition or self._partition, node_rows(self._commands)
         if found := in_partition(rows, partition):
-            return [Node(row.name, row.state, row.gpus, row.reason) for row in found]
+            reserved = {node for nodes in self._reservations().values() for node in nodes}
+            return [
+                Node(row.name, "drained", row.gpus, RESERVED)
+                if row.name in reserved and not row.is_out
+                else Node(row.name, row.state, row.gpus, row.reason)
+                for row in found
+            ]
         names = sorted({row.partition for row in rows})
         what = (
             f'Slurm has no nodes in a partition "{partition}".'
@@ -103,6 +119,53 @@ class SlurmNodes:
 
     def resume(self, name: str) -> None:
         self._update("resume", name)
+
+    def reserve(self, names: Sequence[str]) -> None:
+        """It lasts until it is removed, so a flow that dies leaves no sick node open."""
+        user = self._commands.shell.run("id", "-un").output.strip()
+        keys = (f"ReservationName={reservation_name(names)}", f"Nodes={fold(names)}", f"Users={user}")
+        # FLEX and OVERLAP let its jobs take partners from outside, also from the user's own reservation.
+        lasting = ("StartTime=now", "Duration=infinite", "Flags=FLEX,OVERLAP,IGNORE_JOBS")
+        result = self._commands.attempt("scontrol", "create", "reservation", *keys, *lasting)
+        if result.code and reservation_name(names) not in self._reservations():
+            raise Mistake(
+                f"Slurm wouldn't reserve {fold(names)}: {words_of(result)}. That takes an operator's rights."
+            )
+        for name in names:
+            self.resume(name)
+
+    def unreserve(self, names: Sequence[str]) -> None:
+        for reservation, nodes in self._reservations().items():
+            if not set(nodes).isdisjoint(names):
+                # An earlier flow's may hold more, which mustn't be let in untested.
+                for other in set(nodes) - set(names):
+                    self.drain(other, RESERVED)
+                self._delete(reservation)
+
+    def switches(self) -> dict[str, str]:
+        lines = self._commands.attempt("scontrol", "show", "topology").output.splitlines()
+        entries = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]
+        return {
+            node: name
+            for entry in entries
+            if (name := entry.get("SwitchName") or entry.get("BlockName")) and entry.get("Level", "0") == "0"
+            for node in expand(entry.get("Nodes", ""))
+        }
+
+    def _reservations(self) -> dict[str, tuple[str, ...]]:
+        """The nodes of each one of ours."""
+        text = self._commands.attempt("scontrol", "--oneliner", "show", "reservation").output
+        found = re.findall(rf"^ReservationName=({_RESERVATION}\w+) .*? Nodes=(\S*)", text, re.MULTILINE)
+        return {name: expand(nodes) for name, nodes in found}
+
+    def _delete(self, reservation: str) -> None:
+        """Slurm refuses while a job in it is still winding up."""
+        for _ in range(_DELETE_TRIES):
+            result = self._commands.attempt("scontrol", "delete", f"ReservationName={reservation}")
+            if not result.code or reservation not in self._reservations():
+                return
+            time.sleep(1)
+        raise Mistake(f"Slurm wouldn't delete the reservation {reservation}: {words_of(result)}.")
 
     def _update(self, action: str, name: str, *more: str) -> None:
         result = self._commands.attempt("scontrol", "update", f"NodeName={name}", f"State={action}", *more)

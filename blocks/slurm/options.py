@@ -4,6 +4,7 @@ import math
 import re
 
 from blocks.job import JobSpec, Resources
+from blocks.slurm.nodes import reservation_name
 from jobs.contract.errors import Mistake
 
 _SBATCH_OURS = (
@@ -45,10 +46,8 @@ def sbatch_options(job: JobSpec) -> list[str]:
         # An exclusive node's memory would otherwise stay at the site's default for one core.
         "mem": resources.memory or ("0" if resources.exclusive and not _sets_memory(resources) else ""),
         "time": _clock(resources.time_limit),
-        **{
-            key: getattr(resources, key)
-            for key in ("partition", "account", "qos", "reservation", "constraint")
-        },
+        **{key: getattr(resources, key) for key in ("partition", "account", "qos", "constraint")},
+        "reservation": reservation_name(job.reserved) if job.reserved else resources.reservation,
     }
     flags = {"hold": True, "no-requeue": True, "exclusive": resources.exclusive, "no-kill": is_shared(job)}
     for key, value in valued.items():

@@ -1,7 +1,7 @@
 """What Slurm prints, as values. Pure functions, on named columns that Slurm 22 to 25 all have."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
@@ -41,6 +41,7 @@ _LAST_WORDS = {
     _SAID.format("(?:JOB|STEP)") + "DUE TO TIME LIMIT": State.TIMED_OUT,
     _SAID.format("(?:JOB|STEP)") + "DUE TO (?:PREEMPTION|JOB REQUEUE)": State.PREEMPTED,
     _SAID.format("(?:JOB|STEP)") + "DUE TO NODE FAILURE|srun: error: Node failure on": State.NODE_FAILED,
+    r"^Error running slurm prolog|error: (Prolog failure on|.*: Job prolog failed)": State.NODE_FAILED,
     r"error: (?:Detected \d+ oom.kill event|Exceeded (?:job|step) memory limit)": State.OUT_OF_MEMORY,
     r"^srun: error: .*: Out Of Memory$": State.OUT_OF_MEMORY,
     # Only the job's own line will do: a step is also "cancelled" when one of its tasks fails.
@@ -86,6 +87,10 @@ def expand(hostlist: str) -> tuple[str, ...]:
     return (
         tuple(NodeSet(hostlist, resolver=RESOLVER_NOGROUP)) if "[" in hostlist else tuple(hostlist.split(","))
     )
+
+
+def fold(nodes: Iterable[str]) -> str:
+    return str(NodeSet.fromlist(list(nodes), resolver=RESOLVER_NOGROUP))
 
 
 def _indices(text: str) -> list[int | None]:
@@ -140,7 +145,7 @@ def status_of(row: Row) -> Status:
     if not row.ended:
         return Status(State.RUNNING, nodes=nodes, limited=row.time_limit[:1].isdigit())
     if row.reason == "JobLaunchFailure" or row.signal == _LAUNCH_FAILED_SIGNAL:
-        return Status(State.CANNOT_START, _LAUNCH_FAILED, nodes)
+        return Status(State.CANNOT_START, _LAUNCH_FAILED, nodes, first_failed="".join(nodes[:1]))
     state = _ENDED[row.state]
     if state is not State.EXITED:
         return Status(state, _WHY_NOT.get(row.state, ""), nodes)
@@ -151,6 +156,15 @@ def status_of(row: Row) -> Status:
 def state_in_log(text: str) -> State | None:
     """How Slurm ended a job, from what slurmstepd and srun wrote as it did."""
     return next((state for words, state in _LAST_WORDS.items() if re.search(words, text, re.MULTILINE)), None)
+
+
+def first_failed_in_log(text: str, nodes: tuple[str, ...]) -> str:
+    """srun tells of exits as they come, and a Prolog or a launch that fails ends the job before any."""
+    found = re.search(
+        r"srun: error: (?:(\S+): tasks? [\d,-]+: |.*(?:failed on node|Node failure on) ([^\s:]+))", text
+    )
+    named = found and (found[1] or found[2])
+    return named if named and named in nodes else "".join(nodes) if len(nodes) == 1 else ""
 
 
 def advice_in_log(text: str) -> str:

@@ -1,6 +1,7 @@
 """Where jobs stand: from squeue, then sacct for those it has forgotten, then Slurm's words in their logs."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -23,6 +24,8 @@ _TAIL_BYTES = 8192
 _ELEMENTS_AT_ONCE = 4096
 """Whose logs' ends are fetched together, and so are in memory together."""
 
+_FAILED_LAUNCH = re.compile(r"Prolog (error|fail)|env setup|batch job complete failure", re.IGNORECASE)
+"""The reasons that Slurm gives when it drains a node on which a job couldn't begin."""
 _MAY_CHANGE = (State.WAITING, State.RUNNING, State.GONE, State.CANNOT_START)
 
 _Rows = dict[tuple[str, str], dict[int | None, Row]]
@@ -112,7 +115,22 @@ class Poller:
     def _told(self, row: Row | None, nodes: Callable[[], list[NodeRow]]) -> Status:
         if row is None:
             return Status(State.GONE)
-        return self._waiting.status(row, nodes) if row.state == "PENDING" else parse.status_of(row)
+        if row.state == "PENDING":
+            return self._waiting.status(row, nodes)
+        told = parse.status_of(row)
+        if told.nodes and told.state in (State.CANCELLED, State.CANNOT_START):
+            return _node_failure(told, nodes()) or told
+        return told
+
+
+def _node_failure(told: Status, fleet: list[NodeRow]) -> Status | None:
+    """Slurm cancels a job whose Prolog fails, and can't launch one whose first node dies."""
+    for node in fleet:
+        died = node.name == told.first_failed and node.state == "down"
+        if node.name in told.nodes and (died or _FAILED_LAUNCH.search(node.reason)):
+            why = f"{node.name} is {node.state} ({node.reason})."
+            return Status(State.NODE_FAILED, why, told.nodes, first_failed=node.name)
+    return None
 
 
 @dataclass(frozen=True)
@@ -195,9 +213,10 @@ class _Folder:
     def _corrected(self, told: Status, look: _Look) -> Status:
         # A step that runs out of memory, or loses a node, leaves its job merely FAILED.
         text = self._tail(look.slurm_log) + self._tail(look.log)
+        first = told.first_failed or parse.first_failed_in_log(text, told.nodes)
         if state := parse.state_in_log(text):
-            return Status(state, nodes=told.nodes)
-        return replace(told, reason=parse.advice_in_log(text))
+            return Status(state, nodes=told.nodes, first_failed=first)
+        return replace(told, reason=parse.advice_in_log(text), first_failed=first)
 
     def _logs_to_read(self, look: _Look) -> list[str]:
         if look.group and look.element in self._codes:

@@ -27,6 +27,7 @@ first_failure() {
   case $how in
     "Exited with exit code "*) echo "${how##* }" ;;
     Aborted*) echo 134 ;;
+    Bus*) echo 135 ;;
     Segmentation*) echo 139 ;;
     *) echo "$2" ;;
   esac
@@ -52,6 +53,8 @@ run_element() {
   code=$?
 {% if several_tasks %}
   [ $code = 0 ] || code=$(first_failure "$element" $code)
+  # The first exit again, where a poll finds it however much the other nodes have printed since.
+  [ $code = 0 ] || tail -c 1000000 "$element.log" | grep -m1 -oE 'srun: error: [^ ]+: tasks? [0-9,-]+: '
 {% endif %}
   # The controller or a node was away when srun needed it: a passing fault, and not the program's error.
   [ $code != 0 ] && tail -n 20 "$element.log" | grep -Eq "$away" && code=75

@@ -42,7 +42,11 @@ def validate(
     values = with_assignments({}, assignments)
     flags: dict[str, Any] = {"nodelist": nodelist, "nodes": nodes, "drain": drain}
     flags = {name: value for name, value in flags.items() if value}
-    _put(values, ["validation"], flags | ({"dcgm": dcgm, "nccl": nccl} if dcgm or nccl else {}))
+    _put(
+        values,
+        ["validation"],
+        flags | ({"dcgm": dcgm, "nccl": nccl, "compute": dcgm == nccl} if dcgm or nccl else {}),
+    )
     _put(values, ["resources", "validate"], {"partition": partition} if partition else {})
     settings, named = parse_settings(ValidationRun, values), named_cluster(cluster)
     if dry_run:

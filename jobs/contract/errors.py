@@ -2,11 +2,14 @@
 
 
 class PretrainError(Exception):
-    """A failure that has been explained. `cause` is a short word that programs can compare."""
+    """A failure that has been explained. `cause` is a short word that programs can compare.
 
-    def __init__(self, message: str, cause: str = "error") -> None:
+    A job's `evidence` reaches the flow as fields of its `failure` event.
+    """
+
+    def __init__(self, message: str, cause: str = "error", **evidence: str | int) -> None:
         super().__init__(message)
-        self.cause = cause
+        self.cause, self.evidence = cause, evidence
 
 
 class Mistake(PretrainError):

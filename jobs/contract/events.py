@@ -5,7 +5,8 @@
 | `progress` | `done`, `total` (0 if unknown), `unit`, and an optional `text` |
 | `note` | `text`, shown to the user once |
 | `step` | `step`, `total`, `loss`, and the other training metrics |
-| `failure` | `passing`, `cause`, `message` |
+| `failure` | `passing`, `cause`, `message`; where known `node`, `time`, the `culprit` node, `unexplained`, |
+| | and the bad `step` with the number of `batches` from there that are in doubt |
 
 Training's other kinds are in `train.py`. A stage may add kinds of its own, which only its observer reads.
 """
@@ -93,7 +94,17 @@ _STEP_AMOUNTS = ("lr", "grad_norm", "seconds", "tokens_per_second", "mfu", "time
 _FIELDS: dict[str, tuple[_Checks, _Checks]] = {
     "progress": ({"done": _is_amount, "total": _is_amount}, {"unit": _is_text, "text": _is_text}),
     "note": ({"text": _is_text}, {}),
-    "failure": ({"passing": _is_flag, "cause": _is_text, "message": _is_text}, {}),
+    "failure": (
+        {"passing": _is_flag, "cause": _is_text, "message": _is_text},
+        {
+            "node": _is_text,
+            "time": _is_amount,
+            "culprit": _is_text,
+            "unexplained": _is_flag,
+            "step": _is_count,
+            "batches": _is_count,
+        },
+    ),
     "step": (
         {"step": _is_count, "loss": _is_number},
         {"total": _is_count, "name": _is_text, "aux_loss": _is_number, "seconds_left": _is_number}
@@ -102,6 +113,8 @@ _FIELDS: dict[str, tuple[_Checks, _Checks]] = {
     "resumed": ({"step": _is_count}, {}),
     "validation": ({"step": _is_count, "loss": _is_number}, {}),
     "checkpoint": ({"step": _is_count}, {}),
+    "spike": ({"step": _is_count, "loss": _is_number, "usual": _is_number}, {}),
+    "straggler": ({"node": _is_text, "rank": _is_count, "ratio": _is_amount, "pays": _is_flag}, {}),
     "phase": ({"name": _is_text}, {}),
     "transport": ({"network": _is_text}, {}),
     "finding": ({"subject": _is_text, "ok": _is_flag, "detail": _is_text, "fix": _is_text}, {}),

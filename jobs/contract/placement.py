@@ -17,6 +17,8 @@ ATTEMPT = "PF_ATTEMPT"
 """The attempt's own folder, for logs and markers. Set by the flow."""
 NETWORK_FIX = "PF_NETWORK_FIX"
 """What to do about NCCL's fallback to sockets, or empty where they are expected. Set by the flow."""
+MOCK_DEFECTS = "PF_MOCK_DEFECTS"
+"""What simulated GPUs do wrong in training, as JSON. Set by the mock."""
 AT_LIMIT = "at-limit"
 """In the attempt's folder: it stopped for its time limit, so the job that is queued behind it may go on."""
 _DRIVER = Path("/proc/driver/nvidia/version")

@@ -18,6 +18,7 @@ from jobs.contract.errors import Mistake, PassingFault, PretrainError
 from jobs.contract.events import emit
 from jobs.contract.placement import AT_LIMIT, ATTEMPT, RECORDS, Placement, ensure_newest
 from jobs.contract.records import Record
+from jobs.contract.symptoms import symptom_of
 
 S = TypeVar("S", bound=BaseModel)
 ELEMENTS_A_PART = 64
@@ -73,7 +74,10 @@ def _explain(error: Exception) -> PretrainError:
         return PassingFault(f"{type(error).__name__}: {error}", "network")
     if isinstance(error, MemoryError):
         return Mistake("The job ran out of memory. Ask for more in `resources`.", "out_of_memory")
-    return Mistake(f"{type(error).__name__}: {error}")
+    words, node = f"{type(error).__name__}: {error}", Placement().node
+    if (symptom := symptom_of(words)) and symptom.blame == "node":
+        return symptom.error(node, words)
+    return Mistake(words, culprit=node, unexplained=True)
 
 
 def _fail(error: PretrainError) -> NoReturn:
@@ -82,7 +86,8 @@ def _fail(error: PretrainError) -> NoReturn:
         with suppress(KeyError, OSError):
             Path(os.environ[ATTEMPT], AT_LIMIT).touch()
     if RECORDS in os.environ:
-        emit("failure", passing=passing, cause=error.cause, message=str(error))
+        seen = {"node": Placement().node, "time": time.time()}
+        emit("failure", passing=passing, cause=error.cause, message=str(error), **seen, **error.evidence)
     else:
         print(error, file=sys.stderr)
     sys.exit(os.EX_TEMPFAIL if passing else 1)

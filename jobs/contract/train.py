@@ -10,6 +10,8 @@ One process of each engine's job prints these events, or the engine translates i
 | `validation` | `step`, `loss` |
 | `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |
 | `transport` | `network`: what NCCL uses between nodes |
+| `spike` | `step`: the first of a lasting one; `loss`, and the `usual` one before it |
+| `straggler` | `node` (or empty), `rank`, `ratio` to the others' time, and if replacing it `pays` |
 | `phase` | `name`: a sign of life. `starting` and `saving` have their own allowance, until the next |
 """
 
@@ -17,18 +19,21 @@ import os
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt, WithJsonSchema
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides, Recipe
 from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
 from jobs.contract.settings import Duration, SecretReference, Settings, parse_duration
+from jobs.contract.spikes import LossTrend
 
 OLDEST_TORCH = "2.8"
 CHECKPOINT_RECORD = "checkpoint.json"
 REFERENCE_FILE = "reference.safetensors"
 """A probe batch's `input_ids`, and the `logits` that the model gave for it."""
+REPLACE_MARKER = "replace"
+"""In the attempt's folder: the flow has a spare for the straggler, so the job may save and end."""
 _LOSSES_AVERAGED = 10
 
 
@@ -95,6 +100,9 @@ class TrainSettings(Settings):
     weights: Shares = Field([], description="Each shard's weight in the blend, in order. Empty: by size.")
     resume_from: str = Field("", description="Fork from a checkpoint: a run's name, NAME@STEP, or a folder.")
     skip_batches: int = Field(0, ge=0, description="Batches to pass over after `resume_from`'s step.")
+    skips: dict[PositiveInt, PositiveInt] = Field(
+        {}, description="By step, how many batches to pass over before it, to repeat a run that skipped."
+    )
 
     max_steps: int = Field(0, ge=0, description="The step at which training ends. 0: the recipe's.")
     max_time: Duration = Field(0, description="End for good after this much training time. 0: no limit.")
@@ -138,6 +146,14 @@ class TrainSettings(Settings):
     hang_timeout: Duration = Field(600, gt=0, description="A job with no step for this long is hung.")
     startup_timeout: Duration = Field(1800, gt=0, description="The allowance to start, load and compile.")
     save_timeout: Duration = Field(0, description="The allowance to save. 0: three times `hang_timeout`.")
+    max_skips: int = Field(0, ge=0, description="How often batches may be skipped when a bad step recurs.")
+    on_spike: Literal["notify", "roll_back"] = Field(
+        "notify", description="What a lasting spike of the loss leads to. roll_back treats it as a NaN."
+    )
+    spike_steps: int = Field(50, ge=1, description="For how many steps a spike must last.")
+    replace_stragglers: bool = Field(
+        True, description="Move off a slow node when there is a spare and it pays."
+    )
     queue_next: bool = Field(True, description="Keep the job that goes on after a time limit in the queue.")
     rehearse: bool = Field(False, description="Only try a few steps, a save and a resume at full scale.")
     wandb: WandbSettings = Field(WandbSettings(), description="Send metrics to Weights & Biases.")
@@ -174,6 +190,9 @@ class Checkpoint(Record):
     """The training time up to here, over all attempts."""
     skipped_batches: int = 0
     """How far the data's order is ahead of the step."""
+    skips: Annotated[dict[int, int], UNFINGERPRINTED] = {}
+    """The `TrainJob.skips` that it has passed. `skipped_batches` includes them."""
+    trend: Annotated[LossTrend, UNFINGERPRINTED] = LossTrend()
     files: dict[str, tuple[int, int]] = {}
     """Each file's size and CRC-32, by its name in the folder."""
     file_sizes: FileSizes = {}
@@ -187,8 +206,16 @@ class Checkpoint(Record):
         by_name = {**self.file_sizes, **summed, CHECKPOINT_RECORD: None}
         return {f"{self.path}/{name}": size for name, size in by_name.items()}
 
-    def advance(self, step: int, loss: float) -> None:
+    def lacks(self, skips: dict[int, int]) -> bool:
+        """Whether it was trained on batches that are now to be skipped."""
+        passed = (step for step in skips if self.first_step < step <= self.step)
+        return any(self.skips.get(step, 0) < skips[step] for step in passed)
+
+    def advance(self, step: int, loss: float, skipped: int = 0) -> None:
         """Count a step, in the draft that training keeps of its next checkpoint."""
+        if skipped:
+            self.skips, self.skipped_batches = self.skips | {step: skipped}, self.skipped_batches + skipped
+        self.trend.add(step, loss)
         self.step, self.validation_loss = step, None
         self.first_loss = loss if self.first_loss is None else self.first_loss
         self.recent_losses = [*self.recent_losses, loss][-_LOSSES_AVERAGED:]
@@ -237,6 +264,8 @@ class TrainJob(BaseModel):
     """Where to start while the run has no checkpoint of its own."""
     reached: Annotated[int, UNFINGERPRINTED] = 0
     """The newest step that the flow knows was saved in `folder`. Above 0, training may not start over."""
+    skips: Annotated[dict[int, int], UNFINGERPRINTED] = {}
+    """By step, how many batches to pass over before it: the user's, and those after bad steps."""
     rehearsal: bool = False
     """Time each rank as well."""
     flops_per_token: Annotated[int, UNFINGERPRINTED] = 0

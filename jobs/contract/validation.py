@@ -10,7 +10,7 @@ from jobs.contract.settings import Duration, Settings
 
 Verdict = Literal["healthy", "faulty", "misconfigured", "untested"]
 Status = Literal["pass", "incomplete", "fail", "error"]
-Check = Literal["inventory", "dcgm", "nccl"]
+Check = Literal["inventory", "compute", "dcgm", "nccl"]
 _GPU_TAG = re.compile(r" \[GPUs (\w+)\]$")
 
 
@@ -27,6 +27,9 @@ class ValidationSettings(Settings):
     nodes: int = Field(0, ge=0, description="How many nodes to check, idle ones first. 0: all.")
     dcgm: bool = Field(True, description="Run `dcgmi diag` on each node.")
     nccl: bool = Field(True, description="Run all_reduce between nodes.")
+    compute: bool = Field(
+        True, description="Compare the speed and the answers of all GPUs, in a few seconds."
+    )
     dcgm_level: int = Field(3, ge=1, le=4, description="The diagnostic's level. 1 tests no hardware.")
     dcgm_image: str = Field(
         "", description="DCGM's container, by name or as a .sqsh. Empty: the host, or the cluster's pods."
@@ -66,7 +69,7 @@ class ValidationSettings(Settings):
     )
 
     def runs(self, check: str | None) -> bool:
-        return {"dcgm": self.dcgm, "nccl": self.nccl}.get(check or "", True)
+        return {"dcgm": self.dcgm, "nccl": self.nccl, "compute": self.compute}.get(check or "", True)
 
     @field_validator("heartbeat")
     @classmethod
@@ -115,6 +118,12 @@ class Pair(BaseModel):
     """The nodes on which NCCL used TCP sockets."""
 
 
+class BadSwitch(BaseModel):
+    reason: str
+    nodes: list[str]
+    """Those behind it, which aren't blamed."""
+
+
 class Health(Record):
     """What a validation found. `Health()` knows nothing, and avoids no node."""
 
@@ -127,6 +136,10 @@ class Health(Record):
     method: str = ""
     """Stands for how bandwidth was measured. Empty where it can't be compared with other nights'."""
     nodes: dict[str, NodeHealth] = {}
+    switches: dict[str, BadSwitch] = {}
+    """Those that are at fault."""
+    fleet: Pair | None = None
+    """The all_reduce of all healthy nodes, where there are several switches."""
     notes: list[str] = []
     changes: list[str] = []
     """What is new since the run's earlier validations."""

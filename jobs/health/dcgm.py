@@ -12,6 +12,7 @@ _KNOWN_STATUSES = {"pass", "fail", "warn", "skip", "not run"}
 # "Unable to establish a connection" isn't here: since 3.1 dcgmi goes on with an engine of its own.
 _FATAL = re.compile(r"Error: (?:Unable to (?:connect|complete|run)|No available|Could not)|dcgmi.*not found")
 _TASK_FAILED = re.compile(r"srun: error: (\S+): tasks? [\d,-]+: ")
+_BUSY = r"utilization .* greater than|(is|are|was) (busy|not idle|in use)|currently in use"
 
 # By what the test's name or message says.
 _SETTING_FIXES = {
@@ -19,6 +20,7 @@ _SETTING_FIXES = {
     r"fabric ?manager|system not yet initialized": (
         "Start the fabric manager: systemctl start nvidia-fabricmanager."
     ),
+    _BUSY: "Test it again when its GPUs are idle.",
     r"environment variable": "Unset the CUDA variables that the message names.",
     r"graphics process|other processes": "Stop the other processes that use the GPUs.",
     r"permissions|cgroup": "Give jobs access to all of the node's /dev/nvidia* devices.",
@@ -44,6 +46,10 @@ class DcgmResult:
     gpus: int = 0
     """The fewest GPUs that a table covers, or 0 where it doesn't say."""
     tested_hardware: bool = False
+    busy: bool = False
+    """Every failure says that something else was using the GPU."""
+    warnings: list[str] = field(default_factory=list)
+    """The messages of tests that didn't fail."""
 
 
 def recognises(text: str) -> bool:
@@ -72,7 +78,17 @@ def read(text: str) -> DcgmResult:
         tables=len(diagnoses),
         gpus=min((diagnosis.gpus for diagnosis in diagnoses), default=0),
         tested_hardware=any(_ran(test) for test in tests if test.category != "Deployment"),
+        busy=bool(failed) and set(fixes) == {_SETTING_FIXES[_BUSY]},
+        warnings=list(dict.fromkeys(_warning(test) for test in tests if _warns(test))),
     )
+
+
+def _warns(test: DcgmTest) -> bool:
+    return "fail" not in test.statuses and ("warn" in test.statuses or any(map(str.strip, test.messages)))
+
+
+def _warning(test: DcgmTest) -> str:
+    return f"DCGM warns of {test.name}" + (f": {shorten(' '.join(test.messages))}" if test.messages else "")
 
 
 def _diagnoses(text: str) -> list[Diagnosis]:

@@ -14,6 +14,7 @@ _COMPARED = {
     "nccl": "NCCL",
     "efa": "EFA",
     "mpi": "MPI",
+    "ports": "count of network ports",
 }
 
 
@@ -21,13 +22,15 @@ _COMPARED = {
 class Inventory:
     gpu_ids: tuple[str, ...] = ()
     facts: dict[str, str] = field(default_factory=dict)
-    """`gpus`, `gpu_ids`, `gpu`, `driver`, `nccl`, `efa`, `mpi`, `ecc_errors` and `xids`, where known."""
+    """`gpus`, `gpu_ids`, `gpu`, `driver`, `nccl`, `efa`, `mpi`, `ports`, `ecc_errors` and `xids`."""
     tools: frozenset[str] = frozenset()
     """The programs that were found."""
     problem: str = ""
     """What nvidia-smi said in place of a GPU."""
     begun: bool = False
     complete: bool = False
+    rows: dict[str, list[list[str]]] = field(default_factory=dict)
+    """The cells of every line, by its key."""
 
     @property
     def hardware(self) -> str:
@@ -40,7 +43,10 @@ def read(text: str) -> Inventory:
     for _, line in labelled_lines(text):
         if found := re.match(r"inventory (\w+) +(\S.*)", line):
             values.setdefault(found[1], []).append(found[2].strip())
-    rows = [[cell.strip() for cell in line.split(",")] for line in values.get("gpu", [])]
+    cells = {
+        key: [[cell.strip() for cell in line.split(",")] for line in lines] for key, lines in values.items()
+    }
+    rows = cells.get("gpu", [])
     gpus = {row[0]: row for row in rows if len(row) == 4 and row[0].startswith("GPU-")}
     facts: dict[str, str] = {key: values[key][0] for key in ("nccl", "efa", "mpi") if key in values}
     if gpus:
@@ -52,11 +58,19 @@ def read(text: str) -> Inventory:
             "driver": drivers[0],
             "ecc_errors": str(sum(int(count) for count in errors if count.isdecimal())),
         }
+    if ports := {row[0] for row in cells.get("port", [])}:
+        facts["ports"] = str(len(ports))
     if xids := sorted({int(xid) for xid in values.get("xid", []) if xid.isdecimal()}):
         facts["xids"] = ",".join(map(str, xids))
     problem = next((", ".join(row) for row in rows if row[0] not in gpus), "")
     return Inventory(
-        tuple(gpus), facts, frozenset(values.get("tool", [])), problem, "begin" in values, "end" in values
+        tuple(gpus),
+        facts,
+        frozenset(values.get("tool", [])),
+        problem,
+        "begin" in values,
+        "end" in values,
+        cells,
     )
 
 

@@ -11,6 +11,7 @@ _LONGEST_LINE = 2000
 _ROW = re.compile(r"(?<!\S)(\d+)\s+\d+\s+(?:u?int\d*|b?float\d*|half|double|u?char|f(?:p)?8\w+)(?=\s)")
 _NUMBER = re.compile(r"-?(?:\d+\.?\d*(?:e[+-]?\d+)?|inf|nan)|N/A")
 _RANK = re.compile(r"Rank\s+(\d+)\s+(?:Group\s+\d+\s+)?(?:Pid\s+\d+\s+)?on\s+(\S+)\s+device")
+_RANK_MARK = re.compile(r"\[\d+(,\d+)?\](<std\w+>:?)?")
 _NCCL_SOURCE = r":\d+:\d+ \[\d+\] "
 _NETWORK = re.compile(rf"(?<![\w.-])([\w.-]+){_NCCL_SOURCE}NCCL INFO Using network (\S.*)")
 _OUT_OF_BOUNDS = re.compile(r"Out of bounds values\s*:\s*(\d+)\s+(OK|FAILED)")
@@ -108,7 +109,9 @@ class _TextReader:
             run.failure = run.failure or shorten(line)
 
     def _read_numbers(self, line: str) -> None:
-        """A row is printed in pieces, so NCCL's own lines can land in the middle of it."""
+        """A row is printed in pieces, so NCCL's own lines and a launcher's marks can land in the middle."""
+        if "NCCL" not in line:
+            line = _RANK_MARK.sub(" ", line)
         if start := _ROW.search(line):
             self._abandon_row()
             words = self._before_nccl(line[start.end() :]).split()

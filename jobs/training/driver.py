@@ -26,7 +26,8 @@ def require_gpus(wanted: int) -> None:
             raise _too_old() from None
         raise
     if (found := torch.cuda.device_count()) < wanted:
-        raise PassingFault(f"{Placement().node} shows {found} of its {wanted} GPUs.", "gpu_error")
+        node = Placement().node
+        raise PassingFault(f"{node} shows {found} of its {wanted} GPUs.", "gpu_error", culprit=node)
 
 
 def _too_old() -> Mistake:

@@ -1,21 +1,15 @@
-"""Tell what torch's errors mean. It matters, since one rank's mistake outranks all the others' faults."""
+"""Tell what torch's errors mean. It matters, since the first cause outranks what it sets off in the peers."""
 
-import errno
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.placement import Placement
+from jobs.contract.symptoms import symptom_of
 
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED", re.IGNORECASE)
-_OUR_FAULT = re.compile(r"device-side assert|no kernel image|driver .*(too old|insufficient)|ncclInvalid")
-_GPU = re.compile(r"CUDA (driver |unknown )?(error|initialization)|STATUS_EXECUTION_FAILED|No CUDA GPUs")
-_PEER = re.compile(
-    r"gloo|NCCL|Connection (closed|reset|refused)|Broken pipe|Socket Timeout|^(Dist|Rendezvous)\w*Error",
-    re.IGNORECASE,
-)
-_DISK = (errno.ENOSPC, errno.EDQUOT, errno.ESTALE, errno.EIO)
+_CACHE_CODE = re.compile(r"triton/runtime/cache\.py|_inductor/codecache\.py")
 _MEMORY_ADVICE = (
     "Lower train.micro_batch_size, or set train.activation_checkpointing=true, train.data_parallel=sharded "
     "or more train.nodes. The run then goes on from its last checkpoint."
@@ -30,12 +24,14 @@ def explained_failures() -> Iterator[None]:
         raise
     # torch.distributed.checkpoint's own error is no Exception.
     except BaseException as error:
+        # A checkpoint's error is raised on every rank, whichever met it.
+        node = "" if hasattr(error, "failures") else Placement().node
         for each in _causes(error):
-            if explained := _explain(each):
+            if explained := _explain(each, node):
                 raise explained from None
         if isinstance(error, Exception):
             raise
-        raise Mistake(f"A checkpoint failed: {list(_causes(error))[-1]}") from error
+        raise Mistake(f"A checkpoint failed: {list(_causes(error))[-1]}", unexplained=True) from error
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
@@ -47,26 +43,20 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
         yield from _causes(behind)
 
 
-def _explain(error: BaseException) -> BaseException | None:
-    if isinstance(error, PretrainError) or getattr(error, "errno", None) in _DISK:
+def _explain(error: BaseException, node: str) -> PretrainError | None:
+    if isinstance(error, PretrainError):
         return error
     if not isinstance(error, Exception):
         return None
-    text, node = f"{type(error).__name__}: {error}", Placement().node
-    summary = text.splitlines()[0][:300]
-    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
-        return Mistake(f"Training ran out of memory on {node}. {_MEMORY_ADVICE}\n{summary}", "out_of_memory")
-    if re.search(r"unexpected pos \d+ vs|file write failed", text):
-        # How torch.save reports a write that the disk refused.
-        return Mistake("A checkpoint couldn't be written. Free some space, and run again.", "disk_full")
-    if re.search(r"Failed to find C compiler|Python\.h|No working C\+\+ compiler", text):
-        return Mistake(
-            f"torch.compile needs a C compiler and Python's headers on {node}. Or set train.compile=false."
-        )
-    if isinstance(error, OSError) or _OUR_FAULT.search(text):
+    words = f"{type(error).__name__}: {error}"
+    frames = traceback.extract_tb(error.__traceback__) if isinstance(error, OSError) else []
+    in_cache = any(_CACHE_CODE.search(frame.filename) for frame in frames)
+    symptom = symptom_of(f"{words} in the kernel cache" if in_cache else words)
+    if symptom is None or symptom.blame == "unknown":
         return None
-    if _GPU.search(text):
-        return PassingFault(f"A GPU of {node} failed. {summary}", "gpu_error")
-    if _PEER.search(text):
-        return PassingFault(f"{node} lost touch with another node. {summary}", "peer_lost")
-    return None
+    # A file's name may well hold the name of a library.
+    if symptom.blame == "peer" and getattr(error, "filename", None):
+        return None
+    if symptom.cause == "out_of_memory":
+        symptom = symptom._replace(meaning=f"Training ran out of memory on {{node}}. {_MEMORY_ADVICE}")
+    return symptom.error(node, words.splitlines()[0])

@@ -19,6 +19,7 @@ from jobs.contract.records import Record
 from jobs.training import transport
 from jobs.training.caches import use_own_kernel_cache
 from jobs.training.failures import explained_failures
+from jobs.training.whereabouts import record_collectives
 
 _WORKERS = "PF_WORKERS"
 """A folder on the node, in which each worker leaves its process id."""
@@ -50,6 +51,7 @@ def become_worker(module: str, processes: int, gpus: bool) -> bool:
     use_own_kernel_cache()
     if gpus:
         transport.log_to_files()
+        record_collectives()
     if placement.master_addr == "127.0.0.1" and sys.platform == "linux":
         # Otherwise gloo listens on whatever the host's name resolves to.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -108,7 +110,9 @@ def _torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> No
             name = signal.Signals(-failure.exitcode).name
             hint = " The node may be short of memory." if name == "SIGKILL" else ""
             message = f"Process {failure.local_rank} of {placement.node} was ended by {name}.{hint}"
-            raise PassingFault(message, "hang" if name == "SIGALRM" else "killed") from None
+            if name == "SIGALRM":
+                raise PassingFault(message, "hang") from None
+            raise PassingFault(message, "killed", culprit=placement.node) from None
 
 
 def _pass_on(workers: str) -> None:

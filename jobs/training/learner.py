@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jobs.contract.train import TrainJob
 from jobs.training.batches import MicroBatches
+from jobs.training.models import blocks_of
 from jobs.training.optimizer import ShardedAdamW
 from jobs.training.order import mix
 from jobs.training.parallel import Losses, build_parallel
@@ -27,6 +28,7 @@ class Learner:
         self._job, self._world = job, world
         self._module = build_parallel(job, world)
         self.config, self.balancing = self._module.model.config, self._module.balancing
+        self.first_block = next(iter(blocks_of(self._module.model).values()), None)
         self._parameters = dict(self._module.named_parameters())
         self.parameter_count = sum(parameter.numel() for parameter in self._parameters.values())
         learning = {name: each for name, each in self._parameters.items() if each.requires_grad}

@@ -41,7 +41,7 @@ def _loop(session: TrainingSession) -> None:
     finished = False
     while not finished:
         session.before_step()
-        losses, norm = learner.learn(standing.step + 1, batches[standing.step + standing.skipped_batches])
+        losses, norm = learner.learn(standing.step + 1, batches[standing.step])
         # Every rank has the whole norm, so only one adds it.
         shares = StepShares(losses.language, norm * world.leads, job.recipe.tokens_per_step, losses.aux)
         finished = session.after_step(shares)
@@ -55,9 +55,11 @@ def _end_start_up() -> None:
 
 
 class _TorchTrainee:
+    losses_are_own = True
+
     def __init__(self, learner: Learner, job: TrainJob, world: World) -> None:
         self._learner, self._recipe, self._world = learner, job.recipe, world
-        self.copies = world.tensor_size
+        self.copies, self.first_block = world.tensor_size, learner.first_block
         self.state_bytes = 12 * learner.parameter_count
 
     def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:

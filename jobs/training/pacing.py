@@ -22,6 +22,8 @@ class Votes(NamedTuple):
     """`max_time` is used up."""
     near_limit: bool
     terminated: bool
+    leave: bool = False
+    """A straggler is to be replaced."""
 
 
 class Pacing:

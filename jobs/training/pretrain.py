@@ -17,7 +17,8 @@ def pretrain(job: TrainJob) -> TrainedModel | None:
     job = with_local_shards(job)
     if not become_worker("jobs.training.pretrain", job.settings.processes_per_node, job.gpus):
         return None
-    with Watchdog(job.settings, leads=os.environ["RANK"] == "0") as watchdog, explained_failures():
+    rank = int(os.environ["RANK"])
+    with Watchdog(job.settings, rank == 0, rank) as watchdog, explained_failures():
         # Start-up makes millions of objects that never die. Collections would walk them again and again,
         # and later stall one rank, and so all of them, for a large part of a step.
         gc.disable()

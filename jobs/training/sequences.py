@@ -7,7 +7,7 @@ import numpy as np
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.train import TrainJob
+from jobs.contract.train import Checkpoint, TrainJob
 from jobs.corpus.indexed import read_tokens
 from jobs.training.order import Blend
 
@@ -46,6 +46,21 @@ def open_sequences(job: TrainJob, part: Part) -> Sequences | None:
     if not any(size and weight for size, weight in zip(sizes, job.settings.weights or sizes, strict=True)):
         return None
     return _Mapped(job, ranges, Blend(sizes, job.settings.weights, job.settings.seed))
+
+
+class WithoutSkipped:
+    """The training data, numbered so that step `n` takes batch `n - 1` whatever was skipped before it."""
+
+    def __init__(self, sequences: Sequences, job: TrainJob, start: Checkpoint) -> None:
+        self.size = sequences.size
+        self._sequences, self._batch_size = sequences, job.recipe.global_batch_size
+        self._skipped = start.skipped_batches
+        self._coming = {step: count for step, count in job.skips.items() if step > start.step}
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        step = number // self._batch_size + 1
+        skipped = self._skipped + sum(count for before, count in self._coming.items() if before <= step)
+        return self._sequences[number + skipped * self._batch_size]
 
 
 class _Mapped:

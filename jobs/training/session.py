@@ -10,13 +10,18 @@ import torch.distributed as dist
 
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.events import emit
+from jobs.contract.placement import Placement
+from jobs.contract.spikes import LossTrend
 from jobs.contract.train import TrainedModel, TrainJob
+from jobs.training import bad_steps
 from jobs.training.checkpoints import store
 from jobs.training.checkpoints.resuming import starting_point
 from jobs.training.checkpoints.saving import Probe, Saves, Writer
 from jobs.training.metrics import Metrics, peak_tflops
 from jobs.training.pacing import Pacing, Votes, has_ended
-from jobs.training.sequences import Sequences, open_sequences
+from jobs.training.sequences import Sequences, WithoutSkipped, open_sequences
+from jobs.training.simulated import simulate_defects
+from jobs.training.stragglers import StragglerWatch
 from jobs.training.watchdog import Watchdog
 from jobs.training.world import World
 
@@ -28,6 +33,10 @@ class Trainee(Protocol):
     """About what a checkpoint takes."""
     copies: int
     """How many times the sum of the ranks' losses counts each token."""
+    first_block: torch.nn.Module | None
+    """This rank's first, by which it is timed."""
+    losses_are_own: bool
+    """A rank's share of a step's loss is what it computed itself."""
 
     def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:
         """This rank's share of the loss of each global batch, over the first `count` sequences."""
@@ -91,23 +100,28 @@ class TrainingSession:
             self._metrics = Metrics(self.job, self.standing.step, self._peak_rate())
         # Only now, so that the engine's own SIGTERM handlers are replaced.
         self._pacing = Pacing(self.job, self._began, self.standing.seconds, model.state_bytes)
+        self._stragglers = StragglerWatch(self.job, self.world, model.first_block, self._began)
+        if model.first_block is not None:
+            simulate_defects(model.first_block, lambda: self.standing.step + 1)
         if self.world.leads and self._held_out is None:
             emit("note", text="There is no validation loss: its share of train.split is under one sequence.")
 
     def before_step(self) -> None:
         self._step_began = time.monotonic()
+        self._stragglers.before_step()
 
     def after_step(self, shares: StepShares) -> bool:
         """Whether training has reached its end."""
         recipe, votes = self.job.recipe, self._count(shares)
         step = self.standing.step
         last = step >= recipe.max_steps or votes.out_of_time
-        cut_short = not last and (votes.terminated or votes.near_limit)
+        cut_short = not last and (votes.terminated or votes.near_limit or votes.leave)
+        in_doubt = self._follow_spike()
         # The grace before a kill is for saving alone.
         if (last or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
             self._validate()
-        due = last or cut_short or votes.save
-        if saves := self._is_best() or due:
+        due = last or cut_short or (votes.save and not in_doubt)
+        if saves := (self._is_best() and not in_doubt) or due:
             self.standing.only_as_best = not due
             self._save()
         if last:
@@ -116,12 +130,36 @@ class TrainingSession:
             self.standing, self._finished = saved, True
         elif cut_short:
             self._saves.wait()
-            if votes.terminated:
-                raise PassingFault(f"It was told to stop, and saved step {step}.", "preempted")
-            raise PassingFault(f"It came near its time limit, and saved step {step}.", "timed_out")
+            raise self._why_cut_short(votes)
         elif saves:
             self._watchdog.expect("stepping")
         return last
+
+    def _why_cut_short(self, votes: Votes) -> PassingFault:
+        saved = f"saved step {self.standing.step}"
+        if votes.terminated:
+            return PassingFault(f"It was told to stop, and {saved}.", "preempted")
+        if votes.leave and (slow := self._stragglers.last_named):
+            message = f"Rank {slow.rank} on {slow.node} computes {slow.ratio:g} times as long, so it {saved}."
+            return PassingFault(message, "straggler", culprit=slow.node)
+        return PassingFault(f"It came near its time limit, and {saved}.", "timed_out")
+
+    def _follow_spike(self) -> bool:
+        """Whether this step may yet be rolled back. Saving it could push out the checkpoint to go back to."""
+        standing, settings = self.standing, self.job.settings
+        rolls_back, high = settings.on_spike == "roll_back", standing.trend.steps_high(standing.step)
+        if high < settings.spike_steps:
+            return rolls_back and high > 0
+        if rolls_back:
+            self._finish_saving()
+            error = bad_steps.spike(self.job, standing) if self.world.leads else None
+            if error := self.world.from_leader(error):
+                raise error
+        if self.world.leads:
+            trend = standing.trend
+            emit("spike", step=trend.high_since, loss=standing.recent_losses[-1], usual=trend.usual)
+        standing.trend = LossTrend()
+        return False
 
     def _open_data(self) -> None:
         if (sequences := open_sequences(self.job, "train")) is None:
@@ -129,7 +167,8 @@ class TrainingSession:
                 f"No shard has the {self.job.recipe.model.context + 1} tokens of one training sequence. "
                 "Give more data, or lower train.model.context."
             )
-        self.sequences, self._held_out = sequences, open_sequences(self.job, "validation")
+        self._in_first_order, self._held_out = sequences, open_sequences(self.job, "validation")
+        self.sequences = WithoutSkipped(sequences, self.job, self.standing)
 
     def _count(self, shares: StepShares) -> Votes:
         step = self.standing.step + 1
@@ -137,15 +176,19 @@ class TrainingSession:
         aux = shares.aux_loss if balanced else torch.zeros_like(shares.loss)
         numbers = torch.stack([shares.loss, aux, shares.grad_norm])
         # The votes travel with the loss, so that a step waits for the device and the others only once.
-        votes = torch.tensor(self._pacing.vote(step, self._saves.longest), dtype=numbers.dtype)
+        own_votes = self._pacing.vote(step, self._saves.longest)._replace(leave=self._stragglers.may_leave)
+        votes = torch.tensor(own_votes, dtype=numbers.dtype)
         shared = torch.cat([numbers, votes.to(numbers.device, non_blocking=True)])
         dist.all_reduce(shared)
         *sums, grad_norm = (totals := shared.tolist())[: len(numbers)]
         loss, aux_loss = (summed / self._model.copies / shares.tokens for summed in sums)
-        self._require_finite(loss + aux_loss + grad_norm, step)
-        self.standing.advance(step, loss)
+        self._require_finite(
+            loss + aux_loss + grad_norm, step, shares.loss if self._model.losses_are_own else None
+        )
+        self.standing.advance(step, loss, self.job.skips.get(step, 0))
+        seconds = time.monotonic() - self._step_began
+        self._stragglers.after_step(step, seconds)
         if self._metrics:
-            seconds = time.monotonic() - self._step_began
             self._metrics.step(step, loss, grad_norm, seconds, aux_loss if balanced else None)
         self._watchdog.beat()
         self._saves.raise_if_failed()
@@ -180,19 +223,24 @@ class TrainingSession:
     def _save(self) -> None:
         self._watchdog.expect("saving")
         self._saves.wait()
-        probe = self._model.probe(self.sequences)
+        probe = self._model.probe(self._in_first_order)
         sums = self.world.gather(probe["logits"].double().sum().item() if probe else 0.0)
         self._require_finite(sum(sums), self.standing.step)
         self.standing.seconds = self._pacing.seconds
         self._saves.begin(self.standing, probe)
         self._pacing.saved()
 
-    def _require_finite(self, number: float, step: int) -> None:
+    def _require_finite(self, number: float, step: int, own: torch.Tensor | None = None) -> None:
         if not math.isfinite(number):
-            # The last good checkpoint must be safe before the job ends.
-            self._watchdog.expect("saving")
-            self._saves.wait()
-            raise _diverged(self.job, step)
+            self._finish_saving()
+            is_origin = own is not None and not math.isfinite(own.item())
+            origins = self.world.gather(Placement().node if is_origin else "")
+            raise bad_steps.not_finite(self.job, step, set(origins) - {""})
+
+    def _finish_saving(self) -> None:
+        """The last good checkpoint must be safe before the job ends."""
+        self._watchdog.expect("saving")
+        self._saves.wait()
 
     def _peak_rate(self) -> float:
         """The tokens a second that would be an MFU of 1, or 0 where that isn't known."""
@@ -202,15 +250,3 @@ class TrainingSession:
             job.recipe.model.count(job.vocab_size)
         )
         return peak * 1e12 * self.world.size / flops
-
-
-def _diverged(job: TrainJob, step: int) -> Mistake:
-    kept = store.kept(job.checkpoints)
-    advice = (
-        f"The checkpoint of step {kept[-1].step} is kept. Fork from it under a new name, with "
-        f"train.resume_from={job.name}@{kept[-1].step} and train.skip_batches={step - kept[-1].step} "
-        "or a lower train.optimizer.lr."
-        if kept
-        else "Lower train.optimizer.lr, or raise train.optimizer.warmup_steps."
-    )
-    return Mistake(f"The loss or its gradient isn't finite at step {step}. {advice}", "not_finite")

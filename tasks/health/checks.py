@@ -29,13 +29,19 @@ class Result:
     deadline: float
 
     @property
+    def interrupted(self) -> bool:
+        """Groups share an allocation, which Slurm ends for all when one node can't begin."""
+        elsewhere = self.ending.cause == State.NODE_FAILED and self.ending.culprit not in ("", *self.nodes)
+        return elsewhere or self.ending.cause in _INTERRUPTIONS
+
+    @property
     def not_run(self) -> str:
         """Why it says nothing of its nodes, if so."""
         if self.ending.cause == "not_started":
             return "it was busy, and the job didn't start in time"
         return (
             f"the job {self.ending.message}"
-            if self.ending.cause in (*_INTERRUPTIONS, State.CANNOT_START)
+            if self.interrupted or self.ending.cause == State.CANNOT_START
             else ""
         )
 
@@ -69,6 +75,8 @@ class Checks:
     ctx: Context
     folder: str
     start_within: float
+    reserved: tuple[str, ...] = ()
+    """The nodes that are open to these jobs alone."""
 
     @property
     def run(self) -> Run:
@@ -79,6 +87,7 @@ class Checks:
         # The scheduler's own limit ends a hung check even if no flow is watching, and lets it backfill.
         limit = min(deadline + _TIME_LIMIT_MARGIN, self.run.resources("validate").time_limit or math.inf)
         job = replace(job, resources=resources_of(self.run).model_copy(update={"time_limit": limit}))
+        job = replace(job, reserved=self.reserved)
         if job.container is None and not job.needs_internet:
             job = replace(job, container=training_container(self.run))
         deadline = min(deadline, limit)
@@ -90,7 +99,7 @@ class Checks:
                 results |= {
                     result.nodes: result for result in self._in_batches(pending, folder, job, deadline)
                 }
-                pending = [group for group in pending if results[group].ending.cause in _INTERRUPTIONS]
+                pending = [group for group in pending if results[group].interrupted]
         return [results[group] for group in groups]
 
     def _in_batches(self, groups: list[Group], folder: str, job: JobSpec, deadline: float) -> list[Result]:

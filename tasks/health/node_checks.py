@@ -6,20 +6,23 @@ from dataclasses import dataclass, field
 from blocks.job import Container, JobSpec, State
 from jobs.contract.errors import Mistake
 from jobs.contract.validation import Check, NodeHealth, ValidationSettings, Verdict
-from jobs.health import dcgm, inventory
+from jobs.health import dcgm, inventory, passive
 from jobs.health.inventory import Inventory
 from jobs.health.text import last_line
 from tasks.health.checks import Checks, Result, script_job
 from tasks.health.sweep import NEARLY_ALL
 from tasks.runtime.run import Run
-from tasks.training_site import training_container
+from tasks.training_site import training_container, training_python
 
 _INVENTORY_DEADLINE = 600
 """Long, because a container's first start on a node counts towards it."""
 _DCGM_DEADLINES = {1: 600, 2: 1200, 3: 3600, 4: 4 * 3600}
 _DCGM_ALREADY_RUNNING = 217
 _NO_VERDICT = "DCGM gave no verdict"
+FOUND_BUSY = "DCGM found a GPU busy"
 _GET_DCGM = "Install DCGM, or set validation.dcgm_image to a tag of nvcr.io/nvidia/cloud-native/dcgm."
+
+Peers = dict[str, Inventory]
 
 
 @dataclass
@@ -38,16 +41,20 @@ def dcgm_deadline(settings: ValidationSettings) -> float:
 
 
 def check_each_node(
-    checks: Checks, settings: ValidationSettings, nodes: list[str], gpus: int
+    checks: Checks, settings: ValidationSettings, nodes: list[str], gpus: int, peers: Peers | None = None
 ) -> NodeFindings:
-    """`gpus` is how many each node should have."""
-    listed, diagnosed = _run_jobs(checks, settings, nodes)
+    """`gpus` is how many each node should have. In a second test, `peers` are the fleet to compare with."""
+    listed, diagnosed = _run_jobs(checks, settings, nodes, gpus)
     found = NodeFindings()
     for node, result in listed.items():
         contents = inventory.read(result.log + (diagnosed[node].log if node in diagnosed else ""))
         found.nodes[node] = _judge_inventory(result, contents, gpus)
         if contents.complete:
             found.inventories[node] = contents
+    flaws = [flaw for flaw in passive.flaws((peers or {}) | found.inventories) if flaw.node in found.nodes]
+    for flaw in flaws:
+        if flaw.severity != "warning" and found.nodes[flaw.node].verdict == "healthy":
+            found.nodes[flaw.node] = _failed(flaw.check, flaw.severity, flaw.text)
     sound = [node for node, health in found.nodes.items() if health.verdict == "healthy"]
     diagnoses = {node: _judge_dcgm(diagnosed[node], settings, gpus) for node in sound if node in diagnosed}
     if diagnoses and not gpus and settings.nccl and all(d.verdict != "healthy" for d in diagnoses.values()):
@@ -55,13 +62,17 @@ def check_each_node(
     else:
         found.nodes |= diagnoses
         found.diagnosed = any(health.verdict != "untested" for health in diagnoses.values())
-    _look_for_common_cause(found, listed | diagnosed)
+    if peers is None:
+        _look_for_common_cause(found, listed | diagnosed)
     _add_inventories(found)
+    for flaw in flaws:
+        if flaw.text not in found.nodes[flaw.node].reason:
+            found.nodes[flaw.node].warnings.append(flaw.text)
     return found
 
 
 def _run_jobs(
-    checks: Checks, settings: ValidationSettings, nodes: list[str]
+    checks: Checks, settings: ValidationSettings, nodes: list[str], gpus: int
 ) -> tuple[dict[str, Result], dict[str, Result]]:
     """Each node's inventory and its diagnosis. One job does both, unless they need different containers."""
 
@@ -70,14 +81,17 @@ def _run_jobs(
         return {result.nodes[0]: result for result in checks.on([(n,) for n in names], name, job, deadline)}
 
     cluster = checks.run.cluster
-    # The mock's software and kernel log are those of the flow's own machine.
-    listing = ["gpus"] if cluster.simulated else ["gpus", "software"]
+    # The mock's software, disks and kernel log are those of the flow's own machine.
+    listing = ["gpus"] if cluster.simulated else ["gpus", "software", "host="]
+    python = "simulated-compute" if cluster.simulated else training_python(checks.run)
+    first = [*listing, "compute", python] if settings.compute and gpus else listing
+    level, env = f"dcgm={settings.dcgm_level}", {"PF_LOCAL_DISK": cluster.local_disk}
     container = _dcgm_container(checks.run, settings) if settings.dcgm else None
-    diagnosis = script_job("node.sh", *listing, f"dcgm={settings.dcgm_level}", container=container)
     if settings.dcgm and container is None:
-        both = run_on(nodes, "dcgm", diagnosis, dcgm_deadline(settings))
+        both = run_on(nodes, "dcgm", script_job("node.sh", *first, level, env=env), dcgm_deadline(settings))
         return both, both
-    listed = run_on(nodes, "inventory", script_job("node.sh", *listing), _INVENTORY_DEADLINE)
+    listed = run_on(nodes, "inventory", script_job("node.sh", *first, env=env), _INVENTORY_DEADLINE)
+    diagnosis = script_job("node.sh", *listing, level, container=container, env=env)
     answered = [node for node in nodes if checks.run.dry or listed[node].ending.kind == "done"]
     return listed, run_on(answered, "dcgm", diagnosis, dcgm_deadline(settings)) if settings.dcgm else {}
 
@@ -132,6 +146,8 @@ def _judge_inventory(result: Result, contents: Inventory, gpus: int) -> NodeHeal
 def _judge_dcgm(result: Result, settings: ValidationSettings, gpus: int) -> NodeHealth:
     found = dcgm.read(result.log)
     if found.verdict == "fail":
+        if found.busy:
+            return _failed("dcgm", "untested", f"{FOUND_BUSY}: {found.reason}")
         if found.fix:
             return _failed("dcgm", "misconfigured", f"DCGM: {found.reason} Fix: {found.fix}")
         return _failed("dcgm", "faulty", f"DCGM: {found.reason}")
@@ -145,7 +161,7 @@ def _judge_dcgm(result: Result, settings: ValidationSettings, gpus: int) -> Node
         return _failed("dcgm", "misconfigured", f"{_NO_VERDICT}: {problem}")
     if 0 < found.gpus < gpus:
         return _failed("dcgm", "faulty", f"DCGM sees {found.gpus} of {gpus} GPUs")
-    return NodeHealth(verdict="healthy", warnings=[f"DCGM warns of {test}" for test in found.warned_tests])
+    return NodeHealth(verdict="healthy", warnings=found.warnings)
 
 
 def _dcgm_problem(result: Result, found: dcgm.DcgmResult, settings: ValidationSettings) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
-from blocks.cluster import Node
+from blocks.cluster import RESERVED, Node
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.suggest import did_you_mean
@@ -16,7 +16,8 @@ from tasks.health.checks import resources_of
 from tasks.runtime.run import Run
 
 _MOST_NODES = 100_000
-_OUR_REASON = re.compile(r"pretrain-flows (inventory|dcgm|nccl): ")
+_BROKEN_OFF = "pretrain-flows retest: its second test was broken off"
+_OUR_REASON = re.compile(r"pretrain-flows (inventory|compute|dcgm|nccl|retest): ")
 
 
 class ValidationPlan(Record):
@@ -35,10 +36,12 @@ class ValidationPlan(Record):
     escaped: dict[str, str] = {}
     """Those of them that an interrupted validation let back in, and that this one doesn't test."""
     notes: list[str] = []
+    switches: dict[str, str] = {}
+    """By node."""
 
     @property
     def on_trial(self) -> dict[str, str]:
-        """Drained nodes that are let back in to be tested."""
+        """Drained nodes that are opened to this validation's jobs, to be tested."""
         return {node: self.drained[node] for node in self.nodes if node in self.drained}
 
 
@@ -115,8 +118,9 @@ def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str])
         raise Mistake(f"gpus_per_node is {gpus}, but no node offers more than {most}.")
     without_gpus = [name for name, node in fleet.items() if offered and not node.gpus and name not in named]
     fleet = {name: node for name, node in fleet.items() if name not in without_gpus}
-    drained = {name: reason for name, reason in forgotten.items() if name in fleet}
-    drained |= {name: node.reason for name, node in fleet.items() if drained_for(node.reason)}
+    drained = {name: node.reason for name, node in fleet.items() if drained_for(node.reason)}
+    drained = {name: _BROKEN_OFF if why == RESERVED else why for name, why in drained.items()}
+    drained |= {n: why for n, why in forgotten.items() if n in fleet and fleet[n].reason in ("", RESERVED)}
     plan = ValidationPlan(nodes=[], gpus=gpus, fleet=len(fleet), drained=drained)
     for node in _choose(fleet, named, settings.nodes):
         if health := _obstacle(node, drained.get(node.name, ""), settings, offered):
@@ -126,13 +130,19 @@ def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str])
     plan.escaped = {
         name: reason
         for name, reason in forgotten.items()
-        if name not in plan.nodes and not (name in fleet and fleet[name].reason)
+        if name not in plan.nodes and (name not in fleet or fleet[name].reason in ("", RESERVED))
     }
+    plan.switches = _switches(run, plan.nodes) if settings.nccl else {}
     if without_gpus:
         plan.notes.append(f"Left out, since they offer no GPU: {fold(without_gpus)}.")
     if not gpus:
         plan.notes.append("gpus_per_node is 0, so all_reduce runs between CPUs and says nothing of GPUs.")
     return plan
+
+
+def _switches(run: Run, nodes: list[str]) -> dict[str, str]:
+    known = run.nodes.switches()
+    return {node: known[node] for node in nodes if node in known}
 
 
 def _choose(fleet: dict[str, Node], named: list[str], count: int) -> list[Node]:
@@ -161,7 +171,7 @@ def _obstacle(node: Node, drained: str, settings: ValidationSettings, gpus: int)
     return None
 
 
-def plan_after_failure(run: Run, nodes: Sequence[str], partners: int) -> ValidationPlan:
+def plan_after_failure(run: Run, nodes: Sequence[str], partners: int, paired: bool) -> ValidationPlan:
     """For a failed job's nodes, and up to `partners` idle ones. They may still show as busy with that job."""
     fleet = list_fleet(run)
     plan = ValidationPlan(nodes=[], gpus=expected_gpus(run, fleet))
@@ -177,7 +187,11 @@ def plan_after_failure(run: Run, nodes: Sequence[str], partners: int) -> Validat
     idle = [
         n.name for n in fleet.values() if n.state == "idle" and n.gpus >= plan.gpus and n.name not in nodes
     ]
-    plan.nodes += idle[:partners] if plan.nodes else []
+    if plan.nodes and partners:
+        switches = run.nodes.switches()
+        idle.sort(key=lambda name: switches.get(name) != switches.get(plan.nodes[0]))
+        plan.nodes += idle[:partners]
+    plan.switches = _switches(run, plan.nodes) if paired else {}
     return plan
 
 

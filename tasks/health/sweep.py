@@ -6,8 +6,8 @@ points at the other. A node is blamed only after two failures.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from jobs.contract.validation import NodeHealth, Pair
 
@@ -30,6 +30,8 @@ class Rules:
     share_of_median: float = 0.85
     group_size: int = 2
     round_robin: bool = False
+    switches: Mapping[str, str] = field(default_factory=dict)
+    """By node. Partners share one where they can, so that a bad uplink blames no node."""
 
 
 class Evidence:
@@ -97,12 +99,31 @@ def next_round(
     if done == 0:
         present = [node for node in nodes if node in free]
         size = max(2, min(rules.group_size, len(present)))
-        return [tuple(present[start : start + size]) for start in range(0, len(present) - size + 1, size)]
+        return _first_groups(present, size, rules.switches) or _first_groups(present, size, {})
     if done < _USUAL_ROUNDS:
         # Retest against the fastest: with many slow nodes, most pairs are slow, and so is the median.
-        return _retests(nodes, free, Evidence(measured, rules, quantile=0.9), confirm=True)
+        return _retests(nodes, free, Evidence(measured, rules, quantile=0.9), rules.switches, confirm=True)
     evidence = Evidence(measured, rules)
-    return _retests(nodes, free, evidence, confirm=False) if done < _MOST_ROUNDS and evidence.passed else []
+    return (
+        _retests(nodes, free, evidence, rules.switches, confirm=False)
+        if done < _MOST_ROUNDS and evidence.passed
+        else []
+    )
+
+
+def by_switch(nodes: Sequence[str], switches: Mapping[str, str]) -> dict[str, list[str]]:
+    islands: dict[str, list[str]] = defaultdict(list)
+    for node in nodes:
+        islands[switches.get(node, "")].append(node)
+    return islands
+
+
+def _first_groups(nodes: Sequence[str], size: int, switches: Mapping[str, str]) -> list[Group]:
+    return [
+        tuple(island[start : start + size])
+        for island in by_switch(nodes, switches).values()
+        for start in range(0, len(island) - size + 1, size)
+    ]
 
 
 def _round_robin(nodes: Sequence[str], free: Collection[str], measured: Sequence[Pair]) -> list[Group]:
@@ -118,7 +139,13 @@ def _round_robin(nodes: Sequence[str], free: Collection[str], measured: Sequence
     return []
 
 
-def _retests(nodes: Sequence[str], free: Collection[str], evidence: Evidence, confirm: bool) -> list[Group]:
+def _retests(
+    nodes: Sequence[str],
+    free: Collection[str],
+    evidence: Evidence,
+    switches: Mapping[str, str],
+    confirm: bool,
+) -> list[Group]:
     """Give each node in doubt a new partner: one that has passed, or failing that another in doubt."""
     place = {node: number for number, node in enumerate(nodes)}
     ran = [pair for pair in evidence.pairs if pair.result != "not_run"]
@@ -127,6 +154,7 @@ def _retests(nodes: Sequence[str], free: Collection[str], evidence: Evidence, co
     present = [node for node in nodes if node in free and missed[node] < 2]
     trusted = evidence.passed - evidence.blamed - evidence.unexplained.keys()
     good = [node for node in present if node in trusted]
+    trusted_by_switch = by_switch(good, switches) if switches else {}
     waiting = sorted(
         (node for node in present if node not in trusted and _in_doubt(node, evidence, confirm)),
         key=lambda node: (node in evidence.blamed, len(evidence.failures.get(node, []))),
@@ -134,16 +162,20 @@ def _retests(nodes: Sequence[str], free: Collection[str], evidence: Evidence, co
     groups: list[Group] = []
     while waiting:
         node = waiting.pop(0)
+        # It is better to wait a round for a partner at its own switch than to take one across.
+        beside = {
+            n for n in trusted_by_switch.get(switches.get(node, ""), []) if frozenset((node, n)) not in tried
+        }
         for pool in (good, waiting):
             # Nodes with neighbouring names tend to share a switch, as the pairs of the first round did.
-            new = (other for other in pool if frozenset((node, other)) not in tried)
+            new = (n for n in pool if frozenset((node, n)) not in tried and (not beside or n in beside))
             if partner := min(new, key=lambda other: abs(place[other] - place[node]), default=""):
                 pool.remove(partner)
                 groups.append((node, partner))
                 break
     if groups and not any(len(pair.nodes) == 2 for pair in ran):
         # Pairs are judged against pairs, and after a round of larger groups there are none yet.
-        groups += zip(good[::2], good[1::2], strict=False)
+        groups += _first_groups(good, 2, switches)
     return groups
 
 

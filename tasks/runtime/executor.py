@@ -1,6 +1,8 @@
 """Getting a piece of work done: use its records, attach to its job, or run what is unfinished."""
 
+import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from typing import Generic
 
@@ -182,10 +184,26 @@ class Handle(Generic[R]):
         self._restore(sorted(lacking))
         whole = self._work.of(elements).job
         room = self._run.scheduler.room(replace(whole, resources=ctx.resources(whole.resources)))
-        job = prepare(ctx, self._work.job_for(elements[:room]), self._ledger)
+        job = self._away_from_culprit(self._work.job_for(elements[:room]), head.outcome)
+        job = prepare(ctx, job, self._ledger)
         self._ahead = 2 * len(job.elements)
         self._drop_stale_records(job.elements, number)
         return self._dispatcher.start(ctx.report, self._ledger, job, number, self._work.records_folder)
+
+    def _away_from_culprit(self, job: JobSpec, last: Outcome | None) -> JobSpec:
+        """Where another node can take its place. Training chooses its nodes itself."""
+        culprit = last and last.failure and last.failure.kind == "fault" and last.failure.culprit
+        if culprit and not (job.training or job.pinned):
+            # Listing nodes may take a permission that the job doesn't.
+            with suppress(Mistake):
+                fleet = {
+                    n.name: n for n in self._run.nodes.list(self._ctx.resources(job.resources).partition)
+                }
+                gpus = fleet[culprit].gpus if culprit in fleet else math.inf
+                usable = [n for n in fleet.values() if n.state in ("idle", "busy") and n.gpus >= gpus]
+                if sum(node.name not in (culprit, *job.excluded) for node in usable) >= job.nodes:
+                    return replace(job, excluded=(*job.excluded, culprit))
+        return job
 
     def _others(self) -> list[Attempt]:
         """Other flows' attempts at this stage, with other settings."""

@@ -1,15 +1,20 @@
 """From what an ended job left behind to the kind of its ending, and from that to an error for people."""
 
+import math
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from blocks.job import State, Status
 from jobs.contract.errors import Cancelled, Mistake, PassingFault, PretrainError
+from jobs.contract.events import Event
+from jobs.contract.symptoms import symptom_of
 from tasks.runtime.work import Attempt, Ending, Kind, Outcome
 
 _KILLED = {128 + signal.SIGKILL, 128 + signal.SIGTERM, -signal.SIGKILL, -signal.SIGTERM}
+_CRASHED = {128 + number: number.name for number in (signal.SIGABRT, signal.SIGBUS, signal.SIGSEGV)}
+_ECHOES = ("peer_lost", "network")
 _BY_STATE: dict[State, tuple[Kind, str]] = {
     State.NODE_FAILED: ("fault", "lost a node."),
     State.PREEMPTED: ("fault", "was preempted."),
@@ -47,6 +52,8 @@ class Remains:
     reported: Sequence[Ending] = field(default_factory=list)
     """From the failure events in its logs."""
     log: str = ""
+    last_words: Callable[[], list[str]] = list
+    """Reads the end of the log of the node that failed first."""
 
     @property
     def exit_code(self) -> int | None:
@@ -72,27 +79,76 @@ def _judge(remains: Remains) -> Ending:
     # TIMEOUT reports exit code 0, so trust the state.
     if state in _BY_STATE and not (finished and (remains.stop or remains.exit_code == 0)):
         kind, what = _BY_STATE[state]
-        return Ending(kind=kind, cause=state, message=f"{what} {remains.status.reason}".strip())
-    if remains.reported:
-        # One rank's mistake makes its peers report network faults.
-        return min(remains.reported, key=lambda ending: ending.kind != "mistake")
-    return _by_exit_code(remains)
+        reason, node = remains.status.reason, remains.status.first_failed
+        ending = Ending(kind=kind, cause=state, message=f"{what} {reason}".strip(), culprit=node)
+        if state is State.CANNOT_START and node:
+            return _by_words(ending.model_copy(update={"unexplained": True}), reason.splitlines())
+        return ending
+    ending = _first_cause(remains)
+    is_vague = ending.cause == "killed" or (ending.unexplained and not ending.seen_at)
+    return _by_words(ending, remains.last_words()) if is_vague and remains.needs_record else ending
+
+
+def _first_cause(remains: Remains) -> Ending:
+    """One node's failure makes its peers report that they have lost touch, or worse."""
+
+    def order(ending: Ending) -> tuple[int, float]:
+        is_specific = ending.kind == "mistake" or ending.culprit
+        return 0 if is_specific else 2 if ending.cause in _ECHOES else 1, ending.seen_at or math.inf
+
+    first, left_first = min(remains.reported, key=order, default=None), remains.status.first_failed
+    went_quietly = left_first and all(each.seen_on not in ("", left_first) for each in remains.reported)
+    if first is None or (first.cause in _ECHOES and went_quietly):
+        return _by_exit_code(remains)
+    return first
+
+
+def _by_words(ending: Ending, lines: list[str]) -> Ending:
+    """For a failure that our own code couldn't explain, since it came before Python or beneath it."""
+    found = [(symptom, line) for line in lines if (symptom := symptom_of(line))]
+    if not found:
+        return ending
+    symptom, line = min(found, key=lambda each: each[0].blame == "peer")
+    if symptom.blame == "user" and ending.kind == "mistake":
+        return ending.model_copy(update={"unexplained": False})
+    # NCCL aborts a process that has lost a peer.
+    if symptom.blame == "node" or (symptom.blame == "peer" and "SIGABRT" in ending.message):
+        error = symptom.error(ending.culprit, line)
+        return Ending(kind="fault", cause=error.cause, message=f"failed: {error}", **error.evidence)
+    return ending
 
 
 def _by_exit_code(remains: Remains) -> Ending:
-    code = remains.exit_code
+    code, node = remains.exit_code, remains.status.first_failed
+    where = f" on {node}" if node else ""
     if code is None:
         return Ending(kind="fault", cause="lost", message="is gone, and left no exit code.")
     if code in _KILLED:
-        return Ending(kind="fault", cause="killed", message="was killed by a signal.")
+        return Ending(kind="fault", cause="killed", message=f"was killed by a signal{where}.", culprit=node)
     if code == os.EX_TEMPFAIL:
         return Ending(kind="fault", cause="error", message="had a transient failure.")
     if code != 0:
-        message = f"failed with exit code {code}. {remains.status.reason}".strip()
-        return Ending(kind="mistake", cause="error", message=message)
+        how = f"exit code {code}" + (f" ({_CRASHED[code]})" if code in _CRASHED else "")
+        message = f"failed with {how}{where}. {remains.status.reason}".strip()
+        ending = Ending(kind="mistake", cause="error", message=message, culprit=node, unexplained=True)
+        # A mapped file that has gone gives this signal.
+        return _by_words(ending, [how]) if code == 128 + signal.SIGBUS and remains.needs_record else ending
     if remains.needs_record:
         return Ending(kind="mistake", cause="no_record", message="ended without leaving its record.")
     return Ending(kind="done")
+
+
+def reported_ending(event: Event, log: str) -> Ending:
+    evidence = {key: event[key] for key in ("culprit", "unexplained", "step", "batches") if event.get(key)}
+    return Ending(
+        kind="fault" if event["passing"] else "mistake",
+        cause=event["cause"],
+        message=f"failed: {event['message']}",
+        log=log,
+        seen_on=event.get("node") or "",
+        seen_at=event.get("time") or 0,
+        **evidence,
+    )
 
 
 def ending_of(error: PretrainError) -> Ending:
@@ -109,6 +165,8 @@ def error_of(attempt: Attempt, outcome: Outcome, failure: Ending, log_lines: lis
         return JobFault(message, failure.cause)
     if failure.cause == State.CANNOT_START:
         message += " The job was cancelled."
+    if failure.findings:
+        message += f"\n{failure.findings}"
     if outcome.final:
         message += "\nThat used up the retries. Run the same command to try again, or raise `retries`."
     if log_lines:

@@ -76,6 +76,9 @@ class Ledger:
         outcomes = read_whole(self._files, [self._outcome_path(number) for number in numbers], Outcome)
         return [(each, outcomes.get(self._outcome_path(each.number))) for each in attempts.values()]
 
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for _, outcome in self.history() if outcome]
+
     def attempts(self) -> list[Attempt]:
         return [attempt for attempt, _ in self.history()]
 

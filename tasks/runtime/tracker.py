@@ -1,25 +1,29 @@
 """Making sense of one attempt: its state from the scheduler's polls, and its events from its logs."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 from pydantic import ValidationError
 
 from blocks.cluster import Connection, FileInfo
 from blocks.job import State, Status
-from blocks.job_logs import LogReader, job_files
+from blocks.job_logs import LogReader, job_files, read_end
 from jobs.contract.events import TAG, Event
 from jobs.contract.placement import AT_LIMIT
 from tasks.reporting.progress import JobProgress
 from tasks.reporting.report import Report
-from tasks.runtime.failures import CANCELLED, Remains, ending_of, judge
+from tasks.runtime.failures import CANCELLED, Remains, ending_of, judge, reported_ending
 from tasks.runtime.submission import STOP_MARKER, stop
 from tasks.runtime.work import Attempt, Ending, Observer, Outcome
 
 _REPLAYED_BYTES = 8 << 20
 _LOGS_A_POLL = 32
 _STOP_AGAIN_SECONDS = 30
+_LAST_BYTES, _LAST_LINES = 1 << 18, 80
+_SLURMS_OWN = re.compile(r"srun: |slurmstepd\S*: error: +(\*\*\*|mpi/)")
 
 
 class Tracker:
@@ -131,9 +135,7 @@ class Tracker:
             self._notes.add(text)
             self._report.note(text)
         elif event["kind"] == "failure":
-            cause, message = str(event.get("cause", "error")), f"failed: {event.get('message')}"
-            ending = Ending(kind="fault" if event.get("passing") else "mistake", cause=cause, message=message)
-            self._reported[element].append(ending.model_copy(update={"log": log}))
+            self._reported[element].append(reported_ending(event, log))
         self._observer.event(element, event)
 
     def _judge_ended(self, statuses: dict[int, Status], listing: Mapping[str, FileInfo]) -> None:
@@ -151,17 +153,29 @@ class Tracker:
                 self._read_log(element, self._reader(name, listing), ended=True)
             codes = {} if has_record else self._exit_codes(exits.get(element, []))
             failed_logs = [name.removesuffix("exit") + "log" for name, code in codes.items() if code]
-            log = next((name for name in failed_logs + logs.get(element, []) if name in listing), None)
+            status = statuses[element]
+            first = [
+                f"{element}.{rank}.log" for rank, n in enumerate(status.nodes) if n == status.first_failed
+            ]
+            log = next(
+                (name for name in first + failed_logs + logs.get(element, []) if name in listing), None
+            )
             remains = Remains(
-                statuses[element],
+                status,
                 needs_record=bool(self._attempt.records),
                 has_record=has_record,
                 stop=self._stop_reason,
                 exit_codes=list(codes.values()),
                 reported=self._reported[element],
                 log=f"{folder}/{log}" if log else "",
+                last_words=partial(self._last_words, f"{folder}/{log}") if log else list,
             )
             self._accept(element, judge(remains))
+
+    def _last_words(self, log: str) -> list[str]:
+        # Redacted first, since a line that is cut may hold a part of a secret.
+        lines = self._report.redact(read_end(self._connection.files, log, _LAST_BYTES)).splitlines()
+        return [line for line in lines if TAG not in line and not _SLURMS_OWN.match(line)][-_LAST_LINES:]
 
     def _recorded(self, elements: list[int]) -> set[int]:
         files, folder = self._connection.files, self._attempt.records
@@ -182,7 +196,10 @@ class Tracker:
             if time.monotonic() - since < self._disk_lag:
                 return
         facts = {"nodes": self._nodes.get(element, ()), "message": self._report.redact(ending.message)}
-        self._endings[element] = ending.model_copy(update=facts)
+        ending = ending.model_copy(update=facts)
+        self._endings[element] = (
+            self._observer.review(ending) if ending.kind in ("fault", "mistake") else ending
+        )
 
     def _outcome(self, listing: Mapping[str, FileInfo]) -> Outcome:
         endings = dict(sorted(self._endings.items()))

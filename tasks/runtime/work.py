@@ -25,6 +25,23 @@ class Ending(BaseModel):
     nodes: tuple[str, ...] = ()
     log: str = ""
     """The path of the log that best explains it."""
+    seen_on: str = ""
+    """The node that reported it."""
+    seen_at: float = 0
+    culprit: str = ""
+    """The node that the evidence names."""
+    unexplained: bool = False
+    """An error of no known kind, which may be the user's or a node's."""
+    step: int = 0
+    """Of training: the bad step, or else the last one."""
+    batches: int = 0
+    """How many are in doubt, from a bad `step` on."""
+    skips_under: str = ""
+    """The identity of the run that now skips them."""
+    cleared: tuple[str, ...] = ()
+    """Nodes that were suspected of it, until it followed the job to others."""
+    findings: str = ""
+    """What the attempts up to here have shown, for the error that ends the run."""
 
 
 class Attempt(Record):
@@ -65,7 +82,9 @@ class Outcome(Record):
     @property
     def fruitless_fault(self) -> bool:
         fault = None if self.progressed else self.failure
-        return bool(fault and fault.kind == "fault" and fault.cause != State.START_TIMED_OUT)
+        return bool(
+            fault and fault.kind == "fault" and fault.cause != State.START_TIMED_OUT and not fault.skips_under
+        )
 
 
 class Observer:
@@ -83,6 +102,10 @@ class Observer:
 
     def tick(self, statuses: dict[int, Status]) -> PretrainError | None:
         """Called after each poll that succeeded. To end the job, return why: raising never ends it."""
+
+    def review(self, failure: Ending) -> Ending:
+        """The ending to enter for an element that went wrong, given what only the stage knows."""
+        return failure
 
     def progressed(self) -> bool:
         """Whether the attempt got something done that lasts, short of a record."""

@@ -1,6 +1,7 @@
 """Between attempts: find the node at fault, keep off it, and decide how many nodes go on."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from blocks.cluster import Node
@@ -8,19 +9,21 @@ from jobs.contract.errors import Mistake
 from jobs.contract.records import fingerprint
 from jobs.contract.validation import Health
 from tasks.health.examination import check_nodes
+from tasks.health.plan import fold
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
-from tasks.runtime.work import Attempt, Ending
+from tasks.runtime.work import Attempt, Ending, Outcome
+from tasks.train import blame
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.preflight import plan_for
+from tasks.train.spares import Doubts, capable_nodes, enter_switches, free_nodes
 
-_BLAMELESS = ("preempted", "timed_out", "start_timed_out", "superseded")
 _RECHECK_SECONDS = 600
 
 
 def heal(
-    ctx: Context, ledger: Ledger, plan: TrainingPlan, health: Health | None
+    ctx: Context, ledger: Ledger, plan: TrainingPlan, health: Health | None, outcomes: Sequence[Outcome]
 ) -> tuple[TrainingPlan, list[str]]:
     """The plan for the next attempt, and the nodes that it must avoid. Waits while too few are healthy."""
     if health and health.nodes:
@@ -29,28 +32,34 @@ def heal(
     failure = outcome.failure if outcome else None
     fault = failure if failure and failure.kind == "fault" else None
     if last and fault:
-        _investigate(ctx, ledger, last, fault)
+        _investigate(ctx, ledger, last, fault, outcomes)
     elif last and last.queued_as and (before := ledger.attempt(last.number - 1)):
-        _investigate(
-            ctx, ledger, before, Ending(kind="fault", cause="timed_out", message="reached its time limit.")
-        )
-    if not (ledger.excluded() or plan.settings.min_nodes):
+        at_limit = Ending(kind="fault", cause="timed_out", message="reached its time limit.")
+        _investigate(ctx, ledger, before, at_limit, outcomes)
+    excluded = ledger.excluded()
+    doubts = Doubts.of(ctx.run, ledger, outcomes, excluded)
+    if not (excluded or plan.settings.min_nodes or any(doubts)):
         return plan, []
     waiting = _Waiting(ctx, ledger)
     while True:
-        nodes, excluded = _capable_nodes(ctx.run, plan), ledger.excluded()
+        nodes = capable_nodes(ctx.run, plan)
         # A scheduler refuses to exclude a node that it doesn't know.
         avoided = [node.name for node in nodes if node.name in excluded]
-        if last and not outcome:
-            return plan, avoided
         healthy = [node for node in nodes if node.state in ("idle", "busy") and node.name not in excluded]
-        if smaller := _with_fewer(ctx.run, plan, healthy, fault):
+        suspected = doubts.to_avoid(healthy, plan, fault)
+        if last and not outcome:
+            return plan, avoided + suspected
+        if smaller := _with_fewer(ctx.run, plan, [n for n in healthy if n.name not in suspected], fault):
             ctx.report.note(f"With no spare node, training goes on with {smaller.nodes} of {plan.nodes}.")
-            return smaller, avoided
+            return smaller, avoided + suspected
         # Only a lack that exclusions cause is waited out here. The scheduler knows best about any other.
         if not (avoided and len(healthy) < plan.nodes <= len(nodes)):
-            return plan, avoided
+            suspected = suspected[: max(0, len(healthy) - plan.nodes)]
+            if fault and fault.cause not in blame.BLAMELESS and suspected:
+                ctx.report.note(f"Spares stand in for {fold(suspected)}.")
+            return plan, avoided + suspected
         waiting.wait(nodes, f"waiting for {plan.nodes} healthy nodes: there are {len(healthy)}")
+        excluded = ledger.excluded()
 
 
 def _take_in(ctx: Context, ledger: Ledger, health: Health) -> None:
@@ -66,21 +75,35 @@ def _take_in(ctx: Context, ledger: Ledger, health: Health) -> None:
             ctx.report.event("node.excluded", node=node, reason=reason)
     for node in before.keys() - now.keys():
         ledger.readmit(node)
+    enter_switches(ctx.run, ledger, health)
     ctx.run.files.write(marker, b"")
 
 
-def _investigate(ctx: Context, ledger: Ledger, attempt: Attempt, fault: Ending) -> None:
+def _investigate(
+    ctx: Context, ledger: Ledger, attempt: Attempt, fault: Ending, outcomes: Sequence[Outcome]
+) -> None:
     marker = f"{attempt.job.folder}/investigated"
     if ctx.run.files.stat(marker):
         return
-    findings = []
-    if fault.cause not in _BLAMELESS and fault.nodes:
-        health = check_nodes(ctx, fault.nodes, f"{attempt.job.folder}/check")
-        for node, reason in health.avoid.items():
+    findings, excluded = [], {}
+    if fault.cause not in (*blame.BLAMELESS, "straggler") and fault.nodes and not fault.skips_under:
+        suspects = _worth_long_checks(fault, outcomes, ledger)
+        health = check_nodes(ctx, fault.nodes, f"{attempt.job.folder}/check", suspects)
+        excluded = health.avoid
+        for node, reason in excluded.items():
             ledger.exclude(node, reason)
             ctx.report.event("node.excluded", node=node, reason=reason)
             findings.append(f"{node} is excluded: {health.nodes[node].reason}")
-        findings = findings or [f"No node is to blame. {health.cause}".strip()]
+        if health.switches:
+            enter_switches(ctx.run, ledger, health)
+            findings += [
+                f"Switch {name} is at fault: {each.reason}." for name, each in health.switches.items()
+            ]
+        if not (findings or fault.culprit):
+            findings = [f"The checks find no node to blame. {health.cause}".strip()]
+    if fault.culprit and fault.culprit not in excluded and fault.cause not in blame.BLAMELESS:
+        ctx.report.event("node.excluded", node=fault.culprit, reason=fault.message)
+        findings.append(f"{fault.culprit} is suspected, and is avoided while there are spares.")
     for finding in findings:
         ctx.report.note(finding)
     if ctx.run.files.create(marker, b""):
@@ -88,12 +111,13 @@ def _investigate(ctx: Context, ledger: Ledger, attempt: Attempt, fault: Ending) 
         ctx.run.notify(f"{ctx.settings.name} restarts ({fault.cause})", body)
 
 
-def _capable_nodes(run: Run, plan: TrainingPlan) -> list[Node]:
-    nodes = run.nodes.list(run.resources("train").partition)
-    # Not every scheduler counts GPUs, and a node that is down may show none.
-    if not any(node.gpus for node in nodes):
-        return nodes
-    return [node for node in nodes if node.gpus >= plan.gpus_per_node or node.state == "down"]
+def _worth_long_checks(fault: Ending, outcomes: Sequence[Outcome], ledger: Ledger) -> list[str]:
+    # The next attempt tells sooner than they would whether an unknown error is the user's.
+    if fault.unexplained:
+        return []
+    if fault.culprit:
+        return [fault.culprit]
+    return blame.in_every_failure(outcomes, ledger.excluded(), time.time())[0] or list(fault.nodes)
 
 
 def _with_fewer(
@@ -101,8 +125,7 @@ def _with_fewer(
 ) -> TrainingPlan | None:
     """The largest smaller plan that `min_nodes` and the engine allow, if there are too few nodes."""
     least = plan.settings.min_nodes
-    # After a fault, a node that is busy with someone else's job is no spare. Ours may still show as busy.
-    free = [node for node in healthy if node.state == "idle" or not fault or node.name in fault.nodes]
+    free = free_nodes(healthy, fault)
     count = len(free) if len(free) >= least else len(healthy)
     if least and count < plan.nodes:
         for nodes in range(count, least - 1, -1):

@@ -25,6 +25,8 @@ class Story(Record):
     """The step of its last checkpoint."""
     best: int = 0
     """The furthest step that the run had saved before it."""
+    spiked: int = 0
+    """The first step of the last spike that was told of."""
     timed_steps: int = 0
     timed_seconds: float = 0
     """Over the steps that a flow saw, without the first, which includes compiling."""

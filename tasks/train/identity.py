@@ -24,6 +24,7 @@ from tasks.training_state import (
     stored_identity,
 )
 
+_SKIPS = "train.skips"
 _FREE_IN_A_FORK = (
     "train.model.dropout",
     "train.model.init_std",
@@ -54,7 +55,7 @@ def check_identity(run: Run, recipe: Recipe) -> Identity | None:
     train = _train_values(run, recipe)
     if not run.settings.train.optimizer.model_dump()["decay_steps"] and train[DECAY] == recipe.max_steps:
         train[DECAY] = stored.train[DECAY]
-    changes = changed_settings(stored.train, train) + data_changes(run, stored.data)
+    changes = changed_settings({_SKIPS: None} | stored.train, train) + data_changes(run, stored.data)
     if changes:
         raise identity_changed(run, changes)
     return stored
@@ -76,6 +77,8 @@ def find_fork(run: Run, recipe: Recipe) -> Checkpoint | None:
         )
     if fork.step >= recipe.max_steps:
         raise Mistake(f"train.max_steps ({recipe.max_steps}) must be above the fork's step, {fork.step}.")
+    if early := [step for step in run.settings.train.skips if step <= fork.step]:
+        raise Mistake(f"train.skips names step {early[0]}, and the fork starts after step {fork.step}.")
     if theirs := stored_identity(run, parent):
         model = {
             k: v for k, v in theirs.train.items() if k.startswith("train.model.") and k not in _FREE_IN_A_FORK
@@ -108,4 +111,7 @@ def _train_values(run: Run, recipe: Recipe) -> dict[str, Any]:
     values |= {"global_batch_size": recipe.global_batch_size, "split": [round(s, 12) for s in recipe.split]}
     for name, section in (("model", recipe.model), ("optimizer", recipe.optimizer)):
         values |= {f"{name}.{key}": value for key, value in section.model_dump(mode="json").items()}
+    # Only where given, since a run's hash must stay what it was before there was this setting.
+    if skips := run.settings.train.skips:
+        values["skips"] = {str(step): batches for step, batches in skips.items()}
     return {f"train.{name}": value for name, value in values.items()}

@@ -9,13 +9,16 @@ from typing import Self
 from blocks.job import State, Status
 from jobs.contract.errors import PassingFault, PretrainError
 from jobs.contract.events import Event
+from jobs.contract.hangs import HANG_FOLDER, Whereabouts, find_stopped
 from jobs.contract.settings import format_duration
 from jobs.contract.train import TrainJob, checkpoint_folder
 from tasks.runtime.context import Context
-from tasks.runtime.ledger import Ledger
-from tasks.runtime.work import Attempt, Observer
-from tasks.train.engines.base import Engine
+from tasks.runtime.ledger import Ledger, read_whole
+from tasks.runtime.work import Attempt, Ending, Observer
+from tasks.train import blame
+from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import Story, publish_charts, read_chapters, story_path
+from tasks.train.stragglers import Replacement
 from tasks.training_state import kept_checkpoints
 
 _PLOTTED_STEPS = 500
@@ -48,8 +51,8 @@ class Slowdown:
 
 
 class TrainingObserver(Observer):
-    def __init__(self, ctx: Context, ledger: Ledger, task: TrainJob, engine: Engine) -> None:
-        self._ctx, self._ledger, self._task, self._engine = ctx, ledger, task, engine
+    def __init__(self, ctx: Context, ledger: Ledger, task: TrainJob, plan: TrainingPlan) -> None:
+        self._ctx, self._ledger, self._task, self._plan = ctx, ledger, task, plan
         self._attempt: Attempt | None = None
 
     def __enter__(self) -> Self:
@@ -65,6 +68,8 @@ class TrainingObserver(Observer):
             each for each in read_chapters(run.files, self._ledger) if each.attempt.number < attempt.number
         ]
         self._earlier = [chapter.story for chapter in chapters]
+        self._outcomes = [chapter.outcome for chapter in chapters if chapter.outcome]
+        self._replacement = Replacement(self._ctx, self._ledger, self._plan, attempt, self._outcomes)
         told = Story.if_whole(run.files.read(path), path)
         self._story = told or self._new_story()
         if not told and chapters and (outcome := chapters[-1].outcome) and outcome.failure:
@@ -79,7 +84,7 @@ class TrainingObserver(Observer):
         self._store()
 
     def translate(self, line: str) -> Event | None:
-        return self._engine.translate(line)
+        return self._plan.engine.translate(line)
 
     def event(self, element: int, event: Event) -> None:
         story, kind = self._story, event["kind"]
@@ -92,6 +97,10 @@ class TrainingObserver(Observer):
         elif kind == "transport":
             self._ctx.report.note(f"NCCL uses the network {event['network']}.")
             self._ctx.outputs(transport=event["network"])
+        elif kind == "straggler":
+            self._replacement.take(event)
+        elif kind == "spike" and event["step"] > story.spiked:
+            self._tell_of_spike(event)
         elif kind == "checkpoint" and event["step"] > story.saved:
             story.saved = step = event["step"]
             self._ctx.report.event(
@@ -105,6 +114,7 @@ class TrainingObserver(Observer):
         now, status = time.monotonic(), statuses[0]
         self._nodes = len(status.nodes) or self._nodes
         self._show()
+        self._replacement.consider()
         if now - self._published > _PUBLISH_SECONDS:
             self._published = now
             self._store()
@@ -117,11 +127,45 @@ class TrainingObserver(Observer):
             return PassingFault(f"it hung, with no sign of life for {silence} (train.{setting}).", "hang")
         return None
 
+    def review(self, failure: Ending) -> Ending:
+        if failure.cause in blame.BAD_STEPS and failure.step:
+            limit = self._task.settings.max_skips
+            return blame.bad_step_verdict(failure, self._outcomes, self._task.identity, limit)
+        if failure.cause == "hang":
+            failure = self._with_stopped_rank(failure)
+        # Once a run has trained, these come from a node that differs from the others.
+        is_odd_node = failure.cause in ("driver", "slow_network") and self._story.best and failure.seen_on
+        facts: dict[str, object] = {"unexplained": True, "culprit": failure.seen_on} if is_odd_node else {}
+        facts["step"] = max(self._story.step, self._story.resumed)
+        return blame.verdict(failure.model_copy(update=facts), self.progressed(), self._outcomes)
+
     def progressed(self) -> bool:
         """Saving a step that the run had passed before is no progress."""
         story, newest = self._story, self._newest_step()
         story.saved = max(story.saved, newest) if newest > story.best else story.saved
         return story.saved > max(story.best, story.resumed)
+
+    def _with_stopped_rank(self, hang: Ending) -> Ending:
+        assert self._attempt
+        files, folder = self._ctx.run.files, f"{self._attempt.job.folder}/{HANG_FOLDER}"
+        paths = [f"{folder}/{name}" for name in files.list(folder) if not name.startswith(".")]
+        reports = sorted(read_whole(files, paths, Whereabouts).values(), key=lambda report: report.rank)
+        if (stopped := find_stopped(reports, hang.nodes, self._task.settings.processes_per_node)) is None:
+            return hang
+        # A watchdog's own words name its node, which may only have been waiting.
+        what = "hung." if hang.seen_on else hang.message
+        message = f"{what} {self._ctx.report.redact(stopped.account)}\nEach rank's stack is in {folder}."
+        return hang.model_copy(update={"message": message, "culprit": stopped.node})
+
+    def _tell_of_spike(self, event: Event) -> None:
+        self._story.spiked = event["step"]
+        text = (
+            f"The loss has stayed high since step {event['step']:,}: it is {event['loss']:.3f}, and was "
+            f"{event['usual']:.3f}. Training goes on. To go back, fork from an earlier checkpoint."
+        )
+        self._ctx.report.note(text)
+        self._ctx.run.notify(f"{self._ctx.settings.name} has a loss spike", text)
+        self._store()
 
     def _new_story(self) -> Story:
         newest, last = self._newest_step(), self._earlier[-1] if self._earlier else Story()
@@ -162,7 +206,7 @@ class TrainingObserver(Observer):
         if share is not None:
             text = (
                 f"At step {step:,}, throughput has stayed at {share:.0%} of its best. "
-                "`pretrain-flows validate` and train.rehearse can find a slow node."
+                "If no straggler has been named, `pretrain-flows validate` can find a slow link."
             )
             self._ctx.report.note(text)
             self._ctx.run.notify(f"{self._ctx.settings.name} has slowed down", text)

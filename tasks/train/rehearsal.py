@@ -31,7 +31,7 @@ def rehearse(ctx: Context, plan: TrainingPlan, task: TrainJob, health: Health | 
             part = task.model_copy(update=changes)
             # On a retry of the second job, asking for the first would be refused as a rival request.
             if last > start + _STEPS_A_JOB or not is_recorded(run, part):
-                trained = train_on(ctx, plan, part, heal(ctx, ledger, plan, health)[1], {})
+                trained = train_on(ctx, plan, part, heal(ctx, ledger, plan, health, ledger.outcomes())[1], {})
         assert trained
         run.write(f"{folder}/result.json", trained)
     run.files.remove(f"{folder}/checkpoints")

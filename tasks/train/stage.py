@@ -1,5 +1,6 @@
 """The train stage."""
 
+from collections import Counter
 from dataclasses import replace
 
 from jobs.contract.data import Corpus
@@ -12,6 +13,7 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages
 from tasks.settings import RunSettings
+from tasks.train.blame import skips_in
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.heal import heal
@@ -19,6 +21,7 @@ from tasks.train.history import summarize
 from tasks.train.identity import new_identity, settle_identity
 from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
 from tasks.train.rehearsal import rehearse
+from tasks.train.spares import kept_off
 from tasks.train.work import is_recorded, train_on
 from tasks.training_site import network_fix
 from tasks.training_state import IDENTITY_FILE, Identity, training_ledger
@@ -60,9 +63,9 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         run.once("plan shown", lambda: show_plan(ctx, _sized(plan, task)))
         summarize(ctx, ledger)
         reached = check_checkpoints(run) if will_start(run) else 0
-        plan, excluded = heal(ctx, ledger, plan, health)
+        plan, excluded = heal(ctx, ledger, plan, health, outcomes := ledger.outcomes())
         plan, task = _task(run, plan, corpus, identity)
-        task.reached = reached
+        task.reached, task.skips = reached, dict(Counter(task.skips) + skips_in(outcomes, identity.hash))
     trained = train_on(ctx, plan, task, excluded, {IDENTITY_FILE: identity.encode().decode()})
     result = _present(ctx, plan, trained, ledger)
     if is_new:
@@ -84,8 +87,13 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
     ctx.outputs(
         **trained.model_dump(include={"first_loss", "final_loss", "steps"}),
         checkpoint=trained.checkpoint.path,
-        excluded_nodes=list(ledger.excluded()),
+        excluded_nodes=kept_off(ledger, ledger.outcomes()),
+        skips={str(step): batches for step, batches in trained.checkpoint.skips.items()},
     )
+    if skips := trained.checkpoint.skips:
+        ctx.report.headline(
+            "skipped", f"{sum(skips.values()):,} batches; to repeat the run, set train.skips: {skips}"
+        )
     ctx.report.asset(trained.checkpoint.path, step=trained.steps)
     summarize(ctx, ledger)
     return result
@@ -102,6 +110,7 @@ def _task(run: Run, plan: TrainingPlan, corpus: Corpus, identity: Identity) -> t
         identity=identity.hash,
         gpus=plan.gpus_per_node > 0,
         fork=identity.fork,
+        skips=plan.settings.skips,
         network_fix=network_fix(run),
         # The mock's nodes all have one disk.
         local_disk=run.cluster.local_disk and run.cluster.local_disk + "/{node}" * run.cluster.simulated,

@@ -51,7 +51,7 @@ def train_on(
     placeholder = Checkpoint(
         path=checkpoint_folder(task.checkpoints, last), id="<id>", step=last, engine=plan.settings.engine
     )
-    with TrainingObserver(ctx, ledger, task, plan.engine) as observer:
+    with TrainingObserver(ctx, ledger, task, plan) as observer:
         work = Work(
             job_of(task),
             extent_folder(task.folder, task.identity, task.recipe, task.settings),

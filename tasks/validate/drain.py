@@ -1,4 +1,4 @@
-"""Taking faulty nodes out of service, and bringing back those that have been mended."""
+"""Taking faulty nodes out of service, and bringing back those that have been fixed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,20 +15,23 @@ def _reason(node: NodeHealth) -> str:
 
 
 @contextmanager
-def on_trial(nodes: Nodes, plan: ValidationPlan) -> Iterator[None]:
-    """Let drained nodes run jobs, and drain them again if the validation breaks off."""
+def on_trial(nodes: Nodes, plan: ValidationPlan, drains: bool) -> Iterator[None]:
+    """Open drained nodes to the validation's jobs alone, and leave them drained if it breaks off."""
     for name, reason in plan.escaped.items():
         nodes.drain(name, reason)
     try:
-        for name in plan.on_trial:
-            nodes.resume(name)
+        if plan.on_trial:
+            nodes.reserve(list(plan.on_trial))
         yield
     except BaseException:
-        for name, reason in plan.on_trial.items():
-            # If this fails too, the next validation finds the node in this one's plan.
-            with suppress(PretrainError):
+        # If this fails too, they stay reserved, and the next validation finds them so.
+        with suppress(PretrainError):
+            for name, reason in plan.on_trial.items():
                 nodes.drain(name, reason)
+            nodes.unreserve(plan.nodes if drains else [])
         raise
+    if drains or plan.escaped:
+        nodes.unreserve([*plan.nodes, *plan.escaped])
 
 
 def settle(nodes: Nodes, plan: ValidationPlan, health: Health, max_share: float) -> None:
@@ -36,6 +39,7 @@ def settle(nodes: Nodes, plan: ValidationPlan, health: Health, max_share: float)
     for name, old_reason in plan.on_trial.items():
         node = health.nodes[name]
         if node.verdict == "healthy":
+            nodes.resume(name)
             health.resumed.append(name)
         else:
             nodes.drain(name, _reason(node) if node.bad else old_reason)

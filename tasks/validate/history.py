@@ -32,6 +32,7 @@ class History(BaseModel):
     """In how many validations in a row, by name."""
     failed: bool = False
     """The last validation ended in an error."""
+    bad_switches: list[str] = []
     unsent: list[str] = []
     """Changes whose notification didn't get through."""
 
@@ -54,9 +55,20 @@ class History(BaseModel):
             health.changes += [f"{name} {item}" for item in news]
         health.changes += [f"{name} was drained" for name in health.drained]
         health.changes += [f"{name} was returned to service" for name in health.resumed]
+        self._follow_switches(health, settings)
         if self.failed and health.status != "error":
             health.changes.append("Validation works again")
         self.failed = health.status == "error"
+
+    def _follow_switches(self, health: Health, settings: ValidationSettings) -> None:
+        if settings.nccl and health.status != "error":
+            known, self.bad_switches = self.bad_switches, list(health.switches)
+            health.changes += [
+                f"Switch {n} is at fault: {s.reason}" for n, s in health.switches.items() if n not in known
+            ]
+            health.changes += [
+                f"Switch {name} no longer fails" for name in known if name not in health.switches
+            ]
 
     def _follow_hardware(self, name: str, node: NodeHealth) -> list[str]:
         if not node.hardware:

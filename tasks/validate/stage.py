@@ -51,7 +51,7 @@ def validate(ctx: Context, anew: bool = True) -> Health:
         if tries_training:
             obstacle_to_training(checks, plan.nodes)
         return Health()
-    with drain.on_trial(run.nodes, plan):
+    with drain.on_trial(run.nodes, plan, settings.drain):
         health = examine(ctx, settings, plan, folder)
         if settings.drain:
             drain.settle(run.nodes, plan, health, settings.max_drained_share)
@@ -92,8 +92,10 @@ def _show(ctx: Context, health: Health) -> None:
     if (heat_map := views.heat_map(health)).cells:
         ctx.report.publish(heat_map)
     ctx.report.headline("Nodes", views.headline(health))
-    if bad := {name: node.reason for name, node in health.nodes.items() if node.bad}:
-        ctx.report.event("validation.found-fault", nodes=bad, logs=health.folder)
+    bad = {name: node.reason for name, node in health.nodes.items() if node.bad}
+    switches = {name: switch.reason for name, switch in health.switches.items()}
+    if bad or switches:
+        ctx.report.event("validation.found-fault", nodes=bad, switches=switches, logs=health.folder)
     verdicts = {name: node.verdict for name, node in health.nodes.items()}
     ctx.outputs(status=health.status, simulated=health.simulated, nodes=verdicts, logs=health.folder)
 

@@ -16,6 +16,7 @@ def headline(health: Health) -> str:
     for verdict in _WORST_FIRST[:-1]:
         if names := [name for name, node in health.nodes.items() if node.verdict == verdict]:
             parts.append(f"{verdict}: {fold(names)}")
+    parts += [f"bad switch: {', '.join(health.switches)}"] if health.switches else []
     return "; ".join(parts) + _simulated(health)
 
 
@@ -28,6 +29,9 @@ def findings(health: Health) -> list[str]:
         for text in verdict + [f"warning: {warning}" for warning in node.warnings]:
             nodes.setdefault(text, []).append(name)
     lines = [f"{fold(names)} {text}" for text, names in nodes.items()]
+    lines += [
+        f"Switch {name} ({fold(s.nodes)}) is at fault: {s.reason}" for name, s in health.switches.items()
+    ]
     done = {"Drained": health.drained, "Returned to service": health.resumed}
     return lines + [f"{what}: {fold(names)}." for what, names in done.items() if names] + health.notes
 

@@ -42,7 +42,8 @@ def engine(tmp_path, corpus):
     from jobs.training.world import join
 
     def train(name="run", on_step=None, fork=None, **settings):
-        job = make_job(tmp_path / name, corpus, **settings).model_copy(update={"fork": fork})
+        job = make_job(tmp_path / name, corpus, **settings)
+        job.fork, job.skips = fork, job.settings.skips
         world = join(job)
         torch.set_num_threads(1)
         return loop.train(job, world, Mock(beat=on_step or Mock()), time.monotonic())
@@ -199,7 +200,7 @@ def test_it_does_not_start_over_when_every_checkpoint_is_damaged(engine, tmp_pat
 
 def test_a_loss_that_is_not_finite_stops_and_keeps_the_last_good_checkpoint(engine, tmp_path):
     engine(max_steps=2)
-    with pytest.raises(Mistake, match=r"isn't finite.*step 2 is kept.*resume_from=run@2"):
+    with pytest.raises(Mistake, match=r"(?s)isn't finite.*step 2 is kept.*resume_from=run@2"):
         engine(optimizer={"lr": 1e30}, max_steps=50)
     assert kept_steps(tmp_path / "run") == [2]
 
@@ -260,3 +261,64 @@ def test_the_result_vouches_for_the_size_of_its_checkpoints_record(engine):
     trained = engine(max_steps=1)
     record = Path(trained.checkpoint.path, "checkpoint.json")
     assert trained.sizes()[str(record)] == record.stat().st_size
+
+
+def test_skips_are_passed_over_once_and_a_fork_keeps_its_place_after_them(engine, tmp_path, capsys):
+    still = {"optimizer": {"lr": 1e-20}, "checkpoint_every": 2}
+    engine("whole", max_steps=8, **still)
+    whole = losses(capsys)
+    for steps in (2, 4):
+        trained = engine(max_steps=steps, skips={2: 1, 4: 2}, **still)
+    engine("fork", fork=trained.checkpoint, max_steps=5, **still)
+    assert losses(capsys) == [whole[index] for index in (0, 2, 3, 6, 7)]
+    assert trained.checkpoint.skips == {2: 1, 4: 2}
+
+
+@pytest.fixture
+def garbage(monkeypatch):
+    """The batches of steps 61 to 68 are noise."""
+    from jobs.training.sequences import _Mapped
+
+    read = _Mapped.__getitem__
+
+    def reading(self, number):
+        return (
+            np.random.default_rng(number).integers(200, size=17)
+            if 60 <= number // 8 < 68
+            else read(self, number)
+        )
+
+    monkeypatch.setattr(_Mapped, "__getitem__", reading)
+    return {"max_steps": 80, "spike_steps": 8, "optimizer": {"lr": 0.01}, "checkpoint_every": 2}
+
+
+def test_a_lasting_spike_is_only_told_of_by_default(engine, garbage, capsys):
+    assert engine(**garbage).steps == 80
+    assert [event["step"] for event in events_in(capsys.readouterr().out, "spike")] == [61]
+
+
+def test_a_spike_is_rolled_back_past_a_save_that_fell_within_it(engine, garbage, tmp_path):
+    settings = garbage | {"on_spike": "roll_back"}
+    steps = iter(range(1, 100))
+    with pytest.raises(PassingFault, match="saved step 63"):
+        engine(on_step=lambda: next(steps) == 62 and os.kill(os.getpid(), signal.SIGTERM), **settings)
+    with pytest.raises(Mistake, match=r"(?s)since step 61.*resume_from=run@58") as raised:
+        engine(**settings)
+    assert raised.value.evidence == {"step": 60, "batches": 9}
+    rolled, straight = (engine(name, skips={60: 9}, **settings) for name in ("run", "straight"))
+    assert largest_difference(rolled.checkpoint.path, straight.checkpoint.path) == 0
+    assert len(list(tmp_path.glob("run/checkpoints/rolled-back-*"))) == 2
+
+
+def test_a_straggler_is_named_once_it_lasts_and_is_worth_a_restart_once_it_has_cost_one():
+    from jobs.training.stragglers import Standings
+
+    def follow(windows, left=100):
+        standings = Standings(["a", "a", "b", "b", "c", "c"], slow=1.2)
+        return [found and tuple(found) for times in windows for found in [standings.add(times, 10, left, 18)]]
+
+    even, slow = [1, 1.1, 1, 1, 0.9, 1], [1, 1, 1, 2, 1, 1]
+    assert follow([slow, slow, even, slow, slow]) == [None] * 5
+    assert follow([slow] * 4) == [None, None, ("b", 3, 2, False), ("b", 3, 2, True)]
+    assert follow([slow] * 4, left=3)[-1] == ("b", 3, 2, False)
+    assert follow([[2] * 6] * 4) == [None] * 4

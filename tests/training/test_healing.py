@@ -14,6 +14,7 @@ from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tasks.train.stage import train
 from tasks.training_state import training_ledger
+from tasks.validate.stage import validate
 from tests.conftest import wait_for
 from tests.training.samples import events_in, largest_difference, small_training
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 
 @contextmanager
-def opened(cluster, resources=None, **settings):
+def opened(cluster, resources=None, stages=("train",), **settings):
     training = small_training(
         **{
             "max_steps": 60,
@@ -32,7 +33,7 @@ def opened(cluster, resources=None, **settings):
         }
         | settings
     )
-    shared = {"name": "run", "stages": ["train"], "data": {"source": "synthetic"}}
+    shared = {"name": "run", "stages": list(stages), "data": {"source": "synthetic"}}
     run_settings = RunSettings(train=training, resources={"train": resources or {}}, **shared)
     with open_run(run_settings, cluster, stages=[train]) as run:
         yield run
@@ -69,6 +70,7 @@ def test_a_lost_node_a_hang_and_preemption_change_no_bit(mock, corpus, undisturb
     assert [row["cause"] for row in outputs["interruptions"]] == ["node_failed", "hang", "preempted"]
     assert outputs["interruptions"][2]["steps lost"] == 0
     dead, hung = attempts[0][-1], attempts[1][-1]
+    assert f"Rank 1 on {hung} doesn't answer" in outputs["interruptions"][1]["detail"]
     assert outputs["excluded_nodes"] == sorted([dead, hung])
     assert not {dead, hung} & {*attempts[2], *attempts[3]}
     # Each node that took part, a replacement too, has the shards on a disk of its own.
@@ -80,6 +82,86 @@ def test_a_lost_node_a_hang_and_preemption_change_no_bit(mock, corpus, undisturb
     assert any(
         re.match(r"step \d+/60, loss .*left, .*tokens/s, .*s/step, lr .*grad", line) for line in seen.lines
     )
+
+
+def test_faults_that_no_check_sees_are_laid_on_their_nodes_and_change_no_bit(
+    mock, corpus, undisturbed, witness
+):
+    faults = [
+        {"kind": "gpu_error", "node": "node-01", "at_step": 3},
+        {"kind": "nan", "node": "node-02", "at_step": 12},
+    ]
+    with opened(mock(nodes=4, faults=faults)) as run:
+        seen = witness(run)
+        trained, outputs = train(run, corpus, None), run.report.state.stages["train"].outputs
+    assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) == 0
+    assert (outputs["excluded_nodes"], outputs["skips"]) == (["node-01", "node-02"], {})
+    assert [row["detail"].removeprefix("failed: ")[:60] for row in outputs["interruptions"]] == [
+        "A GPU of node-01 failed. RuntimeError: CUDA error: uncorrect",
+        "The loss of node-02 isn't finite at step 12.",
+    ]
+    assert "node-01 is suspected, and is avoided while there are spares." in seen.notes
+
+
+def test_a_wrong_answer_is_found_beforehand_and_a_straggler_is_replaced(mock, corpus, witness):
+    faults = [{"kind": "wrong_answer", "node": "node-00"}, {"kind": "straggler", "node": "node-02"}]
+    long = {"max_steps": 250, "checkpoint_every": 100, "validate_every": 1000}
+    with opened(mock(), **long) as run:
+        calm = train(run, corpus, None)
+    with opened(mock(nodes=4, faults=faults), stages=["validate", "train"], **long) as run:
+        seen = witness(run)
+        trained, outputs = train(run, corpus, validate(run)), run.report.state.stages["train"].outputs
+    assert largest_difference(trained.checkpoint.path, calm.checkpoint.path) == 0
+    assert outputs["excluded_nodes"] == ["node-00", "node-02"]
+    assert [(row["cause"], row["steps lost"]) for row in outputs["interruptions"]] == [("straggler", 0)]
+    assert seen.messages == ["run has a straggler", "run restarts (straggler)", "run is trained"]
+
+
+PLANTED = """
+import runpy, sys, time
+from jobs.training.sequences import _Mapped
+from jobs.training.learner import Learner
+from jobs.contract.placement import Placement
+
+read, learn = _Mapped.__getitem__, Learner.learn
+
+def reading(self, number):
+    # The one sequence of a batch with which the step comes out as NaN, on whichever node.
+    return read(self, number) * (number != 8 * 19 + 1)
+
+def stuck_on_a_disk():
+    time.sleep(900)
+
+def learning(self, step, batch):
+    if (Placement().node, step) == ("node-00", 5):
+        stuck_on_a_disk()
+    losses, norm = learn(self, step, batch)
+    poisoned = any(not row.any() for inputs, _ in batch for row in inputs)
+    return losses._replace(language=losses.language * float("nan")) if poisoned else losses, norm
+
+_Mapped.__getitem__, Learner.learn = reading, learning
+sys.argv = sys.argv[2:]
+runpy.run_module(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_a_stuck_rank_is_named_and_a_bad_batch_is_skipped_reproducibly(
+    mock, corpus, preloaded_python, tmp_path
+):
+    (tmp_path / "planted.py").write_text(PLANTED)
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\nexec {preloaded_python} {tmp_path}/planted.py "$@"\n'
+    )
+    python.chmod(0o755)
+    with opened(mock(nodes=5), python=str(python), max_steps=24, hang_timeout=10, max_skips=1) as run:
+        trained, outputs = train(run, corpus, None), run.report.state.stages["train"].outputs
+    hang, *bad_steps = outputs["interruptions"]
+    assert re.search(r"Rank 0 on node-00 stopped at \S+ in stuck_on_a_disk", hang["detail"])
+    assert [row["cause"] for row in bad_steps] == ["not_finite"] * 2
+    assert (outputs["excluded_nodes"], outputs["skips"]) == (["node-00"], {"20": 1})
+    with opened(mock(), max_steps=24, skips=outputs["skips"]) as run:
+        repeated = train(run, corpus, None)
+    assert largest_difference(trained.checkpoint.path, repeated.checkpoint.path) == 0
 
 
 def test_from_four_nodes_to_three_stays_within_rounding(mock, corpus, undisturbed):

@@ -110,7 +110,7 @@ def test_real_errors_of_torch_are_told_apart():
 
     with pytest.raises(Mistake, match=r"Lower train\.micro_batch_size"), explained_failures():
         torch.empty(1 << 60, dtype=torch.uint8)
-    with pytest.raises(OSError, match="No space"), explained_failures():
+    with pytest.raises(Mistake, match=r"disk is full.*No space"), explained_failures():
         raise CheckpointException("write", {3: (OSError(errno.ENOSPC, "No space left on device"), [])})
 
 

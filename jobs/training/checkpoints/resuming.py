@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.spikes import LossTrend
 from jobs.contract.train import Checkpoint, TrainJob
 from jobs.training.checkpoints import store
 
@@ -39,11 +40,13 @@ class Alone:
 
 def starting_point(job: TrainJob, ranks: Ranks) -> Checkpoint:
     """Where training stands. Its `path` is the folder to load, or empty. Every rank must call it."""
+    if ranks.rank == 0 and job.skips:
+        _roll_back(job)
     own = _newest_whole(job.checkpoints, ranks)
     standing = going_on_from(job, own)
     if own is None and job.fork and (damage := _damage(job.fork, ranks)):
         raise Mistake(f"train.resume_from: in {job.fork.path}, {damage}. Fork from another step.")
-    if standing.step < job.reached and ranks.rank == 0:
+    if standing.step < job.reached and ranks.rank == 0 and not job.skips:
         text = f"The checkpoint of step {job.reached} is lost, so training goes on from step {standing.step}."
         emit("note", text=text)
     return standing
@@ -68,7 +71,8 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
     if job.fork is None:
         return Checkpoint(path="", id="", step=0, identity=job.identity, engine=job.settings.engine)
     skipped = job.fork.skipped_batches + job.settings.skip_batches
-    start = job.fork.model_copy(update={"identity": job.identity, "seconds": 0, "skipped_batches": skipped})
+    own_story = {"seconds": 0, "skipped_batches": skipped, "skips": {}, "trend": LossTrend()}
+    start = job.fork.model_copy(update={"identity": job.identity, **own_story})
     return _since_the_fork(start, start.step)
 
 
@@ -78,6 +82,13 @@ def _since_the_fork(checkpoint: Checkpoint, first_step: int) -> Checkpoint:
     losses = checkpoint.recent_losses[-steps:] if steps > 0 else []
     own = {"first_step": first_step, "first_loss": losses[0] if losses else None, "recent_losses": losses}
     return checkpoint.model_copy(update=own)
+
+
+def _roll_back(job: TrainJob) -> None:
+    for checkpoint in store.kept(job.checkpoints):
+        if checkpoint.identity == job.identity and checkpoint.lacks(job.skips):
+            aside = store.set_aside(Path(checkpoint.path), "rolled-back")
+            emit("note", text=f"Step {checkpoint.step} had learnt from skipped batches. It is now {aside}.")
 
 
 def _newest_whole(checkpoints: str, ranks: Ranks) -> Checkpoint | None:

@@ -71,10 +71,10 @@ def remove_unfinished(checkpoints: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def set_aside(folder: Path) -> Path:
-    """Take a damaged checkpoint out of use, without destroying what someone may yet rescue."""
+def set_aside(folder: Path, why: str = "damaged") -> Path:
+    """Take a checkpoint out of use, without destroying what someone may yet rescue."""
     ensure_newest()
-    return folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}"))
+    return folder.rename(folder.with_name(f"{why}-{folder.name}-{uuid.uuid4().hex[:6]}"))
 
 
 def commit(written: Path, draft: Checkpoint) -> Checkpoint:

@@ -33,8 +33,7 @@ class Bridge:
 
     def samples(self, consumed: int = 0, masked: bool = False) -> Samples:
         """The training data, numbered so that this attempt's first sample is number `consumed`."""
-        standing = self._session.standing
-        done = (standing.step + standing.skipped_batches) * self.job.recipe.global_batch_size
+        done = self._session.standing.step * self.job.recipe.global_batch_size
         return Samples(self._session.sequences, done - consumed, masked)
 
     def begin(self, step: int, chunks: Sequence[Any], writer: Writer) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state as layout
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch.utils.data import default_collate
 
 from jobs.contract.train import TrainJob
@@ -31,10 +32,14 @@ class SplitModel:
     Each pass has training's own shapes, which FP8, compiled kernels and overlap buffers are set up for.
     """
 
+    losses_are_own = False
+
     def __init__(self, chunks: Sequence[Any], job: TrainJob) -> None:
         """`chunks` are this rank's parts of the model, one for each virtual pipeline stage."""
         self._chunks, self._recipe = list(chunks), job.recipe
         self.state_bytes, self.copies = 14 * job.recipe.model.parameters(job.vocab_size), 1
+        layers = (each for chunk in chunks for each in chunk.modules() if isinstance(each, TransformerLayer))
+        self.first_block = next(layers, None)
 
     def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:
         for first in range(0, count, self._recipe.global_batch_size):

@@ -45,7 +45,8 @@ def _train(module: str, job: TrainJob, load_loop: Callable[[], Loop]) -> Trained
     job = with_local_shards(job)
     if not become_worker(module, job.settings.processes_per_node, job.gpus):
         return None
-    with Watchdog(job.settings, leads=os.environ["RANK"] == "0") as watchdog, explained_failures():
+    rank = int(os.environ["RANK"])
+    with Watchdog(job.settings, rank == 0, rank) as watchdog, explained_failures():
         loop = load_loop()
         from jobs.training.megatron.bridge import Bridge
         from jobs.training.megatron.optimizer import fix_resuming

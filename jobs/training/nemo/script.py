@@ -88,14 +88,17 @@ class Script:
             transport.show_warnings()
         if code < 0:
             raise PassingFault(
-                f"NeMo on {Placement().node} was ended by {signal.Signals(-code).name}.", "killed"
+                f"NeMo on {Placement().node} was ended by {signal.Signals(-code).name}.",
+                "killed",
+                culprit=Placement().node,
             )
         if code:
             try:
                 with explained_failures():
                     raise _ScriptError(self._error)
             except _ScriptError as error:
-                raise Mistake(f"NeMo ended with exit code {code}. {error}".strip()) from None
+                message = f"NeMo ended with exit code {code}. {error}".strip()
+                raise Mistake(message, culprit=Placement().node, unexplained=True) from None
 
     def _passed_on(self, raw: list[bytes]) -> list[str]:
         lines = [line.decode(errors="replace") for line in raw if line.strip()]

@@ -153,6 +153,7 @@ class _Follower:
                 f"The loss isn't finite at step {step.number}. The checkpoints up to step "
                 f"{self._saved.step} are kept. Fork from one under a new name, with train.resume_from.",
                 "not_finite",
+                step=step.number,
             )
         if not self._has_stepped:
             self._report_transport()

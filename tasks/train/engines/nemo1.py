@@ -56,6 +56,9 @@ class Nemo1(NvidiaEngine):
                 plan.recipe.optimizer.epsilon != Optimizer().epsilon
             ),
             "train.skip_batches: NeMo 1 can't pass over batches. Remove it.": settings.skip_batches > 0,
+            "train.skips, max_skips and on_spike: NeMo 1 can't pass over batches. Remove them.": bool(
+                settings.skips or settings.max_skips or settings.on_spike != "notify"
+            ),
         }
         if problem := next((text for text, present in problems.items() if present), None):
             raise Mistake(problem)

@@ -90,14 +90,15 @@ class Slurm:
 
 
 @contextmanager
-def start_slurm(nodes=8, accounting=True, min_job_age=300, conf=""):
-    """`conf` holds more lines for slurm.conf."""
+def start_slurm(nodes=8, accounting=True, min_job_age=300, conf="", topology=""):
+    """`conf` holds more lines for slurm.conf, and `topology` those of topology.conf."""
     path = f"{os.environ['PATH']}:/usr/sbin"
     if missing := [name for name in PROGRAMS if not shutil.which(name, path=path)]:
         unavailable(f"Needs {', '.join(missing)}: run .ci/install-slurm as root.")
     if subprocess.run(["unshare", "-nm", "true"], capture_output=True).returncode:
         unavailable("A real Slurm needs root, to make its network namespace.")
     options = {"NODES": nodes, "ACCOUNTING": int(accounting), "MIN_JOB_AGE": min_job_age, "EXTRA_CONF": conf}
+    options["TOPOLOGY"] = topology
     # Not under pytest's own folder, which is too deep for a socket's path.
     with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as parent, tempfile.TemporaryFile() as log:
         folder = Path(parent, "lab")

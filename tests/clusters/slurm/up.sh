@@ -1,7 +1,7 @@
 #!/bin/bash
 # Starts a real Slurm of several nodes, and an sshd, from one folder. Needs root.
 #
-#   [NODES=8] [ACCOUNTING=1] [MIN_JOB_AGE=300] [EXTRA_CONF=lines] up.sh DIR
+#   [NODES=8] [ACCOUNTING=1] [MIN_JOB_AGE=300] [EXTRA_CONF=lines] [TOPOLOGY=lines] up.sh DIR
 #   DIR/in squeue
 #
 # All of it lives in a network namespace that has only a loopback, so several can run at once and none
@@ -40,6 +40,7 @@ configure() {
   for gpu in {0..7}; do ln -s /dev/null "$dir/dev/gpu$gpu"; done
   echo "NodeName=$nodes Name=gpu Type=a100 File=$dir/dev/gpu[0-7]" >"$dir/gres.conf"
   : >"$dir/plugstack.conf"
+  echo "${TOPOLOGY:-}" >"$dir/topology.conf"
   cat >"$dir/slurm.conf" <<EOF
 ClusterName=lab
 SlurmctldHost=$(hostname -s)(127.0.0.1)
@@ -78,6 +79,7 @@ NodeName=$nodes NodeHostname=$nodes NodeAddr=$(sed 's/.*/127.0.0.1/' <<<"$names"
 PartitionName=gpu Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 PartitionName=small Nodes=ALL MaxNodes=2 MaxTime=10 State=UP
 PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
+${TOPOLOGY:+TopologyPlugin=topology/tree}
 ${EXTRA_CONF:-}
 EOF
 }

@@ -180,3 +180,25 @@ def test_the_inventory_points_out_the_odd_node():
     }
     assert nodes["c"].facts["xids"] == "48,79"
     assert len({found.hardware for found in nodes.values()}) == 3
+
+
+def case(name):
+    return read_log((Path(__file__).parent / "cases" / name).read_bytes())
+
+
+def test_a_launchers_marks_inside_a_row_are_read_through():
+    found = case("nccl-inline-rank-marks.log")
+    assert (found["verdict"], found["busbw_at_largest"], found["wrong"]) == ("pass", 2.7, 0)
+
+
+def test_a_busy_gpu_is_told_from_a_broken_one_and_a_passing_tests_message_is_kept():
+    busy, passed = case("dcgm-nvbandwidth-not-idle.txt"), case("dcgm-pass-with-allocation-error.txt")
+    assert (busy["busy"], "idle" in busy["fix"], passed["busy"], passed["verdict"]) == (
+        True,
+        True,
+        False,
+        "pass",
+    )
+    assert passed["warnings"] == [
+        "DCGM warns of memory: Couldn't allocate at least 75.0% of GPU memory on GPU 6"
+    ]

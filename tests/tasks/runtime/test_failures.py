@@ -45,3 +45,38 @@ def test_a_slow_start_spends_no_retry(state, costs):
         Outcome(endings={0: judge(Remains(Status(state), needs_record=True))}, ended=0).fruitless_fault
         is costs
     )
+
+
+def said(node, cause, at, **more):
+    return Ending(**{"kind": "fault", "cause": cause, "seen_on": node, "seen_at": at} | more)
+
+
+ECHO, ECC = said("a", "peer_lost", 1), said("b", "gpu_error", 2, culprit="b")
+ODD = said("c", "error", 3, kind="mistake", culprit="c", unexplained=True)
+HOOK = "pyxis: nvidia-container-cli: detection error: nvml error: unknown error"
+TIMEOUT = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)"
+
+
+@pytest.mark.parametrize(
+    ("first", "code", "reported", "words", "expected"),
+    [
+        ("a", 75, [ECHO, ODD, ECC], [], ("fault", "gpu_error", "b", False)),
+        ("a", 75, [ECHO], [], ("fault", "peer_lost", "", False)),
+        ("b", 139, [ECHO], [], ("mistake", "error", "b", True)),
+        ("b", 137, [ECHO], [TIMEOUT], ("fault", "killed", "b", False)),
+        ("b", 135, [], [], ("fault", "mount", "b", False)),
+        ("b", 1, [ECHO], [TIMEOUT, HOOK], ("fault", "container", "b", False)),
+        ("b", 134, [], [TIMEOUT], ("fault", "peer_lost", "", False)),
+        ("b", 1, [], ["CUDA out of memory. Tried to allocate 2 GiB"], ("mistake", "error", "b", False)),
+        ("c", 1, [ODD], [HOOK], ("mistake", "error", "c", True)),
+    ],
+)
+def test_the_first_cause_outranks_its_echoes(first, code, reported, words, expected):
+    status = Status(State.EXITED, exit_code=code, first_failed=first)
+    ending = judge(Remains(status, True, reported=reported, last_words=lambda: words))
+    assert (ending.kind, ending.cause, ending.culprit, ending.unexplained) == expected
+
+
+def test_a_container_that_one_node_cannot_start_is_that_nodes_failure():
+    ending = judge(Remains(Status(State.CANNOT_START, f"it didn't start: {HOOK}", first_failed="b"), True))
+    assert (ending.kind, ending.culprit) == ("fault", "b")

@@ -42,7 +42,7 @@ def test_no_more_than_the_share_is_drained_however_many_nights_pass(validated):
 
 @pytest.mark.parametrize("killed", [False, True])
 @pytest.mark.slow
-def test_a_node_on_trial_does_not_stay_in_service_when_the_flow_ends_early(validated, monkeypatch, killed):
+def test_a_node_on_trial_stays_closed_to_others_when_the_flow_ends_early(validated, monkeypatch, killed):
     validated({"node-03": "gpu_memory"}, drain=True, nccl=False)
     with monkeypatch.context() as patch:
         patch.setattr(examination, "check_each_node", lambda *_: 1 / 0)
@@ -50,9 +50,6 @@ def test_a_node_on_trial_does_not_stay_in_service_when_the_flow_ends_early(valid
             patch.setattr(MockNodes, "drain", lambda *_: None)
         with pytest.raises(ZeroDivisionError):
             validated(drain=True, nccl=False)
-    if killed:
-        assert not drained(validated.run)
-        validated(nodelist="node-00", nccl=False)
     assert list(drained(validated.run)) == ["node-03"]
 
 

@@ -1,6 +1,7 @@
 """Real schedulers, the real torch probe on gloo, and simulated GPU tools on the nodes' PATH."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tasks.validate.stage import validate
 from tests.clusters.kubernetes.images import BUSYBOX
+from tests.clusters.slurm.fixtures import start_slurm
 from tests.conftest import wait_for
 from tests.tasks.validate.conftest import not_healthy
 
@@ -24,7 +26,7 @@ def simulating(tools, faults=""):
 
 def validated(cluster, **settings):
     """The findings, and the jobs that it took."""
-    with open_run(RunSettings(stages=["validate"], validation=settings), cluster) as run:
+    with open_run(RunSettings(stages=["validate"], validation={"compute": False} | settings), cluster) as run:
         # The last validation's jobs may still be winding up.
         wait_for(lambda: all(node.state != "busy" for node in run.nodes.list()))
         return validate(run), run.report.state.stages["validate"].jobs
@@ -40,8 +42,34 @@ def test_slurm_drains_a_planted_node_sweeps_the_rest_and_takes_it_back(slurm, tm
     assert slurm.run("sinfo", "-hR", "-o", "%N %100E").startswith("gpu-02 pretrain-flows dcgm: DCGM: memory")
 
     mended = cluster.model_copy(update={"env": simulating(tmp_path)})
+    # Someone's job waits for the node, and mustn't get it before its test has ended.
+    slurm.run("sbatch", "-w", "gpu-02", "-o", "/dev/null", f"--wrap=touch {tmp_path}/theirs")
+    with open(tmp_path / "dcgmi", "a") as tool:
+        tool.write(f"sleep 3; [ ! -e {tmp_path}/theirs ]\n")
     assert validated(mended, nodelist="gpu-02", nccl=False, drain=True)[0].resumed == ["gpu-02"]
-    assert not slurm.run("sinfo", "-hR")
+    assert (slurm.run("sinfo", "-hR"), slurm.run("scontrol", "show", "reservation")) == (
+        "",
+        "No reservations in the system",
+    )
+    wait_for((tmp_path / "theirs").exists)
+
+
+@pytest.mark.slurm
+@pytest.mark.xdist_group("slurm-endings")
+def test_slurms_topology_names_a_bad_switch_and_a_failed_prolog_spoils_no_other_check(tmp_path):
+    (prolog := tmp_path / "prolog").write_text("#!/bin/sh\n[ $SLURMD_NODENAME != gpu-06 ]\n")
+    prolog.chmod(0o755)
+    topology = (
+        "SwitchName=a Nodes=gpu-[00-01]\nSwitchName=b Nodes=gpu-[02-03]\nSwitchName=c Nodes=gpu-[04-06]\n"
+    )
+    with start_slurm(
+        7, False, conf=f"Prolog={prolog}", topology=f"{topology}SwitchName=top Switches=a,b,c"
+    ) as slurm:
+        env = simulating(tmp_path / "tools", "gpu-02=behind:b,gpu-03=behind:b")
+        cluster = slurm.settings(gpus_per_node=8, env=env, srun_args=["--mpi=pmi2"])
+        health, _ = validated(cluster, dcgm=False)
+    assert (list(health.switches), not_healthy(health)) == (["b"], {"gpu-06": "faulty"})
+    assert (health.fleet.result, len(health.fleet.nodes)) == ("pass", 4)
 
 
 @pytest.mark.slurm
@@ -103,6 +131,11 @@ def test_kubernetes_cordons_a_planted_node_and_sweeps_the_rest(kubernetes):
         assert health.pairs[0].bandwidth > 0
         cordoned = [node for node in kubernetes.get("nodes") if node["spec"].get("unschedulable")]
         assert [node["metadata"]["name"] for node in cordoned] == ["n2"]
+
+        kubernetes.lab.kubectl("label", "node", "n1", "n2", "network.topology.nvidia.com/leaf=a")
+        with closing(cluster.connect()) as connection:
+            assert connection.nodes.switches() == {"n1": "a", "n2": "a"}
+        kubernetes.lab.kubectl("label", "node", "n1", "n2", "network.topology.nvidia.com/leaf-")
 
         mended = cluster.model_copy(update={"env": simulating(kubernetes.volume / "tools")})
         assert validated(mended, nodelist="n2", nccl=False, drain=True)[0].resumed == ["n2"]

@@ -156,6 +156,18 @@ def test_the_check_after_a_failure_excludes_a_dead_node_but_not_all_for_a_missin
     ]
 
 
+def test_after_a_failure_only_suspects_get_the_long_checks_and_only_if_the_passive_find_nothing(
+    mock_run, tools, tmp_path
+):
+    smi = 'if [ $PF_NODE = node-07 ]; then "$REAL" "$@" | sed "s/^0, 0$/1, 0/"; else exec "$REAL" "$@"; fi'
+    cluster = tools(dcgmi=f'touch {tmp_path}/ran-$PF_NODE; exec "$REAL" "$@"', nvidia_smi=smi)
+    run = mock_run(cluster, validation={"nccl": False})
+    nodes, ctx = run.cluster.node_names(), context_of(run, "train")
+    assert list(check_nodes(ctx, nodes, f"{run.dir}/first").avoid) == ["node-07"]
+    assert not check_nodes(ctx, nodes[:7], f"{run.dir}/second", ["node-02"]).avoid
+    assert [path.name for path in tmp_path.glob("ran-*")] == ["ran-node-02"]
+
+
 def test_exclusions_follow_the_gpus():
     def fleet(**hardware):
         return Health(

@@ -6,7 +6,8 @@ from itertools import combinations
 import pytest
 
 from jobs.contract.validation import Pair
-from tasks.health.sweep import Evidence, Rules, next_round, verdicts
+from tasks.health.sweep import Evidence, Rules, by_switch, next_round, verdicts
+from tasks.health.uplinks import failed_as_a_whole, sweep_uplinks
 
 SPEED = 180.0
 
@@ -172,3 +173,41 @@ def test_larger_groups_are_followed_by_pairs_that_name_the_node(defect):
     assert {len(pair.nodes) for pair in measured if pair.round == 1} == {4}
     assert having(judged, "faulty") == {"n0006", "n0017"}
     assert len(having(judged, "healthy")) == 16
+
+
+def racks(count, size):
+    return {node: f"s{number // size:02d}" for number, node in enumerate(names(count))}
+
+
+@pytest.mark.parametrize("defect", [0.3, "error"])
+@pytest.mark.parametrize(
+    ("count", "size"), [(9, 3), (12, 4), (25, 5), (63, 7), (256, 16), (1024, 32), (1023, 31)]
+)
+def test_a_bad_uplink_is_named_as_its_switch_beside_bad_nodes_and_blames_no_node(count, size, defect):
+    for seed in range(3 if count < 500 else 1):
+        rng, switches = random.Random(f"{count} {seed}"), racks(count, size)
+        bad_switch = rng.choice(sorted(set(switches.values())))
+        bad_nodes = {rng.choice(names(count)): 0.5} if size > 3 else {}
+
+        def measure(group, number, switches=switches, bad_switch=bad_switch, bad_nodes=bad_nodes, rng=rng):
+            ends = {switches[node] for node in group}
+            uplink = {group[0]: defect} if len(ends) > 1 and bad_switch in ends else {}
+            return fleet(bad_nodes | uplink, rng)(group, number)
+
+        def run(groups, measure=measure):
+            found = [measure(group, 0) for group in groups]
+            results = [
+                {"result": f} if isinstance(f, str) else {"result": "pass", "bandwidth": f} for f in found
+            ]
+            return [Pair(nodes=group, round=0, **each) for group, each in zip(groups, results, strict=True)]
+
+        judged, cause, _ = sweep(names(count), measure, Rules(switches=switches))
+        assert (having(judged, "healthy"), cause) == (set(names(count)) - set(bad_nodes), "")
+        islands = by_switch(sorted(having(judged, "healthy")), switches)
+        assert list(sweep_uplinks(islands, SPEED, run)) == [bad_switch]
+
+
+def test_a_switch_whose_every_node_fails_is_named_in_their_place():
+    switches = racks(16, 4)
+    judged, _, _ = sweep(names(16), fleet(dict.fromkeys(names(16)[4:9], 0.5)), Rules(switches=switches))
+    assert list(failed_as_a_whole(judged, switches)) == ["s01"]

@@ -149,3 +149,62 @@ def test_the_torch_probe_gives_the_same_kind_of_result(validated):
     health = validated(cluster={"nodes": 2}, probe="torch", dcgm=False)
     assert health.status == "pass"
     assert health.pairs[0].bandwidth > 0
+
+
+def test_the_compute_test_names_a_slow_gpu_and_a_wrong_answer(validated):
+    health = validated({"node-02": "slow_gpu", "node-05": "wrong_answer"}, nccl=False)
+    assert {name: (node.check, node.reason[:25]) for name, node in health.nodes.items() if node.bad} == {
+        "node-02": ("compute", "GPU 5 is slow: 160 TFLOP/"),
+        "node-05": ("compute", "GPU 5 gave a wrong answer"),
+    }
+
+
+@pytest.mark.parametrize(("nodes", "named"), [(12, ["switch-1"]), (6, ["switch-0", "switch-1"])])
+def test_a_bad_switch_is_named_and_no_node_is_blamed_or_drained(validated, nodes, named):
+    health = validated(
+        {"node-04": "bad_switch"}, {"nodes": nodes, "nodes_per_switch": 3}, dcgm=False, drain=True
+    )
+    assert (health.status, list(health.switches), not_healthy(health), health.drained) == (
+        "fail",
+        named,
+        {},
+        [],
+    )
+    assert f"bad switch: {named[0]}" in views.headline(health)
+    assert any(change.startswith("Switch switch-1 is at fault") for change in health.changes)
+    assert (health.fleet and (health.fleet.result, len(health.fleet.nodes))) == (
+        ("pass", 9) if nodes > 6 else None
+    )
+
+
+def test_a_fleet_that_fails_only_as_a_whole_blames_nobody(validated, tools):
+    probe = 'case $PF_NODELIST in *,*,*) echo "Test NCCL failure"; exit 1 ;; esac; exec "$REAL" "$@"'
+    health = validated(
+        cluster={"nodes": 4, "nodes_per_switch": 2, **tools(all_reduce_perf=probe)}, dcgm=False
+    )
+    assert (health.status, not_healthy(health), health.switches) == ("error", {}, {})
+    assert "all 4 healthy nodes failed" in health.cause
+
+
+def test_a_node_is_tested_again_before_it_is_drained_and_a_busy_gpu_is_no_fault(validated, tools, tmp_path):
+    def failing(test, message):
+        return printing(dcgm((test, "Fail - GPU: 4"), ("Warning", message), gpus=8), 226)
+
+    def once(script):
+        return f'mkdir {tmp_path}/$PF_NODE 2>/dev/null || exec "$REAL" "$@"\n{script}'
+
+    busy = failing("nvbandwidth", "Its utilization is greater than 10%")
+    dcgmi = by_node(
+        n00=once(busy),
+        n01=busy,
+        n02=once(failing("PCIe", "Latency is too high")),
+        n03=once(failing("GPU Memory", "A memory mismatch was detected")),
+        n04=failing("PCIe", "Latency is too high"),
+        n05=printing(dcgm(("GPU Memory", "Pass - All"), ("Warning", "Couldn't allocate 75%"), gpus=8)),
+    )
+    health = validated(cluster={"nodes": 12, **tools(dcgmi=dcgmi)}, nccl=False, drain=True)
+    assert not_healthy(health) == {"node-01": "untested", "node-03": "faulty", "node-04": "faulty"}
+    assert health.drained == [node.name for node in validated.run.nodes.list() if node.reason] == ["node-04"]
+    assert list(health.avoid) == ["node-03", "node-04"]
+    assert "passed a second test" in health.nodes["node-02"].warnings[0]
+    assert health.nodes["node-05"].warnings == ["DCGM warns of GPU Memory: Couldn't allocate 75%"]
