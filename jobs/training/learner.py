@@ -9,7 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jobs.contract.train import TrainJob
 from jobs.training.batches import MicroBatches
-from jobs.training.models import blocks_of
 from jobs.training.optimizer import ShardedAdamW
 from jobs.training.order import mix
 from jobs.training.parallel import Losses, build_parallel
@@ -28,7 +27,7 @@ class Learner:
         self._job, self._world = job, world
         self._module = build_parallel(job, world)
         self.config, self.balancing = self._module.model.config, self._module.balancing
-        self.first_block = next(iter(blocks_of(self._module.model).values()), None)
+        self.first_block = next((m for m in self._module.model.modules() if isinstance(m, FSDPModule)), None)
         self._parameters = dict(self._module.named_parameters())
         self.parameter_count = sum(parameter.numel() for parameter in self._parameters.values())
         learning = {name: each for name, each in self._parameters.items() if each.requires_grad}

@@ -54,9 +54,17 @@ def waiting(tmp_path, monkeypatch):
         yield made
 
 
-def popen(run, *words, **options):
+@contextmanager
+def popen(run, *words):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "-m", "flows.cli", *words], cwd=run.folder, **pipes, **options)
+    # A script's background job, as CI may be, ignores Ctrl-C and passes that on.
+    argv = ["env", "--default-signal=INT", sys.executable, "-m", "flows.cli", *words]
+    with subprocess.Popen(argv, cwd=run.folder, **pipes) as process:
+        try:
+            yield process
+            process.wait(120)
+        finally:
+            process.kill()
 
 
 def is_waiting(run):
