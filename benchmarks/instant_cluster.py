@@ -11,6 +11,7 @@ from blocks.cluster import Connection, Node
 from blocks.job import SETTINGS_FILE, JobRef, JobSpec, State, Status
 from blocks.local_files import LocalFiles
 from blocks.mock.settings import MockSettings
+from blocks.movable_files import movable
 from jobs.contract import shards
 from jobs.contract.placement import RECORDS
 from jobs.contract.records import Record, fingerprint
@@ -162,6 +163,7 @@ class _Hooked:
 def instant_cluster(workdir: Path, scheduler: InstantScheduler, hook: Hook) -> MockSettings:
     """Every operation of the flow's on the disk, the scheduler and the nodes goes through `hook`."""
     parts: list[Any] = [_Hooked(part, hook) for part in (scheduler, _Disk(), _Nodes())]
+    parts[1] = movable(parts[1], str(workdir))
 
     class Instant(MockSettings):
         poll_seconds = (0.001, 0.001)

@@ -7,7 +7,7 @@ A later call reconnects by itself. Any number of threads, for any number of runs
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from blocks.job import JobRef, JobSpec, Status
 from jobs.contract.errors import Mistake, PassingFault, PretrainError
@@ -65,6 +65,12 @@ class FileInfo:
     is_folder: bool = False
 
 
+class Usage(NamedTuple):
+    bytes: int
+    """On the disk, with all that is below it and may be read."""
+    owner: str
+
+
 class Files(Protocol):
     """The shared disk, by absolute POSIX paths. Writing makes any missing parent folders.
 
@@ -91,6 +97,15 @@ class Files(Protocol):
 
     def read_many(self, paths: Sequence[str]) -> dict[str, bytes]:
         """Small files by path, without those that aren't there."""
+
+    def tail_many(self, paths: Sequence[str], size: int) -> dict[str, bytes]:
+        """The last `size` bytes of each file that is there."""
+
+    def sha256(self, path: str, offset: int, limit: int) -> str:
+        """Of a part of a file, computed where the file is."""
+
+    def usage(self, paths: Sequence[str]) -> dict[str, Usage]:
+        """By path, without those that aren't there."""
 
     def write(self, path: str, content: bytes, private: bool = False) -> None:
         """Replace atomically. A private file has mode 600 from its first byte."""

@@ -46,7 +46,7 @@ def reconnecting(call: Callable[[], T]) -> T:
     return call()
 
 
-_LISTINGS = ("list", "list_many", "walk", "stat_many", "read_many")
+_LISTINGS = ("list", "list_many", "walk", "stat_many", "read_many", "tail_many", "usage")
 
 
 class _Answers:

@@ -100,7 +100,7 @@ class JobSpec:
     """Kubernetes may run it as a PyTorchJob, and the mock's training faults strike it."""
     needs_internet: bool = False
     on_login_node: bool = False
-    """Slurm: it runs there, whatever it needs."""
+    """On Slurm it runs there, whatever it needs, and on the mock it takes no node."""
     service: bool = False
     """It runs beside the work: it takes none of the mock's nodes, and Kubernetes starts it again."""
     after: JobRef | None = None

@@ -1,13 +1,16 @@
 """The shared disk, where the flow's own machine has it mounted."""
 
+import hashlib
 import os
+import pwd
 import shutil
 import stat
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from blocks.cluster import FileInfo
+from blocks.cluster import FileInfo, Usage
 from blocks.disk_errors import explained, unless_absent
 from jobs.contract.atomic import PRIVATE, create_exclusively, write_atomically
 
@@ -42,6 +45,16 @@ class LocalFiles:
     def read_many(self, paths: Sequence[str]) -> dict[str, bytes]:
         return {path: content for path in paths if (content := _read(path)) is not None}
 
+    def tail_many(self, paths: Sequence[str], size: int) -> dict[str, bytes]:
+        found = LocalFiles.stat_many(self, paths)
+        return {path: _read(path, max(0, info.size - size), size) or b"" for path, info in found.items()}
+
+    def sha256(self, path: str, offset: int, limit: int) -> str:
+        return hashlib.sha256(_read(path, offset, limit) or b"").hexdigest()
+
+    def usage(self, paths: Sequence[str]) -> dict[str, Usage]:
+        return {path: Usage(_blocks(path) * 512, _owner(found)) for path in paths if (found := _stat(path))}
+
     def write(self, path: str, content: bytes, private: bool = False) -> None:
         with explained("write", path):
             write_atomically(Path(path), content, PRIVATE if private else 0o666)
@@ -72,6 +85,23 @@ def _stat(path: str) -> os.stat_result | None:
     with explained("read", path), unless_absent():
         return os.stat(path)
     return None
+
+
+def _blocks(top: str) -> int:
+    """As du counts them: links aren't followed, and a file with several names counts once."""
+    below = (os.path.join(folder, name) for folder, inner, names in os.walk(top) for name in inner + names)
+    blocks = {}
+    for path in (top, *below):
+        with suppress(OSError):
+            found = os.lstat(path)
+            blocks[found.st_ino] = found.st_blocks
+    return sum(blocks.values())
+
+
+def _owner(found: os.stat_result) -> str:
+    with suppress(KeyError):
+        return pwd.getpwuid(found.st_uid).pw_name
+    return str(found.st_uid)
 
 
 def _info(found: os.stat_result) -> FileInfo:

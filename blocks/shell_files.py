@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from shlex import quote
 
-from blocks.cluster import FileInfo
+from blocks.cluster import FileInfo, Usage
 from blocks.disk_errors import ABSENT, disk_error, error_number
 from jobs.contract.errors import Mistake
 
@@ -34,6 +34,7 @@ failed=0
 try() { "$@" || { [ $? = 1 ] || exit 2; failed=1; }; }
 no_folder() { [ ! -d "$1" ] || { echo "stat: $1: Is a directory" >&2; false; }; }
 show() { for word; do case $word in /*) no_folder "$word" || exit ;; esac; done; "$@"; }
+measure() { echo $(du -sk "$1" 2>/dev/null | head -n 1 | cut -f 1) $(stat -c '%u %U' "$1" 2>/dev/null); }
 put() {
   no_folder "$1" || return
   { printf "$3" >"$2"; } 2>/dev/null || printf "$3" | dd of="$2" bs=65536 status=none
@@ -108,8 +109,23 @@ class ShellFiles:
         return self._contents(f"head -v -c {EVERYTHING}", paths)
 
     def tail_many(self, paths: Sequence[str], size: int) -> dict[str, bytes]:
-        """The last `size` bytes of each file that is there."""
         return self._contents(f"tail -v -c {size}", paths)
+
+    def sha256(self, path: str, offset: int, limit: int) -> str:
+        part = (
+            f"dd if={quote(_plain(path))} bs=1048576 iflag=skip_bytes,count_bytes skip={offset} count={limit}"
+        )
+        return self._script("read", [path], [f"{part} status=none | sha256sum"]).decode().split()[0]
+
+    def usage(self, paths: Sequence[str]) -> dict[str, Usage]:
+        # One du each, since it counts nothing twice among its arguments.
+        lines = self._script("measure", paths, [f"measure {quote(_plain(path))}" for path in paths]).decode()
+        found = zip(paths, map(str.split, lines.splitlines()), strict=True)
+        return {
+            path: Usage(int(words[0]) * 1024, words[1] if words[2] == "UNKNOWN" else words[2])
+            for path, words in found
+            if len(words) >= 3
+        }
 
     def write_many(self, contents: Mapping[str, bytes]) -> None:
         by_path = {_plain(path): content for path, content in contents.items()}

@@ -10,7 +10,7 @@ from prefect.types.entrypoint import EntrypointType
 
 from blocks.kinds import load_cluster
 from blocks.registered import BLOCKS, AnyCluster, load_saved, save
-from flows.pretrain import prepare_data, pretrain
+from flows.pretrain import prepare_data, pretrain, sweep
 from flows.provision import provision, teardown
 from flows.validate import validate
 from jobs.contract.errors import Mistake
@@ -31,6 +31,7 @@ def on_demand(default_cluster: AnyCluster) -> list[RunnerDeployment]:
     preset = {"cluster": default_cluster}
     flows: list[tuple[Any, dict[str, Any]]] = [
         (pretrain, preset),
+        (sweep, preset),
         (prepare_data, preset),
         (validate, preset),
         (provision, {}),

@@ -100,6 +100,15 @@ def _settings(given: Mapping[str, Any] | RunSettings | str | os.PathLike[str]) -
     for key, instead in {"custom_stages": "`job`", "teardown": "the `teardown` flow"}.items():
         if getattr(settings, key):
             raise Mistake(f"{key} is for the built-in pipeline. In a flow of your own, call {instead}.")
+    beside = {
+        "sweep": settings.sweep.vary,
+        "evaluate.every": settings.evaluate.every,
+        "train.mirror": settings.train.mirror,
+    }
+    if key := next((key for key, value in beside.items() if value), ""):
+        raise Mistake(
+            f"{key} is for the built-in pipeline. In a flow of your own, call `flows.pretrain.pretrain`."
+        )
     return settings, folder
 
 

@@ -59,4 +59,11 @@ def _stored_cluster(parameters: dict[str, Any]) -> ClusterSettings | None:
 def _settings(parameters: dict[str, Any]) -> RunSettings:
     if "data" in parameters:
         return RunSettings.for_data(DataSettings.model_validate(parameters["data"]))
-    return RunSettings.model_validate(parameters.get("settings") or {})
+    return with_grid(parameters.get("settings") or {}, parameters.get("grid"))
+
+
+def with_grid(settings: Any, grid: Any) -> RunSettings:
+    given = RunSettings.model_validate(settings)
+    return (
+        RunSettings.model_validate(given.model_dump(exclude_unset=True) | {"sweep": grid}) if grid else given
+    )

@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
+from flows.sweeping import Member, sweep_over
 from jobs.contract.errors import PretrainError
 from jobs.contract.validation import Health
 from tasks import cluster_life
+from tasks.beside.evaluations import evaluating_beside
+from tasks.beside.mirroring import mirroring
 from tasks.convert import convert
 from tasks.corpus.stages import download, extract, tokenize
 from tasks.custom import check_custom_stage, custom_stage
@@ -20,14 +23,16 @@ from tasks.provision.stage import check_teardown, repairs
 from tasks.reporting.notify import load_notifier
 from tasks.reporting.report import Report
 from tasks.reporting.state import RunState
+from tasks.runs.grid import members_of
 from tasks.runs.opening import dry_run, new_report, open_run
 from tasks.runs.request import Request
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Missing, Stage
 from tasks.settings import RunSettings
-from tasks.train.preflight import will_start
+from tasks.train.identity import find_fork, pin_fork
+from tasks.train.preflight import plan_for, will_start
 from tasks.train.stage import train
-from tasks.training_state import training_ledger
+from tasks.training_state import checkpoint_folders, training_ledger
 from tasks.validate.stage import validate
 
 T = TypeVar("T")
@@ -46,17 +51,27 @@ STAGES: tuple[Stage[Any, Any], ...] = (
 def _stages(run: Run) -> None:
     then = _CustomStages(run)
     then("provision", cluster_life.finish_bringing_up(run))  # type: ignore[func-returns-value]
-    health = then("validate", _start_validation(run))
-    archives = then("download", download(run))
-    texts = then("extract", extract(run, archives))
-    corpus = then("tokenize", tokenize(run, texts))
-    if not isinstance(corpus, Missing):
-        check_tokenizer(run, corpus)
-    trained = then("train", train(run, corpus, _awaited(health)))
-    model = then("convert", convert(run, trained, corpus))
-    evaluation = then("evaluate", evaluate.submit(run, model))
-    then("export", export(run, model, evaluation.result() if needs_evaluation(run) else None))
-    then.wait()
+    with mirroring(run) as on_trained:
+        _pin_parent(run)
+        health = then("validate", _start_validation(run))
+        archives = then("download", download(run))
+        texts = then("extract", extract(run, archives))
+        corpus = then("tokenize", tokenize(run, texts))
+        if not isinstance(corpus, Missing):
+            check_tokenizer(run, corpus)
+        with evaluating_beside(run):
+            trained = then("train", train(run, corpus, _awaited(health)))
+            on_trained()
+        model = then("convert", convert(run, trained, corpus))
+        evaluation = then("evaluate", evaluate.submit(run, model))
+        then("export", export(run, model, evaluation.result() if needs_evaluation(run) else None))
+        then.wait()
+
+
+def _pin_parent(run: Run) -> None:
+    """Preparing the data may take longer than a live parent keeps the step that this run forks from."""
+    if run.selected("train") and run.settings.train.resume_from and not run.settings.train.rehearse:
+        run.patiently(lambda: checkpoint_folders(run) or pin_fork(run, find_fork(run, plan_for(run).recipe)))
 
 
 def _start_validation(run: Run) -> "Future[Health] | Health":
@@ -114,6 +129,8 @@ class _CustomStages:
 def check_offline(settings: RunSettings, cluster: ClusterSettings) -> None:
     """Refuse what the settings alone rule out, before a connection is made or a cluster is paid for."""
     _check_custom_stages(dry_run(settings, cluster, STAGES))
+    for member in members_of(settings) if settings.sweep.vary else ():
+        check_offline(member, cluster)
     if settings.teardown:
         check_teardown(cluster, delete_storage=False)
     for place in filter(None, settings.secrets.values()):
@@ -135,7 +152,8 @@ def warn(report: Report, settings: RunSettings, cluster: ClusterSettings) -> Non
         report.of("settings").note(f"Warning: {doubt}")
 
 
-def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:
+def run_pipeline(settings: RunSettings, cluster: ClusterSettings, member: Member | None = None) -> RunState:
+    """`member` takes each run of a sweep through the pipeline, in place of this function."""
     check_offline(settings, cluster)
     if settings.notify:
         load_notifier(settings.notify)
@@ -147,7 +165,10 @@ def run_pipeline(settings: RunSettings, cluster: ClusterSettings) -> RunState:
             # Only `resume` needs it, and that can be given the run file instead.
             with suppress(PretrainError):
                 report.state.request = Request.of(run).store(run.files, run.dir)
-            _stages(run)
+            if settings.sweep.vary:
+                sweep_over(run, member or run_pipeline)
+            else:
+                _stages(run)
             run.notify(f"{settings.name} is done", f"Its files are in {run.dir}.\n{warning}".strip())
         cluster_life.tear_down(settings, cluster, report)
     return report.state
@@ -169,7 +190,11 @@ def _telling_the_end(report: Report) -> Iterator[None]:
 def show_pipeline(settings: RunSettings, cluster: ClusterSettings) -> None:
     """A dry run: tell the displays of every script and manifest."""
     report = new_report(settings)
+    if settings.sweep.vary:
+        members = members_of(settings)
+        report.show("sweep: runs, of which the first is shown", "\n".join(each.name for each in members))
+        return show_pipeline(members[0], cluster)
     warn(report, settings, cluster)
     run = dry_run(settings, cluster_life.bring_up(settings, cluster, report, dry=True), STAGES, report)
     _check_custom_stages(run)
-    _stages(run)
+    return _stages(run)

@@ -1,4 +1,4 @@
-"""The `pretrain` flow. `python -m flows.pretrain` is the command of the same name."""
+"""The `pretrain` and `sweep` flows. `python -m flows.pretrain` is the command of the same name."""
 
 if __name__ == "__main__":
     # Ahead of the imports, so that a bad setting is refused before Prefect has loaded.
@@ -11,11 +11,13 @@ from typing import Any, ParamSpec
 
 from prefect import Flow
 
-from blocks.registered import AnyCluster
-from flows.hooks import cancel_jobs, cluster_of, named_after_run
+from blocks.registered import AnyCluster, as_block
+from blocks.settings import ClusterSettings
+from flows.hooks import cancel_jobs, cluster_of, named_after_run, with_grid
 from flows.pipeline import run_pipeline
 from jobs.contract.data import DataSettings, shown_address
-from tasks.settings import RunSettings
+from jobs.contract.errors import Mistake
+from tasks.settings import RunSettings, SweepSettings
 
 # Empty rather than `RunSettings()`, whose name would be filled into the form before the data is chosen.
 _DEFAULTS: Any = {}
@@ -51,7 +53,34 @@ def pretrain(cluster: AnyCluster | None = None, settings: RunSettings = _DEFAULT
         settings: The same as a run file. Starting the same name again carries on where it stopped.
     """
     settings = RunSettings.model_validate(settings)
-    return run_pipeline(settings, cluster_of(settings, cluster)).summary()
+    return run_pipeline(settings, cluster_of(settings, cluster), _as_subflow).summary()
+
+
+@_flow("sweep")
+def sweep(
+    cluster: AnyCluster | None = None, grid: SweepSettings = _DEFAULTS, settings: RunSettings = _DEFAULTS
+) -> dict[str, Any]:
+    """Run the pipeline for each combination of some settings' values, each as a subflow.
+
+    Args:
+        cluster: Where the jobs run. Without one, the mock in ./runs.
+        grid: The values to try, and how many runs are under way at once.
+        settings: What the runs share, the same as a run file. Starting it again carries on.
+    """
+    settings = with_grid(settings, grid)
+    if not settings.sweep.vary:
+        raise Mistake("A sweep needs values to try, such as --vary train.optimizer.lr=3e-4,6e-4.")
+    return run_pipeline(settings, cluster_of(settings, cluster), _as_subflow).summary()
+
+
+def flow_for(settings: RunSettings, cluster: ClusterSettings) -> dict[str, Any]:
+    """Call the flow that suits these settings."""
+    block = as_block(cluster)
+    return sweep(block, settings.sweep, settings) if settings.sweep.vary else pretrain(block, settings)
+
+
+def _as_subflow(settings: RunSettings, cluster: ClusterSettings) -> None:
+    flow_for(settings, cluster)
 
 
 @_flow("prepare-data")

@@ -57,7 +57,9 @@ def _check_step(run: Run, recipe: Recipe, step: int) -> None:
     saved = [checkpoint.step for checkpoint in kept_checkpoints(run)]
     reached, every, last = max(saved, default=0), recipe.checkpoint_every, recipe.max_steps
     # A dry run can't see which checkpoints there are.
-    if step == last or (run.dry and step < last):
+    milestones = run.settings.train.keep_every
+    is_coming_milestone = milestones and step % milestones == 0 and (step in saved or reached < step < last)
+    if step == last or (run.dry and step < last) or is_coming_milestone:
         return
     coming = range((reached // every + 1) * every, last, every) if isinstance(every, int) else range(0)
     if step not in saved and step not in coming:

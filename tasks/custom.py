@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from blocks.job import JobSpec
 from blocks.parsing import parse_settings
 from jobs.contract.errors import Mistake
+from jobs.contract.places import Places
 from jobs.contract.records import Record, fingerprint
 from jobs.contract.suggest import did_you_mean
 from tasks.runtime.context import Context
@@ -188,10 +189,12 @@ def _run_command(ctx: Context, settings: JobSettings, inputs: list[Any]) -> JobO
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in bundle.contents.items()}
     key = fingerprint(settings.run, digests, inputs, settings.env, settings.image, settings.nodes)
     folder = f"{run.dir}/jobs/{settings.name}/{key}"
+    record = JobOutput(folder=f"{folder}/output-").model_dump_json().encode()
+    start = Places(run.cluster.workdir).stored(f"{folder}/records/0.json", record)
     wrapper = {
         "command.sh": packaged("data").joinpath("custom", "command.sh").read_text(encoding="utf-8"),
         # The wrapper adds the attempt's name, which needs no quoting.
-        "record.start": json.dumps({"format": 1, "folder": f"{folder}/output-"}).removesuffix('"}'),
+        "record.start": start.decode().removesuffix('"}'),
         "executables": "".join(f"{name}\n" for name in bundle.executables),
     }
     spec = JobSpec(

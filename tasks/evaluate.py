@@ -9,6 +9,7 @@ from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
 from jobs.contract.model import (
     HELD_OUT_METRICS,
+    Board,
     ConvertedModel,
     EvaluateSettings,
     Evaluation,
@@ -21,6 +22,7 @@ from jobs.contract.records import fingerprint
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
 from tasks.convert import Model, check_hugging_face, on_gpus
+from tasks.evaluation_history import enter_in_history, publish_history
 from tasks.harness_tasks import check_task_names
 from tasks.reporting.views import Table, Text
 from tasks.runtime.context import Context
@@ -40,6 +42,8 @@ def _check(run: Run) -> None:
     if run.settings.data.source == "synthetic" and (settings.tasks or settings.text):
         key = "tasks" if settings.tasks else "text"
         raise Mistake(f"evaluate.{key}: a model of synthetic data has no tokenizer, so it can't read text.")
+    if run.settings.data.source == "synthetic" and settings.every:
+        raise Mistake("evaluate.every: synthetic data leaves nothing to measure the model on.")
     if settings.task_dir and not settings.tasks:
         raise Mistake("evaluate.task_dir: name the tasks to run from it in evaluate.tasks.")
     check_thresholds(run)
@@ -83,11 +87,14 @@ def check_thresholds(run: Run) -> None:
 
 
 def _packages(settings: RunSettings) -> Packages:
-    return Packages(("torch", "model"), {"eval": "lm_eval"} if settings.evaluate.tasks else {})
+    return Packages(("torch", "model", "training"), {"eval": "lm_eval"} if settings.evaluate.tasks else {})
 
 
 @stage(
-    check=_check, packages=_packages, outputs=(*HELD_OUT_METRICS, "tasks", "report", "step"), exclusive=False
+    check=_check,
+    packages=_packages,
+    outputs=(*HELD_OUT_METRICS, "tasks", "report", "step", "history"),
+    exclusive=False,
 )
 def evaluate(ctx: Context, model: Model) -> Evaluation:
     """Measure the model that `convert` gave."""
@@ -102,6 +109,9 @@ def evaluate(ctx: Context, model: Model) -> Evaluation:
         evaluation.results |= tasks.results
         evaluation.standard_errors |= tasks.standard_errors
         _present(ctx, evaluation, model.step)
+    if ctx.run.selected("evaluate") and evaluation.results:
+        enter_in_history(ctx.run, model.step, evaluation.results)
+    ctx.outputs(history=publish_history(ctx.run, ctx.report))
     if not (ctx.run.dry or ctx.run.selected("export")):
         for miss in missed_thresholds(ctx.settings.evaluate, evaluation):
             ctx.report.note(f"This model won't be exported: {miss}")
@@ -120,10 +130,11 @@ def _held_out(ctx: Context, model: Model) -> Evaluation:
         context=model.context,
         corpus=model.corpus,
         split=model.split,
+        board=_board(run, model),
     )
     folder = f"{run.dir}/evaluate/held-out-{fingerprint(model.fingerprint, settings, text, model.split)}"
     spec = JobSpec.module(
-        "jobs.model.held_out", job, **on_gpus(ctx, _gpus_for(run, model), 6 * model.parameters)
+        "jobs.model.held_out", job, **on_gpus(ctx, gpus_for(run, model), 6 * model.parameters)
     )
     inputs = model.paths() + ([] if settings.text else model.corpus.paths())
     return ctx.execute(Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: inputs))[0]
@@ -142,8 +153,9 @@ def _harness(ctx: Context, model: Model) -> Evaluation:
         context=model.context,
         settings=settings,
         batch_size=ctx.settings.evaluate.batch_size,
+        board=_board(run, model),
     )
-    options = on_gpus(ctx, _gpus_for(run, model), 6 * model.parameters)
+    options = on_gpus(ctx, gpus_for(run, model), 6 * model.parameters)
     spec = JobSpec.module("jobs.model.harness", job, needs_internet=not settings.task_dir, **options)
     (evaluation,) = ctx.execute(
         Work(spec, folder, Evaluation, lambda _: Evaluation(), lambda _: model.paths())
@@ -152,11 +164,16 @@ def _harness(ctx: Context, model: Model) -> Evaluation:
     return evaluation
 
 
+def _board(run: Run, model: Model) -> Board:
+    # Apart from training's, where a restart hides all later steps.
+    return Board(folder=f"{run.dir}/tensorboard/evaluation", step=model.step)
+
+
 def _part(settings: EvaluateSettings, kind: type[_S]) -> _S:
     return kind(**settings.model_dump(include=set(kind.model_fields)))
 
 
-def _gpus_for(run: Run, model: ConvertedModel) -> int:
+def gpus_for(run: Run, model: ConvertedModel) -> int:
     """As few as hold the weights in half of their memory."""
     size = model.parameters * (4 if model.dtype == "float32" else 2)
     needed = math.ceil(2 * size / (run.settings.train.gpu_memory_gb * 2**30))

@@ -8,6 +8,7 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.limits import check_gguf_model, check_onnx_model, gguf_pre_tokenizer
 from jobs.contract.model import (
+    HUB,
     ConvertedModel,
     Evaluation,
     Exported,
@@ -35,7 +36,7 @@ _PROGRAMS = {"onnx": "onnx_graph", "triton": "triton", "gguf": "gguf_file", "hug
 def _check(run: Run) -> None:
     check_hugging_face(run, "export")
     settings = run.settings.export
-    if settings.upload and not settings.formats:
+    if settings.upload and not _formats(settings):
         raise Mistake("export.upload: there is nothing to upload, as export.formats is empty.")
     if run.settings.data.source == "synthetic" and (needy := _needs_tokenizer(settings)):
         raise Mistake(
@@ -48,6 +49,12 @@ def _check(run: Run) -> None:
     check_thresholds(run)
     if _has_thresholds(run) and run.selected("train") and not run.selected("evaluate"):
         raise _not_evaluated()
+
+
+def _formats(settings: ExportSettings) -> list[Format]:
+    """A repository of the hub has the model itself at its top, where transformers looks for it."""
+    needed: list[Format] = ["huggingface"] if settings.upload.startswith(HUB) else []
+    return list(dict.fromkeys([*settings.formats, *needed]))
 
 
 def _check_model(settings: ExportSettings, config: dict[str, Any]) -> None:
@@ -99,7 +106,7 @@ def export(
     results = evaluation.results if evaluation else {}
     exports = {}
     ctx.report.of_step(model.step)
-    for name in ctx.settings.export.formats:
+    for name in _formats(ctx.settings.export):
         exports[name] = _export(ctx, model, name, results)
         ctx.outputs(**{name: exports[name].path})
         ctx.report.asset(exports[name].path, format=name)
@@ -168,19 +175,22 @@ def _upload(
 ) -> Uploaded:
     """Folders in the bucket are named by fingerprint too, so no upload overwrites another model."""
     settings = ctx.settings.export
-    files, sources = {}, {}
+    files, sources, to_hub = {}, {}, settings.upload.startswith(HUB)
     for exported in sorted(exports, key=lambda exported: exported.path):
-        label = exported.path.split("/")[-2]
+        label, kind = exported.path.split("/")[-2:]
+        folder = f"{label}/" if not to_hub else "" if kind == "huggingface" else f"{kind}/"
         for name, file in exported.files.items():
-            files[f"{label}/{name}"], sources[f"{label}/{name}"] = file, f"{exported.path}/{name}"
+            files[folder + name], sources[folder + name] = file, f"{exported.path}/{name}"
+    own_folder = f"/{ctx.settings.name}-step{model.step}-{model.fingerprint}"
     job = UploadJob(
-        address=f"{settings.upload}/{ctx.settings.name}-step{model.step}-{model.fingerprint}",
+        address=settings.upload + ("" if to_hub else own_folder),
+        public=settings.public,
         endpoint=settings.upload_endpoint,
         manifest=Manifest(model=ctx.settings.name, step=model.step, files=files, results=results),
         sources=sources,
     )
     work = Work(
-        JobSpec.module("jobs.model.upload", job, needs_internet=True),
+        JobSpec.module("jobs.model.hub_upload" if to_hub else "jobs.model.upload", job, needs_internet=True),
         f"{ctx.run.dir}/export/upload-{fingerprint(job.address, job.endpoint, job.manifest)}",
         Uploaded,
         preview=lambda _: Uploaded(address=job.address),

@@ -1,5 +1,6 @@
 """The run file."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -20,6 +21,8 @@ StageName = Literal[
     "provision", "validate", "download", "extract", "tokenize", "train", "convert", "evaluate", "export"
 ]
 STAGES: tuple[StageName, ...] = get_args(StageName)
+SWEEP_SUFFIX = "-sweep"
+_MOST_RUNS = 256
 REFERENCE = re.compile(r"(?<![${])\{([A-Za-z][\w-]*)\.(\w+)\}")
 # Prefect's form offers the built-in stages, and custom ones run with the stage that they follow.
 _AnyStage = Annotated[str, WithJsonSchema({"type": "string", "enum": list(STAGES)})]
@@ -78,6 +81,24 @@ class CustomStage(JobSettings):
         return [found.groups() for word in self.run for found in REFERENCE.finditer(word)]  # type: ignore[misc]
 
 
+class SweepSettings(Settings):
+    """A run for each combination of some settings' values."""
+
+    vary: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(
+        {}, description="The values for each key, such as {train.optimizer.lr: [3e-4, 6e-4]}."
+    )
+    at_once: int = Field(2, ge=1, description="The most runs that are under way at once.")
+
+    @model_validator(mode="after")
+    def _is_a_grid(self) -> Self:
+        if (count := math.prod(map(len, self.vary.values()))) > _MOST_RUNS:
+            raise ValueError(f"that makes {count:,} runs, and a sweep takes at most {_MOST_RUNS}")
+        for key in self.vary:
+            if key.partition(".")[0] in ("name", "cluster", "stages", "sweep", "teardown"):
+                raise ValueError(f"{key} is the same for all runs of a sweep, so it can't be varied")
+        return self
+
+
 class RunSettings(Settings):
     """What to train, on which data, and what to make of it."""
 
@@ -98,6 +119,8 @@ class RunSettings(Settings):
     evaluate: EvaluateSettings = Field(EvaluateSettings(), description="The measures of the model.")
     export: ExportSettings = Field(ExportSettings(), description="The formats for serving.")
     custom_stages: list[CustomStage] = Field([], description="Commands of your own, each after a stage.")
+    # Prefect has a flow of its own for it.
+    sweep: SkipJsonSchema[SweepSettings] = Field(SweepSettings(), description="Makes it a grid of runs.")
     resources: dict[StageName, StageResources] = Field({}, description="By stage, over the cluster's own.")
     retries: int = Field(5, ge=0, description="How often a job is tried again while it gets nothing done.")
     notify: str = Field("", description="A Prefect notification block, such as slack-webhook/NAME.")
@@ -135,6 +158,9 @@ class RunSettings(Settings):
         if not self.name:
             plain = source in ("sample", "synthetic", "pile")
             self.name = str(source) if plain else f"run-{fingerprint(source)[:6]}"
+        # A sweep has a folder of its own, beside that of any single run of the same file.
+        if self.sweep.vary and not self.name.endswith(SWEEP_SUFFIX):
+            self.name += SWEEP_SUFFIX
         return self
 
     @model_validator(mode="after")

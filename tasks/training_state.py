@@ -11,6 +11,7 @@ from blocks.cluster import Files
 from blocks.job import SETTINGS_FILE
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.mirror import MIRRORED
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import Record, fingerprint
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, is_checkpoint_name
@@ -89,7 +90,7 @@ def job_input(run: Run, folder: str, name: str) -> Iterator[tuple[str, bytes]]:
     attempt = ledger.latest()
     if attempt and (content := run.files.read(path := f"{attempt.job.folder}/{name}")) is not None:
         yield path, content
-    for path in (f"{each}/{name}" for each in ledger.job_folders()):
+    for path in (f"{each}/{name}" for each in [*ledger.job_folders(), f"{folder}/{MIRRORED}"]):
         if (content := run.files.read(path)) is not None:
             yield path, content
 

@@ -47,6 +47,7 @@ SLOWEST_GROUPS = [
     "slurm",
     "flows",
     "damage",
+    "runs",
     "model",
     "engines",
     "training",

@@ -8,6 +8,7 @@ from blocks.kubernetes.helper import Helper
 from blocks.kubernetes.nodes import KubernetesNodes
 from blocks.kubernetes.scheduler import KubernetesScheduler
 from blocks.local_files import LocalFiles
+from blocks.movable_files import movable
 
 
 def connect(settings: KubernetesFields) -> Connection:
@@ -21,4 +22,9 @@ def connect(settings: KubernetesFields) -> Connection:
         helper.close()
         api.close()
 
-    return Connection(KubernetesScheduler(settings, api, files), files, KubernetesNodes(settings, api), close)
+    return Connection(
+        KubernetesScheduler(settings, api, files),
+        movable(files, settings.workdir),
+        KubernetesNodes(settings, api),
+        close,
+    )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from blocks.cluster import Connection, Files
 from blocks.local_files import LocalFiles
+from blocks.movable_files import movable
 from blocks.slurm.commands import Commands, shell_setup
 from blocks.slurm.fields import SlurmFields
 from blocks.slurm.nodes import SlurmNodes
@@ -26,7 +27,10 @@ def connect(cluster: SlurmFields) -> Connection:
         raise
     commands = Commands(shell)
     return Connection(
-        SlurmScheduler(cluster, commands, files), files, SlurmNodes(commands, cluster.partition), close
+        SlurmScheduler(cluster, commands, files),
+        movable(files, cluster.workdir),
+        SlurmNodes(commands, cluster.partition),
+        close,
     )
 
 

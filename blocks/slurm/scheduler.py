@@ -89,7 +89,7 @@ class SlurmScheduler:
         lines = self.commands.lines("squeue", "--noheader", "--all", "--me", "--format=%F|%j|%Z")
         rows = dict.fromkeys(tuple(line.split("|", 2)) for line in lines if line.count("|") >= 2)
         queued = [JobRef(id=job_id, name=name, folder=folder, elements=()) for job_id, name, folder in rows]
-        return [job for job in queued + self._on_login_node() if job.name.startswith(prefix)]
+        return [job for job in queued + self._login_node.live_jobs() if job.name.startswith(prefix)]
 
     def poll(self, jobs: Sequence[JobRef]) -> dict[str, dict[int, Status]]:
         statuses = self._poller.poll([job for job in jobs if not is_on_login_node(job)])

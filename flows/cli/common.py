@@ -1,6 +1,7 @@
 """The options that commands share, and what they name: a run, and a cluster."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -32,6 +33,7 @@ Cluster = Annotated[
 Assignments = Annotated[
     Sequence[str], Parameter(name="--set", help="key=value, over the settings. May be given many times.")
 ]
+Step = Annotated[str, Parameter(name="NAME[@STEP]", help="A run's name or file, and a step, latest or best.")]
 DryRunFlag = Annotated[bool, Parameter(name="--dry-run", help="Show every script, and submit nothing.")]
 DetachFlag = Annotated[
     bool, Parameter(name="--detach", help="Leave the run to a controller on the cluster, and return.")
@@ -48,6 +50,18 @@ def named_cluster(reference: str, folder: Path = Path()) -> ClusterSettings:
 def is_name(file: Path | None) -> bool:
     """Whether what was given for a run file is a run's name."""
     return bool(file and len(file.parts) == 1 and file.suffix not in (".yaml", ".yml") and not file.is_file())
+
+
+def split_step(given: str) -> tuple[Path, str]:
+    name, _, step = given.rpartition("@")
+    return (Path(name), step) if name and re.fullmatch(r"\d+|latest|best", step) else (Path(given), "")
+
+
+@contextmanager
+def reached_cluster(reference: str) -> Iterator[tuple[ClusterSettings, Connection]]:
+    located = locate(named_cluster(reference or "mock"))
+    with connected(located) as connection:
+        yield located, connection
 
 
 def named_run(
@@ -76,7 +90,7 @@ def reached_run(
 
 @contextmanager
 def whole_run(
-    file: Path | None, cluster: str, assignments: Sequence[str]
+    file: Path | None, cluster: str, assignments: Sequence[str], reads_source: bool = True
 ) -> Iterator[tuple[RunSettings, ClusterSettings]]:
     """As `named_run`, and for a name with all the settings and files that its folder keeps."""
     settings, named = named_run(file, cluster, [] if is_name(file) else assignments)
@@ -90,7 +104,7 @@ def whole_run(
         request = stored_request(connection.files, run_dir)
         keys = request.unpack(Path(folder)) | {"name": settings.name, "cluster": settings.cluster}
         settings = parse_settings(RunSettings, with_assignments(keys, assignments))
-        if "[secret]" in f"{settings.data.source} {settings.data.mirror}":
+        if reads_source and "[secret]" in f"{settings.data.source} {settings.data.mirror}":
             raise Mistake(
                 "The data's address had a password or a signature, which isn't stored. Give it with --set."
             )

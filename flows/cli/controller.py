@@ -183,8 +183,7 @@ def _report_to_prefect(keeper: Keeper, settings: RunSettings) -> None:
     from prefect.client.schemas.filters import FlowRunFilter
     from prefect.states import Crashed
 
-    from blocks.registered import as_block
-    from flows.pretrain import pretrain
+    from flows.pretrain import flow_for
 
     tag = f"controller-{fingerprint(keeper.order.run_dir)}"
     try:
@@ -197,7 +196,7 @@ def _report_to_prefect(keeper: Keeper, settings: RunSettings) -> None:
                     flow_run.id, Crashed(message="Its controller was replaced."), force=True
                 )
         with tags(tag):
-            pretrain(as_block(keeper.cluster), settings)
+            flow_for(settings, keeper.cluster)
     except httpx.HTTPError as error:
         raise _PrefectFailed from error
 

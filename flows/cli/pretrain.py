@@ -14,14 +14,15 @@ from blocks.connecting import connected
 from blocks.settings import ClusterSettings
 from flows.cli.common import Assignments, Cluster, DetachFlag, DryRunFlag, JsonFlag, RunFile, whole_run
 from flows.cli.detached import is_to_watch, start_detached, watch
-from flows.cli.local_prefect import configured_server, use_prefect
+from flows.cli.local_prefect import configured_server, leave, use_prefect
 from flows.cli.output import fail, print_json
 from flows.cli.running import Conclusion, on_console, print_dry_run
 from flows.pipeline import STAGES, check_offline, show_pipeline
 from jobs.contract.errors import Cancelled, PretrainError
 from tasks.provision.stage import locate, wanted
-from tasks.reporting.console import new_console, print_summary
+from tasks.reporting.console import new_console, print_rows, print_summary
 from tasks.reporting.state import RunState
+from tasks.runs.comparing import table_of
 from tasks.runs.opening import admitted
 from tasks.settings import RunSettings
 
@@ -42,6 +43,10 @@ def pretrain(
     arguments = _arguments(run_file, cluster, assignments)
     server = configured_server() if detach and not dry_run else {}
     with whole_run(run_file, cluster, given) as (settings, named):
+        if settings.sweep.vary:
+            arguments = _arguments(
+                Path(settings.name), cluster or _cluster_beside(run_file, settings.cluster), ()
+            )
         if dry_run:
             resolved = {"settings": settings.shown(), "cluster": named.model_dump(mode="json")}
             print_dry_run(lambda: show_pipeline(settings, named), resolved, as_json)
@@ -74,10 +79,9 @@ def _existing(cluster: ClusterSettings) -> ClusterSettings | None:
 
 def _call_flow(settings: RunSettings, cluster: ClusterSettings) -> None:
     with on_console():
-        from blocks.registered import as_block
-        from flows.pretrain import pretrain as flow
+        from flows.pretrain import flow_for
 
-        flow(as_block(cluster), settings)
+        flow_for(settings, cluster)
 
 
 def _conclude(
@@ -99,11 +103,15 @@ def _conclude(
     if as_json:
         print_json(state.summary())
     print_summary(state, new_console(stderr=as_json))
-    return 0 if state.status == "done" else fail(f"\n{state.error}")
+    if state.runs:
+        print_rows(table_of(state.runs), new_console(stderr=as_json))
+    code = 0 if state.status == "done" else fail(f"\n{state.error}")
+    # The threads of a sweep's runs would go on following their jobs.
+    return leave(code) if settings.sweep.vary and error and not isinstance(error, Exception) else code
 
 
 def _parting_words(state: RunState, arguments: str) -> str:
-    named = sys.argv[1:2] in (["pretrain"], ["resume"])
+    named = sys.argv[1:2] in (["pretrain"], ["resume"], ["sweep"])
     again = shlex.join(["pretrain-flows", *([] if named else ["pretrain"]), *sys.argv[1:]])
     if state.status == "cancelled":
         return f"The flow and the mock's jobs were stopped. To carry on:\n  {again}"
@@ -111,6 +119,10 @@ def _parting_words(state: RunState, arguments: str) -> str:
         "The flow was stopped. Any job that it had submitted keeps running.\n"
         f"  To attach:  {again}\n  To cancel:  pretrain-flows cancel {arguments}".rstrip()
     )
+
+
+def _cluster_beside(run_file: Path | None, cluster: str) -> str:
+    return str(path) if run_file and (path := run_file.parent / cluster).is_file() else cluster
 
 
 def _arguments(run_file: Path | None, cluster: str, assignments: Sequence[str]) -> str:

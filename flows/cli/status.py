@@ -2,7 +2,8 @@
 
 from flows.cli.common import Assignments, Cluster, JsonFlag, RunFile, reached_run
 from flows.cli.output import print_json
-from tasks.reporting.console import new_console, print_summary, printable
+from tasks.reporting.console import new_console, print_rows, print_summary, printable
+from tasks.runs.comparing import table_of, with_members
 from tasks.runs.status import Standing, standing
 
 
@@ -16,7 +17,7 @@ def status(
 ) -> None:
     """Show where a run stands."""
     with reached_run(run_file, cluster, assignments) as (_, connection, run_dir):
-        state = standing(connection, run_dir)
+        state = with_members(connection, standing(connection, run_dir))
     print_standing(state, as_json)
 
 
@@ -25,5 +26,7 @@ def print_standing(state: Standing, as_json: bool) -> None:
         print_json(state.summary())
         return
     print_summary(state, new_console(stderr=False), state.state, state.facts())
+    if state.runs:
+        print_rows(table_of(state.runs), new_console(stderr=False))
     for text in filter(None, [state.error, state.next and f"Next: {state.next}"]):
         print(f"\n{printable(text)}")

@@ -10,6 +10,8 @@ from flows.cli.output import fail
 from flows.cli.running import on_console
 from jobs.contract.errors import Mistake
 from tasks.provision.stage import check_teardown, inventory, provisioned_name
+from tasks.reporting.console import printable
+from tasks.runs.only_here import storage_warning
 
 
 def teardown(
@@ -24,6 +26,8 @@ def teardown(
     named = named_cluster(cluster)
     name = provisioned_name(named)
     check_teardown(named, delete_storage)
+    if delete_storage:
+        print(printable(storage_warning(named)), file=sys.stderr)
     if not yes and (doomed := inventory(named, delete_storage)):
         _confirm(name, doomed, delete_storage)
     try:

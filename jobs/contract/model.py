@@ -8,12 +8,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 from jobs.contract.data import Corpus
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
-from jobs.contract.settings import CommaSeparated, Settings
+from jobs.contract.settings import CommaSeparated, Endpoint, Settings, check_bucket
 from jobs.contract.train import Checkpoint, TrainedModel
 
 LAUNCHER_TASKS = ("lambada_openai", "boolq", "race", "piqa", "hellaswag", "winogrande", "wikitext")
 HELD_OUT_METRICS = ("loss", "perplexity", "bits_per_byte")
 MANIFEST = "manifest.json"
+HUB = "hf://"
 
 Format = Literal["onnx", "triton", "gguf", "huggingface"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -39,16 +40,10 @@ def _expand_tasks(names: list[str]) -> list[str]:
     return _without_repeats([task for tasks in expanded for task in tasks])
 
 
-def _check_bucket(address: str) -> str:
-    if address and not re.fullmatch(r"s3://[A-Za-z0-9][A-Za-z0-9._-]+(/.*)?", address):
-        raise ValueError("write it as s3://BUCKET/PREFIX")
-    return address.rstrip("/")
-
-
-def _check_endpoint(address: str) -> str:
-    if address and not re.fullmatch(r"https?://[^\s@]+", address):
-        raise ValueError("write it as https://HOST, and give credentials under `secrets`")
-    return address
+def _check_upload(address: str) -> str:
+    if address.startswith(HUB) and not re.fullmatch(rf"{HUB}[\w.-]+/[\w.-]+/?", address):
+        raise ValueError(f"write it as {HUB}OWNER/NAME")
+    return address.rstrip("/") if address.startswith(HUB) else check_bucket(address)
 
 
 class ConvertSettings(Settings):
@@ -92,6 +87,7 @@ class HarnessSettings(Settings):
 class EvaluateSettings(HarnessSettings, HeldOutSettings):
     """How the converted model is measured, and what it must reach to be exported."""
 
+    every: int = Field(0, ge=0, description="Also evaluate every so many steps, while training goes on.")
     batch_size: int = Field(8, ge=1, description="Sequences that are scored at once.")
     at_most: dict[str, float] = Field(
         {}, description="Export only if these results are no higher, such as {perplexity: 30}."
@@ -112,12 +108,13 @@ class ExportSettings(Settings):
         "auto", description="The type of the GGUF file's matrices. auto: the converted model's."
     )
     triton_backend: TritonBackend = Field("onnxruntime", description="The back end that Triton serves with.")
-    upload: Annotated[str, AfterValidator(_check_bucket)] = Field(
-        "", description="An s3://BUCKET/PREFIX that takes the exports. Empty: no upload."
+    upload: Annotated[str, AfterValidator(_check_upload)] = Field(
+        "", description="An s3://BUCKET/PREFIX or hf://OWNER/NAME that takes the exports. Empty: no upload."
     )
-    upload_endpoint: Annotated[str, AfterValidator(_check_endpoint)] = Field(
-        "", description="The address of an S3-compatible store. Empty: Amazon's."
+    upload_endpoint: Endpoint = Field(
+        "", description="The address of another store or hub. Empty: the usual."
     )
+    public: bool = Field(False, description="Upload to a repository of the hub that everyone can read.")
 
 
 class ConvertedModel(Record):
@@ -229,6 +226,33 @@ class ConvertJob(BaseModel):
         return Recipe.model_validate(self.trained.recipe).model.vocab_size
 
 
+class Board(BaseModel):
+    """Where an evaluation's results go in TensorBoard."""
+
+    folder: str
+    step: int
+
+
+class GenerateSettings(Settings):
+    """How a prompt is continued."""
+
+    prompt: str = Field(min_length=1, description="The text to go on from.")
+    max_tokens: int = Field(100, ge=1, description="The most tokens to add.")
+    temperature: float = Field(0.8, ge=0, description="0 takes the likeliest token each time.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Seeds the sampling.")
+
+
+class GenerateJob(BaseModel):
+    model: str
+    settings: GenerateSettings
+    context: int
+
+
+class Generated(Record):
+    text: str = ""
+    """Without the prompt."""
+
+
 class HeldOutJob(BaseModel):
     model: str
     """A folder, or by hand a hub id."""
@@ -238,6 +262,7 @@ class HeldOutJob(BaseModel):
     """The length of the windows that are scored. 0: the longest that the model takes."""
     corpus: Corpus | None = None
     split: list[float] = []
+    board: Board | None = None
 
 
 class HarnessJob(BaseModel):
@@ -248,6 +273,7 @@ class HarnessJob(BaseModel):
     batch_size: int = 8
     context: int = 0
     """Longer prompts are cut to this. 0: the longest that the model takes."""
+    board: Board | None = None
 
 
 class ExportJob(BaseModel):
@@ -267,3 +293,4 @@ class UploadJob(BaseModel):
     manifest: Manifest
     sources: dict[str, str]
     """Where each of the manifest's files is on the disk."""
+    public: bool = False

@@ -11,6 +11,8 @@ from jobs.contract.errors import PassingFault
 
 RECORDS = "PF_RECORDS"
 """The folder that takes the job's records, as `<element>.json`. Set by the flow."""
+WORKDIR = "PF_WORKDIR"
+"""The cluster's workdir, from which records' paths are stored. Set by the flow."""
 SUCCESSOR = "PF_SUCCESSOR"
 """The ledger entry that the next attempt would have. Set by the flow."""
 ATTEMPT = "PF_ATTEMPT"

@@ -16,7 +16,8 @@ from pydantic import BaseModel, ValidationError
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, PassingFault, PretrainError
 from jobs.contract.events import emit
-from jobs.contract.placement import AT_LIMIT, ATTEMPT, RECORDS, Placement, ensure_newest
+from jobs.contract.placement import AT_LIMIT, ATTEMPT, RECORDS, WORKDIR, Placement, ensure_newest
+from jobs.contract.places import Places
 from jobs.contract.records import Record
 from jobs.contract.symptoms import symptom_of
 
@@ -52,7 +53,9 @@ def run(work: Callable[[], Record | None]) -> None:
 def publish(record: Record) -> None:
     if folder := os.environ.get(RECORDS):
         ensure_newest()
-        write_atomically(Path(folder, f"{Placement().element}.json"), record.encode())
+        path, content = f"{folder}/{Placement().element}.json", record.encode()
+        workdir = os.environ.get(WORKDIR)
+        write_atomically(Path(path), Places(workdir).stored(path, content) if workdir else content)
     else:
         print(record.model_dump_json(indent=1))
 

@@ -108,3 +108,19 @@ SecretReference = Annotated[str, AfterValidator(_check_secret_reference)]
 
 CommaSeparated = BeforeValidator(_as_list)
 """Lets a list of plain words be written as `a,b`: `Annotated[list[str], CommaSeparated]`."""
+
+
+def check_bucket(address: str) -> str:
+    if address and not re.fullmatch(r"s3://[A-Za-z0-9][A-Za-z0-9._-]+(/.*)?", address):
+        raise ValueError("write it as s3://BUCKET/PREFIX")
+    return address.rstrip("/")
+
+
+def _check_endpoint(address: str) -> str:
+    if address and not re.fullmatch(r"https?://[^\s@]+", address):
+        raise ValueError("write it as https://HOST, and give credentials under `secrets`")
+    return address
+
+
+Bucket = Annotated[str, AfterValidator(check_bucket)]
+Endpoint = Annotated[str, AfterValidator(_check_endpoint)]

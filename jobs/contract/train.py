@@ -25,7 +25,7 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides, Recipe
 from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
-from jobs.contract.settings import Duration, SecretReference, Settings, parse_duration
+from jobs.contract.settings import Bucket, Duration, Endpoint, SecretReference, Settings, parse_duration
 from jobs.contract.spikes import LossTrend
 
 OLDEST_TORCH = "2.8"
@@ -139,7 +139,12 @@ class TrainSettings(Settings):
     checkpoint_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = Field(
         0, description="Steps, or a duration with its unit. 0: the recipe's."
     )
-    keep_checkpoints: int = Field(3, ge=2, description="The newest to keep. The best is kept as well.")
+    keep_checkpoints: int = Field(3, ge=1, description="The newest to keep. The best is kept as well.")
+    keep_every: int = Field(0, ge=0, description="Steps between milestones, which are never pruned. 0: none.")
+    mirror: Bucket = Field("", description="An s3://BUCKET/PREFIX for copies of checkpoints, to go on from.")
+    mirror_endpoint: Endpoint = Field(
+        "", description="The address of an S3-compatible store. Empty: Amazon's."
+    )
     save_best: bool = Field(True, description="Also save whenever a validation gives the lowest loss so far.")
     validate_every: int = Field(0, ge=0, description="Steps between validations. 0: the recipe's.")
     validation_batches: int = Field(0, ge=0, description="Batches in a validation. 0: the recipe's.")
@@ -266,6 +271,10 @@ class TrainJob(BaseModel):
     """The newest step that the flow knows was saved in `folder`. Above 0, training may not start over."""
     skips: Annotated[dict[int, int], UNFINGERPRINTED] = {}
     """By step, how many batches to pass over before it: the user's, and those after bad steps."""
+    evaluate_every: Annotated[int, UNFINGERPRINTED] = 0
+    """Those steps are saved, and pinned until the flow has evaluated them."""
+    fork_pin: Annotated[str, UNFINGERPRINTED] = ""
+    """What keeps `fork` from being pruned, until the run has a checkpoint of its own."""
     rehearsal: bool = False
     """Time each rank as well."""
     flops_per_token: Annotated[int, UNFINGERPRINTED] = 0
@@ -278,6 +287,9 @@ class TrainJob(BaseModel):
     @property
     def checkpoints(self) -> str:
         return f"{self.folder}/checkpoints"
+
+    def must_save(self, step: int) -> bool:
+        return any(every and step % every == 0 for every in (self.settings.keep_every, self.evaluate_every))
 
     @property
     def vocab_size(self) -> int:

@@ -18,6 +18,7 @@ from jobs.contract.events import emit
 from jobs.contract.model import Evaluation, HarnessJob, HarnessSettings
 from jobs.contract.program import main
 from jobs.contract.suggest import did_you_mean
+from jobs.model.board import plotted
 from jobs.model.loading import input_device, load_tokenizer, loaded_for_scoring, prepare_process
 
 
@@ -51,9 +52,8 @@ def evaluate(job: HarnessJob) -> Evaluation:
         )
     content = json.dumps(report, indent=1, default=handle_non_serializable).encode()
     write_atomically(Path(job.output), content)
-    return _summarize(report["results"]).model_copy(
-        update={"report": job.output, "report_size": len(content)}
-    )
+    kept = {"report": job.output, "report_size": len(content)}
+    return plotted(_summarize(report["results"]).model_copy(update=kept), job.board)
 
 
 def _find_tasks(settings: HarnessSettings) -> TaskManager:

@@ -14,6 +14,7 @@ from jobs.contract.events import emit
 from jobs.contract.model import Evaluation, HeldOutJob
 from jobs.contract.program import main
 from jobs.corpus.indexed import read_tokens
+from jobs.model.board import plotted
 from jobs.model.loading import input_device, load_tokenizer, loaded_for_scoring, prepare_process
 from jobs.training.sequences import token_ranges
 
@@ -41,7 +42,7 @@ def evaluate(job: HeldOutJob) -> Evaluation:
     results = {"loss": loss, "perplexity": math.exp(loss)}
     if tokenizer and (size := count_bytes(tokenizer, scored)):
         results["bits_per_byte"] = nats / math.log(2) / size
-    return Evaluation(results=results, tokens=tokens, source=source, sample=sample)
+    return plotted(Evaluation(results=results, tokens=tokens, source=source, sample=sample), job.board)
 
 
 def _text_tokens(path: str, tokenizer: PreTrainedTokenizerBase) -> tuple[str, list[np.ndarray]]:

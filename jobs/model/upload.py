@@ -2,16 +2,16 @@
 
 import base64
 import hashlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import boto3
 from botocore import exceptions
-from botocore.config import Config
 
-from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.buckets import error_code, explained_s3, store_client
+from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.events import emit
 from jobs.contract.model import MANIFEST, FileSum, Uploaded, UploadJob
 from jobs.contract.placement import ensure_newest
@@ -21,28 +21,18 @@ from jobs.model.folders import checksum
 _PART_BYTES = 32 << 20
 _MOST_PARTS = 10_000
 _CONNECTIONS = 8
-_PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "NoSuchUpload", "InvalidPart"}
-_CREDENTIALS = "Put AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY under `secrets`, or give the nodes a role."
 
 
 def upload(job: UploadJob) -> Uploaded:
     """Upload an export's files to S3, and then its manifest."""
-    # Stores other than Amazon's often refuse boto3's own checksums. Content-MD5 works everywhere.
-    config = Config(
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-        retries={"mode": "standard"},
-    )
-    try:
-        client = boto3.Session().client("s3", endpoint_url=job.endpoint or None, config=config)
-        return _Upload(client, job).run()
-    except (exceptions.BotoCoreError, exceptions.ClientError) as error:
-        raise _explain(error, job.address) from error
+    with explained_s3(job.address, "export.upload"):
+        return Upload(store_client(job.endpoint), job).run()
 
 
-class _Upload:
-    def __init__(self, client: Any, job: UploadJob) -> None:
-        self._s3, self._job = client, job
+class Upload:
+    def __init__(self, client: Any, job: UploadJob, check: Callable[[], None] = ensure_newest) -> None:
+        """`check` raises if the manifest may no longer be written."""
+        self._s3, self._job, self._check = client, job, check
         self._bucket, _, self._prefix = job.address.removeprefix("s3://").partition("/")
         self._total = sum(file.size for file in job.manifest.files.values())
         self._done = self._sent = 0
@@ -53,7 +43,7 @@ class _Upload:
                 self._advance(expected.size, sent=False)
             else:
                 self._send(name, Path(self._job.sources[name]), expected)
-        ensure_newest()
+        self._check()
         self._put(MANIFEST, self._job.manifest.encode())
         return Uploaded(address=self._job.address, sent_bytes=self._sent)
 
@@ -71,7 +61,7 @@ class _Upload:
             stored = self._s3.get_object(**self._at(name))
         except exceptions.ClientError as error:
             # Without the right to list a bucket, a missing key is "denied".
-            if _code(error) in ("NoSuchKey", "AccessDenied"):
+            if error_code(error) in ("NoSuchKey", "AccessDenied"):
                 return False
             raise
         with closing(stored["Body"]) as body:
@@ -143,28 +133,6 @@ class _Upload:
 
 def _md5(content: bytes) -> bytes:
     return hashlib.md5(content, usedforsecurity=False).digest()
-
-
-def _code(error: exceptions.ClientError) -> str:
-    return error.response.get("Error", {}).get("Code", "")
-
-
-def _explain(error: Exception, address: str) -> PretrainError:
-    message = f"Can't upload to {address}: {error}"
-    if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
-        return Mistake(f"{message}\n{_CREDENTIALS}")
-    if isinstance(error, exceptions.ClientError):
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        if status >= 500 or status == 429 or _code(error) in _PASSING_CODES:
-            return PassingFault(message, "network")
-        if status in (401, 403):
-            return Mistake(f"{message}\nThe job must be allowed to write and read there. {_CREDENTIALS}")
-        return Mistake(f"{message}\nCheck export.upload, and that the bucket exists.")
-    if isinstance(
-        error, exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError
-    ):
-        return PassingFault(message, "network")
-    return Mistake(message)
 
 
 if __name__ == "__main__":

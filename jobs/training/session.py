@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
+from jobs.contract import retention
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.events import emit
 from jobs.contract.placement import Placement
@@ -69,7 +70,7 @@ class TrainingSession:
         self._metrics: Metrics | None = None
         self._finished = False
         self._will_compile = bool(job.settings.compile)
-        best = world.from_leader(store.best(store.kept(job.checkpoints)) if world.leads else None)
+        best = world.from_leader(retention.best(store.kept(job.checkpoints)) if world.leads else None)
         self._lowest_loss = math.inf if best is None or best.validation_loss is None else best.validation_loss
 
     def run(self, loop: Callable[["TrainingSession"], None]) -> TrainedModel | None:
@@ -120,7 +121,7 @@ class TrainingSession:
         # The grace before a kill is for saving alone.
         if (last or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
             self._validate()
-        due = last or cut_short or (votes.save and not in_doubt)
+        due = last or cut_short or self.job.must_save(step) or (votes.save and not in_doubt)
         if saves := (self._is_best() and not in_doubt) or due:
             self.standing.only_as_best = not due
             self._save()

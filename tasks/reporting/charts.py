@@ -7,7 +7,8 @@ from html import escape
 from tasks.reporting.views import HeatMap, LineChart
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 300, 70, 20, 30, 45
-_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea")
+_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777", "#4b5563")
+_DASHES = ("none", "6 3", "2 3")
 _MOST_POINTS = 800
 _MOST_LABELS = 48
 
@@ -50,15 +51,21 @@ def _line_chart(chart: LineChart) -> str:
     for tick in y_ticks:
         parts.append(f'<path d="M{_LEFT} {to_y(tick):.1f}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>')
         parts.append(_text(_LEFT - 6, to_y(tick) + 4, f"{tick:,.8g}", "end"))
+    left, row = _LEFT, 0
     for index, (name, points) in enumerate(series.items()):
-        colour = _COLOURS[index % len(_COLOURS)]
+        colour, dashes = _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
+        stroke = f'stroke="{colour}" stroke-width="1.5" stroke-dasharray="{dashes}"'
         pixels = [(to_x(x), to_y(y)) for x, y in points[:: 1 + len(points) // _MOST_POINTS]]
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in pixels)
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
+        parts.append(f'<polyline points="{path}" fill="none" {stroke}/>')
         if len(pixels) < 30:
             parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>' for x, y in pixels]
-        parts.append(_text(_LEFT + 150 * index, 16, name, "start", colour))
-    return _svg(_WIDTH, _HEIGHT, chart.title, parts)
+        if left + (width := 44 + 7 * len(name)) > _WIDTH and left > _LEFT:
+            left, row = _LEFT, row + 1
+        y = _HEIGHT + 12 + 18 * row
+        parts += [f'<path d="M{left} {y - 4}h20" {stroke}/>', _text(left + 26, y, name, "start", colour)]
+        left += width
+    return _svg(_WIDTH, _HEIGHT + 22 + 18 * row, chart.title, parts)
 
 
 def _heat_map(heat_map: HeatMap) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -12,7 +13,7 @@ from rich.text import Text
 from jobs.contract.settings import format_duration
 from tasks.reporting.report import Display
 from tasks.reporting.state import RunState, StageState
-from tasks.reporting.summary import headlines, stage_rows
+from tasks.reporting.summary import Row, headlines, stage_rows
 
 _STYLES = {"done": "green", "cached": "cyan", "running": "blue", "failed": "red", "cancelled": "yellow"}
 _STYLES["interrupted"] = "yellow"
@@ -111,6 +112,28 @@ class ConsoleDisplay(Display):
         self._console.print(Text.assemble(stamp, (f"{stage:<10} ", "bold"), (indented, style)))
 
 
+def print_rows(rows: Sequence[Row], console: Console) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for column in rows[0]:
+        is_number = any(isinstance(row[column], int | float) for row in rows)
+        table.add_column(Text(printable(column)), justify="right" if is_number else "left")
+    for row in rows:
+        cells = (
+            f"{v:,.4g}" if isinstance(v, float) else f"{v:,}" if isinstance(v, int) else v or ""
+            for v in row.values()
+        )
+        table.add_row(*(Text(printable(cell), _STYLES.get(cell, "")) for cell in cells))
+    _print_unwrapped(table, console)
+
+
+def _print_unwrapped(table: Table, console: Console) -> None:
+    """A path that was wrapped to fit couldn't be copied."""
+    for line in console.render_lines(table, console.options.update_width(10_000), pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text)
+
+
 def print_summary(
     state: RunState, console: Console, label: str = "", facts: dict[str, str] | None = None
 ) -> None:
@@ -125,11 +148,7 @@ def print_summary(
     console.print(
         Text.assemble("\n", (printable(state.name), "bold"), ": ", (label, _STYLES.get(label, "blue")))
     )
-    # A path that was wrapped to fit couldn't be copied.
-    for line in console.render_lines(table, console.options.update_width(10_000), pad=False):
-        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-        text.rstrip()
-        console.print(text)
+    _print_unwrapped(table, console)
     lines = (
         (facts or {})
         | headlines(state)

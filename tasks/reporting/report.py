@@ -67,6 +67,15 @@ def displaying(display: Display) -> Iterator[None]:
         _ambient.reset(token)
 
 
+@contextmanager
+def displaying_only(display: Display) -> Iterator[None]:
+    token = _ambient.set((display,))
+    try:
+        yield
+    finally:
+        _ambient.reset(token)
+
+
 def in_flow() -> bool:
     """Whether a Prefect flow or task is calling, without the seconds that importing Prefect takes."""
     context = sys.modules.get("prefect.context")

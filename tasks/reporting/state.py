@@ -67,6 +67,8 @@ class RunState(Record):
     request: str = ""
     """The path of what it was asked for."""
     follower: Follower | None = None
+    runs: list[dict[str, Any]] = []
+    """Of a sweep, as `compare` gives them."""
 
     def mark_cancelled(self) -> None:
         self.status = "cancelled"
@@ -77,4 +79,5 @@ class RunState(Record):
     def summary(self) -> dict[str, Any]:
         """What `--json` prints, and the flows return."""
         hidden = dict.fromkeys(("format", "settings", "request", "follower"), True)
+        hidden |= {} if self.runs else {"runs": True}
         return self.model_dump(mode="json", exclude=hidden | {"stages": {"__all__": {"ledgers"}}})

@@ -7,10 +7,11 @@ from contextlib import suppress
 from blocks.cluster import Connection
 from blocks.job import JobRef
 from blocks.settings import ClusterSettings
-from jobs.contract.errors import PretrainError
+from jobs.contract.errors import Mistake, PretrainError
 from tasks.reporting.report import Report
 from tasks.reporting.state import RUN_FILE, RunState
 from tasks.runs.controller import controllers
+from tasks.runs.grid import stored_members
 from tasks.runs.stored import last_account
 from tasks.runtime import submission
 from tasks.runtime.dispatcher import Dispatcher
@@ -53,10 +54,21 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
     # The controller may have been submitting one just then.
     for job in _live_jobs(connection, dispatcher.markers, run_dir) if dismissed else ():
         scheduler.cancel(stopped.setdefault(job.id, job))
+    dismissed += _cancel_members(cluster, connection, run_dir)
     _await_end(cluster, connection, list(stopped.values()))
     with suppress(PretrainError):
         _enter_cancel(connection, dispatcher, run_dir, followed, bool(stopped or dismissed))
     return list(dict.fromkeys([*stopped, *dismissed]))
+
+
+def _cancel_members(cluster: ClusterSettings, connection: Connection, sweep_dir: str) -> list[str]:
+    stopped = []
+    for name in stored_members(connection.files, sweep_dir):
+        # One that hasn't begun has no folder, and one that is done stays so.
+        with suppress(Mistake):
+            if last_account(connection, folder := f"{cluster.workdir}/{name}").status != "done":
+                stopped += cancel_run(cluster, connection, folder)
+    return stopped
 
 
 def _only_ours(dispatcher: Dispatcher) -> Iterable[tuple[Ledger, Attempt]]:

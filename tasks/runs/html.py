@@ -4,6 +4,7 @@ import json
 import time
 from dataclasses import dataclass
 from importlib.resources import files as packaged
+from typing import TYPE_CHECKING
 
 from blocks.cluster import Files
 from jobs.contract.settings import format_duration
@@ -12,6 +13,9 @@ from tasks.reporting.state import RunState
 from tasks.reporting.summary import headlines, stage_rows
 from tasks.runs.stored import stored_views
 from tasks.runtime.ledger import Ledger
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 REPORT_FILE = "report.html"
 _DRAWN = 1000
@@ -36,23 +40,35 @@ def write_report(files: Files, state: RunState) -> str:
     return path
 
 
-def render_report(files: Files, state: RunState) -> str:
-    from jinja2 import Environment, StrictUndefined
+def template(name: str) -> "Template":
+    from jinja2 import Environment, FunctionLoader, StrictUndefined
 
+    loader = FunctionLoader(lambda each: packaged("data").joinpath("templates", each).read_text("utf-8"))
+    environment = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.get_template(name)
+
+
+def gpu_hours(files: Files, state: RunState) -> float:
+    return _gpu_hours(_spans(files, state))
+
+
+def _gpu_hours(spans: list[_Span]) -> float:
+    return sum(span.gpus * (span.end - span.start) for span in spans) / 3600
+
+
+def render_report(files: Files, state: RunState) -> str:
     spans = _spans(files, state)
     began = min((span.start for span in spans), default=0.0)
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = environment.from_string(packaged("data").joinpath("templates/report.html").read_text("utf-8"))
-    return template.render(
+    return template("report.html").render(
         state=state,
         rows=stage_rows(state),
         headlines=headlines(state),
         spans=sorted(spans, key=lambda span: span.start)[-_DRAWN:],
         began=began,
         length=max([1.0, *(span.end - began for span in spans)]),
-        gpu_hours=sum(span.gpus * (span.end - span.start) for span in spans) / 3600,
+        gpu_hours=_gpu_hours(spans),
         views=stored_views(files, state.run_dir),
         settings=json.dumps(state.settings, indent=2, ensure_ascii=False),
         draw=draw,

@@ -94,7 +94,7 @@ class Request(Record):
 
     def differences(self, other: "Request") -> list[str]:
         """What `other` asks for that this doesn't, in words."""
-        before, now = (_flat(RunSettings(**each.settings).shown()) for each in (self, other))
+        before, now = (flat(RunSettings(**each.settings).shown()) for each in (self, other))
         names = sorted(
             name for name in self.files | other.files if self.files.get(name) != other.files.get(name)
         )
@@ -108,11 +108,11 @@ class Request(Record):
         return path
 
 
-def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
+        found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return found
 
 
 def read_request(files: Files, path: str) -> Request | None:

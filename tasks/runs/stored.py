@@ -35,11 +35,23 @@ def last_account(connection: Connection, run_dir: str) -> RunState:
     raise Mistake(f'There is no run "{name}" in {workdir}.{did_you_mean(name, others)}', "no_run")
 
 
-class StoredDisplay(Display):
+class ViewsDisplay(Display):
+    """Keeps some views in a run's folder, and nothing of the state."""
+
+    def __init__(self, files: Files, run_dir: str, prefix: str = "") -> None:
+        self._files, self._run_dir, self._prefix = files, run_dir, prefix
+
+    def publish(self, stage: str, view: View) -> None:
+        with suppress(PretrainError):
+            if view.key.startswith(self._prefix):
+                self._files.write(f"{self._run_dir}/views/{stage}.{view.key}.json", view.encode())
+
+
+class StoredDisplay(ViewsDisplay):
     """A lost write is made good by the next one, so a broken connection or a full disk stops nothing here."""
 
     def __init__(self, files: Files, run_dir: str) -> None:
-        self._files, self._run_dir = files, run_dir
+        super().__init__(files, run_dir)
         self._path = f"{run_dir}/{RUN_FILE}"
         self._own_stages: set[str] = set()
         self._written_at = time.monotonic()
@@ -71,10 +83,6 @@ class StoredDisplay(Display):
     def heartbeat(self, state: RunState) -> None:
         if time.monotonic() - self._written_at > HEARTBEAT_SECONDS:
             self.changed(state)
-
-    def publish(self, stage: str, view: View) -> None:
-        with suppress(PretrainError):
-            self._files.write(f"{self._run_dir}/views/{stage}.{view.key}.json", view.encode())
 
     def restore(self) -> None:
         """Put back the state that this flow found."""

@@ -27,8 +27,15 @@ _LONG_OUTAGE_SECONDS = 600
 
 
 class Dispatcher:
-    def __init__(self, cluster: ClusterSettings, connection: Connection, run_dir: str, retries: int) -> None:
-        self.markers, self.watcher = Markers(connection.files, run_dir), Watcher(connection.scheduler)
+    def __init__(
+        self,
+        cluster: ClusterSettings,
+        connection: Connection,
+        run_dir: str,
+        retries: int,
+        aside: bool = False,
+    ) -> None:
+        self.markers, self.watcher = Markers(connection.files, run_dir, aside), Watcher(connection.scheduler)
         self.halted_by: BaseException | None = None
         self.has_followed = False
         self.patience = math.inf

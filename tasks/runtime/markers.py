@@ -1,8 +1,9 @@
 """A run's markers: which attempts may be live, and whether it has been cancelled."""
 
 import time
+from collections.abc import Callable
 
-from blocks.cluster import Files
+from blocks.cluster import FileInfo, Files
 from jobs.contract.records import Record, fingerprint
 from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.work import Attempt
@@ -20,21 +21,25 @@ class _Cancel(Record):
 
 
 class Markers:
-    def __init__(self, files: Files, run_dir: str) -> None:
-        self._files, self._run_dir = files, run_dir
+    def __init__(self, files: Files, run_dir: str, aside: bool = False) -> None:
+        """Jobs that go on `aside` from the run's stages say nothing of its state, so they are kept apart."""
+        self._files, self._run_dir, self._folder = files, run_dir, "aside" if aside else "live"
+        self._overlooked: FileInfo | None = None
+        self.withdrawn: Callable[[], bool] = lambda: False
+        """Another reason to stop, as for a cancel."""
         self.cancel_path = f"{run_dir}/cancelled"
 
     def announce(self, stage: str, ledger: Ledger, number: int, job_name: str) -> None:
         """Goes before the submission, so that `cancel` can find every job that could be running."""
         pointer = _Pointer(stage=stage, ledger=ledger.folder, number=number, job_name=job_name)
-        self._files.write(_pointer_path(self._run_dir, ledger, number), pointer.encode())
+        self._files.write(_pointer_path(f"{self._run_dir}/{self._folder}", ledger, number), pointer.encode())
 
     def withdraw(self, ledger: Ledger, number: int) -> None:
-        self._files.remove(_pointer_path(self._run_dir, ledger, number))
+        self._files.remove(_pointer_path(f"{self._run_dir}/{self._folder}", ledger, number))
 
     def announced(self) -> list[tuple[str, Ledger, Attempt]]:
         """Stage, ledger and attempt of each job that was claimed and hasn't been tidied away."""
-        folder, found = f"{self._run_dir}/live", []
+        folder, found = f"{self._run_dir}/{self._folder}", []
         paths = sorted(f"{folder}/{name}" for name in self._files.list(folder) if name.endswith(".json"))
         for pointer in read_whole(self._files, paths, _Pointer).values():
             ledger = Ledger(self._files, pointer.ledger)
@@ -53,12 +58,16 @@ class Markers:
             return False
         workdir = self._run_dir.rpartition("/")[0]
         runs = {f"{workdir}/{name}" for name in self._files.list(workdir)} - {self._run_dir}
-        marks = {_pointer_path(run, ledger, number): f"{run}/cancelled" for run in runs}
+        marks = {_pointer_path(f"{run}/live", ledger, number): f"{run}/cancelled" for run in runs}
         found = self._files.stat_many([*marks, *marks.values()])
         return any(pointer in found and cancel not in found for pointer, cancel in marks.items())
 
     def cancelled(self) -> bool:
-        return self._files.stat(self.cancel_path) is not None
+        return self.withdrawn() or self._files.stat(self.cancel_path) not in (None, self._overlooked)
+
+    def overlook_cancel(self) -> None:
+        """Obey only a later cancel, and leave the mark of an earlier one."""
+        self._overlooked = self._files.stat(self.cancel_path)
 
     def cancel(self) -> None:
         self._files.write(self.cancel_path, _Cancel(at=time.time()).encode())
@@ -67,5 +76,5 @@ class Markers:
         self._files.remove(self.cancel_path)
 
 
-def _pointer_path(run_dir: str, ledger: Ledger, number: int) -> str:
-    return f"{run_dir}/live/{fingerprint(ledger.folder)}-{number}.json"
+def _pointer_path(folder: str, ledger: Ledger, number: int) -> str:
+    return f"{folder}/{fingerprint(ledger.folder)}-{number}.json"

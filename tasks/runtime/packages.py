@@ -8,6 +8,7 @@ import hashlib
 from dataclasses import replace
 
 from blocks.job import PYTHON, JobSpec
+from jobs.contract.placement import WORKDIR
 from jobs.contract.records import Record, fingerprint
 from tasks.job_code import code_archive, environment_command, requirements
 from tasks.runtime.context import Context
@@ -33,7 +34,8 @@ def prepare(ctx: Context, job: JobSpec, ledger: Ledger) -> JobSpec:
     name = job_name(ctx.settings.name, ctx.stage, ledger)
     job = _with_environment(ctx, replace(job, name=name, resources=ctx.resources(job.resources)))
     python_path = (send_code(ctx.run, "jobs", code_archive()), *job.python_path)
-    return replace(job, python_path=python_path, secrets=ctx.run.secrets() | job.secrets)
+    env = job.env | {WORKDIR: ctx.run.cluster.workdir}
+    return replace(job, python_path=python_path, env=env, secrets=ctx.run.secrets() | job.secrets)
 
 
 def send_code(run: Run, name: str, archive: bytes) -> str:

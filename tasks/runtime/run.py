@@ -42,17 +42,23 @@ class Run:
         connection: Connection,
         report: Report,
         dry: bool = False,
+        aside: bool = False,
     ) -> None:
+        """With `aside`, it works on the run's folder without being the flow that drives the run."""
         self.settings, self.cluster, self.report, self.dry = settings, cluster, report, dry
         self.files, self.nodes, self.scheduler = connection.files, connection.nodes, connection.scheduler
         self.dir = report.state.run_dir = f"{cluster.workdir}/{settings.name}"
         self.data_dir = f"{cluster.workdir}/data"
-        self.dispatcher = Dispatcher(cluster, connection, self.dir, settings.retries)
+        self.dispatcher = Dispatcher(cluster, connection, self.dir, settings.retries, aside)
         self.dispatcher.alert = lambda what, body: self.notify(f"{settings.name} {what}", body)
         self.restarted = False
         """Its controller has been started again, which is no news of the nodes."""
         self.own_node = ""
         """The node of its controller's job, which no job can have whole."""
+        self.is_training = threading.Event()
+        """Its training job has its nodes."""
+        self.evaluate_every = 0
+        """Set by whoever will evaluate those steps, and release their checkpoints."""
         self.packages: dict[str, Packages] = {}
         """By stage, for those that are known to run."""
         self.outputs: defaultdict[str, dict[str, Any]] = defaultdict(dict)
@@ -104,6 +110,10 @@ class Run:
             if key not in self._known:
                 self._known[key] = compute()
             return cast(T, self._known[key])
+
+    def forget(self, *keys: Hashable) -> None:
+        for key in keys:
+            self._known.pop(key, None)
 
     def ledger(self, folder: str) -> Ledger:
         return Ledger(self.files, folder)

@@ -53,9 +53,10 @@ def checkpoint_bytes(parameters: Parameters) -> int:
 
 
 def checkpoints_at_once(recipe: Recipe, settings: TrainSettings) -> int:
-    """Those kept, the best, and one being written."""
+    """Those kept, the best, one being written, and the milestones."""
     most, every = settings.keep_checkpoints + 2, recipe.checkpoint_every
-    return min(most, -(-recipe.max_steps // every)) if isinstance(every, int) else most
+    milestones = recipe.max_steps // settings.keep_every if settings.keep_every else 0
+    return milestones + (min(most, -(-recipe.max_steps // every)) if isinstance(every, int) else most)
 
 
 def seconds_a_step(flops: int, settings: TrainSettings, gpus: int) -> float:

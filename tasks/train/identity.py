@@ -2,12 +2,14 @@
 
 import math
 import posixpath
+from contextlib import suppress
 from typing import Any
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import Recipe
-from jobs.contract.train import Checkpoint, is_checkpoint_name
+from jobs.contract.records import fingerprint
+from jobs.contract.train import Checkpoint, is_checkpoint_name, pin_path
 from tasks.corpus.identity import data_changes, data_identity
 from tasks.corpus.lineage import check_tokenizer_fits
 from tasks.runtime.run import Run
@@ -16,6 +18,7 @@ from tasks.training_state import (
     Identity,
     bound_identity,
     changed_settings,
+    checkpoint_folders,
     fork_source,
     identity_changed,
     kept_checkpoints,
@@ -52,13 +55,31 @@ def check_identity(run: Run, recipe: Recipe) -> Identity | None:
     """The identity that the run is bound to, if any. Raises `Mistake` where the settings differ from it."""
     if (stored := bound_identity(run)) is None:
         return None
+    if changes := identity_changes(run, recipe, stored):
+        raise identity_changed(run, changes)
+    return stored
+
+
+def identity_changes(run: Run, recipe: Recipe, stored: Identity) -> list[str]:
     train = _train_values(run, recipe)
     if not run.settings.train.optimizer.model_dump()["decay_steps"] and train[DECAY] == recipe.max_steps:
         train[DECAY] = stored.train[DECAY]
-    changes = changed_settings({_SKIPS: None} | stored.train, train) + data_changes(run, stored.data)
-    if changes:
-        raise identity_changed(run, changes)
-    return stored
+    return changed_settings({_SKIPS: None} | stored.train, train) + data_changes(run, stored.data)
+
+
+def pin_fork(run: Run, fork: Checkpoint | None) -> str:
+    """Keep its parent from pruning what the run starts from, until it has saved. Returns the pin, if any."""
+    if fork is None or run.dry or checkpoint_folders(run):
+        return ""
+    reader = f"fork-{fingerprint(run.settings.name)}"
+    pin, folder = pin_path(fork.path, reader), posixpath.dirname(fork.path)
+    # The parent may be someone else's, whose folder takes no file of ours.
+    with suppress(Mistake):
+        run.files.write(pin, b"")
+        earlier = {f"{folder}/{name}" for name in run.files.list(folder) if name.endswith(reader)} - {pin}
+        run.files.remove_many(sorted(earlier))
+        return pin
+    return ""
 
 
 def find_fork(run: Run, recipe: Recipe) -> Checkpoint | None:

@@ -113,6 +113,8 @@ class TrainingObserver(Observer):
     def tick(self, statuses: dict[int, Status]) -> PassingFault | None:
         now, status = time.monotonic(), statuses[0]
         self._nodes = len(status.nodes) or self._nodes
+        is_training = self._ctx.run.is_training
+        (is_training.clear if status.state is State.WAITING else is_training.set)()
         self._show()
         self._replacement.consider()
         if now - self._published > _PUBLISH_SECONDS:
@@ -128,6 +130,7 @@ class TrainingObserver(Observer):
         return None
 
     def review(self, failure: Ending) -> Ending:
+        self._ctx.run.is_training.clear()
         if failure.cause in blame.BAD_STEPS and failure.step:
             limit = self._task.settings.max_skips
             return blame.bad_step_verdict(failure, self._outcomes, self._task.identity, limit)

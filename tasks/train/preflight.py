@@ -34,12 +34,13 @@ def check_training(run: Run) -> None:
             raise Mistake(
                 f"the {settings.engine} engine's checkpoints can't feed {later}. Leave it out of stages."
             )
-    if settings.rehearse or check_identity(run, plan.recipe) is None:
+    # A run that goes on from its mirror no longer needs its parent.
+    if settings.rehearse or (check_identity(run, plan.recipe) is None and not settings.mirror):
         find_fork(run, plan.recipe)
     if not settings.rehearse:
         _check_extent(run, plan)
     if will_start(run):
-        if not settings.rehearse:
+        if not (settings.rehearse or settings.mirror):
             check_checkpoints(run)
         _check_disk(run, plan)
         _check_node_count(run, plan)

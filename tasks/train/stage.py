@@ -18,7 +18,7 @@ from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.heal import heal
 from tasks.train.history import summarize
-from tasks.train.identity import new_identity, settle_identity
+from tasks.train.identity import new_identity, pin_fork, settle_identity
 from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
 from tasks.train.rehearsal import rehearse
 from tasks.train.spares import kept_off
@@ -37,7 +37,15 @@ def _packages(settings: RunSettings) -> Packages:
 @stage(
     check=check_training,
     packages=_packages,
-    outputs=("first_loss", "final_loss", "steps", "checkpoint", "excluded_nodes", "useful_share"),
+    outputs=(
+        "first_loss",
+        "final_loss",
+        "validation_loss",
+        "steps",
+        "checkpoint",
+        "excluded_nodes",
+        "useful_share",
+    ),
 )
 def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> TrainedModel:
     """Train the model, healing around lost nodes, hangs, preemption and time limits.
@@ -65,8 +73,11 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         reached = check_checkpoints(run) if will_start(run) else 0
         plan, excluded = heal(ctx, ledger, plan, health, outcomes := ledger.outcomes())
         plan, task = _task(run, plan, corpus, identity)
+        task.evaluate_every, task.fork_pin = run.evaluate_every, pin_fork(run, identity.fork)
         task.reached, task.skips = reached, dict(Counter(task.skips) + skips_in(outcomes, identity.hash))
     trained = train_on(ctx, plan, task, excluded, {IDENTITY_FILE: identity.encode().decode()})
+    if task.fork_pin:
+        run.files.remove(task.fork_pin)
     result = _present(ctx, plan, trained, ledger)
     if is_new:
         ctx.run.notify(
@@ -87,6 +98,7 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
     ctx.outputs(
         **trained.model_dump(include={"first_loss", "final_loss", "steps"}),
         checkpoint=trained.checkpoint.path,
+        validation_loss=trained.checkpoint.validation_loss,
         excluded_nodes=kept_off(ledger, ledger.outcomes()),
         skips={str(step): batches for step, batches in trained.checkpoint.skips.items()},
     )

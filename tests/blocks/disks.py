@@ -1,5 +1,6 @@
 """Each way of reaching files, with its real shell and SFTP server as local processes and no cluster."""
 
+import hashlib
 import os
 import random
 import shutil
@@ -113,6 +114,12 @@ def check_bulk_operations(files, folder):
     assert listed == {each: files.list(each) for each in folders}
     assert [len(entries) for entries in listed.values()] == [5, 0, 0, *[len(ODD_NAMES)] * 4]
     assert len(on_disk) == len(contents) + 4
+    assert files.tail_many(paths, 5) == {path: content[-5:] for path, content in contents.items()}
+    large = max(contents, key=lambda path: len(contents[path]))
+    assert files.sha256(large, 9, 66_000) == hashlib.sha256(noise[9:66_009]).hexdigest()
+    usage = files.usage([*folders[3:], missing[0]])
+    assert list(usage) == folders[3:]
+    assert all(each.bytes >= len(noise) and each.owner for each in usage.values())
 
     files.remove_many([*missing, *(f"{folder}/{name}" for name in ODD_NAMES)])
     assert os.listdir(folder) == ["top"]

@@ -1,6 +1,7 @@
 """What a release stored opens whole in every later one."""
 
 import json
+import shutil
 import tarfile
 
 import pytest
@@ -52,6 +53,41 @@ def test_its_checkpoint_trains_on(stored, preloaded_python):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("training")
+def test_a_moved_copy_trains_on_with_the_data_that_it_has(stored, preloaded_python, tmp_path):
+    settings, cluster = opened(stored)
+    cluster.python, cluster.workdir = preloaded_python, str(shutil.move(stored / "runs", tmp_path / "moved"))
+    settings.stages, settings.train.max_steps = ["download", "extract", "tokenize", "train", "convert"], 22
+    stages = run_pipeline(settings, cluster).stages
+    assert (stages["tokenize"].status, stages["convert"].outputs["step"]) == ("cached", 22)
+    [log] = tmp_path.glob("moved/stored/train/ledger/0002-*/0.0.log")
+    assert '"kind": "resumed", "step": 20' in log.read_text()
+    assert not (stored / "runs").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("training")
+def test_it_is_listed_evaluated_fetched_and_cleaned_by_name(stored, preloaded_python, cli, tmp_path):
+    shutil.move(stored / "runs", tmp_path / "runs")
+    (tmp_path / "cluster.yaml").write_text(json.dumps({"kind": "mock", "python": preloaded_python}))
+
+    def command(*words):
+        done = cli(*words, "--cluster=cluster.yaml")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout) if "--json" in words else done.stdout
+
+    [row] = command("runs", "--json")["runs"]
+    assert (row["name"], row["state"], row["step"]) == ("stored", "done", 20)
+    command("clean", "--yes")
+    stages = command("evaluate", "stored@20", "--json")["stages"]
+    assert stages["convert"]["status"] == stages["evaluate"]["status"] == "cached"
+    [compared] = command("compare", "stored", "--json")["runs"]
+    assert compared["evaluation"]["loss"] == stages["evaluate"]["outputs"]["loss"]
+    command("fetch", "stored", "--format", "onnx")
+    assert list(tmp_path.glob("stored-onnx/*.onnx"))
+
+
+@pytest.mark.slow
 def test_its_files_and_blocks_load(stored):
     from prefect.blocks.core import Block
 
@@ -67,4 +103,4 @@ def test_its_files_and_blocks_load(stored):
 
 def test_a_record_from_a_later_release_is_refused_with_advice():
     with pytest.raises(Mistake, match="newer pretrain-flows"):
-        RunState.decode(b'{"format": 2, "name": "a"}', "run.json")
+        RunState.decode(b'{"format": 3, "name": "a"}', "run.json")

@@ -1,7 +1,9 @@
 """Turns what an engine has written into a checkpoint, in the background."""
 
+import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +13,8 @@ import torch.distributed as dist
 
 from jobs.contract.atomic import write_atomically
 from jobs.contract.events import emit
-from jobs.contract.train import REFERENCE_FILE, Checkpoint, TrainJob
+from jobs.contract.retention import EVALUATION
+from jobs.contract.train import REFERENCE_FILE, Checkpoint, TrainJob, checkpoint_folder, pin_path
 from jobs.training.checkpoints import store
 from jobs.training.world import World
 
@@ -87,8 +90,18 @@ class Saves:
         sums = world.gather({str(path.relative_to(folder)): store.checksum(path) for path in mine})
         if world.leads:
             draft.files = {name: value for each in sums for name, value in each.items()}
-            draft = store.commit(folder, draft)
-            emit("checkpoint", step=draft.step)
-            store.prune(self._job.checkpoints, self._job.settings.keep_checkpoints)
+            draft = self._commit(folder, draft)
         # No rank may end the job before the commit.
         return world.from_leader(draft)
+
+    def _commit(self, folder: Path, draft: Checkpoint) -> Checkpoint:
+        job = self._job
+        if job.evaluate_every and draft.step % job.evaluate_every == 0:
+            Path(pin_path(checkpoint_folder(job.checkpoints, draft.step), EVALUATION)).touch()
+        saved = store.commit(folder, draft)
+        emit("checkpoint", step=saved.step)
+        store.prune(job.checkpoints, job.settings.keep_checkpoints, job.settings.keep_every)
+        if job.fork_pin:
+            with suppress(OSError):
+                os.unlink(job.fork_pin)
+        return saved

@@ -9,6 +9,7 @@ from pathlib import Path
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import ensure_newest
+from jobs.contract.retention import surplus
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, checkpoint_folder, is_checkpoint_name, pin_path
 
 _UNFINISHED = ".unfinished-"
@@ -81,7 +82,8 @@ def commit(written: Path, draft: Checkpoint) -> Checkpoint:
     """Give a fully written folder its record and its name, in one step as readers see it."""
     final = Path(checkpoint_folder(str(written.parent), draft.step))
     checkpoint = draft.model_copy(update={"path": str(final), "id": uuid.uuid4().hex[:12]})
-    write_atomically(written / CHECKPOINT_RECORD, checkpoint.encode())
+    # Readers take the path from where they find it.
+    write_atomically(written / CHECKPOINT_RECORD, checkpoint.model_copy(update={"path": "."}).encode())
     _sync_folder(written)
     ensure_newest()
     if final.exists():
@@ -91,26 +93,17 @@ def commit(written: Path, draft: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def best(found: list[Checkpoint]) -> Checkpoint | None:
-    """The one with the lowest validation loss."""
-    validated = {(c.validation_loss, c.step): c for c in found if c.validation_loss is not None}
-    return validated[min(validated)] if validated else None
-
-
-def prune(checkpoints: str, keep: int) -> None:
-    """Leave the newest `keep` that were due, the newest of all, the best, and any that a job is reading."""
-    found = kept(checkpoints)
-    spared = [*[c for c in found if not c.only_as_best][-keep:], *found[-1:], best(found)]
-    for checkpoint in found:
-        if checkpoint not in spared and not _is_pinned(checkpoint):
-            ensure_newest()
-            # Renamed first, so that a kill never leaves half a checkpoint under its own name.
-            shutil.rmtree(Path(checkpoint.path).rename(unfinished_folder(checkpoints)), ignore_errors=True)
-
-
-def _is_pinned(checkpoint: Checkpoint) -> bool:
-    pins = Path(pin_path(checkpoint.path, "*"))
-    return any(pins.parent.glob(pins.name))
+def prune(checkpoints: str, keep: int, keep_every: int = 0) -> None:
+    for checkpoint in surplus(kept(checkpoints), keep, keep_every, os.listdir(checkpoints)):
+        ensure_newest()
+        # Renamed first, so that a kill never leaves half a checkpoint under its own name.
+        aside = Path(checkpoint.path).rename(unfinished_folder(checkpoints))
+        # A reader pins and then looks, so it has either seen that this is gone or is seen here.
+        pins = Path(pin_path(checkpoint.path, "*"))
+        if any(pins.parent.glob(pins.name)):
+            aside.rename(checkpoint.path)
+        else:
+            shutil.rmtree(aside, ignore_errors=True)
 
 
 def _sync_folder(folder: Path) -> None:

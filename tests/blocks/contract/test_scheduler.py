@@ -1,6 +1,7 @@
+import pytest
 from pydantic import SecretStr
 
-from blocks.job import PYTHON, JobSpec, Resources, State
+from blocks.job import PYTHON, JobRef, JobSpec, Resources, State
 from tests.blocks.contract.driver import shell_job, until_exists
 from tests.conftest import wait_for
 
@@ -170,3 +171,10 @@ def test_a_drained_node_keeps_its_reason_and_takes_no_job(driver):
     finally:
         driver.nodes.resume(others[-1])
     wait_for(lambda: {node.state for node in driver.nodes.list()} <= {"idle", "busy"})
+
+
+@pytest.mark.parametrize("foreign", ["987654", "pf-gpt-train-1-abcdef"])
+def test_a_job_of_another_cluster_is_not_live(driver, foreign):
+    """A run that has been copied here may name one."""
+    job = JobRef(id=foreign, name="pf-gpt-train-1-abcdef", folder=f"{driver.cluster.workdir}/none")
+    assert not driver.poll(job)[0].state.live

@@ -20,6 +20,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.train import OLDEST_TORCH
 from tasks import job_code
+from tasks.beside import mirroring
 from tasks.reporting.report import Display
 from tasks.runs.opening import dry_run, new_report, open_run
 from tasks.runtime import packages
@@ -81,7 +82,7 @@ def test_the_jobs_ranges_are_the_projects():
     assert set(job_code.requirements()) <= set(project["dependencies"])
     assert all(needs == project["optional-dependencies"][name] for name, needs in lists["extras"].items())
     named = {group for each in STAGES for group in each.packages(RunSettings()).groups}
-    assert named == set(lists["groups"]) - {"base"}
+    assert named | set(mirroring.PACKAGES.groups) == set(lists["groups"]) - {"base"}
     assert lists["groups"]["torch"][0].startswith(f"torch>={OLDEST_TORCH},")
 
 

@@ -1,0 +1,97 @@
+"""The body of a sweep: the cluster is validated once, and its runs go through the pipeline side by side."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+
+from blocks.cluster import Connection
+from blocks.settings import ClusterSettings
+from jobs.contract.errors import Cancelled, Mistake, PretrainError
+from tasks import cluster_life
+from tasks.reporting.report import Display, Report, displaying_only
+from tasks.reporting.state import RunState
+from tasks.runs.comparing import compare_runs, publish_comparison
+from tasks.runs.grid import members_of, store_members
+from tasks.runtime.run import Run
+from tasks.runtime.submission import NAME_PREFIX
+from tasks.settings import RunSettings
+from tasks.training_state import training_ledger
+from tasks.validate.stage import validate
+
+Member = Callable[[RunSettings, ClusterSettings], object]
+"""Takes one run through the pipeline."""
+
+
+def sweep_over(run: Run, call: Member) -> None:
+    members, workdir = members_of(run.settings), run.cluster.workdir
+    names = [member.name for member in members]
+    store_members(run.files, run.dir, names)
+    for stage in run.report.state.stages.keys() - {"provision", "validate"}:
+        run.report.of(stage).mark("skipped")
+    cluster_life.finish_bringing_up(run)
+    ledgers = {name: training_ledger(run, f"{workdir}/{name}") for name in names}
+    new = [name for name in names if not ledgers[name].head().number]
+    health = validate(run, len(new) == len(names))
+    for name in new:
+        for node, reason in health.avoid.items() if health else ():
+            ledgers[name].exclude(node, reason)
+    # Those with live jobs first, since they are under way whatever the limit.
+    live = [job.folder for job in run.scheduler.live_jobs(NAME_PREFIX)]
+    members.sort(key=lambda each: not any(folder.startswith(f"{workdir}/{each.name}/") for folder in live))
+    errors = _side_by_side(run, members, call)
+    rows = run.patiently(
+        lambda: compare_runs(Connection(run.scheduler, run.files, run.nodes), workdir, names, errors)
+    )
+    run.report.state.runs = [row.model_dump(mode="json") for row in rows]
+    publish_comparison(run.report.of("train"), rows)
+    run.dispatcher.raise_if_stopping()
+    if errors:
+        told = "".join(f"\n  {name}: {error.splitlines()[0]}" for name, error in errors.items())
+        raise Mistake(f"{len(errors)} of the sweep's {len(names)} runs didn't finish:{told}", "sweep")
+
+
+def _side_by_side(run: Run, members: list[RunSettings], call: Member) -> dict[str, str]:
+    """The error of each run that didn't finish."""
+    waiting, errors = iter(members), {member.name: "It wasn't started." for member in members}
+
+    def work() -> None:
+        for member in waiting:
+            with suppress(Cancelled), displaying_only(_Member(run.report.of(member.name))):
+                run.patiently(run.dispatcher.raise_if_stopping)
+                try:
+                    call(member, run.cluster)
+                    del errors[member.name]
+                except Exception as error:
+                    errors[member.name] = str(error) if isinstance(error, PretrainError) else repr(error)
+                    run.report.of(member.name).note(errors[member.name])
+
+    count = min(len(members), run.settings.sweep.at_once)
+    # As daemons, since a flow that is stopped leaves the jobs running and doesn't wait for them.
+    threads = [threading.Thread(target=copy_context().run, args=(work,), daemon=True) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        while thread.is_alive():
+            thread.join(1)
+            run.report.heartbeat()
+    return errors
+
+
+class _Member(Display):
+    """Tells the sweep's displays of one of its runs."""
+
+    def __init__(self, report: Report) -> None:
+        self._report, self._statuses = report, dict[str, str]()
+
+    def changed(self, state: RunState) -> None:
+        for name, stage in state.stages.items():
+            before, self._statuses[name] = self._statuses.get(name), stage.status
+            if before == "running" and stage.status not in ("running", "skipped"):
+                self._report.note(f"{name}: {stage.status}")
+
+    def note(self, stage: str, text: str) -> None:
+        self._report.note(f"{stage}: {text}")
+
+    def progress(self, stage: str, fraction: float | None, text: str) -> None:
+        self._report.progress(None, f"{stage}: {text}")

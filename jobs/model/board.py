@@ -1,0 +1,17 @@
+"""An evaluation's results in TensorBoard. Losing them there is no failure."""
+
+from jobs.contract.events import emit
+from jobs.contract.model import Board, Evaluation
+
+
+def plotted(evaluation: Evaluation, board: Board | None) -> Evaluation:
+    try:
+        if board and evaluation.results:
+            from torch.utils.tensorboard import SummaryWriter
+
+            with SummaryWriter(board.folder) as writer:
+                for name, value in evaluation.results.items():
+                    writer.add_scalar(f"evaluation/{name}", value, board.step)
+    except Exception as error:
+        emit("note", text=f"The results aren't in TensorBoard: {type(error).__name__}: {error}")
+    return evaluation

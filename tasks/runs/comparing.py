@@ -1,0 +1,142 @@
+"""Runs side by side: the settings in which they differ, their results and their cost."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from blocks.cluster import Connection
+from jobs.contract.errors import Mistake
+from jobs.contract.model import HELD_OUT_METRICS
+from tasks.reporting.charts import draw
+from tasks.reporting.report import Report
+from tasks.reporting.state import RUN_FILE, StageState
+from tasks.reporting.summary import Row
+from tasks.reporting.views import LineChart, Table
+from tasks.runs.grid import stored_members
+from tasks.runs.html import gpu_hours, template
+from tasks.runs.request import flat
+from tasks.runs.status import Standing, standing
+from tasks.runs.stored import stored_views
+from tasks.settings import RunSettings
+
+_NO_DIFFERENCE = ("name", "cluster", "stages")
+
+
+class Compared(BaseModel):
+    name: str
+    status: str
+    error: str = ""
+    settings: dict[str, Any] = {}
+    step: int | None = None
+    final_loss: float | None = None
+    validation_loss: float | None = None
+    evaluation: dict[str, float] = {}
+    gpu_hours: float = 0
+    curves: dict[str, list[tuple[float, float]]] = Field({}, exclude=True)
+    """By what is plotted against the steps."""
+
+
+def compare_runs(
+    connection: Connection, workdir: str, names: Sequence[str], errors: Mapping[str, str] | None = None
+) -> list[Compared]:
+    """`errors` are of runs that didn't finish, and may have been refused before they had a folder."""
+    rows = []
+    for name in names:
+        try:
+            rows.append(_look_at(connection, f"{workdir}/{name}"))
+        except Mistake as error:
+            if error.cause != "no_run" or name not in (errors or {}):
+                raise
+            rows.append(Compared(name=name, status="failed"))
+        if errors and name in errors:
+            rows[-1].error = errors[name]
+            rows[-1].status = "cancelled" if rows[-1].status == "cancelled" else "failed"
+    known = [row.settings for row in rows if row.settings]
+    keys = dict.fromkeys(key for each in known for key in each if key not in _NO_DIFFERENCE)
+    differing = [key for key in keys if any(each.get(key) != known[0].get(key) for each in known)]
+    for row in rows:
+        row.settings = {key: row.settings.get(key) for key in differing if row.settings}
+    return rows
+
+
+def begun_members(connection: Connection, sweep_dir: str) -> list[str]:
+    workdir, names = sweep_dir.rpartition("/")[0], stored_members(connection.files, sweep_dir)
+    found = connection.files.stat_many([f"{workdir}/{name}/{RUN_FILE}" for name in names]) if names else {}
+    return [name for name in names if f"{workdir}/{name}/{RUN_FILE}" in found]
+
+
+def with_members(connection: Connection, state: Standing) -> Standing:
+    """A sweep that hasn't ended, with its runs as they stand now."""
+    if not state.runs and (names := begun_members(connection, state.run_dir)):
+        rows = compare_runs(connection, state.run_dir.rpartition("/")[0], names)
+        state.runs = [row.model_dump(mode="json") for row in rows]
+    return state
+
+
+def _look_at(connection: Connection, run_dir: str) -> Compared:
+    state = standing(connection, run_dir)
+    trained, evaluated = (state.stages.get(name, StageState()).outputs for name in ("train", "evaluate"))
+    curves = {
+        f"{label} loss" if view.key == "train-loss" else label: points
+        for views in stored_views(connection.files, run_dir).values()
+        for view in views
+        if isinstance(view, LineChart) and view.key.startswith(("train-loss", "evaluate-"))
+        for label, points in view.series.items()
+    }
+    # An older release's settings lack the newer keys, which it had at their defaults.
+    settings = flat(RunSettings().shown()) | flat(state.settings) if state.settings else {}
+    return Compared(
+        name=run_dir.rpartition("/")[2],
+        status=state.status,
+        error=state.error,
+        settings=settings,
+        step=state.step,
+        final_loss=trained.get("final_loss"),
+        validation_loss=next((loss for _, loss in reversed(curves.get("validation loss", []))), None),
+        evaluation={key: evaluated[key] for key in HELD_OUT_METRICS if key in evaluated}
+        | evaluated.get("tasks", {}),
+        gpu_hours=round(gpu_hours(connection.files, state), 3),
+        curves=curves,
+    )
+
+
+def table_of(runs: Sequence[Mapping[str, Any]]) -> list[Row]:
+    """`runs` are as `--json` gives them."""
+    keys = dict.fromkeys(key for run in runs for key in run["settings"])
+    results = dict.fromkeys(key for run in runs for key in run["evaluation"])
+    return [
+        {
+            "run": run["name"],
+            "status": run["status"],
+            **{key: str(run["settings"].get(key, "")) for key in keys},
+            "step": run["step"],
+            "final loss": run["final_loss"],
+            "validation loss": run["validation_loss"],
+            **{"held-out loss" if key == "loss" else key: run["evaluation"].get(key) for key in results},
+            "GPU-hours": run["gpu_hours"],
+        }
+        for run in runs
+    ]
+
+
+def _views(runs: Sequence[Compared]) -> list[Table | LineChart]:
+    views: list[Table | LineChart] = [
+        Table(key="runs", title="Runs", rows=table_of([dict(run) for run in runs]))
+    ]
+    for number, label in enumerate(dict.fromkeys(label for run in runs for label in run.curves)):
+        series = {run.name: run.curves.get(label, []) for run in runs}
+        title = "held-out loss" if label == "loss" else label
+        views.append(
+            LineChart(key=f"runs-{number}", title=title, x_label="step", y_label=title, series=series)
+        )
+    return views
+
+
+def publish_comparison(report: Report, runs: Sequence[Compared]) -> None:
+    for view in _views(runs):
+        report.publish(view)
+
+
+def render_comparison(runs: Sequence[Compared]) -> str:
+    return template("comparison.html").render(views=_views(runs), count=len(runs), draw=draw)

@@ -1,0 +1,58 @@
+import json
+import shutil
+
+import pytest
+
+from jobs.contract.places import Places
+from tests.runs.study import TRAINING
+
+
+@pytest.mark.slow
+def test_a_copied_workdir_carries_on_and_leaves_the_original_alone(study, undisturbed):
+    original, _ = undisturbed
+    before = {path: path.stat().st_mtime for path in original.workdir.rglob("*")}
+    study.copy(original)
+    state = study.run()
+    assert [state.stages[name].status for name in ("tokenize", "train", "convert")] == ["cached"] * 3
+    assert state.stages["convert"].outputs["model_dir"].startswith(str(study.dir))
+    assert study.run("train.max_steps=70").stages["convert"].outputs["step"] == 70
+    assert (len(study.starts(TRAINING)), study.starts("jobs.corpus")) == (1, [])
+    assert {path: path.stat().st_mtime for path in original.workdir.rglob("*")} == before
+
+
+@pytest.mark.slow
+def test_one_run_is_copied_under_another_name_without_its_data(study, undisturbed):
+    shutil.copytree(undisturbed[0].dir, study.workdir / "other")
+    assert study.run("name=other", "train.max_steps=70").stages["convert"].outputs["step"] == 70
+    [log] = study.workdir.glob("other/train/ledger/0002-*/0*.log")
+    assert '"kind": "resumed", "step": 60' in log.read_text()
+
+
+@pytest.mark.slow
+def test_records_hold_no_path_of_the_workdir(undisturbed):
+    workdir = undisturbed[0].workdir
+    records = [
+        path
+        for name in ("records/*.json", "ledger/*.json", "checkpoint.json")
+        for path in workdir.rglob(name)
+    ]
+    assert len(records) > 10
+    assert [path for path in records if str(workdir) in path.read_text()] == []
+
+
+@pytest.mark.parametrize("workdir", ["/fsx/runs", '/a "b"/é \\1/runs'])
+def test_a_record_is_read_where_it_lies_and_a_users_paths_stay(workdir):
+    def record(top, run):
+        paths = [
+            f"{top}/{run}/convert/0123456789ab/model",
+            f"{top}/data/tokenizers/0123456789ab/files",
+            "/home/me/x",
+        ]
+        return json.dumps({"format": 1, "paths": paths}, ensure_ascii=False).encode()
+
+    old, place = record(workdir, "gpt"), "convert/0123456789ab/records/0.json"
+    stored = Places(workdir).stored(f"{workdir}/gpt/{place}", old)
+    assert json.loads(stored)["format"] == 2
+    assert Places(workdir).loaded(f"{workdir}/gpt/{place}", stored) == old
+    for content in (stored, old):
+        assert Places("/new").loaded(f"/new/other/{place}", content) == record("/new", "other")
