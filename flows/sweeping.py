@@ -39,7 +39,9 @@ def sweep_over(run: Run, call: Member) -> None:
     # Those with live jobs first, since they are under way whatever the limit.
     live = [job.folder for job in run.scheduler.live_jobs(NAME_PREFIX)]
     members.sort(key=lambda each: not any(folder.startswith(f"{workdir}/{each.name}/") for folder in live))
+    run.report.of("train").mark("running")
     errors = _side_by_side(run, members, call)
+    run.report.of("train").mark("failed" if errors else "done")
     rows = run.patiently(
         lambda: compare_runs(Connection(run.scheduler, run.files, run.nodes), workdir, names, errors)
     )

@@ -35,7 +35,9 @@ def whole_steps(bucket):
 
 @pytest.mark.slurm
 @pytest.mark.xdist_group("runs")
-def test_a_run_whose_cluster_is_lost_finishes_on_slurm(study, mirror, bucket, slurm, undisturbed, command):
+def test_a_run_whose_cluster_is_lost_finishes_on_slurm(
+    study, mirror, bucket, slurm, undisturbed, command, s3_endpoint
+):
     study.use({"kind": "mock", "faults": [{"kind": "hangs", "at_step": 35}]})
     with study.running(*mirror) as ended:
         wait_for(lambda: 30 in whole_steps(bucket), 300, "step 30 in the mirror")
@@ -44,7 +46,8 @@ def test_a_run_whose_cluster_is_lost_finishes_on_slurm(study, mirror, bucket, sl
     shutil.rmtree(study.workdir)
 
     study.use(slurm.cluster())
-    state = study.run(*mirror)
+    with slurm.reaching(int(s3_endpoint.rpartition(":")[2])):
+        state = study.run(*mirror)
     assert weights_of(state) == undisturbed[1]
     [log] = study.dir.glob("train/ledger/0001-*/0*.log")
     assert '"kind": "resumed", "step": 30' in log.read_text()

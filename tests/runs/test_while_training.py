@@ -12,6 +12,7 @@ PERIODIC = (
     "stages=tokenize,download,extract,train,convert,evaluate",
     "evaluate.every=20",
     "train.keep_checkpoints=1",
+    "train.validate_every=60",
 )
 
 
@@ -59,7 +60,7 @@ def test_a_live_runs_checkpoint_is_evaluated_and_exported_by_name(study, command
         exported = command("export", "gpt@10", "--set", "export.formats=huggingface", "--json")["stages"]
         assert (exported["convert"]["status"], exported["export"]["status"]) == ("cached", "done")
         assert "10, 20" in command("evaluate", "gpt@15", code=1)
-        status = command("status", "gpt", "--json", code=4)
+        status = command("status", "gpt", "--json")
         assert [job["stage"] for job in status["jobs"]] == ["train"]
         [row] = command("runs", "--json")["runs"]
         assert (row["name"], row["state"], row["step"]) == ("gpt", "running", 20)
@@ -83,8 +84,10 @@ def test_the_step_that_a_fork_waits_for_is_not_pruned(study):
     parent = ("stages=download,extract,tokenize,train", "train.keep_checkpoints=1")
     study.run(*parent, "train.max_steps=10")
     study.hold("jobs.corpus.tokenize")
-    # Another stage of the data has to be done first.
-    with study.running("name=fork", "train.resume_from=gpt@10", "data.max_bad_records=7", parent[0]) as ended:
+    # Its data has to be tokenized first.
+    with study.running(
+        "name=fork", "train.resume_from=gpt@10", "data.text_documents=line", "train.max_steps=12", parent[0]
+    ) as ended:
         wait_for(lambda: list(study.dir.glob("checkpoints/.pin-*")), 100)
         study.run(*parent, "train.max_steps=30")
         assert study.steps() == [10, 30]

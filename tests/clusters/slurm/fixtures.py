@@ -7,6 +7,7 @@ partitions are `gpu`, `small` (2 nodes, 10 minutes) and `urgent`, which preempts
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,20 @@ class Slurm:
         done = subprocess.run([self.folder / "in", *map(str, command)], capture_output=True, text=True)
         assert not (check and done.returncode), done.stderr
         return done.stdout.strip()
+
+    @contextmanager
+    def reaching(self, port):
+        """Lets the nodes, which have a network of their own, reach a test's loopback server."""
+        bridge = self.folder / f"port-{port}.sock"
+        outer = ["socat", f"UNIX-LISTEN:{bridge},fork", f"TCP:127.0.0.1:{port}"]
+        inner = [self.folder / "in", "socat", f"TCP-LISTEN:{port},bind=127.0.0.1,fork", f"UNIX:{bridge}"]
+        relays = [subprocess.Popen(argv, start_new_session=True) for argv in (outer, inner)]
+        try:
+            yield
+        finally:
+            for relay in relays:
+                os.killpg(relay.pid, signal.SIGKILL)
+                relay.wait()
 
     @property
     def ssh(self):
