@@ -1,6 +1,6 @@
 """The torch engine on one GPU, with no network. Each part takes under 8 minutes and prints one JSON result.
 
-    python -m benchmarks.gpu_check correctness | memory | speed | mfu | saves [--cpu]
+    python -m benchmarks.gpu_check correctness | memory | speed | mfu | saves | fp8 [--cpu]
 
 --cpu shrinks everything and compiles nothing. It tries the benchmark itself, and says nothing of a GPU.
 """
@@ -212,8 +212,18 @@ def saves(bench: Bench) -> Result:
     }
 
 
+def fp8(bench: Bench) -> Result:
+    """Four layers of Llama 3 8B's width, beside bf16. On CPUs it is emulated, and far slower."""
+    wide = {"layers": 4, "hidden": 4096, "heads": 32, "kv_heads": 8, "ffn": 14336, "context": 8192}
+    size = {"model": wide, "global_batch_size": 2, "micro_batch_size": 2} if bench.gpu else {}
+    ran = {each: bench.run(bench.job("llama/180m", **size, precision=each)) for each in ("bf16", "fp8")}
+    ratio = bench.seconds_a_step(ran["bf16"]) / bench.seconds_a_step(ran["fp8"])
+    losses = {name: each.losses[-1] for name, each in ran.items()}
+    return {"last_losses": losses, "ratio": ratio, "target": 1.25, "met": ratio >= 1.25}
+
+
 PARTS: dict[str, Callable[[Bench], Result]] = {
-    part.__name__: part for part in (correctness, memory, speed, mfu, saves)
+    part.__name__: part for part in (correctness, memory, speed, mfu, saves, fp8)
 }
 
 
@@ -222,6 +232,8 @@ def _device(part: str, cpu: bool) -> str:
         return "cpu"
     if part == "speed" and not find_spec("torchtitan"):
         sys.exit("The peer is missing. Install torchtitan 0.2.2: see docs/training.md.")
+    if part == "fp8" and not find_spec("torchao"):
+        sys.exit('torchao is missing. Run: pip install ".[fp8]"')
     # In a process of its own, so that this one holds no memory of the GPU's.
     ask = [sys.executable, "-c", "import torch; print(torch.cuda.get_device_name())"]
     if (found := subprocess.run(ask, capture_output=True, text=True)).returncode:

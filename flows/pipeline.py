@@ -11,6 +11,7 @@ from flows.sweeping import Member, sweep_over
 from jobs.contract.errors import PretrainError
 from jobs.contract.validation import Health
 from tasks import cluster_life
+from tasks.base_model import base_model
 from tasks.beside.evaluations import evaluating_beside
 from tasks.beside.mirroring import mirroring
 from tasks.convert import convert
@@ -69,9 +70,15 @@ def _stages(run: Run) -> None:
 
 
 def _pin_parent(run: Run) -> None:
-    """Preparing the data may take longer than a live parent keeps the step that this run forks from."""
-    if run.selected("train") and run.settings.train.resume_from and not run.settings.train.rehearse:
-        run.patiently(lambda: checkpoint_folders(run) or pin_fork(run, find_fork(run, plan_for(run).recipe)))
+    """Preparing the data may take longer than a live parent keeps the step that this run starts from."""
+
+    def pin() -> str:
+        base = base_model(run)
+        return pin_fork(run, find_fork(run, plan_for(run).recipe) or (base.checkpoint if base else None))
+
+    settings = run.settings.train
+    if run.selected("train") and (settings.resume_from or settings.init_from) and not settings.rehearse:
+        run.patiently(lambda: bool(checkpoint_folders(run)) or pin())
 
 
 def _start_validation(run: Run) -> "Future[Health] | Health":

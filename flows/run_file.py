@@ -7,8 +7,9 @@ from typing import Any
 from blocks.local_paths import with_paths_beside, with_secrets_beside
 from blocks.parsing import parse_settings, with_assignments
 from blocks.yaml_file import read_yaml
-from tasks.settings import RunSettings
-from tasks.train.recipes import recipe_names
+from jobs.contract.script import ScriptSettings
+from tasks.recipe_files import recipe_names
+from tasks.settings import CustomStage, RunSettings
 
 _SECRETS = ("secrets.*", "train.wandb.api_key", "validation.heartbeat")
 
@@ -19,8 +20,9 @@ def read_run_file(file: Path | None, assignments: Sequence[str] = ()) -> tuple[R
     values = with_assignments(written, assignments)
     settings = parse_settings(RunSettings, values, source="" if assignments or not file else str(file))
     folder = file.parent if file else Path()
-    for custom in settings.custom_stages:
-        custom.files_from = str((folder / Path(custom.files_from).expanduser()).absolute())
+    senders: list[CustomStage | ScriptSettings] = [*settings.custom_stages]
+    for each in senders + [settings.train.script] * bool(settings.train.script.files):
+        each.files_from = str((folder / Path(each.files_from).expanduser()).absolute())
     return settings, folder if values.get("cluster") == written.get("cluster") else Path()
 
 

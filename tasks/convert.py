@@ -1,32 +1,31 @@
 """The convert stage: a checkpoint becomes a Hugging Face folder."""
 
-import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
-from pydantic import ValidationError
-
-from blocks.job import SETTINGS_FILE, JobSpec, Resources
+from blocks.job import JobSpec
 from blocks.parsing import parse_settings
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake, PassingFault, PretrainError
-from jobs.contract.model import ConvertedModel, ConvertJob, ConvertSettings
+from jobs.contract.model import ADAPTER, STARTED_FROM, ConvertedModel, ConvertJob, ConvertSettings
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import fingerprint
-from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, pin_path
+from jobs.contract.script import SCRIPT_FOLDER
+from jobs.contract.train import Checkpoint, TrainedModel, pin_path
 from tasks.corpus.tokenizer import tokenizer_name
+from tasks.model_resources import on_gpus
 from tasks.runtime.context import Context, NotDone
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
-from tasks.train.recipes import resolve_recipe
-from tasks.training_state import job_input, kept_checkpoints, run_folder_of
+from tasks.train.settled import epochs_of, recipe_of
+from tasks.training_state import kept_checkpoints, run_folder_of, training_job
 
-_MOST_GB_UNASKED = 128
+_SCRIPTS_CONTEXT = 2048
+"""Or the model's own, if that is shorter."""
 
 
 class Model(ConvertedModel):
@@ -42,9 +41,15 @@ def _check(run: Run) -> None:
     engine_named(train.engine).check_convertible(train)
     if wanted == "latest" or not run.selected("train"):
         return
-    recipe = resolve_recipe(train)
+    if train.engine == "script":
+        raise Mistake(
+            "convert.checkpoint: a script's model is the one that it leaves. See train.script.model."
+        )
+    recipe = recipe_of(run)
     if isinstance(wanted, int):
-        _check_step(run, recipe, wanted)
+        # How many steps some epochs take isn't known yet.
+        if not epochs_of(run):
+            _check_step(run, recipe, wanted)
     elif not recipe.split[1] or run.settings.data.source == "synthetic":
         raise Mistake(
             "convert.checkpoint: best goes by the validation loss, and this run has no validation data.\n"
@@ -85,7 +90,7 @@ def _packages(settings: RunSettings) -> Packages:
     check=_check,
     checks_ahead=True,
     packages=_packages,
-    outputs=("model_dir", "step", "nemo_file"),
+    outputs=("model_dir", "step", "nemo_file", "adapter_dir"),
     exclusive=False,
 )
 def convert(
@@ -104,27 +109,26 @@ def convert(
     if isinstance(checkpoint, TrainedModel) and corpus:
         trained = checkpoint
     else:
-        job = _training_job(ctx.run, chosen)
+        job = training_job(ctx.run, chosen)
         trained = checkpoint if isinstance(checkpoint, TrainedModel) else TrainedModel.at(chosen, job.recipe)
         corpus = corpus or job.corpus
+    if chosen.engine == "script" and "config.json" not in chosen.files and not ctx.run.dry:
+        raise Mistake(
+            f"the script left no Hugging Face folder in {run_folder_of(chosen.path)}/{SCRIPT_FOLDER}.\n"
+            "Have it call save_pretrained there, set train.script.model, or end the stages at train."
+        )
     with _pinned(ctx, chosen):
         own = engine_named(chosen.engine).convert(ctx, trained, chosen)
         model = own or _to_hugging_face(ctx, trained, chosen, corpus)
     ctx.outputs(model_dir=model.path, step=model.step)
+    if any(name.startswith(f"{ADAPTER}/") for name in model.files):
+        ctx.outputs(adapter_dir=f"{model.path}/{ADAPTER}")
     ctx.report.of_step(model.step)
     ctx.report.asset(model.path, step=model.step)
     context = Recipe.model_validate(trained.recipe).model.context
+    if chosen.engine == "script":
+        context = ctx.settings.train.model.model_dump()["context"] or _SCRIPTS_CONTEXT
     return Model(**dict(model), corpus=corpus, split=trained.split, context=context)
-
-
-def _training_job(run: Run, checkpoint: Checkpoint) -> TrainJob:
-    """The recipe and the data that the checkpoint was trained with, whatever the settings say now."""
-    folder = run_folder_of(checkpoint.path)
-    for _, content in job_input(run, folder, SETTINGS_FILE):
-        with suppress(ValidationError):
-            if (job := TrainJob.model_validate_json(content)).identity == checkpoint.identity:
-                return job
-    raise Mistake(f"{folder}/train/ledger no longer says how {checkpoint.path} was trained.")
 
 
 @contextmanager
@@ -187,23 +191,6 @@ def check_hugging_face(run: Run, stage: str) -> None:
         )
 
 
-def on_gpus(ctx: Context, count: int, memory: float) -> dict[str, Any]:
-    """A job's options for this many GPUs, unless the run file gives the current stage another number."""
-    wanted = with_memory(ctx, memory).overridden_by(Resources(gpus_per_node=count))
-    if ctx.resources(wanted).gpus_per_node:
-        return {"resources": wanted, "uses_gpus": True}
-    # Not every cluster hides the GPUs that a job didn't ask for.
-    return {"resources": wanted, "env": {"CUDA_VISIBLE_DEVICES": ""}}
-
-
-def with_memory(ctx: Context, size: float) -> Resources:
-    """Room for this many bytes of weights. A site that shares its nodes gives a job only a few GB unasked."""
-    given = ctx.resources()
-    if given.memory or given.exclusive or given.sbatch_args or size < 1e9:
-        return Resources()
-    return Resources(memory=f"{min(_MOST_GB_UNASKED, 8 + math.ceil(size / 1e9))}G")
-
-
 def _choose(ctx: Context, given: TrainedModel | Checkpoint | int | str | None) -> Checkpoint:
     if isinstance(given, Checkpoint):
         return given
@@ -255,4 +242,7 @@ def _describe_data(run: Run) -> dict[str, str]:
     tokenizer = "" if data.source == "synthetic" else tokenizer_name(data)
     if run.settings.train.resume_from and data.tokenizer in ("auto", "train"):
         tokenizer = "that of the model that it was forked from"
-    return {"source": ", ".join(public), "shards": data.shards, "tokenizer": tokenizer}
+    rows = {"source": ", ".join(public), "shards": data.shards, "tokenizer": tokenizer}
+    if base := run.settings.train.init_from:
+        rows |= {"tokenizer": "", STARTED_FROM: base}
+    return rows

@@ -3,12 +3,10 @@
 import hashlib
 import json
 import os
-import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.resources import files as packaged
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -19,14 +17,12 @@ from jobs.contract.errors import Mistake
 from jobs.contract.places import Places
 from jobs.contract.records import Record, fingerprint
 from jobs.contract.suggest import did_you_mean
+from tasks.bundle import Bundle, read_bundle
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Work
 from tasks.settings import REFERENCE, CustomStage, JobSettings
-
-_MOST_BYTES, _MOST_FILES = 64 << 20, 2000
-_LEFT_OUT = {"__pycache__", ".git", ".venv"}
 
 
 class JobOutput(Record):
@@ -136,52 +132,11 @@ def _identity(run: Run, value: Any) -> Any:
     return path, {name: (each.size, int(each.modified)) for name, each in found.items() if not each.is_folder}
 
 
-@dataclass(frozen=True)
-class Bundle:
-    contents: dict[str, bytes]
-    """By path in the job's working folder."""
-    executables: list[str]
-
-
 def bundle_of(run: Run, settings: JobSettings) -> Bundle:
     """A custom stage's files are read once, so its job gets what was checked, however late it starts."""
     if isinstance(settings, CustomStage):
-        return run.once(("files", settings.name), lambda: _read_files(settings))
-    return _read_files(settings)
-
-
-def _read_files(settings: JobSettings) -> Bundle:
-    sources: dict[str, Path] = {}
-    size = 0
-    try:
-        for name, path in (pair for each in settings.files for pair in _files_of(each, settings.files_from)):
-            if sources.setdefault(name, path) != path:
-                raise Mistake(f"files: {sources[name]} and {path} would both be {name} in the job's folder.")
-            if (size := size + path.stat().st_size) > _MOST_BYTES or len(sources) > _MOST_FILES:
-                raise Mistake(
-                    f"files: at most {_MOST_FILES:,} files and {_MOST_BYTES >> 20} MiB are sent, and {path} "
-                    "is past that. Put large data on the cluster, and give the command its path."
-                )
-        contents = {name: path.read_bytes() for name, path in sources.items()}
-    except OSError as error:
-        raise Mistake(f"files: can't read {error.filename}: {error.strerror}.") from error
-    return Bundle(contents, sorted(name for name, path in sources.items() if os.access(path, os.X_OK)))
-
-
-def _files_of(written: str, start: str) -> Iterator[tuple[str, Path]]:
-    """Each keeps its relative path. One from outside the starting folder keeps only its name."""
-    path, name = Path(start, Path(written).expanduser()), posixpath.normpath(written)
-    if name.startswith(("/", "~")) or name.split("/")[0] == "..":
-        name = path.resolve().name
-    if not path.is_dir():
-        if path.exists() and not path.is_file():
-            raise Mistake(f"files: {path} is neither a file nor a folder.")
-        yield name, path
-        return
-    for folder, folders, names in os.walk(path, followlinks=True):
-        folders[:] = sorted(set(folders) - _LEFT_OUT)
-        for each in filter(Path.is_file, (Path(folder, each) for each in sorted(names))):
-            yield posixpath.normpath(f"{name}/{each.relative_to(path).as_posix()}"), each
+        return run.once(("files", settings.name), lambda: read_bundle(settings.files, settings.files_from))
+    return read_bundle(settings.files, settings.files_from)
 
 
 def _run_command(ctx: Context, settings: JobSettings, inputs: list[Any]) -> JobOutput:
@@ -195,11 +150,10 @@ def _run_command(ctx: Context, settings: JobSettings, inputs: list[Any]) -> JobO
         "command.sh": packaged("data").joinpath("custom", "command.sh").read_text(encoding="utf-8"),
         # The wrapper adds the attempt's name, which needs no quoting.
         "record.start": start.decode().removesuffix('"}'),
-        "executables": "".join(f"{name}\n" for name in bundle.executables),
     }
     spec = JobSpec(
         ("sh", "command.sh", f"{folder}/output-", *settings.run),
-        wrapper | {f"work/{name}": content for name, content in bundle.contents.items()},
+        {**wrapper, **bundle.inputs()},
         nodes=settings.nodes,
         uses_gpus=settings.resources.gpus_per_node > 0,
         needs_internet=settings.internet,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from blocks.job import Resources
 from blocks.settings import ClusterSettings
 from jobs.contract.settings import BareSeconds, format_duration
+from tasks.recipe_files import load_recipe
 from tasks.settings import RunSettings
 from tasks.train.recipes import resolve_recipe
 
@@ -34,7 +35,16 @@ def _of_training(settings: RunSettings) -> Iterator[str]:
         digits, _, power = f"{rate:.3e}".partition("e")
         meant = f" Did you mean {float(digits):g}e-{int(power)}?" if int(power) > 0 else ""
         yield f"train.optimizer.lr is {rate:g}, and usual learning rates are under 0.01.{meant}"
-    if warmup > recipe.max_steps:
+    if (
+        settings.train.init_from
+        and settings.train.recipe == "tiny"
+        and rate == load_recipe("tiny").optimizer.lr
+    ):
+        yield (
+            f"train.init_from with the tiny recipe trains at a learning rate of {rate:g}, which undoes most "
+            "pretraining. Set train.recipe to finetune, or train.optimizer.lr."
+        )
+    if warmup > recipe.max_steps and not settings.train.epochs and settings.train.engine != "script":
         yield (
             f"train.optimizer.warmup_steps is {warmup:,}, so the warm-up outlasts the {recipe.max_steps:,} "
             f"steps of the run, and the learning rate gets to {recipe.max_steps / warmup:.0%} of its peak."

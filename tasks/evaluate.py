@@ -21,9 +21,10 @@ from jobs.contract.model import (
 from jobs.contract.records import fingerprint
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
-from tasks.convert import Model, check_hugging_face, on_gpus
+from tasks.convert import Model, check_hugging_face
 from tasks.evaluation_history import enter_in_history, publish_history
 from tasks.harness_tasks import check_task_names
+from tasks.model_resources import on_gpus
 from tasks.reporting.views import Table, Text
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run

@@ -20,15 +20,16 @@ from jobs.contract.model import (
     UploadJob,
 )
 from jobs.contract.records import fingerprint
-from tasks.convert import check_hugging_face, with_memory
+from tasks.convert import check_hugging_face
 from tasks.evaluate import check_thresholds, missed_thresholds
+from tasks.model_resources import with_memory
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context, named_errors
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work
 from tasks.settings import RunSettings
-from tasks.train.recipes import resolve_recipe
+from tasks.train.settled import recipe_of
 
 _PROGRAMS = {"onnx": "onnx_graph", "triton": "triton", "gguf": "gguf_file", "huggingface": "huggingface"}
 
@@ -43,7 +44,7 @@ def _check(run: Run) -> None:
             f"{needy} needs a tokenizer, and a model of synthetic data has none.\nChange export.formats."
         )
     # The built-in architectures fit every format.
-    config = resolve_recipe(run.settings.train).model.config
+    config = recipe_of(run).model.config
     if isinstance(config, dict) and config:
         _check_model(settings, config)
     check_thresholds(run)

@@ -4,8 +4,9 @@ from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
 from jobs.contract.model import Generated, GenerateJob, GenerateSettings
 from jobs.contract.records import fingerprint
-from tasks.convert import Model, on_gpus
+from tasks.convert import Model
 from tasks.evaluate import gpus_for
+from tasks.model_resources import on_gpus
 from tasks.runtime.context import Context
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work
@@ -16,7 +17,9 @@ def generate(ctx: Context, model: Model, settings: GenerateSettings) -> str:
     """Continue a prompt, with the resources of `evaluate`."""
     if not model.corpus.tokenizer_dir:
         raise Mistake("a model of synthetic data has no tokenizer, so it can't read a prompt.")
-    job = GenerateJob(model=model.path, settings=settings, context=model.context)
+    job = GenerateJob(
+        model=model.path, settings=settings, context=model.context, chat=bool(model.corpus.shard_rows)
+    )
     as_evaluation = ctx.of("evaluate")
     options = on_gpus(as_evaluation, gpus_for(ctx.run, model), 6 * model.parameters)
     options["resources"] = as_evaluation.resources(options["resources"])

@@ -14,7 +14,8 @@ from jobs.contract.errors import Mistake
 from jobs.contract.mirror import MIRRORED
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import Record, fingerprint
-from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, is_checkpoint_name
+from jobs.contract.script import SCRIPT_FOLDER
+from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, TrainJob, is_checkpoint_name
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 
@@ -28,11 +29,13 @@ class Identity(Record):
     """The settings that make a run what it is."""
 
     train: dict[str, Any]
-    """By setting. One that a later version adds isn't here, and so isn't compared."""
+    """By setting. One that came after the first release is here only if it isn't at its default."""
     data: dict[str, str]
     """By setting, without those at their default."""
     corpus: str
     fork: Checkpoint | None = None
+    curve: dict[str, Any] = {}
+    """Over the optimizer's settings, so that a fork starts at its parent's rate."""
 
     @property
     def hash(self) -> str:
@@ -40,7 +43,8 @@ class Identity(Record):
 
     def applied_to(self, recipe: Recipe) -> Recipe:
         """The recipe, on the decay curve that the run began with."""
-        optimizer = recipe.optimizer.model_copy(update={"decay_steps": self.train[DECAY]})
+        decay = {"decay_steps": self.train.get(DECAY, recipe.optimizer.decay_steps)}
+        optimizer = recipe.optimizer.model_copy(update=decay | self.curve)
         return recipe.model_copy(update={"optimizer": optimizer})
 
 
@@ -118,7 +122,7 @@ def bound_identity(run: Run) -> Identity | None:
     _, attempt, outcome = training_ledger(run).head()
     # In this order: a job that has ended can't save a checkpoint after the look for one.
     live = attempt and not outcome and run.dispatcher.is_live(attempt)
-    return stored_identity(run, run.dir) if live or checkpoint_folders(run) else None
+    return stored_identity(run, run.dir) if live or has_saved(run) else None
 
 
 def identity_changed(run: Run, changes: list[str]) -> Mistake:
@@ -160,3 +164,39 @@ def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for k, was in before.items()
         if was != now.get(k)
     ]
+
+
+def named_checkpoint(run: Run, folder: str, step: str, key: str) -> Checkpoint:
+    """The one in `folder`, or that run's of this step, or its newest. `key` is the setting that asks."""
+    if is_checkpoint_name(posixpath.basename(folder)):
+        kept = [checkpoint] if (checkpoint := read_checkpoint(run, folder)) else []
+    else:
+        kept = kept_checkpoints(run, folder)
+    if matching := [checkpoint for checkpoint in kept if not step or checkpoint.step == int(step)]:
+        return matching[-1]
+    steps = ", ".join(str(checkpoint.step) for checkpoint in kept)
+    lacks = f"no checkpoint of step {step}. It has {steps}" if kept else "no checkpoint"
+    raise Mistake(f"{key}: {folder} has {lacks}.")
+
+
+def job_that_trained(run: Run, checkpoint: Checkpoint) -> TrainJob | None:
+    """The recipe and the data that the checkpoint was trained with, whatever the settings say now."""
+    for _, content in job_input(run, run_folder_of(checkpoint.path), SETTINGS_FILE):
+        with suppress(ValidationError):
+            if (job := TrainJob.model_validate_json(content)).identity == checkpoint.identity:
+                return job
+    return None
+
+
+def training_job(run: Run, checkpoint: Checkpoint) -> TrainJob:
+    if job := job_that_trained(run, checkpoint):
+        return job
+    raise Mistake(
+        f"{run_folder_of(checkpoint.path)}/train/ledger no longer says how {checkpoint.path} was trained."
+    )
+
+
+def has_saved(run: Run) -> bool:
+    """A script's checkpoints are its own, so whatever it has written counts."""
+    is_script = run.settings.train.engine == "script"
+    return bool(checkpoint_folders(run) or (is_script and run.files.list(f"{run.dir}/{SCRIPT_FOLDER}")))

@@ -47,6 +47,7 @@ SLOWEST_GROUPS = [
     "slurm",
     "flows",
     "damage",
+    "tuning",
     "runs",
     "model",
     "engines",

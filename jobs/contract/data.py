@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -105,6 +106,9 @@ class HubSettings(Settings):
 class ReadingSettings(Settings):
     """How files become documents."""
 
+    format: Literal["text", "chat"] = Field(
+        "text", description="chat: records with `messages`, or with `prompt` and `completion`."
+    )
     text_field: str = Field("text", min_length=1, description="The field or column that holds the text.")
     text_documents: Literal["file", "paragraph", "line"] = Field(
         "file", description="What one document is in a plain text file."
@@ -157,6 +161,9 @@ class DataSettings(ReadingSettings, _Essentials):
         0, ge=0, description="The size of a trained tokenizer. 0: 2,048 for the sample, and 32,768 otherwise."
     )
     eod_token: str = Field("", description="The token that ends each document. Empty: the tokenizer's own.")
+    chat_template: str = Field(
+        "", description="A Jinja template, or its file on the cluster. Empty: the tokenizer's own."
+    )
 
     @field_validator("source")
     @classmethod
@@ -197,6 +204,9 @@ class Corpus(Record):
     digests: Annotated[list[str], UNFINGERPRINTED] = []
     """Of each shard's tokens. The list, or an entry, is empty where they are unknown."""
     tokenizer_digest: Annotated[str, UNFINGERPRINTED] = ""
+    shard_rows: list[int] = []
+    """Of chats: into how many sequences each shard's are packed. Each prefix then has a `.mask` too."""
+    chat_template: str = ""
 
     @property
     def has_vocabulary(self) -> bool:
@@ -204,4 +214,14 @@ class Corpus(Record):
         return bool(self.prefixes or self.tokenizer_dir)
 
     def paths(self) -> list[str]:
-        return [prefix + ending for prefix in self.prefixes for ending in (".bin", ".idx")]
+        endings = (".bin", ".idx", ".mask") if self.shard_rows else (".bin", ".idx")
+        return [prefix + ending for prefix in self.prefixes for ending in endings]
+
+    def sequences(self, context: int) -> list[int]:
+        """How many each shard holds."""
+        return self.shard_rows or [tokens // context for tokens in self.shard_tokens]
+
+
+def share_of(count: int, split: Sequence[float], part: int) -> range:
+    """Every shard is cut in the same shares: training, validation and test, in this order."""
+    return range(*(round(count * (sum(split[:upto]) / sum(split))) for upto in (part, part + 1)))

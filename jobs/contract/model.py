@@ -9,12 +9,16 @@ from jobs.contract.data import Corpus
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
 from jobs.contract.settings import CommaSeparated, Endpoint, Settings, check_bucket
-from jobs.contract.train import Checkpoint, TrainedModel
+from jobs.contract.train import Checkpoint, TrainedModel, vocabulary_of
 
 LAUNCHER_TASKS = ("lambada_openai", "boolq", "race", "piqa", "hellaswag", "winogrande", "wikitext")
 HELD_OUT_METRICS = ("loss", "perplexity", "bits_per_byte")
 MANIFEST = "manifest.json"
 HUB = "hf://"
+STARTED_FROM = "started from"
+"""The row of the model card that names `train.init_from`."""
+ADAPTER = "adapter"
+"""In a converted model's folder: its LoRA adapter alone."""
 
 Format = Literal["onnx", "triton", "gguf", "huggingface"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -221,9 +225,17 @@ class ConvertJob(BaseModel):
     @property
     def vocab_size(self) -> int:
         """Before padding."""
-        if self.corpus.has_vocabulary:
-            return self.corpus.vocab_size
-        return Recipe.model_validate(self.trained.recipe).model.vocab_size
+        return vocabulary_of(Recipe.model_validate(self.trained.recipe), self.corpus)
+
+
+class StartingWeightsJob(BaseModel):
+    """One of `folder`, `hub_id` and `run` says where the model is."""
+
+    output: str
+    folder: str = ""
+    hub_id: str = ""
+    commit: str = ""
+    run: ConvertJob | None = None
 
 
 class Board(BaseModel):
@@ -246,6 +258,8 @@ class GenerateJob(BaseModel):
     model: str
     settings: GenerateSettings
     context: int
+    chat: bool = False
+    """The prompt is a user's message."""
 
 
 class Generated(Record):

@@ -11,6 +11,10 @@ VOCABULARY_MULTIPLE = 128
 """Embeddings are padded to this, whatever the layout, so that a checkpoint fits every layout."""
 LOGITS_AT_ONCE = 1 << 29
 """The most that the torch engine's loss holds on a GPU."""
+PRETRAINED = "_pretrained"
+"""Marks the config of `train.init_from`."""
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+_DERIVED = ("from_step", "from_lr")
 
 
 class Parameters(BaseModel):
@@ -76,6 +80,20 @@ class ModelShape(Settings):
     )
 
     @property
+    def is_pretrained(self) -> bool:
+        """Its config is that of a published model, whose vocabulary and special tokens stay as they are."""
+        return isinstance(self.config, dict) and PRETRAINED in self.config
+
+    @property
+    def is_llama_like(self) -> bool:
+        """Its blocks have Llama's layers, and its logits are the output layer's own."""
+        return self.config["model_type"] in _LLAMA_LIKE if isinstance(self.config, dict) else False
+
+    def takes_chunked_loss(self, tensor_parallel: int) -> bool:
+        """Not where the whole logits have always been made, since the two round differently."""
+        return not self.config or (self.is_llama_like and (self.is_pretrained or tensor_parallel > 1))
+
+    @property
     def attention_parameters(self) -> int:
         """Of one layer's matrices."""
         return 2 * self.hidden * (self.hidden + self.hidden // self.heads * self.kv_heads)
@@ -105,7 +123,7 @@ class ModelShape(Settings):
 
 
 class Optimizer(Settings):
-    """AdamW, with a linear warm-up and a cosine decay."""
+    """AdamW, with a linear warm-up and a schedule of the learning rate."""
 
     lr: float = Field(3e-4, gt=0, description="The highest learning rate.")
     min_lr_ratio: float = Field(0.1, ge=0, le=1, description="The share of `lr` at which the decay ends.")
@@ -113,18 +131,42 @@ class Optimizer(Settings):
     decay_steps: int = Field(
         0, ge=0, description="The step at which the decay ends. 0: the `max_steps` that the run began with."
     )
+    schedule: Literal["cosine", "wsd", "linear", "constant"] = Field(
+        "cosine", description="What follows the warm-up. wsd holds the rate, and then cools down linearly."
+    )
+    cooldown_steps: int = Field(0, ge=0, description="The length of wsd's decay. 0: a tenth of the steps.")
     weight_decay: float = Field(0.1, ge=0, description="Weight decay, on matrices only.")
+    decay_embeddings: bool = Field(True, description="Apply weight decay to the embeddings too.")
     beta1: float = Field(0.9, ge=0, lt=1, description="Adam's first beta.")
     beta2: float = Field(0.95, ge=0, lt=1, description="Adam's second beta.")
     epsilon: float = Field(1e-8, gt=0, description="Adam's epsilon.")
     clip: float = Field(1.0, ge=0, description="The largest gradient norm. 0: no clipping.")
+    from_step: int = 0
+    from_lr: float = 0
+    """In a fork whose own curve would jump: the parent's rate at `from_step`, where the curve then starts."""
+
+    @property
+    def cooldown(self) -> tuple[int, int] | None:
+        """wsd's last step at the full rate, and the step at which its decay ends."""
+        length = self.cooldown_steps or max(1, self.decay_steps // 10)
+        start = max(self._plateau, self.decay_steps - length)
+        return (start, self.decay_steps) if self.schedule == "wsd" else None
+
+    @property
+    def _plateau(self) -> int:
+        return self.from_step or self.warmup_steps
 
     def rate(self, step: int) -> float:
         """The learning rate of a step, counted from 1."""
-        if step <= self.warmup_steps:
+        if step <= self.warmup_steps and not self.from_step:
             return self.lr * step / self.warmup_steps
-        done = min(1.0, (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
-        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * done)) / 2)
+        top = self.from_lr or self.lr
+        lowest = min(1.0, self.min_lr_ratio * (self.lr / top))
+        start, end = self.cooldown or (self._plateau, self.decay_steps)
+        done = 0.0 if self.schedule == "constant" else min(1.0, max(0, step - start) / max(1, end - start))
+        if self.schedule == "cosine":
+            return top * (lowest + (1 - lowest) * (1 + math.cos(math.pi * done)) / 2)
+        return top * (1 - (1 - lowest) * done)
 
 
 class Recipe(Settings):
@@ -157,6 +199,8 @@ def _overrides(name: str, settings: type[Settings]) -> Any:
     """The same keys, each of which may be left out to keep the recipe's value."""
     fields: dict[str, Any] = {}
     for key, field in settings.model_fields.items():
+        if key in _DERIVED:
+            continue
         checked: Any = Annotated[(field.annotation, *field.metadata)] if field.metadata else field.annotation
         fields[key] = (Optional[checked], Field(None, description=field.description))  # noqa: UP045
     summary = f"{settings.__doc__} A key that is left out keeps the recipe's value."

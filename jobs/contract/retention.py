@@ -17,9 +17,10 @@ def best(found: list[Checkpoint]) -> Checkpoint | None:
 def surplus(found: list[Checkpoint], keep: int, keep_every: int, names: Iterable[str]) -> list[Checkpoint]:
     """All but the newest `keep` that were due, the newest of all, the best, milestones and the pinned.
 
-    `names` are those in the folder of checkpoints.
+    The step before a cooldown is a milestone. `names` are those in the folder of checkpoints.
     """
     spared = [*[c for c in found if not c.only_as_best][-keep:], *found[-1:], best(found)]
+    spared += [each for each in found if each.cooldown and each.step == each.cooldown[0]]
     pins = [name for name in names if name.startswith(".pin-")]
     return [
         each

@@ -95,6 +95,7 @@ class HubRequest(Settings):
     address: str
     hub: HubSettings
     text_field: str
+    format: str = "text"
     shards: dict[int, list[Download]]
 
 
@@ -116,6 +117,8 @@ class TokenizerRequest(Settings):
     eod_token: str = ""
     inputs: list[Input] = Field(default_factory=list)
     reading: ReadingSettings = ReadingSettings()
+    as_published: bool = False
+    """Keep its other special tokens and its chat template, which a model has been trained with."""
 
 
 class StoredTokenizer(Record):
@@ -150,6 +153,9 @@ class TokenizeRequest(Settings):
     shards: dict[int, ShardRequest]
     tokenizer: StoredTokenizer
     reading: ReadingSettings
+    chat_template: str = ""
+    context: int = 0
+    """The length that chats are packed to."""
 
 
 class DigestRequest(Settings):
@@ -186,6 +192,12 @@ class Irregularities(BaseModel):
     """Where the first bad record is, and what is wrong with it."""
     repaired: int = 0
     """Documents in which lone surrogates were replaced."""
+    truncated: int = 0
+    """Chats that were cut to the context."""
+    unanswered: int = 0
+    """Chats that were left out, since no token of the assistant's lies within the context."""
+    unended: int = 0
+    """Chats whose answers don't hold the end token."""
     excluded: dict[str, int] = {}
     """By subset."""
 
@@ -207,13 +219,16 @@ class TokenizedShard(Record):
     """Of the `.bin`'s bytes. Empty if unknown."""
     bin_size: Annotated[int | None, UNFINGERPRINTED] = None
     idx_size: Annotated[int | None, UNFINGERPRINTED] = None
+    rows: int = 0
+    """The sequences that its chats are packed into."""
 
     def paths(self) -> list[str]:
         return [f"{self.prefix}.bin", f"{self.prefix}.idx"]
 
     def sizes(self) -> dict[str, int | None]:
         tokens = self.bin_size if self.counts.tokens else 0
-        return {f"{self.prefix}.bin": tokens, f"{self.prefix}.idx": self.idx_size}
+        mask = {f"{self.prefix}.mask": self.counts.tokens} if self.rows else {}
+        return {f"{self.prefix}.bin": tokens, f"{self.prefix}.idx": self.idx_size, **mask}
 
     def sized(self, vocab_size: int) -> "TokenizedShard":
         """Where the record has no sizes, with those that follow from its counts."""

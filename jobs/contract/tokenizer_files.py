@@ -8,6 +8,7 @@ from collections.abc import Collection
 from jobs.contract.errors import Mistake
 
 CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
+CHAT_TEMPLATE = "chat_template.jinja"
 _PAIRS = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 
 

@@ -5,7 +5,7 @@ One process of each engine's job prints these events, or the engine translates i
 | kind | fields |
 |---|---|
 | `step` | `step` (from 1), `total`, `loss`; where known `lr`, `grad_norm`, `seconds`, `mfu`, `time` |
-| | and for a mixture of experts `aux_loss`, the load-balancing loss, which is no part of `loss` |
+| | and `peak_memory_gib`, and for a mixture of experts `aux_loss`, which is no part of `loss` |
 | `resumed` | `step`: the one it goes on from, 0 on a fresh start |
 | `validation` | `step`, `loss` |
 | `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |
@@ -25,13 +25,24 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides, Recipe
 from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
-from jobs.contract.settings import Bucket, Duration, Endpoint, SecretReference, Settings, parse_duration
+from jobs.contract.script import ScriptSettings
+from jobs.contract.settings import (
+    Bucket,
+    CommaSeparated,
+    Duration,
+    Endpoint,
+    SecretReference,
+    Settings,
+    parse_duration,
+)
 from jobs.contract.spikes import LossTrend
 
 OLDEST_TORCH = "2.8"
 CHECKPOINT_RECORD = "checkpoint.json"
 REFERENCE_FILE = "reference.safetensors"
 """A probe batch's `input_ids`, and the `logits` that the model gave for it."""
+LORA_FILE = "lora.json"
+"""The `LoraSettings` of a checkpoint that has adapters."""
 REPLACE_MARKER = "replace"
 """In the attempt's folder: the flow has a spare for the straggler, so the job may save and end."""
 _LOSSES_AVERAGED = 10
@@ -67,6 +78,7 @@ RECIPES = (
     "gpt3/175b",
     "llama/180m",
     "llama3/8b",
+    "finetune",
 )
 """The files of data/recipes, for the Prefect form to offer."""
 _BUILT_IN = {"title": "Built in", "type": "string", "enum": list(RECIPES)}
@@ -80,6 +92,17 @@ class WandbSettings(Settings):
     project: str = Field("", description="The project that takes the metrics. Empty: none are sent.")
     entity: str = Field("", description="The team or user that owns the project.")
     api_key: SecretReference = Field("", description="Where the API key is: env:, file: or block:NAME.")
+
+
+class LoraSettings(Settings):
+    """Low-rank adapters, which are trained in place of the model's own weights."""
+
+    rank: int = Field(0, ge=0, description="The adapters' rank. 0: all weights are trained.")
+    alpha: int = Field(0, ge=0, description="They count `alpha / rank` times. 0: twice the rank.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on their input.")
+    targets: Annotated[list[str], CommaSeparated] = Field(
+        [], description="The layers' names, such as q_proj. Empty: every linear layer but the output."
+    )
 
 
 class TrainSettings(Settings):
@@ -99,15 +122,25 @@ class TrainSettings(Settings):
     )
     weights: Shares = Field([], description="Each shard's weight in the blend, in order. Empty: by size.")
     resume_from: str = Field("", description="Fork from a checkpoint: a run's name, NAME@STEP, or a folder.")
+    init_from: str = Field(
+        "", description="Start from a model's weights alone: a hub id, a Hugging Face folder or NAME[@STEP]."
+    )
+    lora: LoraSettings = Field(LoraSettings(), description="Train adapters on the model of `init_from`.")
+    document_masking: bool = Field(False, description="Attention and positions stop at document borders.")
+    z_loss: float = Field(0, ge=0, description="The weight of the logits' squared log-sum, such as 1e-4.")
     skip_batches: int = Field(0, ge=0, description="Batches to pass over after `resume_from`'s step.")
     skips: dict[PositiveInt, PositiveInt] = Field(
         {}, description="By step, how many batches to pass over before it, to repeat a run that skipped."
     )
 
     max_steps: int = Field(0, ge=0, description="The step at which training ends. 0: the recipe's.")
+    epochs: float = Field(0, ge=0, description="Passes over the data, in place of `max_steps`. For chats, 1.")
     max_time: Duration = Field(0, description="End for good after this much training time. 0: no limit.")
 
-    engine: Literal["torch", "megatron", "nemo2", "nemo1"] = Field("torch", description="What trains.")
+    engine: Literal["torch", "megatron", "nemo2", "nemo1", "script"] = Field(
+        "torch", description="What trains."
+    )
+    script: ScriptSettings = Field(ScriptSettings(), description="Your own trainer, for `engine: script`.")
     overrides: dict[str, Any] = Field({}, description="Settings in the engine's own terms. Not for torch.")
     python: str = Field("", description="The engine's own interpreter, in place of the cluster's.")
     image: str = Field("", description="The engine's own container image, in place of the cluster's.")
@@ -125,11 +158,13 @@ class TrainSettings(Settings):
         "auto", description="Split sequences across tensor-parallel GPUs. Not for torch."
     )
     precision: Literal["auto", "bf16", "fp32", "fp8"] = Field(
-        "auto", description="auto: bf16 with fp32 master weights on GPUs, fp32 on CPUs. fp8 is not for torch."
+        "auto", description="auto: bf16 with fp32 master weights on GPUs, fp32 on CPUs."
     )
     compile: Switch = Field("auto", description="Use torch.compile. auto: on GPUs.")
-    activation_checkpointing: Switch = Field(
-        "auto", description="Recompute each block in the backward pass. auto: where memory would run out."
+    activation_checkpointing: bool | Literal["auto", "selective"] = Field(
+        "auto",
+        description="Recompute each block in the backward pass. selective keeps what matrix products and "
+        "attention gave. auto: where memory would run out.",
     )
     numa_binding: bool = Field(True, description="Keep each process on the cores next to its GPU.")
     allow_sockets: bool = Field(False, description="Train on if NCCL uses TCP in place of the fast network.")
@@ -160,6 +195,7 @@ class TrainSettings(Settings):
         True, description="Move off a slow node when there is a spare and it pays."
     )
     queue_next: bool = Field(True, description="Keep the job that goes on after a time limit in the queue.")
+    profile: bool = Field(False, description="Write a profiler trace of two early steps of each attempt.")
     rehearse: bool = Field(False, description="Only try a few steps, a save and a resume at full scale.")
     wandb: WandbSettings = Field(WandbSettings(), description="Send metrics to Weights & Biases.")
 
@@ -189,6 +225,8 @@ class Checkpoint(Record):
     """The step that the run forked from. The losses are those of the steps after it."""
     only_as_best: Annotated[bool, UNFINGERPRINTED] = False
     """It was saved for its validation loss alone, and goes when another has a lower one."""
+    cooldown: Annotated[tuple[int, int] | None, UNFINGERPRINTED] = None
+    """The `Optimizer.cooldown` that it was trained under."""
     first_loss: float | None = None
     recent_losses: list[float] = []
     seconds: float = 0
@@ -210,6 +248,10 @@ class Checkpoint(Record):
         summed = {name: size for name, (size, _) in self.files.items()}
         by_name = {**self.file_sizes, **summed, CHECKPOINT_RECORD: None}
         return {f"{self.path}/{name}": size for name, size in by_name.items()}
+
+    @property
+    def is_cooled(self) -> bool:
+        return bool(self.cooldown and self.step > self.cooldown[0])
 
     def lacks(self, skips: dict[int, int]) -> bool:
         """Whether it was trained on batches that are now to be skipped."""
@@ -251,6 +293,23 @@ def is_checkpoint_name(name: str) -> bool:
     return bool(re.fullmatch(r"step-\d{8,}", name))
 
 
+class StartingWeights(Record):
+    """The model of `train.init_from`, ready to be read a tensor at a time."""
+
+    reference: str
+    """The file with the logits that it gives."""
+    tensors: dict[str, tuple[str, str]] = {}
+    """By its name in the model, each one's safetensors file and its key there."""
+    file_sizes: FileSizes = {}
+    """By path."""
+
+    def paths(self) -> list[str]:
+        return list(self.file_sizes)
+
+    def sizes(self) -> dict[str, int | None]:
+        return dict(self.file_sizes)
+
+
 class TrainJob(BaseModel):
     """What an engine's program is told. Sizes and values that a recipe has are read from `recipe`."""
 
@@ -267,6 +326,8 @@ class TrainJob(BaseModel):
     gpus: bool = False
     fork: Checkpoint | None = None
     """Where to start while the run has no checkpoint of its own."""
+    first_weights: Annotated[StartingWeights | None, UNFINGERPRINTED] = None
+    """The weights of step 0, in place of random ones."""
     reached: Annotated[int, UNFINGERPRINTED] = 0
     """The newest step that the flow knows was saved in `folder`. Above 0, training may not start over."""
     skips: Annotated[dict[int, int], UNFINGERPRINTED] = {}
@@ -289,12 +350,21 @@ class TrainJob(BaseModel):
         return f"{self.folder}/checkpoints"
 
     def must_save(self, step: int) -> bool:
-        return any(every and step % every == 0 for every in (self.settings.keep_every, self.evaluate_every))
+        cooldown, intervals = self.recipe.optimizer.cooldown, (self.settings.keep_every, self.evaluate_every)
+        return bool(cooldown and step == cooldown[0]) or any(
+            every and step % every == 0 for every in intervals
+        )
 
     @property
     def vocab_size(self) -> int:
         """Before padding."""
-        return self.corpus.vocab_size if self.corpus.has_vocabulary else self.recipe.model.vocab_size
+        return vocabulary_of(self.recipe, self.corpus)
+
+
+def vocabulary_of(recipe: Recipe, corpus: Corpus) -> int:
+    """A published model may have more rows than its tokenizer has tokens."""
+    by_tokenizer = corpus.has_vocabulary and not recipe.model.is_pretrained
+    return corpus.vocab_size if by_tokenizer else recipe.model.vocab_size
 
 
 class TrainedModel(Record):

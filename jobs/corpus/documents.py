@@ -1,8 +1,9 @@
 """Turn files into batches of documents, and count or refuse the records that aren't any."""
 
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
@@ -29,6 +30,12 @@ def total_size(inputs: list[Input]) -> int:
         raise Mistake(f"{error.filename} doesn't exist, or this node can't see it.") from error
 
 
+def values_of(record: Any) -> str:
+    """All the text in it, to train a tokenizer on."""
+    parts = record.values() if isinstance(record, dict) else record if isinstance(record, list) else ()
+    return record if isinstance(record, str) else "\n".join(map(values_of, parts))
+
+
 class BadRecords:
     """Lets a number of bad records pass, and stops at the next."""
 
@@ -51,8 +58,11 @@ class BadRecords:
 
 
 class Reader:
-    def __init__(self, inputs: list[Input], settings: ReadingSettings) -> None:
-        self._inputs = inputs
+    def __init__(
+        self, inputs: list[Input], settings: ReadingSettings, as_text: Callable[[Any], str] = values_of
+    ) -> None:
+        """`as_text` makes a document, or a `Problem`, of a chat's record."""
+        self._inputs, self._as_text = inputs, as_text
         self._settings = settings
         self._irregular = Irregularities()
         self.bad = BadRecords(settings.max_bad_records)
@@ -88,10 +98,11 @@ class Reader:
 
     def _documents(self, member: Member) -> Iterator[tuple[bytes, str]]:
         excluded, irregular = set(self._settings.exclude_subsets), self._irregular
-        unit, number = "line", 0
+        unit, number, is_chat = "line", 0, self._settings.format == "chat"
         try:
             unit, rows = read_rows(member, self._settings)
-            for number, text, subset in rows:
+            for number, value, subset in rows:
+                text = self._as_text(value) if type(value) is dict and is_chat else value
                 if subset in excluded:
                     irregular.excluded[subset] = irregular.excluded.get(subset, 0) + 1
                 elif type(text) is str and text:

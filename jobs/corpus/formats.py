@@ -41,7 +41,7 @@ def read_rows(member: Member, settings: ReadingSettings) -> tuple[str, Iterator[
     refuse_known_formats(head, member.label)
     if head.startswith((b"PAR1", b"ARROW1", _ARROW_STREAM)):
         return "row", _table_rows(member, settings)
-    if _WARC.match(head):
+    if _WARC.match(head) and settings.format == "text":
         return "record", _wet_rows(member, settings)
     stream = as_utf8(member.stream)
     head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
@@ -51,6 +51,8 @@ def read_rows(member: Member, settings: ReadingSettings) -> tuple[str, Iterator[
     refuse_unless_text(head, member.label)
     if _holds_records(head[:4096], member.label):
         return "line", _json_rows(stream, settings)
+    if settings.format == "chat":
+        raise Mistake(f"{member.label} is plain text, and data.format is chat. Give JSONL, Parquet or Arrow.")
     return "line", _text_rows(stream, settings)
 
 
@@ -73,7 +75,8 @@ def _too_long(settings: ReadingSettings, advice: str = "") -> Problem:
 
 def missing_field(field: str, present: Iterable[str]) -> Problem:
     names = ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in list(present)[:20]) or "none"
-    return Problem(f'there is no field "{field}" (data.text_field). The fields there are: {names}')
+    hint = ". For chats, set data.format to chat" if re.search('"(messages|completion)"', names) else ""
+    return Problem(f'there is no field "{field}" (data.text_field). The fields there are: {names}{hint}')
 
 
 def subset_of(meta: Any) -> str:
@@ -95,6 +98,8 @@ def _json_rows(stream: io.BufferedReader, settings: ReadingSettings) -> Iterator
             record = _parse_leniently(line)
         if type(record) is not dict:
             yield number, record if type(record) is Problem else Problem("this is not a JSON object"), ""
+        elif settings.format == "chat":
+            yield number, record, subset_of(record.get("meta"))
         elif field in record:
             yield number, record[field], subset_of(record.get("meta"))
         else:
@@ -169,8 +174,12 @@ def _table_rows(member: Member, settings: ReadingSettings) -> Iterator[Row]:
 
     field, limit, number = settings.text_field, _limit(settings), 0
     try:
-        for batch in _table_batches(member, field):
+        for batch in _table_batches(member, "" if settings.format == "chat" else field):
             names = batch.schema.names
+            if settings.format == "chat":
+                for record in batch.to_pylist():
+                    yield (number := number + 1), record, subset_of(record.get("meta"))
+                continue
             if field not in names:
                 raise Mistake(f"{member.label}: {missing_field(field, names)}.")
             column = batch.column(field)

@@ -15,6 +15,7 @@ from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault, PretrainErro
 from jobs.contract.placement import Placement
 from jobs.contract.remote import PASSING_STATUSES, scrub, split_hub
 from jobs.contract.shards import HubRequest, Input, ShardFiles
+from jobs.corpus.conversations import CHAT_FIELDS
 from jobs.corpus.formats import SUBSET_FIELD, missing_field, subset_of
 from jobs.corpus.progress import ByteProgress
 
@@ -59,6 +60,9 @@ def _lines(request: HubRequest, part: int) -> Iterator[bytes]:
         if part >= parts:
             return
         for table in whole.shard(parts, part).with_format("arrow").iter(_ROWS_AT_ONCE):
+            if request.format == "chat":
+                yield b"".join(map(_chat_line, table.to_pylist()))
+                continue
             if field not in table.column_names:
                 raise Mistake(f"{request.address}: {missing_field(field, table.column_names)}.")
             rows = table.select([column for column in table.column_names if column in (field, "meta")])
@@ -69,6 +73,10 @@ def _line(row: dict[str, Any], field: str) -> bytes:
     subset = subset_of(row.get("meta"))
     record = {"meta": {SUBSET_FIELD: subset}} if subset else {}
     return orjson.dumps({**record, field: row[field]}, bytes.decode, orjson.OPT_APPEND_NEWLINE)
+
+
+def _chat_line(row: dict[str, Any]) -> bytes:
+    return orjson.dumps({name: row.get(name) for name in CHAT_FIELDS}, str, orjson.OPT_APPEND_NEWLINE)
 
 
 def _explained(lines: Iterator[bytes], address: str) -> Iterator[bytes]:

@@ -19,6 +19,8 @@ from jobs.contract.atomic import make_durable, output_file
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import token_bytes
 
+LEARNED, STARTS_CHAT, STARTS_ROW = 1, 2, 4
+"""The flags in the `.mask` of chats."""
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}

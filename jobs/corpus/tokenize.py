@@ -20,12 +20,14 @@ from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
 from jobs.contract.shards import Counts, Input, ShardRequest, TokenizedShard, TokenizeRequest
+from jobs.corpus.chats import tokenize_chats
 from jobs.corpus.digest import digest_of
 from jobs.corpus.indexed import read_index, read_tokens
 from jobs.corpus.pipeline import tokenize_shard
 from jobs.corpus.planned import as_planned
 from jobs.corpus.vocabulary import Vocabulary
 
+_OPTIONS = {name: field for name, field in ReadingSettings.model_fields.items() if name != "format"}
 _CHECKED_PLACES = 64
 _CHECKED_TOKENS = 1 << 16
 
@@ -37,6 +39,8 @@ def tokenize_element(request: TokenizeRequest) -> TokenizedShard:
     if not shard.inputs:
         with as_planned(shard.own_files):
             return _inspect(shard, request.tokenizer.vocab_size)
+    if request.reading.format == "chat":
+        return tokenize_chats(shard, request)
     return tokenize_shard(shard, Vocabulary.stored(request.tokenizer), request.reading, placement.cpus)
 
 
@@ -62,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--tokenizer", required=True, help="A folder, a tokenizer.json or a hub id.")
     parser.add_argument("--output-prefix", required=True, metavar="P", help="Writes P.bin and P.idx.")
     parser.add_argument("--eod-token", default="", help="The token that ends each document.")
-    for name, field in ReadingSettings.model_fields.items():
+    for name, field in _OPTIONS.items():
         flag = "--" + name.replace("_", "-")
         action = "store_true" if field.annotation is bool else "store"
         parser.add_argument(flag, action=action, default=field.default, help=field.description)
@@ -76,7 +80,7 @@ def _by_hand() -> TokenizedShard:
         # argparse's 2 is the exit code that means faulty nodes.
         sys.exit(1 if stop.code else 0)
     try:
-        reading = ReadingSettings(**{name: getattr(options, name) for name in ReadingSettings.model_fields})
+        reading = ReadingSettings(**{name: getattr(options, name) for name in _OPTIONS})
     except ValidationError as error:
         first = error.errors()[0]
         raise Mistake(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}.") from error

@@ -17,7 +17,7 @@ from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.records import measure
 from jobs.contract.shards import SOURCE_CHANGED, TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
-from jobs.contract.tokenizer_files import CONFIGS, choose_files, is_hub_id, tokenizer_digest
+from jobs.contract.tokenizer_files import CHAT_TEMPLATE, CONFIGS, choose_files, is_hub_id, tokenizer_digest
 from jobs.corpus.documents import Reader
 from jobs.corpus.planned import as_planned, changed
 
@@ -110,7 +110,7 @@ def _load(files: list[str], eod_token: str) -> tuple[Tokenizer, str]:
     raise Mistake(f"{parts[0]} has {lacking}. Name one of its tokens in data.eod_token.")
 
 
-def _fetch(name: str) -> list[str]:
+def _fetch(name: str, with_template: bool = False) -> list[str]:
     from huggingface_hub import errors, hf_hub_download
     from huggingface_hub.utils import disable_progress_bars, logging
 
@@ -118,15 +118,18 @@ def _fetch(name: str) -> list[str]:
     logging.set_verbosity_error()
     repository, _, revision = name.partition("@")
     found: dict[str, str] = {}
-    for file in ("tokenizer.json", "vocab.json", "merges.txt", *CONFIGS):
-        if "tokenizer.json" in found and file not in CONFIGS:
+    describing = (*CONFIGS, *[CHAT_TEMPLATE] * with_template)
+    for file in ("tokenizer.json", "vocab.json", "merges.txt", *describing):
+        if "tokenizer.json" in found and file not in describing:
             continue
         try:
             with suppress(errors.RemoteEntryNotFoundError):
                 found[file] = hf_hub_download(repository, file, revision=revision or None)
         except errors.LocalEntryNotFoundError as error:
             # Offline, the cache may hold a tokenizer without the files that only describe it.
-            if file not in CONFIGS:
+            # And a mirror's 404 for a file that a model hasn't comes as this error too.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", 0)
+            if file not in CONFIGS and not (file == CHAT_TEMPLATE and status == 404):
                 raise PassingFault(
                     f"Can't reach the hub for the tokenizer {name}. {NO_NETWORK}", "network"
                 ) from error
@@ -194,14 +197,34 @@ def _check_digests(request: TokenizerRequest) -> None:
             raise changed(path, "has changed since the job was planned")
 
 
+def _as_published(files: list[str], tokenizer: Tokenizer) -> dict[str, Any]:
+    """What its configs say of the other special tokens and of chats."""
+    configs = [_read_json(file) for file in reversed(files) if os.path.basename(file) in CONFIGS]
+    given = {key: value for config in configs for key, value in config.items() if value}
+    tokens = {name: given[name] for name in ("bos_token", "pad_token", "unk_token") if name in given}
+    kept = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
+    kept = {name: token for name, token in kept.items() if tokenizer.token_to_id(token) is not None}
+    if "bos_token" in kept and tokenizer.encode("a").tokens[0] == kept["bos_token"]:
+        kept["add_bos_token"] = True
+    template, file = given.get("chat_template"), Path(files[0]).with_name(CHAT_TEMPLATE)
+    if file.is_file():
+        template = file.read_text("utf-8-sig")
+    elif isinstance(template, list):
+        template = next((each["template"] for each in template if each["name"] == "default"), "")
+    return kept | ({"chat_template": template} if template else {})
+
+
 def store(request: TokenizerRequest) -> StoredTokenizer:
     """Store a tokenizer as a folder that transformers loads."""
+    published: dict[str, Any] = {}
     if request.vocab_size:
         with as_planned(request.inputs):
             tokenizer, eod_token = _train(request)
     else:
         _check_digests(request)
-        tokenizer, eod_token = _load(request.files or _fetch(request.hub_id), request.eod_token)
+        files = request.files or _fetch(request.hub_id, request.as_published)
+        tokenizer, eod_token = _load(files, request.eod_token)
+        published = _as_published(files, tokenizer) if request.as_published else {}
         _check_digests(request)
     vocabulary = _finish(tokenizer, eod_token)
     config = {
@@ -210,6 +233,7 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
         "eos_token": eod_token,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
+        **published,
     }
     ensure_newest()
     write_atomically(Path(request.folder, "tokenizer.json"), vocabulary.definition.encode())

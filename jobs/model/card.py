@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
-from jobs.contract.model import ConvertedModel, ConvertJob
+from jobs.contract.model import STARTED_FROM, ConvertedModel, ConvertJob
 from jobs.contract.recipe import Recipe
 from jobs.contract.tokenizer_files import is_hub_id
 
@@ -26,6 +26,7 @@ tokenizer = AutoTokenizer.from_pretrained(folder)
 ```
 """
 _NO_TOKENIZER = "It was trained without a tokenizer, so it takes and gives token ids.\n"
+_UNUSED_AT_0 = ("cooldown_steps", "from_step", "from_lr")
 _ADDRESS = re.compile(r"(https?|s3|hf)://")
 _NOT_FROM_THE_CONFIG = re.compile(
     r"_.*|.*name_or_path|vocab_size|(bos|eos|pad)_token_id|(torch_)?dtype|architectures|transformers_version"
@@ -41,16 +42,21 @@ def model_card(job: ConvertJob, model: ConvertedModel) -> str:
         "engine": job.checkpoint.engine,
         **job.trained.recipe,
         "model": _shape(recipe, job.vocab_size),
+        "optimizer": {name: value for name, value in recipe.optimizer if value or name not in _UNUSED_AT_0},
     }
+    is_ours, is_chat = job.checkpoint.engine != "script", bool(job.corpus.shard_rows)
+    is_base = is_ours and not is_chat and STARTED_FROM not in job.data
+    kind = "base model" if is_base else "model"
+    tuning = " It is not tuned to follow instructions." if is_base else " It is tuned on chats." * is_chat
     sections = [
         _HEADER,
         f"# {_text(job.name)}\n",
-        f"A `{model.model_type}` base model of {model.parameters:,} parameters in {model.dtype}, from step "
-        f"{job.checkpoint.step:,} of {job.trained.steps:,}.{origin} "
-        "It is not tuned to follow instructions.\n",
+        f"A `{model.model_type}` {kind} of {model.parameters:,} parameters in {model.dtype}, from step "
+        f"{job.checkpoint.step:,} of {job.trained.steps:,}.{origin}{tuning}\n",
         _USAGE if job.corpus.tokenizer_dir else _NO_TOKENIZER,
-        table("Data", _data(job, recipe, forked_at)),
-        table("Settings", dict(_flatten(settings))),
+        # What a user's own trainer did with the data and the recipe isn't known.
+        *[table("Data", _data(job, recipe, forked_at)), table("Settings", dict(_flatten(settings)))]
+        * is_ours,
         table("Results", _results(job, model)),
     ]
     return "\n".join(sections)
@@ -64,13 +70,13 @@ def _data(job: ConvertJob, recipe: Recipe, forked_at: int) -> dict[str, object]:
         "vocabulary": job.vocab_size,
         "documents": job.corpus.documents or None,
         "tokens": job.corpus.tokens or None,
-        seen: (job.checkpoint.step - forked_at) * recipe.tokens_per_step,
+        seen: None if job.corpus.shard_rows else (job.checkpoint.step - forked_at) * recipe.tokens_per_step,
     }
 
 
 def _without_folders(row: str, places: str) -> str:
     """A card gets published, and the cluster's paths are nobody else's business."""
-    if row == "tokenizer" and is_hub_id(places):
+    if row in ("tokenizer", STARTED_FROM) and is_hub_id(places):
         return places
     names = (place if _ADDRESS.match(place) else PurePosixPath(place).name for place in places.split(", "))
     return ", ".join(dict.fromkeys(names))

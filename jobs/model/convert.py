@@ -6,23 +6,28 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig
 
 from jobs.contract.atomic import output_folder
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
-from jobs.contract.model import ConvertedModel, ConvertJob
+from jobs.contract.model import ADAPTER, STARTED_FROM, ConvertedModel, ConvertJob
 from jobs.contract.program import main
+from jobs.contract.recipe import Recipe
 from jobs.contract.records import measure
+from jobs.contract.tokenizer_files import CHAT_TEMPLATE
 from jobs.contract.train import Checkpoint
+from jobs.model.adapter import write_adapter
 from jobs.model.card import CARD, model_card
 from jobs.model.folders import file_names
 from jobs.model.gpt2 import as_gpt2
 from jobs.model.loading import load_tokenizer, prepare_process, skeleton
-from jobs.model.reference import FULL_PRECISION, HALF_PRECISION, Reference
-from jobs.model.shards import Layout, write_shards
+from jobs.model.reference import Reference
+from jobs.model.shards import without_tied_copies, write_shards
+from jobs.model.sources.adapted import Adapter
 from jobs.model.sources.base import Source, open_source
 from jobs.training.checkpoints.store import damage
+from jobs.training.logits import FULL_PRECISION, HALF_PRECISION
 
 _READERS = 8
 
@@ -31,12 +36,17 @@ def convert(job: ConvertJob) -> ConvertedModel:
     """Turn a checkpoint into a Hugging Face folder that gives the checkpoint's reference outputs."""
     prepare_process()
     _check_whole(job.checkpoint)
-    reference = Reference.of(job.checkpoint.path)
-    dtype = job.settings.dtype.replace("auto", "float32" if reference.full_precision else "bfloat16")
+    reference, trained_in = _reference(job.checkpoint)
+    dtype = job.settings.dtype.replace("auto", trained_in)
     with output_folder(Path(job.output)) as folder:
         config, parameters = write_model(job, folder, getattr(torch, dtype))
-        if job.corpus.tokenizer_dir:
-            _write_tokenizer(job.corpus.tokenizer_dir, folder, config)
+        has_its_own = Path(job.checkpoint.path, "tokenizer.json").exists()
+        if tokenizer := job.checkpoint.path if has_its_own else job.corpus.tokenizer_dir:
+            _write_tokenizer(tokenizer, folder, config)
+        if job.corpus.chat_template:
+            (folder / CHAT_TEMPLATE).write_text(job.corpus.chat_template, encoding="utf-8")
+        if adapter := Adapter.of(job.checkpoint.path):
+            write_adapter(adapter, folder / ADAPTER, job.data.get(STARTED_FROM, ""))
         emit("progress", done=0, total=0, unit="", text="checking the logits")
         model = ConvertedModel(
             path=job.output,
@@ -54,6 +64,15 @@ def convert(job: ConvertJob) -> ConvertedModel:
     return model
 
 
+def _reference(checkpoint: Checkpoint) -> tuple[Reference, str]:
+    """With the type that training computed in."""
+    if checkpoint.engine != "script":
+        reference = Reference.of(checkpoint.path)
+        return reference, "float32" if reference.full_precision else "bfloat16"
+    stored = AutoConfig.from_pretrained(checkpoint.path).dtype or torch.float32
+    return Reference.computed(Path(checkpoint.path)), str(stored).removeprefix("torch.")
+
+
 def _check_whole(checkpoint: Checkpoint) -> None:
     """Comparing logits would miss a flipped bit, or a rare token's embedding."""
     emit("progress", done=0, total=0, unit="", text="verifying the checkpoint")
@@ -67,28 +86,29 @@ def write_model(job: ConvertJob, folder: Path, dtype: torch.dtype) -> tuple[Pret
     """Write the weights and their config. Returns that config and the number of parameters."""
     source = as_gpt2(open_source(job))
     model = skeleton(_published_config(job, source), dtype)
-    layout = _without_tied_copies(model.state_dict(keep_vars=True))
+    layout = without_tied_copies(model.state_dict(keep_vars=True))
     _check_room(folder, sum(tensor.nbytes for tensor in layout.values()))
     write_shards(folder, layout, lambda name: _fit(source, name, layout[name]), job.settings.shard_gb * 1e9)
     model.config.architectures, model.config.dtype = [type(model).__name__], dtype
     model.config.save_pretrained(folder)
-    GenerationConfig.from_model_config(model.config).save_pretrained(folder)
+    generation = GenerationConfig.from_model_config(model.config)
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    if job.corpus.shard_rows and job.corpus.eod_id not in ends:
+        generation.eos_token_id = [job.corpus.eod_id, *(end for end in ends if end is not None)]
+    generation.save_pretrained(folder)
     return model.config, model.num_parameters()
 
 
 def _published_config(job: ConvertJob, source: Source) -> PretrainedConfig:
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
+    text.use_cache = True
+    if job.checkpoint.engine == "script" or Recipe.model_validate(job.trained.recipe).model.is_pretrained:
+        return config
     text.vocab_size = job.vocab_size
     text.bos_token_id = text.eos_token_id = job.corpus.eod_id if job.corpus.has_vocabulary else None
     text.pad_token_id = None
-    text.use_cache = True
     return config
-
-
-def _without_tied_copies(tensors: Layout) -> Layout:
-    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
-    return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
 
 
 def _check_room(folder: Path, needed: int) -> None:
@@ -126,7 +146,7 @@ def _is_finite(tensor: torch.Tensor) -> bool:
 def _write_tokenizer(source: str, folder: Path, config: PretrainedConfig) -> None:
     """Copy it, and say so if transformers would swap it for the model type's usual one."""
     for path in Path(source).iterdir():
-        if path.is_file() and path.name.startswith(("tokenizer", "special_tokens_map")):
+        if path.is_file() and path.name.startswith(("tokenizer", "special_tokens_map", "chat_template")):
             shutil.copyfile(path, folder / path.name)
     probe = " The quick brown fox's 12345 jumps,\n\n  über 犬!"
     if AutoTokenizer.from_pretrained(folder).encode(probe) != load_tokenizer(folder).encode(probe):

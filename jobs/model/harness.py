@@ -19,7 +19,13 @@ from jobs.contract.model import Evaluation, HarnessJob, HarnessSettings
 from jobs.contract.program import main
 from jobs.contract.suggest import did_you_mean
 from jobs.model.board import plotted
-from jobs.model.loading import input_device, load_tokenizer, loaded_for_scoring, prepare_process
+from jobs.model.loading import (
+    input_device,
+    load_tokenizer,
+    loaded_for_scoring,
+    prepare_process,
+    usable_context,
+)
 
 
 def evaluate(job: HarnessJob) -> Evaluation:
@@ -35,7 +41,7 @@ def evaluate(job: HarnessJob) -> Evaluation:
             model,
             tokenizer=load_tokenizer(job.model),
             batch_size=job.batch_size,
-            max_length=job.context or None,
+            max_length=usable_context(job.model, job.context) or None,
             backend="causal",
         )
         # It takes the first parameter's device, which is "meta" for a model that is read from the disk.

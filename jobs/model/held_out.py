@@ -7,19 +7,30 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from jobs.contract.data import Corpus, share_of
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.model import Evaluation, HeldOutJob
 from jobs.contract.program import main
 from jobs.corpus.indexed import read_tokens
 from jobs.model.board import plotted
-from jobs.model.loading import input_device, load_tokenizer, loaded_for_scoring, prepare_process
+from jobs.model.loading import (
+    input_device,
+    load_tokenizer,
+    loaded_for_scoring,
+    prepare_process,
+    usable_context,
+)
+from jobs.training.chat_rows import IGNORED, ChatShard
 from jobs.training.sequences import token_ranges
 
 _LARGEST_TEXT = 64 << 20
 _SAMPLE_TOKENS = 32
+Window = tuple[np.ndarray, np.ndarray]
+"""Tokens, and the same with `IGNORED` for those that aren't scored."""
 
 
 def evaluate(job: HeldOutJob) -> Evaluation:
@@ -27,13 +38,14 @@ def evaluate(job: HeldOutJob) -> Evaluation:
     prepare_process()
     has_tokenizer = job.corpus is None or job.corpus.tokenizer_dir
     tokenizer = load_tokenizer(job.model) if has_tokenizer else None
-    source, streams = _text_tokens(job.settings.text, tokenizer) if job.settings.text else _held_out(job)
+    if tokenizer and job.corpus and not job.settings.text:
+        _require_same_tokens(tokenizer, job.corpus)
     with loaded_for_scoring(job.model) as model, torch.no_grad():
-        context = job.context or model.config.get_text_config().max_position_embeddings
-        windows = choose_windows(streams, context, job.settings.max_tokens)
+        context = usable_context(job.model, job.context)
+        source, windows = _windows(job, tokenizer, context)
         nats = _total_loss(model, windows, job.batch_size)
         sample = _sample(model, tokenizer, job.settings.prompt, context) if tokenizer else ""
-    scored = [window[1:] for window in windows]
+    scored = [labels[1:][labels[1:] != IGNORED] for _, labels in windows]
     if not (tokens := sum(map(len, scored))):
         return Evaluation(sample=sample)
     loss = nats / tokens
@@ -43,6 +55,34 @@ def evaluate(job: HeldOutJob) -> Evaluation:
     if tokenizer and (size := count_bytes(tokenizer, scored)):
         results["bits_per_byte"] = nats / math.log(2) / size
     return plotted(Evaluation(results=results, tokens=tokens, source=source, sample=sample), job.board)
+
+
+def _require_same_tokens(tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> None:
+    """A user's own trainer may have left a model with another tokenizer than the run's."""
+    if not load_tokenizer(corpus.tokenizer_dir).get_vocab().items() <= tokenizer.get_vocab().items():
+        raise Mistake(
+            "The model has another tokenizer than the run's data, so it can't read the held-out tokens.\n"
+            "Set data.tokenizer to the model's, or give evaluate.text."
+        )
+
+
+def _windows(job: HeldOutJob, tokenizer: PreTrainedTokenizerBase, context: int) -> tuple[str, list[Window]]:
+    """With what they were taken from."""
+    if job.corpus and job.corpus.shard_rows and not job.settings.text:
+        return _held_out_chats(
+            job.corpus, job.split, job.settings.max_tokens // context or job.settings.max_tokens
+        )
+    source, streams = _text_tokens(job.settings.text, tokenizer) if job.settings.text else _held_out(job)
+    return source, [(each, each) for each in choose_windows(streams, context, job.settings.max_tokens)]
+
+
+def _held_out_chats(corpus: Corpus, split: list[float], most_rows: int) -> tuple[str, list[Window]]:
+    shards = list(zip(map(ChatShard, corpus.prefixes), corpus.shard_rows, strict=True))
+    for part, name in ((2, "test"), (1, "validation")):
+        if rows := [(shard, row) for shard, count in shards for row in share_of(count, split, part)]:
+            chosen = rows[:: -(-len(rows) // most_rows)] if most_rows else rows
+            return f"the {name} split's answers", [chat for shard, row in chosen for chat in shard.chats(row)]
+    return "", []
 
 
 def _text_tokens(path: str, tokenizer: PreTrainedTokenizerBase) -> tuple[str, list[np.ndarray]]:
@@ -79,17 +119,20 @@ def choose_windows(streams: list[np.ndarray], context: int, max_tokens: int) -> 
     return windows
 
 
-def _total_loss(model: PreTrainedModel, windows: list[np.ndarray], batch_size: int) -> float:
+def _total_loss(model: PreTrainedModel, windows: list[Window], batch_size: int) -> float:
     total = 0.0
     for first in range(0, len(windows), batch_size):
-        rows = [torch.from_numpy(window.astype(np.int64)) for window in windows[first : first + batch_size]]
+        rows = windows[first : first + batch_size]
         # Padding comes last in a row, where causal attention hides it from the real tokens.
-        batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
+        batch, labels = (
+            pad_sequence([torch.from_numpy(each.astype(np.int64)) for each in part], True, IGNORED)
+            for part in zip(*rows, strict=True)
+        )
         try:
             logits = model(batch[:, :-1].clamp(min=0).to(input_device(model)), use_cache=False).logits
         except torch.OutOfMemoryError as error:
             raise Mistake("The GPU ran out of memory. Lower evaluate.batch_size.", "out_of_memory") from error
-        for row, targets in zip(logits, batch[:, 1:].to(logits.device), strict=True):
+        for row, targets in zip(logits, labels[:, 1:].to(logits.device), strict=True):
             total += torch.nn.functional.cross_entropy(row.float(), targets, reduction="sum").item()
         emit("progress", done=first + len(rows), total=len(windows), unit="sequences")
     return total
@@ -118,7 +161,7 @@ def count_bytes(tokenizer: PreTrainedTokenizerBase, runs: list[np.ndarray]) -> i
 def _sample(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, context: int) -> str:
     """Greedy text from a young model repeats one word, so this samples, with a fixed seed."""
     length = min(_SAMPLE_TOKENS, context // 2)
-    end = model.config.get_text_config().eos_token_id
+    end = tokenizer.eos_token_id
     ids = tokenizer(prompt, add_special_tokens=False).input_ids[length - context :] or [end]
     start = torch.tensor([ids], device=input_device(model))
     torch.manual_seed(0)

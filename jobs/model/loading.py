@@ -75,3 +75,11 @@ def loaded_for_scoring(folder: str) -> Iterator[PreTrainedModel]:
 
 def input_device(model: PreTrainedModel) -> torch.device:
     return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+def usable_context(folder: str, wanted: int) -> int:
+    """No more than the model takes, which is also what 0 stands for."""
+    longest: int = getattr(
+        AutoConfig.from_pretrained(folder).get_text_config(), "max_position_embeddings", wanted
+    )
+    return min(wanted or longest, longest)

@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-from jobs.contract.recipe import VOCABULARY_MULTIPLE, Census, ModelShape, Parameters
+from jobs.contract.recipe import PRETRAINED, VOCABULARY_MULTIPLE, Census, ModelShape, Parameters
 from jobs.training.balancing import Balancing, is_experts
 from jobs.training.models import blocks_of, build_on_meta
 
@@ -36,6 +36,7 @@ def _how_many(experts: Any) -> int:
 
 
 def take_census(config: dict[str, Any]) -> Census:
+    config = {key: value for key, value in config.items() if key != PRETRAINED}
     small, large = (build_on_meta(ModelShape(config=config), n * VOCABULARY_MULTIPLE, 0) for n in (1, 2))
     keys = small.config.get_text_config()
     return Census(

@@ -45,19 +45,13 @@ def become_worker(module: str, processes: int, gpus: bool) -> bool:
     """
     # Not LOCAL_RANK, which enroot sets in every container of PyTorch's.
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        _report_to_launcher()
+        report_to_launcher()
         return True
     placement = Placement()
-    use_own_kernel_cache()
-    if gpus:
-        transport.log_to_files()
-        record_collectives()
-    if placement.master_addr == "127.0.0.1" and sys.platform == "linux":
-        # Otherwise gloo listens on whatever the host's name resolves to.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    prepare_node(placement, gpus)
     # NCCL aborts its process when a peer is lost, so with GPUs someone must be left to say what happened.
     if processes > 1 or gpus:
-        _torchrun(placement, processes, ["-m", module, *sys.argv[1:]])
+        torchrun(placement, processes, ["-m", module, *sys.argv[1:]])
         return False
     os.environ.update(
         RANK=str(placement.node_rank),
@@ -70,15 +64,29 @@ def become_worker(module: str, processes: int, gpus: bool) -> bool:
     return True
 
 
-def _report_to_launcher() -> None:
+def prepare_node(placement: Placement, gpus: bool) -> None:
+    use_own_kernel_cache()
+    if gpus:
+        transport.log_to_files()
+        record_collectives()
+    if placement.master_addr == "127.0.0.1" and sys.platform == "linux":
+        # Otherwise gloo listens on whatever the host's name resolves to.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def report_to_launcher() -> None:
     if folder := os.environ.get(_WORKERS):
         Path(folder, str(os.getpid())).touch()
-        if sys.platform == "linux":
-            # torchrun gives each worker a session of its own, where it would outlive a killed job.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # torchrun gives each worker a session of its own, where it would outlive a killed job.
+        die_with_parent()
 
 
-def _torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> None:
+def torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
 

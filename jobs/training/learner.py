@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from jobs.contract.train import TrainJob
+from jobs.contract.errors import Mistake
+from jobs.contract.train import StartingWeights, TrainJob
 from jobs.training.batches import MicroBatches
+from jobs.training.chat_rows import IGNORED
 from jobs.training.optimizer import ShardedAdamW
 from jobs.training.order import mix
 from jobs.training.parallel import Losses, build_parallel
+from jobs.training.tuning import join_head_norms
 from jobs.training.world import World
 
 _ATTENTION_KERNELS = [
@@ -23,15 +27,15 @@ _ATTENTION_KERNELS = [
 
 
 class Learner:
-    def __init__(self, job: TrainJob, world: World) -> None:
+    def __init__(self, job: TrainJob, world: World, weights: StartingWeights | None = None) -> None:
         self._job, self._world = job, world
-        self._module = build_parallel(job, world)
+        self._module = build_parallel(job, world, weights)
         self.config, self.balancing = self._module.model.config, self._module.balancing
         self.first_block = next((m for m in self._module.model.modules() if isinstance(m, FSDPModule)), None)
         self._parameters = dict(self._module.named_parameters())
         self.parameter_count = sum(parameter.numel() for parameter in self._parameters.values())
         learning = {name: each for name, each in self._parameters.items() if each.requires_grad}
-        self._optimizer = ShardedAdamW(learning, job.recipe.optimizer, world)
+        self._optimizer = ShardedAdamW(learning, job.recipe.optimizer, world, self._spared_decay())
 
     def state(self) -> dict[str, torch.Tensor]:
         """What a checkpoint holds, sharing memory with the model. A tied weight appears once."""
@@ -39,22 +43,31 @@ class Learner:
         buffers = {name: buffer for name, buffer in self._module.named_buffers() if name in stored}
         return {name: stored[name] for name in self._parameters} | buffers | self._optimizer.state()
 
-    def learn(self, step: int, batch: MicroBatches) -> tuple[Losses, torch.Tensor]:
+    def labelled_tokens(self, batch: MicroBatches) -> int:
+        """Those of the whole step that have a loss."""
+        if not self._job.corpus.shard_rows:
+            return self._job.recipe.tokens_per_step
+        count = torch.stack([(rows[1] != IGNORED).sum() for rows in batch]).sum()
+        dist.all_reduce(count)
+        return int(count) // self._world.tensor_size
+
+    def learn(self, step: int, batch: MicroBatches, tokens: int = 0) -> tuple[Losses, torch.Tensor]:
         """Returns this rank's summed losses and the gradient's norm, without waiting for the device."""
         # Dropout then needs no saved state. Ranks that split a layer must drop the same residuals.
         torch.manual_seed(mix(self._job.settings.seed, step, self._world.data_rank))
         # FSDP averages gradients over the ranks, and the loss is a mean over the step's tokens.
-        scale = self._world.data_size / self._job.recipe.tokens_per_step
+        scale = self._world.data_size / (tokens or self._job.recipe.tokens_per_step)
         total, aux = torch.zeros(2, device=self._world.device)
         with self._attention():
-            for number, (input_ids, labels) in enumerate(batch, 1):
+            for number, rows in enumerate(batch, 1):
                 self._exchange_gradients(last=number == len(batch))
-                loss, balance = self._module(input_ids, labels)
+                loss, balance = self._module(*rows)
                 total += loss.detach()
                 if self.balancing:
                     aux += balance.detach()
                     loss = loss + self.balancing.weight * balance
                 (loss * scale).backward()
+        join_head_norms(self._parameters, self._world)
         return Losses(total, aux if self.balancing else None), self._optimizer.update(step)
 
     def measure(self, batch: MicroBatches) -> torch.Tensor:
@@ -62,11 +75,28 @@ class Learner:
         with self._evaluating(), self._attention():
             return torch.stack([self._module(*rows).language for rows in batch]).sum()
 
-    def probe(self, input_ids: torch.Tensor) -> torch.Tensor:
+    def probe(self, input_ids: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
         """The logits. Every rank must ask, with the same ids."""
         eager = torch.compiler.set_stance("force_eager") if self._job.settings.compile else nullcontext()
         with self._evaluating(), eager:
-            return self._module(input_ids.to(self._world.device)).cpu()
+            places = None if positions is None else positions.to(self._world.device)
+            return self._module(input_ids.to(self._world.device), None, places).cpu()
+
+    def require_borders(self) -> None:
+        """Refuse a model of an unknown family that looks into the document before."""
+        ids, positions = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]]), torch.tensor([[0, 1, 0, 1]] * 2)
+        leak, usual = (self.probe(ids, each)[:, 2:].diff(dim=0).abs().max() for each in (positions, None))
+        if leak > usual / 4:
+            raise Mistake(
+                f"A {self.config.model_type} model can't keep packed documents apart in this transformers, "
+                "so it takes neither train.document_masking nor chats."
+            )
+
+    def _spared_decay(self) -> set[str]:
+        if self._job.recipe.optimizer.decay_embeddings:
+            return set()
+        modules = self._module.named_modules()
+        return {f"{name}.weight" for name, module in modules if isinstance(module, torch.nn.Embedding)}
 
     def _exchange_gradients(self, last: bool) -> None:
         """Replicas talk once a step. Shards scatter after every micro-batch, to stay small."""

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.train import TrainedModel, TrainJob
-from jobs.training.batches import Batches
+from jobs.training.batches import Batches, as_rows, stops_at_borders
 from jobs.training.checkpoints.distributed import DistributedFiles
 from jobs.training.checkpoints.saving import PROBE_ROWS, PROBE_TOKENS, Probe
+from jobs.training.first_weights import require_same_logits
 from jobs.training.learner import Learner
+from jobs.training.profiling import profiled
 from jobs.training.sequences import Sequences
 from jobs.training.session import StepShares, TrainingSession
 from jobs.training.stragglers import time_ranks
@@ -28,10 +31,19 @@ def train(job: TrainJob, world: World, watchdog: Watchdog, began: float) -> Trai
 
 def _loop(session: TrainingSession) -> None:
     job, world, standing = session.job, session.world, session.standing
-    learner, batches = Learner(job, world), Batches(session.sequences, job.recipe, world)
-    files = DistributedFiles(learner, world)
+    if job.settings.init_from and not (standing.path or job.first_weights):
+        raise Mistake(
+            f"{job.checkpoints} holds no usable checkpoint now. Run again to start from train.init_from."
+        )
+    weights = None if standing.path else job.first_weights
+    learner, batches = Learner(job, world, weights), Batches(session.sequences, job, world)
+    files = DistributedFiles(learner, world, job.settings.lora)
     if standing.path:
         files.load(standing.path)
+    elif weights:
+        require_same_logits(job, weights, learner.probe)
+    if stops_at_borders(job) and job.recipe.model.config and not job.recipe.model.is_llama_like:
+        learner.require_borders()
     session.begin(_TorchTrainee(learner, job, world), files)
     if world.leads and learner.balancing and not learner.balancing.weight:
         emit(
@@ -39,12 +51,14 @@ def _loop(session: TrainingSession) -> None:
         )
     _end_start_up()
     finished = False
-    while not finished:
-        session.before_step()
-        losses, norm = learner.learn(standing.step + 1, batches[standing.step])
-        # Every rank has the whole norm, so only one adds it.
-        shares = StepShares(losses.language, norm * world.leads, job.recipe.tokens_per_step, losses.aux)
-        finished = session.after_step(shares)
+    with profiled(job, world.leads, standing.step) as next_step:
+        while not finished:
+            session.before_step()
+            tokens = learner.labelled_tokens(batch := batches[standing.step])
+            losses, norm = learner.learn(standing.step + 1, batch, tokens)
+            # Every rank has the whole norm, so only one adds it.
+            finished = session.after_step(StepShares(losses.language, norm * world.leads, tokens, losses.aux))
+            next_step()
 
 
 def _end_start_up() -> None:
@@ -58,16 +72,17 @@ class _TorchTrainee:
     losses_are_own = True
 
     def __init__(self, learner: Learner, job: TrainJob, world: World) -> None:
-        self._learner, self._recipe, self._world = learner, job.recipe, world
+        self._learner, self._job, self._world = learner, job, world
         self.copies, self.first_block = world.tensor_size, learner.first_block
         self.state_bytes = 12 * learner.parameter_count
 
     def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:
-        batches = Batches(sequences, self._recipe, self._world, limit=count)
-        for index in range(-(-count // self._recipe.global_batch_size)):
+        batches = Batches(sequences, self._job, self._world, limit=count)
+        for index in range(-(-count // self._job.recipe.global_batch_size)):
             yield self._learner.measure(batches[index])
 
     def probe(self, sequences: Sequences) -> Probe | None:
-        ids = torch.from_numpy(np.stack([sequences[row][:-1][:PROBE_TOKENS] for row in range(PROBE_ROWS)]))
+        rows = [as_rows(sequences[row])[0][:PROBE_TOKENS] for row in range(PROBE_ROWS)]
+        ids = torch.from_numpy(np.stack(rows))
         logits = self._learner.probe(ids)
         return {"input_ids": ids, "logits": logits} if self._world.leads else None

@@ -5,22 +5,29 @@ at hand, so none are kept for the backward pass.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from jobs.contract.recipe import LOGITS_AT_ONCE
+from jobs.training.chat_rows import IGNORED
 
-IGNORED = -100
 _LOGITS_AT_ONCE = {"cuda": LOGITS_AT_ONCE, "cpu": 1 << 22}
 _Kernel = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
-def _losses_and_gradient(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _losses_and_gradient(
+    logits: torch.Tensor, labels: torch.Tensor, z_loss: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The z-loss shows only in the gradient, so that losses with and without it can be compared."""
     log_chances = logits.float().log_softmax(-1)
     # A comparison, unlike a scatter, compiles into the softmax's own kernel.
     is_label = torch.arange(logits.shape[-1], device=logits.device) == labels
-    gradient = log_chances.exp() - is_label.float()
+    chances = log_chances.exp()
+    if z_loss:
+        chances = chances * (1 + 2 * z_loss * logits.float().logsumexp(-1, keepdim=True))
+    gradient = chances - is_label.float()
     return -log_chances.gather(-1, labels), gradient.to(logits.dtype)
 
 
@@ -46,6 +53,7 @@ class _Chunked(torch.autograd.Function):
             losses.append(loss)
             if learn:
                 torch.mm(to_logits, weight, out=to_rows)
+            if learn and ctx.needs_input_grad[1]:
                 to_weight.addmm_(to_logits.T, rows, beta=1 if number else 0)
         ctx.save_for_backward(to_hidden, to_weight, counted)
         return (torch.cat(losses) * counted).sum()
@@ -59,11 +67,20 @@ class _Chunked(torch.autograd.Function):
 class OutputLoss:
     """The loss, summed over the tokens whose label isn't `IGNORED`."""
 
-    def __init__(self, compiled: bool) -> None:
-        self._kernel = (
-            torch.compile(_losses_and_gradient, dynamic=False) if compiled else _losses_and_gradient
-        )
+    def __init__(self, compiled: bool, z_loss: float = 0) -> None:
+        kernel = torch.compile(_losses_and_gradient, dynamic=False) if compiled else _losses_and_gradient
+        self._kernel = partial(kernel, z_loss=z_loss)
 
     def __call__(self, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         rows, wanted = hidden.flatten(0, 1), labels.reshape(-1, 1)
         return _Chunked.apply(rows, weight, wanted, self._kernel, torch.is_grad_enabled())
+
+
+def cross_entropy(logits: torch.Tensor, labels: torch.Tensor, z_loss: float) -> torch.Tensor:
+    """The same as `OutputLoss`, of logits that a model has made itself."""
+    rows, wanted = logits.float().flatten(0, 1), labels.flatten()
+    loss = torch.nn.functional.cross_entropy(rows, wanted, reduction="sum")
+    if not z_loss:
+        return loss
+    penalty = z_loss * (rows.logsumexp(-1).square() * (wanted != IGNORED)).sum()
+    return loss + (penalty - penalty.detach())

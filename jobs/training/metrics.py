@@ -1,5 +1,6 @@
 """Metrics go to the job's log, TensorBoard and Weights & Biases. Losing the last two is no failure."""
 
+import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -100,6 +101,7 @@ class Metrics:
             "grad_norm": grad_norm,
             "seconds": seconds,
             "tokens_per_second": rate,
+            "peak_memory_gib": _peak_bytes(self._job.gpus) / 2**30,
             "seconds_left": (recipe.max_steps - step) * self.typical_seconds,
             **({"mfu": rate / self._peak} if self._peak else {}),
         }
@@ -120,6 +122,17 @@ class Metrics:
             with _forgiven(sink.name):
                 action(sink)
                 self._sinks.append(sink)
+
+
+def _peak_bytes(gpus: bool) -> int:
+    """Of this process's tensors on its GPU, or on CPUs of all that it holds."""
+    import torch
+
+    return (
+        torch.cuda.max_memory_allocated()
+        if gpus
+        else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    )
 
 
 @contextmanager

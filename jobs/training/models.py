@@ -7,10 +7,12 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import flex_attention_mask
 
 from jobs.contract.errors import Mistake
-from jobs.contract.recipe import ModelShape, padded_vocabulary
+from jobs.contract.recipe import PRETRAINED, ModelShape, padded_vocabulary
 from jobs.contract.suggest import did_you_mean
 from jobs.training.order import mix
 
@@ -18,21 +20,30 @@ from jobs.training.order import mix
 # for packed sequences, which makes the CPU wait for the GPU in every forward pass.
 _CAUSAL_SDPA = "causal_sdpa"
 transformers.AttentionInterface.register(_CAUSAL_SDPA, sdpa_attention_forward)
+# Under a name of ours, since some classes that can use it don't say so. It needs no dense mask.
+BLOCK_SPARSE = "block_sparse"
+transformers.AttentionInterface.register(BLOCK_SPARSE, flex_attention_forward)
+transformers.AttentionMaskInterface.register(BLOCK_SPARSE, flex_attention_mask)
 
 
-def build_on_meta(shape: ModelShape, vocab_size: int, eod_id: int) -> Any:
+def build_on_meta(shape: ModelShape, vocab_size: int, eod_id: int, attention: str = "") -> Any:
     keys = dict(shape.config) if isinstance(shape.config, dict) else _keys_of(shape)
     tokens = {"bos_token_id": eod_id, "eos_token_id": eod_id, "pad_token_id": None}
-    keys |= {"vocab_size": padded_vocabulary(vocab_size), **tokens, "dtype": "float32"}
+    # Padding would take part in the softmax, with logits that may be far above a trained model's.
+    own = {} if keys.pop(PRETRAINED, False) else {"vocab_size": padded_vocabulary(vocab_size), **tokens}
+    keys |= {**own, "dtype": "float32"}
     keys.pop("torch_dtype", None)
     if (kind := keys["model_type"]) not in transformers.CONFIG_MAPPING:
         hint = did_you_mean(kind, transformers.CONFIG_MAPPING.keys())
         raise Mistake(f'train.model.config: transformers has no model_type "{kind}".{hint}')
-    attention = {} if shape.config else {"attn_implementation": _CAUSAL_SDPA}
+    has_window = keys.get("sliding_window", kind == "mistral") and keys.get("use_sliding_window", True)
+    is_plainly_causal = not shape.config or (shape.is_pretrained and shape.is_llama_like and not has_window)
+    attention = attention or (_CAUSAL_SDPA if is_plainly_causal else "")
+    chosen = {"attn_implementation": attention} if attention else {}
     try:
         with torch.device("meta"):
             config = transformers.AutoConfig.for_model(**keys)
-            model = transformers.AutoModelForCausalLM.from_config(config, **attention)
+            model = transformers.AutoModelForCausalLM.from_config(config, **chosen)
     except ValueError as error:
         raise Mistake(f"train.model: transformers can't build it: {str(error).splitlines()[0]}") from error
     model.config.architectures = [type(model).__name__]

@@ -5,6 +5,7 @@ distributed tensor in Python. Its functional form on the local tensors has neith
 """
 
 import math
+from collections.abc import Container
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,15 @@ from jobs.training.world import World
 
 
 class ShardedAdamW:
-    def __init__(self, parameters: dict[str, nn.Parameter], settings: Optimizer, world: World) -> None:
+    def __init__(
+        self,
+        parameters: dict[str, nn.Parameter],
+        settings: Optimizer,
+        world: World,
+        spared: Container[str] = (),
+    ) -> None:
+        """`spared` names matrices that have no weight decay."""
+        self._decayed = {name for name, each in parameters.items() if each.dim() > 1 and name not in spared}
         self._parameters, self._settings, self._world = parameters, settings, world
         self._means = {name: torch.zeros_like(each.detach()) for name, each in parameters.items()}
         self._squares = {name: torch.zeros_like(each.detach()) for name, each in parameters.items()}
@@ -40,7 +49,7 @@ class ShardedAdamW:
         # The kernel divides by this as it reads, which saves clipping a pass of its own.
         divisor = (norm / clip).clamp(min=1) if clip else None
         for decays in (True, False):
-            group = {n: g for n, g in gradients.items() if g.numel() and (g.dim() > 1) == decays}
+            group = {n: g for n, g in gradients.items() if g.numel() and (n in self._decayed) == decays}
             if group:
                 self._apply(group, step, self._settings.weight_decay if decays else 0.0, divisor)
         for parameter in self._parameters.values():

@@ -5,10 +5,11 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from jobs.contract.data import Corpus
+from jobs.contract.data import Corpus, share_of
 from jobs.contract.errors import Mistake
 from jobs.contract.train import Checkpoint, TrainJob
 from jobs.corpus.indexed import read_tokens
+from jobs.training.chat_rows import ChatRows
 from jobs.training.order import Blend
 
 Part = Literal["train", "validation", "test"]
@@ -23,10 +24,10 @@ class TokenRange(NamedTuple):
 
 def token_ranges(corpus: Corpus, split: Sequence[float], part: Part) -> list[TokenRange]:
     """One range for each shard, which may be empty. Every shard is cut in the same shares, in this order."""
-    index = _PARTS.index(part)
-    before, upto = sum(split[:index]) / sum(split), sum(split[: index + 1]) / sum(split)
-    shards = zip(corpus.prefixes, corpus.shard_tokens, strict=True)
-    return [TokenRange(prefix, round(tokens * before), round(tokens * upto)) for prefix, tokens in shards]
+    shares = (share_of(tokens, split, _PARTS.index(part)) for tokens in corpus.shard_tokens)
+    return [
+        TokenRange(prefix, own.start, own.stop) for prefix, own in zip(corpus.prefixes, shares, strict=True)
+    ]
 
 
 class Sequences(Protocol):
@@ -34,13 +35,16 @@ class Sequences(Protocol):
     """How many there are before they repeat."""
 
     def __getitem__(self, number: int) -> np.ndarray:
-        """The context and one token more, which is the last label."""
+        """The context and one token more, which is the last label. Of chats, `ChatRows` says."""
 
 
 def open_sequences(job: TrainJob, part: Part) -> Sequences | None:
     """None where this part of the split is too small for one sequence."""
     if not job.corpus.prefixes:
         return _Synthetic(job, part)
+    if job.corpus.shard_rows:
+        shares = [share_of(rows, job.recipe.split, _PARTS.index(part)) for rows in job.corpus.shard_rows]
+        return ChatRows(job, shares) if any(shares) else None
     ranges = token_ranges(job.corpus, job.recipe.split, part)
     sizes = [max(0, stop - start - 1) // job.recipe.model.context for _, start, stop in ranges]
     if not any(size and weight for size, weight in zip(sizes, job.settings.weights or sizes, strict=True)):

@@ -15,6 +15,7 @@ from jobs.contract.placement import Placement
 from jobs.contract.spikes import LossTrend
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.training import bad_steps
+from jobs.training.chat_rows import IGNORED
 from jobs.training.checkpoints import store
 from jobs.training.checkpoints.resuming import starting_point
 from jobs.training.checkpoints.saving import Probe, Saves, Writer
@@ -208,11 +209,16 @@ class TrainingSession:
             total = total + next(losses)
             self._will_compile = False
         dist.all_reduce(total)
-        loss = total.item() / self._model.copies / count / recipe.model.context
+        loss = total.item() / self._model.copies / count / self._labels_a_sequence(self._held_out, count)
         self._require_finite(loss, self.standing.step)
         self.standing.validation_loss = loss
         if self._metrics:
             self._metrics.validation(self.standing.step, loss)
+
+    def _labels_a_sequence(self, sequences: Sequences, count: int) -> float:
+        if not self.job.corpus.shard_rows:
+            return self.job.recipe.model.context
+        return sum(int((sequences[number][1] != IGNORED).sum()) for number in range(count)) / count
 
     def _is_best(self) -> bool:
         """Whether this step's validation loss is the lowest so far, and is wanted."""
@@ -227,7 +233,10 @@ class TrainingSession:
         probe = self._model.probe(self._in_first_order)
         sums = self.world.gather(probe["logits"].double().sum().item() if probe else 0.0)
         self._require_finite(sum(sums), self.standing.step)
-        self.standing.seconds = self._pacing.seconds
+        self.standing.seconds, self.standing.cooldown = (
+            self._pacing.seconds,
+            self.job.recipe.optimizer.cooldown,
+        )
         self._saves.begin(self.standing, probe)
         self._pacing.saved()
 

@@ -13,7 +13,7 @@ from tasks.convert import convert
 from tasks.evaluate import evaluate
 from tasks.evaluation_history import publish_history
 from tasks.runtime.run import Run
-from tasks.train.recipes import resolve_recipe
+from tasks.train.settled import recipe_of
 from tasks.training_state import kept_checkpoints, read_checkpoint
 
 _YIELD_SECONDS = 10
@@ -62,10 +62,7 @@ def _evaluate(companion: Companion, checkpoint: Checkpoint) -> bool:
     """False if it is to be tried again."""
     run, report = companion.run, companion.run.report.of("evaluate")
     # The pipeline's own stages come to that one.
-    if (
-        checkpoint.step == resolve_recipe(run.settings.train).max_steps
-        and run.settings.convert.checkpoint == "latest"
-    ):
+    if checkpoint.step == recipe_of(run).max_steps and run.settings.convert.checkpoint == "latest":
         return True
     in_the_way = _InTheWay(companion)
     side = companion.side_run(in_the_way)

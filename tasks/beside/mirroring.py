@@ -15,7 +15,7 @@ from jobs.contract.shards import TOKENIZER_FILES
 from jobs.contract.train import Checkpoint, pin_path
 from tasks.beside import lease
 from tasks.beside.companion import Companion, with_stage
-from tasks.corpus.sources import environment
+from tasks.job_variables import environment
 from tasks.runtime.context import Context
 from tasks.runtime.retries import with_retries
 from tasks.runtime.run import Run

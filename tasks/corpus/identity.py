@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from jobs.contract.data import DataSettings
+from jobs.contract.records import fingerprint
 from tasks.corpus.origins import origins
 from tasks.corpus.sources import SYNTHETIC, kind_of
 from tasks.runtime.run import Run
@@ -15,7 +16,14 @@ _NAMED_FILES = re.compile(r".*?(?: and (\d+) more)? \(sizes and versions \w+\)",
 
 def reading_identity(data: DataSettings) -> dict[str, Any]:
     """The limits on bad records only decide whether work stops, so they aren't among these."""
-    names = {"text_field", "text_documents", "exclude_subsets", "match_special_tokens", "max_document_mb"}
+    names = {
+        "format",
+        "text_field",
+        "text_documents",
+        "exclude_subsets",
+        "match_special_tokens",
+        "max_document_mb",
+    }
     if not data.max_bad_records:
         names.remove("max_document_mb")
     values = data.model_dump(include=names, exclude_defaults=True)
@@ -34,6 +42,7 @@ def data_identity(run: Run) -> dict[str, str]:
         _SOURCE: f"{files[0].location}{more} (sizes and versions {found.source})",
         "data.tokenizer": found.tokenizer.record.identity,
         **({"data.eod_token": data.eod_token} if data.eod_token else {}),
+        **({"data.chat_template": fingerprint(data.chat_template)} if data.chat_template else {}),
         **{f"data.{name}": str(value) for name, value in reading_identity(data).items()},
     }
 

@@ -65,7 +65,8 @@ class Origins:
 def origins(run: Run) -> Origins:
     """Looked up once, so that the checks and all stages of a flow see the same."""
     data = run.settings.data
-    name = f"tokenizer-{fingerprint(tokenizer_name(data), data.vocab_size, kind_of(data))}"
+    base = filter(None, [run.settings.train.init_from])
+    name = f"tokenizer-{fingerprint(tokenizer_name(data), data.vocab_size, kind_of(data), *base)}"
     return run.once(
         "origins", lambda: Origins(_listing(run), _look(run, name, TokenizerSource, find_tokenizer))
     )
@@ -79,7 +80,7 @@ def _places(run: Run, name: str) -> list[str]:
 def _listing(run: Run) -> Seen[Listing]:
     data = run.settings.data
     named = [run.cluster.locate(name) if is_local(name) else unseen(name) for name in addresses(data)]
-    hub = [data.hub, data.text_field] if kind_of(data) == "hub" else []
+    hub = [data.hub, data.text_field, *["chat"] * (data.format == "chat")] if kind_of(data) == "hub" else []
     seen = _look(run, f"text-{fingerprint(named, data.shards, *hub)}", Listing, list_source)
     if seen.own and seen.own.blind:
         # The run was built on files that it never saw, and learning their versions doesn't change them.

@@ -20,11 +20,14 @@ from jobs.contract import shards as contract
 from jobs.contract.data import ReadingSettings
 from jobs.contract.records import R, fingerprint
 from jobs.contract.shards import Input, ShardFiles, ShardRequest, SourceFile, StoredTokenizer, TokenizedShard
+from tasks.base_model import training_context
 from tasks.corpus.arrays import array_work
+from tasks.corpus.chats import chat_template
 from tasks.corpus.identity import reading_identity
 from tasks.corpus.lineage import inherited_tokenizer, lineage
 from tasks.corpus.origins import origins
 from tasks.corpus.sources import SAMPLE, addresses, hub_revision, is_local, kind_of, whole_addresses
+from tasks.corpus.tokenizer import TokenizerSource
 from tasks.runtime.ledger import read_whole
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
@@ -132,10 +135,13 @@ class DataPlan:
             intermediate=True,
         )
 
-    def tokenizer_work(self, texts: Inputs) -> Work[StoredTokenizer]:
-        source = self.origins.tokenizer.record
+    def tokenizer_work(self, texts: Inputs, source: TokenizerSource | None = None) -> Work[StoredTokenizer]:
+        source = source or self.origins.tokenizer.record
+        as_published = bool(self._run.settings.train.init_from or self._data.format == "chat")
         trained_on = [self.source, reading_identity(self._data)] if source.vocab_size else []
-        name = fingerprint(source.identity, self._data.eod_token, *trained_on)
+        name = fingerprint(
+            source.identity, self._data.eod_token, *trained_on, *["as published"] * as_published
+        )
         folder = f"{self._run.data_dir}/tokenizers/{name}"
         inputs = [file for files in texts.values() for file in files] if source.vocab_size else []
         request = contract.TokenizerRequest(
@@ -147,6 +153,7 @@ class DataPlan:
             eod_token=self._data.eod_token,
             inputs=inputs[:: len(inputs) // _TRAINING_FILES + 1],
             reading=self._reading,
+            as_published=as_published,
         )
         cores = 4 if source.vocab_size else 0
         preview = StoredTokenizer(
@@ -176,7 +183,10 @@ class DataPlan:
             self._needs(range(len(self.shards)), cores=4),
             "jobs.corpus.tokenize",
             lambda numbers: contract.TokenizeRequest(
-                shards={n: shard(n) for n in numbers}, tokenizer=tokenizer, reading=self._reading
+                shards={n: shard(n) for n in numbers},
+                tokenizer=tokenizer,
+                reading=self._reading,
+                **self._packing(tokenizer),
             ),
             folder,
             TokenizedShard,
@@ -240,7 +250,11 @@ class DataPlan:
                 update={"revision": self.shards[0].files[0].version or hub_revision(data)}
             )
             return contract.HubRequest(
-                address=addresses(data)[0], hub=hub, text_field=data.text_field, shards=wanted
+                address=addresses(data)[0],
+                hub=hub,
+                text_field=data.text_field,
+                format=data.format,
+                shards=wanted,
             )
         return contract.DownloadRequest(shards=wanted, connections=data.connections)
 
@@ -259,7 +273,14 @@ class DataPlan:
         return replace(job_for(numbers[:count]), secrets=secrets)
 
     def _tokens_root(self, tokenizer: StoredTokenizer) -> str:
-        return f"{self._run.data_dir}/tokens/{fingerprint(tokenizer.digest, reading_identity(self._data))}"
+        name = fingerprint(tokenizer.digest, reading_identity(self._data) | self._packing(tokenizer))
+        return f"{self._run.data_dir}/tokens/{name}"
+
+    def _packing(self, tokenizer: StoredTokenizer) -> dict[str, Any]:
+        """What else decides the tokens of chats."""
+        if not (template := chat_template(self._run, tokenizer)):
+            return {}
+        return {"chat_template": template, "context": training_context(self._run)}
 
     @property
     def _reading(self) -> ReadingSettings:

@@ -1,6 +1,5 @@
 """From `data.source` to files, and from files to shards."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ from jobs.contract.shards import ANY_NAME, SourceFile
 from jobs.contract.suggest import did_you_mean
 from tasks.corpus import remote
 from tasks.corpus.paths import MISSING, find_files, missing
+from tasks.job_variables import environment
 from tasks.runtime.run import Run
 
 SAMPLE, SYNTHETIC, PILE = "sample", "synthetic", "pile"
@@ -95,16 +95,6 @@ def _chosen(shards: str, count: int, what: str) -> list[int]:
     return numbers
 
 
-def environment(run: Run) -> dict[str, str]:
-    """The variables that decide how a job reaches the source, as near as the flow can tell."""
-    cluster = {name: value for name, value in run.cluster.env.items() if value is not None}
-    return {
-        **os.environ,
-        **cluster,
-        **{name: each.get_secret_value() for name, each in run.secrets().items()},
-    }
-
-
 def whole_addresses(run: Run) -> dict[str, tuple[str, str]]:
     """For each file with a query or a login, its entry in the job's secret. Files may share one."""
     variables, shared = environment(run), dict[str, str]()
@@ -146,7 +136,8 @@ def _list_hub(run: Run, address: str) -> Listing:
     seen = SourceFile(location=address) if run.dry else remote.probe_hub(address, revision, environment(run))
     numbers = _chosen(data.shards, data.hub.jobs, "data.hub.jobs")
     # Each job's part is a file of its own, and all that decides its content is in its key.
-    key = f"{data.hub.config}/{data.hub.split}/{data.hub.jobs}/{seen.version or revision}/{data.text_field}"
+    read = data.text_field if data.format == "text" else "(chats)"
+    key = f"{data.hub.config}/{data.hub.split}/{data.hub.jobs}/{seen.version or revision}/{read}"
     parts = (f"{address.rstrip('/')}/{number:05d}.jsonl.zst" for number in numbers)
     return Listing(files=[SourceFile(location=part, key=key, version=seen.version) for part in parts])
 

@@ -8,12 +8,15 @@ from jobs.contract.data import PILE_MIRROR, Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import ShardFiles, StoredTokenizer, TokenizedShard
 from jobs.contract.suggest import did_you_mean
+from tasks.base_model import base_model, keep_base_model
+from tasks.corpus.chats import chat_template, given_template
 from tasks.corpus.disk import check_disk
 from tasks.corpus.lineage import check_tokenizer_fits, difference, lineage
 from tasks.corpus.paths import MISSING
 from tasks.corpus.plan import DataPlan, Inputs
-from tasks.corpus.sources import PILE, SYNTHETIC, is_local, kind_of
+from tasks.corpus.sources import PILE, SAMPLE, SYNTHETIC, is_local, kind_of
 from tasks.corpus.summary import summarize
+from tasks.corpus.tokenizer import tokenizer_of
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
@@ -39,14 +42,21 @@ def _check(run: Run) -> None:
 
 
 def _packages(settings: RunSettings) -> Packages:
-    return Packages(("corpus",))
+    return Packages(("corpus", "chat") if settings.data.format == "chat" else ("corpus",))
 
 
 def _check_data(run: Run) -> None:
     data = run.settings.data
     if kind_of(data) == SYNTHETIC:
         return
+    given_template(run)
     plan = DataPlan(run)
+    if data.format == "chat" and (
+        kind_of(data) in (SAMPLE, PILE) or any(each.tokenized for each in plan.shards)
+    ):
+        raise Mistake(
+            "data.format is chat, and data.source holds none. Name JSONL or Parquet files, or a data set."
+        )
     listing, tokenizer = plan.origins.listing, plan.origins.tokenizer
     if listing.error and listing.error.cause == MISSING and _lacks_files(run, plan):
         raise listing.error
@@ -158,6 +168,7 @@ def _tokenize(ctx: Context, texts: Inputs) -> Corpus:
     texts = texts | plan.extracted
     tokenizer = plan.inherited or ctx.execute(plan.tokenizer_work(texts))[0]
     check_tokenizer_fits(run, tokenizer.digest)
+    _require_the_models_own(ctx, plan, tokenizer)
     work, (_, unrecorded) = plan.tokens_work(tokenizer, texts), plan.finished_tokens(tokenizer)
     run.files.write_many({work.record_path(n): record.encode() for n, record in unrecorded.items()})
     shards = ctx.execute(work)
@@ -166,8 +177,24 @@ def _tokenize(ctx: Context, texts: Inputs) -> Corpus:
         summarize(ctx, names, shards)
         _refuse_bad_records(run, names, shards)
     corpus = _corpus(plan.fingerprint_of(work.folder), tokenizer, shards)
+    corpus.chat_template = chat_template(run, tokenizer)
     filled = [name for name, shard in zip(names, shards, strict=True) if shard.counts.tokens]
     return _as_trained_on(ctx, plan, corpus, filled)
+
+
+def _require_the_models_own(ctx: Context, plan: DataPlan, tokenizer: StoredTokenizer) -> None:
+    """A tokenizer that is named beside `train.init_from` must give the same ids."""
+    run = ctx.run
+    if not (run.selected("tokenize") and (base := base_model(run))):
+        return
+    keep_base_model(run)
+    if run.settings.data.tokenizer != "auto" and not plan.inherited:
+        (own,) = ctx.execute(plan.tokenizer_work({}, tokenizer_of(run, base)))
+        if own.digest != tokenizer.digest:
+            raise Mistake(
+                "train.init_from brings its own tokenizer, and data.tokenizer gives another. Leave that out.",
+                "tokenizer_changed",
+            )
 
 
 def _as_trained_on(ctx: Context, plan: DataPlan, corpus: Corpus, names: list[str]) -> Corpus:
@@ -213,6 +240,7 @@ def _corpus(identity: str, tokenizer: StoredTokenizer, shards: list[TokenizedSha
         eod_id=tokenizer.eod_id,
         digests=[shard.digest for shard in filled],
         tokenizer_digest=tokenizer.digest,
+        shard_rows=[shard.rows for shard in filled if shard.rows],
     )
 
 

@@ -10,6 +10,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.records import Record, fingerprint
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.tokenizer_files import choose_files, is_hub_id
+from tasks.base_model import Base, base_model
 from tasks.corpus.paths import MISSING, missing
 from tasks.corpus.sources import SAMPLE, kind_of
 from tasks.runtime.run import Run
@@ -38,10 +39,26 @@ def tokenizer_name(data: DataSettings) -> str:
 
 def find_tokenizer(run: Run) -> TokenizerSource:
     data = run.settings.data
+    if data.tokenizer == "auto" and not data.vocab_size and (base := base_model(run)):
+        return tokenizer_of(run, base)
     name = tokenizer_name(data)
+    if name == _TRAIN and run.settings.train.init_from and (data.tokenizer == _TRAIN or data.vocab_size):
+        raise Mistake(
+            "train.init_from brings its own tokenizer. Leave out data.tokenizer and data.vocab_size."
+        )
     if name == _TRAIN:
         size = data.vocab_size or (_SAMPLE_VOCABULARY if kind_of(data) == SAMPLE else _USUAL_VOCABULARY)
         return TokenizerSource(identity=f"trained, {size} tokens", vocab_size=size)
+    return _named(run, name)
+
+
+def tokenizer_of(run: Run, base: Base) -> TokenizerSource:
+    if base.hub_id:
+        return TokenizerSource(identity=base.tokenizer, hub_id=base.tokenizer)
+    return _named(run, base.tokenizer)
+
+
+def _named(run: Run, name: str) -> TokenizerSource:
     path = run.cluster.locate(name)
     if info := run.files.stat(path):
         folder, named = (path, "") if info.is_folder else posixpath.split(path)

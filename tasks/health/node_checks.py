@@ -41,7 +41,12 @@ def dcgm_deadline(settings: ValidationSettings) -> float:
 
 
 def check_each_node(
-    checks: Checks, settings: ValidationSettings, nodes: list[str], gpus: int, peers: Peers | None = None
+    checks: Checks,
+    settings: ValidationSettings,
+    nodes: list[str],
+    gpus: int,
+    peers: Peers | None = None,
+    dcgm_works: bool = False,
 ) -> NodeFindings:
     """`gpus` is how many each node should have. In a second test, `peers` are the fleet to compare with."""
     listed, diagnosed = _run_jobs(checks, settings, nodes, gpus)
@@ -57,7 +62,8 @@ def check_each_node(
             found.nodes[flaw.node] = _failed(flaw.check, flaw.severity, flaw.text)
     sound = [node for node, health in found.nodes.items() if health.verdict == "healthy"]
     diagnoses = {node: _judge_dcgm(diagnosed[node], settings, gpus) for node in sound if node in diagnosed}
-    if diagnoses and not gpus and settings.nccl and all(d.verdict != "healthy" for d in diagnoses.values()):
+    passes_nowhere = not dcgm_works and all(each.verdict != "healthy" for each in diagnoses.values())
+    if diagnoses and not gpus and settings.nccl and passes_nowhere:
         found.notes.append("DCGM was left out: gpus_per_node is 0, and it passes on no node.")
     else:
         found.nodes |= diagnoses

@@ -24,7 +24,7 @@ def retest(checks: Checks, settings: ValidationSettings, plan: ValidationPlan, f
     if not (busy or doomed):
         return checks.reserved
     second = _closed_to_others(replace(checks, folder=f"{checks.folder}/retest"), doomed)
-    again = check_each_node(second, settings, busy + doomed, plan.gpus, found.inventories)
+    again = check_each_node(second, settings, busy + doomed, plan.gpus, found.inventories, found.diagnosed)
     found.diagnosed |= again.diagnosed
     for name in busy + doomed:
         found.nodes[name] = _after_two_tests(found.nodes[name], again.nodes[name])

@@ -6,11 +6,12 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainJob, TrainSettings
 from tasks.launcher.conf import Conf
+from tasks.recipe_files import recipe_names
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.engines.nemo1_config import RESERVED, START, hydra_config
 from tasks.train.engines.shared import OURS, owner_of
-from tasks.train.recipes import recipe_names, resolve_recipe
+from tasks.train.recipes import resolve_recipe
 
 _SAME_SCRIPT = "gpt3 llama baichuan2 chatglm falcon grok mistral mixtral nemotron qwen2 starcoder2"
 _NEAREST_RECIPE = {"gpt": "gpt3/5b", "gpt_improved": "gpt3/7b_improved", "llama": "llama3/8b"}

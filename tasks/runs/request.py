@@ -15,11 +15,13 @@ from blocks.cluster import Files
 from jobs.contract.data import SHOWN
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record, fingerprint
+from tasks.bundle import Bundle
 from tasks.custom import bundle_of
+from tasks.recipe_files import load_recipe, read_config, recipe_names
 from tasks.runs.stored import stored_state
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings
-from tasks.train.recipes import load_recipe, read_config, recipe_names
+from tasks.train.settled import script_files
 from tasks.training_state import changed_settings
 
 _RECIPE = "recipe.yaml"
@@ -59,13 +61,16 @@ class Request(Record):
             run.settings.custom_stages, request.settings.get("custom_stages", []), strict=True
         ):
             with suppress(Mistake):
-                bundle, folder = bundle_of(run, custom), f"stages/{custom.name}"
-                for name, content in bundle.contents.items():
-                    request.files[f"{folder}/{name}"] = _File(
-                        content=content, executable=name in bundle.executables
-                    )
-                keys |= {"files": sorted(bundle.contents), "files_from": folder}
+                request._add_files(bundle_of(run, custom), f"stages/{custom.name}", keys)
+        if run.settings.train.script.files:
+            with suppress(Mistake):
+                request._add_files(script_files(run), "script", request.settings["train"]["script"])
         return request
+
+    def _add_files(self, bundle: Bundle, folder: str, keys: dict[str, Any]) -> None:
+        for name, content in bundle.contents.items():
+            self.files[f"{folder}/{name}"] = _File(content=content, executable=name in bundle.executables)
+        keys |= {"files": sorted(bundle.contents), "files_from": folder}
 
     def _add_recipe(self, settings: RunSettings) -> None:
         train = settings.train
@@ -88,7 +93,8 @@ class Request(Record):
         keys: dict[str, Any] = json.loads(json.dumps(self.settings))
         if _RECIPE in self.files:
             keys["train"]["recipe"] = str(folder / _RECIPE)
-        for custom in keys.get("custom_stages", []):
+        script = keys.get("train", {}).get("script", {})
+        for custom in [*keys.get("custom_stages", []), *[script] * bool(script.get("files"))]:
             custom["files_from"] = str(folder / custom.get("files_from", ""))
         return keys
 

@@ -11,6 +11,7 @@ from blocks.cluster import Connection
 from blocks.job import Resources
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
+from jobs.contract.data import Corpus
 from jobs.contract.records import R, Record
 from tasks.reporting.notify import load_notifier, send_notification
 from tasks.reporting.report import Report
@@ -59,6 +60,8 @@ class Run:
         """Its training job has its nodes."""
         self.evaluate_every = 0
         """Set by whoever will evaluate those steps, and release their checkpoints."""
+        self.corpus: Corpus | None = None
+        """What training has been given, from which a length in epochs follows."""
         self.packages: dict[str, Packages] = {}
         """By stage, for those that are known to run."""
         self.outputs: defaultdict[str, dict[str, Any]] = defaultdict(dict)

@@ -44,6 +44,12 @@ def activation_bytes(shape: ModelShape, settings: TrainSettings, tensor: int, to
     """For a micro-batch of this many tokens on one GPU, without its loss."""
     layer = layer_values(shape, settings, tensor)
     kept = shape.layers * shape.hidden + layer if settings.activation_checkpointing else shape.layers * layer
+    if settings.activation_checkpointing == "selective":
+        # What the matrix products and attention gave.
+        widths = 2 * shape.hidden * (1 + shape.kv_heads / shape.heads) + shape.ffn * (
+            1 if shape.architecture == "gpt" else 2
+        )
+        kept += shape.layers * (widths / tensor + shape.hidden)
     return value_bytes(settings) * tokens * kept
 
 

@@ -9,7 +9,7 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import fingerprint
-from jobs.contract.train import Checkpoint, is_checkpoint_name, pin_path
+from jobs.contract.train import Checkpoint, pin_path
 from tasks.corpus.identity import data_changes, data_identity
 from tasks.corpus.lineage import check_tokenizer_fits
 from tasks.runtime.run import Run
@@ -21,13 +21,15 @@ from tasks.training_state import (
     checkpoint_folders,
     fork_source,
     identity_changed,
-    kept_checkpoints,
-    read_checkpoint,
+    job_that_trained,
+    named_checkpoint,
     run_folder_of,
     stored_identity,
 )
 
-_SKIPS = "train.skips"
+_LATER = {"init_from", "lora", "document_masking", "z_loss", "skips"}
+_LATER_OF_THE_OPTIMIZER = {"schedule", "cooldown_steps", "decay_embeddings", "from_step", "from_lr"}
+"""Settings that count only where they are given, since a run's hash must stay what it was without them."""
 _FREE_IN_A_FORK = (
     "train.model.dropout",
     "train.model.init_std",
@@ -48,7 +50,23 @@ def settle_identity(run: Run, recipe: Recipe, corpus: Corpus) -> Identity:
 def new_identity(run: Run, recipe: Recipe, corpus: Corpus) -> Identity:
     train, fork = _train_values(run, recipe), find_fork(run, recipe)
     check_tokenizer_fits(run, corpus.tokenizer_digest)
-    return Identity(train=train, data=data_identity(run), corpus=corpus.fingerprint, fork=fork)
+    curve = _without_a_jump(run, recipe, fork) if fork and not run.dry else {}
+    return Identity(train=train, data=data_identity(run), corpus=corpus.fingerprint, fork=fork, curve=curve)
+
+
+def _without_a_jump(run: Run, recipe: Recipe, fork: Checkpoint) -> dict[str, Any]:
+    """Has a fork's curve start at its parent's rate, unless it asks for another `lr`."""
+    if fork.engine != "torch" or not (parent := job_that_trained(run, fork)):
+        return {}
+    theirs = parent.recipe.optimizer
+    # A parent that is extended no longer has the curve that this step was trained on.
+    if fork.cooldown:
+        start, end = fork.cooldown
+        theirs = theirs.model_copy(update={"decay_steps": end, "cooldown_steps": end - start})
+    rate, asked = theirs.rate(fork.step), run.settings.train.optimizer.model_dump()["lr"]
+    if not rate or asked not in (None, theirs.lr) or math.isclose(rate, recipe.optimizer.rate(fork.step)):
+        return {}
+    return {"lr": theirs.lr, "from_step": fork.step, "from_lr": rate}
 
 
 def check_identity(run: Run, recipe: Recipe) -> Identity | None:
@@ -62,9 +80,10 @@ def check_identity(run: Run, recipe: Recipe) -> Identity | None:
 
 def identity_changes(run: Run, recipe: Recipe, stored: Identity) -> list[str]:
     train = _train_values(run, recipe)
-    if not run.settings.train.optimizer.model_dump()["decay_steps"] and train[DECAY] == recipe.max_steps:
+    follows_the_end = not run.settings.train.optimizer.model_dump()["decay_steps"]
+    if follows_the_end and train.get(DECAY) == recipe.max_steps and DECAY in stored.train:
         train[DECAY] = stored.train[DECAY]
-    return changed_settings({_SKIPS: None} | stored.train, train) + data_changes(run, stored.data)
+    return changed_settings(dict.fromkeys(train) | stored.train, train) + data_changes(run, stored.data)
 
 
 def pin_fork(run: Run, fork: Checkpoint | None) -> str:
@@ -88,7 +107,7 @@ def find_fork(run: Run, recipe: Recipe) -> Checkpoint | None:
         return None
     if run.dry:
         return Checkpoint(path=f"<{source}>", id="<id>", step=0, engine=run.settings.train.engine)
-    fork = _named_checkpoint(run)
+    fork = named_checkpoint(run, *fork_source(run), "train.resume_from")
     parent = run_folder_of(fork.path)
     if parent == run.dir:
         raise Mistake("train.resume_from names this run, which resumes by itself. Give the fork a new name.")
@@ -101,28 +120,18 @@ def find_fork(run: Run, recipe: Recipe) -> Checkpoint | None:
     if early := [step for step in run.settings.train.skips if step <= fork.step]:
         raise Mistake(f"train.skips names step {early[0]}, and the fork starts after step {fork.step}.")
     if theirs := stored_identity(run, parent):
-        model = {
-            k: v for k, v in theirs.train.items() if k.startswith("train.model.") and k not in _FREE_IN_A_FORK
+        model = {"train.lora": None} | {
+            k: v
+            for k, v in theirs.train.items()
+            if k.startswith(("train.model.", "train.lora")) and k not in _FREE_IN_A_FORK
         }
         if changes := changed_settings(model, _train_values(run, recipe)):
-            raise Mistake(f"train.resume_from: a fork keeps its model, and {'; '.join(changes)}.")
+            hint = " Give it its parent's train.init_from too." * ("train.init_from" in theirs.train)
+            raise Mistake(f"train.resume_from: a fork keeps its model, and {'; '.join(changes)}.{hint}")
         # The place in the data is counted in batches, which the fork may have resized.
         seen = (fork.step + fork.skipped_batches) * theirs.train["train.global_batch_size"]
         fork.skipped_batches = math.ceil(seen / recipe.global_batch_size) - fork.step
     return fork
-
-
-def _named_checkpoint(run: Run) -> Checkpoint:
-    folder, step = fork_source(run)
-    if is_checkpoint_name(posixpath.basename(folder)):
-        kept = [checkpoint] if (checkpoint := read_checkpoint(run, folder)) else []
-    else:
-        kept = kept_checkpoints(run, folder)
-    if matching := [checkpoint for checkpoint in kept if not step or checkpoint.step == int(step)]:
-        return matching[-1]
-    steps = ", ".join(str(checkpoint.step) for checkpoint in kept)
-    lacks = f"no checkpoint of step {step}. It has {steps}" if kept else "no checkpoint"
-    raise Mistake(f"train.resume_from: {folder} has {lacks}.")
 
 
 def _train_values(run: Run, recipe: Recipe) -> dict[str, Any]:
@@ -130,9 +139,14 @@ def _train_values(run: Run, recipe: Recipe) -> dict[str, Any]:
         include={"engine", "seed", "weights", "resume_from", "skip_batches"}
     )
     values |= {"global_batch_size": recipe.global_batch_size, "split": [round(s, 12) for s in recipe.split]}
-    for name, section in (("model", recipe.model), ("optimizer", recipe.optimizer)):
-        values |= {f"{name}.{key}": value for key, value in section.model_dump(mode="json").items()}
-    # Only where given, since a run's hash must stay what it was before there was this setting.
-    if skips := run.settings.train.skips:
-        values["skips"] = {str(step): batches for step, batches in skips.items()}
+    optimizer = recipe.optimizer.model_dump(mode="json", exclude=_LATER_OF_THE_OPTIMIZER)
+    optimizer |= recipe.optimizer.model_dump(include=_LATER_OF_THE_OPTIMIZER, exclude_defaults=True)
+    # Where these schedules end is free to change.
+    for key in ("decay_steps", "cooldown_steps") if recipe.optimizer.schedule in ("wsd", "constant") else ():
+        optimizer.pop(key, None)
+    for name, section in (("model", recipe.model.model_dump(mode="json")), ("optimizer", optimizer)):
+        values |= {f"{name}.{key}": value for key, value in section.items()}
+    values |= run.settings.train.model_dump(mode="json", include=_LATER, exclude_defaults=True)
+    if run.settings.train.engine == "script":
+        values = {"engine": "script", "split": values["split"]}
     return {f"train.{name}": value for name, value in values.items()}

@@ -191,7 +191,9 @@ class TrainingObserver(Observer):
         if step <= story.step:
             return  # An earlier flow has seen it.
         story.step = step
-        if step - next(reversed(story.losses), -recipe.max_steps) >= recipe.max_steps / _PLOTTED_STEPS:
+        # A script may not say how many there will be.
+        total = event.get("total") or max(recipe.max_steps, step)
+        if step - next(reversed(story.losses), -total) >= total / _PLOTTED_STEPS:
             story.losses[step] = event["loss"]
         if (seconds := event.get("seconds")) and step > story.resumed + 1:
             self._seconds.append(seconds)
@@ -218,17 +220,18 @@ class TrainingObserver(Observer):
         if (event := self._latest) is None:
             return
         self._latest, recipe = None, self._task.recipe
-        parts = [f"step {event['step']:,}/{recipe.max_steps:,}", f"loss {event['loss']:.3f}"]
+        total = event.get("total", recipe.max_steps)
+        parts = [f"step {event['step']:,}" + (f"/{total:,}" if total else ""), f"loss {event['loss']:.3f}"]
         if validated := self._story.validation_losses:
             parts.append(f"val {validated[max(validated)]:.3f}")
         if self._seconds:
             seconds = median_low(self._seconds)
-            left = format_duration(seconds * (recipe.max_steps - event["step"]))
+            parts += [f"{format_duration(seconds * (total - event['step']))} left"] if total else []
             parts += [
-                f"{left} left",
                 f"{recipe.tokens_per_step / seconds:,.0f} tokens/s",
                 f"{seconds:.3g} s/step",
             ]
         forms = {"mfu": "MFU {:.1%}", "lr": "lr {:.1e}", "grad_norm": "grad {:.2f}"}
+        forms |= {"peak_memory_gib": "{:.1f} GiB"} if self._task.gpus else {}
         parts += [form.format(event[name]) for name, form in forms.items() if event.get(name) is not None]
-        self._ctx.report.progress(event["step"] / recipe.max_steps, ", ".join(parts))
+        self._ctx.report.progress(min(1, event["step"] / total) if total else None, ", ".join(parts))

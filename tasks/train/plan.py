@@ -3,11 +3,13 @@
 from contextlib import suppress
 
 from jobs.contract.errors import Mistake
-from jobs.contract.train import TrainSettings
+from jobs.contract.train import LoraSettings, TrainSettings
+from tasks.recipe_files import recipe_names
 from tasks.train import estimates
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.recipes import recipe_names, resolve_recipe
+from tasks.train.engines.script import check_settings
+from tasks.train.recipes import resolve_recipe
 
 _COMFORTABLE = 0.8
 """The share of a GPU's memory that `auto` plans to use, since the estimate is rough."""
@@ -15,14 +17,16 @@ _COMFORTABLE = 0.8
 
 def make_plan(settings: TrainSettings, gpus_per_node: int, nodes: int = 0) -> TrainingPlan:
     """The plan for `nodes` nodes, or for as many as the settings ask."""
+    check_settings(settings)
     inherited = settings.recipe in recipe_names() and not settings.tensor_parallel
     if inherited and gpus_per_node and engine_named(settings.engine).shards_weights:
         # A built-in recipe's tensor parallelism is Megatron's. Sharding alone is faster, where it fits.
         with suppress(Mistake):
             plan = _plan(settings.model_copy(update={"tensor_parallel": 1}), gpus_per_node, nodes)
-            if _fits(plan) and plan.settings.activation_checkpointing == (
-                settings.activation_checkpointing is True
-            ):
+            recomputes_unasked = (
+                settings.activation_checkpointing == "auto" and plan.settings.activation_checkpointing
+            )
+            if _fits(plan) and not recomputes_unasked:
                 return plan
     return _plan(settings, gpus_per_node, nodes)
 
@@ -39,7 +43,8 @@ def _plan(settings: TrainSettings, gpus_per_node: int, nodes: int) -> TrainingPl
         **{name: value for name, value in automatic.items() if getattr(settings, name) == "auto"},
     )
     _check_counts(plan)
-    _check_layout(plan)
+    if engine.follows_recipe:
+        _check_layout(plan)
     return _fit_memory(engine.with_batches(plan))
 
 
@@ -54,6 +59,10 @@ def _check_counts(plan: TrainingPlan) -> None:
         )
     if settings.skip_batches and not settings.resume_from:
         raise Mistake("train.skip_batches counts from a fork's step. Set train.resume_from as well.")
+    if settings.lora.rank and not (settings.init_from or settings.resume_from):
+        raise Mistake("train.lora adapts a trained model. Name one in train.init_from.")
+    if settings.lora != LoraSettings() and not settings.lora.rank:
+        raise Mistake("train.lora needs a rank, such as 16.")
     if settings.weights and not any(settings.weights):
         raise Mistake("train.weights are all 0, so there is nothing to train on.")
 

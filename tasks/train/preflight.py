@@ -1,7 +1,9 @@
 """What is checked and estimated before anything is submitted."""
 
 from jobs.contract.errors import Mistake
+from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.settings import format_duration
+from jobs.contract.train import Checkpoint
 from tasks.corpus.plan import DataPlan
 from tasks.corpus.sources import SYNTHETIC, kind_of
 from tasks.reporting.views import Table
@@ -14,14 +16,21 @@ from tasks.train.history import furthest_save
 from tasks.train.identity import check_identity, find_fork
 from tasks.train.plan import make_plan
 from tasks.train.recipes import resolve_recipe
+from tasks.train.settled import training_settings
 from tasks.train.work import extent_folder, finished
-from tasks.training_state import checkpoint_folders, kept_checkpoints, stored_identity, training_ledger
+from tasks.training_state import (
+    checkpoint_folders,
+    has_saved,
+    kept_checkpoints,
+    stored_identity,
+    training_ledger,
+)
 
 
 def plan_for(run: Run, nodes: int = 0) -> TrainingPlan:
     """A plan that the engine accepts, for `nodes` nodes or for as many as the run asks."""
     gpus = 0 if run.cluster.simulated else run.resources("train").gpus_per_node
-    plan = make_plan(run.settings.train, gpus, nodes)
+    plan = make_plan(training_settings(run), gpus, nodes)
     plan.engine.check(plan)
     return plan
 
@@ -37,7 +46,8 @@ def check_training(run: Run) -> None:
     # A run that goes on from its mirror no longer needs its parent.
     if settings.rehearse or (check_identity(run, plan.recipe) is None and not settings.mirror):
         find_fork(run, plan.recipe)
-    if not settings.rehearse:
+    _check_data_fits(run, plan)
+    if not settings.rehearse and plan.engine.follows_recipe:
         _check_extent(run, plan)
     if will_start(run):
         if not (settings.rehearse or settings.mirror):
@@ -52,8 +62,11 @@ def will_start(run: Run) -> bool:
     _, attempt, outcome = training_ledger(run).head()
     if attempt and not outcome:
         return False
-    identity, settings = stored_identity(run, run.dir), run.settings.train
-    return not (identity and finished(run, run.dir, identity.hash, resolve_recipe(settings), settings))
+    identity, settings = stored_identity(run, run.dir), training_settings(run)
+    return not (
+        identity
+        and finished(run, run.dir, identity.hash, identity.applied_to(resolve_recipe(settings)), settings)
+    )
 
 
 def refuse_another_extent(run: Run) -> None:
@@ -63,10 +76,12 @@ def refuse_another_extent(run: Run) -> None:
         attempt and not outcome and run.selected("train") and (identity := stored_identity(run, run.dir))
     ):
         return
-    wanted = extent_folder(run.dir, identity.hash, resolve_recipe(run.settings.train), run.settings.train)
+    settings = training_settings(run)
+    wanted = extent_folder(run.dir, identity.hash, identity.applied_to(resolve_recipe(settings)), settings)
     if attempt.records != f"{wanted}/records" and run.dispatcher.is_live(attempt):
         raise Mistake(
-            f"train: job {attempt.job.id} is training with another train.max_steps or train.max_time. "
+            f"train: job {attempt.job.id} is training with another train.max_steps or train.max_time"
+            f"{', or another script' * bool(settings.script.run)}. "
             "Wait for it, or stop it with `pretrain-flows cancel`."
         )
 
@@ -74,9 +89,11 @@ def refuse_another_extent(run: Run) -> None:
 def check_checkpoints(run: Run) -> int:
     """Refuse to begin again where checkpoints were saved and are gone. Returns the furthest step saved."""
     reached = furthest_save(run, training_ledger(run))
-    if reached and not run.intact(dict(enumerate(kept_checkpoints(run)))):
+    is_script = run.settings.train.engine == "script"
+    if reached and not (has_saved(run) if is_script else run.intact(dict(enumerate(kept_checkpoints(run))))):
+        folder = f"{run.dir}/{SCRIPT_FOLDER if is_script else 'checkpoints'}"
         raise Mistake(
-            f'run "{run.settings.name}" had saved step {reached:,}, and {run.dir}/checkpoints has no whole '
+            f'run "{run.settings.name}" had saved step {reached:,}, and {folder} has no whole '
             "checkpoint now, so nothing was started.\nPut one back there, or choose another name to train "
             "from the beginning.",
             "checkpoints_lost",
@@ -101,6 +118,11 @@ def show_plan(ctx: Context, plan: TrainingPlan) -> None:
 
 def _describe(plan: TrainingPlan) -> dict[str, str]:
     recipe, settings = plan.recipe, plan.settings
+    if not plan.engine.follows_recipe:
+        return {
+            "script": " ".join(settings.script.run),
+            "layout": f"{plan.nodes} nodes, {plan.world_size} processes",
+        }
     layout = [f"{plan.data_parallel_size} data-parallel ({settings.data_parallel})"]
     sizes = {
         "tensor": recipe.tensor_parallel,
@@ -119,6 +141,11 @@ def _describe(plan: TrainingPlan) -> dict[str, str]:
         "layout": f"{plan.nodes} nodes, {', '.join(layout)}, {settings.precision}",
         "disk": f"up to {count} checkpoints of {_size(estimates.checkpoint_bytes(counted))}",
     }
+    if settings.init_from:
+        lines["starts from"] = settings.init_from
+        # A dry run looks nothing up, and has only the recipe's own model.
+        if not recipe.model.config and settings.model.model_dump()["layers"] is None:
+            return {name: lines[name] for name in ("starts from", "layout")}
     if plan.gpus_per_node:
         flops = plan.size.flops_per_token * recipe.tokens_per_step
         seconds = recipe.max_steps * estimates.seconds_a_step(flops, settings, plan.world_size)
@@ -137,6 +164,40 @@ def _check_extent(run: Run, plan: TrainingPlan) -> None:
             f"train.max_steps is {plan.recipe.max_steps}, and this run is at step {kept[-1].step} already. "
             f"Set it to {kept[-1].step} or more. convert.checkpoint picks an earlier checkpoint."
         )
+    _check_cooldown(run, plan, kept)
+
+
+def _check_cooldown(run: Run, plan: TrainingPlan, kept: list[Checkpoint]) -> None:
+    """A cooldown that has moved must start from a step that still had the full rate."""
+    if not (kept and plan.recipe.optimizer.cooldown and (identity := stored_identity(run, run.dir))):
+        return
+    wanted = identity.applied_to(plan.recipe).optimizer.cooldown
+    stable = [each.step for each in kept if not each.is_cooled] or (
+        [identity.fork.step] if identity.fork else []
+    )
+    if not wanted or kept[-1].cooldown == wanted:
+        return
+    if not stable:
+        raise Mistake(
+            f"train.max_steps: {run.dir}/checkpoints has no step from before its cooldown to go on from. "
+            "Put the earlier length back, or fork it with train.resume_from."
+        )
+    if stable[-1] > wanted[0]:
+        raise Mistake(
+            f"train.max_steps: the cooldown would start after step {wanted[0]:,}, and the run has had the "
+            f"full rate up to step {stable[-1]:,}. Raise it, or lower train.optimizer.cooldown_steps."
+        )
+
+
+def _check_data_fits(run: Run, plan: TrainingPlan) -> None:
+    data, settings = run.settings.data, plan.settings
+    if data.format == "chat" and settings.engine not in ("torch", "script"):
+        raise Mistake(f"data.format: chat is for the torch engine, and train.engine is {settings.engine}.")
+    if kind_of(data) == SYNTHETIC and (settings.init_from or data.format == "chat"):
+        raise Mistake("train.init_from and chats need real data, and data.source is synthetic.")
+    has_dropout = plan.recipe.model.dropout or run.settings.train.model.model_dump()["dropout"]
+    if (settings.document_masking or data.format == "chat") and plan.gpus_per_node and has_dropout:
+        raise Mistake("On GPUs, attention within documents needs train.model.dropout=0.")
 
 
 def _check_node_count(run: Run, plan: TrainingPlan) -> None:

@@ -1,12 +1,14 @@
 """The train stage."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.train import TrainedModel, TrainJob
+from jobs.contract.train import StartingWeights, TrainedModel, TrainJob
 from jobs.contract.validation import Health
+from tasks.base_model import base_model, keep_base_model
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
@@ -21,16 +23,22 @@ from tasks.train.history import summarize
 from tasks.train.identity import new_identity, pin_fork, settle_identity
 from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
 from tasks.train.rehearsal import rehearse
+from tasks.train.settled import script_files
 from tasks.train.spares import kept_off
+from tasks.train.starting import starting_weights
 from tasks.train.work import is_recorded, train_on
 from tasks.training_site import network_fix
-from tasks.training_state import IDENTITY_FILE, Identity, training_ledger
+from tasks.training_state import IDENTITY_FILE, Identity, checkpoint_folders, training_ledger
 
 
 def _packages(settings: RunSettings) -> Packages:
     extras = {"wandb": "wandb"} if settings.train.wandb.project else {}
+    extras |= {"lora": "peft"} if settings.train.lora.rank else {}
+    extras |= (
+        {"fp8": "torchao"} if (settings.train.engine, settings.train.precision) == ("torch", "fp8") else {}
+    )
     if "train" in engine_named(settings.train.engine).own_image:
-        return Packages(extras=extras, apart=True)
+        return Packages(("script",) * (settings.train.engine == "script"), extras, apart=True)
     return Packages(("torch", "model", "training"), extras)
 
 
@@ -55,11 +63,13 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         health: What `validate` gave. Training keeps off the nodes that it names.
     """
     run = ctx.run
+    run.corpus = corpus
     plan, ledger = plan_for(run), training_ledger(run)
     _check_weights(run, corpus)
     if plan.settings.rehearse:
         plan, task = _task(run, plan, corpus, new_identity(run, plan.recipe, corpus))
         show_plan(ctx, _sized(plan, task))
+        task.first_weights = _starting_weights(ctx, plan, task)
         return rehearse(ctx, plan, task, health)
 
     identity = settle_identity(run, plan.recipe, corpus)
@@ -73,9 +83,13 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         reached = check_checkpoints(run) if will_start(run) else 0
         plan, excluded = heal(ctx, ledger, plan, health, outcomes := ledger.outcomes())
         plan, task = _task(run, plan, corpus, identity)
-        task.evaluate_every, task.fork_pin = run.evaluate_every, pin_fork(run, identity.fork)
+        task.first_weights = None if checkpoint_folders(run) else _starting_weights(ctx, plan, task)
+        base = base_model(run)
+        task.fork_pin = pin_fork(run, identity.fork or (base.checkpoint if base else None))
+        task.evaluate_every = run.evaluate_every
         task.reached, task.skips = reached, dict(Counter(task.skips) + skips_in(outcomes, identity.hash))
-    trained = train_on(ctx, plan, task, excluded, {IDENTITY_FILE: identity.encode().decode()})
+    inputs = script_files(run).inputs() if plan.settings.script.run else {}
+    trained = train_on(ctx, plan, task, excluded, inputs | {IDENTITY_FILE: identity.encode().decode()})
     if task.fork_pin:
         run.files.remove(task.fork_pin)
     result = _present(ctx, plan, trained, ledger)
@@ -86,17 +100,35 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
     return trained
 
 
+def _starting_weights(ctx: Context, plan: TrainingPlan, task: TrainJob) -> StartingWeights | None:
+    if task.fork or not (base := base_model(ctx.run)):
+        return None
+    keep_base_model(ctx.run)
+    if task.corpus.vocab_size > task.vocab_size:
+        raise Mistake(
+            f"train.init_from: its tokenizer has {task.corpus.vocab_size:,} tokens, "
+            f"and its model {task.vocab_size:,}."
+        )
+    return starting_weights(ctx, base, plan)
+
+
 def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Ledger) -> str:
     steps = trained.steps - trained.first_step
     result = f"{trained.first_loss:.2f} to {trained.final_loss:.2f} in {steps:,} steps"
     if trained.first_step:
         result += f", from the fork's step {trained.first_step:,}"
-    if trained.steps < plan.recipe.max_steps:
+    if not trained.checkpoint.recent_losses and not plan.engine.follows_recipe:
+        result = "nowhere that train.script.progress could read"
+    if trained.steps < plan.recipe.max_steps and plan.engine.follows_recipe:
         result += ", when train.max_time ran out"
     ctx.report.of_step(trained.steps)
     ctx.report.headline("loss", result)
     ctx.outputs(
-        **trained.model_dump(include={"first_loss", "final_loss", "steps"}),
+        **{
+            name: loss if math.isfinite(loss := getattr(trained, name)) else None
+            for name in ("first_loss", "final_loss")
+        },
+        steps=trained.steps,
         checkpoint=trained.checkpoint.path,
         validation_loss=trained.checkpoint.validation_loss,
         excluded_nodes=kept_off(ledger, ledger.outcomes()),

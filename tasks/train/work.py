@@ -22,7 +22,9 @@ _GPUS_OF_A_WHOLE_NODE = 8
 
 def extent_folder(folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> str:
     """Named for how far training goes, and for nothing that is free to change."""
-    return f"{folder}/train/steps-{recipe.max_steps}-{fingerprint(identity, settings.max_time)}"
+    # A script that has been edited runs again, and goes on from its own checkpoints.
+    more = filter(None, [recipe.optimizer.cooldown, settings.script.run and settings.script])
+    return f"{folder}/train/steps-{recipe.max_steps}-{fingerprint(identity, settings.max_time, *more)}"
 
 
 def finished(run: Run, folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from blocks.job import SETTINGS_FILE
-from tasks.train.recipes import recipe_names
+from tasks.recipe_files import recipe_names
 from tests.conftest import unavailable
 from tests.engines.running import (
     PROJECT,

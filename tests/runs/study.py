@@ -37,6 +37,24 @@ def weights_of(state):
     return hashlib.sha256(weights.read_bytes()).hexdigest()
 
 
+@contextmanager
+def in_the_background(call):
+    """Gives a list that holds its result or its error after the block."""
+    ended = []
+
+    def run():
+        try:
+            ended.append(call())
+        except Exception as error:
+            ended.append(error)
+
+    (thread := Thread(target=run, daemon=True)).start()
+    try:
+        yield ended
+    finally:
+        thread.join(400)
+
+
 class Study:
     def __init__(self, folder, text, python):
         self.folder, self.text = folder, text
@@ -70,21 +88,11 @@ class Study:
 
     @contextmanager
     def running(self, *assignments):
-        """Gives a list that holds its state or its error after the block."""
-        ended = []
-
-        def run():
+        with in_the_background(lambda: self.run(*assignments)) as ended:
             try:
-                ended.append(self.run(*assignments))
-            except Exception as error:
-                ended.append(error)
-
-        (thread := Thread(target=run, daemon=True)).start()
-        try:
-            yield ended
-        finally:
-            self.hold()
-            thread.join(400)
+                yield ended
+            finally:
+                self.hold()
 
     def hold(self, *programs):
         (self.folder / "hold").write_text("".join(f"{each}\n" for each in programs))

@@ -1,10 +1,13 @@
 import json
+import signal
+import time
+from unittest.mock import Mock
 
 import pytest
 
 from tasks.reporting.report import Display
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
-from tests.training.samples import make_corpus, small_training
+from tests.training.samples import make_corpus, make_job, small_training
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +53,27 @@ def scripted(mock_run, stand_in_trainer):
         return run
 
     return opened
+
+
+@pytest.fixture
+def engine(tmp_path, corpus):
+    """Trains a small job in `tmp_path/name`. `on_step` is called after each step."""
+    import torch
+    import torch.distributed as dist
+
+    from jobs.training import loop
+    from jobs.training.world import join
+
+    def train(name="run", on_step=None, fork=None, corpus=corpus, **settings):
+        job = make_job(tmp_path / name, corpus, **settings)
+        job.fork, job.skips = fork, job.settings.skips
+        world = join(job)
+        torch.set_num_threads(1)
+        return loop.train(job, world, Mock(beat=on_step or Mock()), time.monotonic())
+
+    handler, threads = signal.getsignal(signal.SIGTERM), torch.get_num_threads()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield train
+    dist.destroy_process_group()
+    signal.signal(signal.SIGTERM, handler)
+    torch.set_num_threads(threads)

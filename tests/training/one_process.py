@@ -13,17 +13,21 @@ from tests.training.samples import stored_tensors
 def plain_losses(job):
     """Each step's loss and gradient norm."""
     model, settings, recipe = _first_model(job), job.recipe.optimizer, job.recipe
+    spared = None if settings.decay_embeddings else model.get_input_embeddings().weight
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0},
+        {
+            "params": [p for p in model.parameters() if p.dim() > 1 and p is not spared],
+            "weight_decay": settings.weight_decay,
+        },
+        {"params": [p for p in model.parameters() if p.dim() < 2 or p is spared], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.epsilon)
     sequences, size, results = open_sequences(job, "train"), recipe.global_batch_size, []
     for step in range(recipe.max_steps):
         tokens = torch.from_numpy(np.stack([sequences[step * size + row] for row in range(size)]))
-        logits = model(tokens[:, :-1], use_cache=False).logits
+        logits = _logits(model, tokens[:, :-1], job.corpus.eod_id if job.settings.document_masking else None)
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
-        loss.backward()
+        (loss + job.settings.z_loss * logits.logsumexp(-1).square().mean()).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip)
         for group in optimizer.param_groups:
             group["lr"] = settings.rate(step + 1)
@@ -31,6 +35,16 @@ def plain_losses(job):
         optimizer.zero_grad()
         results.append((loss.item(), norm.item()))
     return np.array(results)
+
+
+def _logits(model, ids, eod_id):
+    """With `eod_id`, each document goes through the model by itself."""
+    if eod_id is None:
+        return model(ids, use_cache=False).logits
+    rows = (row.tensor_split((row[:-1] == eod_id).nonzero().flatten() + 1) for row in ids)
+    return torch.stack(
+        [torch.cat([model(each[None], use_cache=False).logits[0] for each in row]) for row in rows]
+    )
 
 
 def _first_model(job):

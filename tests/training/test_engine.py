@@ -5,7 +5,6 @@ import shutil
 import signal
 import time
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,9 +13,10 @@ from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.recipe import ModelShape
 from jobs.contract.train import TrainSettings
 from jobs.training.checkpoints import store
-from tasks.train.recipes import recipe_names, resolve_recipe
+from tasks.recipe_files import recipe_names
+from tasks.train.recipes import resolve_recipe
 from tests.conftest import unavailable
-from tests.training.samples import events_in, largest_difference, make_job
+from tests.training.samples import events_in, largest_difference
 
 pytestmark = pytest.mark.slow
 
@@ -32,30 +32,6 @@ PARAMETERS = {
 }
 
 
-@pytest.fixture
-def engine(tmp_path, corpus):
-    """Trains a small job in `tmp_path/name`. `on_step` is called after each step."""
-    import torch
-    import torch.distributed as dist
-
-    from jobs.training import loop
-    from jobs.training.world import join
-
-    def train(name="run", on_step=None, fork=None, **settings):
-        job = make_job(tmp_path / name, corpus, **settings)
-        job.fork, job.skips = fork, job.settings.skips
-        world = join(job)
-        torch.set_num_threads(1)
-        return loop.train(job, world, Mock(beat=on_step or Mock()), time.monotonic())
-
-    handler, threads = signal.getsignal(signal.SIGTERM), torch.get_num_threads()
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield train
-    dist.destroy_process_group()
-    signal.signal(signal.SIGTERM, handler)
-    torch.set_num_threads(threads)
-
-
 def kept_steps(folder):
     return [checkpoint.step for checkpoint in store.kept(f"{folder}/checkpoints")]
 
@@ -64,7 +40,7 @@ def losses(capsys):
     return [event["loss"] for event in events_in(capsys.readouterr().out, "step")]
 
 
-@pytest.mark.parametrize("name", recipe_names())
+@pytest.mark.parametrize("name", sorted(set(recipe_names()) - {"finetune"}))
 def test_each_recipe_builds_on_the_meta_device(name):
     from jobs.training.models import build_on_meta
 

@@ -5,10 +5,11 @@ import pytest
 from blocks.parsing import parse_settings
 from jobs.contract.errors import Mistake
 from jobs.contract.train import RECIPES, TrainSettings
+from tasks.recipe_files import recipe_names
 from tasks.train import estimates
 from tasks.train.engines import engine_named
 from tasks.train.plan import make_plan
-from tasks.train.recipes import recipe_names, resolve_recipe
+from tasks.train.recipes import resolve_recipe
 from tasks.train.stage import train
 
 

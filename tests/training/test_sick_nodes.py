@@ -75,15 +75,16 @@ def test_training_keeps_off_a_bad_switch_and_excludes_no_node(scripted, corpus):
 @pytest.mark.slurm
 @pytest.mark.xdist_group("slurm-endings")
 def test_failed_prologs_and_a_sick_node_on_real_slurm(corpus, stand_in_trainer, tmp_path):
-    (prolog := tmp_path / "prolog").write_text(
-        "#!/bin/sh\ncase $SLURMD_NODENAME in gpu-0[02]) exit 1 ;; esac\n"
-    )
+    (prolog := tmp_path / "prolog").write_text("#!/bin/sh\n")
     prolog.chmod(0o755)
     python = failing(tmp_path, "$PF_NODE = gpu-03", HOOK)
     with (
         start_slurm(nodes=5, accounting=False, conf=f"Prolog={prolog}") as slurm,
         opened(slurm.settings(python=python), max_steps=2) as run,
     ):
+        # Not for the job that checks the packages.
+        failing_nodes = "case $SLURMD_NODENAME in gpu-0[02]) exit 1 ;; esac"
+        prolog.write_text(f"#!/bin/sh\n[ ! -e {run.dir}/train/ledger/0001.json ] || {failing_nodes}\n")
         run.settings.validation = run.settings.validation.model_copy(update={"dcgm": False, "nccl": False})
         assert train(run, corpus, None).steps == 2
         failures = [outcome.failure for outcome in training_ledger(run).outcomes()[:-1]]

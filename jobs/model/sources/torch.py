@@ -3,10 +3,16 @@
 from transformers import AutoConfig
 
 from jobs.contract.model import ConvertJob
+from jobs.model.sources.adapted import Adapter
 from jobs.model.sources.base import Source
 from jobs.model.sources.distributed import DistributedCheckpoint
 
 
 def open_source(job: ConvertJob) -> Source:
-    stored = DistributedCheckpoint(job.checkpoint.path)
-    return Source(AutoConfig.from_pretrained(job.checkpoint.path), lambda name: stored.read(f"model.{name}"))
+    config, stored = (
+        AutoConfig.from_pretrained(job.checkpoint.path),
+        DistributedCheckpoint(job.checkpoint.path),
+    )
+    if adapter := Adapter.of(job.checkpoint.path):
+        return Source(config, adapter.merged)
+    return Source(config, lambda name: stored.read(f"model.{name}"))

@@ -6,6 +6,7 @@ import torch.distributed.checkpoint as dcp
 
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
+from jobs.contract.train import LORA_FILE, LoraSettings
 from jobs.training.checkpoints.saving import Written
 from jobs.training.learner import Learner
 from jobs.training.world import World
@@ -14,13 +15,15 @@ from jobs.training.world import World
 class DistributedFiles:
     """Every rank makes the same calls."""
 
-    def __init__(self, learner: Learner, world: World) -> None:
-        self._learner, self._world = learner, world
+    def __init__(self, learner: Learner, world: World, lora: LoraSettings) -> None:
+        self._learner, self._world, self._lora = learner, world, lora
 
     def write(self, folder: Path, written: Written) -> None:
         """Returns once the state is copied to the host's memory."""
         if self._world.leads:
             write_atomically(folder / "config.json", self._learner.config.to_json_string().encode())
+            if self._lora.rank:
+                write_atomically(folder / LORA_FILE, self._lora.model_dump_json().encode())
         # Copying ahead would have each rank's writer thread open a CUDA context on GPU 0.
         writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         state = self._learner.state()

@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.placement import ensure_newest
 from jobs.contract.spikes import LossTrend
 from jobs.contract.train import Checkpoint, TrainJob
 from jobs.training.checkpoints import store
@@ -42,11 +43,13 @@ def starting_point(job: TrainJob, ranks: Ranks) -> Checkpoint:
     """Where training stands. Its `path` is the folder to load, or empty. Every rank must call it."""
     if ranks.rank == 0 and job.skips:
         _roll_back(job)
+    if ranks.rank == 0 and job.recipe.optimizer.cooldown:
+        _undo_other_cooldown(job)
     own = _newest_whole(job.checkpoints, ranks)
     standing = going_on_from(job, own)
     if own is None and job.fork and (damage := _damage(job.fork, ranks)):
         raise Mistake(f"train.resume_from: in {job.fork.path}, {damage}. Fork from another step.")
-    if standing.step < job.reached and ranks.rank == 0 and not job.skips:
+    if standing.step < job.reached and ranks.rank == 0 and not (job.skips or standing.cooldown):
         text = f"The checkpoint of step {job.reached} is lost, so training goes on from step {standing.step}."
         emit("note", text=text)
     return standing
@@ -61,7 +64,7 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
                 "and fork with train.resume_from."
             )
         return _since_the_fork(own, job.fork.step) if job.fork and not own.first_step else own
-    if job.reached:
+    if job.reached and not (job.fork and job.recipe.optimizer.cooldown and _cooled_folders(job)):
         saved = f"step {job.reached}" if job.reached > 1 else "a step"
         raise Mistake(
             f"This run had saved {saved}, and {job.checkpoints} now holds no usable checkpoint. "
@@ -89,6 +92,24 @@ def _roll_back(job: TrainJob) -> None:
         if checkpoint.identity == job.identity and checkpoint.lacks(job.skips):
             aside = store.set_aside(Path(checkpoint.path), "rolled-back")
             emit("note", text=f"Step {checkpoint.step} had learnt from skipped batches. It is now {aside}.")
+
+
+def _undo_other_cooldown(job: TrainJob) -> None:
+    """An extended wsd run goes on from the step before it cooled down, which the flow has looked for."""
+    for each in store.kept(job.checkpoints):
+        if (
+            each.identity == job.identity
+            and each.is_cooled
+            and each.cooldown != job.recipe.optimizer.cooldown
+        ):
+            ensure_newest()
+            (aside := Path(job.folder, f"cooled-{each.id}")).mkdir(exist_ok=True)
+            moved = Path(each.path).rename(aside / Path(each.path).name)
+            emit("note", text=f"Step {each.step} was of the earlier cooldown. It is now {moved}.")
+
+
+def _cooled_folders(job: TrainJob) -> list[Path]:
+    return list(Path(job.folder).glob("cooled-*"))
 
 
 def _newest_whole(checkpoints: str, ranks: Ranks) -> Checkpoint | None:

@@ -66,6 +66,8 @@ class Engine(ABC):
     converts_to: ClassVar[str] = "a Hugging Face folder"
     own_image: ClassVar[tuple[str, ...]] = ()
     """The stages that run on the engine's own packages, which newer ones would break."""
+    follows_recipe: ClassVar[bool] = True
+    """Otherwise the model, its size and its length are unknown, and its checkpoints are its own."""
     pipeline_parallel: ClassVar[bool] = False
     sequence_parallel: ClassVar[bool] = False
     shards_weights: ClassVar[bool] = False

@@ -118,6 +118,18 @@ def _override(settings: TrainSettings, flag: str) -> int:
 
 
 def check_plan(plan: TrainingPlan) -> None:
+    settings, optimizer = plan.settings, plan.recipe.optimizer
+    asked = {
+        "init_from": settings.init_from,
+        "document_masking": settings.document_masking,
+        "z_loss": settings.z_loss,
+        "profile": settings.profile,
+        "activation_checkpointing=selective": settings.activation_checkpointing == "selective",
+        f"optimizer.schedule={optimizer.schedule}": optimizer.schedule != "cosine",
+        "optimizer.decay_embeddings=false": not optimizer.decay_embeddings,
+    }
+    if name := next((name for name, value in asked.items() if value), ""):
+        raise Mistake(f"train.{name} is for the torch engine. With {settings.engine}, see train.overrides.")
     if plan.recipe.model.config:
         raise Mistake(
             f"train.model.config is for the torch engine. With {plan.settings.engine}, "

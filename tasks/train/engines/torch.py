@@ -22,16 +22,19 @@ class TorchEngine(Engine):
         elsewhere = {
             "overrides": settings.overrides,
             "sequence_parallel": settings.sequence_parallel,
-            "precision=fp8": settings.precision == "fp8",
         }
         if name := next((name for name, asked in elsewhere.items() if asked), ""):
             raise Mistake(
                 f"train.{name} is for NVIDIA's engines. Leave it out, or set train.engine to megatron."
             )
-        if tensor > 1 and plan.recipe.model.config:
+        if tensor > 1 and plan.recipe.model.config and not plan.recipe.model.is_llama_like:
             raise Mistake(
-                "train.tensor_parallel needs a train.model.architecture, whose layers it knows. "
-                "With train.model.config, set it to 1 and use train.data_parallel=sharded."
+                "train.tensor_parallel needs a train.model.architecture or a Llama-like family, whose "
+                "layers it knows. For this model, set it to 1 and use train.data_parallel=sharded."
+            )
+        if settings.lora.rank and (tensor > 1 or settings.precision == "fp8"):
+            raise Mistake(
+                "train.lora takes neither tensor parallelism nor FP8. Use train.data_parallel=sharded."
             )
         if settings.data_parallel == "hybrid" and settings.processes_per_node % tensor:
             raise Mistake(
@@ -46,15 +49,17 @@ class TorchEngine(Engine):
             estimates.value_bytes(plan.settings),
         )
         held = counted.in_blocks / tensor + counted.outer
+        # A frozen weight has no gradient and no moments.
+        each = 4 if plan.settings.lora.rank else 16
         if shards == 1:
-            return (16 + value) * held
+            return (each + value) * held
         # The outer weights stay gathered, and so do a block's and the next one's.
-        return 16 * held / shards + value * (counted.outer + 2 * counted.in_blocks / tensor / shape.layers)
+        return each * held / shards + value * (counted.outer + 2 * counted.in_blocks / tensor / shape.layers)
 
     def loss_bytes(self, plan: TrainingPlan, tokens: float) -> float:
         shape, value = plan.size.shape, estimates.value_bytes(plan.settings)
         vocabulary = padded_vocabulary(shape.vocab_size)
-        if shape.config:
+        if not shape.takes_chunked_loss(plan.recipe.tensor_parallel):
             return tokens * vocabulary * (value + 8)
         chunk = tokens * vocabulary / math.ceil(tokens * vocabulary / LOGITS_AT_ONCE)
         # Compiled, only the logits and their gradient exist. The output layer's gradient is made here too.

@@ -1,0 +1,47 @@
+"""LoRA, through peft."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from jobs.contract.errors import Mistake
+from jobs.contract.train import LoraSettings
+
+
+def add_adapters(model: Any, settings: LoraSettings) -> None:
+    """To a model on the meta device. All its own weights are frozen."""
+    import peft
+
+    config = peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,
+        lora_dropout=settings.dropout,
+        target_modules=settings.targets or "all-linear",
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+    )
+    names = {name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")}
+    names = {name for name in names if model.get_submodule(name) is not model.get_output_embeddings()}
+    for target in settings.targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+            raise Mistake(
+                f'train.lora.targets: the blocks have no linear layer "{target}". They have {known}.'
+            )
+    with torch.device("meta"):
+        peft.inject_adapter_in_model(config, model)
+    if any(
+        "lora_" in name and name.partition(".lora_")[0] not in names for name, _ in model.named_parameters()
+    ):
+        raise Mistake("train.lora: only plain linear layers can be merged. Name some in train.lora.targets.")
+
+
+@torch.no_grad()
+def reset_adapters(block: nn.Module) -> None:
+    """As peft starts them: they add nothing yet."""
+    for name, parameter in block.named_parameters():
+        if ".lora_A." in name:
+            nn.init.kaiming_uniform_(parameter, a=math.sqrt(5))
+        elif ".lora_B." in name:
+            parameter.zero_()

@@ -1,0 +1,1 @@
+"""The script engine: a torchrun program of the user's own."""
