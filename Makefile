@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run dev test quick test-nemo2 test-new-slurm chaos lint docs
+.PHONY: run dev test test-all quick test-nemo2 test-new-slurm chaos lint docs
 
 # The whole pipeline on the mock cluster. Pass options as in: make run ARGS="--set train.max_steps=300"
 run: .venv/installed
@@ -10,9 +10,14 @@ run: .venv/installed
 
 dev: .venv/installed-dev
 
+LEFT_OUT = nemo2 or thorough
 # More workers than a small machine has cores, since the real clusters' tests mostly wait.
 test: dev
-	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder --max-worker-restart 0 -m "not nemo2" $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder --max-worker-restart 0 -m "not ($(LEFT_OUT))" $(ARGS)
+
+# Before a release. With these, CI would take over 40 minutes.
+test-all: LEFT_OUT = nemo2
+test-all: test
 
 # For the edit loop: no torch, no Prefect server and no real cluster.
 quick: dev

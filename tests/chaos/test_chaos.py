@@ -82,7 +82,8 @@ def test_on_slurm(calm, prefect_server, slurm, python, tmp_path):
 
 
 @pytest.mark.slurm
-@pytest.mark.parametrize("place", ["login", "job"] if "CHAOS_MOMENTS" in os.environ else ["login"])
+@pytest.mark.parametrize("place", ["login", "job"])
+@pytest.mark.thorough
 def test_a_controller_on_slurm(calm, slurm, python, tmp_path, place):
     def new_run(number):
         return Detached(tmp_path / str(number), slurm.cluster(controller={"place": place}), python)

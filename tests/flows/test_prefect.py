@@ -117,6 +117,7 @@ def test_a_saved_cluster_is_the_same_as_its_file(cli, prefect_server, tmp_path):
         load_cluster("slurm-cluster/other")
 
 
+@pytest.mark.thorough
 def test_a_work_pool_runs_a_deployment_that_holds_its_block_as_a_reference(cli, prefect_server, tmp_path):
     def post(path, body):
         return httpx.post(f"{prefect_server}/{path}", json=body, timeout=60).raise_for_status().json()

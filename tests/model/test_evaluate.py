@@ -149,6 +149,7 @@ def test_the_harness_runs_a_local_task(converted, tmp_path, monkeypatch):
     assert json.loads((tmp_path / "report.json").read_text())["results"]["keywords"]["acc,none"] == 0.75
 
 
+@pytest.mark.thorough
 def test_the_harness_has_the_launchers_tasks_and_suggests_a_name():
     from jobs.model.harness import evaluate
 

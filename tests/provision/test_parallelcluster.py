@@ -48,6 +48,7 @@ def _register_ami(aws, tags):
     return ami
 
 
+@pytest.mark.thorough
 def test_the_real_pcluster_accepts_our_configs_and_we_read_its_answers(aws, lab, real_pcluster):
     ami = _register_ami(
         aws, {"parallelcluster:version": "3.16.1", "parallelcluster:build_status": "available"}

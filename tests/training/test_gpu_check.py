@@ -23,7 +23,7 @@ def gpu_check(*arguments):
     ("part", "holds"),
     [
         ("correctness", lambda result: result["met"] and result["resumed_against_unbroken"] == 0),
-        ("memory", lambda result: result["met"]),
+        pytest.param("memory", lambda result: result["met"], marks=pytest.mark.thorough),
         ("speed", lambda result: min(result["tokens_per_second"].values()) > 0),
         ("mfu", lambda result: 0 < result["mfu"] < 1),
         ("saves", lambda result: (result["saves"], result["validations"]) == (3, 1)),

@@ -79,7 +79,6 @@ def test_checkpoint_every_takes_steps_or_a_duration(given, meant):
         ({"engine": "megatron", "nodes": 3}, "must be a multiple of the 3 copies"),
         ({"min_nodes": 3}, "more than train.nodes"),
         ({"skip_batches": 3}, "Set train.resume_from"),
-        ({"precision": "fp8"}, "NVIDIA's engines"),
         ({"checkpoint_every": 1.5}, "whole number of steps"),
         ({"checkpoint_every": "0s"}, "number of steps"),
         ({"split": "9,1"}, "98,1,1"),

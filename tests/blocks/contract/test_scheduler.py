@@ -176,5 +176,7 @@ def test_a_drained_node_keeps_its_reason_and_takes_no_job(driver):
 @pytest.mark.parametrize("foreign", ["987654", "pf-gpt-train-1-abcdef"])
 def test_a_job_of_another_cluster_is_not_live(driver, foreign):
     """A run that has been copied here may name one."""
-    job = JobRef(id=foreign, name="pf-gpt-train-1-abcdef", folder=f"{driver.cluster.workdir}/none")
+    job = JobRef(
+        id=foreign, name="pf-gpt-train-1-abcdef", folder=f"{driver.cluster.workdir}/none", elements=(0,)
+    )
     assert not driver.poll(job)[0].state.live

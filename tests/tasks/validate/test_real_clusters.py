@@ -109,6 +109,7 @@ def test_an_all_reduce_perf_without_mpi_is_passed_over(slurm, tmp_path):
 
 
 @pytest.mark.slurm
+@pytest.mark.thorough
 def test_a_torch_that_cannot_use_the_gpus_stops_the_run_before_training(slurm, tmp_path):
     cluster = slurm.settings(gpus_per_node=8, env=simulating(tmp_path), srun_args=["--mpi=pmi2"])
     settings = RunSettings(train={"nodes": 1}, validation={"dcgm": False, "nodelist": "gpu-[00-01]"})
