@@ -45,6 +45,10 @@ def _check(run: Run) -> None:
         raise Mistake(f"evaluate.{key}: a model of synthetic data has no tokenizer, so it can't read text.")
     if run.settings.data.source == "synthetic" and settings.every:
         raise Mistake("evaluate.every: synthetic data leaves nothing to measure the model on.")
+    if settings.every and run.settings.train.engine == "script":
+        raise Mistake(
+            "evaluate.every: a script's checkpoints are its own, so only its last model is evaluated."
+        )
     if settings.task_dir and not settings.tasks:
         raise Mistake("evaluate.task_dir: name the tasks to run from it in evaluate.tasks.")
     check_thresholds(run)

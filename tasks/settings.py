@@ -45,7 +45,7 @@ class StageResources(Resources):
 def _check_job_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,62}", name):
         raise ValueError("use at most 63 letters, digits, dashes and underscores, with a letter first")
-    if name in (*STAGES, "packages"):
+    if name in (*STAGES, "packages", "init", "mirror"):
         raise ValueError(f'"{name}" is a built-in stage; choose another name')
     return name
 

@@ -69,9 +69,7 @@ def _require_same_tokens(tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> 
 def _windows(job: HeldOutJob, tokenizer: PreTrainedTokenizerBase, context: int) -> tuple[str, list[Window]]:
     """With what they were taken from."""
     if job.corpus and job.corpus.shard_rows and not job.settings.text:
-        return _held_out_chats(
-            job.corpus, job.split, job.settings.max_tokens // context or job.settings.max_tokens
-        )
+        return _held_out_chats(job.corpus, job.split, -(-job.settings.max_tokens // context))
     source, streams = _text_tokens(job.settings.text, tokenizer) if job.settings.text else _held_out(job)
     return source, [(each, each) for each in choose_windows(streams, context, job.settings.max_tokens)]
 

@@ -18,7 +18,6 @@ from jobs.contract.train import TrainJob
 from jobs.training.checkpoints.store import checksum
 
 J = TypeVar("J", bound=TrainJob)
-_ENDINGS = (".bin", ".idx")
 _CHUNK = 1 << 24
 _SIGN_OF_LIFE_SECONDS = 30
 
@@ -30,11 +29,11 @@ def with_local_shards(job: J) -> J:
     disk = Path(job.local_disk.replace("{node}", Placement().node))
     folder = disk / f"pretrain-flows-{os.getuid()}" / job.corpus.fingerprint
     prefixes = [str(folder / f"{number:05d}") for number in range(len(job.corpus.prefixes))]
-    pairs = zip(job.corpus.prefixes, prefixes, strict=True)
+    local = job.corpus.model_copy(update={"prefixes": prefixes})
     with _one_at_a_time(folder.parent):
         _keep_in_use(folder)
-        _bring({Path(copy + ending): Path(source + ending) for source, copy in pairs for ending in _ENDINGS})
-    return job.model_copy(update={"corpus": job.corpus.model_copy(update={"prefixes": prefixes})})
+        _bring(dict(zip(map(Path, local.paths()), map(Path, job.corpus.paths()), strict=True)))
+    return job.model_copy(update={"corpus": local})
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from blocks.job import State, Status
 from jobs.contract.errors import PassingFault, PretrainError
 from jobs.contract.events import Event
 from jobs.contract.hangs import HANG_FOLDER, Whereabouts, find_stopped
+from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.settings import format_duration
 from jobs.contract.train import TrainJob, checkpoint_folder
 from tasks.runtime.context import Context
@@ -103,9 +104,9 @@ class TrainingObserver(Observer):
             self._tell_of_spike(event)
         elif kind == "checkpoint" and event["step"] > story.saved:
             story.saved = step = event["step"]
-            self._ctx.report.event(
-                "checkpoint.saved", step=step, path=checkpoint_folder(self._task.checkpoints, step)
-            )
+            is_ours, task = self._plan.engine.follows_recipe, self._task
+            path = checkpoint_folder(task.checkpoints, step) if is_ours else f"{task.folder}/{SCRIPT_FOLDER}"
+            self._ctx.report.event("checkpoint.saved", step=step, path=path)
             self._store()
         if kind in ("step", "phase"):
             self._phase, self._silent_since = event.get("name", "stepping"), time.monotonic()

@@ -165,6 +165,13 @@ def _check_extent(run: Run, plan: TrainingPlan) -> None:
             f"Set it to {kept[-1].step} or more. convert.checkpoint picks an earlier checkpoint."
         )
     _check_cooldown(run, plan, kept)
+    if kept and plan.recipe.optimizer.schedule == "linear" and (identity := stored_identity(run, run.dir)):
+        optimizer = identity.applied_to(plan.recipe).optimizer
+        if not optimizer.min_lr_ratio and plan.recipe.max_steps > optimizer.decay_steps:
+            raise Mistake(
+                f"this run's learning rate is 0 from step {optimizer.decay_steps:,} on, so more steps would "
+                "learn nothing.\nPut its length back, and start another run with train.init_from."
+            )
 
 
 def _check_cooldown(run: Run, plan: TrainingPlan, kept: list[Checkpoint]) -> None:

@@ -63,7 +63,8 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         health: What `validate` gave. Training keeps off the nodes that it names.
     """
     run = ctx.run
-    run.corpus = corpus
+    # A copy, or Prefect would draw an edge from tokenize to every later task that takes the run.
+    run.corpus = corpus.model_copy(deep=True)
     plan, ledger = plan_for(run), training_ledger(run)
     _check_weights(run, corpus)
     if plan.settings.rehearse:

@@ -61,6 +61,7 @@ def test_the_loss_of_packed_chats_is_transformers_own_of_each_alone(study, base,
     records = [*({"messages": each} for each in conversations[:3]), {"prompt": "x", "completion": "y"}]
     still = {"optimizer": {"lr": 1e-12}, "model": {"context": 128}, "micro_batch_size": 1, "nodes": 2}
     data = chats(tmp_path / "chats.jsonl", records)
+    study.use({"kind": "mock", "local_disk": str(tmp_path / "nvme")})
     stages = tune(study, base, data, "download,tokenize,train", split=[1, 0, 0], **still)
     assert (stages["tokenize"].outputs["documents"], stages["train"].outputs["steps"]) == (4, 1)
     assert stages["train"].outputs["first_loss"] == pytest.approx(mean(conversations), rel=1e-5)

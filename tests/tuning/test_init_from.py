@@ -93,6 +93,17 @@ def test_a_cooldown_cannot_start_in_the_past(study):
         study.run(*wsd, "train.max_steps=14", "train.z_loss=0.1")
 
 
+def test_a_run_is_not_extended_at_a_rate_of_0(study, stand_in_trainer):
+    linear = (
+        "stages=train",
+        "data={source: synthetic}",
+        "train.optimizer={schedule: linear, min_lr_ratio: 0}",
+    )
+    study.run(*linear, "train.max_steps=20")
+    with pytest.raises(Mistake, match="is 0 from step 20 on"):
+        study.run(*linear, "train.max_steps=30")
+
+
 @pytest.mark.parametrize(
     ("train", "data", "said"),
     [
