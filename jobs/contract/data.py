@@ -206,7 +206,8 @@ class Corpus(Record):
     tokenizer_digest: Annotated[str, UNFINGERPRINTED] = ""
     shard_rows: list[int] = []
     """Of chats: into how many sequences each shard's are packed. Each prefix then has a `.mask` too."""
-    chat_template: str = ""
+    chat_template: str | None = None
+    """Never "", which is one object: Prefect would draw an edge to every task that is given it."""
 
     @property
     def has_vocabulary(self) -> bool:

@@ -177,7 +177,7 @@ def _tokenize(ctx: Context, texts: Inputs) -> Corpus:
         summarize(ctx, names, shards)
         _refuse_bad_records(run, names, shards)
     corpus = _corpus(plan.fingerprint_of(work.folder), tokenizer, shards)
-    corpus.chat_template = chat_template(run, tokenizer)
+    corpus.chat_template = chat_template(run, tokenizer) or None
     filled = [name for name, shard in zip(names, shards, strict=True) if shard.counts.tokens]
     return _as_trained_on(ctx, plan, corpus, filled)
 

@@ -63,8 +63,7 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         health: What `validate` gave. Training keeps off the nodes that it names.
     """
     run = ctx.run
-    # A copy, or Prefect would draw an edge from tokenize to every later task that takes the run.
-    run.corpus = corpus.model_copy(deep=True)
+    run.corpus = corpus
     plan, ledger = plan_for(run), training_ledger(run)
     _check_weights(run, corpus)
     if plan.settings.rehearse:

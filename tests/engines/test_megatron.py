@@ -141,7 +141,8 @@ def test_megatrons_own_checks_accept_every_recipe_at_its_full_size(python):
         job = job_for(engine="megatron", nodes=nodes, **train)
         return 8 * nodes, json.loads(job.inputs[SETTINGS_FILE])["flags"]
 
-    assert sorted(FULL_SIZES) == recipe_names()
+    # That one has no model, and is for the torch engine.
+    assert sorted([*FULL_SIZES, "finetune"]) == recipe_names()
     cases = {name: case(nodes, recipe=name) for name, (nodes, _) in FULL_SIZES.items()}
     tuned = {"num-layers-per-virtual-pipeline-stage": 1, "recompute-granularity": "selective"}
     cases["tuned"] = case(128, recipe="gpt3/175b", activation_checkpointing=False, overrides=tuned)

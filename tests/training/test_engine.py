@@ -208,6 +208,7 @@ def test_metrics_reach_tensorboard_and_wandb(engine, tmp_path, capsys):
         "tokens_per_second",
         "mfu",
         "seconds_left",
+        "peak_memory_gib",
     }
     assert set(board.Tags()["scalars"]) == names
     assert [s.value for s in board.Scalars("loss")] == pytest.approx(
