@@ -138,6 +138,7 @@ def test_it_is_watched_handed_other_settings_cancelled_and_resumed_by_name(waiti
     assert not [path for path in stored if b"hunter2" in path.read_bytes()]
 
 
+@pytest.mark.thorough
 def test_it_reports_to_a_server_and_notifies_when_that_has_died(
     waiting, prefect_server, webhook, monkeypatch
 ):

@@ -100,7 +100,9 @@ def overlap(*tasks):
     return max(starts) < min(ends)
 
 
-@pytest.mark.parametrize("kind", ["mock", pytest.param("slurm", marks=pytest.mark.slurm)])
+@pytest.mark.parametrize(
+    "kind", ["mock", pytest.param("slurm", marks=[pytest.mark.slurm, pytest.mark.thorough])]
+)
 def test_the_manuals_flow_has_edges_and_its_submitted_tasks_overlap(
     kind, request, prefect_server, preloaded_python, tmp_path
 ):

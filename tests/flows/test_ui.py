@@ -163,6 +163,7 @@ def test_a_run_from_the_form_finishes_and_its_artifacts_open(served, page):
     )
 
 
+@pytest.mark.thorough
 def test_cancel_stops_the_job_retry_carries_on_and_stopping_serve_does_not_stop_it(served, page, cli):
     folder, process, address = served
     named = ("--set", "name=endless")

@@ -52,6 +52,7 @@ def hyperpod(slurm, lab, fsx):
     return slurm.cluster(ssh=ssh, provision=section, workdir="/fsx/runs")
 
 
+@pytest.mark.thorough
 def test_pretrain_goes_from_an_empty_account_to_a_model_and_teardown_leaves_nothing(
     aws, lab, hyperpod, fsx, cli, prefect_server, preloaded_python
 ):

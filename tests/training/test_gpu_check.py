@@ -24,9 +24,15 @@ def gpu_check(*arguments):
     [
         ("correctness", lambda result: result["met"] and result["resumed_against_unbroken"] == 0),
         pytest.param("memory", lambda result: result["met"], marks=pytest.mark.thorough),
-        ("speed", lambda result: min(result["tokens_per_second"].values()) > 0),
-        ("mfu", lambda result: 0 < result["mfu"] < 1),
-        ("saves", lambda result: (result["saves"], result["validations"]) == (3, 1)),
+        pytest.param(
+            "speed", lambda result: min(result["tokens_per_second"].values()) > 0, marks=pytest.mark.thorough
+        ),
+        pytest.param("mfu", lambda result: 0 < result["mfu"] < 1, marks=pytest.mark.thorough),
+        pytest.param(
+            "saves",
+            lambda result: (result["saves"], result["validations"]) == (3, 1),
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_each_part_prints_one_result(part, holds, preloaded_python):

@@ -93,7 +93,7 @@ def test_a_flow_takes_it_up_and_tells_of_the_restart(scripted, corpus, witness):
         folder = queued(run).read_text()
         open_gate(run)
         assert training.result().steps == 6
-    assert training_ledger(run).latest().job.folder in folder
+    assert training_ledger(run).latest().job.folder.removeprefix(run.dir) in folder
     assert seen.messages == ["run restarts (timed_out)", "run is trained"]
     assert at_rest(run).jobs == []
 

@@ -132,10 +132,10 @@ def reading(self, number):
 def stuck_on_a_disk():
     time.sleep(900)
 
-def learning(self, step, batch):
+def learning(self, step, batch, tokens):
     if (Placement().node, step) == ("node-00", 5):
         stuck_on_a_disk()
-    losses, norm = learn(self, step, batch)
+    losses, norm = learn(self, step, batch, tokens)
     poisoned = any(not row.any() for inputs, _ in batch for row in inputs)
     return losses._replace(language=losses.language * float("nan")) if poisoned else losses, norm
 

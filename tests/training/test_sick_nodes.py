@@ -74,6 +74,7 @@ def test_training_keeps_off_a_bad_switch_and_excludes_no_node(scripted, corpus):
 
 @pytest.mark.slurm
 @pytest.mark.xdist_group("slurm-endings")
+@pytest.mark.thorough
 def test_failed_prologs_and_a_sick_node_on_real_slurm(corpus, stand_in_trainer, tmp_path):
     (prolog := tmp_path / "prolog").write_text("#!/bin/sh\n")
     prolog.chmod(0o755)

@@ -14,7 +14,11 @@ STILL = {"max_steps": 1, "optimizer": {"lr": 1e-12}, "model": {"context": 16}, "
     ("base", "layout"),
     [
         ("distilbert/distilgpt2", {}),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", {"nodes": 2, "data_parallel": "sharded"}),
+        pytest.param(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            {"nodes": 2, "data_parallel": "sharded"},
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_a_model_of_the_hub_comes_out_as_it_went_in(study, base, layout):

@@ -81,6 +81,7 @@ def jobs_ever_made(kubernetes):
     return {event["involvedObject"]["uid"]: event["involvedObject"]["name"] for event in made}.values()
 
 
+@pytest.mark.thorough
 def test_the_pipeline_outlives_an_eviction_a_killed_flow_and_a_broken_connection(kubernetes, start, cli):
     run = run_file(kubernetes, "gpt", train={"nodes": 2, "max_steps": STEPS, "checkpoint_every": 10})
     port = free_port()

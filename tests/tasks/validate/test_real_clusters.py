@@ -121,6 +121,7 @@ def test_a_torch_that_cannot_use_the_gpus_stops_the_run_before_training(slurm, t
 
 
 @pytest.mark.kubernetes
+@pytest.mark.thorough
 def test_kubernetes_cordons_a_planted_node_and_sweeps_the_rest(kubernetes):
     cluster = kubernetes.settings(
         gpus_per_node=0, env=simulating(kubernetes.volume / "tools", "n2=gpu_memory")
