@@ -23,7 +23,8 @@ from jobs.contract.data import Corpus
 from jobs.contract.events import Event, parse_event
 from jobs.contract.model import ConvertedModel, ConvertJob
 from jobs.contract.placement import RECORDS
-from jobs.contract.train import TrainedModel, TrainJob, TrainSettings
+from jobs.contract.train import TrainedModel, TrainJob
+from jobs.contract.train_settings import TrainSettings
 from jobs.corpus.indexed import write_indexed
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.engines.torch import GPU_VARIABLES

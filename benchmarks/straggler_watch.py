@@ -16,7 +16,8 @@ from typing import Any
 import torch.multiprocessing
 
 from jobs.contract.data import Corpus
-from jobs.contract.train import TrainJob, TrainSettings
+from jobs.contract.train import TrainJob
+from jobs.contract.train_settings import TrainSettings
 from jobs.training.loop import train
 from jobs.training.stragglers import BlockClock, StragglerWatch
 from jobs.training.watchdog import Watchdog

@@ -14,7 +14,7 @@ from jobs.contract.model import ConvertSettings, EvaluateSettings, ExportSetting
 from jobs.contract.records import fingerprint
 from jobs.contract.settings import CommaSeparated, SecretReference, Settings
 from jobs.contract.suggest import did_you_mean
-from jobs.contract.train import TrainSettings
+from jobs.contract.train_settings import TrainSettings
 from jobs.contract.validation import ValidationSettings
 
 StageName = Literal[

@@ -1,4 +1,4 @@
-"""Settings, events and records of training.
+"""Events and records of training.
 
 One process of each engine's job prints these events, or the engine translates its log to them:
 
@@ -17,25 +17,16 @@ One process of each engine's job prints these events, or the engine translates i
 
 import os
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt, WithJsonSchema
+from pydantic import BaseModel
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.recipe import ModelOverrides, OptimizerOverrides, Recipe
+from jobs.contract.recipe import Recipe
 from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
-from jobs.contract.script import ScriptSettings
-from jobs.contract.settings import (
-    Bucket,
-    CommaSeparated,
-    Duration,
-    Endpoint,
-    SecretReference,
-    Settings,
-    parse_duration,
-)
 from jobs.contract.spikes import LossTrend
+from jobs.contract.train_settings import TrainSettings
 
 OLDEST_TORCH = "2.8"
 CHECKPOINT_RECORD = "checkpoint.json"
@@ -46,168 +37,6 @@ LORA_FILE = "lora.json"
 REPLACE_MARKER = "replace"
 """In the attempt's folder: the flow has a spare for the straggler, so the job may save and end."""
 _LOSSES_AVERAGED = 10
-
-
-def _steps_or_duration(value: Any) -> Any:
-    if isinstance(value, str) and not value.strip().isdigit():
-        if not re.search("[dhms:]", value.lower()) or not parse_duration(value):
-            raise ValueError("give a number of steps, or a duration with its unit such as 30m")
-        return value
-    if isinstance(value, bool) or not isinstance(value, int | str) or int(value) < 0:
-        raise ValueError("give a whole number of steps, or a duration with its unit such as 30m")
-    return int(value)
-
-
-def _as_numbers(value: Any) -> Any:
-    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-def _three_shares(shares: list[float]) -> list[float]:
-    if shares and (len(shares) != 3 or not shares[0]):
-        raise ValueError("give the shares of training, validation and test data, such as 98,1,1")
-    return shares
-
-
-Shares = Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(_as_numbers)]
-RECIPES = (
-    "tiny",
-    "gpt3/126m",
-    "gpt3/5b",
-    "gpt3/7b_improved",
-    "gpt3/20b",
-    "gpt3/175b",
-    "llama/180m",
-    "llama3/8b",
-    "finetune",
-)
-"""The files of data/recipes, for the Prefect form to offer."""
-_BUILT_IN = {"title": "Built in", "type": "string", "enum": list(RECIPES)}
-RecipeName = Annotated[str, WithJsonSchema({"anyOf": [_BUILT_IN, {"title": "File", "type": "string"}]})]
-Switch = bool | Literal["auto"]
-
-
-class WandbSettings(Settings):
-    """Weights & Biases."""
-
-    project: str = Field("", description="The project that takes the metrics. Empty: none are sent.")
-    entity: str = Field("", description="The team or user that owns the project.")
-    api_key: SecretReference = Field("", description="Where the API key is: env:, file: or block:NAME.")
-
-
-class LoraSettings(Settings):
-    """Low-rank adapters, which are trained in place of the model's own weights."""
-
-    rank: int = Field(0, ge=0, description="The adapters' rank. 0: all weights are trained.")
-    alpha: int = Field(0, ge=0, description="They count `alpha / rank` times. 0: twice the rank.")
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on their input.")
-    targets: Annotated[list[str], CommaSeparated] = Field(
-        [], description="The layers' names, such as q_proj. Empty: every linear layer but the output."
-    )
-
-
-class TrainSettings(Settings):
-    """What to train, and how."""
-
-    recipe: RecipeName = Field(
-        "tiny", description="A recipe's name, such as gpt3/126m, or the path of your own."
-    )
-    model: ModelOverrides = Field(ModelOverrides(), description="Overrides of the recipe's model.")
-    optimizer: OptimizerOverrides = Field(
-        OptimizerOverrides(), description="Overrides of the recipe's optimizer."
-    )
-    global_batch_size: int = Field(0, ge=0, description="Sequences in a step. 0: the recipe's.")
-    seed: int = Field(1234, ge=0, lt=2**32, description="Seeds the weights, the data's order and dropout.")
-    split: Annotated[Shares, AfterValidator(_three_shares)] = Field(
-        [], description="The shares of training, validation and test data. Empty: the recipe's."
-    )
-    weights: Shares = Field([], description="Each shard's weight in the blend, in order. Empty: by size.")
-    resume_from: str = Field("", description="Fork from a checkpoint: a run's name, NAME@STEP, or a folder.")
-    init_from: str = Field(
-        "", description="Start from a model's weights alone: a hub id, a Hugging Face folder or NAME[@STEP]."
-    )
-    lora: LoraSettings = Field(LoraSettings(), description="Train adapters on the model of `init_from`.")
-    document_masking: bool = Field(False, description="Attention and positions stop at document borders.")
-    z_loss: float = Field(0, ge=0, description="The weight of the logits' squared log-sum, such as 1e-4.")
-    skip_batches: int = Field(0, ge=0, description="Batches to pass over after `resume_from`'s step.")
-    skips: dict[PositiveInt, PositiveInt] = Field(
-        {}, description="By step, how many batches to pass over before it, to repeat a run that skipped."
-    )
-
-    max_steps: int = Field(0, ge=0, description="The step at which training ends. 0: the recipe's.")
-    epochs: float = Field(0, ge=0, description="Passes over the data, in place of `max_steps`. For chats, 1.")
-    max_time: Duration = Field(0, description="End for good after this much training time. 0: no limit.")
-
-    engine: Literal["torch", "megatron", "nemo2", "nemo1", "script"] = Field(
-        "torch", description="What trains."
-    )
-    script: ScriptSettings = Field(ScriptSettings(), description="Your own trainer, for `engine: script`.")
-    overrides: dict[str, Any] = Field({}, description="Settings in the engine's own terms. Not for torch.")
-    python: str = Field("", description="The engine's own interpreter, in place of the cluster's.")
-    image: str = Field("", description="The engine's own container image, in place of the cluster's.")
-
-    nodes: int = Field(2, ge=1, description="How many nodes train.")
-    min_nodes: int = Field(0, ge=0, description="With no spare node, go on with as few as this. 0: wait.")
-    processes_per_node: int = Field(0, ge=0, description="0: one for each GPU, or one on CPUs.")
-    micro_batch_size: int = Field(0, ge=0, description="Most sequences on a GPU at once. 0: the recipe's.")
-    data_parallel: Literal["auto", "replicated", "sharded", "hybrid"] = Field(
-        "auto", description="hybrid shards within a node. auto takes the least sharding that fits."
-    )
-    tensor_parallel: int = Field(0, ge=0, description="GPUs that split each layer. 0: the recipe's.")
-    pipeline_parallel: int = Field(0, ge=0, description="Pipeline stages. Not for torch. 0: the recipe's.")
-    sequence_parallel: Switch = Field(
-        "auto", description="Split sequences across tensor-parallel GPUs. Not for torch."
-    )
-    precision: Literal["auto", "bf16", "fp32", "fp8"] = Field(
-        "auto", description="auto: bf16 with fp32 master weights on GPUs, fp32 on CPUs."
-    )
-    compile: Switch = Field("auto", description="Use torch.compile. auto: on GPUs.")
-    activation_checkpointing: bool | Literal["auto", "selective"] = Field(
-        "auto",
-        description="Recompute each block in the backward pass. selective keeps what matrix products and "
-        "attention gave. auto: where memory would run out.",
-    )
-    numa_binding: bool = Field(True, description="Keep each process on the cores next to its GPU.")
-    allow_sockets: bool = Field(False, description="Train on if NCCL uses TCP in place of the fast network.")
-    gpu_memory_gb: float = Field(80, gt=0, description="A GPU's memory in GiB, for the plan.")
-    gpu_tflops: float = Field(0, ge=0, description="A GPU's peak bf16 TFLOP/s, for MFU. 0: by its name.")
-
-    checkpoint_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = Field(
-        0, description="Steps, or a duration with its unit. 0: the recipe's."
-    )
-    keep_checkpoints: int = Field(3, ge=1, description="The newest to keep. The best is kept as well.")
-    keep_every: int = Field(0, ge=0, description="Steps between milestones, which are never pruned. 0: none.")
-    mirror: Bucket = Field("", description="An s3://BUCKET/PREFIX for copies of checkpoints, to go on from.")
-    mirror_endpoint: Endpoint = Field(
-        "", description="The address of an S3-compatible store. Empty: Amazon's."
-    )
-    save_best: bool = Field(True, description="Also save whenever a validation gives the lowest loss so far.")
-    validate_every: int = Field(0, ge=0, description="Steps between validations. 0: the recipe's.")
-    validation_batches: int = Field(0, ge=0, description="Batches in a validation. 0: the recipe's.")
-    hang_timeout: Duration = Field(600, gt=0, description="A job with no step for this long is hung.")
-    startup_timeout: Duration = Field(1800, gt=0, description="The allowance to start, load and compile.")
-    save_timeout: Duration = Field(0, description="The allowance to save. 0: three times `hang_timeout`.")
-    max_skips: int = Field(0, ge=0, description="How often batches may be skipped when a bad step recurs.")
-    on_spike: Literal["notify", "roll_back"] = Field(
-        "notify", description="What a lasting spike of the loss leads to. roll_back treats it as a NaN."
-    )
-    spike_steps: int = Field(50, ge=1, description="For how many steps a spike must last.")
-    replace_stragglers: bool = Field(
-        True, description="Move off a slow node when there is a spare and it pays."
-    )
-    queue_next: bool = Field(True, description="Keep the job that goes on after a time limit in the queue.")
-    profile: bool = Field(False, description="Write a profiler trace of two early steps of each attempt.")
-    rehearse: bool = Field(False, description="Only try a few steps, a save and a resume at full scale.")
-    wandb: WandbSettings = Field(WandbSettings(), description="Send metrics to Weights & Biases.")
-
-    def allowance(self, phase: str) -> float:
-        """How long a job may go without a sign of life in this phase."""
-        own = {"starting": self.startup_timeout, "saving": self.save_timeout or 3 * self.hang_timeout}
-        return max(self.hang_timeout, own.get(phase, 0))
-
-    def shards(self, data_size: int, tensor_size: int) -> int:
-        """Into how many parts the `data_size` data-parallel ranks cut the model's state."""
-        within_node = max(1, self.processes_per_node // tensor_size)
-        return {"sharded": data_size, "hybrid": within_node}.get(self.data_parallel, 1)
 
 
 class Checkpoint(Record):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from jobs.contract.errors import Mistake
-from jobs.contract.train import LoraSettings
+from jobs.contract.train_settings import LoraSettings
 
 
 def add_adapters(model: Any, settings: LoraSettings) -> None:

@@ -10,7 +10,7 @@ from types import TracebackType
 from jobs.contract.events import emit
 from jobs.contract.placement import Placement
 from jobs.contract.settings import format_duration
-from jobs.contract.train import TrainSettings
+from jobs.contract.train_settings import TrainSettings
 from jobs.training import whereabouts
 
 _HEAD_START_SECONDS = 60

@@ -4,7 +4,8 @@ from typing import Any
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.train import TrainJob, TrainSettings
+from jobs.contract.train import TrainJob
+from jobs.contract.train_settings import TrainSettings
 from tasks.launcher.conf import Conf
 from tasks.recipe_files import recipe_names
 from tasks.train.engines import engine_named

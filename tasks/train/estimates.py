@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jobs.contract.recipe import ModelShape, Parameters, Recipe
-from jobs.contract.train import TrainSettings
+from jobs.contract.train_settings import TrainSettings
 
 GIB = 1 << 30
 ASSUMED_MFU = 0.4

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from jobs.contract.errors import Mistake
-from jobs.contract.train import LoraSettings, TrainSettings
+from jobs.contract.train_settings import LoraSettings, TrainSettings
 from tasks.recipe_files import recipe_names
 from tasks.train import estimates
 from tasks.train.engines import engine_named

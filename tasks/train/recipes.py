@@ -4,7 +4,7 @@ from typing import Any
 
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelShape, Recipe
-from jobs.contract.train import TrainSettings
+from jobs.contract.train_settings import TrainSettings
 from tasks.recipe_files import load_recipe, read_config
 from tasks.train.engines import engine_named
 

@@ -4,7 +4,8 @@ from statistics import median
 
 from jobs.contract.records import fingerprint
 from jobs.contract.settings import format_duration
-from jobs.contract.train import TrainedModel, TrainJob, WandbSettings
+from jobs.contract.train import TrainedModel, TrainJob
+from jobs.contract.train_settings import WandbSettings
 from jobs.contract.validation import Health
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context

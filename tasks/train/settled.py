@@ -8,7 +8,7 @@ from typing import Any
 from jobs.contract.data import Corpus, share_of
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelOverrides, ModelShape, Recipe
-from jobs.contract.train import TrainSettings
+from jobs.contract.train_settings import TrainSettings
 from tasks.base_model import Base, base_model, training_context
 from tasks.bundle import Bundle, read_bundle
 from tasks.runtime.run import Run

@@ -7,7 +7,8 @@ from pydantic import SecretStr
 from blocks.job import JobSpec, Resources
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import fingerprint
-from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings, checkpoint_folder
+from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, checkpoint_folder
+from jobs.contract.train_settings import TrainSettings
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work

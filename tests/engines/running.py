@@ -11,7 +11,8 @@ from flows.pipeline import run_pipeline
 from jobs.contract.data import Corpus
 from jobs.contract.engines import NEMO1_CONFIG
 from jobs.contract.events import parse_event
-from jobs.contract.train import TrainJob, TrainSettings
+from jobs.contract.train import TrainJob
+from jobs.contract.train_settings import TrainSettings
 from tasks.runs.control import cancel_run
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named

@@ -4,7 +4,8 @@ import numpy as np
 
 from jobs.contract.data import Corpus
 from jobs.contract.events import parse_event
-from jobs.contract.train import TrainJob, TrainSettings
+from jobs.contract.train import TrainJob
+from jobs.contract.train_settings import TrainSettings
 from jobs.corpus.indexed import write_indexed
 from tasks.train.plan import make_plan
 

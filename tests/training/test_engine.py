@@ -11,7 +11,7 @@ import pytest
 
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.recipe import ModelShape
-from jobs.contract.train import TrainSettings
+from jobs.contract.train_settings import TrainSettings
 from jobs.training.checkpoints import store
 from tasks.recipe_files import recipe_names
 from tasks.train.recipes import resolve_recipe

@@ -53,7 +53,7 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
 def test_the_watchdog_ends_a_hang_and_shows_where():
     script = """
 import time
-from jobs.contract.train import TrainSettings
+from jobs.contract.train_settings import TrainSettings
 from jobs.training.watchdog import Watchdog
 def stuck_here():
     time.sleep(600)

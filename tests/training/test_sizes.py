@@ -2,7 +2,8 @@
 
 import pytest
 
-from jobs.contract.train import TrainJob, TrainSettings
+from jobs.contract.train import TrainJob
+from jobs.contract.train_settings import TrainSettings
 from tasks.train import sizes
 from tasks.train.plan import make_plan
 from tests.engines.running import NO_DATA

@@ -1,5 +1,6 @@
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -87,17 +88,9 @@ def test_a_small_model_learns_its_answers(study, base, tmp_path, lora, command):
 
     data = chats(tmp_path / "chats.jsonl", ({"messages": chat(*pair)} for pair in ANSWERS.items()))
     optimizer = {"lr": 4e-3, "schedule": "linear", "weight_decay": 0}
-    stages = tune(
-        study,
-        base,
-        data,
-        lora=lora,
-        epochs=150,
-        split=[1, 0, 0],
-        global_batch_size=12,
-        micro_batch_size=12,
-        optimizer=optimizer,
-    )
+    sizes = {"epochs": 150, "split": [1, 0, 0], "global_batch_size": 12, "micro_batch_size": 12}
+    run = partial(tune, study, base, data, lora=lora, optimizer=optimizer, **sizes)
+    stages = run()
     outputs = stages["convert"].outputs
     assert stages["train"].outputs["steps"] == 150
     model, tokenizer = load(outputs["model_dir"]), AutoTokenizer.from_pretrained(outputs["model_dir"])
@@ -112,17 +105,7 @@ def test_a_small_model_learns_its_answers(study, base, tmp_path, lora, command):
     assert logits_apart(model, peft.PeftModel.from_pretrained(load(base), outputs["adapter_dir"])) < 1e-3
     assert model.lm_head.weight.equal(load(base).lm_head.weight)
     study.workdir.joinpath("gpt/checkpoints/step-00000150").rename(tmp_path / "unbroken")
-    again = tune(
-        study,
-        base,
-        data,
-        lora=lora,
-        epochs=150,
-        split=[1, 0, 0],
-        global_batch_size=12,
-        micro_batch_size=12,
-        optimizer=optimizer,
-    )
+    again = run()
     assert (
         steps_of(study)[150]["step"],
         logits_apart(model, load(again["convert"].outputs["model_dir"])),

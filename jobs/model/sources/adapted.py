@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig
 
-from jobs.contract.train import LORA_FILE, LoraSettings
+from jobs.contract.train import LORA_FILE
+from jobs.contract.train_settings import LoraSettings
 from jobs.model.loading import skeleton
 from jobs.model.sources.distributed import DistributedCheckpoint
 

@@ -6,7 +6,8 @@ import torch.distributed.checkpoint as dcp
 
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
-from jobs.contract.train import LORA_FILE, LoraSettings
+from jobs.contract.train import LORA_FILE
+from jobs.contract.train_settings import LoraSettings
 from jobs.training.checkpoints.saving import Written
 from jobs.training.learner import Learner
 from jobs.training.world import World

@@ -8,7 +8,8 @@ from blocks.job import JobSpec
 from jobs.contract.events import Event, parse_event
 from jobs.contract.model import ConvertedModel
 from jobs.contract.recipe import Recipe
-from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings
+from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
+from jobs.contract.train_settings import TrainSettings
 from tasks.runtime.context import Context
 from tasks.train import estimates
 from tasks.train.sizes import Size, size_of

@@ -10,7 +10,8 @@ from jobs.contract.errors import Mistake
 from jobs.contract.model import ConvertedModel
 from jobs.contract.recipe import Optimizer, Recipe
 from jobs.contract.records import fingerprint
-from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, TrainSettings
+from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
+from jobs.contract.train_settings import TrainSettings
 from tasks.runtime.context import Context
 from tasks.runtime.work import Work
 from tasks.train.engines.base import TrainingPlan

@@ -5,7 +5,8 @@ from typing import ClassVar
 from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
 from jobs.contract.script import PLACEHOLDER
-from jobs.contract.train import TrainJob, TrainSettings
+from jobs.contract.train import TrainJob
+from jobs.contract.train_settings import TrainSettings
 from tasks.train.engines.base import Engine, TrainingPlan
 
 _TAKEN = """engine script python image nodes min_nodes processes_per_node max_steps split

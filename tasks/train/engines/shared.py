@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import padded_vocabulary
-from jobs.contract.train import TrainSettings
+from jobs.contract.train_settings import TrainSettings
 from tasks.train import estimates
 from tasks.train.engines.base import Engine, TrainingPlan
 from tasks.train.sizes import Size, with_experts
