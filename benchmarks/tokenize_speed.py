@@ -10,8 +10,11 @@ import sysconfig
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from benchmarks.distinct_text import gather, write_shard
 
@@ -83,6 +86,29 @@ def _compare_memory(small: Path, large: Path, output: Path) -> None:
     )
 
 
+def _show_serial_steps(shard: Path, output: Path) -> None:
+    """With the threads of a large node. The main one reads, and others decompress and write."""
+    arguments = [shard, "--tokenizer", shard.with_name("tokenizer.json"), "--output-prefix", output / "ours"]
+    many_cores = (
+        "import os, runpy; os.sched_getaffinity = lambda _: range(16); runpy.run_module(%r, {}, '__main__')"
+    )
+    process = psutil.Popen(
+        [sys.executable, "-c", many_cores % "jobs.corpus.tokenize", *arguments], stdout=subprocess.DEVNULL
+    )
+    seconds: dict[int, float] = {}
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            seconds |= {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
+        time.sleep(0.05)
+    if process.returncode:
+        raise SystemExit("ours failed.")
+    total, main = sum(seconds.values()), seconds.pop(process.pid)
+    print(
+        f"Of {total:.0f} s of CPU: {main / total:.1%} in the main thread, "
+        f"and {max(seconds.values()) / total:.1%} in the next busiest."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -91,7 +117,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=420, help="How much distinct text to gather.")
     parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--keep", type=Path, help="A folder that keeps the shards for the next run.")
-    parser.add_argument("--only", choices=["speed", "memory"])
+    parser.add_argument("--only", choices=["speed", "memory", "serial"])
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.cores])
     with tempfile.TemporaryDirectory() as scratch:
@@ -101,10 +127,12 @@ def main() -> None:
             # In another process, since a child's peak memory starts at its parent's.
             with ProcessPoolExecutor(1) as pool:
                 pool.submit(_prepare, folder, options.text, options.megabytes).result()
-        if options.only != "memory":
+        if options.only in (None, "speed"):
             _compare_speed(small, Path(scratch), options.megabytes)
-        if options.only != "speed":
+        if options.only in (None, "memory"):
             _compare_memory(small, large, Path(scratch))
+        if options.only in (None, "serial"):
+            _show_serial_steps(large, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ Prefect's form.
 - A secret is given by its place: `env:NAME`, `file:PATH` or `block:NAME` (a Prefect Secret block).
 - `cluster`, and the local paths in a cluster file, start from the folder of the file that names them. Other
   relative paths start from the cluster's `workdir`, or on the mock from the current folder.
+- A filter's file starts from the run file's folder.
 - `train.recipe`, `train.model.config` and a `file:` secret are looked for beside the file that names them,
   and then in the current folder. Given with `--set`, they start from the current folder.
 """

@@ -39,6 +39,7 @@ Cluster = ClusterSettings | str | os.PathLike[str]
 validate = tasks.validate.stage.validate.task
 download = tasks.corpus.stages.download.task
 extract = tasks.corpus.stages.extract.task
+curate = tasks.corpus.stages.curate.task
 tokenize = tasks.corpus.stages.tokenize.task
 train = tasks.train.stage.train.task
 convert = tasks.convert.convert.task

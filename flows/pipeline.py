@@ -15,7 +15,7 @@ from tasks.base_model import base_model
 from tasks.beside.evaluations import evaluating_beside
 from tasks.beside.mirroring import mirroring
 from tasks.convert import convert
-from tasks.corpus.stages import download, extract, tokenize
+from tasks.corpus.stages import curate, download, extract, tokenize
 from tasks.custom import check_custom_stage, custom_stage
 from tasks.doubts import doubts
 from tasks.evaluate import evaluate
@@ -41,6 +41,7 @@ STAGES: tuple[Stage[Any, Any], ...] = (
     validate,
     download,
     extract,
+    curate,
     tokenize,
     train,
     convert,
@@ -57,6 +58,7 @@ def _stages(run: Run) -> None:
         health = then("validate", _start_validation(run))
         archives = then("download", download(run))
         texts = then("extract", extract(run, archives))
+        texts = then("curate", curate(run, texts) if run.selected("curate") else texts)
         corpus = then("tokenize", tokenize(run, texts))
         if not isinstance(corpus, Missing):
             check_tokenizer(run, corpus)

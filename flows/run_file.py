@@ -1,5 +1,6 @@
 """Reading a run file, whose paths on this machine start from its own folder."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from blocks.local_paths import with_paths_beside, with_secrets_beside
 from blocks.parsing import parse_settings, with_assignments
 from blocks.yaml_file import read_yaml
+from jobs.contract.curate_settings import OWN_FILTER
 from jobs.contract.script import ScriptSettings
 from tasks.recipe_files import recipe_names
 from tasks.settings import CustomStage, RunSettings
@@ -17,7 +19,7 @@ _SECRETS = ("secrets.*", "train.wandb.api_key", "validation.heartbeat")
 def read_run_file(file: Path | None, assignments: Sequence[str] = ()) -> tuple[RunSettings, Path]:
     """The settings, and the folder that their `cluster` starts from: the run file's, or the shell's."""
     written = _located(read_yaml(file), file.parent) if file else {}
-    values = with_assignments(written, assignments)
+    values = _with_filters_beside(Path(), with_assignments(written, assignments))
     settings = parse_settings(RunSettings, values, source="" if assignments or not file else str(file))
     folder = file.parent if file else Path()
     senders: list[CustomStage | ScriptSettings] = [*settings.custom_stages]
@@ -31,4 +33,28 @@ def _located(written: dict[str, Any], folder: Path) -> dict[str, Any]:
     train = written.get("train")
     is_built_in = isinstance(train, dict) and train.get("recipe") in recipe_names()
     paths = ["train.model.config", *([] if is_built_in else ["train.recipe"])]
+    written = _with_filters_beside(folder, written)
     return dict(with_secrets_beside(folder, with_paths_beside(folder, written, *paths), *_SECRETS))
+
+
+def _with_filters_beside(folder: Path, written: dict[str, Any]) -> dict[str, Any]:
+    written = copy.deepcopy(written)
+    data = _section(written, "data")
+    corpora = _section(data, "corpora")
+    for section in (_section(data, "curate"), *(_section(corpora, name) for name in corpora)):
+        names = section.get("filters")
+        names = (
+            [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else names
+        )
+        if isinstance(names, list):
+            section["filters"] = [
+                str((folder / Path(name).expanduser()).absolute())
+                if OWN_FILTER.fullmatch(str(name))
+                else name
+                for name in names
+            ]
+    return written
+
+
+def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
+    return found if isinstance(found := values.get(key), dict) else {}

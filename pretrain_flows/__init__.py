@@ -26,6 +26,7 @@ if (
 
 from flows.composing import (
     convert,
+    curate,
     download,
     evaluate,
     export,
@@ -84,6 +85,7 @@ __all__ = [
     "TrainedModel",
     "Unfit",
     "convert",
+    "curate",
     "download",
     "evaluate",
     "export",

@@ -236,7 +236,8 @@ def _listed(steps: list[int]) -> str:
 
 def _describe_data(run: Run) -> dict[str, str]:
     data = run.settings.data
-    sources = [data.source] if isinstance(data.source, str) else data.source
+    given = [each.source for each in data.by_corpus().values()]
+    sources = [source for each in given for source in ([each] if isinstance(each, str) else each)]
     # A model card gets published, and an address may carry a password or a signature.
     public = [re.sub(r"(?<=://)[^/]*@|\?.*", "", source) if "://" in source else source for source in sources]
     tokenizer = "" if data.source == "synthetic" else tokenizer_name(data)

@@ -14,7 +14,7 @@ from jobs.contract.suggest import did_you_mean
 _LISTING = "import json; from lm_eval.tasks import TaskManager; print(json.dumps(TaskManager().all_tasks))"
 
 
-def check_task_names(names: Sequence[str], own_words: set[str]) -> None:
+def check_task_names(names: Sequence[str], own_words: set[str], key: str = "evaluate.tasks") -> None:
     """`own_words` are those in the user's task files. With no harness here, only the job can tell."""
     if not (spec := find_spec("lm_eval")) or not spec.origin:
         return
@@ -23,7 +23,7 @@ def check_task_names(names: Sequence[str], own_words: set[str]) -> None:
     files = {path.stem for path in Path(spec.origin).with_name("tasks").rglob("*.yaml")} if unknown else set()
     for name in unknown:
         if name not in files and (known := _known_tasks()) and name not in known:
-            raise Mistake(f'evaluate.tasks: there is no task "{name}".{did_you_mean(name, known)}')
+            raise Mistake(f'{key}: there is no task "{name}".{did_you_mean(name, known)}')
 
 
 @cache

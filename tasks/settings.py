@@ -18,7 +18,16 @@ from jobs.contract.train_settings import TrainSettings
 from jobs.contract.validation import ValidationSettings
 
 StageName = Literal[
-    "provision", "validate", "download", "extract", "tokenize", "train", "convert", "evaluate", "export"
+    "provision",
+    "validate",
+    "download",
+    "extract",
+    "curate",
+    "tokenize",
+    "train",
+    "convert",
+    "evaluate",
+    "export",
 ]
 STAGES: tuple[StageName, ...] = get_args(StageName)
 SWEEP_SUFFIX = "-sweep"
@@ -154,7 +163,7 @@ class RunSettings(Settings):
     @model_validator(mode="after")
     def _named(self) -> Self:
         # Trying one's own data after the sample starts a new run, where one fixed name would be refused.
-        source = self.data.source
+        source = [f"{name}={each.source}" for name, each in self.data.corpora.items()] or self.data.source
         if not self.name:
             plain = source in ("sample", "synthetic", "pile")
             self.name = str(source) if plain else f"run-{fingerprint(source)[:6]}"
@@ -173,6 +182,9 @@ class RunSettings(Settings):
     def selects(self, stage: str) -> bool:
         """A custom stage runs if it is named or follows one that runs. A flow's own job always runs."""
         custom = next((each for each in self.custom_stages if each.name == stage), None)
+        if stage == "curate":
+            # Tokens can't be made without it, so lists of stages needn't name it.
+            return bool(self.data.curate) and not {"curate", "tokenize"}.isdisjoint(self.stages)
         return stage in self.stages or (self.selects(custom.after) if custom else stage not in STAGES)
 
     def upstream_of(self, custom: CustomStage) -> list[str]:

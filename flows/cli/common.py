@@ -104,7 +104,9 @@ def whole_run(
         request = stored_request(connection.files, run_dir)
         keys = request.unpack(Path(folder)) | {"name": settings.name, "cluster": settings.cluster}
         settings = parse_settings(RunSettings, with_assignments(keys, assignments))
-        if reads_source and "[secret]" in f"{settings.data.source} {settings.data.mirror}":
+        if reads_source and "[secret]" in str(
+            settings.data.model_dump(include={"source", "mirror", "corpora"})
+        ):
             raise Mistake(
                 "The data's address had a password or a signature, which isn't stored. Give it with --set."
             )

@@ -9,18 +9,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
     Field,
     SerializationInfo,
     StringConstraints,
     field_serializer,
     field_validator,
+    model_validator,
 )
 
-from jobs.contract.records import UNFINGERPRINTED, Record
+from jobs.contract.curate_settings import CurateSettings, Filters
+from jobs.contract.records import UNFINGERPRINTED, Record, fingerprint
 from jobs.contract.settings import CommaSeparated, Settings
 
 PILE_MIRROR = "https://huggingface.co/datasets/monology/pile-uncopyrighted/resolve/main/train"
+PILE_SUBSETS = "meta.pile_set_name"
 GPT2 = "openai-community/gpt2"
 SHOWN = {"shown": True}
 """The context for `model_dump` that hides the queries and logins of addresses."""
@@ -28,6 +32,7 @@ _MOST_SHARDS = _MOST_ADDRESSES = 100_000
 _MOST_CHARACTERS = 200_000_000
 _MOST_RANGES = 16
 _MOST_DIGITS = 64
+_BY_SHARD = ("prefixes", "shard_tokens", "digests", "shard_rows")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
@@ -94,6 +99,33 @@ def _join_list(value: Any) -> Any:
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
 
 
+def _check_source(source: str | list[str]) -> str | list[str]:
+    if not source or (isinstance(source, list) and not all(source)):
+        raise ValueError("name a source, such as sample, pile or a path")
+    _check_ranges([source] if isinstance(source, str) else source)
+    return source
+
+
+def _hide_secrets(value: Any, info: SerializationInfo) -> Any:
+    """Dump with `context=SHOWN` to print or store."""
+    if info.context != SHOWN or value is None:
+        return value
+    return [shown_address(each) for each in value] if isinstance(value, list) else shown_address(value)
+
+
+def _check_corpus_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w-]{0,62}", name):
+        raise ValueError("a corpus's name is up to 63 letters, digits, dashes and underscores")
+    return name
+
+
+def _auto_if_true(value: Any) -> Any:
+    return ("auto" if value else "") if isinstance(value, bool) else value
+
+
+ShardRange = Annotated[str, BeforeValidator(_join_list), AfterValidator(_check_shards)]
+
+
 class HubSettings(Settings):
     """Which part of a Hugging Face data set to take."""
 
@@ -109,18 +141,62 @@ class ReadingSettings(Settings):
     format: Literal["text", "chat"] = Field(
         "text", description="chat: records with `messages`, or with `prompt` and `completion`."
     )
-    text_field: str = Field("text", min_length=1, description="The field or column that holds the text.")
+    text_field: str = Field(
+        "text", min_length=1, description="The field or column that holds the text, such as doc.body."
+    )
+    subset_field: str = Field(
+        PILE_SUBSETS, min_length=1, description="The field that names a document's subset."
+    )
     text_documents: Literal["file", "paragraph", "line"] = Field(
         "file", description="What one document is in a plain text file."
     )
     exclude_subsets: Annotated[list[str], CommaSeparated] = Field(
-        [], description="Values of meta.pile_set_name whose documents are left out."
+        [], description="Values of subset_field whose documents are left out."
     )
     match_special_tokens: bool = Field(
         False, description="Turn a literal <|endoftext|> in a document into that token, instead of text."
     )
     max_bad_records: int = Field(0, ge=0, description="How many unreadable records each shard may skip.")
     max_document_mb: float = Field(256, gt=0, le=2000, description="A larger record is a bad record.")
+
+
+class CorpusSettings(Settings):
+    """One corpus of a mixture. What it leaves unset is as `data` has it."""
+
+    source: str | list[str] = Field(description="As data.source.")
+    weight: float | None = Field(
+        None, ge=0, description="Its share of the tokens trained on. If no corpus has one: by size."
+    )
+    shards: ShardRange = Field("", description="Which of the source's files to take. Empty: all.")
+    sha256: dict[str, Sha256] = Field({}, description="Hashes that downloads must have, by file name.")
+    mirror: str | None = Field(None, description="In place of data.mirror.")
+    hub: HubSettings | None = Field(None, description="In place of data.hub.")
+    text_field: str | None = Field(None, min_length=1, description="In place of data.text_field.")
+    subset_field: str | None = Field(None, min_length=1, description="In place of data.subset_field.")
+    text_documents: Literal["file", "paragraph", "line"] | None = Field(
+        None, description="In place of data.text_documents."
+    )
+    exclude_subsets: Annotated[list[str], CommaSeparated] | None = Field(
+        None, description="In place of data.exclude_subsets."
+    )
+    match_special_tokens: bool | None = Field(None, description="In place of data.match_special_tokens.")
+    max_bad_records: int | None = Field(None, ge=0, description="In place of data.max_bad_records.")
+    max_document_mb: float | None = Field(
+        None, gt=0, le=2000, description="In place of data.max_document_mb."
+    )
+    filters: Filters | None = Field(None, description="In place of data.curate.filters.")
+    curate: bool = Field(True, description="false leaves it out of curation, as .bin files must be.")
+
+    @field_validator("source")
+    @classmethod
+    def _is_real(cls, source: str | list[str]) -> str | list[str]:
+        if source in ("synthetic", ["synthetic"]):
+            raise ValueError("synthetic data can't be part of a mixture")
+        return _check_source(source)
+
+    @field_serializer("source", "mirror")
+    def _shown(self, value: Any, info: SerializationInfo):  # type: ignore[no-untyped-def]
+        return _hide_secrets(value, info)
 
 
 class _Essentials(Settings):
@@ -131,20 +207,24 @@ class _Essentials(Settings):
         description="sample, synthetic, pile or hf://datasets/OWNER/NAME; or one or more paths, folders and "
         "globs on the cluster (also of .bin files), https:// addresses and s3:// addresses.",
     )
-    shards: Annotated[str, BeforeValidator(_join_list), AfterValidator(_check_shards)] = Field(
+    shards: ShardRange = Field(
         "", description="Which of the source's files to take, from 0, such as 0-29 or 0,3-5. Empty: all."
     )
     tokenizer: str = Field(
         "auto",
         min_length=1,
-        description="A hub id (NAME or NAME@REVISION), a tokenizer.json, a folder that holds one or "
-        "vocab.json and merges.txt, or train. auto: train for the sample, and GPT-2's otherwise.",
+        description="A hub id (NAME or NAME@REVISION), a tokenizer.json or .model, a folder that holds "
+        "one or vocab.json and merges.txt, or train. auto: train for the sample, and GPT-2's otherwise.",
     )
 
 
 class DataSettings(ReadingSettings, _Essentials):
     """Where the text comes from, and how it becomes tokens."""
 
+    corpora: dict[Annotated[str, AfterValidator(_check_corpus_name)], CorpusSettings] = Field(
+        {}, max_length=256, description="Named corpora to mix, in place of `source`."
+    )
+    curate: CurateSettings | None = Field(None, description="Turns the curate stage on.")
     mirror: str = Field(
         PILE_MIRROR,
         description="The address or folder that holds the Pile's NN.jsonl.zst files. "
@@ -161,6 +241,9 @@ class DataSettings(ReadingSettings, _Essentials):
         0, ge=0, description="The size of a trained tokenizer. 0: 2,048 for the sample, and 32,768 otherwise."
     )
     eod_token: str = Field("", description="The token that ends each document. Empty: the tokenizer's own.")
+    start_token: Annotated[str, BeforeValidator(_auto_if_true)] = Field(
+        "", description="The token that begins each document. auto: the tokenizer's own. Empty: none."
+    )
     chat_template: str = Field(
         "", description="A Jinja template, or its file on the cluster. Empty: the tokenizer's own."
     )
@@ -168,17 +251,40 @@ class DataSettings(ReadingSettings, _Essentials):
     @field_validator("source")
     @classmethod
     def _names_something(cls, source: str | list[str]) -> str | list[str]:
-        if not source or (isinstance(source, list) and not all(source)):
-            raise ValueError("name a source, such as sample, pile or a path")
-        _check_ranges([source] if isinstance(source, str) else source)
-        return source
+        return _check_source(source)
 
     @field_serializer("source", "mirror")
-    def _hide_secrets(self, value: Any, info: SerializationInfo):  # type: ignore[no-untyped-def]
-        """Dump with `context=SHOWN` to print or store. With no return type, the schema stays the field's."""
-        if info.context != SHOWN:
-            return value
-        return [shown_address(each) for each in value] if isinstance(value, list) else shown_address(value)
+    def _shown(self, value: Any, info: SerializationInfo):  # type: ignore[no-untyped-def]
+        """With no return type, the schema stays the field's."""
+        return _hide_secrets(value, info)
+
+    @field_validator("curate", mode="before")
+    @classmethod
+    def _switched(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> "DataSettings":
+        if self.corpora and (self.source != "sample" or self.shards or self.sha256):
+            raise ValueError("with corpora, give source, shards and sha256 under each corpus")
+        if not self.curate and (names := [n for n, each in self.corpora.items() if each.filters]):
+            raise ValueError(f"corpora.{names[0]}.filters needs the curate stage; set data.curate")
+        if self.format == "chat" and (self.curate or self.start_token):
+            raise ValueError("curate and start_token are for text, and format is chat")
+        if self.curate and self.source == "synthetic":
+            raise ValueError("synthetic data can't be curated")
+        return self
+
+    def by_corpus(self) -> dict[str, "DataSettings"]:
+        """Each corpus as a source of its own. A single source has the empty name."""
+        return {name: self._of(corpus) for name, corpus in self.corpora.items()} or {"": self}
+
+    def _of(self, corpus: CorpusSettings) -> "DataSettings":
+        own = {key: value for key, value in corpus if value is not None and key in type(self).model_fields}
+        curate = self.curate if corpus.curate else None
+        if curate and corpus.filters is not None:
+            curate = curate.model_copy(update={"filters": corpus.filters})
+        return self.model_copy(update=own | {"corpora": {}, "curate": curate})
 
     @field_validator("vocab_size")
     @classmethod
@@ -186,6 +292,15 @@ class DataSettings(ReadingSettings, _Essentials):
         if 0 < size < 257:
             raise ValueError("it needs at least 257: one token for each byte, and one to end documents")
         return size
+
+
+class CorpusPart(BaseModel):
+    """A named corpus of a mixture."""
+
+    name: str
+    fingerprint: str
+    shards: int
+    """How many of the prefixes are its own. They follow those of the corpus before."""
 
 
 class Corpus(Record):
@@ -208,6 +323,34 @@ class Corpus(Record):
     """Of chats: into how many sequences each shard's are packed. Each prefix then has a `.mask` too."""
     chat_template: str | None = None
     """Never "", which is one object: Prefect would draw an edge to every task that is given it."""
+    start_id: int | None = None
+    parts: list[CorpusPart] = []
+    """Empty for a single source."""
+
+    def by_name(self) -> dict[str, "Corpus"]:
+        """Each part of a mixture as data of its own, without its count of documents."""
+        found, first = {}, 0
+        for part in self.parts:
+            own = {key: getattr(self, key)[first : first + part.shards] for key in _BY_SHARD}
+            facts: dict[str, Any] = {
+                "fingerprint": part.fingerprint,
+                "tokens": sum(own["shard_tokens"]),
+                "parts": [],
+            }
+            found[part.name], first = self.model_copy(update=own | facts), first + part.shards
+        return found
+
+    @classmethod
+    def mixed(cls, corpora: dict[str, "Corpus"]) -> "Corpus":
+        parts = [
+            CorpusPart(name=n, fingerprint=c.fingerprint, shards=len(c.prefixes)) for n, c in corpora.items()
+        ]
+        joined = {
+            key: [value for each in corpora.values() for value in getattr(each, key)] for key in _BY_SHARD
+        }
+        sums = {key: sum(getattr(each, key) for each in corpora.values()) for key in ("documents", "tokens")}
+        own = {"parts": parts, "fingerprint": fingerprint(parts)}
+        return next(iter(corpora.values())).model_copy(update=joined | sums | own)
 
     @property
     def has_vocabulary(self) -> bool:

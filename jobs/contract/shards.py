@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from jobs.contract.data import HubSettings, ReadingSettings
+from jobs.contract.data import PILE_SUBSETS, HubSettings, ReadingSettings
 from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
 from jobs.contract.settings import Settings
 
@@ -95,6 +95,7 @@ class HubRequest(Settings):
     address: str
     hub: HubSettings
     text_field: str
+    subset_field: str = PILE_SUBSETS
     format: str = "text"
     shards: dict[int, list[Download]]
 
@@ -115,8 +116,11 @@ class TokenizerRequest(Settings):
     hub_id: str = ""
     vocab_size: int = 0
     eod_token: str = ""
+    start_token: str = ""
     inputs: list[Input] = Field(default_factory=list)
     reading: ReadingSettings = ReadingSettings()
+    readings: dict[str, ReadingSettings] = Field(default_factory=dict)
+    """By path, for the inputs that aren't read as `reading` says."""
     as_published: bool = False
     """Keep its other special tokens and its chat template, which a model has been trained with."""
 
@@ -127,6 +131,8 @@ class StoredTokenizer(Record):
     """Of all that decides the ids."""
     vocab_size: int
     eod_id: int
+    start_id: int | None = None
+    """Of the token that begins each document, if any."""
     file_sizes: FileSizes = {}
     """By name."""
 
@@ -135,6 +141,15 @@ class StoredTokenizer(Record):
 
     def sizes(self) -> dict[str, int | None]:
         return {f"{self.folder}/{name}": self.file_sizes.get(name) for name in TOKENIZER_FILES}
+
+
+class Drops(BaseModel):
+    """A shard's drop list, as curation left it."""
+
+    path: str
+    digest: str
+    documents: int
+    """How many the shard has, with those to drop."""
 
 
 class ShardRequest(BaseModel):
@@ -147,6 +162,7 @@ class ShardRequest(BaseModel):
     """The user's `.bin` and `.idx`."""
     may_be_empty: bool = False
     """It is one of several, so it needn't hold any document."""
+    drops: Drops | None = None
 
 
 class TokenizeRequest(Settings):
@@ -169,7 +185,7 @@ class TokenDigest(Record):
 class Counts(BaseModel):
     documents: int = 0
     tokens: int = 0
-    """With the end-of-document tokens."""
+    """With those that begin and end documents."""
     bytes: int = 0
     """Of the documents' text, as UTF-8."""
 
@@ -207,7 +223,7 @@ class TokenizedShard(Record):
     prefix: str
     counts: Counts
     subsets: dict[str, Counts] = Field(default_factory=dict)
-    """By `meta.pile_set_name`. Documents that have none are under the empty name."""
+    """By `subset_field`. Documents that have none are under the empty name."""
     irregular: Irregularities = Irregularities()
     encoder: str = ""
     """`gigatoken` or `tokenizers`. Empty for files that came tokenized."""

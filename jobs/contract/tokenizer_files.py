@@ -14,7 +14,12 @@ _PAIRS = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 
 def is_hub_id(name: str) -> bool:
     shaped = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?", name)
-    return bool(shaped) and not name.lower().endswith((".json", ".txt", ".bpe", ".model"))
+    return bool(shaped) and not name.lower().endswith((".json", ".txt", ".bpe", ".model", ".tiktoken"))
+
+
+def is_model_file(name: str) -> bool:
+    """Whether it is SentencePiece's or tiktoken's."""
+    return name.lower().endswith((".model", ".tiktoken"))
 
 
 def tokenizer_digest(definition: bytes, eod_id: int) -> str:
@@ -23,7 +28,7 @@ def tokenizer_digest(definition: bytes, eod_id: int) -> str:
 
 
 def choose_files(folder: str, names: Collection[str], named: str = "") -> list[str]:
-    """A tokenizer.json, or a vocabulary and its merges, followed by any of `CONFIGS`.
+    """A tokenizer.json or a .model, or a vocabulary and its merges, followed by any of `CONFIGS`.
 
     `names` are the files in `folder`, and `named` is the one that the user pointed to, if any.
     """
@@ -39,6 +44,8 @@ def choose_files(folder: str, names: Collection[str], named: str = "") -> list[s
         chosen = ["tokenizer.json"]
     elif pairs:
         chosen = pairs[0]
-    else:
-        raise Mistake(f"{folder} holds neither a tokenizer.json, nor a vocab.json with a merges.txt.")
+    elif len(chosen := list(filter(is_model_file, names))) != 1:
+        raise Mistake(
+            f"{folder} holds neither a tokenizer.json, nor a vocab.json with a merges.txt, nor one .model."
+        )
     return [posixpath.join(folder, name) for name in (*chosen, *CONFIGS) if name in names]

@@ -7,7 +7,7 @@ One process of each engine's job prints these events, or the engine translates i
 | `step` | `step` (from 1), `total`, `loss`; where known `lr`, `grad_norm`, `seconds`, `mfu`, `time` |
 | | and `peak_memory_gib`, and for a mixture of experts `aux_loss`, which is no part of `loss` |
 | `resumed` | `step`: the one it goes on from, 0 on a fresh start |
-| `validation` | `step`, `loss` |
+| `validation` | `step`, `loss`, and for a mixture of corpora `by_corpus` |
 | `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |
 | `transport` | `network`: what NCCL uses between nodes |
 | `spike` | `step`: the first of a lasting one; `loss`, and the `usual` one before it |
@@ -23,6 +23,7 @@ from pydantic import BaseModel
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.mixture import Mixing, Phase, first_difference
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
 from jobs.contract.spikes import LossTrend
@@ -65,6 +66,7 @@ class Checkpoint(Record):
     skips: Annotated[dict[int, int], UNFINGERPRINTED] = {}
     """The `TrainJob.skips` that it has passed. `skipped_batches` includes them."""
     trend: Annotated[LossTrend, UNFINGERPRINTED] = LossTrend()
+    mixing: Annotated[Mixing | None, UNFINGERPRINTED] = None
     files: dict[str, tuple[int, int]] = {}
     """Each file's size and CRC-32, by its name in the folder."""
     file_sizes: FileSizes = {}
@@ -86,6 +88,14 @@ class Checkpoint(Record):
         """Whether it was trained on batches that are now to be skipped."""
         passed = (step for step in skips if self.first_step < step <= self.step)
         return any(self.skips.get(step, 0) < skips[step] for step in passed)
+
+    def phases_problem(self, phases: list[Phase]) -> str:
+        """Empty unless they would change steps that it has taken."""
+        own = self.mixing.phases if self.mixing else []
+        step = first_difference(own, phases, self.first_step) if own and phases else None
+        if step is None or step >= self.step:
+            return ""
+        return f"the weights after step {step:,} differ from those that it had up to step {self.step:,}"
 
     def advance(self, step: int, loss: float, skipped: int = 0) -> None:
         """Count a step, in the draft that training keeps of its next checkpoint."""
@@ -150,6 +160,8 @@ class TrainJob(BaseModel):
     """No `auto` is left in them, and `processes_per_node` isn't 0."""
     recipe: Recipe
     corpus: Corpus
+    phases: list[Phase] = []
+    """A mixture's, in order, with its first weights as a phase from step 0."""
     identity: str = ""
     """A hash of the settings and data that may never change within a run."""
     gpus: bool = False

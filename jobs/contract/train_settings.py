@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, WithJsonSchema
 
+from jobs.contract.mixture import Phase
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides
 from jobs.contract.script import ScriptSettings
 from jobs.contract.settings import (
@@ -36,6 +37,12 @@ def _three_shares(shares: list[float]) -> list[float]:
     if shares and (len(shares) != 3 or not shares[0]):
         raise ValueError("give the shares of training, validation and test data, such as 98,1,1")
     return shares
+
+
+def _in_order(phases: list[Phase]) -> list[Phase]:
+    if len({phase.from_step for phase in phases}) < len(phases):
+        raise ValueError("two phases have the same from_step")
+    return sorted(phases, key=lambda phase: phase.from_step)
 
 
 Shares = Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(_as_numbers)]
@@ -91,6 +98,9 @@ class TrainSettings(Settings):
         [], description="The shares of training, validation and test data. Empty: the recipe's."
     )
     weights: Shares = Field([], description="Each shard's weight in the blend, in order. Empty: by size.")
+    phases: Annotated[list[Phase], AfterValidator(_in_order)] = Field(
+        [], max_length=1000, description="Other weights for data.corpora, each from some step on."
+    )
     resume_from: str = Field("", description="Fork from a checkpoint: a run's name, NAME@STEP, or a folder.")
     init_from: str = Field(
         "", description="Start from a model's weights alone: a hub id, a Hugging Face folder or NAME[@STEP]."

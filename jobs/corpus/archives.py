@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import re
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
@@ -23,7 +24,16 @@ _SKIPPABLE = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 _LONGEST_WINDOW = 1 << 31
 _DEEPEST = 4
 _NOT_DATA = re.compile(r"(^|/)(__MACOSX/|[.][^./]|(readme|licen[cs]e)([.](md|txt|rst))?$)", re.IGNORECASE)
-_DAMAGE = (zstandard.ZstdError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile)
+_DAMAGE = (
+    zstandard.ZstdError,
+    zlib.error,
+    lzma.LZMAError,
+    gzip.BadGzipFile,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+)
+_TAR = re.compile(rb".{257}ustar(\0|  \0)", re.DOTALL)
+_BAD_TAR = "the tar archive is cut short or damaged"
 
 Chunks = Generator[bytes, None, None]
 
@@ -40,16 +50,19 @@ class Member:
     """It came out of an archive, so it can be read only once and in order."""
 
 
-def members(stream: io.BufferedReader, label: str, depth: int = 0) -> Iterator[Member]:
-    """Each is valid until the next is asked for."""
-    head = stream.peek(16)[:16]
+def members(stream: io.BufferedReader, label: str, depth: int = 0, tars: bool = True) -> Iterator[Member]:
+    """Each is valid until the next is asked for. Without `tars`, a tar archive is one member."""
+    head = stream.peek(tarfile.BLOCKSIZE)[: tarfile.BLOCKSIZE]
     if depth > _DEEPEST:
         raise Damaged(f"it has archives nested more than {_DEEPEST} deep")
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        yield from _zip_members(stream, label, depth)
+    # First, since a tar archive begins with its first file's name, whatever that is.
+    if _TAR.match(head):
+        yield from _tar_members(stream, label, depth) if tars else [Member(label, stream, depth > 0)]
+    elif head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        yield from _zip_members(stream, label, depth, tars)
     elif decompress := _decompressor(head):
         with as_stream(_ahead(_explained(decompress(stream)))) as inner:
-            yield from members(inner, label, depth + 1)
+            yield from members(inner, label, depth + 1, tars)
     else:
         yield Member(label, stream, unpacked=depth > 0)
 
@@ -66,7 +79,7 @@ def _decompressor(head: bytes) -> Callable[[io.BufferedReader], Chunks] | None:
     return None
 
 
-def _zip_members(stream: io.BufferedReader, label: str, depth: int) -> Iterator[Member]:
+def _zip_members(stream: io.BufferedReader, label: str, depth: int, tars: bool) -> Iterator[Member]:
     if not stream.seekable():
         raise Damaged("it has a zip file inside another archive, which must be unpacked first")
     try:
@@ -76,11 +89,40 @@ def _zip_members(stream: io.BufferedReader, label: str, depth: int) -> Iterator[
                 if entry.is_dir() or _NOT_DATA.search(entry.filename):
                     continue
                 with as_stream(_ahead(_explained(_chunks(archive.open(entry))))) as inner:
-                    yield from members(inner, f"{label}/{entry.filename}", depth + 1)
+                    yield from members(inner, f"{label}/{entry.filename}", depth + 1, tars)
     except zipfile.BadZipFile as error:
         raise Damaged("the zip file is cut short or damaged") from error
     except RuntimeError as error:
         raise Damaged(f"the zip file needs a password or another program ({error})") from error
+
+
+class _CheckedEntry(tarfile.TarInfo):
+    """tarfile takes a cut or damaged header for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise Damaged(_BAD_TAR) from error
+
+
+def _tar_members(stream: io.BufferedReader, label: str, depth: int) -> Iterator[Member]:
+    try:
+        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedEntry, errors="replace") as archive:
+            while entry := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # There may be millions.
+                if entry.isfile() and not _NOT_DATA.search(entry.name):
+                    with as_stream(_explained(_chunks(archive.extractfile(entry)))) as inner:
+                        yield from members(inner, f"{label}/{entry.name.removeprefix('./')}", depth + 1)
+            # Reading on also checks a compressed archive's checksum.
+            while rest := archive.fileobj.read(CHUNK):
+                if rest.strip(b"\0"):
+                    raise Damaged("something follows the end of the tar archive")
+    except tarfile.TarError as error:
+        raise Damaged(_BAD_TAR) from error
 
 
 def _chunks(file: Any) -> Chunks:

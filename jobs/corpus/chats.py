@@ -16,10 +16,10 @@ from jobs.contract.shards import Counts, Irregularities, ShardRequest, Tokenized
 from jobs.corpus.conversations import BadChat, Template
 from jobs.corpus.digest import new_digest
 from jobs.corpus.documents import Reader, replace_surrogates
-from jobs.corpus.formats import Problem
 from jobs.corpus.indexed import LEARNED, STARTS_CHAT, STARTS_ROW, write_indexed
 from jobs.corpus.planned import as_planned
 from jobs.corpus.progress import ByteProgress, note
+from jobs.corpus.rows import Problem
 from jobs.corpus.vocabulary import Vocabulary
 
 

@@ -2,25 +2,18 @@
 
 import os
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import Input, Irregularities
 from jobs.corpus.archives import Damaged, Member, members, open_file
-from jobs.corpus.formats import Problem, read_rows
+from jobs.corpus.formats import read_rows
+from jobs.corpus.rows import DocumentBatch, Problem, takes_records
 
 BATCH_BYTES = 2 << 20
 _BATCH_DOCUMENTS = 16384
 _REPORTED_PROBLEMS = 5
-
-
-@dataclass
-class DocumentBatch:
-    texts: list[bytes] = field(default_factory=list)
-    """Valid UTF-8, and never empty."""
-    subsets: list[str] = field(default_factory=list)
 
 
 def total_size(inputs: list[Input]) -> int:
@@ -31,7 +24,7 @@ def total_size(inputs: list[Input]) -> int:
 
 
 def values_of(record: Any) -> str:
-    """All the text in it, to train a tokenizer on."""
+    """All the text in it."""
     parts = record.values() if isinstance(record, dict) else record if isinstance(record, list) else ()
     return record if isinstance(record, str) else "\n".join(map(values_of, parts))
 
@@ -59,10 +52,14 @@ class BadRecords:
 
 class Reader:
     def __init__(
-        self, inputs: list[Input], settings: ReadingSettings, as_text: Callable[[Any], str] = values_of
+        self,
+        inputs: list[Input],
+        settings: ReadingSettings,
+        as_text: Callable[[Any], str] = values_of,
+        cores: int = 1,
     ) -> None:
-        """`as_text` makes a document, or a `Problem`, of a chat's record."""
-        self._inputs, self._as_text = inputs, as_text
+        """`as_text` makes a document, or a `Problem`, of a whole record such as a chat's."""
+        self._inputs, self._as_text, self._cores = inputs, as_text, cores
         self._settings = settings
         self._irregular = Irregularities()
         self.bad = BadRecords(settings.max_bad_records)
@@ -77,42 +74,49 @@ class Reader:
         )
 
     def batches(self) -> Generator[DocumentBatch, None, None]:
-        batch, size, before = DocumentBatch(), 0, 0
+        batch, size, before = DocumentBatch([], []), 0, 0
         for file in self._inputs:
             with open_file(file.path) as stream:
                 try:
                     for member in members(stream, file.label):
-                        for text, subset in self._documents(member):
-                            batch.texts.append(text)
-                            batch.subsets.append(subset)
-                            size += len(text)
+                        for texts, subsets in self._documents(member):
+                            batch.texts.extend(texts)
+                            batch.subsets.extend(subsets)
+                            size += sum(map(len, texts))
                             if size >= BATCH_BYTES or len(batch.texts) >= _BATCH_DOCUMENTS:
                                 self.position = before + (stream.raw.tell() if stream.seekable() else 0)
                                 yield batch
-                                batch, size = DocumentBatch(), 0
+                                batch, size = DocumentBatch([], []), 0
                 except Damaged as damage:
                     self.bad.add(f"{file.label}, line 1", str(damage))
             self.position = before = before + os.path.getsize(file.path)
         if batch.texts:
             yield batch
 
-    def _documents(self, member: Member) -> Iterator[tuple[bytes, str]]:
+    def _documents(self, member: Member) -> Iterator[tuple[list[bytes], list[str]]]:
         excluded, irregular = set(self._settings.exclude_subsets), self._irregular
-        unit, number, is_chat = "line", 0, self._settings.format == "chat"
+        unit, number, whole = "line", 0, takes_records(self._settings)
         try:
-            unit, rows = read_rows(member, self._settings)
+            unit, rows = read_rows(member, self._settings, self._cores)
             for number, value, subset in rows:
-                text = self._as_text(value) if type(value) is dict and is_chat else value
-                if subset in excluded:
+                text = self._as_text(value) if type(value) is dict and whole else value
+                if type(text) is DocumentBatch:
+                    yield text if excluded.isdisjoint(text.subsets) else self._without(excluded, text)
+                elif subset in excluded:
                     irregular.excluded[subset] = irregular.excluded.get(subset, 0) + 1
                 elif type(text) is str and text:
-                    yield self._as_utf8(text), subset
+                    yield [self._as_utf8(text)], [subset]
                 elif text is None or text == "":
                     irregular.empty += 1
                 else:
                     self.bad.add(f"{member.label}, {unit} {number}", self._describe(text))
         except Damaged as damage:
             self.bad.add(f"{member.label}, {unit} {number + 1}", str(damage))
+
+    def _without(self, excluded: set[str], batch: DocumentBatch) -> DocumentBatch:
+        for name in excluded.intersection(batch.subsets):
+            self._irregular.excluded[name] = self._irregular.excluded.get(name, 0) + batch.subsets.count(name)
+        return batch.only([name not in excluded for name in batch.subsets])
 
     def _as_utf8(self, text: str) -> bytes:
         try:

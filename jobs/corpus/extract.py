@@ -34,7 +34,8 @@ class _Extraction:
         self._lines = 0
         with as_planned([file]) as check, open_file(file.path) as stream:
             try:
-                for member in members(stream, file.label):
+                # A tar archive may hold millions of files, and is as quick to read as they would be.
+                for member in members(stream, file.label, tars=False):
                     made.append(self._write(member, stream, check) if member.unpacked else file)
             except Damaged as damage:
                 if not self._request.max_bad_records:

@@ -1,10 +1,7 @@
 """Formats that aren't read. Each is refused by name, since much of it would otherwise pass for text."""
 
-import csv
-import io
 import re
 from collections.abc import Collection
-from itertools import islice
 
 from jobs.contract.errors import Mistake
 
@@ -20,7 +17,6 @@ _CONVERT = "Convert it to JSONL or Parquet."
 _LEAVE_OUT = "Leave it out of data.source."
 _SIGNATURES = [
     (rb"version https://git-lfs", "a Git LFS pointer, not the data", "Fetch it with `git lfs pull`."),
-    (rb".{257}ustar(\0|  \0)", "a tar archive", _UNPACK),
     (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
     (rb"Rar!\x1a\x07", "a RAR archive", _UNPACK),
     (rb"!<arch>\n", "an ar archive", _UNPACK),
@@ -64,24 +60,13 @@ _ZIPPED = [
     (r"[^/]+/byteorder", "a PyTorch file", _CONVERT),
 ]
 """Formats that are zip files, by a member that each has."""
-_NAMED_TABLE = re.compile(r"[.](csv|tsv)" + PACKING, re.IGNORECASE)
 _NAMED_BROTLI = re.compile(r"[.]br$", re.IGNORECASE)
 _WEB_PAGE = re.compile(
     rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|title|h1|\?xml|error)", re.IGNORECASE
 )
-_JSON_ARRAY = re.compile(
-    rb"""\s* \[ [\s\[]* (
-        \{ \s* ["}]                                                     # of objects
-        | " ([^"\\\n] | \\.)* ( " \s* (, \s* ["\[{\d] | \] [\s\],]* $) | \Z )  # of strings
-        | \d+ \s* , [-+\d\s.,eE\[\]]* \Z                                # of numbers
-    )""",
-    re.MULTILINE | re.VERBOSE,
-)
 _WARC_RECORD = re.compile(rb"(\A|\n)WARC/1\.[01]\r\nWARC-")
 _CONTROLS = bytes([*range(0x07), 0x0B, *range(0x0E, 0x1B), *range(0x1C, 0x20)])
 """Without those that terminals and printers put into text."""
-_COLUMN_NAME = re.compile(r"[^\W\d][\w-]*([ .][\w-]+){0,2}")
-_ROWS = 20
 
 
 def is_web_page(head: bytes, name: str) -> bool:
@@ -104,42 +89,17 @@ def refuse_unless_text(head: bytes, label: str) -> None:
     """For what has no signature and doesn't begin as a JSON record. `head` is UTF-8, if it is text."""
     if is_web_page(head, label):
         raise Mistake(f"{label} is a web page, probably an error from a download. Fetch the file again.")
-    if _JSON_ARRAY.match(head):
-        raise Mistake(f"{label} is one JSON array. Write one record a line, as `jq -c '.[]'` does.")
     if _WARC_RECORD.search(head):
         raise Mistake(f"{label} is a WARC or WET file that doesn't begin with a record. Fetch it again.")
     if _is_binary(head):
         if _NAMED_BROTLI.search(label):
             raise Mistake(f"{label} is compressed with Brotli. {_REPACK}")
         raise Mistake(
-            f"{label} is not JSONL, Parquet, Arrow, WET or text. If it holds tokens, its .idx is missing."
+            f"{label} is not JSON, CSV, Parquet, WARC or text. If it holds tokens, its .idx is missing."
         )
-    if _NAMED_TABLE.search(label) or any(_is_table(head, label, delimiter) for delimiter in ",\t;|"):
-        raise Mistake(f"{label} is a CSV or TSV file. {_CONVERT}")
 
 
 def _is_binary(head: bytes) -> bool:
     """A tenth of random bytes are control characters. Text may have a stray few."""
     controls = len(head) - len(head.translate(None, _CONTROLS))
     return b"\0" in head[:4096] or controls > max(3, len(head) / 50)
-
-
-def _is_table(head: bytes, label: str, delimiter: str) -> bool:
-    """Rows of one width, under column names or with a column of numbers."""
-    if delimiter.encode() not in head.partition(b"\n")[0]:
-        return False
-    rows = _first_rows(head, delimiter)
-    if len(rows) < 2 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):
-        return False
-    # pandas gives its index no name.
-    if all(map(_COLUMN_NAME.fullmatch, rows[0] if rows[0][0] else rows[0][1:])):
-        return True
-    numbered = any(all(cell.isdigit() for cell in column) for column in zip(*rows, strict=True))
-    return numbered and len(rows) > 4 and not NAMED_TEXT.search(label)
-
-
-def _first_rows(head: bytes, delimiter: str) -> list[list[str]]:
-    text = head.decode(errors="replace").replace("\0", "")
-    rows = list(islice(filter(None, csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)), _ROWS))
-    # The head's end may have cut the last one.
-    return rows if len(head) < HEAD_BYTES else rows[:-1]

@@ -11,13 +11,14 @@ import zstandard
 
 from jobs.contract import program
 from jobs.contract.atomic import output_file
+from jobs.contract.data import PILE_SUBSETS
 from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault, PretrainError
 from jobs.contract.placement import Placement
 from jobs.contract.remote import PASSING_STATUSES, scrub, split_hub
 from jobs.contract.shards import HubRequest, Input, ShardFiles
 from jobs.corpus.conversations import CHAT_FIELDS
-from jobs.corpus.formats import SUBSET_FIELD, missing_field, subset_of
 from jobs.corpus.progress import ByteProgress
+from jobs.corpus.rows import columns_for, missing_field, subset_of
 
 _ROWS_AT_ONCE = 256
 _NETWORK_ERRORS = {"TransportError", "ConnectionError", "TimeoutError", "ClientError", "OfflineModeIsEnabled"}
@@ -63,16 +64,25 @@ def _lines(request: HubRequest, part: int) -> Iterator[bytes]:
             if request.format == "chat":
                 yield b"".join(map(_chat_line, table.to_pylist()))
                 continue
-            if field not in table.column_names:
+            if not columns_for(table.column_names, [field]):
                 raise Mistake(f"{request.address}: {missing_field(field, table.column_names)}.")
-            rows = table.select([column for column in table.column_names if column in (field, "meta")])
-            yield b"".join(_line(row, field) for row in rows.to_pylist())
+            rows = table.select(columns_for(table.column_names, [field, request.subset_field]))
+            yield b"".join(_line(row, field, request.subset_field) for row in rows.to_pylist())
 
 
-def _line(row: dict[str, Any], field: str) -> bytes:
-    subset = subset_of(row.get("meta"))
-    record = {"meta": {SUBSET_FIELD: subset}} if subset else {}
-    return orjson.dumps({**record, field: row[field]}, bytes.decode, orjson.OPT_APPEND_NEWLINE)
+def _line(row: dict[str, Any], text_field: str, subset_field: str) -> bytes:
+    """With only what is read later, under the same names."""
+    record: dict[str, Any] = {}
+    if subset := subset_of(row, subset_field):
+        record = (
+            {"meta": {"pile_set_name": subset}} if subset_field == PILE_SUBSETS else {subset_field: subset}
+        )
+    record |= {name: row[name] for name in columns_for(row, [text_field])}
+    return orjson.dumps(record, _as_text, orjson.OPT_APPEND_NEWLINE)
+
+
+def _as_text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def _chat_line(row: dict[str, Any]) -> bytes:

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 
-from jobs.corpus.archives import CHUNK, Chunks, as_stream
+from jobs.corpus.archives import CHUNK, Chunks, Damaged, as_stream
 
 _ENCODINGS = [
     (rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-32"),
@@ -58,3 +58,31 @@ def read_lines(stream: io.BufferedReader, limit: int) -> Iterator[bytes | None]:
         yield whole
         while line and not line.endswith(b"\n"):
             line = stream.readline(CHUNK)
+
+
+def read_blocks(stream: io.BufferedReader, limit: int) -> Iterator[bytes]:
+    """Whole lines, about a MiB at a time. An empty block stands for a line that grew past `limit` bytes."""
+    lines: list[bytes | memoryview] = []
+    begun: list[bytes | memoryview] = []
+    whole = open_size = 0
+    try:
+        while chunk := stream.read1(CHUNK):
+            if open_size > limit:
+                if b"\n" not in chunk:
+                    continue
+                chunk, open_size = chunk.partition(b"\n")[2], 0
+            if end := chunk.rfind(b"\n") + 1:
+                lines += [*begun, memoryview(chunk)[:end]]
+                begun, whole, open_size = [], whole + open_size + end, 0
+            begun.append(chunk[end:])
+            open_size += len(chunk) - end
+            if whole >= CHUNK // 2 or (whole and open_size > limit):
+                block, lines, whole = b"".join(lines), [], 0
+                yield block
+            if open_size > limit:
+                begun = []
+                yield b""
+    except Damaged:
+        yield from filter(None, [b"".join(lines)])
+        raise
+    yield from filter(None, [b"".join(lines + begun)])

@@ -13,13 +13,15 @@ import psutil
 
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
-from jobs.contract.shards import Counts, ShardRequest, TokenizedShard
+from jobs.contract.shards import Counts, Drops, ShardRequest, TokenizedShard
 from jobs.corpus.digest import new_digest
-from jobs.corpus.documents import DocumentBatch, Reader
+from jobs.corpus.documents import Reader
+from jobs.corpus.drops import without_dropped
 from jobs.corpus.encoders import Encoded, FastEncoder, ReferenceEncoder, Unsuitable
 from jobs.corpus.indexed import IndexedWriter, token_dtype, write_indexed
 from jobs.corpus.planned import as_planned
 from jobs.corpus.progress import ByteProgress, note
+from jobs.corpus.rows import DocumentBatch
 from jobs.corpus.vocabulary import Vocabulary
 
 _FIRST_CHECK = 16
@@ -72,9 +74,9 @@ class _Pass:
         # What has been loaded stays to the end, so no collection need look at it again.
         gc.freeze()
         gc.enable()
-        reader = Reader(shard.inputs, reading)
+        reader = Reader(shard.inputs, reading, cores=self._cores)
         with write_indexed(shard.prefix, self._vocabulary.size) as writer, as_planned(shard.inputs):
-            self._pump(reader, writer)
+            self._pump(reader, shard.drops, writer)
             if not (self._subsets or shard.may_be_empty):
                 raise Mistake(f"{shard.inputs[0].label} holds no documents, so nothing was written.")
         for problem in reader.bad.first:
@@ -91,13 +93,13 @@ class _Pass:
             digest=self._digest.hexdigest(),
         ).measured()
 
-    def _pump(self, reader: Reader, writer: IndexedWriter) -> None:
+    def _pump(self, reader: Reader, drops: Drops | None, writer: IndexedWriter) -> None:
         progress = ByteProgress(reader.size)
         # gigatoken has one worker for each core, and a caller that finds none free spins.
         at_once = self._cores if isinstance(self._encoder, FastEncoder) else 1
         pending: deque[Future[None]] = deque()
         with ThreadPoolExecutor(at_once) as encoding, ThreadPoolExecutor(1) as writing:
-            for number, batch in enumerate(reader.batches()):
+            for number, batch in enumerate(without_dropped(reader.batches(), drops)):
                 pending.append(
                     writing.submit(self._store, encoding.submit(self._encode, batch, number), writer)
                 )
@@ -113,6 +115,9 @@ class _Pass:
         if isinstance(self._encoder, FastEncoder) and number % _BATCHES_BETWEEN_CHECKS == 0:
             self._encoder.check(batch.texts, 1 if number else _FIRST_CHECK)
         encoded = self._encoder.encode(batch.texts)
+        if (start := self._vocabulary.start_id) is not None:
+            places = np.cumsum(encoded.lengths) - encoded.lengths
+            encoded = Encoded(np.insert(encoded.ids, places, start), encoded.lengths + 1, encoded.rerouted)
         tokens = _with_ends(encoded, self._vocabulary)
         return _Finished(
             tokens, encoded.lengths + 1, list(map(len, batch.texts)), batch.subsets, encoded.rerouted

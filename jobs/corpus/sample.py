@@ -13,7 +13,6 @@ from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
 from jobs.contract.records import fingerprint
 from jobs.contract.shards import Input, SampleRequest, ShardFiles
-from jobs.corpus.formats import SUBSET_FIELD
 
 _SOURCE_CHARACTERS = 2_400_000
 _DOCUMENT_CHARACTERS = 2000
@@ -55,7 +54,7 @@ def make_shard(request: SampleRequest) -> ShardFiles:
     except ImportError as error:
         raise Mistake("This Python has no documentation to make the sample from. Set data.source.") from error
     lines = (
-        orjson.dumps({"text": text, "meta": {SUBSET_FIELD: subset}}) + b"\n" for text, subset in documents
+        orjson.dumps({"text": text, "meta": {"pile_set_name": subset}}) + b"\n" for text, subset in documents
     )
     with output_file(path) as file:
         file.write(zstandard.ZstdCompressor(write_checksum=True).compress(b"".join(lines)))

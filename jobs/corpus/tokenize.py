@@ -1,4 +1,4 @@
-"""Tokenize JSONL, Parquet, Arrow, WET or text files, plain or compressed, into Megatron's .bin and .idx."""
+"""Tokenize JSON, CSV, Parquet, Arrow, WARC or text files, also compressed, into Megatron's .bin and .idx."""
 
 import argparse
 import gc
@@ -66,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--tokenizer", required=True, help="A folder, a tokenizer.json or a hub id.")
     parser.add_argument("--output-prefix", required=True, metavar="P", help="Writes P.bin and P.idx.")
     parser.add_argument("--eod-token", default="", help="The token that ends each document.")
+    parser.add_argument("--start-token", default="", help="The token that begins each document, or auto.")
     for name, field in _OPTIONS.items():
         flag = "--" + name.replace("_", "-")
         action = "store_true" if field.annotation is bool else "store"
@@ -94,7 +95,10 @@ def _by_hand() -> TokenizedShard:
         inputs=[Input(path=path, label=path) for path in options.inputs], prefix=options.output_prefix
     )
     return tokenize_shard(
-        shard, Vocabulary.named(options.tokenizer, options.eod_token), reading, Placement().cpus
+        shard,
+        Vocabulary.named(options.tokenizer, options.eod_token, options.start_token),
+        reading,
+        Placement().cpus,
     )
 
 

@@ -17,12 +17,22 @@ from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.records import measure
 from jobs.contract.shards import SOURCE_CHANGED, TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
-from jobs.contract.tokenizer_files import CHAT_TEMPLATE, CONFIGS, choose_files, is_hub_id, tokenizer_digest
+from jobs.contract.tokenizer_files import (
+    CHAT_TEMPLATE,
+    CONFIGS,
+    choose_files,
+    is_hub_id,
+    is_model_file,
+    tokenizer_digest,
+)
+from jobs.corpus.converters import convert_model
 from jobs.corpus.documents import Reader
 from jobs.corpus.planned import as_planned, changed
 
 _END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_START_OF_TEXT = "<|startoftext|>"
+_USUAL_STARTS = ("<|begin_of_text|>", "<bos>", "<s>", _START_OF_TEXT, "[BOS]", "[CLS]", _END_OF_TEXT)
 _TRAINING_BYTES = 256_000_000
 _TRAINING_PIECE = 100_000
 
@@ -34,6 +44,7 @@ class Vocabulary:
     """The same, as the text of a tokenizer.json."""
     size: int
     eod_id: int
+    start_id: int | None = None
 
     @classmethod
     def stored(cls, record: StoredTokenizer) -> "Vocabulary":
@@ -41,10 +52,12 @@ class Vocabulary:
         if tokenizer_digest(content, record.eod_id) != record.digest:
             raise Mistake(f"{path} is damaged. Remove it, and run again.", SOURCE_CHANGED)
         definition = content.decode()
-        return cls(Tokenizer.from_str(definition), definition, record.vocab_size, record.eod_id)
+        return cls(
+            Tokenizer.from_str(definition), definition, record.vocab_size, record.eod_id, record.start_id
+        )
 
     @classmethod
-    def named(cls, name: str, eod_token: str = "") -> "Vocabulary":
+    def named(cls, name: str, eod_token: str = "", start_token: str = "") -> "Vocabulary":
         """From a file, a folder or the hub."""
         path = Path(name).absolute()
         if path.exists():
@@ -54,7 +67,8 @@ class Vocabulary:
             files = _fetch(name)
         else:
             raise Mistake(f"The tokenizer {name} doesn't exist.")
-        return _finish(*_load(files, eod_token))
+        tokenizer, eod_token = _load(files, eod_token)
+        return _finish(tokenizer, eod_token, _start_token(tokenizer, files, start_token))
 
 
 def _read_json(path: str) -> Any:
@@ -89,6 +103,8 @@ def _load(files: list[str], eod_token: str) -> tuple[Tokenizer, str]:
     try:
         if len(parts) == 2:
             tokenizer = _from_merges(*parts)
+        elif is_model_file(parts[0]):
+            tokenizer = convert_model(parts[0], [_read_json(config) for config in configs])
         else:
             content = Path(parts[0]).read_bytes()
             tokenizer = Tokenizer.from_str(content.decode(json.detect_encoding(content)))
@@ -97,17 +113,35 @@ def _load(files: list[str], eod_token: str) -> tuple[Tokenizer, str]:
     except Exception as error:
         # tokenizers raises nothing more exact.
         raise Mistake(
-            f"{parts[0]} can't be loaded ({error}). Give a tokenizer.json, or vocab.json and merges.txt."
+            f"{parts[0]} can't be loaded ({error}). "
+            "Give a tokenizer.json, a .model, or vocab.json and merges.txt."
         ) from error
-    own = [_read_json(config).get("eos_token") for config in configs]
-    candidates = [
-        token.get("content") if isinstance(token, dict) else token for token in (*own, *_USUAL_ENDS)
-    ]
-    for token in [eod_token] if eod_token else candidates:
-        if token and tokenizer.token_to_id(token) is not None:
-            return tokenizer, token
+    if token := _first_known(
+        tokenizer, [eod_token] if eod_token else [*_own(files, "eos_token"), *_USUAL_ENDS]
+    ):
+        return tokenizer, token
     lacking = f'no token "{eod_token}"' if eod_token else "no usual end-of-document token"
     raise Mistake(f"{parts[0]} has {lacking}. Name one of its tokens in data.eod_token.")
+
+
+def _own(files: list[str], name: str) -> list[Any]:
+    """What its configs call one of the special tokens."""
+    given = [_read_json(file).get(name) for file in files if os.path.basename(file) in CONFIGS]
+    return [token.get("content") if isinstance(token, dict) else token for token in given]
+
+
+def _first_known(tokenizer: Tokenizer, tokens: list[str]) -> str:
+    return next((token for token in tokens if token and tokenizer.token_to_id(token) is not None), "")
+
+
+def _start_token(tokenizer: Tokenizer, files: list[str], asked: str) -> str:
+    token = _first_known(
+        tokenizer, [*_own(files, "bos_token"), *_USUAL_STARTS] if asked == "auto" else [asked]
+    )
+    if asked and not token:
+        lacking = "no usual start token" if asked == "auto" else f'no token "{asked}"'
+        raise Mistake(f"The tokenizer has {lacking}. Name one of its tokens in data.start_token.")
+    return token
 
 
 def _fetch(name: str, with_template: bool = False) -> list[str]:
@@ -150,7 +184,7 @@ def _training_text(request: TokenizerRequest) -> Iterator[list[str]]:
     """The same amount from the start of each file."""
     for file in request.inputs:
         left = _TRAINING_BYTES // len(request.inputs)
-        with closing(Reader([file], request.reading).batches()) as batches:
+        with closing(Reader([file], request.readings.get(file.path, request.reading)).batches()) as batches:
             for batch in batches:
                 pieces = []
                 for text in batch.texts:
@@ -165,10 +199,11 @@ def _training_text(request: TokenizerRequest) -> Iterator[list[str]]:
 def _train(request: TokenizerRequest) -> tuple[Tokenizer, str]:
     os.environ["RAYON_NUM_THREADS"] = str(Placement().cpus)
     eod_token = request.eod_token or _END_OF_TEXT
+    start_token = _START_OF_TEXT if request.start_token == "auto" else request.start_token
     tokenizer = _byte_level(models.BPE())
     trainer = trainers.BpeTrainer(
         vocab_size=request.vocab_size,
-        special_tokens=[eod_token],
+        special_tokens=list(dict.fromkeys([eod_token, start_token or eod_token])),
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -176,7 +211,7 @@ def _train(request: TokenizerRequest) -> tuple[Tokenizer, str]:
     return tokenizer, eod_token
 
 
-def _finish(tokenizer: Tokenizer, eod_token: str) -> Vocabulary:
+def _finish(tokenizer: Tokenizer, eod_token: str, start_token: str) -> Vocabulary:
     """Make it give a text the ids that training sees: all of them, the same each time, and no others."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -188,7 +223,12 @@ def _finish(tokenizer: Tokenizer, eod_token: str) -> Vocabulary:
     eod_id = ids[eod_token]
     if eod_token in _USUAL_ENDS and eod_id not in tokenizer.get_added_tokens_decoder():
         tokenizer.add_special_tokens([eod_token])
-    return Vocabulary(tokenizer, tokenizer.to_str(), max(ids.values()) + 1, eod_id)
+    start_id = ids[start_token] if start_token else None
+    if start_token:
+        # For those who prompt the model. The encoders add no special tokens, and put it in themselves.
+        special = {"id": "start", "ids": [start_id], "tokens": [start_token]}
+        tokenizer.post_processor = processors.TemplateProcessing("start $A", "start $A $B", [special])
+    return Vocabulary(tokenizer, tokenizer.to_str(), max(ids.values()) + 1, eod_id, start_id)
 
 
 def _check_digests(request: TokenizerRequest) -> None:
@@ -217,6 +257,7 @@ def _as_published(files: list[str], tokenizer: Tokenizer) -> dict[str, Any]:
 def store(request: TokenizerRequest) -> StoredTokenizer:
     """Store a tokenizer as a folder that transformers loads."""
     published: dict[str, Any] = {}
+    files: list[str] = []
     if request.vocab_size:
         with as_planned(request.inputs):
             tokenizer, eod_token = _train(request)
@@ -226,7 +267,8 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
         tokenizer, eod_token = _load(files, request.eod_token)
         published = _as_published(files, tokenizer) if request.as_published else {}
         _check_digests(request)
-    vocabulary = _finish(tokenizer, eod_token)
+    start_token = _start_token(tokenizer, files, request.start_token)
+    vocabulary = _finish(tokenizer, eod_token, start_token)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": eod_token,
@@ -234,6 +276,7 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         **published,
+        **({"bos_token": start_token, "add_bos_token": True} if start_token else {}),
     }
     ensure_newest()
     write_atomically(Path(request.folder, "tokenizer.json"), vocabulary.definition.encode())
@@ -243,6 +286,7 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
         digest=tokenizer_digest(vocabulary.definition.encode(), vocabulary.eod_id),
         vocab_size=vocabulary.size,
         eod_id=vocabulary.eod_id,
+        start_id=vocabulary.start_id,
         file_sizes=measure(request.folder, TOKENIZER_FILES),
     )
 

@@ -107,6 +107,8 @@ def _published_config(job: ConvertJob, source: Source) -> PretrainedConfig:
         return config
     text.vocab_size = job.vocab_size
     text.bos_token_id = text.eos_token_id = job.corpus.eod_id if job.corpus.has_vocabulary else None
+    if job.corpus.start_id is not None:
+        text.bos_token_id = job.corpus.start_id
     text.pad_token_id = None
     return config
 

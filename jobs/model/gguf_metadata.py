@@ -63,5 +63,5 @@ def describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], confi
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
-    # Training puts no token in front of a document.
-    writer.add_add_bos_token(False)
+    # The stored tokenizer has a template only if training put a token in front of each document.
+    writer.add_add_bos_token((tokenizer["post_processor"] or {}).get("type") == "TemplateProcessing")

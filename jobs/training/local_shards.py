@@ -14,6 +14,7 @@ from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.events import emit
 from jobs.contract.placement import Placement
+from jobs.contract.records import fingerprint
 from jobs.contract.train import TrainJob
 from jobs.training.checkpoints.store import checksum
 
@@ -28,6 +29,9 @@ def with_local_shards(job: J) -> J:
         return job
     disk = Path(job.local_disk.replace("{node}", Placement().node))
     folder = disk / f"pretrain-flows-{os.getuid()}" / job.corpus.fingerprint
+    if job.corpus.parts:
+        # A mixture keeps its fingerprint when it gains a corpus.
+        folder = folder.with_name(fingerprint(job.corpus.parts))
     prefixes = [str(folder / f"{number:05d}") for number in range(len(job.corpus.prefixes))]
     local = job.corpus.model_copy(update={"prefixes": prefixes})
     with _one_at_a_time(folder.parent):

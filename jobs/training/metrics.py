@@ -109,9 +109,12 @@ class Metrics:
         emit("step", step=step, total=recipe.max_steps, **short, time=round(time.time(), 3))
         self._each(lambda sink: sink.log(step, values))
 
-    def validation(self, step: int, loss: float) -> None:
-        emit("validation", step=step, loss=loss)
-        self._each(lambda sink: sink.log(step, {"validation_loss": loss}))
+    def validation(self, step: int, loss: float, by_corpus: dict[str, float]) -> None:
+        emit("validation", step=step, loss=loss, **({"by_corpus": by_corpus} if by_corpus else {}))
+        values = {"validation_loss": loss} | {
+            f"validation_loss/{name}": own for name, own in by_corpus.items()
+        }
+        self._each(lambda sink: sink.log(step, values))
 
     def close(self) -> None:
         self._each(lambda sink: sink.close())

@@ -24,6 +24,8 @@ class Votes(NamedTuple):
     terminated: bool
     leave: bool = False
     """A straggler is to be replaced."""
+    rephase: bool = False
+    """The phases have been edited from this step on."""
 
 
 class Pacing:

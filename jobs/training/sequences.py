@@ -10,7 +10,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.train import Checkpoint, TrainJob
 from jobs.corpus.indexed import read_tokens
 from jobs.training.chat_rows import ChatRows
-from jobs.training.order import Blend
+from jobs.training.order import Blend, mix
 
 Part = Literal["train", "validation", "test"]
 _PARTS = ("train", "validation", "test")
@@ -52,19 +52,33 @@ def open_sequences(job: TrainJob, part: Part) -> Sequences | None:
     return _Mapped(job, ranges, Blend(sizes, job.settings.weights, job.settings.seed))
 
 
+def open_corpora(job: TrainJob, part: Part) -> dict[str, Sequences]:
+    """A mixture's, without any that is too small. Each is shuffled by its name, whatever the others are."""
+    found = {}
+    for name, corpus in job.corpus.by_name().items():
+        settings = job.settings.model_copy(update={"seed": mix(job.settings.seed, *name.encode())})
+        found[name] = open_sequences(job.model_copy(update={"corpus": corpus, "settings": settings}), part)
+    return {name: sequences for name, sequences in found.items() if sequences is not None}
+
+
+def batches_skipped(job: TrainJob, start: Checkpoint, step: int) -> int:
+    """Before a step that comes after `start`."""
+    return start.skipped_batches + sum(
+        count for before, count in job.skips.items() if start.step < before <= step
+    )
+
+
 class WithoutSkipped:
     """The training data, numbered so that step `n` takes batch `n - 1` whatever was skipped before it."""
 
     def __init__(self, sequences: Sequences, job: TrainJob, start: Checkpoint) -> None:
         self.size = sequences.size
-        self._sequences, self._batch_size = sequences, job.recipe.global_batch_size
-        self._skipped = start.skipped_batches
-        self._coming = {step: count for step, count in job.skips.items() if step > start.step}
+        # A copy, since training counts its steps in the original.
+        self._sequences, self._job, self._start = sequences, job, start.model_copy()
 
     def __getitem__(self, number: int) -> np.ndarray:
-        step = number // self._batch_size + 1
-        skipped = self._skipped + sum(count for before, count in self._coming.items() if before <= step)
-        return self._sequences[number + skipped * self._batch_size]
+        size = self._job.recipe.global_batch_size
+        return self._sequences[number + batches_skipped(self._job, self._start, number // size + 1) * size]
 
 
 class _Mapped:

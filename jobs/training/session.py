@@ -11,6 +11,7 @@ import torch.distributed as dist
 from jobs.contract import retention
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.events import emit
+from jobs.contract.mixture import shares_after
 from jobs.contract.placement import Placement
 from jobs.contract.spikes import LossTrend
 from jobs.contract.train import TrainedModel, TrainJob
@@ -20,8 +21,10 @@ from jobs.training.checkpoints import store
 from jobs.training.checkpoints.resuming import starting_point
 from jobs.training.checkpoints.saving import Probe, Saves, Writer
 from jobs.training.metrics import Metrics, peak_tflops
+from jobs.training.mixture import Mixture
 from jobs.training.pacing import Pacing, Votes, has_ended
-from jobs.training.sequences import Sequences, WithoutSkipped, open_sequences
+from jobs.training.rephasing import PhaseWatch, rephased
+from jobs.training.sequences import Sequences, WithoutSkipped, open_corpora, open_sequences
 from jobs.training.simulated import simulate_defects
 from jobs.training.stragglers import StragglerWatch
 from jobs.training.watchdog import Watchdog
@@ -70,6 +73,7 @@ class TrainingSession:
         self._watchdog, self._began = watchdog, began
         self._metrics: Metrics | None = None
         self._finished = False
+        self._phases = PhaseWatch(job, self.standing.first_step)
         self._will_compile = bool(job.settings.compile)
         best = world.from_leader(retention.best(store.kept(job.checkpoints)) if world.leads else None)
         self._lowest_loss = math.inf if best is None or best.validation_loss is None else best.validation_loss
@@ -80,6 +84,8 @@ class TrainingSession:
         if has_ended(self.job, self.standing):
             return TrainedModel.at(self.standing, recipe).measured() if self.world.leads else None
         self._open_data()
+        if self.world.from_leader(self.world.leads and self._phases.must_stop(self.standing.step)):
+            raise rephased(self.standing.step)
         try:
             loop(self)
         finally:
@@ -105,7 +111,7 @@ class TrainingSession:
         self._stragglers = StragglerWatch(self.job, self.world, model.first_block, self._began)
         if model.first_block is not None:
             simulate_defects(model.first_block, lambda: self.standing.step + 1)
-        if self.world.leads and self._held_out is None:
+        if self.world.leads and not self._held_out:
             emit("note", text="There is no validation loss: its share of train.split is under one sequence.")
 
     def before_step(self) -> None:
@@ -117,7 +123,7 @@ class TrainingSession:
         recipe, votes = self.job.recipe, self._count(shares)
         step = self.standing.step
         last = step >= recipe.max_steps or votes.out_of_time
-        cut_short = not last and (votes.terminated or votes.near_limit or votes.leave)
+        cut_short = not last and (votes.terminated or votes.near_limit or votes.leave or votes.rephase)
         in_doubt = self._follow_spike()
         # The grace before a kill is for saving alone.
         if (last or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
@@ -141,6 +147,8 @@ class TrainingSession:
         saved = f"saved step {self.standing.step}"
         if votes.terminated:
             return PassingFault(f"It was told to stop, and {saved}.", "preempted")
+        if votes.rephase:
+            return rephased(self.standing.step)
         if votes.leave and (slow := self._stragglers.last_named):
             message = f"Rank {slow.rank} on {slow.node} computes {slow.ratio:g} times as long, so it {saved}."
             return PassingFault(message, "straggler", culprit=slow.node)
@@ -169,8 +177,13 @@ class TrainingSession:
                 f"No shard has the {self.job.recipe.model.context + 1} tokens of one training sequence. "
                 "Give more data, or lower train.model.context."
             )
-        self._in_first_order, self._held_out = sequences, open_sequences(self.job, "validation")
-        self.sequences = WithoutSkipped(sequences, self.job, self.standing)
+        self._in_first_order, self._mixture = sequences, None
+        if self.job.corpus.parts:
+            self._mixture = Mixture(open_corpora(self.job, "train"), self.job, self.standing)
+            self._held_out = open_corpora(self.job, "validation")
+        else:
+            self._held_out = {"": found} if (found := open_sequences(self.job, "validation")) else {}
+        self.sequences = WithoutSkipped(self._mixture or sequences, self.job, self.standing)
 
     def _count(self, shares: StepShares) -> Votes:
         step = self.standing.step + 1
@@ -178,7 +191,9 @@ class TrainingSession:
         aux = shares.aux_loss if balanced else torch.zeros_like(shares.loss)
         numbers = torch.stack([shares.loss, aux, shares.grad_norm])
         # The votes travel with the loss, so that a step waits for the device and the others only once.
-        own_votes = self._pacing.vote(step, self._saves.longest)._replace(leave=self._stragglers.may_leave)
+        own_votes = self._pacing.vote(step, self._saves.longest)._replace(
+            leave=self._stragglers.may_leave, rephase=self.world.leads and self._phases.must_stop(step)
+        )
         votes = torch.tensor(own_votes, dtype=numbers.dtype)
         shared = torch.cat([numbers, votes.to(numbers.device, non_blocking=True)])
         dist.all_reduce(shared)
@@ -188,6 +203,7 @@ class TrainingSession:
             loss + aux_loss + grad_norm, step, shares.loss if self._model.losses_are_own else None
         )
         self.standing.advance(step, loss, self.job.skips.get(step, 0))
+        self.standing.mixing = self._mixture.after(self.standing) if self._mixture else None
         seconds = time.monotonic() - self._step_began
         self._stragglers.after_step(step, seconds)
         if self._metrics:
@@ -198,22 +214,34 @@ class TrainingSession:
 
     def _validate(self) -> None:
         """On the same held-out sequences each time."""
-        if self._held_out is None:
+        if not self._held_out:
             return
+        losses = {name: self._loss_on(sequences) for name, sequences in self._held_out.items()}
+        # By the run's first weights, so that losses stay comparable through all phases.
+        shares = shares_after(self.job.phases, self.standing.first_step) if self._mixture else {}
+        weights = {name: float(shares[name]) for name in losses if name in shares} or dict.fromkeys(
+            losses, 1.0
+        )
+        loss = sum(losses[name] * weight for name, weight in weights.items()) / sum(weights.values())
+        self.standing.validation_loss = loss
+        if self.standing.mixing:
+            self.standing.mixing.validation_losses = losses
+        if self._metrics:
+            self._metrics.validation(self.standing.step, loss, losses if self._mixture else {})
+
+    def _loss_on(self, held_out: Sequences) -> float:
         recipe = self.job.recipe
-        count = min(self._held_out.size, recipe.validation_batches * recipe.global_batch_size)
-        losses, total = self._model.summed_losses(self._held_out, count), torch.zeros(())
+        count = min(held_out.size, recipe.validation_batches * recipe.global_batch_size)
+        losses, total = self._model.summed_losses(held_out, count), torch.zeros(())
         for _ in range(0, count, recipe.global_batch_size):
             # The first batch compiles the model again, without its backward pass.
             self._watchdog.expect("starting" if self._will_compile else "validating")
             total = total + next(losses)
             self._will_compile = False
         dist.all_reduce(total)
-        loss = total.item() / self._model.copies / count / self._labels_a_sequence(self._held_out, count)
+        loss = total.item() / self._model.copies / count / self._labels_a_sequence(held_out, count)
         self._require_finite(loss, self.standing.step)
-        self.standing.validation_loss = loss
-        if self._metrics:
-            self._metrics.validation(self.standing.step, loss)
+        return loss
 
     def _labels_a_sequence(self, sequences: Sequences, count: int) -> float:
         if not self.job.corpus.shard_rows:

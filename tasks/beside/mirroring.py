@@ -113,7 +113,9 @@ def _restore(ctx: Context, mirror: Mirror, held: list[MirrorManifest]) -> None:
                 raise
             ctx.report.note(str(error).partition("\n")[0])
     run.write(f"{run.dir}/{_HELD}", Mirrored(ids=[each.id for each in held]))
-    run.forget("lineage", "origins")
+    run.forget(
+        "lineage", *((what, n) for what in ("origins", "curation") for n in run.settings.data.by_corpus())
+    )
 
 
 def _work(run: Run, program: str, job: MirrorJob | RestoreJob, checkpoint_id: str) -> Work[Mirrored]:

@@ -1,18 +1,34 @@
 """An array job whose settings cover only the shards that it is submitted for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel
 
-from blocks.job import SETTINGS_FILE, JobSpec
+from blocks.job import SETTINGS_FILE, JobSpec, Resources
 from jobs.contract.program import ELEMENTS_A_PART, part_name
 from jobs.contract.records import R
+from jobs.contract.shards import Input, SourceFile
+from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 
+Inputs = dict[int, list[Input]]
+"""The files of each shard that has work left."""
+
 _PARTS = "settings"
+_LARGE_SOURCE = 1_000_000_000
+
+
+def job_needs(
+    run: Run, source: Iterable[SourceFile], elements: Iterable[int], cores: int = 0, internet: bool = False
+) -> JobSpec:
+    """Only a large source asks for cores, so that a small one runs on the smallest node."""
+    sizes = [file.size for file in source]
+    large = None in sizes or sum(filter(None, sizes)) > _LARGE_SOURCE
+    resources = Resources(cpus=cores) if large and cores and not run.cluster.cpus else Resources()
+    return JobSpec((), elements=tuple(elements), resources=resources, needs_internet=internet)
 
 
 def array_work(

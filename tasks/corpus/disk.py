@@ -1,5 +1,7 @@
 """Refuse work that the disk can't hold, before it starts."""
 
+from collections import Counter
+
 from blocks.cluster import Files
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import SourceFile
@@ -9,12 +11,15 @@ from tasks.runtime.run import Run
 # The Pile's: 11 GB unpack to 43, and GPT-2's tokens take two bytes for about 3.5 of text.
 _UNPACKED_RATIO = 3.9
 _TOKENS_RATIO = 0.57
+# Signatures and keys take about 450 bytes a document, and a web page has 3 kB of text.
+_SIGNATURES_RATIO = 0.15
 
 
-def check_disk(run: Run, plan: DataPlan) -> None:
-    if not run.settings.data.check_disk or not plan.untokenized:
+def check_disk(run: Run, plans: list[DataPlan]) -> None:
+    if not run.settings.data.check_disk or not (plans := [plan for plan in plans if plan.untokenized]):
         return
-    needs = {stage: size for stage, size in _needs(run, plan).items() if size > 0 and run.selected(stage)}
+    total = sum((Counter(_needs(run, plan)) for plan in plans), Counter[str]())
+    needs = {stage: size for stage, size in total.items() if run.selected(stage)}
     removed = run.settings.data.remove_archives and "extract" in needs
     freed = min(needs.get("download", 0), needs.get("tokenize", 0)) if removed else 0
     needed, free = sum(needs.values()) - freed, run.files.free_bytes(run.data_dir)
@@ -36,12 +41,16 @@ def _needs(run: Run, plan: DataPlan) -> dict[str, float]:
         file for number in plan.unread for file in plan.shards[number].files if PACKED.search(file.name)
     ]
     texts = [file for n in plan.untokenized if not plan.shards[n].tokenized for file in plan.shards[n].files]
+    uncurated = [
+        f for n in (plan.curation.unfinished() if plan.curation else ()) for f in plan.shards[n].files
+    ]
     wide = 2 if plan.tokenizer and plan.tokenizer.vocab_size >= 65500 else 1
     tokens_folder = plan.tokenizer and plan.tokens_work(plan.tokenizer, {}).folder
     download_folders = {path.rpartition("/")[0] for path in downloads}
     return {
         "download": sum(downloads.values()) - _written(run.files, list(download_folders)),
         "extract": sum(map(_text_size, packed)) - _written(run.files, [plan.texts_folder], ".part"),
+        "curate": sum(map(_text_size, uncurated)) * _SIGNATURES_RATIO,
         "tokenize": sum(map(_text_size, texts)) * _TOKENS_RATIO * wide
         - (_written(run.files, [tokens_folder], ".part") if tokens_folder else 0),
     }

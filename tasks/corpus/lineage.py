@@ -61,8 +61,9 @@ def inherited_tokenizer(run: Run, asked: TokenizerSource) -> StoredTokenizer | N
     data, trained = run.settings.data, lineage(run)
     if trained is None or trained.tokenizer is None:
         return None
-    if data.eod_token != trained.settings.get("data.eod_token", "") and (trained.is_own or data.eod_token):
-        return None
+    for key, token in {"data.eod_token": data.eod_token, "data.start_token": data.start_token}.items():
+        if token != trained.settings.get(key, "") and (trained.is_own or token):
+            return None
     same = asked.identity == trained.settings.get("data.tokenizer")
     if trained.is_own:
         return trained.tokenizer if same else None
@@ -84,7 +85,7 @@ def check_tokenizer_fits(run: Run, digest: str) -> None:
 
 
 def _another_tokenizer(parent: Lineage, problem: str) -> Mistake:
-    fix = "Leave out data.tokenizer, data.vocab_size and data.eod_token to take it."
+    fix = "Leave out data.tokenizer, data.vocab_size, data.start_token and data.eod_token to take it."
     return Mistake(
         f"train.resume_from: a fork keeps its parent's tokenizer, of {parent.corpus.vocab_size:,} tokens in "
         f"{parent.corpus.tokenizer_dir}, and {problem}.\n"
@@ -93,9 +94,8 @@ def _another_tokenizer(parent: Lineage, problem: str) -> Mistake:
     )
 
 
-def difference(ctx: Context, trained: Lineage, corpus: Corpus, names: Sequence[str]) -> str:
-    """How the corpus differs from what the run has trained on, if it does. `names` are its shards'."""
-    old = trained.corpus
+def difference(ctx: Context, trained: Lineage, old: Corpus, corpus: Corpus, names: Sequence[str]) -> str:
+    """How the corpus differs from the `old` that the run trained on, if it does. `names` are its shards'."""
     if trained.tokenizer_digest not in ("", corpus.tokenizer_digest):
         return f"the tokenizer in {corpus.tokenizer_dir} isn't the one that it had"
     for name, before, now in zip(names, old.shard_tokens, corpus.shard_tokens, strict=False):

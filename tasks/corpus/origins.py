@@ -1,12 +1,17 @@
 """Where a run's text and tokenizer come from. What was last seen is kept, for when they can't be seen."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic
 
+from jobs.contract.curate_settings import CurateSettings
+from jobs.contract.data import PILE_SUBSETS, CorpusSettings, DataSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.records import R, fingerprint
+from tasks.corpus.criteria import Criteria, find_criteria
 from tasks.corpus.lineage import lineage
 from tasks.corpus.paths import MISSING
 from tasks.corpus.remote import unseen
@@ -15,7 +20,7 @@ from tasks.corpus.tokenizer import TokenizerSource, find_tokenizer, tokenizer_na
 from tasks.runtime.ledger import read_whole
 from tasks.runtime.run import Run
 
-DATA_STAGES = ("download", "extract", "tokenize")
+DATA_STAGES = ("download", "extract", "curate", "tokenize")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Seen(Generic[R]):
 class Origins:
     listing: Seen[Listing]
     tokenizer: Seen[TokenizerSource]
+    criteria: Seen[Criteria] | None
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -55,21 +61,48 @@ class Origins:
         """Only a stage calls this, so a run that is refused leaves no trace."""
         news = {
             path: seen.record.encode()
-            for seen in (self.listing, self.tokenizer)
+            for seen in (self.listing, self.tokenizer, self.criteria)
+            if seen
             for path, kept in zip(_places(run, seen.name), (seen.own, seen.shared), strict=True)
             if kept != seen.record
         }
-        run.once("origins kept", lambda: run.files.write_many(news))
+        run.once(("origins kept", *news), lambda: run.files.write_many(news))
 
 
-def origins(run: Run) -> Origins:
+def origins(run: Run, corpus: str = "") -> Origins:
     """Looked up once, so that the checks and all stages of a flow see the same."""
+    data = run.settings.data.by_corpus()[corpus]
+
+    def look() -> Origins:
+        with errors_of(corpus):
+            listing = _listing(run, data)
+        return Origins(listing, tokenizer_origin(run), _criteria(run, data.curate) if data.curate else None)
+
+    return run.once(("origins", corpus), look)
+
+
+def tokenizer_origin(run: Run) -> Seen[TokenizerSource]:
     data = run.settings.data
     base = filter(None, [run.settings.train.init_from])
     name = f"tokenizer-{fingerprint(tokenizer_name(data), data.vocab_size, kind_of(data), *base)}"
-    return run.once(
-        "origins", lambda: Origins(_listing(run), _look(run, name, TokenizerSource, find_tokenizer))
-    )
+    return run.once(name, lambda: _look(run, name, TokenizerSource, find_tokenizer))
+
+
+@contextmanager
+def errors_of(corpus: str) -> Iterator[None]:
+    """In a mixture, an error names the corpus's own setting."""
+    try:
+        yield
+    except Mistake as error:
+        if corpus:
+            keys = "|".join(CorpusSettings.model_fields.keys() - {"curate"})
+            error.args = (re.sub(rf"\bdata\.({keys})\b", rf"data.corpora.{corpus}.\1", str(error)),)
+        raise
+
+
+def _criteria(run: Run, settings: CurateSettings) -> Seen[Criteria]:
+    name = f"criteria-{fingerprint(settings.filters, settings.decontaminate, settings.task_dir)}"
+    return run.once(name, lambda: _look(run, name, Criteria, lambda run: find_criteria(run, settings)))
 
 
 def _places(run: Run, name: str) -> list[str]:
@@ -77,11 +110,12 @@ def _places(run: Run, name: str) -> list[str]:
     return [f"{run.dir}/sources/{name}.json", f"{run.data_dir}/sources/{name}.json"]
 
 
-def _listing(run: Run) -> Seen[Listing]:
-    data = run.settings.data
+def _listing(run: Run, data: DataSettings) -> Seen[Listing]:
     named = [run.cluster.locate(name) if is_local(name) else unseen(name) for name in addresses(data)]
     hub = [data.hub, data.text_field, *["chat"] * (data.format == "chat")] if kind_of(data) == "hub" else []
-    seen = _look(run, f"text-{fingerprint(named, data.shards, *hub)}", Listing, list_source)
+    hub += [data.subset_field] * (bool(hub) and data.subset_field != PILE_SUBSETS)
+    name = f"text-{fingerprint(named, data.shards, *hub)}"
+    seen = _look(run, name, Listing, lambda run: list_source(run, data))
     if seen.own and seen.own.blind:
         # The run was built on files that it never saw, and learning their versions doesn't change them.
         return replace(seen, record=seen.own, error=None)

@@ -3,7 +3,7 @@
 data/downloads/<source>/            archives
 data/texts/<source>/                what they hold
 data/tokenizers/<tokenizer>/files/
-data/tokens/<tokenizer and reading>/<source>/
+data/tokens/<tokenizer and reading>/<source>[-<curation>]/
 """
 
 import json
@@ -15,30 +15,34 @@ from typing import Any
 
 from pydantic import BaseModel, SecretStr
 
-from blocks.job import JobSpec, Resources
+from blocks.job import JobSpec
 from jobs.contract import shards as contract
-from jobs.contract.data import ReadingSettings
 from jobs.contract.records import R, fingerprint
-from jobs.contract.shards import Input, ShardFiles, ShardRequest, SourceFile, StoredTokenizer, TokenizedShard
+from jobs.contract.shards import (
+    Drops,
+    Input,
+    ShardFiles,
+    ShardRequest,
+    SourceFile,
+    StoredTokenizer,
+    TokenizedShard,
+)
 from tasks.base_model import training_context
-from tasks.corpus.arrays import array_work
+from tasks.corpus.arrays import Inputs, array_work, job_needs
 from tasks.corpus.chats import chat_template
-from tasks.corpus.identity import reading_identity
+from tasks.corpus.curation import curation_plan
+from tasks.corpus.identity import reading_identity, reading_of
 from tasks.corpus.lineage import inherited_tokenizer, lineage
 from tasks.corpus.origins import origins
 from tasks.corpus.sources import SAMPLE, addresses, hub_revision, is_local, kind_of, whole_addresses
-from tasks.corpus.tokenizer import TokenizerSource
+from tasks.corpus.vocabulary import tokenizer_work
 from tasks.runtime.ledger import read_whole
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 
-Inputs = dict[int, list[Input]]
-"""The files of each shard that has work left."""
 Tokens = dict[int, TokenizedShard]
 
 PACKED = re.compile(r"[.](zstd?|gz|gzip|bz2|xz|zip)$", re.IGNORECASE)
-_TRAINING_FILES = 4096
-_LARGE_SOURCE = 1_000_000_000
 _MOST_SECRET_BYTES = 100_000
 """Linux allows a variable 128 KiB."""
 _CONTAINER = re.compile(
@@ -49,10 +53,12 @@ _CONTAINER = re.compile(
 
 
 class DataPlan:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._data = run.settings.data
-        self.origins = origins(run)
+    """Of one corpus. A single source has the empty name."""
+
+    def __init__(self, run: Run, corpus: str = "") -> None:
+        self._run, self.name, self.data = run, corpus, run.settings.data.by_corpus()[corpus]
+        self.origins = origins(run, corpus)
+        self.curation = curation_plan(run, corpus) if self.data.curate else None
         self.shards, self.source = self.origins.shards, self.origins.source
         self.inherited = inherited_tokenizer(run, self.origins.tokenizer.record)
         self.downloads_folder = f"{run.data_dir}/downloads/{self.source}"
@@ -61,14 +67,17 @@ class DataPlan:
     @cached_property
     def tokenizer(self) -> StoredTokenizer | None:
         """The tokenizer, if it has been stored."""
-        return self.inherited or self._intact(self.tokenizer_work({})).get(0)
+        return self.inherited or self._intact(tokenizer_work(self._run, {})).get(0)
 
     @cached_property
     def untokenized(self) -> list[int]:
         """The shards for which earlier stages have anything to do."""
-        tokens_are_wanted = self._run.settings.last_stage not in ("download", "extract")
-        done = self.finished_tokens(self.tokenizer)[0] if self.tokenizer and tokens_are_wanted else {}
-        return [number for number in range(len(self.shards)) if number not in done]
+        last, numbers = self._run.settings.last_stage, range(len(self.shards))
+        tokens_are_wanted = last not in ("download", "extract", "curate")
+        done = set(self.finished_tokens(self.tokenizer)[0] if self.tokenizer and tokens_are_wanted else ())
+        if self.curation and self._run.selected("curate"):
+            done = (set(numbers) if last == "curate" else done) - self.curation.unfinished()
+        return [number for number in numbers if number not in done]
 
     @cached_property
     def extracted(self) -> Inputs:
@@ -103,7 +112,7 @@ class DataPlan:
 
     def download_work(self, numbers: Iterable[int]) -> Work[ShardFiles]:
         wanted = [n for n in numbers if not all(is_local(file.location) for file in self.shards[n].files)]
-        program = kind if (kind := kind_of(self._data)) in (SAMPLE, "hub") else "download"
+        program = kind if (kind := kind_of(self.data)) in (SAMPLE, "hub") else "download"
         work = array_work(
             self._needs(wanted, needs_internet=kind != SAMPLE),
             f"jobs.corpus.{program}",
@@ -121,7 +130,7 @@ class DataPlan:
 
     def extract_work(self, archives: Inputs) -> Work[ShardFiles]:
         packed = [n for n, files in archives.items() if any(PACKED.search(file.label) for file in files)]
-        folder, most_bad = self.texts_folder, self._data.max_bad_records
+        folder, most_bad = self.texts_folder, self.data.max_bad_records
         return array_work(
             self._needs(packed, cores=2),
             "jobs.corpus.extract",
@@ -135,48 +144,20 @@ class DataPlan:
             intermediate=True,
         )
 
-    def tokenizer_work(self, texts: Inputs, source: TokenizerSource | None = None) -> Work[StoredTokenizer]:
-        source = source or self.origins.tokenizer.record
-        as_published = bool(self._run.settings.train.init_from or self._data.format == "chat")
-        trained_on = [self.source, reading_identity(self._data)] if source.vocab_size else []
-        name = fingerprint(
-            source.identity, self._data.eod_token, *trained_on, *["as published"] * as_published
-        )
-        folder = f"{self._run.data_dir}/tokenizers/{name}"
-        inputs = [file for files in texts.values() for file in files] if source.vocab_size else []
-        request = contract.TokenizerRequest(
-            folder=f"{folder}/files",
-            files=source.files,
-            digests=dict(zip(source.files, source.digests, strict=False)),
-            hub_id=source.hub_id,
-            vocab_size=source.vocab_size,
-            eod_token=self._data.eod_token,
-            inputs=inputs[:: len(inputs) // _TRAINING_FILES + 1],
-            reading=self._reading,
-            as_published=as_published,
-        )
-        cores = 4 if source.vocab_size else 0
-        preview = StoredTokenizer(
-            folder=request.folder, digest="<digest>", vocab_size=source.vocab_size or 50257, eod_id=0
-        )
-        options = {"resources": self._needs([0], cores).resources, "needs_internet": bool(source.hub_id)}
-        return Work(
-            JobSpec.module("jobs.corpus.vocabulary", request, **options),
-            folder,
-            StoredTokenizer,
-            lambda _: preview,
-            inputs=lambda _: [file.path for file in request.inputs],
-        )
-
-    def tokens_work(self, tokenizer: StoredTokenizer, texts: Inputs) -> Work[TokenizedShard]:
+    def tokens_work(
+        self, tokenizer: StoredTokenizer, texts: Inputs, drops: dict[int, Drops] | None = None
+    ) -> Work[TokenizedShard]:
         folder = self._tokens_folder(tokenizer)
 
         def shard(number: int) -> ShardRequest:
-            key, files = self.shards[number].key, texts.get(number) or self.archives([number])[number]
+            key, files = self._key(number), texts.get(number) or self.archives([number])[number]
             if self.shards[number].tokenized:
                 prefix = files[0].path.removesuffix(".bin")
                 return ShardRequest(key=key, inputs=[], prefix=prefix, own_files=files)
-            return ShardRequest(key=key, inputs=files, prefix=f"{folder}/{number:05d}", may_be_empty=True)
+            own = drops[number] if drops else None
+            return ShardRequest(
+                key=key, inputs=files, prefix=f"{folder}/{number:05d}", may_be_empty=True, drops=own
+            )
 
         placeholder = contract.Counts(documents=1, tokens=10**9)
         return array_work(
@@ -185,7 +166,7 @@ class DataPlan:
             lambda numbers: contract.TokenizeRequest(
                 shards={n: shard(n) for n in numbers},
                 tokenizer=tokenizer,
-                reading=self._reading,
+                reading=reading_of(self.data),
                 **self._packing(tokenizer),
             ),
             folder,
@@ -218,7 +199,7 @@ class DataPlan:
             return {}
         listed = files.list_many([replace(work, folder=each).records_folder for each in sorted(folders)])
         paths = [f"{folder}/{name}" for folder in listed for name in listed[folder] if name.endswith(".json")]
-        wanted = {self.shards[number].key: number for number in numbers}
+        wanted = {self._key(number): number for number in numbers}
         usable = [
             record.sized(tokenizer.vocab_size)
             for record in read_whole(files, paths, TokenizedShard).values()
@@ -228,9 +209,15 @@ class DataPlan:
             wanted[each.key]: each for each in reversed(self._run.intact(dict(enumerate(usable))).values())
         }
 
+    def _key(self, number: int) -> str:
+        key = self.shards[number].key
+        return fingerprint(key, self.curation.identity) if self.curation else key
+
     def _tokens_folder(self, tokenizer: StoredTokenizer) -> str:
         """Containers that may have passed for text are read again, except for a run that trained on them."""
         folder, trained = f"{self._tokens_root(tokenizer)}/{self.source}", lineage(self._run)
+        if self.curation:
+            return f"{folder}-{self.curation.identity}"
         is_its_own = trained and trained.is_own and trained.corpus.fingerprint == self.fingerprint_of(folder)
         return f"{folder}-checked" if self._containers and not is_its_own else folder
 
@@ -241,7 +228,7 @@ class DataPlan:
         }
 
     def _download_request(self, numbers: Sequence[int]) -> BaseModel:
-        data, wanted = self._data, {number: self.fetched(number) for number in numbers}
+        data, wanted = self.data, {number: self.fetched(number) for number in numbers}
         if kind_of(data) == SAMPLE:
             paths = {number: files[0].path for number, files in wanted.items()}
             return contract.SampleRequest(paths=paths, parts=len(self.shards))
@@ -253,6 +240,7 @@ class DataPlan:
                 address=addresses(data)[0],
                 hub=hub,
                 text_field=data.text_field,
+                subset_field=data.subset_field,
                 format=data.format,
                 shards=wanted,
             )
@@ -260,7 +248,7 @@ class DataPlan:
 
     def _with_addresses(self, job_for: Callable[[Sequence[int]], JobSpec], numbers: Sequence[int]) -> JobSpec:
         """The job for as many of the shards as one secret can hold the whole addresses of."""
-        known = self._run.once("whole addresses", lambda: whole_addresses(self._run))
+        known = self._run.once(("whole addresses", self.name), lambda: whole_addresses(self._run, self.data))
         whole: dict[str, str] = {}
         size = count = 0
         for number in numbers:
@@ -273,7 +261,7 @@ class DataPlan:
         return replace(job_for(numbers[:count]), secrets=secrets)
 
     def _tokens_root(self, tokenizer: StoredTokenizer) -> str:
-        name = fingerprint(tokenizer.digest, reading_identity(self._data) | self._packing(tokenizer))
+        name = fingerprint(tokenizer.digest, reading_identity(self.data) | self._packing(tokenizer))
         return f"{self._run.data_dir}/tokens/{name}"
 
     def _packing(self, tokenizer: StoredTokenizer) -> dict[str, Any]:
@@ -282,15 +270,11 @@ class DataPlan:
             return {}
         return {"chat_template": template, "context": training_context(self._run)}
 
-    @property
-    def _reading(self) -> ReadingSettings:
-        return ReadingSettings(**self._data.model_dump(include=set(ReadingSettings.model_fields)))
-
     def _intact(self, work: Work[R]) -> dict[int, R]:
         return self._run.intact(self._run.recorded(work))
 
     def _with_hash(self, file: SourceFile) -> SourceFile:
-        return file.model_copy(update={"sha256": self._data.sha256.get(file.name, file.sha256)})
+        return file.model_copy(update={"sha256": self.data.sha256.get(file.name, file.sha256)})
 
     def _download_path(self, number: int, place: int, file: SourceFile) -> str:
         shard = self.shards[number]
@@ -299,8 +283,8 @@ class DataPlan:
         return f"{self.downloads_folder}/{number:05d}/{count}{name}"
 
     def _needs(self, elements: Iterable[int], cores: int = 0, needs_internet: bool = False) -> JobSpec:
-        """Only a large source asks for cores, so that a small one runs on the smallest node."""
-        sizes = [file.size for file in self.origins.listing.record.files]
-        large = None in sizes or sum(filter(None, sizes)) > _LARGE_SOURCE
-        resources = Resources(cpus=cores) if large and cores and not self._run.cluster.cpus else Resources()
-        return JobSpec((), elements=tuple(elements), resources=resources, needs_internet=needs_internet)
+        return job_needs(self._run, self.origins.listing.record.files, elements, cores, needs_internet)
+
+
+def data_plans(run: Run) -> list[DataPlan]:
+    return [DataPlan(run, name) for name in run.settings.data.by_corpus()]

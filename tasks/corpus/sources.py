@@ -1,11 +1,12 @@
 """From `data.source` to files, and from files to shards."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import urlsplit
 
-from jobs.contract.data import DataSettings, expand_ranges, parse_shards
+from jobs.contract.data import PILE_SUBSETS, DataSettings, expand_ranges, parse_shards
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record, fingerprint
 from jobs.contract.remote import HUB_DATASETS, split_hub
@@ -47,10 +48,21 @@ class Shard:
         """The same for any two shards of the same files."""
         return fingerprint(self.files)
 
-    @property
-    def name(self) -> str:
-        more = len(self.files) - 1
-        return self.files[0].name + (f" and {more} more" if more and not self.tokenized else "")
+
+def shard_names(shards: Sequence[Shard]) -> list[str]:
+    """Each by its first file, with as many of the folders as it takes to tell it from the others."""
+    paths = [shard.files[0].location.rstrip("/").split("/") for shard in shards]
+    names, left = [""] * len(paths), list(range(len(paths)))
+    for depth in range(1, max(map(len, paths), default=0) + 1):
+        for number in left:
+            names[number] = "/".join(paths[number][-depth:])
+        taken = Counter(names)
+        left = [number for number in left if taken[names[number]] > 1]
+    # Addresses may differ only in their queries.
+    for number in left:
+        names[number] += f" (shard {number})"
+    more = (0 if shard.tokenized else len(shard.files) - 1 for shard in shards)
+    return [name + f" and {count} more" * bool(count) for name, count in zip(names, more, strict=True)]
 
 
 def is_local(location: str) -> bool:
@@ -62,7 +74,9 @@ def is_web(location: str) -> bool:
 
 
 def kind_of(data: DataSettings) -> str:
-    """`sample`, `synthetic`, `pile`, `hub` or `files`."""
+    """`sample`, `synthetic`, `pile`, `hub` or `files`, which a mixture counts as."""
+    if data.corpora:
+        return "files"
     names = _as_list(data.source)
     for name in names:
         kind = name if name in (SAMPLE, SYNTHETIC, PILE) else "hub" if name.startswith(HUB_DATASETS) else ""
@@ -95,11 +109,11 @@ def _chosen(shards: str, count: int, what: str) -> list[int]:
     return numbers
 
 
-def whole_addresses(run: Run) -> dict[str, tuple[str, str]]:
+def whole_addresses(run: Run, data: DataSettings) -> dict[str, tuple[str, str]]:
     """For each file with a query or a login, its entry in the job's secret. Files may share one."""
     variables, shared = environment(run), dict[str, str]()
     found = {}
-    for address in filter(is_web, addresses(run.settings.data)):
+    for address in filter(is_web, addresses(data)):
         file, whole = remote.unseen(address), remote.fill_in(address, variables)
         if whole != file.location:
             general = whole.replace(f"/{file.name}", f"/{ANY_NAME}")
@@ -113,14 +127,13 @@ def hub_revision(data: DataSettings) -> str:
     return split_hub(_as_list(data.source)[0])[1] or data.hub.revision
 
 
-def list_source(run: Run) -> Listing:
-    data = run.settings.data
+def list_source(run: Run, data: DataSettings) -> Listing:
     kind, names = kind_of(data), addresses(data)
     if kind == SAMPLE:
         parts = (f"{SAMPLE}://{SAMPLE}/{number:02d}.jsonl.zst" for number in range(_SAMPLE_SHARDS))
         return Listing(files=[SourceFile(location=part, size=400_000, version="1") for part in parts])
     if kind == "hub":
-        return _list_hub(run, names[0])
+        return _list_hub(run, data, names[0])
     files = list({file.location + file.key: file for file in _list_files(run, names)}.values())
     if kind != PILE and data.shards and not run.dry:
         units = _units(files)
@@ -130,13 +143,13 @@ def list_source(run: Run) -> Listing:
     return Listing(files=files)
 
 
-def _list_hub(run: Run, address: str) -> Listing:
-    data = run.settings.data
+def _list_hub(run: Run, data: DataSettings, address: str) -> Listing:
     revision = hub_revision(data)
     seen = SourceFile(location=address) if run.dry else remote.probe_hub(address, revision, environment(run))
     numbers = _chosen(data.shards, data.hub.jobs, "data.hub.jobs")
     # Each job's part is a file of its own, and all that decides its content is in its key.
     read = data.text_field if data.format == "text" else "(chats)"
+    read += f"/{data.subset_field}" * (data.subset_field != PILE_SUBSETS)
     key = f"{data.hub.config}/{data.hub.split}/{data.hub.jobs}/{seen.version or revision}/{read}"
     parts = (f"{address.rstrip('/')}/{number:05d}.jsonl.zst" for number in numbers)
     return Listing(files=[SourceFile(location=part, key=key, version=seen.version) for part in parts])

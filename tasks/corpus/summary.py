@@ -3,7 +3,9 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from jobs.contract.shards import Counts, TokenizedShard
+from jobs.contract.data import DataSettings
+from jobs.contract.errors import Mistake
+from jobs.contract.shards import Counts, Irregularities, TokenizedShard
 from jobs.contract.suggest import did_you_mean
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
@@ -11,8 +13,18 @@ from tasks.runtime.context import Context
 _LISTED = 200
 
 
-def summarize(ctx: Context, names: list[str], shards: list[TokenizedShard]) -> None:
-    parts = defaultdict(list)
+def summarize(ctx: Context, corpora: dict[str, dict[str, TokenizedShard]]) -> None:
+    """`corpora` has each corpus's shards by their names."""
+    named = {
+        f"{corpus}: " * bool(corpus) + n: shard for corpus, own in corpora.items() for n, shard in own.items()
+    }
+    shards, parts = list(named.values()), defaultdict(list)
+    if any(corpora):
+        totals = {name: Counts.total(each.counts for each in own.values()) for name, own in corpora.items()}
+        ctx.report.publish(
+            _table("corpus", [{"corpus": n, **counts.model_dump()} for n, counts in totals.items()])
+        )
+        ctx.outputs(corpora={name: counts.model_dump() for name, counts in totals.items()})
     for name, counts in (pair for shard in shards for pair in shard.subsets.items()):
         parts[name].append(counts)
     subsets = {name: Counts.total(parts[name]) for name in sorted(parts)}
@@ -22,13 +34,12 @@ def summarize(ctx: Context, names: list[str], shards: list[TokenizedShard]) -> N
             **shard.counts.model_dump(),
             **shard.irregular.model_dump(include={"empty", "bad", "repaired"}),
         }
-        for name, shard in zip(names, shards, strict=True)
+        for name, shard in named.items()
     ]
     ctx.report.publish(_table("shard", by_shard))
     if any(subsets):
-        rows = [
-            {"pile_set_name": name or "(none)", **counts.model_dump()} for name, counts in subsets.items()
-        ]
+        column = "subset" if any(corpora) else ctx.settings.data.subset_field.rpartition(".")[2]
+        rows = [{column: name or "(none)", **counts.model_dump()} for name, counts in subsets.items()]
         ctx.report.publish(_table("subset", rows))
     excluded = sum((Counter(shard.irregular.excluded) for shard in shards), Counter[str]())
     tallies = {
@@ -57,9 +68,22 @@ def summarize(ctx: Context, names: list[str], shards: list[TokenizedShard]) -> N
         if count:
             ctx.outputs(**{key: count})
             ctx.report.note(f"{meaning}: {count:,}.")
-    for name in ctx.settings.data.exclude_subsets:
+    for name in dict.fromkeys(
+        n for data in ctx.settings.data.by_corpus().values() for n in data.exclude_subsets
+    ):
         if name not in excluded:
             ctx.report.note(f'No document is in the subset "{name}".{did_you_mean(name, subsets)}')
+
+
+def refuse_bad_records(data: DataSettings, shards: dict[str, Irregularities]) -> None:
+    """The shards may have been made by a run that allowed more."""
+    for name, irregular in shards.items():
+        if irregular.bad > data.max_bad_records:
+            raise Mistake(
+                f"{name} has {irregular.bad:,} bad records, the first in {irregular.first_bad}.\n"
+                "Fix the file, or raise data.max_bad_records to skip such records.",
+                "bad_record",
+            )
 
 
 def _table(by: str, rows: list[dict[str, Any]]) -> Table:

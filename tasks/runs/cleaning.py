@@ -178,12 +178,15 @@ def _shared_data(files: Files, workdir: str, runs: list[_Run], live: list[str]) 
     data = f"{workdir}/data"
     if any(folder.startswith(f"{data}/") for folder in live):
         return
-    for folder in _hashed(files, [f"{data}/downloads", f"{data}/texts"]):
+    for folder in _hashed(files, [f"{data}/downloads", f"{data}/texts", f"{data}/matches"]):
         if all(run.has_tokens for run in runs if run.reads(folder)) and _holds_only_ours(files, folder):
             yield Removable(path=folder, why="an intermediate, which no unfinished work needs")
     for folder in _hashed(files, _hashed(files, [f"{data}/tokens"])):
         if not any(run.reads(folder) for run in runs) and _holds_only_ours(files, folder):
             yield Removable(path=folder, why="tokens that no run uses")
+    for folder in _hashed(files, [f"{data}/{kind}" for kind in ("benchmarks", "signatures", "drops")]):
+        if not any(run.reads(folder) for run in runs) and _holds_only_ours(files, folder):
+            yield Removable(path=folder, why="curation that no run uses")
 
 
 def _hashed(files: Files, tops: list[str]) -> list[str]:
@@ -192,7 +195,7 @@ def _hashed(files: Files, tops: list[str]) -> list[str]:
         f"{top}/{name}"
         for top in tops
         for name in sorted(listed[top])
-        if re.fullmatch(f"{_HASH}(-checked)?", name)
+        if re.fullmatch(f"{_HASH}(-checked|-{_HASH})?", name)
     ]
 
 

@@ -57,7 +57,8 @@ def detach(run: Run, connection: Connection, server: dict[str, str]) -> None:
         ctx.report.note(warning)
     if any(map(run.selected, DATA_STAGES)) and kind_of(run.settings.data) != SYNTHETIC:
         # The controller may not see the source as this machine does, and then goes by this.
-        origins(run).keep(run)
+        for corpus in run.settings.data.by_corpus():
+            origins(run, corpus).keep(run)
     job = with_retries(lambda: _job(ctx, host), ctx.report, run.settings.retries, ctx.pause)
     order = Order(
         run_dir=run.dir,
@@ -78,7 +79,9 @@ def _carried(run: Run, server: dict[str, str]) -> Carried:
         {settings.train.wandb.api_key} if settings.train.wandb.project and run.selected("train") else set()
     )
     secrets = {place: run.secret(place).get_secret_value() for place in filter(None, places)}
-    whole, shown = (settings.data.model_dump(include={"source", "mirror"}, context=c) for c in (None, SHOWN))
+    whole, shown = (
+        settings.data.model_dump(include={"source", "mirror", "corpora"}, context=c) for c in (None, SHOWN)
+    )
     named = [name for name in re.findall(r"\$\{(\w+)\}", str(whole)) if name in os.environ]
     carried = Carried(
         secrets=secrets | (pack_notifier(settings.notify) if settings.notify else {}),

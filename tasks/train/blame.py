@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tasks.health.plan import fold
 from tasks.runtime.work import Ending, Outcome
 
-BLAMELESS = ("preempted", "timed_out", "start_timed_out", "superseded", "damaged_checkpoint")
+BLAMELESS = ("preempted", "timed_out", "start_timed_out", "superseded", "damaged_checkpoint", "rephased")
 BAD_STEPS = ("not_finite", "loss_spike")
 _NO_EVIDENCE_OF_THE_JOB = (*BLAMELESS, "node_failed", "straggler")
 _SUSPECTED_SECONDS = 24 * 3600

@@ -147,6 +147,9 @@ def _train_values(run: Run, recipe: Recipe) -> dict[str, Any]:
     for name, section in (("model", recipe.model.model_dump(mode="json")), ("optimizer", optimizer)):
         values |= {f"{name}.{key}": value for key, value in section.items()}
     values |= run.settings.train.model_dump(mode="json", include=_LATER, exclude_defaults=True)
+    if run.settings.train.engine == "nemo1" and (corpora := run.settings.data.corpora):
+        # Its checkpoints don't say what they were trained on, so nothing of the mixture may change.
+        values["corpora"] = {name: corpus.weight for name, corpus in corpora.items()}
     if run.settings.train.engine == "script":
         values = {"engine": "script", "split": values["split"]}
     return {f"train.{name}": value for name, value in values.items()}

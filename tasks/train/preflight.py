@@ -14,6 +14,7 @@ from tasks.train import estimates
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import furthest_save
 from tasks.train.identity import check_identity, find_fork
+from tasks.train.mixture import check_mixture, check_past, phases_of
 from tasks.train.plan import make_plan
 from tasks.train.recipes import resolve_recipe
 from tasks.train.settled import training_settings
@@ -38,6 +39,7 @@ def plan_for(run: Run, nodes: int = 0) -> TrainingPlan:
 def check_training(run: Run) -> None:
     plan = plan_for(run)
     settings = plan.settings
+    check_mixture(run.settings)
     for later in STAGES[STAGES.index("train") + 1 :]:
         if run.selected(later) and later not in plan.engine.feeds:
             raise Mistake(
@@ -49,6 +51,7 @@ def check_training(run: Run) -> None:
     _check_data_fits(run, plan)
     if not settings.rehearse and plan.engine.follows_recipe:
         _check_extent(run, plan)
+        check_past(run, plan.recipe, phases_of(run.settings, None))
     if will_start(run):
         if not (settings.rehearse or settings.mirror):
             check_checkpoints(run)

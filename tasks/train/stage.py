@@ -21,6 +21,16 @@ from tasks.train.engines.base import TrainingPlan
 from tasks.train.heal import heal
 from tasks.train.history import summarize
 from tasks.train.identity import new_identity, pin_fork, settle_identity
+from tasks.train.mixture import (
+    OWN_ORDER,
+    check_past,
+    hand_over_phases,
+    phases_of,
+    present_mixture,
+    require_phases,
+    shard_weights,
+    show_mixture,
+)
 from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
 from tasks.train.rehearsal import rehearse
 from tasks.train.settled import script_files
@@ -68,17 +78,20 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
     _check_weights(run, corpus)
     if plan.settings.rehearse:
         plan, task = _task(run, plan, corpus, new_identity(run, plan.recipe, corpus))
-        show_plan(ctx, _sized(plan, task))
+        _show_plans(ctx, plan, task)
         task.first_weights = _starting_weights(ctx, plan, task)
         return rehearse(ctx, plan, task, health)
 
     identity = settle_identity(run, plan.recipe, corpus)
     plan, task = _task(run, plan, corpus, identity)
+    check_past(run, task.recipe, task.phases)
     excluded: list[str] = []
     unfinished = run.selected("train") and not is_recorded(run, task)
     is_new = run.once("trains", lambda: unfinished)
     if unfinished:
-        run.once("plan shown", lambda: show_plan(ctx, _sized(plan, task)))
+        run.once("plan shown", lambda: _show_plans(ctx, plan, task))
+        if task.phases and plan.settings.engine not in OWN_ORDER and not run.dry:
+            hand_over_phases(ctx, ledger, task)
         summarize(ctx, ledger)
         reached = check_checkpoints(run) if will_start(run) else 0
         plan, excluded = heal(ctx, ledger, plan, health, outcomes := ledger.outcomes())
@@ -92,12 +105,20 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
     trained = train_on(ctx, plan, task, excluded, inputs | {IDENTITY_FILE: identity.encode().decode()})
     if task.fork_pin:
         run.files.remove(task.fork_pin)
+    require_phases(run, trained.checkpoint, task.phases)
+    present_mixture(ctx, trained.checkpoint, task)
     result = _present(ctx, plan, trained, ledger)
     if is_new:
         ctx.run.notify(
             f"{ctx.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}"
         )
     return trained
+
+
+def _show_plans(ctx: Context, plan: TrainingPlan, task: TrainJob) -> None:
+    show_plan(ctx, _sized(plan, task))
+    if task.phases and plan.engine.follows_recipe:
+        show_mixture(ctx, task)
 
 
 def _starting_weights(ctx: Context, plan: TrainingPlan, task: TrainJob) -> StartingWeights | None:
@@ -145,12 +166,15 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
 
 def _task(run: Run, plan: TrainingPlan, corpus: Corpus, identity: Identity) -> tuple[TrainingPlan, TrainJob]:
     plan = replace(plan, recipe=identity.applied_to(plan.recipe))
+    if (phases := phases_of(run.settings, corpus)) and plan.settings.engine in OWN_ORDER:
+        plan = plan.with_settings(weights=shard_weights(corpus, phases))
     task = TrainJob(
         name=run.settings.name,
         folder=run.dir,
         settings=plan.settings,
         recipe=plan.recipe,
         corpus=corpus,
+        phases=phases,
         identity=identity.hash,
         gpus=plan.gpus_per_node > 0,
         fork=identity.fork,

@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.mixture import Mixing
 from jobs.contract.placement import ensure_newest
 from jobs.contract.spikes import LossTrend
 from jobs.contract.train import Checkpoint, TrainJob
@@ -63,6 +64,8 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
                 f"{own.path} was trained with other settings or data. Choose another name for this run, "
                 "and fork with train.resume_from."
             )
+        if problem := own.phases_problem(job.phases):
+            raise Mistake(f"{problem}. Put those weights back, or change them from step {own.step:,} on.")
         return _since_the_fork(own, job.fork.step) if job.fork and not own.first_step else own
     if job.reached and not (job.fork and job.recipe.optimizer.cooldown and _cooled_folders(job)):
         saved = f"step {job.reached}" if job.reached > 1 else "a step"
@@ -75,7 +78,12 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
         return Checkpoint(path="", id="", step=0, identity=job.identity, engine=job.settings.engine)
     skipped = job.fork.skipped_batches + job.settings.skip_batches
     own_story = {"seconds": 0, "skipped_batches": skipped, "skips": {}, "trend": LossTrend()}
-    start = job.fork.model_copy(update={"identity": job.identity, **own_story})
+    # Each corpus is read on from where the parent stood, and `skip_batches` counts from there.
+    position = (job.fork.step + job.fork.skipped_batches) * job.recipe.global_batch_size
+    mixing = Mixing(position=position, drawn=job.fork.mixing.drawn if job.fork.mixing else {})
+    start = job.fork.model_copy(
+        update={"identity": job.identity, "mixing": mixing if job.phases else None, **own_story}
+    )
     return _since_the_fork(start, start.step)
 
 

@@ -82,10 +82,14 @@ def _describe_data(job: TrainJob) -> list[dict[str, object]]:
     from jobs.corpus.indexed import read_index
     from jobs.training.sequences import token_ranges
 
-    return [
+    shards: list[dict[str, object]] = [
         {"prefix": prefix, "dtype": read_index(prefix).dtype.name, "train_tokens": stop}
         for prefix, _, stop in token_ranges(job.corpus, job.recipe.split, "train")
     ]
+    names = [part.name for part in job.corpus.parts for _ in range(part.shards)]
+    for shard, name, weight in zip(shards, names, job.settings.weights, strict=False):
+        shard |= {"corpus": name, "weight": weight}
+    return shards
 
 
 def _require_success(script: Supervised) -> None:

@@ -2,12 +2,10 @@
 
 import gzip
 import io
-import json
 import pickle
 import random
 import sqlite3
 import struct
-import tarfile
 import zipfile
 from pathlib import Path
 
@@ -42,11 +40,6 @@ def written(write):
     return buffer.getvalue()
 
 
-def tar(file):
-    with tarfile.open(fileobj=file, mode="w") as archive:
-        archive.addfile(tarfile.TarInfo("PAR1.txt"))
-
-
 def sqlite():
     database = sqlite3.connect(":memory:")
     database.execute("create table documents (text)")
@@ -67,7 +60,6 @@ PACKINGS = {
     ),
 }
 FOREIGN = [
-    ("tar archive", written(tar)),
     ("7z archive", b"7z\xbc\xaf\x27\x1c\0\4"),
     ("RAR archive", b"Rar!\x1a\x07\x01\0"),
     ("ar archive", b"!<arch>\na.txt/          0           0     0     644     2         `\na\n"),
@@ -87,19 +79,8 @@ FOREIGN = [
     # Its first byte is its length's, which here is that of "{".
     ("TFRecord", written(lambda file: RecordWriter(file).write(b"\n" + b"a" * 122))),
     ("image", b"\x89PNG\r\n\x1a\n"),
-    (
-        "WARC file of raw pages",
-        record("warcinfo", b"a: b") + record("response", b"<html>", "application/http"),
-    ),
-    ("WARC file of raw pages or metadata", record("metadata", b"{}", "application/json")),
+    ("WARC file of metadata", record("metadata", b"{}", "application/json")),
     ("doesn't begin with a record", WET[100:]),
-    ("CSV", b'id,text\n1,"Two\nlines, here"\n2,One\n'),
-    ("CSV", b",text\r\n" + b"0,Words of a long table.\r\n" * 5000),
-    ("CSV or TSV", "url\ttext\na\tSome words.\n".encode("utf-16")),
-    ("JSON array", json.dumps([{"text": "a"}]).encode()),
-    ("JSON array", json.dumps(PAGES, indent=1).encode()),
-    ("JSON array", json.dumps(["long " * 20_000]).encode()),
-    ("JSON array", json.dumps([[1, 2], [3]]).encode()),
     (r"\.idx is missing", struct.pack("<6H", 72, 105, 11, 262, 11, 290) * 50),
     (r"\.idx is missing", random.Random(0).randbytes(3000).replace(b"\0", b"a")),
 ]
@@ -166,7 +147,7 @@ def test_a_wet_file_that_is_cut_inside_a_record_is_a_bad_record(tmp_path):
         texts, irregular = read(save(tmp_path / "a.wet", WET[:size]), max_bad_records=1)
         assert (texts, irregular.first_bad) == (
             PAGES[:2],
-            "a.wet, record 3: the WET file is cut short or damaged",
+            "a.wet, record 3: the WARC or WET file is cut short or damaged",
         )
 
 

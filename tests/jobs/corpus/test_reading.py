@@ -178,14 +178,13 @@ def test_an_endless_document_is_refused_without_being_read(tmp_path, start):
     [
         ("00.jsonl.zst", b"<!DOCTYPE html><html>404</html>", "is a web page"),
         ("00.jsonl.zst", b"version https://git-lfs.github.com/spec/v1\noid", "Git LFS pointer"),
-        ("a.json", json.dumps([{"text": "a"}], indent=1).encode(), "one JSON array"),
         ("a.json", json.dumps({"text": "a"}, indent=1).encode(), "must be on one line"),
         ("a.bin", bytes([1, 0, 200, 3, 0, 0]), r"its \.idx is missing"),
         ("a.zst", zstandard.compress(b"# Exported today\n" + CLEAN), "line 1: the JSON is broken"),
-        ("a.csv", b"id,text\n1,a\n", "CSV"),
+        ("a.csv", b"id,body\n1,a\n", 'CSV.*no field "text".*"id", "body"'),
         ("a.parquet", parquet(pa.table({"body": ["a"], "id": [1]})), 'no field "text".*"body", "id"'),
     ],
-    ids=["page", "lfs", "array", "indented", "binary", "heading", "csv", "column"],
+    ids=["page", "lfs", "indented", "binary", "heading", "csv", "column"],
 )
 def test_what_is_not_data_is_named(tmp_path, name, content, problem):
     with pytest.raises(Mistake, match=problem):

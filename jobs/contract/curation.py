@@ -1,0 +1,113 @@
+"""What the curate stage asks of its jobs, and the records that come back.
+
+benchmarks → scan (each shard) → match (each range of keys) → confirm (each shard)
+"""
+
+from pydantic import BaseModel
+
+from jobs.contract.curate_settings import CurateSettings
+from jobs.contract.data import ReadingSettings
+from jobs.contract.records import FileSizes, Record
+from jobs.contract.settings import Settings
+from jobs.contract.shards import Drops, Input, Irregularities
+
+REASONS = ("exact", "near", "filtered", "contaminated")
+EXAMPLES_A_RULE = 3
+KEYS_A_RANGE = 50_000_000
+"""What one element of the join takes on."""
+
+
+class Written(Record):
+    file_sizes: FileSizes = {}
+    """By path."""
+
+    def paths(self) -> list[str]:
+        return list(self.file_sizes)
+
+    def sizes(self) -> dict[str, int | None]:
+        return dict(self.file_sizes)
+
+
+class Example(BaseModel):
+    reason: str
+    rule: str = ""
+    document: int
+    """Its number in its shard, from 0."""
+    text: str
+    """Its start."""
+    original: tuple[int, int] | None = None
+    """Of a duplicate: the shard, counted through all curated corpora, and the document that came first."""
+
+
+class BenchmarkRequest(Settings):
+    files: list[Input]
+    tasks: list[str]
+    task_dir: str = ""
+    path: str
+
+
+class Benchmarks(Written):
+    names: list[str] = []
+    """The n-grams in its file refer to these by number."""
+
+
+class ScanRequest(Settings):
+    shards: dict[int, list[Input]]
+    folder: str
+    reading: ReadingSettings
+    settings: CurateSettings
+    filter_files: dict[str, str] = {}
+    """The text of each file that a filter names."""
+    benchmarks: Benchmarks | None = None
+
+
+class Scanned(Written):
+    documents: int = 0
+    keys: int = 0
+    rules: dict[str, dict[str, int]] = {}
+    """How many documents were removed, by reason and rule."""
+    examples: list[Example] = []
+    irregular: Irregularities = Irregularities()
+
+
+class ScanFolder(BaseModel):
+    """A corpus's scanned shards. A document's id is its shard's number through all corpora, and its own."""
+
+    folder: str
+    shards: int
+
+
+class MatchRequest(Settings):
+    scans: list[ScanFolder]
+    """The last is the corpus whose duplicates are sought."""
+    ranges: int
+    """0 where no duplicates are sought."""
+    folder: str
+
+
+class ConfirmRequest(Settings):
+    shards: dict[int, list[Input]]
+    documents: dict[int, int]
+    """How many each shard has."""
+    match: MatchRequest
+    folder: str
+    reading: ReadingSettings
+    settings: CurateSettings
+
+
+class Confirmed(Record):
+    drops: Drops
+    dropped: int = 0
+    exact: int = 0
+    near: int = 0
+    examples: list[Example] = []
+
+    def paths(self) -> list[str]:
+        return [self.drops.path]
+
+    def sizes(self) -> dict[str, int | None]:
+        return {self.drops.path: 4 * self.dropped}
+
+
+def shard_file(folder: str, number: int, ending: str) -> str:
+    return f"{folder}/{number:05d}.{ending}"

@@ -1,0 +1,101 @@
+"""What every format's reader gives, and how a record's text and subset are found."""
+
+import json
+import re
+from collections.abc import Iterable
+from itertools import compress
+from typing import Any, NamedTuple
+
+from jobs.contract.data import ReadingSettings
+
+WHOLE_RECORD = "*"
+"""As a `text_field`, it takes all the text that a record holds."""
+_ABSENT = object()
+
+
+class Problem(str):
+    """Why a record is bad, in place of its text. It continues a sentence that names the file and line."""
+
+
+class DocumentBatch(NamedTuple):
+    texts: list[bytes]
+    """Valid UTF-8, and never empty."""
+    subsets: list[str]
+
+    def only(self, kept: list[bool]) -> "DocumentBatch":
+        return DocumentBatch(list(compress(self.texts, kept)), list(compress(self.subsets, kept)))
+
+
+Row = tuple[int, Any, str]
+"""A record's line or row from 1, its text (or what stands in that place, or a `Problem`), and its subset.
+
+Good records may also come many at once, as a `DocumentBatch` under the last one's number.
+"""
+
+
+def takes_records(settings: ReadingSettings) -> bool:
+    return settings.format == "chat" or settings.text_field == WHOLE_RECORD
+
+
+def row_of(number: int, record: dict[str, Any], settings: ReadingSettings) -> Row:
+    text = record if takes_records(settings) else field_of(record, settings.text_field, _ABSENT)
+    if text is _ABSENT:
+        return number, missing_field(settings.text_field, _names(record)), ""
+    return number, text, subset_of(record, settings.subset_field)
+
+
+def field_of(record: Any, name: str, default: Any = None) -> Any:
+    """Dots lead into nested records, unless a field has the whole name."""
+    if name in record:
+        return record[name]
+    for part in name.split("."):
+        if record is None:
+            break
+        if type(record) is not dict or part not in record:
+            return default
+        record = record[part]
+    return record
+
+
+def subset_of(record: dict[str, Any], field: str) -> str:
+    name = field_of(record, field)
+    if type(name) is not str:
+        return str(name) if type(name) is int else ""
+    return name if name.isascii() else name.encode(errors="replace").decode()
+
+
+def columns_for(names: Iterable[str], fields: Iterable[str]) -> list[str]:
+    """Those of a table's columns that hold the fields."""
+    wanted = {name for field in fields for name in (field, field.partition(".")[0])}
+    return [name for name in names if name in wanted]
+
+
+def _names(record: dict[str, Any]) -> list[str]:
+    return [
+        name
+        for key, value in record.items()
+        for name in ([f"{key}.{inner}" for inner in value] if type(value) is dict and value else [key])
+    ]
+
+
+def missing_field(field: str, present: Iterable[str]) -> Problem:
+    names = ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in list(present)[:20]) or "none"
+    hint = ". For chats, set data.format to chat" if re.search('"(messages|completion)"', names) else ""
+    return Problem(f'there is no field "{field}" (data.text_field). The fields there are: {names}{hint}')
+
+
+def most_bytes(settings: ReadingSettings) -> int:
+    return int(settings.max_document_mb * 1e6)
+
+
+def too_long(settings: ReadingSettings, advice: str = "") -> Problem:
+    return Problem(
+        f"the document is larger than data.max_document_mb ({settings.max_document_mb:g} MB){advice}"
+    )
+
+
+def decode(content: bytes) -> str:
+    try:
+        return content.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError as error:
+        return Problem(f"byte {error.start + 1:,} is not UTF-8. Save the file as UTF-8")
