@@ -16,6 +16,7 @@ data:
   shards: 0  # About 11 GB each. The whole Pile is 0-29.
   tokenizer: openai-community/gpt2
 {% endif %}
+  # curate: {dedup: near, filters: [gopher]}
 
 train:
   recipe: {{ "tiny" if mock else "gpt3/126m" }}

@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,10 +14,12 @@ import orjson
 
 from jobs.contract.data import ReadingSettings
 from jobs.corpus.archives import CHUNK, Damaged
-from jobs.corpus.lines import read_blocks
+from jobs.corpus.lines import read_blocks, read_lines
 from jobs.corpus.rows import DocumentBatch, Problem, Row, decode, most_bytes, row_of, takes_records, too_long
 from jobs.corpus.threads import in_order
 
+_CORES_FOR_PYARROW = 3
+"""It takes more CPU time than orjson, which keeps up with fewer cores by itself."""
 _WORTH_PYARROW = range(CHUNK // 2, 16 * CHUNK)
 """Sizes of a block. A small file isn't worth the import, and a huge document the copies."""
 _TOO_DEEP = "the JSON is nested too deeply, or holds a number that is too long"
@@ -32,6 +34,12 @@ class _Block(NamedTuple):
 
 
 def json_lines(stream: io.BufferedReader, settings: ReadingSettings, cores: int) -> Iterator[Row]:
+    if cores < _CORES_FOR_PYARROW:
+        return _line_by_line(read_lines(stream, most_bytes(settings)), 0, settings)
+    return _block_by_block(stream, settings, cores)
+
+
+def _block_by_block(stream: io.BufferedReader, settings: ReadingSettings, cores: int) -> Iterator[Row]:
     before = 0
     for is_too_long, some in itertools.groupby(read_blocks(stream, most_bytes(settings)), lambda b: not b):
         if is_too_long:
@@ -41,7 +49,7 @@ def json_lines(stream: io.BufferedReader, settings: ReadingSettings, cores: int)
             if block.documents:
                 yield before + block.lines, block.documents, ""
             else:
-                yield from _line_by_line(block.content, before, settings)
+                yield from _line_by_line(io.BytesIO(block.content), before, settings)
             before += block.lines
 
 
@@ -99,10 +107,10 @@ def _values(table: Any, path: list[str]) -> list[bytes]:
     return values
 
 
-def _line_by_line(content: bytes, before: int, settings: ReadingSettings) -> Iterator[Row]:
+def _line_by_line(lines: Iterable[bytes | None], before: int, settings: ReadingSettings) -> Iterator[Row]:
     limit = most_bytes(settings)
-    for number, line in enumerate(io.BytesIO(content), before + 1):
-        if len(line) > limit:
+    for number, line in enumerate(lines, before + 1):
+        if line is None or len(line) > limit:
             yield number, too_long(settings), ""
             continue
         try:

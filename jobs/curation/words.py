@@ -11,6 +11,7 @@ from jobs.curation.characters import OWN_WORD, PUNCTUATION, SPACE, SYMBOL, WORD_
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _MIXERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_ASCII = bytes(range(0x80))
 _HALF = np.uint64(32)
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
@@ -40,8 +41,13 @@ def scrambled(values: np.ndarray) -> np.ndarray:
 
 def folded(texts: list[bytes]) -> Characters:
     return Characters(
-        [text.lower() if text.isascii() else text.decode().casefold().encode() for text in texts]
+        [text.lower() if _folds_as_ascii(text) else text.decode().casefold().encode() for text in texts]
     )
+
+
+def _folds_as_ascii(text: bytes) -> bool:
+    """Most text has only a few quotes and accents beyond ASCII, and folding it all is slow."""
+    return text.isascii() or (rest := text.translate(None, _ASCII).decode()).casefold() == rest
 
 
 def words(text: Characters, punctuation: bool = True) -> Hashes:
@@ -50,9 +56,6 @@ def words(text: Characters, punctuation: bool = True) -> Hashes:
     if not punctuation:
         inside &= (text.kinds != PUNCTUATION) & (text.kinds != SYMBOL)
     kinds = text.kinds[text.leads]
-    if not (kinds >= OWN_WORD).any():
-        edges = np.flatnonzero(inside[1:] != inside[:-1]) + 1
-        return hash_spans(text, edges[::2], edges[1::2])
     cuts = np.zeros(len(inside), bool)
     cuts[text.leads[(kinds == OWN_WORD) | (kinds == WORD_START)]] = True
     cuts[(text.leads + text.widths)[kinds == OWN_WORD]] = True
@@ -61,9 +64,9 @@ def words(text: Characters, punctuation: bool = True) -> Hashes:
 
 def spans(inside: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where the runs of `inside` start and stop, if each is also parted before every cut."""
-    starts = inside[1:] & (cuts[1:] | ~inside[:-1])
-    stops = inside[:-1] & (cuts[1:] | ~inside[1:])
-    return np.flatnonzero(starts) + 1, np.flatnonzero(stops) + 1
+    edges = np.flatnonzero((inside[1:] != inside[:-1]) | cuts[1:]) + 1
+    begins = np.flatnonzero(inside[edges])
+    return edges[begins], edges[begins + 1]
 
 
 def hash_spans(text: Characters, starts: np.ndarray, stops: np.ndarray) -> Hashes:

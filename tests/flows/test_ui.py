@@ -151,6 +151,11 @@ def test_a_run_from_the_form_finishes_and_its_artifacts_open(served, page):
     _, _, address = served
     flow_run = start_from_form(page, address, "from-the-form", 20)
     wait_for_state(address, flow_run, "COMPLETED")
+    # A section that the form merely shows must not turn its stage on.
+    assert (
+        json.loads(Path(served[0], "runs/from-the-form/run.json").read_text())["settings"]["data"]["curate"]
+        is None
+    )
     page.goto(f"{address}/v2/runs/flow-run/{flow_run}")
     page.get_by_text("Completed", exact=True).first.wait_for()
     page.get_by_role("tab", name="Artifacts").click()

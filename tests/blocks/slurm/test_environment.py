@@ -81,7 +81,7 @@ def test_the_jobs_ranges_are_the_projects():
     lists = job_code.package_lists()
     assert set(job_code.requirements()) <= set(project["dependencies"])
     assert all(needs == project["optional-dependencies"][name] for name, needs in lists["extras"].items())
-    kinds = RunSettings(data={"format": "chat"}), RunSettings(train={"engine": "script"})
+    kinds = RunSettings(data={"format": "chat"}), RunSettings(data={"curate": {}}, train={"engine": "script"})
     named = {group for each in STAGES for settings in kinds for group in each.packages(settings).groups}
     assert named | set(mirroring.PACKAGES.groups) == set(lists["groups"]) - {"base"}
     assert lists["groups"]["torch"][0].startswith(f"torch>={OLDEST_TORCH},")

@@ -45,9 +45,9 @@ def save(path, content):
     return path
 
 
-def read(path, **settings):
+def read(path, cores=1, **settings):
     """The file's documents, and what was irregular."""
-    reader = Reader([Input(path=str(path), label=path.name)], ReadingSettings(**settings))
+    reader = Reader([Input(path=str(path), label=path.name)], ReadingSettings(**settings), cores=cores)
     return [text.decode() for batch in reader.batches() for text in batch.texts], reader.irregular
 
 

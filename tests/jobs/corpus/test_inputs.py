@@ -37,8 +37,8 @@ def table(delimiter=",", ending="\r\n", **options):
     return text.getvalue()
 
 
-def subsets(path, **settings):
-    reader = Reader([Input(path=str(path), label=path.name)], ReadingSettings(**settings))
+def subsets(path, cores=1, **settings):
+    reader = Reader([Input(path=str(path), label=path.name)], ReadingSettings(**settings), cores=cores)
     return [name for batch in reader.batches() for name in batch.subsets]
 
 
@@ -191,18 +191,31 @@ def test_blocks_that_are_parsed_at_once_give_what_single_lines_do(tmp_path, monk
     usual = jsonl(random.Random(0).choices(TEXTS, k=20))
     path = save(tmp_path / "a.zst", zstandard.compress(usual + odd + b"\n" + usual))
 
-    def outcome(sizes):
-        monkeypatch.setattr(json_rows, "_WORTH_PYARROW", sizes)
-        return read(path, max_bad_records=9, exclude_subsets="out"), subsets(path, max_bad_records=9)
+    monkeypatch.setattr(json_rows, "_WORTH_PYARROW", range(1 << 30))
 
-    assert outcome(range(1 << 30)) == outcome(range(0))
+    def outcome(cores):
+        return read(path, cores, max_bad_records=9, exclude_subsets="out"), subsets(
+            path, cores, max_bad_records=9
+        )
+
+    assert outcome(4) == outcome(1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_many_cores_meet_long_lines_and_a_cut_where_one_does(tmp_path, seed):
+    chance = random.Random(seed)
+    content = jsonl(str(n) * chance.choice([9, 9, 200_000, 700_000, 1_600_000]) for n in range(14)).rstrip()
+    packed = gzip.compress(content, 1)
+    for saved in (content, packed, packed[: chance.randrange(len(packed))]):
+        path, limits = save(tmp_path / "a", saved), {"max_bad_records": 99, "max_document_mb": 1.5}
+        assert read(path, 4, **limits) == read(path, 1, **limits)
 
 
 def test_an_ordinary_block_is_parsed_at_once_and_later_lines_keep_their_numbers(tmp_path):
     content = jsonl(TEXTS * 10_000)
     [(number, batch, _), *_] = json_rows.json_lines(
-        io.BufferedReader(io.BytesIO(content)), ReadingSettings(), 2
+        io.BufferedReader(io.BytesIO(content)), ReadingSettings(), 4
     )
     assert batch.texts == [text.encode() for text in TEXTS * 10_000][:number]
     with pytest.raises(Mistake, match="line 50001"):
-        read(save(tmp_path / "a.jsonl", content + b"{\n"))
+        read(save(tmp_path / "a.jsonl", content + b"{\n"), cores=4)
