@@ -208,7 +208,9 @@ def test_many_cores_meet_long_lines_and_a_cut_where_one_does(tmp_path, seed):
     packed = gzip.compress(content, 1)
     for saved in (content, packed, packed[: chance.randrange(len(packed))]):
         path, limits = save(tmp_path / "a", saved), {"max_bad_records": 99, "max_document_mb": 1.5}
-        assert read(path, 4, **limits) == read(path, 1, **limits)
+        (many, odd), (one, usual) = (read(path, cores, **limits) for cores in (4, 1))
+        # Not the count: a line that is both too long and cut may be found out for one of these or both.
+        assert (many, odd.first_bad) == (one, usual.first_bad)
 
 
 def test_an_ordinary_block_is_parsed_at_once_and_later_lines_keep_their_numbers(tmp_path):
