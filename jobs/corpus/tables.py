@@ -143,10 +143,10 @@ def delimited_rows(
     for number, cells in enumerate(_cells(stream, delimiter, settings), 1):
         if isinstance(cells, Problem):
             yield number, cells, ""
-        elif not any(cells):
+        elif not any(map(str.strip, cells)):
             continue
         elif not names:
-            names = [name.strip() for name in cells]
+            names = _column_names(cells, settings)
             if not takes_records(settings) and settings.text_field not in names:
                 raise Mistake(
                     f"{label} is a CSV or TSV file, and {missing_field(settings.text_field, names)}."
@@ -157,10 +157,20 @@ def delimited_rows(
             yield row_of(number, dict(zip(names, cells, strict=False)), settings)
 
 
+def _column_names(header: list[str], settings: ReadingSettings) -> list[str]:
+    """A spreadsheet's `Text` serves for `text`, where no column has the very name."""
+    names = [name.strip() for name in header]
+    wanted = {
+        field.lower(): field for field in (settings.text_field, settings.subset_field) if field not in names
+    }
+    return [wanted.get(name.lower(), name) for name in names]
+
+
 def _cells(
     stream: io.BufferedReader, delimiter: str, settings: ReadingSettings
 ) -> Iterator[list[str] | Problem]:
     limit, problems = most_bytes(settings), list[Problem]()
+    is_spaced = f"{delimiter} ".encode() in stream.peek(HEAD_BYTES).partition(b"\n")[0]
 
     def lines() -> Iterator[str]:
         for line in read_lines(stream, limit):
@@ -172,7 +182,7 @@ def _cells(
             yield text.replace("\r\n", "\n")
 
     try:
-        for cells in csv.reader(lines(), delimiter=delimiter, strict=True):
+        for cells in csv.reader(lines(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced):
             yield problems[0] if problems else too_long(settings) if sum(map(len, cells)) > limit else cells
             problems.clear()
     except csv.Error as error:

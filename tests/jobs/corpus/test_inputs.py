@@ -75,6 +75,11 @@ def test_a_file_as_people_save_it_gives_the_clean_documents(tmp_path, name):
         assert (texts, irregular.bad) == (TEXTS, 0)
 
 
+def test_a_table_that_was_typed_by_hand(tmp_path):
+    content = b'ID, Text\n1, "One, two"\n  \n2, Three\n'
+    assert read(save(tmp_path / "a.csv", content))[0] == ["One, two", "Three"]
+
+
 def test_a_table_of_one_column_is_known_by_its_name(tmp_path):
     assert read(save(tmp_path / "a.csv", b'text\n"One, two"\nThree\n'))[0] == ["One, two", "Three"]
 
