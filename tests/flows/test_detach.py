@@ -235,15 +235,17 @@ def test_its_packages_cover_all_that_it_imports_and_bring_no_torch(kind):
     from packaging.requirements import Requirement
     from packaging.utils import canonicalize_name
 
-    todo = [Requirement(each) for name in ("flow", kind) for each in package_lists()["controller"][name]]
+    unvisited = [Requirement(each) for name in ("flow", kind) for each in package_lists()["controller"][name]]
     installed = set()
-    while todo:
-        wanted = todo.pop()
+    while unvisited:
+        wanted = unvisited.pop()
         for extra in {"", *wanted.extras}:
             if (key := (canonicalize_name(wanted.name), extra)) not in installed:
                 installed.add(key)
                 needs = map(Requirement, requires(wanted.name) or [])
-                todo += [each for each in needs if not each.marker or each.marker.evaluate({"extra": extra})]
+                unvisited += [
+                    each for each in needs if not each.marker or each.marker.evaluate({"extra": extra})
+                ]
     names = {name for name, _ in installed} | {"pretrain-flows"}
     absent = [
         top
