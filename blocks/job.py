@@ -98,6 +98,8 @@ class JobSpec:
     """Without this the job asks for no GPU, whatever `resources` says."""
     training: bool = False
     """Kubernetes may run it as a PyTorchJob, and the mock's training faults strike it."""
+    outlives_nodes: bool = False
+    """It goes on when one of its nodes is lost or one of its processes fails, and ends when all have."""
     needs_internet: bool = False
     on_login_node: bool = False
     """On Slurm it runs there, whatever it needs, and on the mock it takes no node."""
@@ -177,3 +179,6 @@ class Status:
     """The scheduler gave it a time limit, perhaps unasked."""
     first_failed: str = field(default="", compare=False)
     """The node on which it first went wrong, where that is known."""
+    started: float = field(default=0.0, compare=False)
+    ended: float = field(default=0.0, compare=False)
+    """By the scheduler's own clock, in Unix time. 0 where it hasn't happened, or isn't known."""
