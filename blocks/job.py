@@ -99,7 +99,7 @@ class JobSpec:
     training: bool = False
     """Kubernetes may run it as a PyTorchJob, and the mock's training faults strike it."""
     outlives_nodes: bool = False
-    """It goes on when one of its nodes is lost or one of its processes fails, and ends when all have."""
+    """It goes on when a node is lost or a process fails. Its exit code is the one in its file `over`."""
     needs_internet: bool = False
     on_login_node: bool = False
     """On Slurm it runs there, whatever it needs, and on the mock it takes no node."""

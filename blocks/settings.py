@@ -36,6 +36,8 @@ class ClusterSettings(Resources):
     """A job takes all of its nodes at once, or none."""
     queues_behind: ClassVar[bool] = True
     """A job can wait in the queue for another's end."""
+    replacement_seconds: ClassVar[float] = 10
+    """Within how long a job that outlives a node is given another, if one is free. 0: never."""
     poll_seconds: ClassVar[tuple[float, float]] = (1.0, 30.0)
     """The pause between polls of a new job, and of one that has run for long."""
 
@@ -52,9 +54,14 @@ class ClusterSettings(Resources):
     )
     ngc_key: SecretReference = Field("", description="Where the NGC API key is: env:, file: or block:NAME.")
 
+    @property
+    def outlives_nodes(self) -> bool:
+        """Whether a job can ask for `JobSpec.outlives_nodes`."""
+        return True
+
     @abstractmethod
     def connect(self) -> Connection:
-        """Reach the cluster. Raises `Mistake` for what the user must mend, such as a refused key."""
+        """Reach the cluster. Raises `Mistake` for what the user must fix, such as a refused key."""
 
     @abstractmethod
     def render(self, job: JobSpec) -> str:

@@ -175,6 +175,8 @@ def stand_in_trainer(monkeypatch):
         )
 
     monkeypatch.setattr("tasks.train.engines.torch.TorchEngine.job", job)
+    for user in ("in_place", "observer"):
+        monkeypatch.setattr(f"tasks.train.{user}.restarts_in_place", lambda settings: False)
 
 
 @pytest.fixture

@@ -88,6 +88,7 @@ class KubernetesFields(ClusterSettings):
     gang_schedules: ClassVar[bool] = False
     runs_on_host: ClassVar[bool] = False
     queues_behind: ClassVar[bool] = False
+    replacement_seconds: ClassVar[float] = 45
 
     kind: Literal["kubernetes"] = "kubernetes"
     kubeconfig: str = Field(
@@ -160,6 +161,10 @@ class KubernetesFields(ClusterSettings):
                 "or what a pod writes there is lost with the pod"
             )
         return self
+
+    @property
+    def outlives_nodes(self) -> bool:
+        return self.train_as == "job"
 
     def volume_of(self, path: str) -> Volume | None:
         """The volume that holds a path."""

@@ -10,6 +10,7 @@ from blocks.cluster import Files
 from blocks.kubernetes.manifests import STATE_FOLDER
 from blocks.kubernetes.pod_spec import Object
 from jobs.contract.errors import Mistake
+from jobs.contract.rounds import OVER
 
 MANIFESTS = "manifests.json"
 RELEASED = "released"
@@ -69,6 +70,14 @@ class JobFolder:
         """In rank order."""
         claims = self._claims_of_troubled if self.has(f"{element}.first") else self._claims
         return tuple(node for name in self._claim_names(element) for node in claims.get(name, "").split()[:1])
+
+    def claims(self, element: int) -> int:
+        return len(self._ranks.get(element, []))
+
+    def own_exit_code(self) -> int | None:
+        """That of a job which outlives its nodes, once it is over."""
+        text = (self._files.read(f"{self._folder}/{OVER}") or b"").strip()
+        return int(text) if text.isdigit() else None
 
     def finished(self, element: int) -> bool:
         """Whether every node that took part has left an exit code."""

@@ -135,7 +135,12 @@ class Manifests:
         kind = kind_of(self.id)
         pod = self._pod((element,), **kind.variables) | ({"subdomain": self.id} if kind is JOB else {})
         template = self._template(self._labels(element), pod)
-        return Gang(self._metadata(self._name(element), element), template, self.job.node_count(element))
+        return Gang(
+            self._metadata(self._name(element), element),
+            template,
+            self.job.node_count(element),
+            self.job.outlives_nodes,
+        )
 
     def _service(self) -> Object:
         """Makes the pods' host names resolve, which torchrun and Gloo rely on."""
@@ -209,6 +214,7 @@ class Manifests:
             PF_ELEMENTS=len(elements) == 1 and str(elements[0]),
             PF_NODES=str(nodes),
             PF_PINNED=nodes > 1 and " ".join(job.pinned.get(elements[0], ())),
+            PF_OUTLIVES=job.outlives_nodes and "1",
             PF_TASKS=str(job.tasks_per_node),
             PF_MASTER_PORT=str(PORT),
             PF_GPUS=str(job.gpus),

@@ -11,6 +11,7 @@ from blocks.kubernetes.workloads import Kind, TrainJob, kind_of
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _SILENCE_SECONDS = 30
+_EPOCH = "1970-01-01T00:00:00Z"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,18 @@ class Pod(_View):
         return next((c.get("state", {}).get("terminated", {}) for c in ours), {})
 
     @property
+    def times(self) -> tuple[float, float]:
+        """When its container started and ended, or 0."""
+        states = [each.get("state", {}) for each in self.status.get("containerStatuses", [])]
+        state = self.terminated or next((each["running"] for each in states if "running" in each), {})
+        # A container that never started has the year 1970 there, or nothing.
+        started, ended = (
+            datetime.fromisoformat(state.get(key) or _EPOCH).timestamp()
+            for key in ("startedAt", "finishedAt")
+        )
+        return max(0.0, started), max(0.0, ended)
+
+    @property
     def gave_up_on_master(self) -> bool:
         """A PyTorchJob's workers start behind a container that waits 200 s for the master's address."""
         waiters = (c for c in self.status.get("initContainerStatuses", []) if c["name"] == "init-pytorch")
@@ -108,6 +121,10 @@ class Workload(_View):
     @property
     def is_service(self) -> bool:
         return bool(self.spec.get("backoffLimit")) and "backoffLimitPerIndex" not in self.spec
+
+    @property
+    def outlives_nodes(self) -> bool:
+        return bool(self.spec.get("backoffLimitPerIndex"))
 
     @property
     def pods_per_element(self) -> int:

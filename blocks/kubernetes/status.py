@@ -27,10 +27,21 @@ class Submission:
             self._pods[pod.element(job.elements)].append(pod)
 
     def status(self, element: int, waiting: PendingPods) -> Status:
+        status, times = self._status(element, waiting), [pod.times for pod in self._pods[element]]
+        if status.state is State.WAITING:
+            return status
+        ends = [ended for _, ended in times]
+        started = min((started for started, _ in times if started), default=0.0)
+        # Kubernetes cuts its times to whole seconds.
+        return replace(status, started=started, ended=max(ends) + 1 if ends and all(ends) else 0.0)
+
+    def _status(self, element: int, waiting: PendingPods) -> Status:
         pods, workload = self._pods[element], self._workloads.get(element)
         alive = [pod for pod in pods if not pod.ended and not pod.abandoned(self._now)]
         if workload and workload.is_service and not workload.ended:
             return _of_service(workload, [pod for pod in alive if not pod.deleted], waiting)
+        if workload and workload.outlives_nodes and self._folder.claims(element) >= workload.pods_per_element:
+            return self._despite_losses(element, workload, [pod for pod in alive if pod.phase != "Pending"])
         troubled = element in self._failed or any(pod.phase == "Failed" or pod.deleted for pod in pods)
         if alive and (troubled or not workload):
             # It stays live until its last pod has stopped, which may be saving a checkpoint.
@@ -48,6 +59,21 @@ class Submission:
         reasons = [waiting.of_pod(pod, workload.pods_per_element) for pod in pods if pod.phase == "Pending"]
         reasons += [] if whole else [waiting.of_workload(workload)]
         return min(reasons, key=lambda status: status.state.live)
+
+    def _despite_losses(self, element: int, workload: Workload, started: list[Pod]) -> Status:
+        """Of a job that outlives its nodes, once all of them have come."""
+        doubtful = [pod for pod in started if pod.condition("Ready", "False")]
+        code = self._folder.own_exit_code() if len(doubtful) == len(started) else None
+        # A pod on a silent node counts as running for minutes, which a job that is over needn't wait for.
+        if started and code is None:
+            return Status(State.RUNNING, nodes=_nodes(started))
+        what, _ = self._folder.first_trouble(element)
+        is_short_of_memory = any(p.terminated.get("reason") == "OOMKilled" for p in self._pods[element])
+        if code is not None and what != "timed_out" and not (code and is_short_of_memory):
+            return Status(State.EXITED, exit_code=code, nodes=self._folder.nodes(element))
+        if what or is_short_of_memory or workload.ended or workload.suspended:
+            return self._ended(element, self._failure(element))
+        return Status(State.WAITING, "for pods in place of those that it lost")
 
     def _without_workload(self, element: int) -> Status:
         folder = self._folder

@@ -7,14 +7,17 @@ from typing import ClassVar, NamedTuple
 from blocks.kubernetes.pod_spec import Object
 
 PORT = 29500
+_REPLACEMENTS = 10
+"""Of each pod of a job that outlives its nodes."""
 
 
 class Gang(NamedTuple):
-    """One element's pods, which start and fail together."""
+    """One element's pods, which start together, and fail together unless it `outlives_nodes`."""
 
     metadata: Object
     template: Object
     nodes: int
+    outlives_nodes: bool = False
 
 
 class Kind(ABC):
@@ -51,6 +54,17 @@ class IndexedJob(Kind):
     name, api_version, prefix = "Job", "batch/v1", "pf-"
 
     def objects(self, gang: Gang) -> list[Object]:
+        if gang.outlives_nodes:
+            counts = {
+                "completions": gang.nodes,
+                "parallelism": gang.nodes,
+                "backoffLimitPerIndex": _REPLACEMENTS,
+            }
+            return [
+                self.manifest(
+                    gang.metadata, {"completionMode": "Indexed", **counts, "template": gang.template}
+                )
+            ]
         return [self.manifest(gang.metadata, _all_or_nothing(gang.template, gang.nodes))]
 
     def array(self, metadata: Object, template: Object, count: int, at_once: int) -> Object:

@@ -233,6 +233,7 @@ class MockScheduler:
             strikes=strikes if job.training else [],
             fault_keys=fault_keys,
             gpus=job.gpus,
+            outlives_nodes=job.outlives_nodes,
             service=job.service or job.on_login_node,
             after=job.after.id if job.after else "",
         )

@@ -52,6 +52,7 @@ class Order(BaseModel):
     gpus: int
     reserved: list[str] = []
     service: bool = False
+    outlives_nodes: bool = False
     after: str = ""
     """The id of the job that it waits for."""
 

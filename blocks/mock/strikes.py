@@ -5,8 +5,9 @@ from pathlib import Path
 
 from blocks.job import State
 from blocks.mock.element import WARNING_GRACE, Element
-from blocks.mock.spool import NodeMark, Order, Spool, Strike
+from blocks.mock.spool import NodeMark, Order, Spool, Strike, load
 from jobs.contract.events import parse_event
+from jobs.contract.rounds import Round, round_path
 
 
 class Striker:
@@ -16,21 +17,28 @@ class Striker:
         self._run = order.name.rpartition("-")[0]
         self._pending = sorted(order.strikes, key=lambda strike: strike.at_step)
         self._offsets: dict[Path, int] = {}
-        self._step = 0
+        self._folder = order.folder
+        self._step = self._round = 0
+        self._struck_in = -1
 
     def watch(self, element: Element) -> None:
         if not self._pending or element.ending:
             return
         self._read_steps(element)
-        for strike in self._pending:
+        # Each waits for another round or attempt, so that it is seen by itself.
+        for strike in self._pending if self._round > self._struck_in else ():
             marker = self._spool.struck / f"{self._run}-{strike.key}"
-            victim = strike.node or element.nodes[-1]
-            if strike.at_step <= self._step and victim in element.nodes and not marker.exists():
+            if strike.at_step > self._step or marker.exists():
+                continue
+            if (victim := strike.node or self._last_that_trains(element)) in element.nodes:
                 marker.touch()
                 self._strike(strike, element, victim)
-                # Any other waits for the next attempt, so that each is seen by itself.
-                self._pending = []
+                self._struck_in = self._round
                 return
+
+    def _last_that_trains(self, element: Element) -> str:
+        current = load(Round, Path(round_path(self._folder, self._round)))
+        return current.members[-1].node if current and current.members else element.nodes[-1]
 
     def _read_steps(self, element: Element) -> None:
         for path in element.logs:
@@ -39,8 +47,8 @@ class Striker:
                 lines, _, unfinished = log.read().rpartition(b"\n")
                 self._offsets[path] = log.tell() - len(unfinished)
             events = filter(None, map(parse_event, lines.decode(errors="replace").splitlines()))
-            steps = (event.get("step") for event in events if event["kind"] == "step")
-            self._step = max([self._step, *(step for step in steps if isinstance(step, int))])
+            steps = ((event.get("round") or 0, event["step"]) for event in events if event["kind"] == "step")
+            self._round, self._step = max([(self._round, self._step), *steps])
 
     def _strike(self, strike: Strike, element: Element, victim: str) -> None:
         if strike.kind == "dies":

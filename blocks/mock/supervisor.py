@@ -71,6 +71,7 @@ class Supervisor:
                 if exists(self._folder):
                     self._striker.watch(element)
                     self._end_if_down(element)
+                    self._replace_lost(element, locks)
             self._statuses[number] = element.poll()
             if not self._statuses[number].state.live:
                 del self._running[number]
@@ -80,8 +81,14 @@ class Supervisor:
     def _end_if_down(self, element: Element) -> None:
         for node in [] if element.ending else element.nodes:
             if self._spool.is_down(node, self._order.fault_keys):
-                element.signal_node(node, signal.SIGKILL)
-                element.end(State.NODE_FAILED, CANCEL_GRACE, f"{node} stopped responding.")
+                element.lose(node)
+
+    def _replace_lost(self, element: Element, locks: list[int]) -> None:
+        """As Kubernetes replaces a pod."""
+        if element.vacant and element.nodes and not element.ending:
+            for node, lock in self._take_nodes(self._order.candidates, 1).items():
+                locks.append(lock)
+                element.fill_vacancy(node)
 
     def _must_wait(self) -> bool:
         """For the job that this one is queued behind, whose success cancels it."""
@@ -112,7 +119,7 @@ class Supervisor:
             elif locks := self._take_nodes(names, count):
                 element = Element(self._order, number, list(locks), self._env, self._cores)
                 self._running[number] = element, list(locks.values())
-                self._statuses[number] = Status(State.RUNNING, nodes=tuple(locks))
+                self._statuses[number] = Status(State.RUNNING, nodes=tuple(locks), started=time.time())
             else:
                 self._statuses[number] = Status(State.WAITING, "for free nodes")
 

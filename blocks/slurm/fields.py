@@ -33,6 +33,7 @@ class SlurmController(Settings):
 
 
 class SlurmFields(ClusterSettings):
+    replacement_seconds: ClassVar[float] = 0
     poll_seconds: ClassVar[tuple[float, float]] = (1.0, 30.0)
 
     kind: Literal["slurm"] = "slurm"

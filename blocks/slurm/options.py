@@ -49,7 +49,12 @@ def sbatch_options(job: JobSpec) -> list[str]:
         **{key: getattr(resources, key) for key in ("partition", "account", "qos", "constraint")},
         "reservation": reservation_name(job.reserved) if job.reserved else resources.reservation,
     }
-    flags = {"hold": True, "no-requeue": True, "exclusive": resources.exclusive, "no-kill": is_shared(job)}
+    flags = {
+        "hold": True,
+        "no-requeue": True,
+        "exclusive": resources.exclusive,
+        "no-kill": is_shared(job) or job.outlives_nodes,
+    }
     for key, value in valued.items():
         _refuse_unprintable(key, str(value))
     return [
@@ -74,7 +79,7 @@ def srun_options(job: JobSpec, mpi: str) -> list[str]:
         # From Slurm 22.05 on, srun doesn't take this over from sbatch.
         *([f"--cpus-per-task={cpus}"] if cpus else []),
         *([f"--mpi={mpi}"] if job.mpi else []),
-        "--kill-on-bad-exit=1",
+        *(["--no-kill", "--kill-on-bad-exit=0"] if job.outlives_nodes else ["--kill-on-bad-exit=1"]),
         # A site's WaitTime would end the other ranks soon after the first is done.
         "--wait=0",
         "--export=ALL",

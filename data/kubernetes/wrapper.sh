@@ -1,5 +1,6 @@
 # The first process of every job's pod: sh wrapper.sh COMMAND...
-# It runs the command at most once, unless that is a service, and leaves its log and exit code on the volume.
+# It runs the command at most once, unless that is a service or outlives its nodes, and leaves its log and
+# exit code on the volume.
 # Beside this file it finds `elements`, an array's element at each index, and keeps
 # what Kubernetes forgets when a pod is deleted:
 #   <element>.<rank>.claim   the node and address of the pod that took this place
@@ -10,7 +11,11 @@ cd "$state/.." || exit 125
 
 word() { shift "$(($1 + 1))"; echo "$1"; }
 once() (set -C; echo "$2" >"$1") 2>/dev/null
-note() { once "$state/$PF_ELEMENT.first" "$1 $PF_NODE"; }
+note() {
+  # What happens to one pod ends no job that outlives its nodes.
+  if [ -n "$PF_OUTLIVES" ] && [ -n "$began" ] && [ "$1" != timed_out ]; then return; fi
+  once "$state/$PF_ELEMENT.first" "$1 $PF_NODE"
+}
 later() ( (sleep "$1"; kill "-$2" $$) & )
 # Listing a folder makes an NFS client drop what it remembers of missing files.
 count() { ls "$1" | grep -c "^$PF_ELEMENT\.$2\$"; }
@@ -37,6 +42,14 @@ take_place() {
   trap 'note stopped; exit 143' TERM
   claim=$state/$PF_ELEMENT.$PF_NODE_RANK.claim
   [ -z "$PF_SERVICE" ] || rm -f "$claim" "$state/$PF_ELEMENT.first" "$state/$own.code" "$own.exit"
+  if [ -n "$PF_OUTLIVES" ] && [ -e "$claim" ]; then
+    # It takes a lost pod's place, and stands by.
+    [ "$(count "$state" first)" = 0 ] && ! ls | grep -qx over || exit 0
+    began=1
+    rm -f "$state/$own.code" "$own.exit"
+    echo "$PF_NODE $PF_POD_IP" >"$claim.new" && mv "$claim.new" "$claim" || exit 125
+    return
+  fi
   if [ -e "$claim" ]; then
     note replaced
     echo "Another pod has run this already."
@@ -96,10 +109,11 @@ leave() {
   exit "$code"
 }
 
-stopped='' failed='' pids='' task=0
+began='' stopped='' failed='' pids='' task=0
 take_place
 # A node that started alone would give up at the rendezvous while its peers wait for room.
 [ "$PF_NODES" = 1 ] || await_peers "$state" claim || exit 124
+began=1
 set_variables
 true >>"$own.log" || exit 125
 (tail -n +1 -f "$own.log" &) # For `kubectl logs`.

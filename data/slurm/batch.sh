@@ -34,6 +34,13 @@ first_failure() {
 }
 
 {% endif %}
+{% if job.outlives_nodes %}
+export PF_BATCH_HOST=$SLURMD_NODENAME
+# A node that is frozen would keep the step, and so the whole allocation.
+(until [ -e over ]; do sleep 5; done; sleep 30; scancel --signal=KILL "$SLURM_JOB_ID") >/dev/null 2>&1 &
+watcher=$!
+
+{% endif %}
 away='srun: error: (Unable to (confirm|create) .*(contact|timed out)|Task launch .*(onnection|timed out))'
 
 run_element() {
@@ -55,6 +62,11 @@ run_element() {
   [ $code = 0 ] || code=$(first_failure "$element" $code)
   # The first exit again, where a poll finds it however much the other nodes have printed since.
   [ $code = 0 ] || tail -c 1000000 "$element.log" | grep -m1 -oE 'srun: error: [^ ]+: tasks? [0-9,-]+: '
+{% endif %}
+{% if job.outlives_nodes %}
+  kill $watcher 2>/dev/null
+  # srun's own code is that of a task which the job has outlived.
+  ls >/dev/null && [ -e over ] && read -r code <over
 {% endif %}
   # The controller or a node was away when srun needed it: a passing fault, and not the program's error.
   [ $code != 0 ] && tail -n 20 "$element.log" | grep -Eq "$away" && code=75

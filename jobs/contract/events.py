@@ -8,13 +8,17 @@
 | `failure` | `passing`, `cause`, `message`; where known `node`, `time`, the `culprit` node, `unexplained`, |
 | | and the bad `step` with the number of `batches` from there that are in doubt |
 
+After a restart in place, each also has the `round`.
 Training's other kinds are in `train.py`. A stage may add kinds of its own, which only its observer reads.
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from jobs.contract.placement import ROUND
 
 TAG = "@pretrain-flows "
 Event = dict[str, Any]
@@ -23,6 +27,8 @@ _DECODER = json.JSONDecoder()
 
 
 def emit(kind: str, **fields: Any) -> None:
+    if number := int(os.environ.get(ROUND) or 0):
+        fields = {"round": number} | fields
     # One write, so that the lines of processes that share a log don't interleave.
     sys.stdout.write(f"{TAG}{json.dumps({'kind': kind, **fields})}\n")
     sys.stdout.flush()
@@ -52,6 +58,7 @@ def parse_event(line: str) -> Event | None:
 
 def _has_its_fields(event: Event) -> bool:
     required, optional = _FIELDS.get(event["kind"], ({}, {}))
+    optional = optional | {"round": _is_count}
     return all(fits(event.get(name)) for name, fits in required.items()) and all(
         (value := event.get(name)) is None or fits(value) for name, fits in optional.items()
     )
@@ -109,6 +116,12 @@ _FIELDS: dict[str, tuple[_Checks, _Checks]] = {
         {"step": _is_count, "loss": _is_number},
         {"total": _is_count, "name": _is_text, "aux_loss": _is_number, "seconds_left": _is_number}
         | dict.fromkeys(_STEP_AMOUNTS, _is_amount),
+    ),
+    "restart": ({"round": _is_count}, {}),
+    "stint": (
+        dict.fromkeys(("resumed", "first_step", "step"), _is_count)
+        | dict.fromkeys(("ready", "first_seconds", "time", "saves", "validation"), _is_amount),
+        {},
     ),
     "resumed": ({"step": _is_count}, {}),
     "validation": ({"step": _is_count, "loss": _is_number}, {}),

@@ -8,6 +8,8 @@ from jobs.contract.records import Record
 
 HANG_FOLDER = "hang"
 """In the attempt's folder, with a file for each rank that has gone long without a sign of life."""
+DISK_SUFFIX = ".disk"
+"""Of a file there for each rank that is only waiting for a disk."""
 
 
 class Collectives(NamedTuple):

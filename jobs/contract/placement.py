@@ -15,6 +15,10 @@ WORKDIR = "PF_WORKDIR"
 """The cluster's workdir, from which records' paths are stored. Set by the flow."""
 SUCCESSOR = "PF_SUCCESSOR"
 """The ledger entry that the next attempt would have. Set by the flow."""
+FENCE = "PF_FENCE"
+"""The record that the job's next round would have. Set by the node's agent."""
+ROUND = "PF_ROUND"
+"""How often the job has restarted in place. Set by the node's agent."""
 ATTEMPT = "PF_ATTEMPT"
 """The attempt's own folder, for logs and markers. Set by the flow."""
 NETWORK_FIX = "PF_NETWORK_FIX"
@@ -44,6 +48,9 @@ class Placement:
     granted_cpus: int = _variable("PF_CPUS", 0)
     deadline: float = _variable("PF_DEADLINE", 0.0)
     """When the time limit ends the job, in Unix time, or 0."""
+    batch_host: str = _variable("PF_BATCH_HOST", "")
+    """The node that the job can't outlive, if there is one."""
+    round: int = _variable(ROUND, 0)
 
     @property
     def cpus(self) -> int:
@@ -62,6 +69,5 @@ def driver_version() -> str:
 
 def ensure_newest() -> None:
     """Call before publishing or pruning: an attempt that was given up for lost may still be running."""
-    successor = os.environ.get(SUCCESSOR)
-    if successor and os.path.exists(successor):
+    if any(os.path.exists(os.environ.get(name, "")) for name in (SUCCESSOR, FENCE)):
         raise PassingFault("A newer attempt has taken over, so this one stops.", "superseded")

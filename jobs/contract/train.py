@@ -12,6 +12,8 @@ One process of each engine's job prints these events, or the engine translates i
 | `transport` | `network`: what NCCL uses between nodes |
 | `spike` | `step`: the first of a lasting one; `loss`, and the `usual` one before it |
 | `straggler` | `node` (or empty), `rank`, `ratio` to the others' time, and if replacing it `pays` |
+| `stint` | those of `pace.Stint`, every few seconds |
+| `restart` | `round`: it has begun, in the same allocation |
 | `phase` | `name`: a sign of life. `starting` and `saving` have their own allowance, until the next |
 """
 
@@ -157,7 +159,7 @@ class TrainJob(BaseModel):
     folder: str
     """Takes `checkpoints/` and `tensorboard/`."""
     settings: TrainSettings = TrainSettings()
-    """No `auto` is left in them, and `processes_per_node` isn't 0."""
+    """Their layout has no `auto` left, and `processes_per_node` isn't 0."""
     recipe: Recipe
     corpus: Corpus
     phases: list[Phase] = []
@@ -173,6 +175,8 @@ class TrainJob(BaseModel):
     """The newest step that the flow knows was saved in `folder`. Above 0, training may not start over."""
     skips: Annotated[dict[int, int], UNFINGERPRINTED] = {}
     """By step, how many batches to pass over before it: the user's, and those after bad steps."""
+    failures: Annotated[int, UNFINGERPRINTED] = 0
+    """How many the run had before this job, for `checkpoint_every: auto`."""
     evaluate_every: Annotated[int, UNFINGERPRINTED] = 0
     """Those steps are saved, and pinned until the flow has evaluated them."""
     fork_pin: Annotated[str, UNFINGERPRINTED] = ""

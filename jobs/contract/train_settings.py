@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, WithJsonSchema
 
 from jobs.contract.mixture import Phase
+from jobs.contract.pace import FIXED_HANG_SECONDS
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides
 from jobs.contract.script import ScriptSettings
 from jobs.contract.settings import (
@@ -27,6 +28,16 @@ def _steps_or_duration(value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, int | str) or int(value) < 0:
         raise ValueError("give a whole number of steps, or a duration with its unit such as 30m")
     return int(value)
+
+
+def _interval_or_auto(value: Any) -> Any:
+    return value if value == "auto" else _steps_or_duration(value)
+
+
+def _timeout_or_auto(value: Any) -> Any:
+    if value != "auto" and not (value := parse_duration(value)):
+        raise ValueError("give a duration greater than 0, or auto")
+    return value
 
 
 def _as_numbers(value: Any) -> Any:
@@ -60,6 +71,9 @@ RECIPES = (
 """The files of data/recipes, for the Prefect form to offer."""
 _BUILT_IN = {"title": "Built in", "type": "string", "enum": list(RECIPES)}
 RecipeName = Annotated[str, WithJsonSchema({"anyOf": [_BUILT_IN, {"title": "File", "type": "string"}]})]
+HangTimeout = Annotated[
+    float | Literal["auto"], BeforeValidator(_timeout_or_auto), WithJsonSchema({"type": ["string", "number"]})
+]
 Switch = bool | Literal["auto"]
 
 
@@ -127,6 +141,10 @@ class TrainSettings(Settings):
 
     nodes: int = Field(2, ge=1, description="How many nodes train.")
     min_nodes: int = Field(0, ge=0, description="With no spare node, go on with as few as this. 0: wait.")
+    spares: int = Field(0, ge=0, description="Standby nodes in the same allocation, beside `nodes`.")
+    restart_in_place: Switch = Field(
+        "auto", description="Restart within the job after a failure. auto: yes, but nemo1 only with spares."
+    )
     processes_per_node: int = Field(0, ge=0, description="0: one for each GPU, or one on CPUs.")
     micro_batch_size: int = Field(0, ge=0, description="Most sequences on a GPU at once. 0: the recipe's.")
     data_parallel: Literal["auto", "replicated", "sharded", "hybrid"] = Field(
@@ -151,8 +169,11 @@ class TrainSettings(Settings):
     gpu_memory_gb: float = Field(80, gt=0, description="A GPU's memory in GiB, for the plan.")
     gpu_tflops: float = Field(0, ge=0, description="A GPU's peak bf16 TFLOP/s, for MFU. 0: by its name.")
 
-    checkpoint_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = Field(
-        0, description="Steps, or a duration with its unit. 0: the recipe's."
+    checkpoint_every: Annotated[int | str, BeforeValidator(_interval_or_auto)] = Field(
+        0, description="Steps, a duration with its unit, or auto: by cost and failure rate. 0: the recipe's."
+    )
+    snapshot_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = Field(
+        0, description="Steps or a duration between snapshots in the nodes' memory. For torch. 0: none."
     )
     keep_checkpoints: int = Field(3, ge=1, description="The newest to keep. The best is kept as well.")
     keep_every: int = Field(0, ge=0, description="Steps between milestones, which are never pruned. 0: none.")
@@ -163,7 +184,9 @@ class TrainSettings(Settings):
     save_best: bool = Field(True, description="Also save whenever a validation gives the lowest loss so far.")
     validate_every: int = Field(0, ge=0, description="Steps between validations. 0: the recipe's.")
     validation_batches: int = Field(0, ge=0, description="Batches in a validation. 0: the recipe's.")
-    hang_timeout: Duration = Field(600, gt=0, description="A job with no step for this long is hung.")
+    hang_timeout: HangTimeout = Field(
+        600.0, description="A job with no step for this long is hung. auto: by the measured step time."
+    )
     startup_timeout: Duration = Field(1800, gt=0, description="The allowance to start, load and compile.")
     save_timeout: Duration = Field(0, description="The allowance to save. 0: three times `hang_timeout`.")
     max_skips: int = Field(0, ge=0, description="How often batches may be skipped when a bad step recurs.")
@@ -181,8 +204,9 @@ class TrainSettings(Settings):
 
     def allowance(self, phase: str) -> float:
         """How long a job may go without a sign of life in this phase."""
-        own = {"starting": self.startup_timeout, "saving": self.save_timeout or 3 * self.hang_timeout}
-        return max(self.hang_timeout, own.get(phase, 0))
+        least = FIXED_HANG_SECONDS if self.hang_timeout == "auto" else self.hang_timeout
+        own = {"starting": self.startup_timeout, "saving": self.save_timeout or 3 * least}
+        return max(least, own.get(phase, 0))
 
     def shards(self, data_size: int, tensor_size: int) -> int:
         """Into how many parts the `data_size` data-parallel ranks cut the model's state."""

@@ -7,9 +7,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from jobs.contract.atomic import PRIVATE, write_atomically
 from jobs.contract.placement import Placement
 
 _FOLDERS = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+_SHARED = Path("kernels.bin")
 _PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 
 
@@ -18,6 +20,22 @@ def use_own_kernel_cache() -> None:
     if unset := [name for name in _FOLDERS if not os.environ.get(name)]:
         home = _private_folder()
         os.environ.update({name: str(home / _FOLDERS[name]) for name in unset})
+
+
+def share_kernels() -> None:
+    """Leave what this process has compiled in the job's folder, for a spare that has compiled nothing."""
+    import torch
+
+    with suppress(OSError):
+        if not _SHARED.exists() and (compiled := torch.compiler.save_cache_artifacts()):
+            write_atomically(_SHARED, compiled[0], PRIVATE)
+
+
+def take_shared_kernels() -> None:
+    import torch
+
+    with suppress(OSError):
+        torch.compiler.load_cache_artifacts(_SHARED.read_bytes())
 
 
 def _private_folder() -> Path:

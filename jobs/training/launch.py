@@ -1,6 +1,5 @@
 """Start a node's training processes. Imports no transformers, and torch only to run torchrun."""
 
-import ctypes
 import logging
 import os
 import signal
@@ -10,32 +9,62 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from jobs.contract import program
 from jobs.contract.errors import PassingFault
-from jobs.contract.placement import Placement
+from jobs.contract.placement import FENCE, Placement
 from jobs.contract.records import Record
+from jobs.contract.rounds import IN_PLACE, InPlace
+from jobs.contract.train import TrainJob
 from jobs.training import transport
+from jobs.training.agent.agent import stand_by
+from jobs.training.agent.forks import die_with_parent
 from jobs.training.caches import use_own_kernel_cache
 from jobs.training.failures import explained_failures
+from jobs.training.local_shards import with_local_shards
 from jobs.training.whereabouts import record_collectives
 
+J = TypeVar("J", bound=TrainJob)
 _WORKERS = "PF_WORKERS"
 """A folder on the node, in which each worker leaves its process id."""
-_PR_SET_PDEATHSIG = 1
 _RENDEZVOUS_SECONDS = 3600
 
 
-def run_and_exit(job_type: type[program.S], work: Callable[[program.S], Record | None]) -> NoReturn:
-    """As `program.main`, without the orderly exit, which waits for threads that may wait for a lost peer."""
+def run_and_exit(
+    job_type: type[J], work: Callable[[J], Record | None], warm_up: Callable[[J], object] = lambda job: None
+) -> NoReturn:
+    """As `program.main`, without the orderly exit, which waits for threads that may wait for a lost peer.
+
+    In a job that restarts in place, `warm_up` is called once, and `work` in each worker of each round.
+    """
     code = 0
     try:
+        if (path := os.environ.get(IN_PLACE)) and FENCE not in os.environ:
+            _stand_by(InPlace.decode(Path(path).read_bytes(), path), job_type, warm_up)
         program.main(job_type, work)
     except SystemExit as ending:
         code = int(ending.code or 0)
     sys.stdout.flush()
     os._exit(code)
+
+
+def _stand_by(settings: InPlace, job_type: type[J], warm_up: Callable[[J], object]) -> None:
+    def get_ready() -> None:
+        job = job_type.model_validate_json(Path(settings.files[max(settings.files)]).read_bytes())
+        warm_up(job)
+        with_local_shards(job)
+
+    prepare_node(placement := Placement(), settings.gpus)
+    if settings.are_ranks and (settings.workers > 1 or settings.gpus):
+        _share_cores(placement, settings.workers)
+        # As torchrun sets it.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    stand_by(settings, get_ready)
+
+
+def _share_cores(placement: Placement, processes: int) -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, placement.cpus // processes)))
 
 
 def become_worker(module: str, processes: int, gpus: bool) -> bool:
@@ -74,11 +103,6 @@ def prepare_node(placement: Placement, gpus: bool) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
-def die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def report_to_launcher() -> None:
     if folder := os.environ.get(_WORKERS):
         Path(folder, str(os.getpid())).touch()
@@ -101,7 +125,7 @@ def torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> Non
         "max-restarts": 0,
     }
     arguments = parse_args([*(f"--{name}={value}" for name, value in options.items()), *worker])
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, placement.cpus // processes)))
+    _share_cores(placement, processes)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
     # On the main thread torchrun would take SIGTERM itself, and kill its workers 30 s into their save.
     with tempfile.TemporaryDirectory() as workers, ThreadPoolExecutor(1) as thread, explained_failures():

@@ -10,6 +10,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.training.batches import Batches, as_rows, stops_at_borders
+from jobs.training.caches import share_kernels, take_shared_kernels
 from jobs.training.checkpoints.distributed import DistributedFiles
 from jobs.training.checkpoints.saving import PROBE_ROWS, PROBE_TOKENS, Probe
 from jobs.training.first_weights import require_same_logits
@@ -31,26 +32,29 @@ def train(job: TrainJob, world: World, watchdog: Watchdog, began: float) -> Trai
 
 def _loop(session: TrainingSession) -> None:
     job, world, standing = session.job, session.world, session.standing
-    if job.settings.init_from and not (standing.path or job.first_weights):
+    has_state = standing.path or session.restored
+    if job.settings.init_from and not (has_state or job.first_weights):
         raise Mistake(
             f"{job.checkpoints} holds no usable checkpoint now. Run again to start from train.init_from."
         )
-    weights = None if standing.path else job.first_weights
+    if shares_kernels := bool(job.settings.compile and job.settings.spares):
+        take_shared_kernels()
+    weights = None if has_state else job.first_weights
     learner, batches = Learner(job, world, weights), Batches(session.sequences, job, world)
     files = DistributedFiles(learner, world, job.settings.lora)
-    if standing.path:
+    if standing.path and not session.restored:
         files.load(standing.path)
     elif weights:
         require_same_logits(job, weights, learner.probe)
     if stops_at_borders(job) and job.recipe.model.config and not job.recipe.model.is_llama_like:
         learner.require_borders()
-    session.begin(_TorchTrainee(learner, job, world), files)
+    session.begin(_TorchTrainee(learner, job, world), files, learner.state)
     if world.leads and learner.balancing and not learner.balancing.weight:
         emit(
             "note", text="Nothing balances the experts' load. Set router_aux_loss_coef in train.model.config."
         )
     _end_start_up()
-    finished = False
+    finished, first = False, standing.step + 1
     with profiled(job, world.leads, standing.step) as next_step:
         while not finished:
             session.before_step()
@@ -59,6 +63,8 @@ def _loop(session: TrainingSession) -> None:
             # Every rank has the whole norm, so only one adds it.
             finished = session.after_step(StepShares(losses.language, norm * world.leads, tokens, losses.aux))
             next_step()
+            if shares_kernels and world.leads and standing.step == first:
+                share_kernels()
 
 
 def _end_start_up() -> None:

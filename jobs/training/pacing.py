@@ -4,6 +4,7 @@ import signal
 import time
 from typing import NamedTuple
 
+from jobs.contract.pace import checkpoint_interval
 from jobs.contract.placement import Placement
 from jobs.contract.settings import parse_duration
 from jobs.contract.train import Checkpoint, TrainJob
@@ -26,6 +27,9 @@ class Votes(NamedTuple):
     """A straggler is to be replaced."""
     rephase: bool = False
     """The phases have been edited from this step on."""
+    snapshot: bool = False
+    copying: bool = False
+    """The last snapshot is still on its way."""
 
 
 class Pacing:
@@ -36,7 +40,9 @@ class Pacing:
         self._turns: list[float] = []
         self._terminated = False
         placement = Placement()
-        self._deadline = placement.deadline
+        self._deadline, self._pause = placement.deadline, 0.0
+        self._ranks = placement.nodes * job.settings.processes_per_node
+        self._failures = job.failures + placement.round
         # Until a save has been timed. The cap keeps a short job from stopping after its first step.
         guess = state_bytes / placement.nodes / _SLOW_DISK_BYTES_A_SECOND
         self._guessed_save = min(guess, max(0.0, self._deadline - time.time()) / 8)
@@ -47,17 +53,29 @@ class Pacing:
         """The training time so far, over all attempts."""
         return time.monotonic() - self._origin
 
-    def saved(self) -> None:
-        self._saved = time.monotonic()
+    @property
+    def unsaved_seconds(self) -> float:
+        return time.monotonic() - self._saved
+
+    def saved(self, pause: float = 0, ago: float = 0) -> None:
+        """`pause` is how long the save kept training waiting, if it was timed."""
+        self._saved, self._pause = time.monotonic() - ago, pause or self._pause
 
     def vote(self, step: int, longest_save: float) -> Votes:
         now = time.monotonic()
         every, max_time = self._job.recipe.checkpoint_every, self._job.settings.max_time
-        due = step % every == 0 if isinstance(every, int) else now - self._saved >= parse_duration(every)
+        due = (
+            step % every == 0 if isinstance(every, int) else now - self._saved >= self._interval(longest_save)
+        )
         # A save under way may have to end before the last one can begin.
         needed = 2 * (self._longest_turn(now) + (longest_save or self._guessed_save)) + _EXIT_SECONDS
         near_limit = 0 < self._deadline <= time.time() + needed
         return Votes(due, 0 < max_time <= self.seconds, near_limit, self._terminated)
+
+    def _interval(self, longest_save: float) -> float:
+        if (every := self._job.recipe.checkpoint_every) != "auto":
+            return parse_duration(every)
+        return checkpoint_interval(self._pause, longest_save, self._ranks, self._failures, self.seconds)
 
     def _longest_turn(self, now: float) -> float:
         """The longest time between votes, leaving out the first, which includes compiling."""

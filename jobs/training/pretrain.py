@@ -1,6 +1,7 @@
 """The torch engine's program, run once on each node: python -m jobs.training.pretrain --settings FILE."""
 
 import gc
+import importlib
 import os
 import time
 
@@ -28,5 +29,14 @@ def pretrain(job: TrainJob) -> TrainedModel | None:
         return train(job, join(job), watchdog, began)
 
 
+def warm_up(job: TrainJob) -> None:
+    for module in ("jobs.training.loop", "torch.utils.tensorboard"):
+        importlib.import_module(module)
+    from jobs.training.models import build_on_meta
+
+    # transformers imports a model's class, and torch much of itself, only when they are first used.
+    build_on_meta(job.recipe.model, job.vocab_size, job.corpus.eod_id)
+
+
 if __name__ == "__main__":
-    run_and_exit(TrainJob, pretrain)
+    run_and_exit(TrainJob, pretrain, warm_up)

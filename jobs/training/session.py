@@ -1,6 +1,7 @@
 """What happens between any engine's steps: metrics, validation, saves, and the decision to stop."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
@@ -12,7 +13,8 @@ from jobs.contract import retention
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.events import emit
 from jobs.contract.mixture import shares_after
-from jobs.contract.placement import Placement
+from jobs.contract.placement import ATTEMPT, Placement
+from jobs.contract.rounds import GROW_MARKER
 from jobs.contract.spikes import LossTrend
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.training import bad_steps
@@ -20,6 +22,7 @@ from jobs.training.chat_rows import IGNORED
 from jobs.training.checkpoints import store
 from jobs.training.checkpoints.resuming import starting_point
 from jobs.training.checkpoints.saving import Probe, Saves, Writer
+from jobs.training.checkpoints.snapshots import Label, Restored, Snapshots
 from jobs.training.metrics import Metrics, peak_tflops
 from jobs.training.mixture import Mixture
 from jobs.training.pacing import Pacing, Votes, has_ended
@@ -68,11 +71,15 @@ class TrainingSession:
 
     def __init__(self, job: TrainJob, world: World, watchdog: Watchdog, began: float) -> None:
         self.job, self.world = job, world
-        self.standing = starting_point(job, world)
+        self._snapshots = Snapshots.of(job, world)
+        self.restored = self._snapshots.find() if self._snapshots else None
+        """The snapshot to go on from, which `begin` loads."""
+        self.standing = self.restored.label.standing if self.restored else starting_point(job, world)
         """Where training stands. Its `path` is the folder that the engine must load, or empty."""
         self._watchdog, self._began = watchdog, began
         self._metrics: Metrics | None = None
-        self._finished = False
+        self._finished = self._owes_save = False
+        self._last_save = self._last_milestone = 0
         self._phases = PhaseWatch(job, self.standing.first_step)
         self._will_compile = bool(job.settings.compile)
         best = world.from_leader(retention.best(store.kept(job.checkpoints)) if world.leads else None)
@@ -81,7 +88,7 @@ class TrainingSession:
     def run(self, loop: Callable[["TrainingSession"], None]) -> TrainedModel | None:
         """Train to the end with an engine's loop. The leading rank returns the result."""
         recipe = self.job.recipe
-        if has_ended(self.job, self.standing):
+        if not self.restored and has_ended(self.job, self.standing):
             return TrainedModel.at(self.standing, recipe).measured() if self.world.leads else None
         self._open_data()
         if self.world.from_leader(self.world.leads and self._phases.must_stop(self.standing.step)):
@@ -101,8 +108,10 @@ class TrainingSession:
         trained.tokens_per_second = recipe.tokens_per_step / self._metrics.typical_seconds
         return trained
 
-    def begin(self, model: Trainee, writer: Writer) -> None:
-        """The engine has built its model, and loaded `standing`."""
+    def begin(
+        self, model: Trainee, writer: Writer, state: Callable[[], dict[str, torch.Tensor]] = dict
+    ) -> None:
+        """The engine has built its model, and loaded `standing`. `state` gives what a snapshot holds."""
         self._model, self._saves = model, Saves(self.job, self.world, writer)
         if self.world.leads:
             self._metrics = Metrics(self.job, self.standing.step, self._peak_rate())
@@ -113,6 +122,19 @@ class TrainingSession:
             simulate_defects(model.first_block, lambda: self.standing.step + 1)
         if self.world.leads and not self._held_out:
             emit("note", text="There is no validation loss: its share of train.split is under one sequence.")
+        if self._snapshots:
+            self._snapshots.attach(state(), self.restored)
+        self._first_step = self.standing.step + 1
+        self._watchdog.resumed(self.standing.step)
+        if self.restored:
+            self._go_on_from(self.restored)
+
+    def _go_on_from(self, restored: Restored) -> None:
+        self.restored, self._owes_save = None, restored.is_save_lost
+        self._last_save = restored.label.last_save
+        self._pacing.saved(ago=restored.label.unsaved_seconds)
+        # A lost node took copies with it, and its spare has none.
+        self._take_snapshot()
 
     def before_step(self) -> None:
         self._step_began = time.monotonic()
@@ -126,9 +148,11 @@ class TrainingSession:
         cut_short = not last and (votes.terminated or votes.near_limit or votes.leave or votes.rephase)
         in_doubt = self._follow_spike()
         # The grace before a kill is for saving alone.
-        if (last or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
+        if validates := (last or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
             self._validate()
-        due = last or cut_short or self.job.must_save(step) or (votes.save and not in_doubt)
+        wanted = (votes.save or self._owes_save) and not in_doubt
+        due = last or cut_short or self.job.must_save(step) or wanted
+        grows = wanted and not (last or cut_short) and self._may_grow()
         if saves := (self._is_best() and not in_doubt) or due:
             self.standing.only_as_best = not due
             self._save()
@@ -136,12 +160,34 @@ class TrainingSession:
             saved = self._saves.wait()
             assert saved
             self.standing, self._finished = saved, True
-        elif cut_short:
+        elif cut_short or grows:
             self._saves.wait()
-            raise self._why_cut_short(votes)
-        elif saves:
-            self._watchdog.expect("stepping")
+            raise self._why_cut_short(votes) if cut_short else _grown(step)
+        else:
+            if saves or validates:
+                self._watchdog.expect("stepping")
+            if votes.snapshot and not votes.copying:
+                self._take_snapshot()
         return last
+
+    def _may_grow(self) -> bool:
+        if Placement().nodes >= self.job.settings.nodes or ATTEMPT not in os.environ:
+            return False
+        self._finish_saving()
+        # A listing makes NFS forget that a file was missing.
+        return self.world.from_leader(self.world.leads and GROW_MARKER in os.listdir(os.environ[ATTEMPT]))
+
+    def _take_snapshot(self) -> None:
+        assert self._snapshots
+        began, self.standing.seconds = time.monotonic(), self._pacing.seconds
+        label = Label(
+            standing=self.standing,
+            unsaved_seconds=self._pacing.unsaved_seconds,
+            last_save=self._last_save,
+            last_milestone=self._last_milestone,
+        )
+        self._snapshots.take(label)
+        self._watchdog.snapshot_took(time.monotonic() - began)
 
     def _why_cut_short(self, votes: Votes) -> PassingFault:
         saved = f"saved step {self.standing.step}"
@@ -191,8 +237,12 @@ class TrainingSession:
         aux = shares.aux_loss if balanced else torch.zeros_like(shares.loss)
         numbers = torch.stack([shares.loss, aux, shares.grad_norm])
         # The votes travel with the loss, so that a step waits for the device and the others only once.
+        snapshot, copying = self._snapshots.vote(step) if self._snapshots else (False, False)
         own_votes = self._pacing.vote(step, self._saves.longest)._replace(
-            leave=self._stragglers.may_leave, rephase=self.world.leads and self._phases.must_stop(step)
+            leave=self._stragglers.may_leave,
+            rephase=self.world.leads and self._phases.must_stop(step),
+            snapshot=snapshot,
+            copying=copying,
         )
         votes = torch.tensor(own_votes, dtype=numbers.dtype)
         shared = torch.cat([numbers, votes.to(numbers.device, non_blocking=True)])
@@ -209,6 +259,9 @@ class TrainingSession:
         if self._metrics:
             self._metrics.step(step, loss, grad_norm, seconds, aux_loss if balanced else None)
         self._watchdog.beat()
+        self._watchdog.stepped(step)
+        if step > self._first_step:
+            self._watchdog.step_took(seconds, self.job.gpus)
         self._saves.raise_if_failed()
         return Votes(*map(bool, totals[len(numbers) :]))
 
@@ -258,6 +311,7 @@ class TrainingSession:
     def _save(self) -> None:
         self._watchdog.expect("saving")
         self._saves.wait()
+        began = time.monotonic()
         probe = self._model.probe(self._in_first_order)
         sums = self.world.gather(probe["logits"].double().sum().item() if probe else 0.0)
         self._require_finite(sum(sums), self.standing.step)
@@ -266,7 +320,10 @@ class TrainingSession:
             self.job.recipe.optimizer.cooldown,
         )
         self._saves.begin(self.standing, probe)
-        self._pacing.saved()
+        self._pacing.saved(pause=time.monotonic() - began)
+        self._last_save, self._owes_save = self.standing.step, False
+        if self.job.must_save(self.standing.step):
+            self._last_milestone = self.standing.step
 
     def _require_finite(self, number: float, step: int, own: torch.Tensor | None = None) -> None:
         if not math.isfinite(number):
@@ -288,3 +345,7 @@ class TrainingSession:
             job.recipe.model.count(job.vocab_size)
         )
         return peak * 1e12 * self.world.size / flops
+
+
+def _grown(step: int) -> PassingFault:
+    return PassingFault(f"It saved step {step}, to go on with more nodes.", "grown")

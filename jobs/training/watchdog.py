@@ -1,18 +1,23 @@
-"""Has a hung rank say where it stands, and ends its job from the inside when no flow is watching."""
+"""Has a hung rank say where it stands, and ends it. On the leading rank it also keeps the time."""
 
 import faulthandler
+import math
 import os
 import signal
 import threading
 import time
+from collections import deque
 from types import TracebackType
 
 from jobs.contract.events import emit
-from jobs.contract.placement import Placement
+from jobs.contract.pace import hang_allowance
+from jobs.contract.placement import FENCE, Placement
 from jobs.contract.settings import format_duration
 from jobs.contract.train_settings import TrainSettings
 from jobs.training import whereabouts
+from jobs.training.timekeeping import Timekeeper
 
+_STEPS_REMEMBERED = 100
 _HEAD_START_SECONDS = 60
 """For a flow that is watching, which sees a hang only at its next poll."""
 
@@ -23,6 +28,9 @@ class Watchdog:
         self._settings, self._leads, self._rank = settings, leads, rank
         self._ended = threading.Event()
         self._watching = ("starting", time.monotonic())
+        self._timekeeper: Timekeeper | None = None
+        self._step_seconds: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._measured = math.inf
 
     def __enter__(self) -> "Watchdog":
         self.expect("starting")
@@ -35,28 +43,55 @@ class Watchdog:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._ended.set()
         signal.alarm(0)
+        if self._timekeeper:
+            self._timekeeper.enter("stepping")
+            self._timekeeper.tell()
 
-    def expect(self, phase: str) -> None:
-        """Start this phase's allowance, here and in the flow."""
+    def expect(self, phase: str, pauses: bool = True) -> None:
+        """Start this phase's allowance, here and in the flow. Unless it `pauses`, training goes on."""
         self.beat(phase)
         if self._leads:
             emit("phase", name=phase)
+        if self._timekeeper and pauses:
+            self._timekeeper.enter(phase)
 
     def beat(self, phase: str = "stepping") -> None:
         self._watching = (phase, time.monotonic())
         # A hang that holds the interpreter's lock stops the thread as well, but not the kernel's timer.
         signal.alarm(min(int(self._limit(phase)) + _HEAD_START_SECONDS, 2**31 - 1))
 
+    def resumed(self, step: int) -> None:
+        self._timekeeper = Timekeeper(step) if self._leads else None
+
+    def stepped(self, step: int) -> None:
+        if self._timekeeper:
+            self._timekeeper.stepped(step)
+
+    def snapshot_took(self, seconds: float) -> None:
+        if self._timekeeper:
+            self._timekeeper.add_snapshot(seconds)
+
+    def step_took(self, seconds: float, gpus: bool) -> None:
+        """For an engine that tells of its saves and validations, and not for a step that compiles."""
+        if self._settings.hang_timeout == "auto":
+            self._step_seconds.append(seconds)
+            self._measured = hang_allowance(self._step_seconds, gpus)
+
     def _limit(self, phase: str) -> float:
         allowance = self._settings.allowance(phase)
-        return allowance + min(allowance, _HEAD_START_SECONDS)
+        # Under an agent the job heals itself, and it is the flow that waits.
+        return allowance if FENCE in os.environ else allowance + min(allowance, _HEAD_START_SECONDS)
+
+    def _allowance(self, phase: str) -> float:
+        is_measured = phase == "stepping" and self._measured < math.inf
+        return min(self._measured if is_measured else math.inf, self._settings.allowance(phase))
 
     def _tell_whereabouts(self, rank: int) -> None:
-        """From half the allowance on, well before a flow ends the job, and again at each further quarter."""
+        """From half the allowance on, well before the job is ended, and again at each further quarter."""
         told = 0
         while not self._ended.wait(0.25):
             phase, since = self._watching
-            quarters = int(4 * (time.monotonic() - since) / self._settings.allowance(phase))
+            quarters = int(4 * (time.monotonic() - since) / self._allowance(phase))
             if quarters >= 2 and quarters != told:
                 whereabouts.tell(rank)
                 told = quarters
@@ -65,10 +100,21 @@ class Watchdog:
                 told = 0
 
     def _watch(self) -> None:
+        excused = -math.inf
         while not self._ended.wait(0.5):
-            phase, since = self._watching
+            watching = phase, since = self._watching
             if (silent := time.monotonic() - since) > self._limit(phase):
-                message = f"{Placement().node} was stuck for {format_duration(silent)} while {phase}."
-                emit("failure", passing=True, cause="hang", message=message, node=Placement().node)
-                faulthandler.dump_traceback(2)
-                os._exit(os.EX_TEMPFAIL)
+                self._give_up(phase, silent)
+            allowance, waited = self._allowance(phase), time.monotonic() - max(since, excused)
+            if allowance < self._settings.allowance(phase) and waited > allowance / 2:
+                if whereabouts.is_disk_slow():
+                    excused = time.monotonic()
+                elif waited > allowance and watching == self._watching:
+                    self._give_up(phase, silent)
+
+    def _give_up(self, phase: str, silent: float) -> None:
+        node = Placement().node
+        message = f"{node} was stuck for {format_duration(silent)} while {phase}."
+        faulthandler.dump_traceback(2)
+        emit("failure", passing=True, cause="hang", message=message, node=node)
+        os._exit(os.EX_TEMPFAIL)

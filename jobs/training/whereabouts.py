@@ -2,16 +2,25 @@
 
 import json
 import os
+import re
 import sys
 import threading
+import time
 import traceback
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jobs.contract.atomic import write_atomically
-from jobs.contract.hangs import HANG_FOLDER, Collectives, Whereabouts
+from jobs.contract.hangs import DISK_SUFFIX, HANG_FOLDER, Collectives, Whereabouts
 from jobs.contract.placement import ATTEMPT, Placement
+
+_DISK_CODE = re.compile(
+    r"/(batches|sequences|samples|dataloader|metrics|events|rephasing)\.py:|/checkpoints/\w+\.py:"
+)
+"""What reads tokens or writes logs and checkpoints."""
+_SLOW_DISK_SECONDS = 2
 
 
 def record_collectives() -> None:
@@ -33,11 +42,28 @@ def tell(rank: int) -> None:
                 report.groups[names[number]] = group
     with suppress(KeyError, OSError):
         write_atomically(_path(rank), report.encode())
+        if any(map(_DISK_CODE.search, report.stack)):
+            _path(rank).with_suffix(DISK_SUFFIX).touch()
+        else:
+            _path(rank).with_suffix(DISK_SUFFIX).unlink(missing_ok=True)
 
 
 def withdraw(rank: int) -> None:
     with suppress(KeyError, OSError):
+        _path(rank).with_suffix(DISK_SUFFIX).unlink(missing_ok=True)
         _path(rank).unlink()
+
+
+def is_disk_slow() -> bool:
+    """Whether some rank says that it waits for a disk, or the shared one is too slow for it to say so."""
+    began = time.monotonic()
+    try:
+        write_atomically(probe := _path(0).with_name(f".probe-{uuid.uuid4().hex}"), b"")
+        probe.unlink()
+        is_awaited = any(name.endswith(DISK_SUFFIX) for name in os.listdir(probe.parent))
+    except (KeyError, OSError):
+        return True
+    return is_awaited or time.monotonic() - began > _SLOW_DISK_SECONDS
 
 
 def _path(rank: int) -> Path:

@@ -22,7 +22,8 @@ from tasks.runtime.markers import Markers
 from tasks.runtime.tracker import Tracker
 from tasks.runtime.work import Attempt, Observer, Outcome
 from tasks.train.engines import engine_named
-from tasks.train.history import Chapter, describe, interruptions, read_chapters
+from tasks.train.history import describe, interruptions
+from tasks.train.story import Chapter, read_chapters
 from tasks.training_state import checkpoints_in
 
 _LOG_BYTES = 1 << 16

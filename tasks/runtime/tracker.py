@@ -49,6 +49,8 @@ class Tracker:
         self._nodes: dict[int, tuple[str, ...]] = {}
         self._unexplained_since: dict[int, float] = {}
         self._started: float | None = None
+        self._ended = 0.0
+        self._round = 0
         self._stop_reason: Ending | None = None
         self._stopped_at = -float("inf")
 
@@ -79,8 +81,11 @@ class Tracker:
     def _note_states(self, statuses: dict[int, Status]) -> None:
         self._nodes |= {element: status.nodes for element, status in statuses.items() if status.nodes}
         self._seen_live |= any(status.state.live for status in statuses.values())
-        if self._started is None and any(status.state is State.RUNNING for status in statuses.values()):
+        if starts := [status.started for status in statuses.values() if status.started]:
+            self._started = min(*starts, self._started or starts[0])
+        elif self._started is None and any(status.state is State.RUNNING for status in statuses.values()):
             self._started = time.time()
+        self._ended = max((status.ended for status in statuses.values()), default=0.0)
 
     def _read_stop_marker(self, listing: Mapping[str, FileInfo]) -> None:
         if STOP_MARKER in listing and self._stop_reason is None:
@@ -128,13 +133,16 @@ class Tracker:
                 self._handle(element, event, reader.path)
 
     def _handle(self, element: int, event: Event, log: str) -> None:
+        if (number := event.get("round") or 0) > self._round:
+            # The job has got over what it reported before.
+            self._round, self._reported = number, defaultdict(list)
         if event["kind"] == "progress":
             self._progress.add(element, event)
         elif event["kind"] == "note" and (text := str(event.get("text", ""))) not in self._notes:
             # Each element of an array may say the same thing.
             self._notes.add(text)
             self._report.note(text)
-        elif event["kind"] == "failure":
+        elif event["kind"] == "failure" and number == self._round:
             self._reported[element].append(reported_ending(event, log))
         self._observer.event(element, event)
 
@@ -205,7 +213,10 @@ class Tracker:
         endings = dict(sorted(self._endings.items()))
         progressed = self._observer.progressed() or any(ending.kind == "done" for ending in endings.values())
         outcome = Outcome(endings=endings, started=self._started, ended=time.time(), progressed=progressed)
-        if not self._seen_live and listing:
+        outcome.restarts = self._observer.restarts()
+        if self._ended:
+            outcome.ended = min(outcome.ended, self._ended)
+        elif not self._seen_live and listing:
             # It ended with no flow watching, so its last write tells when.
             outcome.ended = min(outcome.ended, max(info.modified for info in listing.values()))
         return outcome

@@ -63,12 +63,14 @@ class Outcome(Record):
 
     endings: dict[int, Ending]
     started: float | None = None
-    """When it was first seen running."""
+    """By the scheduler, or else when it was first seen running."""
     ended: float
     progressed: bool = False
     """It got something done that lasts, so it doesn't use up the retry budget."""
     final: bool = False
     """The flow gave up here, so the next one starts with a whole budget."""
+    restarts: list[Ending] = []
+    """The failures that the job got over by itself."""
 
     @property
     def failure(self) -> Ending | None:
@@ -110,6 +112,10 @@ class Observer:
     def progressed(self) -> bool:
         """Whether the attempt got something done that lasts, short of a record."""
         return False
+
+    def restarts(self) -> list[Ending]:
+        """The failures that the job got over by itself."""
+        return []
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,15 @@ from typing import NamedTuple
 from tasks.health.plan import fold
 from tasks.runtime.work import Ending, Outcome
 
-BLAMELESS = ("preempted", "timed_out", "start_timed_out", "superseded", "damaged_checkpoint", "rephased")
+BLAMELESS = (
+    "preempted",
+    "timed_out",
+    "start_timed_out",
+    "superseded",
+    "damaged_checkpoint",
+    "rephased",
+    "grown",
+)
 BAD_STEPS = ("not_finite", "loss_spike")
 _NO_EVIDENCE_OF_THE_JOB = (*BLAMELESS, "node_failed", "straggler")
 _SUSPECTED_SECONDS = 24 * 3600
@@ -70,13 +78,15 @@ def suspects(outcomes: Sequence[Outcome], now: float) -> dict[str, Suspect]:
         if outcome.progressed and (failure is None or failure.cause in BLAMELESS):
             trained = {node for ending in outcome.endings.values() for node in ending.nodes}
             found = {node: suspect for node, suspect in found.items() if node not in trained}
-        if failure:
-            found = {node: suspect for node, suspect in found.items() if node not in failure.cleared}
-        if failure and failure.kind == "fault" and failure.culprit and failure.cause not in BLAMELESS:
-            strikes = 1 + (found[failure.culprit].strikes if failure.culprit in found else 0)
-            reason = failure.message.partition("\n")[0].removeprefix("failed: ")
-            until = outcome.ended + _SUSPECTED_SECONDS * 2 ** min(strikes - 1, 5)
-            found[failure.culprit] = Suspect(reason, strikes, until)
+        # What the job's own error set off before it is no node's fault.
+        restarts = [] if failure and failure.kind == "mistake" else outcome.restarts
+        for each in [*restarts, *filter(None, [failure])]:
+            found = {node: suspect for node, suspect in found.items() if node not in each.cleared}
+            if each.kind == "fault" and each.culprit and each.cause not in BLAMELESS:
+                strikes = 1 + (found[each.culprit].strikes if each.culprit in found else 0)
+                reason = each.message.partition("\n")[0].removeprefix("failed: ")
+                until = outcome.ended + _SUSPECTED_SECONDS * 2 ** min(strikes - 1, 5)
+                found[each.culprit] = Suspect(reason, strikes, until)
     current = sorted(found.items(), key=lambda each: -each[1].until)
     return {node: suspect for node, suspect in current if suspect.until > now}
 
@@ -188,3 +198,9 @@ def skips_in(outcomes: Sequence[Outcome], identity: str) -> Counter[int]:
         if failure and failure.skips_under == identity:
             skips[failure.step] += failure.batches
     return skips
+
+
+def failures_in(outcomes: Sequence[Outcome]) -> int:
+    """How often training was ended with no chance to save."""
+    endings = (each for outcome in outcomes for each in [*outcome.restarts, outcome.failure])
+    return sum(bool(each and each.kind == "fault" and each.cause not in BLAMELESS) for each in endings)

@@ -38,7 +38,7 @@ def heal(
         _investigate(ctx, ledger, before, at_limit, outcomes)
     excluded = ledger.excluded()
     doubts = Doubts.of(ctx.run, ledger, outcomes, excluded)
-    if not (excluded or plan.settings.min_nodes or any(doubts)):
+    if not (excluded or plan.settings.min_nodes or any(doubts) or (plan.settings.spares and last)):
         return plan, []
     waiting = _Waiting(ctx, ledger)
     while True:
@@ -51,15 +51,24 @@ def heal(
             return plan, avoided + suspected
         if smaller := _with_fewer(ctx.run, plan, [n for n in healthy if n.name not in suspected], fault):
             ctx.report.note(f"With no spare node, training goes on with {smaller.nodes} of {plan.nodes}.")
-            return smaller, avoided + suspected
+            return smaller.with_settings(spares=0), avoided + suspected
         # Only a lack that exclusions cause is waited out here. The scheduler knows best about any other.
         if not (avoided and len(healthy) < plan.nodes <= len(nodes)):
             suspected = suspected[: max(0, len(healthy) - plan.nodes)]
             if fault and fault.cause not in blame.BLAMELESS and suspected:
                 ctx.report.note(f"Spares stand in for {fold(suspected)}.")
-            return plan, avoided + suspected
+            free = [node for node in free_nodes(healthy, fault) if node.name not in suspected]
+            return _with_spares(ctx, plan, len(free) - plan.nodes) if nodes else plan, avoided + suspected
         waiting.wait(nodes, f"waiting for {plan.nodes} healthy nodes: there are {len(healthy)}")
         excluded = ledger.excluded()
+
+
+def _with_spares(ctx: Context, plan: TrainingPlan, left_over: int) -> TrainingPlan:
+    """Training never waits for a standby node."""
+    if (spares := max(0, left_over)) >= plan.settings.spares:
+        return plan
+    ctx.report.note(f"The job has {spares} of its {plan.settings.spares} spares, as no more nodes are free.")
+    return plan.with_settings(spares=spares)
 
 
 def _take_in(ctx: Context, ledger: Ledger, health: Health) -> None:

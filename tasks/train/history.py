@@ -1,58 +1,19 @@
-"""What each attempt did, kept beside its log, and the summary that follows from it."""
+"""The summary that follows from the attempts' stories."""
 
-from itertools import pairwise
-from typing import NamedTuple
+import time
 
-from blocks.cluster import Files
-from jobs.contract.records import Record
 from jobs.contract.settings import format_duration
 from tasks.reporting.summary import Row
 from tasks.reporting.views import LineChart, Table
 from tasks.runtime.context import Context
-from tasks.runtime.ledger import Ledger, read_whole
+from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
-from tasks.runtime.work import Attempt, Outcome
+from tasks.train.goodput import Account, account_for
+from tasks.train.story import Chapter, Story, kept_steps, read_chapters
+from tasks.training_state import kept_checkpoints
 
 _LISTED = 200
 _PLOTTED = 2000
-
-
-class Story(Record):
-    resumed: int = 0
-    """The step that it went on from."""
-    step: int = 0
-    saved: int = 0
-    """The step of its last checkpoint."""
-    best: int = 0
-    """The furthest step that the run had saved before it."""
-    spiked: int = 0
-    """The first step of the last spike that was told of."""
-    timed_steps: int = 0
-    timed_seconds: float = 0
-    """Over the steps that a flow saw, without the first, which includes compiling."""
-    best_rate: float = 0
-    """Tokens a second on each node, over the run's best stretch."""
-    losses: dict[int, float] = {}
-    validation_losses: dict[int, float] = {}
-    rates: dict[int, float] = {}
-    """Tokens a second, at the steps that `losses` has."""
-
-
-class Chapter(NamedTuple):
-    attempt: Attempt
-    outcome: Outcome | None
-    story: Story
-
-
-def story_path(attempt: Attempt) -> str:
-    return f"{attempt.job.folder}/story.json"
-
-
-def read_chapters(files: Files, ledger: Ledger) -> list[Chapter]:
-    """A story is only an account, so one that is lost or damaged is taken for empty."""
-    history = ledger.history()
-    stories = read_whole(files, [story_path(attempt) for attempt, _ in history], Story)
-    return [Chapter(each, outcome, stories.get(story_path(each)) or Story()) for each, outcome in history]
 
 
 def furthest_save(run: Run, ledger: Ledger) -> int:
@@ -78,31 +39,44 @@ def _line(stories: list[Story], field: str) -> list[tuple[float, float]]:
 
 
 def summarize(ctx: Context, ledger: Ledger) -> None:
-    """Publish the loss, each interruption with its cause and the steps lost, and the share of useful time."""
+    """Publish the loss, each interruption with its cause and the steps lost, and where the time went."""
     if not (chapters := read_chapters(ctx.run.files, ledger)):
         return
+    # The job may have saved with no flow there to see it.
+    last, newest = chapters[-1].story, max((each.step for each in kept_checkpoints(ctx.run)), default=0)
+    if newest > last.best:
+        last.saved, last.step = max(last.saved, newest), max(last.step, newest)
     publish_charts(ctx, [chapter.story for chapter in chapters])
-    kept = _kept_steps([chapter.story for chapter in chapters])
+    publish_account(ctx, chapters)
+    kept = kept_steps([chapter.story for chapter in chapters])
     rows = interruptions(chapters)
     if rows:
         title = "Interruptions" + (f": the last {_LISTED} of {len(rows):,}" if len(rows) > _LISTED else "")
         ctx.report.publish(Table(key="train-interruptions", title=title, rows=rows[-_LISTED:]))
         ctx.report.headline("interruptions", describe(rows))
     spent, useful = _seconds_spent(chapters), 0.0
-    for (_, _, story), last in zip(chapters, kept, strict=True):
-        useful += max(0, last - story.resumed) * story.timed_seconds / max(1, story.timed_steps)
+    for (_, _, story), step in zip(chapters, kept, strict=True):
+        useful += max(0, step - story.resumed) * story.timed_seconds / max(1, story.timed_steps)
     share = min(1.0, useful / spent) if spent else 0.0
     ctx.outputs(interruptions=rows, useful_share=round(share, 4))
-    if useful:
-        ctx.report.headline("useful steps", f"{share:.0%} of {format_duration(spent)}")
 
 
-def _kept_steps(stories: list[Story]) -> list[int]:
-    """The last step of each attempt that still counts."""
-    kept = [max(stories[-1].saved, stories[-1].resumed)]
-    for story, following in reversed(list(pairwise(stories))):
-        kept.insert(0, min(max(story.step, story.resumed), following.resumed, kept[0]))
-    return kept
+def publish_account(ctx: Context, chapters: list[Chapter]) -> None:
+    account = account_for(chapters, time.time())
+    restarts = [restart for chapter in chapters for restart in chapter.story.restarts.values()]
+    replaced = list(dict.fromkeys(node for restart in restarts for node in restart.replaced))
+    ctx.outputs(**account.outputs(), replaced_nodes=replaced)
+    if account.useful:
+        ctx.report.headline("goodput", f"{account.goodput:.0%} of {format_duration(account.wall)}")
+        ctx.report.publish(Table(key="train-time", title="Where the time went", rows=_time_rows(account)))
+
+
+def _time_rows(account: Account) -> list[Row]:
+    kinds = {"useful steps": account.useful} | {k.replace("_", " "): v for k, v in account.lost.items()}
+    return [
+        {"on": kind, "time": format_duration(seconds), "share": f"{seconds / account.wall:.1%}"}
+        for kind, seconds in kinds.items()
+    ]
 
 
 def describe(rows: list[Row]) -> str:
@@ -112,18 +86,28 @@ def describe(rows: list[Row]) -> str:
 
 
 def interruptions(chapters: list[Chapter]) -> list[Row]:
-    kept = _kept_steps([chapter.story for chapter in chapters])
-    return [
-        {
-            "job": attempt.job.id,
-            "cause": outcome.failure.cause,
-            "step": max(story.step, story.resumed),
-            "steps lost": max(0, story.step - last),
-            "detail": outcome.failure.message.partition("\n")[0],
-        }
-        for (attempt, outcome, story), last in zip(chapters, kept, strict=True)
-        if outcome and outcome.failure
-    ]
+    kept = kept_steps([chapter.story for chapter in chapters])
+    rows: list[Row] = []
+    for (attempt, outcome, story), last in zip(chapters, kept, strict=True):
+        for number, restart in story.restarts.items():
+            step, resumed = _steps_around(story, number)
+            rows.append(_row(attempt.job.id, restart.failure.cause, restart.failure.message, step, resumed))
+        if outcome and (failure := outcome.failure):
+            step = story.stints[max(story.stints)].step if story.restarts and story.stints else story.step
+            rows.append(_row(attempt.job.id, failure.cause, failure.message, max(step, story.resumed), last))
+    return rows
+
+
+def _steps_around(story: Story, number: int) -> tuple[int, int]:
+    """The step at which a round ended, and the one that training then went on from."""
+    later = [stint.resumed for each, stint in sorted(story.stints.items()) if each > number]
+    resumed = later[0] if later else story.rounds[number + 1].snapshot or max(story.saved, story.resumed)
+    return story.stints[number].step if number in story.stints else resumed, resumed
+
+
+def _row(job: str, cause: str, message: str, step: int, kept: int) -> Row:
+    detail = message.partition("\n")[0]
+    return {"job": job, "cause": cause, "step": step, "steps lost": max(0, step - kept), "detail": detail}
 
 
 def _seconds_spent(chapters: list[Chapter]) -> float:

@@ -10,6 +10,7 @@ from blocks.job import State, Status
 from jobs.contract.errors import PassingFault, PretrainError
 from jobs.contract.events import Event
 from jobs.contract.hangs import HANG_FOLDER, Whereabouts, find_stopped
+from jobs.contract.pace import Stint
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.settings import format_duration
 from jobs.contract.train import TrainJob, checkpoint_folder
@@ -17,13 +18,19 @@ from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.work import Attempt, Ending, Observer
 from tasks.train import blame
+from tasks.train.backfill import sampled_events
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.history import Story, publish_charts, read_chapters, story_path
+from tasks.train.history import publish_account, publish_charts
+from tasks.train.in_place import ending_of_round, restarts_in_place
+from tasks.train.restarts import Growth, enter_rounds
+from tasks.train.story import Chapter, Story, read_chapters, story_path
 from tasks.train.stragglers import Replacement
 from tasks.training_state import kept_checkpoints
 
 _PLOTTED_STEPS = 500
 _PUBLISH_SECONDS = 60
+_AGENTS_SECONDS = 180
+"""What a job that restarts in place gets beyond an allowance, to end its workers and check its nodes."""
 _TIMEOUT_SETTINGS = {"starting": "startup_timeout", "saving": "save_timeout"}
 _STRETCH_STEPS = 20
 _SLOW_SHARE = 0.8
@@ -55,6 +62,7 @@ class TrainingObserver(Observer):
     def __init__(self, ctx: Context, ledger: Ledger, task: TrainJob, plan: TrainingPlan) -> None:
         self._ctx, self._ledger, self._task, self._plan = ctx, ledger, task, plan
         self._attempt: Attempt | None = None
+        self._has_agents = restarts_in_place(plan.settings)
 
     def __enter__(self) -> Self:
         return self
@@ -68,9 +76,10 @@ class TrainingObserver(Observer):
         chapters = [
             each for each in read_chapters(run.files, self._ledger) if each.attempt.number < attempt.number
         ]
-        self._earlier = [chapter.story for chapter in chapters]
+        self._chapters, self._earlier = chapters, [chapter.story for chapter in chapters]
         self._outcomes = [chapter.outcome for chapter in chapters if chapter.outcome]
         self._replacement = Replacement(self._ctx, self._ledger, self._plan, attempt, self._outcomes)
+        self._growth = Growth(self._ctx, self._ledger, self._plan, attempt, self._outcomes)
         told = Story.if_whole(run.files.read(path), path)
         self._story = told or self._new_story()
         if not told and chapters and (outcome := chapters[-1].outcome) and outcome.failure:
@@ -82,6 +91,8 @@ class TrainingObserver(Observer):
         self._seconds: deque[float] = deque(maxlen=50)
         self._phase, self._published = "starting", time.monotonic()
         self._silent_since: float | None = None
+        self._has_read_start = False
+        self._enter_rounds()
         self._store()
 
     def translate(self, line: str) -> Event | None:
@@ -89,10 +100,14 @@ class TrainingObserver(Observer):
 
     def event(self, element: int, event: Event) -> None:
         story, kind = self._story, event["kind"]
+        if kind in ("restart", "stint") and (event.get("round") or 0) >= len(story.rounds):
+            self._enter_rounds()
         if kind == "step":
             self._step(event)
-        elif kind == "resumed":
-            story.resumed = event["step"]
+        elif kind == "stint":
+            self._stint(Stint(**{name: value for name, value in event.items() if value is not None}))
+        elif kind == "resumed" and not event.get("round"):
+            story.resumed, self._has_read_start = event["step"], True
         elif kind == "validation":
             story.validation_losses[event["step"]] = event["loss"]
         elif kind == "transport":
@@ -113,7 +128,11 @@ class TrainingObserver(Observer):
 
     def tick(self, statuses: dict[int, Status]) -> PassingFault | None:
         now, status = time.monotonic(), statuses[0]
-        self._nodes = len(status.nodes) or self._nodes
+        rounds = self._story.rounds
+        self._nodes = (rounds[-1].nodes if rounds else len(status.nodes)) or self._nodes
+        if status.state is State.RUNNING:
+            self._story.started = status.started or self._story.started or time.time()
+            self._growth.consider(self._nodes)
         is_training = self._ctx.run.is_training
         (is_training.clear if status.state is State.WAITING else is_training.set)()
         self._show()
@@ -121,10 +140,11 @@ class TrainingObserver(Observer):
         if now - self._published > _PUBLISH_SECONDS:
             self._published = now
             self._store()
-            publish_charts(self._ctx, [*self._earlier, self._story])
+            self._publish()
         # Time in the queue, or suspended, is no hang.
         self._silent_since = (self._silent_since or now) if status.state is State.RUNNING else None
-        if self._silent_since and now - self._silent_since > self._task.settings.allowance(self._phase):
+        allowance = self._task.settings.allowance(self._phase) + _AGENTS_SECONDS * self._has_agents
+        if self._silent_since and now - self._silent_since > allowance:
             setting = _TIMEOUT_SETTINGS.get(self._phase, "hang_timeout")
             silence = format_duration(now - self._silent_since)
             return PassingFault(f"it hung, with no sign of life for {silence} (train.{setting}).", "hang")
@@ -132,6 +152,7 @@ class TrainingObserver(Observer):
 
     def review(self, failure: Ending) -> Ending:
         self._ctx.run.is_training.clear()
+        self._enter_rounds()
         if failure.cause in blame.BAD_STEPS and failure.step:
             limit = self._task.settings.max_skips
             return blame.bad_step_verdict(failure, self._outcomes, self._task.identity, limit)
@@ -149,11 +170,55 @@ class TrainingObserver(Observer):
         story.saved = max(story.saved, newest) if newest > story.best else story.saved
         return story.saved > max(story.best, story.resumed)
 
+    def restarts(self) -> list[Ending]:
+        self._enter_rounds()
+        self._store()
+        return [ending_of_round(restart) for restart in self._story.restarts.values()]
+
+    def _enter_rounds(self) -> None:
+        if self._attempt and self._has_agents:
+            known = len(self._story.rounds)
+            enter_rounds(self._ctx, self._ledger, self._attempt, self._story)
+            if len(self._story.rounds) > known:
+                self._store()
+
+    def _publish(self) -> None:
+        assert self._attempt
+        publish_charts(self._ctx, [*self._earlier, self._story])
+        publish_account(self._ctx, [*self._chapters, Chapter(self._attempt, None, self._story)])
+
+    def _stint(self, stint: Stint) -> None:
+        if stint.time >= self._story.stints.get(stint.round, Stint()).time:
+            self._story.stints[stint.round] = stint
+
+    def _backfill(self, until: int, total: int) -> None:
+        assert self._attempt
+        self._has_read_start, story = True, self._story
+        for event in sampled_events(self._ctx.run.files, self._attempt.job.folder, self.translate):
+            if event["kind"] == "stint":
+                self.event(0, event)
+            elif event["kind"] == "validation":
+                story.validation_losses[event["step"]] = event["loss"]
+            elif event["kind"] == "step" and story.step < event["step"] < until:
+                nearest = min((abs(step - event["step"]) for step in story.losses), default=total)
+                if nearest >= total / _PLOTTED_STEPS:
+                    story.losses[event["step"]] = event["loss"]
+        story.losses = dict(sorted(story.losses.items()))
+        # The newest checkpoint, by which a new story begins, may be this attempt's own.
+        if first := story.stints.get(0):
+            story.resumed = first.resumed
+        elif story.losses:
+            story.resumed = min(story.resumed, min(story.losses) - 1)
+
     def _with_stopped_rank(self, hang: Ending) -> Ending:
         assert self._attempt
         files, folder = self._ctx.run.files, f"{self._attempt.job.folder}/{HANG_FOLDER}"
-        paths = [f"{folder}/{name}" for name in files.list(folder) if not name.startswith(".")]
+        paths = [f"{folder}/{name}" for name in files.list(folder) if name.endswith(".json")]
         reports = sorted(read_whole(files, paths, Whereabouts).values(), key=lambda report: report.rank)
+        if self._story.rounds and not self._story.rounds[-1].nodes:
+            # The agents have judged it, and only they know which nodes trained.
+            stacks = f"\nEach rank's stack is in {folder}." * bool(reports)
+            return hang.model_copy(update={"message": hang.message + stacks})
         if (stopped := find_stopped(reports, hang.nodes, self._task.settings.processes_per_node)) is None:
             return hang
         # A watchdog's own words name its node, which may only have been waiting.
@@ -189,11 +254,15 @@ class TrainingObserver(Observer):
     def _step(self, event: Event) -> None:
         story, step, recipe = self._story, event["step"], self._task.recipe
         self._latest = event
+        if (stint := story.stints.get(event.get("round") or 0)) and step > stint.step:
+            stint.step, stint.time = step, max(stint.time, event.get("time") or 0)
         if step <= story.step:
-            return  # An earlier flow has seen it.
-        story.step = step
+            return  # An earlier flow has seen it, or it is taken again.
         # A script may not say how many there will be.
         total = event.get("total") or max(recipe.max_steps, step)
+        if not (self._has_read_start or (story.step and step == story.step + 1)):
+            self._backfill(step, total)
+        story.step = step
         if step - next(reversed(story.losses), -total) >= total / _PLOTTED_STEPS:
             story.losses[step] = event["loss"]
         if (seconds := event.get("seconds")) and step > story.resumed + 1:

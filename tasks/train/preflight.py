@@ -1,5 +1,7 @@
 """What is checked and estimated before anything is submitted."""
 
+import re
+
 from jobs.contract.errors import Mistake
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.settings import format_duration
@@ -14,6 +16,7 @@ from tasks.train import estimates
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import furthest_save
 from tasks.train.identity import check_identity, find_fork
+from tasks.train.in_place import check_in_place
 from tasks.train.mixture import check_mixture, check_past, phases_of
 from tasks.train.plan import make_plan
 from tasks.train.recipes import resolve_recipe
@@ -40,6 +43,8 @@ def check_training(run: Run) -> None:
     plan = plan_for(run)
     settings = plan.settings
     check_mixture(run.settings)
+    check_in_place(run, settings)
+    _check_host_memory(run, plan)
     for later in STAGES[STAGES.index("train") + 1 :]:
         if run.selected(later) and later not in plan.engine.feeds:
             raise Mistake(
@@ -121,10 +126,11 @@ def show_plan(ctx: Context, plan: TrainingPlan) -> None:
 
 def _describe(plan: TrainingPlan) -> dict[str, str]:
     recipe, settings = plan.recipe, plan.settings
+    nodes = f"{plan.nodes} nodes" + f" and {settings.spares} on standby" * bool(settings.spares)
     if not plan.engine.follows_recipe:
         return {
             "script": " ".join(settings.script.run),
-            "layout": f"{plan.nodes} nodes, {plan.world_size} processes",
+            "layout": f"{nodes}, {plan.world_size} processes",
         }
     layout = [f"{plan.data_parallel_size} data-parallel ({settings.data_parallel})"]
     sizes = {
@@ -141,9 +147,11 @@ def _describe(plan: TrainingPlan) -> dict[str, str]:
     lines = {
         "model": parameters if exact else f"roughly {parameters}",
         "steps": f"{recipe.max_steps:,} of {recipe.tokens_per_step:,} tokens",
-        "layout": f"{plan.nodes} nodes, {', '.join(layout)}, {settings.precision}",
+        "layout": f"{nodes}, {', '.join(layout)}, {settings.precision}",
         "disk": f"up to {count} checkpoints of {_size(estimates.checkpoint_bytes(counted))}",
     }
+    if settings.snapshot_every:
+        lines["snapshots"] = f"about {_size(plan.snapshot_bytes)} of each node's host memory"
     if settings.init_from:
         lines["starts from"] = settings.init_from
         # A dry run looks nothing up, and has only the recipe's own model.
@@ -228,6 +236,22 @@ def _check_node_count(run: Run, plan: TrainingPlan) -> None:
         raise Mistake(
             f"train.{key} is {needed}, and {where} has {count} nodes, so training can never start.\n"
             "Lower it, or choose another partition."
+        )
+    if 0 < count < needed + settings.spares:
+        raise Mistake(
+            f"train.spares is {settings.spares}, and only {count - needed} of the {count} nodes are left over. "
+            "Lower it or train.nodes."
+        )
+
+
+def _check_host_memory(run: Run, plan: TrainingPlan) -> None:
+    given = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)I?B?", run.resources("train").memory.upper())
+    # A bare number is in megabytes, and 0 is all of the node's.
+    asked = float(given[1]) * 1024 ** (1 + "KMGT".index(given[2] or "M")) if given else 0
+    if asked and plan.settings.snapshot_every and plan.snapshot_bytes > asked:
+        raise Mistake(
+            f"train.snapshot_every needs {_size(plan.snapshot_bytes)} of each node's memory, and the job asks "
+            f"for {_size(asked)}. Raise resources.train.memory."
         )
 
 

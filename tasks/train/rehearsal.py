@@ -24,7 +24,7 @@ def rehearse(ctx: Context, plan: TrainingPlan, task: TrainJob, health: Health | 
     folder = f"{run.dir}/rehearsals/{fingerprint(task, run.resources('train'))}"
     ledger = training_ledger(run, folder)
     if (trained := run.read(f"{folder}/result.json", TrainedModel)) is None:
-        plan = plan.with_settings(min_nodes=0, max_time=0, wandb=WandbSettings())
+        plan = plan.with_settings(min_nodes=0, spares=0, max_time=0, wandb=WandbSettings())
         start = task.fork.step if task.fork else 0
         for last in (start + _STEPS_A_JOB, start + 2 * _STEPS_A_JOB):
             plan = plan.with_recipe(max_steps=last, checkpoint_every=last, validation_batches=1)

@@ -29,9 +29,10 @@ def kept_off(ledger: Ledger, outcomes: Sequence[Outcome]) -> list[str]:
     return sorted({*excluded, *blame.suspects(outcomes, now), *singled_out})
 
 
-def has_spare(run: Run, ledger: Ledger, plan: TrainingPlan, outcomes: Sequence[Outcome]) -> bool:
+def count_spares(run: Run, ledger: Ledger, plan: TrainingPlan, outcomes: Sequence[Outcome]) -> int:
+    """The idle nodes that a new job could take."""
     doubted = kept_off(ledger, outcomes)
-    return any(node.state == "idle" and node.name not in doubted for node in capable_nodes(run, plan))
+    return sum(node.state == "idle" and node.name not in doubted for node in capable_nodes(run, plan))
 
 
 class Doubts(NamedTuple):

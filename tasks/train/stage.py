@@ -15,7 +15,7 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages
 from tasks.settings import RunSettings
-from tasks.train.blame import skips_in
+from tasks.train.blame import failures_in, skips_in
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.heal import heal
@@ -63,6 +63,7 @@ def _packages(settings: RunSettings) -> Packages:
         "checkpoint",
         "excluded_nodes",
         "useful_share",
+        "goodput",
     ),
 )
 def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> TrainedModel:
@@ -99,7 +100,7 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         task.first_weights = None if checkpoint_folders(run) else _starting_weights(ctx, plan, task)
         base = base_model(run)
         task.fork_pin = pin_fork(run, identity.fork or (base.checkpoint if base else None))
-        task.evaluate_every = run.evaluate_every
+        task.evaluate_every, task.failures = run.evaluate_every, failures_in(outcomes)
         task.reached, task.skips = reached, dict(Counter(task.skips) + skips_in(outcomes, identity.hash))
     inputs = script_files(run).inputs() if plan.settings.script.run else {}
     trained = train_on(ctx, plan, task, excluded, inputs | {IDENTITY_FILE: identity.encode().decode()})

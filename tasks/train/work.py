@@ -13,6 +13,7 @@ from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 from tasks.train.engines.base import TrainingPlan
+from tasks.train.in_place import with_agents
 from tasks.train.observer import TrainingObserver
 from tasks.training_site import training_container
 from tasks.training_state import training_ledger
@@ -45,7 +46,7 @@ def train_on(
     """Run the task, attach to it, or find its record."""
 
     def job_of(task: TrainJob) -> JobSpec:
-        job = _complete(ctx.run, plan, plan.engine.job(plan, task))
+        job = _complete(ctx.run, plan, with_agents(ctx.run, plan, task))
         return replace(job, excluded=tuple(excluded), inputs=job.inputs | inputs)
 
     # A run that has shrunk takes the restart at its time limit to grow again.
@@ -75,7 +76,6 @@ def _complete(run: Run, plan: TrainingPlan, job: JobSpec) -> JobSpec:
     settings = plan.settings
     return replace(
         job,
-        nodes=plan.nodes,
         training=True,
         uses_gpus=plan.gpus_per_node > 0,
         resources=_cores(run, plan),

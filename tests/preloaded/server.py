@@ -52,7 +52,8 @@ def shadow(job, client, connection):
             if status == psutil.STATUS_ZOMBIE:
                 raise psutil.ZombieProcess(client)
             if status == psutil.STATUS_STOPPED:
-                job.suspend()
+                for process in [job, *job.children(recursive=True)]:
+                    process.suspend()
             time.sleep(0.03)
         return os.waitstatus_to_exitcode(ended[1])
     except (psutil.Error, OSError):

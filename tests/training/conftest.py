@@ -7,6 +7,7 @@ import pytest
 
 from tasks.reporting.report import Display
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
+from tests.training.healing import mock, undisturbed  # noqa: F401
 from tests.training.samples import make_corpus, make_job, small_training
 
 

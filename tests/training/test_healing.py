@@ -3,58 +3,20 @@
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Cancelled
-from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tasks.train.stage import train
 from tasks.training_state import training_ledger
 from tasks.validate.stage import validate
 from tests.conftest import wait_for
-from tests.training.samples import events_in, largest_difference, small_training
+from tests.training.healing import nodes_of_attempts, opened
+from tests.training.samples import events_in, largest_difference
 
 pytestmark = pytest.mark.slow
-
-
-@contextmanager
-def opened(cluster, resources=None, stages=("train",), **settings):
-    training = small_training(
-        **{
-            "max_steps": 60,
-            "checkpoint_every": 8,
-            "global_batch_size": 8,
-            "micro_batch_size": 8,
-            "optimizer": {"lr": 0.01},
-        }
-        | settings
-    )
-    shared = {"name": "run", "stages": list(stages), "data": {"source": "synthetic"}}
-    run_settings = RunSettings(train=training, resources={"train": resources or {}}, **shared)
-    with open_run(run_settings, cluster, stages=[train]) as run:
-        yield run
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory, preloaded_python):
-    return lambda **keys: MockSettings(
-        workdir=str(tmp_path_factory.mktemp("runs")), python=preloaded_python, **keys
-    )
-
-
-@pytest.fixture(scope="module")
-def undisturbed(mock, corpus):
-    with opened(mock()) as run:
-        return train(run, corpus, None)
-
-
-def nodes_of_attempts(run):
-    ledger = training_ledger(run)
-    return [ledger.outcome(attempt.number).endings[0].nodes for attempt in ledger.attempts()]
 
 
 def test_a_lost_node_a_hang_and_preemption_change_no_bit(mock, corpus, undisturbed, witness, tmp_path):

@@ -4,6 +4,7 @@ import os
 import shutil
 import uuid
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from jobs.contract.atomic import write_atomically
@@ -68,8 +69,10 @@ def unfinished_folder(checkpoints: str) -> Path:
 def remove_unfinished(checkpoints: str) -> None:
     """Clear what killed attempts left. Call it before this attempt's first save."""
     ensure_newest()
-    for folder in Path(checkpoints).glob(f"{_UNFINISHED}*"):
-        shutil.rmtree(folder, ignore_errors=True)
+    for folder in list(Path(checkpoints).glob(f"{_UNFINISHED}*")):
+        # Renamed first: a writer that was given up for dead may wake between its last check and its commit.
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder.rename(unfinished_folder(checkpoints)), ignore_errors=True)
 
 
 def set_aside(folder: Path, why: str = "damaged") -> Path:

@@ -1,5 +1,6 @@
 """The frame of a process that trains with Megatron Core, by itself or under NeMo 2."""
 
+import importlib
 import os
 import sys
 import time
@@ -23,7 +24,13 @@ Loop = Callable[["Bridge"], None]
 
 def main(module: str, job_type: type[J], load_loop: Callable[[], Loop]) -> NoReturn:
     """Run `module` once for each of the node's GPUs. `load_loop` imports the engine."""
-    run_and_exit(job_type, lambda job: _train(module, job, load_loop))
+    run_and_exit(job_type, lambda job: _train(module, job, load_loop), _warm_up)
+
+
+def _warm_up(job: TrainJob) -> None:
+    """Not NeMo, which reads the process's rank as it is imported."""
+    for module in ("jobs.training.session", "torch.utils.tensorboard", "megatron.core"):
+        importlib.import_module(module)
 
 
 def require(package: str, wanted: str) -> None:

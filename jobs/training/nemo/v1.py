@@ -17,13 +17,13 @@ from jobs.contract.engines import NEMO1_CONFIG, NEMO1_RESULTS, NEMO1_RESUME, Nem
 from jobs.contract.errors import Mistake, PassingFault
 from jobs.contract.events import emit
 from jobs.contract.placement import Placement, ensure_newest
-from jobs.contract.program import main
 from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel
 from jobs.training import transport
 from jobs.training.caches import use_own_kernel_cache
 from jobs.training.checkpoints import store
 from jobs.training.checkpoints.resuming import Alone, going_on_from, starting_point
+from jobs.training.launch import run_and_exit
 from jobs.training.local_shards import with_local_shards
 from jobs.training.nemo import v1_saves
 from jobs.training.nemo.progress import Step, is_validating, read_step
@@ -31,8 +31,10 @@ from jobs.training.nemo.script import Script, rank_variables
 from jobs.training.pacing import Pacing, has_ended
 from jobs.training.watchdog import Watchdog
 
-_WARNED = Path("warned")
-"""In the attempt's folder: some rank has had SIGTERM."""
+
+def _warned() -> Path:
+    """In the attempt's folder: some rank has had SIGTERM."""
+    return Path(f"warned-{Placement().round}")
 
 
 def train(job: Nemo1Job) -> TrainedModel | None:
@@ -43,7 +45,7 @@ def train(job: Nemo1Job) -> TrainedModel | None:
     if has_ended(job, standing):
         return TrainedModel.at(standing, job.recipe).measured() if leads else None
     # A folder of its own, as an attempt that was given up for lost may still be writing in the one before.
-    results = Path(job.folder, "nemo1", f"attempt-{fingerprint(str(Path.cwd()))}")
+    results = Path(job.folder, "nemo1", f"attempt-{fingerprint(str(Path.cwd()), Placement().round)}")
     variables[NEMO1_RESULTS] = str(results)
     if resume := str(v1_saves.nemo_folder(standing)) if standing.path else job.start:
         variables[NEMO1_RESUME] = resume
@@ -61,7 +63,7 @@ def train(job: Nemo1Job) -> TrainedModel | None:
         with Watchdog(job.settings, leads=True) as watchdog:
             return _Follower(job, standing, script, results, watchdog).follow()
     # NeMo listens on rank 0 alone, and an eviction warns only the node that it takes.
-    signal.signal(signal.SIGTERM, lambda number, frame: _WARNED.touch())
+    signal.signal(signal.SIGTERM, lambda number, frame: _warned().touch())
     for _ in script.lines():
         pass
     script.raise_if_failed()
@@ -124,14 +126,15 @@ class _Follower:
 
     def follow(self) -> TrainedModel:
         emit("resumed", step=self._standing.step)
+        self._watchdog.resumed(self._standing.step)
         for lines in self._script.lines():
             for line in lines:
                 if (step := read_step(line)) and step.number > self._standing.step:
                     self._count(step)
                 elif is_validating(line):
-                    self._watchdog.expect("validating")
+                    self._watchdog.expect("validating", pauses=False)
             self._look_for_saves()
-            if _WARNED.exists():
+            if _warned().exists():
                 self._script.stop()
         if has_ended(self._job, self._saved):
             return TrainedModel.at(self._saved, self._job.recipe).measured()
@@ -162,8 +165,9 @@ class _Follower:
         fields = {"loss": step.loss, "time": round(time.time(), 3), **(speed if step.seconds else {})}
         emit("step", step=step.number, total=recipe.max_steps, **fields)
         self._watchdog.beat()
+        self._watchdog.stepped(step.number)
         if self._saving_since:
-            self._watchdog.expect("saving")
+            self._watchdog.expect("saving", pauses=False)
         votes = self._pacing.vote(step.number, self._longest_save)
         if (votes.near_limit or votes.out_of_time) and not self._script.stopped:
             self._why_stopped = "timed_out"
@@ -186,7 +190,7 @@ class _Follower:
             self._saving_since = 0
         elif not self._saving_since:
             self._saving_since = now
-            self._watchdog.expect("saving")
+            self._watchdog.expect("saving", pauses=False)
 
     def _keep(self, saved: v1_saves.Saved) -> None:
         job = self._job
@@ -208,4 +212,4 @@ class _Follower:
 
 
 if __name__ == "__main__":
-    main(Nemo1Job, train)
+    run_and_exit(Nemo1Job, train)

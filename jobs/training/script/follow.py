@@ -55,13 +55,16 @@ class Follower:
                 "checkpoint",
                 step=max((step for step in named if step <= self._last[0]), default=self._last[0]),
             )
-            self._watchdog.expect("saving")
+            # It trains on meanwhile, for all that is known.
+            self._watchdog.expect("saving", pauses=False)
         write_atomically(self._path, self.standing.encode())
 
     def _step(self, step: int, total: int, loss: float) -> None:
         now, settings = time.monotonic(), self._job.settings
         if self._last is None:
             emit("resumed", step=min(step - 1, self.standing.step))
+            # What came before its first line can't be told from its start-up.
+            self._watchdog.resumed(step - 1)
         # The flow turns seconds into tokens a second, by the recipe's sizes.
         knows_sizes = settings.global_batch_size and settings.model.model_dump()["context"]
         timed = (
@@ -69,11 +72,19 @@ class Follower:
         )
         self._last, self.is_finite = (step, now), math.isfinite(loss)
         self._watchdog.beat()
+        self._watchdog.stepped(step)
         if self.is_finite:
             validated = self.standing.validation_loss
             self.standing.advance(step, loss)
             self.standing.validation_loss = validated
-            emit("step", step=step, total=total or settings.max_steps or None, loss=loss, **timed)
+            emit(
+                "step",
+                step=step,
+                total=total or settings.max_steps or None,
+                loss=loss,
+                time=time.time(),
+                **timed,
+            )
 
     def _look(self) -> dict[str, float]:
         found = {}

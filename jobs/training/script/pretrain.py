@@ -28,7 +28,7 @@ def pretrain(job: TrainJob) -> TrainedModel | None:
     signal.signal(signal.SIGTERM, lambda number, frame: script.stop())
     progress, relay = (
         Progress(job.settings.script.progress),
-        Path(os.environ.get(ATTEMPT, "."), "steps.jsonl"),
+        Path(os.environ.get(ATTEMPT, "."), f"steps-{placement.round}.jsonl"),
     )
     if placement.node_rank:
         for lines in script.lines():

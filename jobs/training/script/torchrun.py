@@ -5,7 +5,8 @@ import sys
 
 from jobs.contract import program
 from jobs.contract.placement import Placement
-from jobs.training.launch import die_with_parent, report_to_launcher, torchrun
+from jobs.training.agent.forks import die_with_parent
+from jobs.training.launch import report_to_launcher, torchrun
 
 MODULE = "jobs.training.script.torchrun"
 

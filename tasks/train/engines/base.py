@@ -18,7 +18,7 @@ from tasks.train.sizes import Size, size_of
 @dataclass(frozen=True)
 class TrainingPlan:
     settings: TrainSettings
-    """No `auto` is left in them, and `processes_per_node` isn't 0."""
+    """Their layout has no `auto` left, and `processes_per_node` isn't 0."""
     recipe: Recipe
     nodes: int
     """Those of this attempt, which may be fewer than `settings.nodes`."""
@@ -50,6 +50,12 @@ class TrainingPlan:
         tokens = rows * recipe.model.context / self.context_parallel
         kept = estimates.activation_bytes(self.size.shape, self.settings, recipe.tensor_parallel, tokens)
         return estimates.Memory(self.engine.state_bytes(self), kept + self.engine.loss_bytes(self, tokens))
+
+    @property
+    def snapshot_bytes(self) -> float:
+        """In each node's host memory: a part on its way, and the last two of its own and of its neighbour's."""
+        share = estimates.checkpoint_bytes(self.size.parameters) / self.nodes
+        return share * (5 if self.nodes > 1 else 3) * bool(self.settings.snapshot_every)
 
     def with_settings(self, **values: Any) -> "TrainingPlan":
         return replace(self, settings=self.settings.model_copy(update=values))

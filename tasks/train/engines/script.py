@@ -9,8 +9,9 @@ from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
 from tasks.train.engines.base import Engine, TrainingPlan
 
-_TAKEN = """engine script python image nodes min_nodes processes_per_node max_steps split
-    global_batch_size model hang_timeout startup_timeout save_timeout queue_next gpu_memory_gb"""
+_TAKEN = """engine script python image nodes min_nodes spares restart_in_place processes_per_node
+    max_steps split global_batch_size model hang_timeout startup_timeout save_timeout queue_next
+    gpu_memory_gb"""
 """The settings that mean something beside a script."""
 
 

@@ -1,0 +1,54 @@
+"""Where a job's time goes, and the intervals that follow from it. Pure, so that a simulation can use it."""
+
+import math
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+FIXED_HANG_SECONDS = 600.0
+"""What `hang_timeout: auto` stands for wherever the time of a step says nothing."""
+_STEPS_TO_TELL, _STEPS_ALLOWED = 3, 5
+_LEAST_ON_GPUS, _LEAST_ON_CPUS = 60.0, 30.0
+"""NCCL rides out a link that flaps for half a minute."""
+_GPU_SECONDS_A_FAILURE = 54 * 86400 * 16384 / 419
+"""Llama 3's, which counts as one failure seen."""
+_FIRST_SAVE, _SHORTEST, _LONGEST = 300.0, 60.0, 3600.0
+
+
+class Stint(BaseModel):
+    """The leading rank's account of one start of the workers. Times are Unix times."""
+
+    round: int = 0
+    resumed: int = 0
+    ready: float = 0
+    """When it could take its first step."""
+    first_step: int = 0
+    first_seconds: float = 0
+    """From `ready` to the end of `first_step`, which includes compiling."""
+    step: int = 0
+    time: float = 0
+    """Up to when this account goes."""
+    saves: float = 0
+    validation: float = 0
+    """The seconds for which each kept training waiting. Snapshots count as saves."""
+
+
+def hang_allowance(step_seconds: Sequence[float], gpus: bool) -> float:
+    """For a step, given the last ones."""
+    if len(step_seconds) < _STEPS_TO_TELL:
+        return math.inf
+    return max(_LEAST_ON_GPUS if gpus else _LEAST_ON_CPUS, _STEPS_ALLOWED * max(step_seconds))
+
+
+def checkpoint_interval(pause: float, write: float, ranks: int, failures: int, seconds: float) -> float:
+    """Young's interval, given what a save costs and how often training has failed in `seconds`.
+
+    `pause` is how long a save keeps training waiting, 0 until one was timed, and `write` how long it takes.
+    """
+    if not pause:
+        return _FIRST_SAVE
+    expected = _GPU_SECONDS_A_FAILURE / ranks
+    # A small job is expected to run for months, which must not drown the failures that it does have.
+    prior = min(expected, 86400.0)
+    between_failures = (prior + seconds) / (prior / expected + failures)
+    return max(_SHORTEST, 2 * write, min(_LONGEST, math.sqrt(2 * pause * between_failures)))

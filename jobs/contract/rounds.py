@@ -1,0 +1,131 @@
+"""What a job that restarts in place keeps in `rounds/` of its attempt's folder.
+
+A round is one start of the workers. A seat is one agent's life on one node.
+
+    seats/<seat>.json        where an agent answers
+    <seat>.lost              it has stopped answering
+    0001.json                the round: created exclusively, and the fence of the one before
+    0001.alarm               the first sign of the round's end
+    0001/<seat>.json         what each agent then found
+"""
+
+from pydantic import BaseModel
+
+from jobs.contract.records import Record
+
+IN_PLACE = "PF_IN_PLACE"
+"""The file with the job's `InPlace`, if it restarts in place. Set by the flow."""
+ROUNDS_FOLDER = "rounds"
+OVER = "over"
+"""In the attempt's folder, with the job's exit code: whatever still runs is stuck, and may be ended."""
+GROW_MARKER = "grow"
+"""In the attempt's folder: there are nodes for more, so the workers may end at their next checkpoint."""
+CHECK_SCRIPT = "node.sh"
+
+
+def round_path(attempt: str, number: int) -> str:
+    return f"{attempt}/{ROUNDS_FOLDER}/{number:04d}.json"
+
+
+class InPlace(Record):
+    files: dict[int, str]
+    """The engine's settings file for each number of nodes that may train."""
+    workers: int = 1
+    """On each node."""
+    are_ranks: bool = True
+    """Each worker is a rank, and is given torchrun's variables."""
+    gpus: bool = False
+    checks: list[str] = []
+    """The parts of the check script to run after a failure."""
+    outlives_nodes: bool = False
+    replacement_seconds: float = 0
+    """How long a node that the scheduler gives in place of a lost one is waited for."""
+    start_seconds: float = 600
+    save_seconds: float = 1800
+    replace_stragglers: bool = True
+
+
+class Seat(Record):
+    id: str
+    """Sorts in the order in which seats are given ranks."""
+    node: str
+    address: str
+    port: int
+
+
+class Part(BaseModel, frozen=True):
+    """One rank's share of a snapshot."""
+
+    round: int
+    step: int
+    rank: int
+
+
+class Failure(BaseModel):
+    """The fields of a `failure` event."""
+
+    cause: str
+    message: str
+    passing: bool = True
+    node: str = ""
+    time: float = 0
+    culprit: str = ""
+    unexplained: bool = False
+
+
+class Alarm(Record):
+    time: float
+    cause: str
+    """Empty when training has reached its end."""
+
+
+class Report(Record):
+    """An agent's, once its workers have ended."""
+
+    failures: list[Failure] = []
+    finished: bool = False
+    leaving: bool = False
+    """The scheduler has told it to stop."""
+    step: int = 0
+    saved: int = 0
+    inventory: str = ""
+    """What the passive checks printed."""
+    flaw: str = ""
+    """What the agent itself found wrong with its node."""
+    parts: list[Part] = []
+    free_port: int = 0
+
+
+class Restart(BaseModel):
+    """Why a round ended."""
+
+    failure: Failure
+    noticed: float
+    excluded: dict[str, str] = {}
+    """The nodes that are lost or failed their checks, and why."""
+    replaced: list[str] = []
+    """The nodes that no longer train."""
+
+
+class Round(Record):
+    number: int = 0
+    began: float = 0
+    members: list[Seat] = []
+    """In rank order. None at all: the job ends."""
+    port: int = 0
+    """Of torch's store, on the first member."""
+    spares: int = 0
+    barred: list[str] = []
+    """The seats that may not train again."""
+    suspects: list[str] = []
+    """Those that train only when no other can."""
+    snapshot: Part | None = None
+    """Rank 0's part of the snapshot to go on from."""
+    holders: list[Seat] = []
+    """Where each rank finds its part."""
+    kept: int = 0
+    """The newest step that any round could have gone on from."""
+    fruitless: int = 0
+    """How many rounds in a row have failed without moving that on."""
+    after: Restart | None = None
+    """None for the first round, and for the end of a job that is done."""

@@ -1,0 +1,1 @@
+"""Restarting in place: an agent on each node outlives its workers, and starts them again."""

@@ -1,0 +1,114 @@
+"""A process that has the imports done and has never touched a GPU, from which each round's workers fork."""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+_PR_SET_PDEATHSIG = 1
+_LOOK_SECONDS = 0.02
+READY = "ready"
+
+
+class Start(NamedTuple):
+    settings_file: str
+    variables: list[dict[str, str]]
+    """Each worker's own."""
+
+
+class Exit(NamedTuple):
+    worker: int
+    code: int | None
+    """Below 0 for a signal, and None if the agent had it killed."""
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def serve(agent: Connection, warm_up: Callable[[], None], gpus: bool) -> None:
+    """Takes a `Start` or a signal to pass on, and answers with each `Exit`. Returns only in a worker."""
+    die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    can_fork = _warm(warm_up, gpus)
+    agent.send(READY)
+    running: dict[int, int] = {}
+    killed = False
+    while True:
+        order = _next_order(agent)
+        # Before a kill, so that a worker that had ended by itself is known for that.
+        _reap(running, agent, killed)
+        if isinstance(order, Start):
+            running, killed = {}, False
+            for worker, variables in enumerate(order.variables):
+                if not (process := os.fork()):
+                    agent.close()
+                    return _become_worker(order.settings_file, variables, can_fork)
+                running[process] = worker
+        elif order:
+            killed |= order == signal.SIGKILL
+            _pass_on(order, list(running))
+
+
+def _warm(warm_up: Callable[[], None], gpus: bool) -> bool:
+    """False if an import has started CUDA, which no forked process could then use."""
+    # torch then answers whether there is a GPU without starting CUDA.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    gc.disable()
+    # A worker meets the same error, and explains it.
+    with suppress(Exception):
+        warm_up()
+    gc.freeze()
+    gc.enable()
+    if not (gpus and "torch" in sys.modules):
+        return True
+    if not (trial := os.fork()):
+        try:
+            sys.modules["torch"].cuda.init()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(trial, 0)[1] == 0
+
+
+def _next_order(agent: Connection) -> Start | signal.Signals | None:
+    try:
+        order: Start | signal.Signals | None = agent.recv() if agent.poll(_LOOK_SECONDS) else None
+    except (EOFError, OSError):
+        os._exit(0)
+    return order
+
+
+def _reap(running: dict[int, int], agent: Connection, killed: bool) -> None:
+    for process in list(running):
+        ended, status = os.waitpid(process, os.WNOHANG)
+        if ended:
+            _pass_on(signal.SIGKILL, [process], children_only=True)
+            code = os.waitstatus_to_exitcode(status)
+            agent.send(Exit(running.pop(process), None if killed and code == -signal.SIGKILL else code))
+
+
+def _pass_on(number: signal.Signals, processes: list[int], children_only: bool = False) -> None:
+    """A kill takes a worker's children too. What they hear of a SIGTERM is for the worker to decide."""
+    for process in processes:
+        if not children_only:
+            os.kill(process, number)
+        if number == signal.SIGKILL:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process, number)
+
+
+def _become_worker(settings_file: str, variables: dict[str, str], can_fork: bool) -> None:
+    os.setpgid(0, 0)
+    die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.environ.update(variables)
+    sys.argv[-1] = settings_file
+    if not can_fork:
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:-1], settings_file])

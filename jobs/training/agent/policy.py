@@ -1,0 +1,137 @@
+"""Who trains in the next round, and from which snapshot. Pure, so that any agent decides the same."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jobs.contract.hangs import Stopped
+from jobs.contract.rounds import Failure, InPlace, Part, Report, Restart, Round, Seat
+from jobs.contract.symptoms import SYMPTOMS
+
+_NODES_OWN = {each.cause for each in SYMPTOMS if each.blame == "node"} | {"straggler", "disk_error"}
+"""The node that such a failure names would only fail again."""
+_FOR_THE_FLOW = ("timed_out", "rephased", "superseded")
+_ECHOES = ("peer_lost", "network")
+_GONE = ("node_failed", "hang")
+_MOST_FRUITLESS = 2
+
+
+@dataclass(frozen=True)
+class Findings:
+    """All that is known once a round has ended."""
+
+    noticed: float
+    seats: Sequence[Seat]
+    """Those that aren't lost, in order."""
+    reports: Mapping[str, Report]
+    lost: Mapping[str, str] = field(default_factory=dict)
+    """By seat, the cause."""
+    flaws: Mapping[str, str] = field(default_factory=dict)
+    """By seat, what its checks found."""
+    stopped: Stopped | None = None
+    """In a hang, the node that the others wait for."""
+
+
+def first_round(settings: InPlace, seats: Sequence[Seat], port: int, now: float) -> Round:
+    size = max(each for each in settings.files if each <= len(seats))
+    return Round(began=now, members=list(seats[:size]), port=port, spares=len(seats) - size)
+
+
+def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> Round:
+    """One with no members ends the job."""
+    following = Round(number=last.number + 1, began=now)
+    if found.reports.get(last.members[0].id, Report()).finished:
+        return following
+    failure = _first_cause(last, found)
+    following.barred, following.suspects = _blame(last, found, failure)
+    following.after = Restart(failure=failure, noticed=found.noticed, excluded=_excluded(last, found))
+    usable = [seat for seat in found.seats if seat.id not in following.barred]
+    members = _seating(settings, last.members, usable, following.suspects)
+    snapshot, holders = _newest_whole(found, len(last.members) * settings.workers)
+    saves = [report.saved for report in found.reports.values()]
+    following.kept = max(last.kept, *saves, snapshot.step if snapshot else 0)
+    following.fruitless = 0 if following.kept > last.kept else last.fruitless + 1
+    if members and _is_worth_a_restart(last, following, found, len(members)):
+        following.members, following.spares = members, len(usable) - len(members)
+        following.port = found.reports[members[0].id].free_port
+        following.after.replaced = [seat.node for seat in last.members if seat not in members]
+        if len(members) == len(last.members):
+            following.snapshot, following.holders = snapshot, holders
+    return following
+
+
+def _first_cause(last: Round, found: Findings) -> Failure:
+    for seat in last.members:
+        if found.reports.get(seat.id, Report()).leaving:
+            return Failure(cause="preempted", message=f"{seat.node} was told to stop.")
+        if cause := found.lost.get(seat.id):
+            is_named = found.stopped and found.stopped.node == seat.node
+            account = found.stopped.account if found.stopped and is_named else f"{seat.node} doesn't answer."
+            return Failure(cause=cause, message=account, culprit=seat.node)
+    failures = [failure for report in found.reports.values() for failure in report.failures]
+    first = min(
+        failures,
+        key=lambda each: (each.cause in _ECHOES, each.passing and not each.culprit, each.time),
+        default=Failure(cause="error", message="Its workers ended before training did."),
+    )
+    if first.cause == "hang" and found.stopped:
+        return first.model_copy(
+            update={"culprit": found.stopped.node, "message": found.stopped.account, "node": ""}
+        )
+    return first
+
+
+def _blame(last: Round, found: Findings, failure: Failure) -> tuple[list[str], list[str]]:
+    """The seats that are barred, and the suspects. A node that is named twice is no longer a suspect."""
+    leaving = [name for name, report in found.reports.items() if report.leaving]
+    barred, suspects = {*last.barred, *found.flaws, *leaving}, set(last.suspects)
+    for seat in last.members:
+        if seat.node == failure.culprit:
+            (barred if failure.cause in _NODES_OWN or seat.id in suspects else suspects).add(seat.id)
+    return sorted(barred), sorted(suspects)
+
+
+def _excluded(last: Round, found: Findings) -> dict[str, str]:
+    lost = {seat.node: "it stopped answering" for seat in last.members if found.lost.get(seat.id) in _GONE}
+    return lost | {seat.node: found.flaws[seat.id] for seat in found.seats if seat.id in found.flaws}
+
+
+def _seating(settings: InPlace, before: list[Seat], usable: list[Seat], suspects: list[str]) -> list[Seat]:
+    """As many as may train. Those that go on keep their ranks, for which their kernels were compiled."""
+    size = max((each for each in settings.files if each <= len(usable)), default=0)
+    ranks = {seat.id: rank for rank, seat in enumerate(before)}
+    chosen = sorted(usable, key=lambda seat: (seat.id in suspects, seat.id not in ranks))[:size]
+    staying = {ranks[seat.id]: seat for seat in chosen if ranks.get(seat.id, size) < size}
+    others = (seat for seat in chosen if ranks.get(seat.id, size) >= size)
+    return [staying.get(rank) or next(others) for rank in range(size)]
+
+
+def _newest_whole(found: Findings, ranks: int) -> tuple[Part | None, list[Seat]]:
+    holders: defaultdict[tuple[int, int], dict[int, Seat]] = defaultdict(dict)
+    for seat in found.seats:
+        report = found.reports[seat.id]
+        for part in [] if report.leaving or seat.id in found.flaws else report.parts:
+            holders[part.round, part.step].setdefault(part.rank, seat)
+    whole = [taken for taken, by_rank in holders.items() if by_rank.keys() == set(range(ranks))]
+    if not whole:
+        return None, []
+    number, step = max(whole)
+    return Part(round=number, step=step, rank=0), [holders[number, step][rank] for rank in range(ranks)]
+
+
+def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: int) -> bool:
+    """Otherwise the flow judges it, which has other nodes to try and the run's whole history."""
+    assert following.after
+    failure = following.after.failure
+    if failure.cause == "grown":
+        return size > len(last.members)
+    if failure.cause in _FOR_THE_FLOW or not (failure.passing or failure.unexplained):
+        return False
+    if any(seat.id in found.lost or seat.id in following.barred for seat in last.members):
+        # Each such restart uses a node up, so they can't go on for ever.
+        return not failure.unexplained
+    has_stepped = last.number or any(report.step for report in found.reports.values())
+    recurs = failure.unexplained and following.fruitless and last.after and last.after.failure.unexplained
+    is_slow_start = failure.cause == "hang" and not any(report.step for report in found.reports.values())
+    is_hopeless = recurs or is_slow_start or failure.cause == "preempted"
+    return bool(has_stepped and not is_hopeless and following.fruitless <= _MOST_FRUITLESS)

@@ -1,0 +1,104 @@
+"""Each agent's server, which shows that its node lives and keeps snapshots in its own memory."""
+
+import hmac
+import socket
+import socketserver
+import struct
+import threading
+from contextlib import suppress
+from typing import Any
+
+from jobs.contract.rounds import Part, Seat
+
+_REQUEST, _SIZE = struct.Struct("!32sc4Q"), struct.Struct("!Q")
+"""The key, the verb, a part's round, step and rank, and its size."""
+_PING, _PUT, _GET = b"?", b">", b"<"
+_NO_PART = Part(round=0, step=0, rank=0)
+_SILENT_SECONDS = 120
+
+
+class Vault(socketserver.ThreadingTCPServer):
+    daemon_threads, request_queue_size = True, 128
+
+    def __init__(self, address: str, key: bytes) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        super().__init__((address, 0), socketserver.BaseRequestHandler)
+        self._key, self._lock = key, threading.Lock()
+        self._parts: dict[Part, bytearray] = {}
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def parts(self) -> list[Part]:
+        with self._lock:
+            return list(self._parts)
+
+    def keep_only(self, snapshot: Part | None, before_round: int) -> None:
+        """What is newer than the snapshot that training goes on from belongs to steps that are undone."""
+        kept = (snapshot.round, snapshot.step) if snapshot else None
+        with self._lock:
+            self._parts = {
+                part: content
+                for part, content in self._parts.items()
+                if (part.round, part.step) == kept or part.round >= before_round
+            }
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        with suppress(OSError):
+            request.settimeout(_SILENT_SECONDS)
+            key, verb, number, step, rank, size = _REQUEST.unpack(_receive(request, _REQUEST.size))
+            if not hmac.compare_digest(key, self._key):
+                return
+            part, answer = Part(round=number, step=step, rank=rank), bytearray()
+            if verb == _PUT:
+                content = _fill(request, self._room_for(part, size))
+                with self._lock:
+                    self._parts[part] = content
+            elif verb == _GET:
+                answer = self._parts.get(part, answer)
+            request.sendall(_SIZE.pack(len(answer)))
+            request.sendall(answer)
+
+    def _room_for(self, part: Part, size: int) -> bytearray:
+        """The rank's newest part stays, since the one that comes may never be whole on all ranks."""
+        with self._lock:
+            own = sorted((each for each in self._parts if each.rank == part.rank), key=_age)
+            freed = [self._parts.pop(each) for each in own[:-1]]
+        return next((each for each in freed if len(each) == size), None) or bytearray(size)
+
+
+def ping(seat: Seat, key: bytes, timeout: float) -> None:
+    _ask(seat, key, _PING, _NO_PART, memoryview(b""), timeout)
+
+
+def put(seat: Seat, key: bytes, part: Part, content: memoryview) -> None:
+    _ask(seat, key, _PUT, part, content, _SILENT_SECONDS)
+
+
+def get(seat: Seat, key: bytes, part: Part) -> bytearray:
+    """Empty if the seat doesn't have it."""
+    return _ask(seat, key, _GET, part, memoryview(b""), _SILENT_SECONDS)
+
+
+def _ask(seat: Seat, key: bytes, verb: bytes, part: Part, content: memoryview, timeout: float) -> bytearray:
+    with socket.create_connection((seat.address, seat.port), timeout) as connection:
+        connection.sendall(_REQUEST.pack(key, verb, part.round, part.step, part.rank, len(content)))
+        # Not `sendall`, whose timeout is for the whole.
+        while content:
+            content = content[connection.send(content) :]
+        return _receive(connection, _SIZE.unpack(_receive(connection, _SIZE.size))[0])
+
+
+def _age(part: Part) -> tuple[int, int]:
+    return part.round, part.step
+
+
+def _receive(connection: socket.socket, size: int) -> bytearray:
+    return _fill(connection, bytearray(size))
+
+
+def _fill(connection: socket.socket, buffer: bytearray) -> bytearray:
+    rest = memoryview(buffer)
+    while rest:
+        if not (count := connection.recv_into(rest)):
+            raise ConnectionResetError("The peer has closed the connection.")
+        rest = rest[count:]
+    return buffer
