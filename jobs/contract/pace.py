@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import median
 
 from pydantic import BaseModel
 
@@ -37,7 +38,11 @@ def hang_allowance(step_seconds: Sequence[float], gpus: bool) -> float:
     """For a step, given the last ones."""
     if len(step_seconds) < _STEPS_TO_TELL:
         return math.inf
-    return max(_LEAST_ON_GPUS if gpus else _LEAST_ON_CPUS, _STEPS_ALLOWED * max(step_seconds))
+    return max(
+        _LEAST_ON_GPUS if gpus else _LEAST_ON_CPUS,
+        _STEPS_ALLOWED * median(step_seconds),
+        2 * max(step_seconds),
+    )
 
 
 def checkpoint_interval(pause: float, write: float, ranks: int, failures: int, seconds: float) -> float:

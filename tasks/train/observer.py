@@ -100,12 +100,10 @@ class TrainingObserver(Observer):
 
     def event(self, element: int, event: Event) -> None:
         story, kind = self._story, event["kind"]
-        if kind in ("restart", "stint") and (event.get("round") or 0) >= len(story.rounds):
-            self._enter_rounds()
         if kind == "step":
             self._step(event)
-        elif kind == "stint":
-            self._stint(Stint(**{name: value for name, value in event.items() if value is not None}))
+        elif kind in ("restart", "stint"):
+            self._follow_rounds(event)
         elif kind == "resumed" and not event.get("round"):
             story.resumed, self._has_read_start = event["step"], True
         elif kind == "validation":
@@ -187,9 +185,12 @@ class TrainingObserver(Observer):
         publish_charts(self._ctx, [*self._earlier, self._story])
         publish_account(self._ctx, [*self._chapters, Chapter(self._attempt, None, self._story)])
 
-    def _stint(self, stint: Stint) -> None:
-        if stint.time >= self._story.stints.get(stint.round, Stint()).time:
-            self._story.stints[stint.round] = stint
+    def _follow_rounds(self, event: Event) -> None:
+        story, number = self._story, event.get("round") or 0
+        if number >= len(story.rounds):
+            self._enter_rounds()
+        if event["kind"] == "stint" and event["time"] >= story.stints.get(number, Stint()).time:
+            story.stints[number] = Stint(**event | {"round": number})
 
     def _backfill(self, until: int, total: int) -> None:
         assert self._attempt

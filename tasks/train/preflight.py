@@ -239,7 +239,7 @@ def _check_node_count(run: Run, plan: TrainingPlan) -> None:
         )
     if 0 < count < needed + settings.spares:
         raise Mistake(
-            f"train.spares is {settings.spares}, and only {count - needed} of the {count} nodes are left over. "
+            f"train.spares is {settings.spares}, and only {count - needed} of the {count} nodes are left. "
             "Lower it or train.nodes."
         )
 
@@ -250,8 +250,8 @@ def _check_host_memory(run: Run, plan: TrainingPlan) -> None:
     asked = float(given[1]) * 1024 ** (1 + "KMGT".index(given[2] or "M")) if given else 0
     if asked and plan.settings.snapshot_every and plan.snapshot_bytes > asked:
         raise Mistake(
-            f"train.snapshot_every needs {_size(plan.snapshot_bytes)} of each node's memory, and the job asks "
-            f"for {_size(asked)}. Raise resources.train.memory."
+            f"train.snapshot_every needs {_size(plan.snapshot_bytes)} of each node's memory, and the job "
+            f"asks for {_size(asked)}. Raise resources.train.memory."
         )
 
 

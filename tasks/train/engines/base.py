@@ -53,7 +53,7 @@ class TrainingPlan:
 
     @property
     def snapshot_bytes(self) -> float:
-        """In each node's host memory: a part on its way, and the last two of its own and of its neighbour's."""
+        """In each node's host memory: one on its way, and the last two of its own and its neighbour's."""
         share = estimates.checkpoint_bytes(self.size.parameters) / self.nodes
         return share * (5 if self.nodes > 1 else 3) * bool(self.settings.snapshot_every)
 
