@@ -27,7 +27,7 @@ class Supervisor:
         self._spool = Spool(folder.parent.parent)
         self._order = order = Order.model_validate_json((folder / "order.json").read_bytes())
         self._statuses = dict.fromkeys(order.elements, Status(State.WAITING))
-        self._running: dict[int, tuple[Element, list[int]]] = {}
+        self._running: dict[int, tuple[Element, dict[str, int]]] = {}
         self._striker = Striker(self._spool, order)
         self._saved: tuple[dict[int, Status], int] = {}, 0
         self._behind = self._spool.jobs / order.after if order.after else None
@@ -70,24 +70,26 @@ class Supervisor:
             with suppress(OSError):
                 if exists(self._folder):
                     self._striker.watch(element)
-                    self._end_if_down(element)
+                    self._end_if_down(element, locks)
                     self._replace_lost(element, locks)
             self._statuses[number] = element.poll()
             if not self._statuses[number].state.live:
                 del self._running[number]
-                for lock in locks:
+                for lock in locks.values():
                     os.close(lock)
 
-    def _end_if_down(self, element: Element) -> None:
+    def _end_if_down(self, element: Element, locks: dict[str, int]) -> None:
         for node in [] if element.ending else element.nodes:
             if self._spool.is_down(node, self._order.fault_keys):
                 element.lose(node)
+                if node in locks and not element.ending:
+                    os.close(locks.pop(node))
 
-    def _replace_lost(self, element: Element, locks: list[int]) -> None:
+    def _replace_lost(self, element: Element, locks: dict[str, int]) -> None:
         """As Kubernetes replaces a pod."""
         if element.vacant and element.nodes and not element.ending:
             for node, lock in self._take_nodes(self._order.candidates, 1).items():
-                locks.append(lock)
+                locks[node] = lock
                 element.fill_vacancy(node)
 
     def _must_wait(self) -> bool:
@@ -112,13 +114,13 @@ class Supervisor:
             names = self._order.pinned.get(number, self._order.candidates)
             count = len(names) if self._order.pinned else self._order.nodes
             if self._order.service:
-                self._running[number] = Element(self._order, number, [HOST], self._env, cores=0), []
+                self._running[number] = Element(self._order, number, [HOST], self._env, cores=0), {}
                 self._statuses[number] = Status(State.RUNNING, nodes=(HOST,))
             elif problem := self._impossible(names, count):
                 self._statuses[number] = Status(State.CANNOT_START, problem)
             elif locks := self._take_nodes(names, count):
                 element = Element(self._order, number, list(locks), self._env, self._cores)
-                self._running[number] = element, list(locks.values())
+                self._running[number] = element, locks
                 self._statuses[number] = Status(State.RUNNING, nodes=tuple(locks), started=time.time())
             else:
                 self._statuses[number] = Status(State.WAITING, "for free nodes")

@@ -31,11 +31,8 @@ def heal(
     _, last, outcome = ledger.head()
     failure = outcome.failure if outcome else None
     fault = failure if failure and failure.kind == "fault" else None
-    if last and fault:
-        _investigate(ctx, ledger, last, fault, outcomes)
-    elif last and last.queued_as and (before := ledger.attempt(last.number - 1)):
-        at_limit = Ending(kind="fault", cause="timed_out", message="reached its time limit.")
-        _investigate(ctx, ledger, before, at_limit, outcomes)
+    if last:
+        _look_back(ctx, ledger, plan, last, fault, outcomes)
     excluded = ledger.excluded()
     doubts = Doubts.of(ctx.run, ledger, outcomes, excluded)
     if not (excluded or plan.settings.min_nodes or any(doubts) or (plan.settings.spares and last)):
@@ -61,6 +58,24 @@ def heal(
             return _with_spares(ctx, plan, len(free) - plan.nodes) if nodes else plan, avoided + suspected
         waiting.wait(nodes, f"waiting for {plan.nodes} healthy nodes: there are {len(healthy)}")
         excluded = ledger.excluded()
+
+
+def _look_back(
+    ctx: Context,
+    ledger: Ledger,
+    plan: TrainingPlan,
+    last: Attempt,
+    fault: Ending | None,
+    outcomes: Sequence[Outcome],
+) -> None:
+    if fault:
+        _investigate(ctx, ledger, last, fault, outcomes)
+    elif last.queued_as and (before := ledger.attempt(last.number - 1)):
+        at_limit = Ending(kind="fault", cause="timed_out", message="reached its time limit.")
+        _investigate(ctx, ledger, before, at_limit, outcomes)
+    if fault and fault.cause == "grown":
+        idle = {node.name for node in capable_nodes(ctx.run, plan) if node.state == "idle"}
+        _check_again(ctx, ledger, sorted(idle & ledger.excluded().keys()), f"{last.job.folder}/recheck")
 
 
 def _with_spares(ctx: Context, plan: TrainingPlan, left_over: int) -> TrainingPlan:
@@ -161,13 +176,14 @@ class _Waiting:
         self._checked = {name: self._checked.get(name, 0) for name in idle}
         if due := [name for name, when in self._checked.items() if now - when > _RECHECK_SECONDS]:
             self._checked |= dict.fromkeys(due, now)
-            self._check_again(due, f"{self._ledger.folder}/recheck-{now:.0f}")
+            _check_again(ctx, self._ledger, due, f"{self._ledger.folder}/recheck-{now:.0f}")
         ctx.report.progress(None, why)
         ctx.pause(ctx.run.cluster.poll_seconds[1])
 
-    def _check_again(self, nodes: list[str], folder: str) -> None:
-        found = check_nodes(self._ctx, nodes, folder).nodes
-        for name in nodes:
-            if name in found and found[name].verdict == "healthy":
-                self._ledger.readmit(name)
-                self._ctx.report.note(f"{name} passes its checks again, and may train.")
+
+def _check_again(ctx: Context, ledger: Ledger, nodes: list[str], folder: str) -> None:
+    found = check_nodes(ctx, nodes, folder).nodes if nodes else {}
+    for name in nodes:
+        if name in found and found[name].verdict == "healthy":
+            ledger.readmit(name)
+            ctx.report.note(f"{name} passes its checks again, and may train.")

@@ -10,7 +10,6 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.train.goodput import Account, account_for
 from tasks.train.story import Chapter, Story, kept_steps, read_chapters
-from tasks.training_state import kept_checkpoints
 
 _LISTED = 200
 _PLOTTED = 2000
@@ -42,10 +41,6 @@ def summarize(ctx: Context, ledger: Ledger) -> None:
     """Publish the loss, each interruption with its cause and the steps lost, and where the time went."""
     if not (chapters := read_chapters(ctx.run.files, ledger)):
         return
-    # The job may have saved with no flow there to see it.
-    last, newest = chapters[-1].story, max((each.step for each in kept_checkpoints(ctx.run)), default=0)
-    if newest > last.best:
-        last.saved, last.step = max(last.saved, newest), max(last.step, newest)
     publish_charts(ctx, [chapter.story for chapter in chapters])
     publish_account(ctx, chapters)
     kept = kept_steps([chapter.story for chapter in chapters])

@@ -13,7 +13,7 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.work import Attempt, Outcome
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.in_place import rounds_from
-from tasks.train.spares import count_spares
+from tasks.train.spares import capable_nodes, kept_off
 from tasks.train.story import RoundStory, Story
 
 _LOOK_SECONDS = 60
@@ -58,6 +58,7 @@ class Growth:
     ) -> None:
         self._run, self._ledger, self._plan, self._earlier = ctx.run, ledger, plan, earlier
         self._marker, self._looked = f"{attempt.job.folder}/{GROW_MARKER}", -math.inf
+        self._seen_out: set[str] = set()
 
     def consider(self, nodes: int) -> None:
         """`nodes` is how many train now."""
@@ -66,5 +67,12 @@ class Growth:
         if nodes and lacking > 0 and time.monotonic() - self._looked > seconds:
             self._looked = time.monotonic()
             with suppress(PretrainError):
-                if count_spares(self._run, self._ledger, self._plan, self._earlier) >= lacking:
+                if self._count_free() >= lacking:
                     self._run.files.write(self._marker, b"")
+
+    def _count_free(self) -> int:
+        """A node that has been out of service and is back has likely been repaired, and is checked again."""
+        nodes, doubted = capable_nodes(self._run, self._plan), kept_off(self._ledger, self._earlier)
+        self._seen_out |= {node.name for node in nodes if node.state in ("down", "drained")}
+        shunned = set(doubted) - self._seen_out
+        return sum(node.state == "idle" and node.name not in shunned for node in nodes)

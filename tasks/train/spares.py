@@ -29,10 +29,9 @@ def kept_off(ledger: Ledger, outcomes: Sequence[Outcome]) -> list[str]:
     return sorted({*excluded, *blame.suspects(outcomes, now), *singled_out})
 
 
-def count_spares(run: Run, ledger: Ledger, plan: TrainingPlan, outcomes: Sequence[Outcome]) -> int:
-    """The idle nodes that a new job could take."""
+def has_spare(run: Run, ledger: Ledger, plan: TrainingPlan, outcomes: Sequence[Outcome]) -> bool:
     doubted = kept_off(ledger, outcomes)
-    return sum(node.state == "idle" and node.name not in doubted for node in capable_nodes(run, plan))
+    return any(node.state == "idle" and node.name not in doubted for node in capable_nodes(run, plan))
 
 
 class Doubts(NamedTuple):

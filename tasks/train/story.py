@@ -1,5 +1,6 @@
 """What each attempt did, kept beside its log."""
 
+import posixpath
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from blocks.cluster import Files
 from jobs.contract.pace import Stint
 from jobs.contract.records import Record
 from jobs.contract.rounds import Restart
+from jobs.contract.train import is_checkpoint_name
 from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.work import Attempt, Outcome
 
@@ -77,7 +79,17 @@ def read_chapters(files: Files, ledger: Ledger) -> list[Chapter]:
     """A story is only an account, so one that is lost or damaged is taken for empty."""
     history = ledger.history()
     stories = read_whole(files, [story_path(attempt) for attempt, _ in history], Story)
-    return [Chapter(each, outcome, stories.get(story_path(each)) or Story()) for each, outcome in history]
+    chapters = [Chapter(each, outcome, stories.get(story_path(each)) or Story()) for each, outcome in history]
+    if chapters and (outcome := chapters[-1].outcome) and outcome.failure:
+        _count_unseen_save(files, ledger, chapters[-1].story)
+    return chapters
+
+
+def _count_unseen_save(files: Files, ledger: Ledger, story: Story) -> None:
+    """A job that is cancelled saves as it ends, when its flow may be gone."""
+    names = filter(is_checkpoint_name, files.list(posixpath.normpath(f"{ledger.folder}/../../checkpoints")))
+    if (newest := max((int(name.removeprefix("step-")) for name in names), default=0)) > story.best:
+        story.saved, story.step = max(story.saved, newest), max(story.step, newest)
 
 
 def kept_steps(stories: list[Story]) -> list[int]:

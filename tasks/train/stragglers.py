@@ -12,7 +12,7 @@ from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.work import Attempt, Outcome
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.spares import count_spares
+from tasks.train.spares import has_spare
 
 _LOOK_SECONDS = 60
 _MOST_REPLACED, _WITHIN_SECONDS = 2, 6 * 3600
@@ -45,5 +45,5 @@ class Replacement:
         recent = [each.failure for each in self._earlier if each.ended > time.time() - _WITHIN_SECONDS]
         if sum(bool(each and each.cause == "straggler") for each in recent) < _MOST_REPLACED:
             with suppress(PretrainError):
-                if count_spares(run, self._ledger, self._plan, self._earlier):
+                if has_spare(run, self._ledger, self._plan, self._earlier):
                     run.files.write(self._marker, b"")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import subprocess
 import sys
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ClusterShell.NodeSet import NodeSet
 
 from blocks.kinds import load_cluster
 from blocks.mock.spool import NodeMark, Spool
+from jobs.contract.events import parse_event
 from tasks.runs.control import cancel_run
 from tasks.runs.status import standing
 from tests.conftest import wait_for
@@ -25,14 +27,15 @@ RUN = {
 }
 # The jobs' interpreter. It holds a lock for its piece of work, so that a second holder is caught.
 # While the file `hurry` exists, a job that starts is told that its time limit has come. While `hold`
-# does, training waits.
+# does, training waits. Where a job outlives its nodes, one that stands in for a lost one has the same rank.
 WITNESS = """#!/bin/sh
 [ -n "$PF_RECORDS" ] && [ "$1" != -c ] || exec {python} "$@"
 [ ! -e {folder}/hurry ] || PF_DEADLINE=$(date +%s)
-piece=$(echo "$PF_RECORDS $PF_ELEMENT $PF_NODE_RANK" | cksum | cut -d' ' -f1)
+! grep -qs '"outlives_nodes": true' "$PF_IN_PLACE" || stand_in=$PF_NODE
+piece=$(echo "$PF_RECORDS $PF_ELEMENT $PF_NODE_RANK$stand_in" | cksum | cut -d' ' -f1)
 exec 9> {folder}/$piece.lock
 flock -n 9 || echo "$PF_ATTEMPT" >> {folder}/overlaps
-echo "$PF_ATTEMPT $PF_ELEMENT $PF_NODE_RANK" >> {folder}/starts
+echo "$PF_ATTEMPT $PF_ELEMENT $PF_NODE_RANK$stand_in" >> {folder}/starts
 [ "$2" != jobs.training.pretrain ] || while [ -e {folder}/hold ]; do sleep 0.2; done
 exec {python} "$@"
 """
@@ -171,9 +174,36 @@ def fail_mock_node(flow, chance):
     return bool(busy)
 
 
+def fail_mock_node_when(flow, chance, is_due):
+    """Watches the newest job's rounds for the moment."""
+    while flow.is_going():
+        if (folders := sorted(flow.dir.glob("train/ledger/*/rounds"))) and is_due(folders[-1]):
+            return fail_mock_node(flow, chance)
+        time.sleep(0.002)
+    return False
+
+
+def during_a_snapshot(flow, chance):
+    """One begins as every second step ends."""
+
+    def is_due(rounds):
+        lines = (line for log in rounds.parent.glob("*.log") for line in log.read_text().splitlines()[-1:])
+        steps = [event for event in map(parse_event, lines) if event and event["kind"] == "step"]
+        return any(each["step"] % 2 == 0 and time.time() - each["time"] < 0.02 for each in steps)
+
+    return fail_mock_node_when(flow, chance, is_due)
+
+
+def during_a_restart(flow, chance):
+    if not during_a_snapshot(flow, chance):
+        return False
+    time.sleep(chance.uniform(0.1, 1.5))
+    return fail_mock_node(flow, chance)
+
+
 def fail_slurm_node(lab, chance):
     if busy := sorted(NodeSet.fromlist(lab.run("squeue", "-h", "-t", "running", "-o", "%N").split())):
-        # The oldest failures are mended, so that there are always spares.
+        # The oldest failures are repaired, so that there are always spares.
         for node in lab.run("sinfo", "-h", "-N", "-p", "gpu", "-t", "down", "-o", "%N").split()[3:]:
             lab.run("scontrol", "update", f"nodename={node}", "state=resume")
         lab.run("scontrol", "update", f"nodename={chance.choice(busy)}", "state=down", "reason=chaos")

@@ -10,7 +10,15 @@ import time
 import pytest
 
 from tasks.runs.control import cancel_run
-from tests.chaos.runs import Detached, Flow, fail_mock_node, fail_slurm_node
+from tests.chaos.runs import (
+    RUN,
+    Detached,
+    Flow,
+    during_a_restart,
+    during_a_snapshot,
+    fail_mock_node,
+    fail_slurm_node,
+)
 
 MOMENTS = int(os.environ.get("CHAOS_MOMENTS", "4"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
@@ -64,6 +72,21 @@ STRIKES_AT_THE_CONTROLLER = {
 def test_on_the_mock(calm, prefect_server, python, tmp_path):
     disturbances = {"kill the flow": lambda flow, _: flow.kill(), "fail a node": fail_mock_node}
     disturb(calm, lambda number: Flow(tmp_path / str(number), MOCK, python), disturbances)
+
+
+def test_with_a_spare_and_snapshots(calm, prefect_server, python, tmp_path):
+    disturbances = {
+        "kill the flow": lambda flow, _: flow.kill(),
+        "fail a node during a snapshot": during_a_snapshot,
+        "fail a node during a restart": during_a_restart,
+    }
+    train = RUN["train"] | {"spares": 1, "snapshot_every": 2}
+    cluster = MOCK | {"nodes": 24}
+    # The disturbances wait for their moments themselves.
+    disturb(
+        (calm[0], 2), lambda number: Flow(tmp_path / str(number), cluster, python, train=train), disturbances
+    )
+    assert list(tmp_path.glob("*/runs/sample/train/ledger/*/rounds/0002.json"))
 
 
 def test_a_controller_on_the_mock(calm, python, tmp_path):

@@ -1,6 +1,7 @@
 """Runs the pipeline on the mock with one of NVIDIA's engines, and reads what its jobs said."""
 
 import shlex
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -63,12 +64,17 @@ def outputs(summary, stage):
 
 
 def attempts(summary):
-    """The events of each of training's attempts."""
+    """The events of each start of training's workers, in a new job or in place."""
     folders = sorted(
         (path.parent for path in Path(summary["run_dir"]).glob("train/**/settings.json")), key=_number
     )
     logs = ("".join(log.read_text() for log in sorted(folder.glob("*.log"))) for folder in folders)
-    return [[event for line in log.splitlines() if (event := parse_event(line))] for log in logs]
+    jobs = [sorted(filter(None, map(parse_event, log.splitlines())), key=_round) for log in logs]
+    return [list(events) for job in jobs for _, events in groupby(job, _round)]
+
+
+def _round(event):
+    return event.get("round", 0)
 
 
 def _number(folder):

@@ -84,7 +84,7 @@ def tensor_parallel(run):
 
 def test_a_kill_during_a_save_resumes_from_the_save_before_and_repeats_the_same_steps(tensor_parallel):
     first, second = attempts(tensor_parallel)
-    assert resumed_at(second) == 4
+    assert (resumed_at(second), tensor_parallel["stages"]["train"]["attempts"]) == (4, 1)
     assert [losses(second)[step] for step in (5, 6, 7, 8)] == [losses(first)[step] for step in (5, 6, 7, 8)]
     assert losses(second)[12] < losses(first)[1] - 0.3
     kept = Path(tensor_parallel["run_dir"], "checkpoints").iterdir()

@@ -114,3 +114,11 @@ def test_a_mistake_is_named_and_not_retried(tmp_path, change, message):
 def test_max_time_ends_the_run_for_good_with_a_checkpoint(tmp_path):
     summary = run(tmp_path, wrong={"waits_for_signal": 1}, max_time=0.001)
     assert (len(attempts(summary)), outputs(summary, "train")["steps"]) == (1, 1)
+
+
+@pytest.mark.slow
+def test_with_a_spare_it_restarts_in_place(tmp_path):
+    summary = run(tmp_path, wrong={"killed_saving": 8}, nodes=2, processes_per_node=2, spares=1)
+    assert [resumed_at(events) for events in attempts(summary)] == [0, 4]
+    assert (summary["stages"]["train"]["attempts"], outputs(summary, "train")["steps"]) == (1, 10)
+    assert outputs(summary, "train")["replaced_nodes"] == ["node-00"]

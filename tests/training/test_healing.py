@@ -10,6 +10,7 @@ import pytest
 from jobs.contract.errors import Cancelled
 from tasks.settings import RunSettings
 from tasks.train.stage import train
+from tasks.train.story import read_chapters
 from tasks.training_state import training_ledger
 from tasks.validate.stage import validate
 from tests.conftest import wait_for
@@ -130,7 +131,8 @@ def test_from_four_nodes_to_three_stays_within_rounding(mock, corpus, undisturbe
     cluster = mock(nodes=4, faults=[{"kind": "dies", "at_step": 20}])
     with opened(cluster, nodes=4, min_nodes=3, data_parallel="sharded") as run:
         trained = train(run, corpus, None)
-        assert [len(nodes) for nodes in nodes_of_attempts(run)] == [4, 3]
+        [(_, _, story)] = read_chapters(run.files, training_ledger(run))
+        assert [each.nodes for each in story.rounds] == [4, 3, 0]
     assert trained.final_loss == pytest.approx(undisturbed.final_loss, abs=1e-4)
     assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) < 1e-3
 

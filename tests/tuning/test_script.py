@@ -78,7 +78,9 @@ def scripted(study, source, stages="download,tokenize,train", **train):
 
 def test_a_hang_is_ended_and_the_script_goes_on_by_itself(study, command):
     # On a busy machine, torchrun takes several seconds from the last step to its exit.
-    train = scripted(study, COUNTER, hang_timeout=12, save_timeout=12).outputs
+    stage = scripted(study, COUNTER, hang_timeout=12, save_timeout=12)
+    train = stage.outputs
+    assert len(stage.jobs) == 1
     assert (train["steps"], train["first_loss"], [each["cause"] for each in train["interruptions"]]) == (
         6,
         1,

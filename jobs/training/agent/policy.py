@@ -54,7 +54,8 @@ def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> R
     if members and _is_worth_a_restart(last, following, found, len(members)):
         following.members, following.spares = members, len(usable) - len(members)
         following.port = found.reports[members[0].id].free_port
-        following.after.replaced = [seat.node for seat in last.members if seat not in members]
+        seated = {seat.id for seat in members}
+        following.after.replaced = [seat.node for seat in last.members if seat.id not in seated]
         if len(members) == len(last.members):
             following.snapshot, following.holders = snapshot, holders
     return following

@@ -10,7 +10,7 @@ from jobs.contract.rounds import Seat
 from jobs.training.agent import vault
 from jobs.training.agent.board import Board
 
-_SILENT_PINGS = 15
+SILENT_PINGS = 15
 """Of a second each. They are counted, since a clock would also run while the whole job is suspended."""
 _REFUSED_PINGS = 2
 _PAUSE_SECONDS = 0.1
@@ -60,6 +60,6 @@ class Ring:
             if is_refused and self._outlives_nodes:
                 return "node_failed" * (misses >= _REFUSED_PINGS)
             time.sleep(max(0.0, began + 1 - time.monotonic()))
-            return ("node_failed" if is_refused else "hang") * (misses >= _SILENT_PINGS)
+            return ("node_failed" if is_refused else "hang") * (misses >= SILENT_PINGS)
         self._may_accuse, self._misses = True, {}
         return ""

@@ -1,0 +1,154 @@
+"""The agents' decisions, their memory, and the intervals that `auto` stands for. No training runs."""
+
+import math
+
+import pytest
+
+from benchmarks import goodput_simulation as simulation
+from jobs.contract.errors import Mistake
+from jobs.contract.pace import checkpoint_interval, hang_allowance
+from jobs.contract.rounds import Failure, InPlace, Part, Report, Seat
+from jobs.contract.train_settings import TrainSettings
+from jobs.training.agent import policy, vault
+from jobs.training.agent.findings import _flaws
+from tasks.train.plan import make_plan
+from tasks.train.preflight import check_training
+
+SEATS = [Seat(id=name, node=name, address="", port=0) for name in "abcde"]
+ECHO = Failure(cause="peer_lost", message="", time=1)
+
+
+def decided(seats=4, sizes=(3,), last=None, lost=(), flaws=(), step=7, **reports):
+    settings = InPlace(files=dict.fromkeys(sizes, ""))
+    last = last or policy.first_round(settings, SEATS[:seats], 0, 0)
+    living = [seat for seat in SEATS[:seats] if seat.id not in lost]
+    told = {
+        seat.id: Report(**{"step": step, "failures": [ECHO]} | reports.get(seat.id, {})) for seat in living
+    }
+    found = policy.Findings(0, living, told, dict.fromkeys(lost, "node_failed"), dict.fromkeys(flaws, "bad"))
+    return policy.next_round(settings, last, found, 0)
+
+
+def members(following):
+    return "".join(seat.id for seat in following.members)
+
+
+def failing(cause, culprit="", **more):
+    return {"failures": [Failure(cause=cause, message="", culprit=culprit, time=2, **more)]}
+
+
+@pytest.mark.parametrize(
+    ("findings", "wanted"),
+    [
+        ({"lost": "a"}, "dbc"),
+        ({"flaws": "b"}, "adc"),
+        ({"lost": "d", "b": failing("killed", "b")}, "abc"),
+        ({"b": failing("killed", "b")}, "adc"),
+        ({"b": failing("gpu_error", "b"), "flaws": "d"}, ""),
+        ({"lost": "ab"}, ""),
+        ({"lost": "ab", "sizes": (3, 2)}, "cd"),
+        ({"b": {"leaving": True}}, "adc"),
+        ({"b": failing("timed_out")}, ""),
+        ({"b": failing("out_of_memory", passing=False)}, ""),
+        ({"b": failing("not_finite", "b", passing=False)}, ""),
+        ({"b": failing("error", "b", passing=False, unexplained=True), "step": 0}, ""),
+        ({"b": failing("grown")}, ""),
+    ],
+)
+def test_who_trains_next(findings, wanted):
+    following = decided(**findings)
+    assert members(following) == wanted
+    assert following.after is not None
+
+
+def test_only_rank_0s_end_means_done():
+    assert decided(a={"finished": True}, lost="b").after is None
+    assert decided(b={"finished": True}, c={"finished": True}, lost="a").after.failure.cause == "node_failed"
+
+
+def test_restarts_that_get_nothing_done_end_and_those_that_do_go_on():
+    last, rounds = None, []
+    for saved in (0, 0, 10, 20, 0, 0, 0):
+        rounds.append(members(last := decided(last=last, a={"saved": saved})))
+    assert rounds == ["abc"] * 6 + [""]
+
+
+def test_the_newest_snapshot_that_is_whole_is_taken_and_never_mixed_across_rounds():
+    def holding(*parts):
+        return {"parts": [Part(round=number, step=step, rank=rank) for number, step, rank in parts]}
+
+    b = holding((0, 5, 0), (0, 5, 1), (0, 10, 0), (1, 10, 1))
+    following = decided(lost="a", b=b, c=holding((0, 5, 1), (0, 5, 2), (1, 10, 2)))
+    assert (following.snapshot.step, [seat.id for seat in following.holders]) == (5, ["b", "b", "c"])
+    assert decided(seats=5, lost="a", flaws="b", b=b, c=holding((0, 5, 1), (0, 5, 2))).snapshot is None
+
+
+def test_the_passive_checks_name_the_odd_node():
+    def printed(remap):
+        lines = ["begin node.sh", "gpu GPU-1, H100, 570, 0", f"remap No, {remap}", "end gpus"]
+        return Report(inventory="".join(f"inventory {line}\n" for line in lines))
+
+    found = _flaws({"a": printed("No"), "b": printed("Yes"), "c": Report(flaw="stuck")}, InPlace(files={}))
+    assert found == {"b": "a GPU failed to remap a row of its memory, and must be replaced", "c": "stuck"}
+
+
+def test_a_vault_keeps_each_ranks_last_two_parts_for_those_who_have_the_key():
+    key, parts = b"k" * 32, [Part(round=0, step=step, rank=0) for step in (5, 10, 15)]
+    with vault.Vault("127.0.0.1", key) as server:
+        seat = Seat(id="a", node="a", address="127.0.0.1", port=server.server_address[1])
+        for part in parts:
+            vault.put(seat, key, part, memoryview(bytes([part.step]) * 3_000_000))
+        assert [set(vault.get(seat, key, part)) for part in parts] == [set(), {10}, {15}]
+        with pytest.raises(ConnectionError):
+            vault.get(seat, b"x" * 32, parts[1])
+        server.keep_only(parts[1], before_round=1)
+        assert server.parts() == [parts[1]]
+        server.shutdown()
+
+
+def test_the_hang_allowance_follows_the_step():
+    assert [hang_allowance(steps, gpus=True) for steps in ([1, 1], [1] * 9, [40] * 9, [1] * 9 + [50])] == [
+        math.inf, 60, 200, 100,
+    ]  # fmt: skip
+    assert (
+        TrainSettings(hang_timeout="auto").allowance("saving") == TrainSettings().allowance("saving") == 1800
+    )
+
+
+def test_the_checkpoint_interval_follows_the_cost_and_the_failures():
+    day = 86400
+    assert checkpoint_interval(5, 60, 16384, 0, 0) == pytest.approx(math.sqrt(2 * 5 * 186 * 60), rel=0.01)
+    assert checkpoint_interval(5, 60, 64, 0, day) == 3600
+    assert checkpoint_interval(5, 60, 64, 10, day) == pytest.approx(415, abs=1)
+    assert checkpoint_interval(5, 400, 64, 10, day) == 800
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_simulation_gives_98_percent(seed):
+    faults = simulation.draw_faults(seed, nodes=32)
+    assert simulation.in_place(faults, 32, simulation.SPARES).goodput > 0.98
+    assert simulation.in_place(faults, 32, spares=0).goodput < 0.96
+    assert 0.85 < simulation.with_new_jobs(faults).goodput < 0.89
+
+
+def test_the_plan_counts_the_snapshots_memory():
+    plan = make_plan(TrainSettings(recipe="llama3/8b", nodes=8, snapshot_every="30s"), gpus_per_node=8)
+    assert plan.snapshot_bytes == pytest.approx(5 * 12 * 8.03e9 / 8, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("train", "memory", "said"),
+    [
+        ({"spares": 7}, "", "train.spares is 7, and only 6 of the 8 nodes"),
+        ({"spares": 1, "restart_in_place": False}, "", "train.spares needs train.restart_in_place"),
+        (
+            {"snapshot_every": 5, "engine": "megatron", "python": "python3"},
+            "",
+            "snapshot_every is for the torch engine",
+        ),
+        ({"snapshot_every": 5, "recipe": "gpt3/126m"}, "1G", "Raise resources.train.memory"),
+    ],
+)
+def test_refusals(mock_run, train, memory, said):
+    with pytest.raises(Mistake, match=said):
+        check_training(mock_run(train=train, stages=["train"], resources={"train": {"memory": memory}}))
