@@ -78,8 +78,9 @@ def suspects(outcomes: Sequence[Outcome], now: float) -> dict[str, Suspect]:
         if outcome.progressed and (failure is None or failure.cause in BLAMELESS):
             trained = {node for ending in outcome.endings.values() for node in ending.nodes}
             found = {node: suspect for node, suspect in found.items() if node not in trained}
-        # What the job's own error set off before it is no node's fault.
-        restarts = [] if failure and failure.kind == "mistake" else outcome.restarts
+        # An unknown error that came again without its node is no fault of that node's.
+        recurred = bool(failure and failure.unexplained)
+        restarts = [each for each in outcome.restarts if not (each.unexplained and recurred)]
         for each in [*restarts, *filter(None, [failure])]:
             found = {node: suspect for node, suspect in found.items() if node not in each.cleared}
             if each.kind == "fault" and each.culprit and each.cause not in BLAMELESS:

@@ -50,16 +50,17 @@ class Ring:
 
     def _ping(self, seat: Seat) -> str:
         """The cause of its loss, once there is no doubt."""
-        began = time.monotonic()
+        began, is_refused = time.monotonic(), False
         try:
-            vault.ping(seat, self._key, timeout=1)
+            cause = "" if vault.ping(seat, self._key, timeout=1) else "hang"
         except OSError as error:
-            misses = self._misses[seat.id] = self._misses.get(seat.id, 0) + 1
-            is_refused = isinstance(error, ConnectionRefusedError)
-            # Where a lost node ends the job, the scheduler is given the time to say so first.
-            if is_refused and self._outlives_nodes:
-                return "node_failed" * (misses >= _REFUSED_PINGS)
-            time.sleep(max(0.0, began + 1 - time.monotonic()))
-            return ("node_failed" if is_refused else "hang") * (misses >= SILENT_PINGS)
-        self._may_accuse, self._misses = True, {}
-        return ""
+            cause, is_refused = "node_failed", isinstance(error, ConnectionRefusedError)
+        if not cause:
+            self._may_accuse, self._misses = True, {}
+            return ""
+        misses = self._misses[seat.id] = self._misses.get(seat.id, 0) + 1
+        # Where a lost node ends the job, the scheduler is given the time to say so first.
+        if is_refused and self._outlives_nodes:
+            return cause if misses >= _REFUSED_PINGS else ""
+        time.sleep(max(0.0, began + 1 - time.monotonic()))
+        return cause if misses >= SILENT_PINGS else ""

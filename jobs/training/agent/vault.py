@@ -14,6 +14,7 @@ _REQUEST, _SIZE = struct.Struct("!32sc4Q"), struct.Struct("!Q")
 """The key, the verb, a part's round, step and rank, and its size."""
 _PING, _PUT, _GET = b"?", b">", b"<"
 _NO_PART = Part(round=0, step=0, rank=0)
+_NOTHING = memoryview(b"")
 _SILENT_SECONDS = 120
 
 
@@ -65,26 +66,37 @@ class Vault(socketserver.ThreadingTCPServer):
         return next((each for each in freed if len(each) == size), None) or bytearray(size)
 
 
-def ping(seat: Seat, key: bytes, timeout: float) -> None:
-    _ask(seat, key, _PING, _NO_PART, memoryview(b""), timeout)
+def ping(seat: Seat, key: bytes, timeout: float) -> bool:
+    """False if its node takes the connection, and the agent says nothing. Raises if the node doesn't."""
+    with _connect(seat, timeout) as connection, suppress(TimeoutError):
+        _ask(connection, key, _PING, _NO_PART)
+        return True
+    return False
 
 
 def put(seat: Seat, key: bytes, part: Part, content: memoryview) -> None:
-    _ask(seat, key, _PUT, part, content, _SILENT_SECONDS)
+    with _connect(seat) as connection:
+        _ask(connection, key, _PUT, part, content)
 
 
 def get(seat: Seat, key: bytes, part: Part) -> bytearray:
     """Empty if the seat doesn't have it."""
-    return _ask(seat, key, _GET, part, memoryview(b""), _SILENT_SECONDS)
+    with _connect(seat) as connection:
+        return _ask(connection, key, _GET, part)
 
 
-def _ask(seat: Seat, key: bytes, verb: bytes, part: Part, content: memoryview, timeout: float) -> bytearray:
-    with socket.create_connection((seat.address, seat.port), timeout) as connection:
-        connection.sendall(_REQUEST.pack(key, verb, part.round, part.step, part.rank, len(content)))
-        # Not `sendall`, whose timeout is for the whole.
-        while content:
-            content = content[connection.send(content) :]
-        return _receive(connection, _SIZE.unpack(_receive(connection, _SIZE.size))[0])
+def _connect(seat: Seat, timeout: float = _SILENT_SECONDS) -> socket.socket:
+    return socket.create_connection((seat.address, seat.port), timeout)
+
+
+def _ask(
+    connection: socket.socket, key: bytes, verb: bytes, part: Part, content: memoryview = _NOTHING
+) -> bytearray:
+    connection.sendall(_REQUEST.pack(key, verb, part.round, part.step, part.rank, len(content)))
+    # Not `sendall`, whose timeout is for the whole.
+    while content:
+        content = content[connection.send(content) :]
+    return _receive(connection, _SIZE.unpack(_receive(connection, _SIZE.size))[0])
 
 
 def _age(part: Part) -> tuple[int, int]:
