@@ -43,7 +43,8 @@ class Tally:
 def draw_faults(seed: int, nodes: int) -> list[Fault]:
     chance = random.Random(seed)
     times = sorted(chance.uniform(0, LENGTH) for _ in range(FAILURES))
-    return [Fault(time, chance.randrange(nodes), chance.random() < 1 / 3) for time in times]
+    hangs = set(chance.sample(times, round(FAILURES / 3)))
+    return [Fault(time, chance.randrange(nodes), time in hangs) for time in times]
 
 
 def since_last(trained: float, every: float, lag: float) -> float:
@@ -80,15 +81,21 @@ class Allocation:
     def start_job(self) -> None:
         self.seats, self.repairs = [self._seat() for _ in range(self.nodes + self.spares)], []
         self.round = policy.first_round(self._settings, self.seats, 0, 0)
+        self._holders: set[str] = set()
 
-    def fail(self, fault: Fault, snapshot: int | None) -> Round:
+    def fail(self, fault: Fault, has_copied: bool) -> Round:
+        """Until a restart has copied its snapshot again, the spare that has just come in holds nothing."""
         self.seats += [self._seat() for done in self.repairs if done <= fault.time]
         self.repairs = [*(done for done in self.repairs if done > fault.time), fault.time + REPAIR]
         victim, reports = self.round.members[fault.rank], {seat.id: Report() for seat in self.seats}
-        parts = [Part(round=self.round.number, step=snapshot or 0, rank=rank) for rank in range(self.nodes)]
+        parts = [
+            Part(round=self.round.number, step=int(fault.time // STEP), rank=rank)
+            for rank in range(self.nodes)
+        ]
         for rank, seat in enumerate(self.round.members):
-            reports[seat.id].parts = [] if snapshot is None else [parts[rank], parts[rank - 1]]
+            reports[seat.id].parts = [parts[rank], parts[rank - 1]] * (has_copied or seat.id in self._holders)
         reports[self.round.members[fault.rank - 1].id].failures = [Failure(cause="peer_lost", message="")]
+        self._holders = {name for name, report in reports.items() if report.parts}
         self.seats = [seat for seat in self.seats if seat.id != victim.id]
         lost = {victim.id: "hang" if fault.is_hang else "node_failed"}
         self.round = policy.next_round(
@@ -103,16 +110,15 @@ class Allocation:
 
 def in_place(faults: list[Fault], nodes: int, spares: int) -> Tally:
     tally, allocation, running_from, unsaved = Tally(), Allocation(nodes, spares), 0.0, 0.0
-    for count, fault in enumerate(faults):
+    for fault in faults:
         trained = max(0.0, fault.time - running_from)
-        every = checkpoint_interval(SAVE_PAUSE, SAVE_WRITE, NODES * GPUS_A_NODE, count, fault.time)
+        every = checkpoint_interval(SAVE_PAUSE, SAVE_WRITE, NODES * GPUS_A_NODE, tally.from_disk, fault.time)
         tally.saves += int((unsaved + trained) // every)
         undone, on_disk = (
             since_last(trained, SNAPSHOT_EVERY, STEP),
             since_last(unsaved + trained, every, SAVE_WRITE),
         )
-        # Until a restart has copied its snapshot again, a second loss may take the last copy.
-        following = allocation.fail(fault, int(fault.time // STEP) if trained > STEP else None)
+        following = allocation.fail(fault, has_copied=trained > STEP)
         back = (
             fault.time
             + (hang_allowance([STEP] * 100, gpus=True) if fault.is_hang else SILENT_PINGS)

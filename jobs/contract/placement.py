@@ -51,6 +51,7 @@ class Placement:
     batch_host: str = _variable("PF_BATCH_HOST", "")
     """The node that the job can't outlive, if there is one."""
     round: int = _variable(ROUND, 0)
+    rounds_from_disk: int = _variable("PF_ROUNDS_FROM_DISK", 0)
 
     @property
     def cpus(self) -> int:

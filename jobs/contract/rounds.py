@@ -127,5 +127,7 @@ class Round(Record):
     """The newest step that any round could have gone on from."""
     fruitless: int = 0
     """How many rounds in a row have failed without moving that on."""
+    from_disk: int = 0
+    """How many of the rounds so far had no snapshot to go on from after a failure."""
     after: Restart | None = None
     """None for the first round, and for the end of a job that is done."""

@@ -176,7 +176,7 @@ class TrainJob(BaseModel):
     skips: Annotated[dict[int, int], UNFINGERPRINTED] = {}
     """By step, how many batches to pass over before it: the user's, and those after bad steps."""
     failures: Annotated[int, UNFINGERPRINTED] = 0
-    """How many the run had before this job, for `checkpoint_every: auto`."""
+    """How many had sent the run back to a checkpoint before this job, for `checkpoint_every: auto`."""
     evaluate_every: Annotated[int, UNFINGERPRINTED] = 0
     """Those steps are saved, and pinned until the flow has evaluated them."""
     fork_pin: Annotated[str, UNFINGERPRINTED] = ""

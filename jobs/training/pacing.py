@@ -42,7 +42,7 @@ class Pacing:
         placement = Placement()
         self._deadline, self._pause = placement.deadline, 0.0
         self._ranks = placement.nodes * job.settings.processes_per_node
-        self._failures = job.failures + placement.round
+        self._failures = job.failures + placement.rounds_from_disk
         # Until a save has been timed. The cap keeps a short job from stopping after its first step.
         guess = state_bytes / placement.nodes / _SLOW_DISK_BYTES_A_SECOND
         self._guessed_save = min(guess, max(0.0, self._deadline - time.time()) / 8)

@@ -33,7 +33,7 @@ class Ending(BaseModel):
     unexplained: bool = False
     """An error of no known kind, which may be the user's or a node's."""
     step: int = 0
-    """Of training: the bad step, or else the last one."""
+    """Of training: the bad step, or else the last one. Of a restart in place: its snapshot's, or 0."""
     batches: int = 0
     """How many are in doubt, from a bad `step` on."""
     skips_under: str = ""

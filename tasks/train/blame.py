@@ -202,6 +202,7 @@ def skips_in(outcomes: Sequence[Outcome], identity: str) -> Counter[int]:
 
 
 def failures_in(outcomes: Sequence[Outcome]) -> int:
-    """How often training was ended with no chance to save."""
-    endings = (each for outcome in outcomes for each in [*outcome.restarts, outcome.failure])
-    return sum(bool(each and each.kind == "fault" and each.cause not in BLAMELESS) for each in endings)
+    """How often a failure has sent training back to a checkpoint."""
+    endings = [each for outcome in outcomes for each in outcome.restarts if not each.step]
+    endings += filter(None, (outcome.failure for outcome in outcomes))
+    return sum(each.kind == "fault" and each.cause not in BLAMELESS for each in endings)

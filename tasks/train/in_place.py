@@ -102,7 +102,7 @@ def rounds_from(files: Files, attempt_folder: str, number: int) -> Iterator[Roun
         number += 1
 
 
-def ending_of_round(restart: Restart) -> Ending:
+def ending_of_round(restart: Restart, snapshot: int) -> Ending:
     failure = restart.failure
     return Ending(
         kind="fault",
@@ -112,4 +112,5 @@ def ending_of_round(restart: Restart) -> Ending:
         unexplained=failure.unexplained,
         seen_on=failure.node,
         seen_at=restart.noticed,
+        step=snapshot,
     )

@@ -171,7 +171,11 @@ class TrainingObserver(Observer):
     def restarts(self) -> list[Ending]:
         self._enter_rounds()
         self._store()
-        return [ending_of_round(restart) for restart in self._story.restarts.values()]
+        story = self._story
+        return [
+            ending_of_round(each, story.rounds[number + 1].snapshot)
+            for number, each in story.restarts.items()
+        ]
 
     def _enter_rounds(self) -> None:
         if self._attempt and self._has_agents:

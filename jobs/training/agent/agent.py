@@ -174,6 +174,7 @@ class Agent:
         shared = {
             FENCE: round_path(self._board.attempt, current.number + 1),
             ROUND: current.number,
+            "PF_ROUNDS_FROM_DISK": current.from_disk,
             "PF_NODES": size,
             "PF_NODE_RANK": node_rank,
             "PF_NODELIST": ",".join(seat.node for seat in current.members),

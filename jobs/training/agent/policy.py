@@ -58,6 +58,7 @@ def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> R
         following.after.replaced = [seat.node for seat in last.members if seat.id not in seated]
         if len(members) == len(last.members):
             following.snapshot, following.holders = snapshot, holders
+        following.from_disk = last.from_disk + (not following.snapshot and failure.cause != "grown")
     return following
 
 
