@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import psutil
 import pytest
 
 import data
@@ -81,6 +82,8 @@ def test_a_hang_is_ended_and_the_script_goes_on_by_itself(study, command):
     stage = scripted(study, COUNTER, hang_timeout=12, save_timeout=12)
     train = stage.outputs
     assert len(stage.jobs) == 1
+    lines = [each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"])]
+    assert not [line for line in lines if str(study.dir / "script") in line]
     assert (train["steps"], train["first_loss"], [each["cause"] for each in train["interruptions"]]) == (
         6,
         1,

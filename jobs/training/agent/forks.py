@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NamedTuple
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LOOK_SECONDS = 0.02
 READY = "ready"
 
@@ -28,13 +29,18 @@ class Exit(NamedTuple):
 
 
 def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(option, value)
 
 
 def serve(agent: Connection, warm_up: Callable[[], None], gpus: bool) -> None:
     """Takes a `Start` or a signal to pass on, and answers with each `Exit`. Returns only in a worker."""
     die_with_parent()
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     can_fork = _warm(warm_up, gpus)
     agent.send(READY)
@@ -53,7 +59,8 @@ def serve(agent: Connection, warm_up: Callable[[], None], gpus: bool) -> None:
                 running[process] = worker
         elif order:
             killed |= order == signal.SIGKILL
-            _pass_on(order, list(running))
+            for process in running:
+                os.kill(process, order)
 
 
 def _warm(warm_up: Callable[[], None], gpus: bool) -> bool:
@@ -89,23 +96,31 @@ def _reap(running: dict[int, int], agent: Connection, killed: bool) -> None:
     for process in list(running):
         ended, status = os.waitpid(process, os.WNOHANG)
         if ended:
-            _pass_on(signal.SIGKILL, [process], children_only=True)
-            code = os.waitstatus_to_exitcode(status)
-            agent.send(Exit(running.pop(process), None if killed and code == -signal.SIGKILL else code))
+            worker, code = running.pop(process), os.waitstatus_to_exitcode(status)
+            if not running:
+                _end_orphans()
+            agent.send(Exit(worker, None if killed and code == -signal.SIGKILL else code))
 
 
-def _pass_on(number: signal.Signals, processes: list[int], children_only: bool = False) -> None:
-    """A kill takes a worker's children too. What they hear of a SIGTERM is for the worker to decide."""
-    for process in processes:
-        if not children_only:
-            os.kill(process, number)
-        if number == signal.SIGKILL:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process, number)
+def _end_orphans() -> None:
+    """What the workers started would keep its GPU's memory, and a script's might go on writing."""
+    while orphans := _children():
+        for process in orphans:
+            os.kill(process, signal.SIGKILL)
+        for process in orphans:
+            os.waitpid(process, 0)
+
+
+def _children() -> list[int]:
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(path.name))
+    return found
 
 
 def _become_worker(settings_file: str, variables: dict[str, str], can_fork: bool) -> None:
-    os.setpgid(0, 0)
     die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ.update(variables)
