@@ -41,6 +41,7 @@ os.environ.update(
 )
 
 
+RUNNING_KUBERNETES = pytest.StashKey()
 # A worker takes a whole group of tests, so each cluster, server and model is made once. The slowest go first.
 SLOWEST_GROUPS = [
     "kubernetes",
@@ -70,6 +71,18 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(_group(item)))
     places = {name: place for place, name in enumerate(SLOWEST_GROUPS)}
     items.sort(key=lambda item: places.get(_group(item), len(places)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """An idle Kubernetes takes a large part of a core from the tests that follow."""
+    try:
+        return (yield)
+    finally:
+        stash = item.config.stash
+        if RUNNING_KUBERNETES in stash and not (nextitem and nextitem.get_closest_marker("kubernetes")):
+            stash[RUNNING_KUBERNETES][0].close()
+            del stash[RUNNING_KUBERNETES]
 
 
 def wait_for(condition, seconds=120, what="the condition"):

@@ -5,21 +5,19 @@ from contextlib import ExitStack
 import pytest
 
 from tests.clusters.kubernetes.lab import start_lab, why_unavailable
-from tests.conftest import unavailable
-
-_LAB = pytest.StashKey()
+from tests.conftest import RUNNING_KUBERNETES, unavailable
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def kubernetes_lab(pytestconfig):
-    if reason := why_unavailable():
-        unavailable(reason)
-    # Each conftest.py that imports this fixture gets its own copy of it, and all must share one cluster.
-    if _LAB not in pytestconfig.stash:
+    """One cluster for all the tests in a row that have the marker, whichever conftest.py imports this."""
+    if RUNNING_KUBERNETES not in pytestconfig.stash:
+        if reason := why_unavailable():
+            unavailable(reason)
         stack = ExitStack()
         pytestconfig.add_cleanup(stack.close)
-        pytestconfig.stash[_LAB] = stack.enter_context(start_lab())
-    return pytestconfig.stash[_LAB]
+        pytestconfig.stash[RUNNING_KUBERNETES] = stack, stack.enter_context(start_lab())
+    return pytestconfig.stash[RUNNING_KUBERNETES][1]
 
 
 @pytest.fixture
