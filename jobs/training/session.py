@@ -22,7 +22,7 @@ from jobs.training.chat_rows import IGNORED
 from jobs.training.checkpoints import store
 from jobs.training.checkpoints.resuming import starting_point
 from jobs.training.checkpoints.saving import Probe, Saves, Writer
-from jobs.training.checkpoints.snapshots import Label, Restored, Snapshots
+from jobs.training.checkpoints.snapshots import Label, Restored, Snapshots, State
 from jobs.training.metrics import Metrics, peak_tflops
 from jobs.training.mixture import Mixture
 from jobs.training.pacing import Pacing, Votes, has_ended
@@ -108,9 +108,7 @@ class TrainingSession:
         trained.tokens_per_second = recipe.tokens_per_step / self._metrics.typical_seconds
         return trained
 
-    def begin(
-        self, model: Trainee, writer: Writer, state: Callable[[], dict[str, torch.Tensor]] = dict
-    ) -> None:
+    def begin(self, model: Trainee, writer: Writer, state: State = dict) -> None:
         """The engine has built its model, and loaded `standing`. `state` gives what a snapshot holds."""
         self._model, self._saves = model, Saves(self.job, self.world, writer)
         if self.world.leads:
@@ -123,7 +121,7 @@ class TrainingSession:
         if self.world.leads and not self._held_out:
             emit("note", text="There is no validation loss: its share of train.split is under one sequence.")
         if self._snapshots:
-            self._snapshots.attach(state(), self.restored)
+            self._snapshots.attach(state, self.restored)
         self._first_step = self.standing.step + 1
         self._watchdog.resumed(self.standing.step)
         if self.restored:

@@ -35,7 +35,7 @@ def heal(
         _look_back(ctx, ledger, plan, last, fault, outcomes)
     excluded = ledger.excluded()
     doubts = Doubts.of(ctx.run, ledger, outcomes, excluded)
-    if not (excluded or plan.settings.min_nodes or any(doubts) or (plan.settings.spares and last)):
+    if not (excluded or plan.settings.min_nodes or any(doubts) or plan.settings.spares):
         return plan, []
     waiting = _Waiting(ctx, ledger)
     while True:
@@ -80,7 +80,9 @@ def _look_back(
 
 def _with_spares(ctx: Context, plan: TrainingPlan, left_over: int) -> TrainingPlan:
     """Training never waits for a standby node."""
-    if (spares := max(0, left_over)) >= plan.settings.spares:
+    if (spares := max(0, left_over)) >= plan.settings.spares or getattr(
+        ctx.run.cluster, "autoscaling", False
+    ):
         return plan
     ctx.report.note(f"The job has {spares} of its {plan.settings.spares} spares, as no more nodes are free.")
     return plan.with_settings(spares=spares)

@@ -191,8 +191,10 @@ class TrainingObserver(Observer):
 
     def _follow_rounds(self, event: Event) -> None:
         story, number = self._story, event.get("round") or 0
-        if number >= len(story.rounds):
-            self._enter_rounds()
+        # Raising would lose the log's other new lines. The next event, or the job's end, asks again.
+        with suppress(PretrainError):
+            if number >= len(story.rounds):
+                self._enter_rounds()
         if event["kind"] == "stint" and event["time"] >= story.stints.get(number, Stint()).time:
             story.stints[number] = Stint(**event | {"round": number})
 
@@ -266,7 +268,8 @@ class TrainingObserver(Observer):
         # A script may not say how many there will be.
         total = event.get("total") or max(recipe.max_steps, step)
         if not (self._has_read_start or (story.step and step == story.step + 1)):
-            self._backfill(step, total)
+            with suppress(PretrainError):
+                self._backfill(step, total)
         story.step = step
         if step - next(reversed(story.losses), -total) >= total / _PLOTTED_STEPS:
             story.losses[step] = event["loss"]

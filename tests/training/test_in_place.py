@@ -177,10 +177,10 @@ def test_with_no_spare_a_crash_and_a_hang_restart_on_the_same_nodes_and_a_slow_d
     assert "Rank 0 on node-00 stopped at" in rounds[2].after.failure.message
 
 
-def test_sharded_ranks_outlast_a_fault_during_a_restart_and_lose_no_milestone(mock, corpus, planted):
+def test_uneven_shards_outlast_a_fault_during_a_restart_and_lose_no_milestone(mock, corpus, planted):
     # Step 8's save never ends, so the snapshot of step 10 would leave that milestone out.
     plan = ["commit hang 0 8 0", "step kill 0 12 0", "step raise 1 19 0", "start kill 2 0 0"]
-    layout = {"nodes": 1, "processes_per_node": 2, "data_parallel": "sharded", "max_steps": 20}
+    layout = {"nodes": 1, "processes_per_node": 3, "data_parallel": "sharded", "max_steps": 20}
     with opened(mock(), **layout) as run:
         calm = train(run, corpus, None)
     cluster = mock().model_copy(update={"python": planted(*plan)})

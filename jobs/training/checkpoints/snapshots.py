@@ -4,6 +4,7 @@ import os
 import struct
 import time
 import zlib
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
@@ -23,6 +24,8 @@ from jobs.training.agent.board import Board
 from jobs.training.checkpoints import store
 from jobs.training.world import World
 
+State = Callable[[], dict[str, torch.Tensor]]
+"""Gives what a checkpoint holds, sharing memory with the model."""
 _HEAD = struct.Struct("!II")
 """The CRC-32 of all that follows, and the length of the label. The tensors come after the label's room."""
 _ALIGNMENT, _LABEL_ROOM = 64, 1 << 16
@@ -81,21 +84,19 @@ class Snapshots:
             return None
         return Restored(label, content, newest < label.last_save)
 
-    def attach(self, state: dict[str, torch.Tensor], restored: Restored | None) -> None:
-        """`state` shares its memory with the model. Replicas hold the same, so each keeps a share of it."""
-        replicas = self._world.mesh["replicate"]
-        local = [each.to_local() if isinstance(each, DTensor) else each for each in state.values()]
-        tensors = [each.detach() for each in local if each.numel()]
-        owners = _deal([each.nbytes for each in tensors], replicas.size())
-        self._own = [each for each, o in zip(tensors, owners, strict=True) if o == replicas.get_local_rank()]
-        size = _LABEL_ROOM + sum(_padded(each.nbytes) for each in self._own)
+    def attach(self, state: State, restored: Restored | None) -> None:
+        """Replicas hold the same, so each keeps a share of it."""
+        self._state, replicas = state, self._world.mesh["replicate"]
+        tensors = _local(state)
+        self._owners = _deal([each.nbytes for each in tensors], replicas.size())
+        size = _LABEL_ROOM + sum(_padded(each.nbytes) for each in self._own(tensors))
         self._buffer = torch.zeros(size, dtype=torch.uint8, pin_memory=self._job.gpus)
-        self._places = _places(self._buffer, self._own)
+        self._places = _places(self._buffer, self._own(tensors))
         if restored:
             self._buffer.copy_(torch.frombuffer(restored.content, dtype=torch.uint8))
-            for tensor, place in zip(self._own, self._places, strict=True):
+            for tensor, place in zip(self._own(tensors), self._places, strict=True):
                 tensor.copy_(place)
-            for tensor, owner in zip(tensors, owners, strict=True) if replicas.size() > 1 else ():
+            for tensor, owner in zip(tensors, self._owners, strict=True) if replicas.size() > 1 else ():
                 dist.broadcast(dense := tensor.contiguous(), group=replicas.get_group(), group_src=owner)
                 tensor.copy_(dense)
 
@@ -112,13 +113,18 @@ class Snapshots:
     def take(self, label: Label) -> None:
         """Returns once the state is in the host's memory."""
         self._taken = time.monotonic()
-        for tensor, place in zip(self._own, self._places, strict=True):
+        # Asked for anew, since FSDP may move a shard to other memory.
+        for tensor, place in zip(self._own(_local(self._state)), self._places, strict=True):
             place.copy_(tensor, non_blocking=True)
         if self._job.gpus:
             torch.cuda.synchronize()
         part = Part(round=self._round.number, step=label.standing.step, rank=self._world.rank)
         bulky = {"standing": {"files", "file_sizes"}}
         self._copy = self._sender.submit(self._send, part, label.model_dump_json(exclude=bulky).encode())
+
+    def _own(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        replica = self._world.mesh["replicate"].get_local_rank()
+        return [each for each, owner in zip(tensors, self._owners, strict=True) if owner == replica]
 
     def _send(self, part: Part, label: bytes) -> None:
         content, packed = memoryview(self._buffer.numpy()), zlib.compress(label)
@@ -137,6 +143,11 @@ class Snapshots:
         return max(
             (int(each.name.removeprefix("step-")) for each in store.folders(self._job.checkpoints)), default=0
         )
+
+
+def _local(state: State) -> list[torch.Tensor]:
+    local = (each.to_local() if isinstance(each, DTensor) else each for each in state().values())
+    return [each.detach() for each in local if each.numel()]
 
 
 def _label_of(content: bytearray) -> Label | None:

@@ -16,7 +16,9 @@ STAGES = ["download", "extract", "tokenize", "train", "convert", "evaluate", "ex
 @pytest.mark.usefixtures("prefect_server")
 def test_the_pipeline_runs_over_ssh_and_trains_on_two_nodes(slurm, tmp_path, preloaded_python):
     workdir = slurm.cluster()["workdir"]
-    cluster = slurm.cluster_file(tmp_path / "cluster.yaml", workdir=workdir, python=preloaded_python, env={"OMP_NUM_THREADS": 1})
+    cluster = slurm.cluster_file(
+        tmp_path / "cluster.yaml", workdir=workdir, python=preloaded_python, env={"OMP_NUM_THREADS": 1}
+    )
     # The flow sees an empty, read-only folder where the cluster has its disk.
     hide = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o ro none "$0" && exec "$@"', slurm.folder / "work"]
     options = ["--cluster", cluster, "--stages", ",".join(STAGES), "--json"]
