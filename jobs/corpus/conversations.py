@@ -1,6 +1,7 @@
 """Chat records, and the text that a template makes of them, with the assistant's parts marked."""
 
 import json
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from jobs.contract.errors import Mistake
 
 CHAT_FIELDS = ("messages", "prompt", "completion", "tools")
 Message = dict[str, Any]
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class BadChat(Exception):
@@ -25,7 +27,14 @@ def _as_messages(value: Any, field: str, role: str = "") -> list[Message]:
         ):
             raise BadChat(f'a message in "{field}" lacks a "role", or a "content" that is text')
     # A table gives each message every key that any has.
-    return [{key: part for key, part in each.items() if part is not None} for each in value]
+    given = ({key: part for key, part in each.items() if part is not None} for each in value)
+    return [each | {"role": _role(each["role"])} for each in given]
+
+
+def _role(written: str) -> str:
+    """A turn of the `Assistant` would be rendered under that name, and not be learnt."""
+    usual = unicodedata.normalize("NFKC", written).strip().rstrip(".:").lower()
+    return usual if usual in _ROLES else written
 
 
 def messages_of(record: dict[str, Any]) -> tuple[list[Message], int]:

@@ -95,7 +95,8 @@ def refuse_unless_text(head: bytes, label: str) -> None:
         if _NAMED_BROTLI.search(label):
             raise Mistake(f"{label} is compressed with Brotli. {_REPACK}")
         raise Mistake(
-            f"{label} is not JSON, CSV, Parquet, WARC or text. If it holds tokens, its .idx is missing."
+            f"{label} is not JSON, CSV, Parquet, WARC or text: it has NUL bytes or other control characters. "
+            "If it is text, remove them. If it holds tokens, its .idx is missing."
         )
 
 

@@ -24,7 +24,7 @@ def as_utf8(stream: io.BufferedReader) -> io.BufferedReader:
         stream = as_stream(_transcoded(stream, encoding))
     head = stream.peek(CHUNK)
     if b"\n" not in head and b"\r" in head[:-1]:
-        return as_stream(_with_line_feeds(stream))
+        return with_line_feeds(stream)
     return stream
 
 
@@ -38,9 +38,9 @@ def _transcoded(stream: io.BufferedReader, encoding: str) -> Chunks:
         yield b"\xff"
 
 
-def _with_line_feeds(stream: io.BufferedReader) -> Chunks:
-    while chunk := stream.read1(CHUNK):
-        yield chunk.replace(b"\r", b"\n")
+def with_line_feeds(stream: io.BufferedReader) -> io.BufferedReader:
+    """For text whose lines end in carriage returns."""
+    return as_stream(chunk.replace(b"\r", b"\n") for chunk in iter(lambda: stream.read1(CHUNK), b""))
 
 
 def read_lines(stream: io.BufferedReader, limit: int) -> Iterator[bytes | None]:

@@ -43,7 +43,7 @@ def tokenize_shard(
         return _Pass(fast, vocabulary, cores).run(shard, reading)
     except Unsuitable as reason:
         note(f"Using tokenizers, which is much slower: {reason}.")
-    # From the start: what gigatoken made before its mistake was found can't be trusted.
+    # From the start: what gigatoken made before its error was found can't be trusted.
     return _Pass(reference, vocabulary, cores).run(shard, reading)
 
 

@@ -14,7 +14,7 @@ from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.corpus.archives import CHUNK, Damaged, Member
 from jobs.corpus.foreign import HEAD_BYTES, NAMED_TEXT, PACKING
-from jobs.corpus.lines import read_lines
+from jobs.corpus.lines import read_lines, with_line_feeds
 from jobs.corpus.rows import (
     Problem,
     Row,
@@ -35,6 +35,9 @@ _NAMED_TABLE = re.compile(r"[.](csv|tsv)" + PACKING, re.IGNORECASE)
 _COLUMN_NAME = re.compile(r"[^\W\d][\w-]*([ .][\w-]+){0,2}")
 _SEPARATOR_LINE = re.compile(rb'"?sep=([,;\t|])"?\r?\n')
 """Excel's way to name the delimiter."""
+_ROW_ENDS_IN_CR = re.compile(rb"[^\r\n]+\r[^\r\n]")
+"""As Excel for Mac saves a table, with line feeds only inside its cells."""
+_CHAT_COLUMNS = ("prompt", "completion")
 _DELIMITERS = ",\t;|"
 _ROWS = 20
 
@@ -138,6 +141,8 @@ def delimited_rows(
     """The first row names the columns. Rows are numbered as a spreadsheet shows them."""
     if told := _SEPARATOR_LINE.match(stream.peek(16)):
         stream.read(told.end())
+    if _ROW_ENDS_IN_CR.match(stream.peek(HEAD_BYTES)):
+        stream = with_line_feeds(stream)
     csv.field_size_limit(max(most_bytes(settings), csv.field_size_limit()))
     names: list[str] = []
     for number, cells in enumerate(_cells(stream, delimiter, settings), 1):
@@ -147,22 +152,36 @@ def delimited_rows(
             continue
         elif not names:
             names = _column_names(cells, settings)
-            if not takes_records(settings) and settings.text_field not in names:
+            if lack := _missing_column(names, settings):
                 raise Mistake(
-                    f"{label} is a CSV or TSV file, and {missing_field(settings.text_field, names)}."
+                    f"{label} is a CSV or TSV file, and {lack}. "
+                    "Its first row must name the columns, with no title above it."
                 )
         elif len(cells) < len(names) - names.count("") or any(cells[len(names) :]):
             yield number, Problem(f"it has {len(cells)} cells, and the header has {len(names)}"), ""
         else:
-            yield row_of(number, dict(zip(names, cells, strict=False)), settings)
+            record = dict(zip(names, cells, strict=False))
+            if settings.format == "chat" and (
+                empty := [n for n in _CHAT_COLUMNS if not record.get(n, "").strip()]
+            ):
+                yield number, Problem(f'its "{empty[0]}" is empty'), ""
+            else:
+                yield row_of(number, record, settings)
+
+
+def _missing_column(names: list[str], settings: ReadingSettings) -> str:
+    if settings.format == "chat":
+        lacking = [name for name in _CHAT_COLUMNS if name not in names]
+        return f'there is no column "{lacking[0]}" (data.format is chat)' if lacking else ""
+    is_there = takes_records(settings) or settings.text_field in names
+    return "" if is_there else missing_field(settings.text_field, names)
 
 
 def _column_names(header: list[str], settings: ReadingSettings) -> list[str]:
     """A spreadsheet's `Text` serves for `text`, where no column has the very name."""
     names = [name.strip() for name in header]
-    wanted = {
-        field.lower(): field for field in (settings.text_field, settings.subset_field) if field not in names
-    }
+    fields = _CHAT_COLUMNS if settings.format == "chat" else (settings.text_field,)
+    wanted = {field.lower(): field for field in (*fields, settings.subset_field) if field not in names}
     return [wanted.get(name.lower(), name) for name in names]
 
 

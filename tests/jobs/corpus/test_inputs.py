@@ -16,6 +16,7 @@ from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import Input
 from jobs.corpus import json_rows
+from jobs.corpus.conversations import messages_of
 from jobs.corpus.documents import Reader
 from tests.jobs.corpus.support import jsonl, read, save
 from tests.jobs.corpus.test_containers import PACKINGS, PAGES, record, written
@@ -49,6 +50,7 @@ SAVED = {
     "sep.csv": b"sep=|\r\n" + table("|").encode(),
     "quoted.csv": table(quoting=csv.QUOTE_ALL).encode(),
     "crlf.csv": table(ending="\n").replace("\n", "\r\n").encode().rstrip(),
+    "mac.csv": table(ending="\r", quoting=csv.QUOTE_NONNUMERIC).encode(),
     "unicode.txt": table("\t").encode("utf-16"),
     "a.tsv": table("\t", "\n").encode(),
     "a.json": json.dumps(RECORDS).encode(),
@@ -90,6 +92,8 @@ def test_a_table_of_one_column_is_known_by_its_name(tmp_path):
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "row 3: it has 3 cells"),
         ("a.csv", b'id,text\n1,a\n2,"cut\nshort', "row 3: the quoting is broken"),
         ("a.csv", b"id,text\n1,a\n2,caf\xe9\n", "row 3: byte 6 is not UTF-8"),
+        ("a.csv", b"Report,\n,\nid,text\n1,a\n", "first row must name the columns, with no title"),
+        ("a.csv", b"id,text\n1,a\0\n", "it has NUL bytes"),
         ("a.json", b'[{"text": "a"}, {"text": "b"', "element 2: .*cut short"),
         ("a.json", b'[{"text": "a"}, {"text": "b"}', "element 3: .*cut short"),
         ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "element 2: something follows"),
@@ -103,6 +107,40 @@ def test_a_table_of_one_column_is_known_by_its_name(tmp_path):
 def test_a_bad_record_is_named(tmp_path, name, content, problem):
     with pytest.raises(Mistake, match=problem):
         read(save(tmp_path / name, content), max_document_mb=1)
+
+
+def chats_in(path):
+    inputs, settings = [Input(path=str(path), label=path.name)], ReadingSettings(format="chat")
+    reader = Reader(inputs, settings, lambda record: json.dumps(messages_of(record)[0]))
+    chats = [json.loads(text) for batch in reader.batches() for text in batch.texts]
+    return [[(message["role"], message["content"]) for message in chat] for chat in chats]
+
+
+def test_a_spreadsheet_of_chats_has_its_headers_in_any_case(tmp_path):
+    path = save(tmp_path / "a.csv", b"ID,Prompt,COMPLETION\n1,2+2?,4\n")
+    assert chats_in(path) == [[("user", "2+2?"), ("assistant", "4")]]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b"prompt,completion\n2+2?,4\n3+3?,\n", 'row 3: its "completion" is empty'),
+        (b"prompt,completion\n ,4\n", 'row 2: its "prompt" is empty'),
+        (b"prompt,answer\n2+2?,4\n", 'no column "completion"'),
+        (b"Report,\nprompt,completion\n2+2?,4\n", 'no column "prompt".*no title above it'),
+    ],
+)
+def test_a_spreadsheet_of_chats_with_a_gap_is_not_learnt(tmp_path, content, problem):
+    with pytest.raises(Mistake, match=problem):
+        chats_in(save(tmp_path / "a.csv", content))
+
+
+@pytest.mark.parametrize("role", ["Assistant", " assistant ", "ASSISTANT:", "assistant.", "\uff41ssistant"])
+def test_a_role_is_known_however_it_is_typed(tmp_path, role):
+    roles = ["System", "User", role, "Observation"]
+    record = {"messages": [{"role": each, "content": "A"} for each in roles]}
+    [chat] = chats_in(save(tmp_path / "a.jsonl", json.dumps(record).encode()))
+    assert chat == [("system", "A"), ("user", "A"), ("assistant", "A"), ("Observation", "A")]
 
 
 def test_a_tar_archive_that_is_cut_anywhere_is_a_bad_record(tmp_path):
