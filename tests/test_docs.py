@@ -1,6 +1,8 @@
 """The manual and the examples describe the product as it is."""
 
+import ast
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,14 @@ BLOCKS = [
     for page in PAGES
     for number, block in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL))
 ]
+QUOTED = [
+    message
+    for cell in re.findall(r"^\| (.*?) \|", (PROJECT / "docs/troubleshooting.md").read_text(), re.MULTILINE)[
+        1:
+    ]
+    for message in cell.split("`, `")
+]
+ANY = "\0"
 
 
 @pytest.mark.parametrize("block", BLOCKS)
@@ -64,6 +74,36 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+@cache
+def texts_in_the_code():
+    """All strings but docstrings, with ANY for each value that is filled in."""
+    packages = ("blocks", "deployments", "flows", "jobs", "pretrain_flows", "tasks")
+    texts = []
+    for path in (path for package in packages for path in (PROJECT / package).rglob("*.py")):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.JoinedStr):
+                texts.append("".join(p.value if isinstance(p, ast.Constant) else ANY for p in node.values))
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+                texts.append(node.value)
+    return texts
+
+
+@pytest.mark.parametrize("message", QUOTED)
+def test_each_message_on_the_troubleshooting_page_is_in_the_code(message):
+    pattern = re.compile(f"[^\n]*{ANY}[^\n]*".join(map(re.escape, message.strip("`").split("..."))))
+    assert any(map(pattern.search, texts_in_the_code()))
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["transient failure", "redact", "goodput", "straggler", "elastic", "gradient accumulation", "smoke test"],
+)
+def test_a_search_for_the_fields_word_finds_a_page(word):
+    assert any(word in page.read_text().lower() for page in PAGES if page != generate.PAGE)
 
 
 def test_the_readme_lists_every_page():
