@@ -114,13 +114,13 @@ def script(slurm, python, outputs):
 @pytest.mark.timeout(1800)
 def test_its_commands_run_as_written(clone, new_account, preloaded_python, tmp_path):
     (outputs := tmp_path / "outputs").mkdir()
-    with start_slurm(nodes=3, accounting=False) as slurm:
+    with start_slurm(nodes=4, accounting=False) as slurm:
         write_texts(slurm.folder / "work/texts")
         argv = ["bash", "-c", script(slurm, preloaded_python, outputs)]
         done = subprocess.run(argv, cwd=clone, env=new_account, stdin=subprocess.DEVNULL)
         said = {COMMANDS[int(path.name)]: path.read_text() for path in outputs.iterdir()}
         assert done.returncode == 0, (outputs / str(len(list(outputs.iterdir())) - 1)).read_text()
-        detached = json.loads((slurm.folder / "work/runs/my-model/run.json").read_text())
+        detached = json.loads((slurm.folder / "work/runs/pilot/run.json").read_text())
     assert not clone.exists()
     assert [command for command, text in said.items() if "Traceback" in text] == []
 
@@ -134,4 +134,4 @@ def test_its_commands_run_as_written(clone, new_account, preloaded_python, tmp_p
     trained = detached["stages"]["train"]["outputs"]
     assert trained["steps"] == 100
     assert trained["final_loss"] < trained["first_loss"]
-    assert "my-model" in (tmp_path / "home/my-model/my-model-report/report.html").read_text()
+    assert "pilot" in (tmp_path / "home/pilot/pilot-report/report.html").read_text()

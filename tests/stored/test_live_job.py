@@ -1,10 +1,8 @@
 """A run that the first release began is finished by today's code, while its training job is live."""
 
-import io
 import json
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import psutil
@@ -19,7 +17,6 @@ from tests.conftest import wait_for
 from tests.training.samples import events_in, small_training
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("training")]
-RELEASE = "8fd9779"
 OLD_FLOW = """
 import json, sys, tasks
 from blocks.mock.settings import MockSettings
@@ -28,17 +25,6 @@ from tasks.settings import RunSettings
 assert "/release/" in tasks.__file__
 run_pipeline(RunSettings(**json.loads(sys.argv[1])), MockSettings(**json.loads(sys.argv[2])))
 """
-
-
-@pytest.fixture
-def release(tmp_path):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[2], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"This checkout's history lacks {RELEASE}.")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extraction_filter = getattr(tarfile, "data_filter", None)
-        tar.extractall(tmp_path / "release")
-    return tmp_path / "release"
 
 
 def test_its_training_job_is_attached_to(release, tmp_path, preloaded_python):

@@ -17,7 +17,7 @@ from tasks.settings import RunSettings
 from tests.stored.archive import HERE, in_place
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture(params=["format-1", "format-2"])
 def stored(request):
     with in_place() as folder, tarfile.open(HERE / f"{request.param}.tar.xz") as archive:
         # As `filter="data"`, which Debian 12's Python lacks.
