@@ -64,7 +64,7 @@ class Provisioner(Protocol):
 
 @runtime_checkable
 class Repairer(Protocol):
-    """A provisioner that can also mend nodes."""
+    """A provisioner that can also repair nodes."""
 
     def repair(self, nodes: list[str], report: ProvisionReport) -> list[str]:
         """Do to these Slurm nodes what the settings ask, wait, and return those it was done to."""

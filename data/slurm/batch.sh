@@ -68,7 +68,7 @@ run_element() {
   # srun's own code is that of a task which the job has outlived.
   ls >/dev/null && [ -e over ] && read -r code <over
 {% endif %}
-  # The controller or a node was away when srun needed it: a passing fault, and not the program's error.
+  # The controller or a node was away when srun needed it: a transient failure, and not the program's error.
   [ $code != 0 ] && tail -n 20 "$element.log" | grep -Eq "$away" && code=75
   # Slurm may signal the program a moment before this shell.
   [ $code = 0 ] || [ -n "$ended" ] || sleep 1

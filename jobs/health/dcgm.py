@@ -138,7 +138,7 @@ def _describe(test: DcgmTest) -> str:
 
 
 def _fix(test: DcgmTest) -> str:
-    """How to mend the settings that explain the test's every message, if they do."""
+    """How to fix the settings that explain the test's every message, if they do."""
     fixes = []
     for message in test.messages or [""]:
         said = " ".join(f"{test.name} {message}".lower().split())

@@ -80,7 +80,7 @@ class Upload:
             self._advance(expected.size, sent=True)
         else:
             self._send_parts(name, path, expected.size)
-        # This raises if reading isn't allowed, which another try wouldn't mend.
+        # This raises if reading isn't allowed, which another try wouldn't fix.
         self._s3.head_object(**self._at(name))
         if not self._holds(name, expected):
             raise PassingFault(f"{self._job.address}/{name} doesn't read back as it was sent.", "network")

@@ -59,7 +59,7 @@ def train_section(conf: Conf, weights: list[float]) -> dict[str, Any]:
 
 def overrides(conf: Conf, settings: TrainSettings, gpus_per_node: int) -> dict[str, Any]:
     """What makes the config that we write from `settings` the same as the launcher's."""
-    # Unchecked, so that a size which the run will be refused for can still be mended in the imported file.
+    # Unchecked, so that a size which the run will be refused for can still be fixed in the imported file.
     plan = TrainingPlan(
         settings, resolve_recipe(settings), settings.nodes, gpus_per_node, engine_named(settings.engine)
     )

@@ -1,4 +1,4 @@
-"""Create, find, mend and remove the cluster that a cluster file describes. It knows no cloud by name."""
+"""Create, find, repair and remove the cluster that a cluster file describes. It knows no cloud by name."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -37,7 +37,7 @@ class JobFault(PassingFault):
 
 
 class GaveUp(PretrainError):
-    """Passing faults used up the retry budget."""
+    """Transient failures used up the retry budget."""
 
 
 @dataclass(frozen=True)

@@ -89,12 +89,14 @@ def test_with_a_spare_and_snapshots(calm, prefect_server, python, tmp_path):
     assert list(tmp_path.glob("*/runs/sample/train/ledger/*/rounds/0002.json"))
 
 
+@pytest.mark.thorough
 def test_a_controller_on_the_mock(calm, python, tmp_path):
     disturbances = STRIKES_AT_THE_CONTROLLER | {"fail a node": fail_mock_node}
     disturb(calm, lambda number: Detached(tmp_path / str(number), MOCK, python), disturbances)
 
 
 @pytest.mark.slurm
+@pytest.mark.thorough
 def test_on_slurm(calm, prefect_server, slurm, python, tmp_path):
     disturbances = {
         "kill the flow": lambda flow, _: flow.kill(),

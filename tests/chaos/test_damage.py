@@ -90,6 +90,7 @@ def essence(path):
     return path.stat().st_size if path.name == ".metadata" else hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+@pytest.mark.thorough
 def test_any_file_of_a_finished_run(tmp_path, preloaded_python):
     source = save(tmp_path / "text.jsonl", jsonl([f"line {n} of the text" for n in range(400)]))
     settings = RunSettings(
@@ -146,7 +147,7 @@ def source(tmp_path, monkeypatch):
     return make_source(tmp_path / "text", 2)
 
 
-@pytest.mark.parametrize("took_effect", [False, True])
+@pytest.mark.parametrize("took_effect", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_a_transient_error_at_any_operation(tmp_path, source, took_effect):
     names = []
     Scene(tmp_path / "undisturbed", source).run(lambda name, call, arguments: names.append(name) or call())

@@ -41,7 +41,9 @@ class Shown(Display):
             r"c\.jsonl doesn't exist",
         ),
         pytest.param(
-            {"evaluate": {"tasks": "hellaswagg"}}, 'Did you mean "hellaswag"', marks=pytest.mark.slow
+            {"evaluate": {"tasks": "hellaswagg"}},
+            'Did you mean "hellaswag"',
+            marks=[pytest.mark.slow, pytest.mark.thorough],
         ),
     ],
 )

@@ -112,6 +112,7 @@ def test_tritons_config_agrees_with_the_graph(converted, onnx_export, tmp_path, 
     assert list(config.output[0].dims) == [-1, -1, 500]
 
 
+@pytest.mark.thorough
 def test_a_large_half_precision_graph_keeps_its_weights_outside(converted, tmp_path, monkeypatch):
     import onnx
     from tritonclient.grpc.model_config_pb2 import TYPE_FP16

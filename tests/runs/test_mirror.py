@@ -35,6 +35,7 @@ def whole_steps(bucket):
 
 @pytest.mark.slurm
 @pytest.mark.xdist_group("runs")
+@pytest.mark.thorough
 def test_a_run_whose_cluster_is_lost_finishes_on_slurm(
     study, mirror, bucket, slurm, undisturbed, command, s3_endpoint
 ):

@@ -219,6 +219,7 @@ def test_metrics_reach_tensorboard_and_wandb(engine, tmp_path, capsys):
     assert not events_in(output, "note")
 
 
+@pytest.mark.thorough
 def test_the_compiled_and_fused_path_matches_the_plain_one(engine, capsys):
     from torch._dynamo.utils import counters
 
@@ -274,6 +275,7 @@ def test_a_lasting_spike_is_only_told_of_by_default(engine, garbage, capsys):
     assert [event["step"] for event in events_in(capsys.readouterr().out, "spike")] == [61]
 
 
+@pytest.mark.thorough
 def test_a_spike_is_rolled_back_past_a_save_that_fell_within_it(engine, garbage, tmp_path):
     settings = garbage | {"on_spike": "roll_back"}
     steps = iter(range(1, 100))

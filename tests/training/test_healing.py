@@ -113,7 +113,7 @@ def test_a_stuck_rank_is_named_and_a_bad_batch_is_skipped_reproducibly(
 ):
     (tmp_path / "planted.py").write_text(PLANTED)
     (python := tmp_path / "python").write_text(
-        f'#!/bin/sh\nexec {preloaded_python} {tmp_path}/planted.py "$@"\n'
+        f'#!/bin/sh\nPYTHONPATH={tmp_path}:$PYTHONPATH exec {preloaded_python} -m planted "$@"\n'
     )
     python.chmod(0o755)
     with opened(mock(nodes=5), python=str(python), max_steps=24, hang_timeout=10, max_skips=1) as run:

@@ -38,6 +38,7 @@ def test_a_model_of_the_hub_comes_out_as_it_went_in(study, base, layout):
         shutil.rmtree(study.workdir)
 
 
+@pytest.mark.thorough
 def test_qwen_learns_the_same_under_tensor_parallelism(study, tmp_path):
     base = publish(tmp_path / "base", "qwen3", head_dim=16, tie_word_embeddings=True)
     learning = {"max_steps": 3, "optimizer": {"lr": 0.01, "warmup_steps": 0}}
@@ -51,6 +52,7 @@ def test_qwen_learns_the_same_under_tensor_parallelism(study, tmp_path):
     assert len(study.starts("jobs.model.starting_weights")) == 1
 
 
+@pytest.mark.thorough
 def test_experts_that_are_stored_in_another_form_load_and_another_tokenizer_is_refused(study, tmp_path):
     base = publish(tmp_path / "base", "mixtral", num_local_experts=2)
     assert logits_apart(load(tune(study, base, **STILL)["convert"].outputs["model_dir"]), load(base)) < 1e-4

@@ -41,6 +41,7 @@ PATTERN = r"step (?P<step>\d+).*loss (?P<loss>\S+)"
 
 @pytest.mark.slurm
 @pytest.mark.xdist_group("tuning")
+@pytest.mark.thorough
 def test_a_trainer_script_loses_a_node_on_slurm_and_finishes_on_a_spare(study, slurm):
     study.use(slurm.cluster())
     stages = "stages=download,tokenize,train,convert,evaluate"

@@ -120,6 +120,7 @@ def test_the_pipeline_outlives_an_eviction_a_killed_flow_and_a_broken_connection
     assert 10 <= resumed < min(event["step"] for event in events if event["kind"] == "step")
 
 
+@pytest.mark.thorough
 def test_a_pytorchjob_trains_to_the_end(kubernetes, start):
     keys = {"stages": ["train"], "data": {"source": "synthetic"}, "train": {"nodes": 2, "max_steps": 10}}
     run = run_file(kubernetes, "kubeflow", {"train_as": "pytorchjob"}, **keys)
