@@ -81,7 +81,7 @@ def test_the_loss_of_packed_chats_is_transformers_own_of_each_alone(study, base,
     assert measured == pytest.approx([mean(conversations[:1])] * 2, rel=1e-5)
 
 
-@pytest.mark.parametrize("lora", [{}, {"rank": 16}])
+@pytest.mark.parametrize("lora", [pytest.param({}, marks=pytest.mark.thorough), {"rank": 16}])
 def test_a_small_model_learns_its_answers(study, base, tmp_path, lora, command):
     import peft
     from transformers import AutoTokenizer
