@@ -41,7 +41,7 @@ class Submission:
         if workload and workload.is_service and not workload.ended:
             return _of_service(workload, [pod for pod in alive if not pod.deleted], waiting)
         if workload and workload.outlives_nodes and self._folder.claims(element) >= workload.pods_per_element:
-            return self._despite_losses(element, workload, [pod for pod in alive if pod.phase != "Pending"])
+            return self._despite_losses(element, workload, alive, waiting)
         troubled = element in self._failed or any(pod.phase == "Failed" or pod.deleted for pod in pods)
         if alive and (troubled or not workload):
             # It stays live until its last pod has stopped, which may be saving a checkpoint.
@@ -60,8 +60,11 @@ class Submission:
         reasons += [] if whole else [waiting.of_workload(workload)]
         return min(reasons, key=lambda status: status.state.live)
 
-    def _despite_losses(self, element: int, workload: Workload, started: list[Pod]) -> Status:
+    def _despite_losses(
+        self, element: int, workload: Workload, alive: list[Pod], waiting: PendingPods
+    ) -> Status:
         """Of a job that outlives its nodes, once all of them have come."""
+        started = [pod for pod in alive if pod.phase != "Pending"]
         doubtful = [pod for pod in started if pod.condition("Ready", "False")]
         code = self._folder.own_exit_code() if len(doubtful) == len(started) else None
         # A pod on a silent node counts as running for minutes, which a job that is over needn't wait for.
@@ -73,7 +76,9 @@ class Submission:
             return Status(State.EXITED, exit_code=code, nodes=self._folder.nodes(element))
         if what or is_short_of_memory or workload.ended or workload.suspended:
             return self._ended(element, self._failure(element))
-        return Status(State.WAITING, "for pods in place of those that it lost")
+        return (
+            waiting.of_pod(alive[0]) if alive else Status(State.WAITING, "for pods in place of the lost ones")
+        )
 
     def _without_workload(self, element: int) -> Status:
         folder = self._folder

@@ -12,8 +12,8 @@ cd "$state/.." || exit 125
 word() { shift "$(($1 + 1))"; echo "$1"; }
 once() (set -C; echo "$2" >"$1") 2>/dev/null
 note() {
-  # What happens to one pod ends no job that outlives its nodes.
-  if [ -n "$PF_OUTLIVES" ] && [ -n "$began" ] && [ "$1" != timed_out ]; then return; fi
+  # What happens to one pod ends no job that outlives its nodes, once its program has shown that it runs.
+  if [ -n "$PF_OUTLIVES" ] && [ -e rounds/0000.json ] && [ "$1" != timed_out ]; then return; fi
   once "$state/$PF_ELEMENT.first" "$1 $PF_NODE"
 }
 later() ( (sleep "$1"; kill "-$2" $$) & )
@@ -45,7 +45,6 @@ take_place() {
   if [ -n "$PF_OUTLIVES" ] && [ -e "$claim" ]; then
     # It takes a lost pod's place, and stands by.
     [ "$(count "$state" first)" = 0 ] && ! ls | grep -qx over || exit 0
-    began=1
     rm -f "$state/$own.code" "$own.exit"
     echo "$PF_NODE $PF_POD_IP" >"$claim.new" && mv "$claim.new" "$claim" || exit 125
     return
@@ -109,11 +108,10 @@ leave() {
   exit "$code"
 }
 
-began='' stopped='' failed='' pids='' task=0
+stopped='' failed='' pids='' task=0
 take_place
 # A node that started alone would give up at the rendezvous while its peers wait for room.
 [ "$PF_NODES" = 1 ] || await_peers "$state" claim || exit 124
-began=1
 set_variables
 true >>"$own.log" || exit 125
 (tail -n +1 -f "$own.log" &) # For `kubectl logs`.
@@ -124,6 +122,8 @@ trap 'stopped=1; note timed_out; end_tasks' ALRM
 trap 'failed=1; end_tasks' USR1
 trap leave USR2
 [ "$PF_TIME_LIMIT" = 0 ] || later "$PF_TIME_LIMIT" ALRM
+# A program that is frozen would keep its GPUs after the others have ended the job.
+[ -z "$PF_OUTLIVES" ] || ( (until [ -e over ]; do sleep 5; done; sleep 30; kill -USR2 $$) & )
 while [ "$task" -lt "$PF_TASKS" ] && [ -z "$stopped$failed" ]; do
   run_task "$@" &
   pids="$pids $!" task=$((task + 1))

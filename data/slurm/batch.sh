@@ -36,8 +36,8 @@ first_failure() {
 {% endif %}
 {% if job.outlives_nodes %}
 export PF_BATCH_HOST=$SLURMD_NODENAME
-# A node that is frozen would keep the step, and so the whole allocation.
-(until [ -e over ]; do sleep 5; done; sleep 30; scancel --signal=KILL "$SLURM_JOB_ID") >/dev/null 2>&1 &
+# A node that is frozen would keep the step, and so the whole allocation. scancel would read as someone's cancel.
+(until [ -e over ]; do sleep 5; done; sleep 30; pkill -KILL -x -P $$ srun) >/dev/null 2>&1 &
 watcher=$!
 
 {% endif %}

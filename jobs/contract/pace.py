@@ -13,6 +13,7 @@ _LEAST_ON_GPUS, _LEAST_ON_CPUS = 60.0, 30.0
 """NCCL rides out a link that flaps for half a minute."""
 _GPU_SECONDS_A_FAILURE = 54 * 86400 * 16384 / 419
 """Llama 3's, which counts as one failure seen."""
+_MOST_STRAGGLERS, _STRAGGLER_SECONDS = 2, 6 * 3600
 _FIRST_SAVE, _SHORTEST, _LONGEST = 300.0, 60.0, 3600.0
 
 
@@ -57,3 +58,8 @@ def checkpoint_interval(pause: float, write: float, ranks: int, failures: int, s
     prior = min(expected, 86400.0)
     between_failures = (prior + seconds) / (prior / expected + failures)
     return max(_SHORTEST, 2 * write, min(_LONGEST, math.sqrt(2 * pause * between_failures)))
+
+
+def may_replace_straggler(replaced: Sequence[float], now: float) -> bool:
+    """After several, it is likely a rank's share of the work that is slow, on whichever node."""
+    return sum(when > now - _STRAGGLER_SECONDS for when in replaced) < _MOST_STRAGGLERS

@@ -3,6 +3,7 @@
 A round is one start of the workers. A seat is one agent's life on one node.
 
     seats/<seat>.json        where an agent answers
+    seats/<seat>.ready       its imports are done, and its tokens copied
     <seat>.lost              it has stopped answering
     0001.json                the round: created exclusively, and the fence of the one before
     0001.alarm               the first sign of the round's end
@@ -88,6 +89,7 @@ class Report(Record):
     """The scheduler has told it to stop."""
     step: int = 0
     saved: int = 0
+    began_save: bool = False
     inventory: str = ""
     """What the passive checks printed."""
     flaw: str = ""
@@ -127,6 +129,10 @@ class Round(Record):
     """The newest step that any round could have gone on from."""
     fruitless: int = 0
     """How many rounds in a row have failed without moving that on."""
+    failed_saves: int = 0
+    """How many rounds have begun a save since one was last completed."""
+    stragglers: list[float] = []
+    """When each was replaced."""
     from_disk: int = 0
     """How many of the rounds so far had no snapshot to go on from after a failure."""
     after: Restart | None = None

@@ -52,6 +52,8 @@ class Remains:
     reported: Sequence[Ending] = field(default_factory=list)
     """From the failure events in its logs."""
     log: str = ""
+    has_restarted: bool = False
+    """It got over a failure by itself, and has said why it ends."""
     last_words: Callable[[], list[str]] = list
     """Reads the end of the log of the node that failed first."""
 
@@ -77,7 +79,11 @@ def _judge(remains: Remains) -> Ending:
         return remains.stop
     state = remains.status.state
     # TIMEOUT reports exit code 0, so trust the state.
-    if state in _BY_STATE and not (finished and (remains.stop or remains.exit_code == 0)):
+    if (
+        state in _BY_STATE
+        and not _is_outlived(remains)
+        and not (finished and (remains.stop or remains.exit_code == 0))
+    ):
         kind, what = _BY_STATE[state]
         reason, node = remains.status.reason, remains.status.first_failed
         ending = Ending(kind=kind, cause=state, message=f"{what} {reason}".strip(), culprit=node)
@@ -87,6 +93,13 @@ def _judge(remains: Remains) -> Ending:
     ending = _first_cause(remains)
     is_vague = ending.cause == "killed" or (ending.unexplained and not ending.seen_at)
     return _by_words(ending, remains.last_words()) if is_vague and remains.needs_record else ending
+
+
+def _is_outlived(remains: Remains) -> bool:
+    """A scheduler's last word may be of a node or a process that the job lost hours before."""
+    is_loss = remains.status.state in (State.OUT_OF_MEMORY, State.NODE_FAILED)
+    causes = {ending.cause for ending in remains.reported} - set(_ECHOES)
+    return is_loss and remains.has_restarted and bool(causes) and not causes & {"killed", "node_failed"}
 
 
 def _first_cause(remains: Remains) -> Ending:

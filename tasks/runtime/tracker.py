@@ -13,6 +13,7 @@ from blocks.job import State, Status
 from blocks.job_logs import LogReader, job_files, read_end
 from jobs.contract.events import TAG, Event
 from jobs.contract.placement import AT_LIMIT
+from jobs.contract.rounds import OVER
 from tasks.reporting.progress import JobProgress
 from tasks.reporting.report import Report
 from tasks.runtime.failures import CANCELLED, Remains, ending_of, judge, reported_ending
@@ -175,6 +176,7 @@ class Tracker:
                 stop=self._stop_reason,
                 exit_codes=list(codes.values()),
                 reported=self._reported[element],
+                has_restarted=self._round > 0 and OVER in listing,
                 log=f"{folder}/{log}" if log else "",
                 last_words=partial(self._last_words, f"{folder}/{log}") if log else list,
             )

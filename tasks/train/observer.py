@@ -134,7 +134,7 @@ class TrainingObserver(Observer):
         is_training = self._ctx.run.is_training
         (is_training.clear if status.state is State.WAITING else is_training.set)()
         self._show()
-        self._replacement.consider()
+        self._replacement.consider(self._story.restarts.values())
         if now - self._published > _PUBLISH_SECONDS:
             self._published = now
             self._store()

@@ -2,11 +2,13 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import Event
+from jobs.contract.pace import may_replace_straggler
+from jobs.contract.rounds import Restart
 from jobs.contract.train import REPLACE_MARKER
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
@@ -15,8 +17,6 @@ from tasks.train.engines.base import TrainingPlan
 from tasks.train.spares import has_spare
 
 _LOOK_SECONDS = 60
-_MOST_REPLACED, _WITHIN_SECONDS = 2, 6 * 3600
-"""With more than that, it is likely a rank's share of the work that is slow, on whichever node."""
 
 
 class Replacement:
@@ -36,14 +36,18 @@ class Replacement:
             self._ctx.report.note(text)
             self._ctx.run.notify(f"{self._ctx.settings.name} has a straggler", text)
 
-    def consider(self) -> None:
+    def consider(self, restarts: Iterable[Restart]) -> None:
+        """`restarts` are this job's."""
         if not (self._pays and self._plan.settings.replace_stragglers):
             return
         if time.monotonic() - self._looked < _LOOK_SECONDS:
             return
         self._looked, run = time.monotonic(), self._ctx.run
-        recent = [each.failure for each in self._earlier if each.ended > time.time() - _WITHIN_SECONDS]
-        if sum(bool(each and each.cause == "straggler") for each in recent) < _MOST_REPLACED:
+        ended = [each.ended for each in self._earlier if each.failure and each.failure.cause == "straggler"]
+        earlier = (restart for each in self._earlier for restart in each.restarts)
+        ended += [restart.seen_at for restart in earlier if restart.cause == "straggler"]
+        ended += [restart.noticed for restart in restarts if restart.failure.cause == "straggler"]
+        if may_replace_straggler(ended, time.time()):
             with suppress(PretrainError):
                 if has_spare(run, self._ledger, self._plan, self._earlier):
                     run.files.write(self._marker, b"")

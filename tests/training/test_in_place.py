@@ -290,6 +290,18 @@ def test_on_real_slurm_a_spare_takes_the_place_of_rank_0(slurm, corpus, undistur
     assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) == 0
 
 
+@pytest.mark.slurm
+@pytest.mark.thorough
+def test_on_real_slurm_a_frozen_node_doesnt_keep_a_job_that_is_over(slurm, corpus, planted, tmp_path):
+    cluster = slurm.settings(gpus_per_node=0, python=planted("step wait 0 3 0"))
+    with opened(cluster, nodes=1, spares=1, max_steps=6) as run, training(run, corpus) as future:
+        psutil.Process(held_at(tmp_path, future)[1]).parent().parent().suspend()
+        assert future.result().steps == 6
+        [attempt] = training_ledger(run).attempts()
+        assert causes_and_losses(run) == (["hang"], 2)
+    assert slurm.run("squeue", "-h", "-t", "all", "-j", attempt.job.id, "-o", "%T") == "COMPLETED"
+
+
 @pytest.mark.kubernetes
 def test_on_real_kubernetes_a_spare_takes_the_place_of_rank_0(kubernetes, undisturbed, planted):  # noqa: F811
     folder, corpus = kubernetes.volume, make_corpus(kubernetes.volume / "corpus")

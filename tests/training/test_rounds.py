@@ -5,14 +5,22 @@ import math
 import pytest
 
 from benchmarks import goodput_simulation as simulation
+from blocks.job import State, Status
 from jobs.contract.errors import Mistake
 from jobs.contract.pace import checkpoint_interval, hang_allowance
-from jobs.contract.rounds import Failure, InPlace, Part, Report, Seat
+from jobs.contract.placement import Placement
+from jobs.contract.rounds import Alarm, Failure, InPlace, Part, Report, Seat
 from jobs.contract.train_settings import TrainSettings
 from jobs.training.agent import policy, vault
+from jobs.training.agent.board import Board
 from jobs.training.agent.findings import _flaws
+from jobs.training.agent.rendezvous import Rendezvous
+from jobs.training.agent.ring import own_address
+from tasks.runtime.failures import Remains, judge
+from tasks.runtime.work import Ending
 from tasks.train.plan import make_plan
 from tasks.train.preflight import check_training
+from tests.conftest import wait_for
 
 SEATS = [Seat(id=name, node=name, address="", port=0) for name in "abcde"]
 ECHO = Failure(cause="peer_lost", message="", time=1)
@@ -71,6 +79,39 @@ def test_restarts_that_get_nothing_done_end_and_those_that_do_go_on():
     for saved in (0, 0, 10, 20, 0, 0, 0):
         rounds.append(members(last := decided(last=last, a={"saved": saved})))
     assert rounds == ["abc"] * 6 + [""]
+
+
+def test_snapshots_dont_keep_a_job_going_whose_saves_all_fail():
+    last, rounds = None, []
+    for step in (5, 10, 15):
+        parts = [Part(round=0, step=step, rank=rank) for rank in range(3)]
+        rounds.append(members(last := decided(last=last, a={"parts": parts, "began_save": True})))
+    assert rounds == ["abc", "abc", ""]
+
+
+def test_an_agent_that_answers_and_never_reports_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("jobs.training.agent.rendezvous._REPORT_SECONDS", 0.2)
+    board, settings = Board(str(tmp_path)), InPlace(files={2: ""})
+    for seat in SEATS[:3]:
+        board.sit(seat)
+    board.open(first := policy.first_round(settings, SEATS[:3], 0, 0))
+    for name in "ac":
+        board.hand_in(0, name, Report())
+    rendezvous = Rendezvous(board, settings, "a")
+    wait_for(lambda: rendezvous.towards_next(first, Alarm(time=0, cause="hang")) or board.newest())
+    assert (members(board.round(1)), board.round(1).after.excluded) == ("ac", {"b": "it stopped answering"})
+
+
+def test_a_name_that_stands_for_loopback_on_its_own_node_is_left_to_the_others_to_resolve():
+    assert own_address(Placement(master_addr="localhost")) == ("localhost", "")
+    assert own_address(Placement(master_addr="127.0.0.1")) == ("127.0.0.1", "127.0.0.1")
+
+
+@pytest.mark.parametrize(("last", "cause"), [("timed_out", "timed_out"), ("killed", "out_of_memory")])
+def test_a_kill_for_memory_that_the_job_got_over_doesnt_decide_its_ending(last, cause):
+    reported = [Ending(kind="fault", cause=last)]
+    remains = Remains(Status(State.OUT_OF_MEMORY), needs_record=True, reported=reported, has_restarted=True)
+    assert judge(remains).cause == cause
 
 
 def test_the_newest_snapshot_that_is_whole_is_taken_and_never_mixed_across_rounds():

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from jobs.contract import program
 from jobs.contract.events import emit
+from jobs.contract.pace import may_replace_straggler
 from jobs.contract.placement import ATTEMPT, FENCE, ROUND, Placement
 from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Round, Seat, round_path
 from jobs.contract.train import REPLACE_MARKER
@@ -52,7 +53,7 @@ class Agent:
         self._board = Board(os.environ[ATTEMPT])
         # The shared disk gets about as many looks a second from a job of any size.
         self._pause = max(0.04, self._placement.nodes / 500)
-        self._terminated = self._told_workers = False
+        self._terminated = self._told_workers = self._is_ready = False
         self._offered = 0.0
         signal.signal(signal.SIGTERM, self._on_termination)
         self._take_seat()
@@ -64,14 +65,15 @@ class Agent:
         while current and current.members:
             current = self._take_part(current)
         if current:
-            return exit_code(current)
+            return self._board.close(exit_code(current))
         self._board.lose(self._seat.id, "preempted")
         report = self._workers.report
         return 0 if report.finished else os.EX_TEMPFAIL if report.failures else 128 + signal.SIGTERM
 
     def _take_seat(self) -> None:
         here, key = self._placement, self._board.key()
-        self._vault = Vault(address := own_address(here), key)
+        address, bound = own_address(here)
+        self._vault = Vault(bound, key)
         # The loss of a batch host ends the job in any case, so it is the first to stand by.
         is_last = here.node == here.batch_host and here.nodes > max(self._settings.files)
         name = f"{here.nodes if is_last else here.node_rank:05d}-{secrets.token_hex(3)}"
@@ -85,6 +87,9 @@ class Agent:
         while (newest := self._board.newest()) < number:
             if self._terminated:
                 return None
+            if self._workers.is_ready and not self._is_ready:
+                self._is_ready = True
+                self._board.get_ready(self._seat.id)
             decide()
             self._workers.follow(self._pause)
         return self._board.round(newest)
@@ -165,7 +170,7 @@ class Agent:
         idle = len(fit.difference(seat.id for seat in current.members))
         if any(size < each <= size + idle for each in sizes):
             Path(self._board.attempt, GROW_MARKER).touch()
-        if is_slow and idle:
+        if is_slow and idle and may_replace_straggler(current.stragglers, time.time()):
             Path(self._board.attempt, REPLACE_MARKER).touch()
 
     def _start(self, current: Round) -> forks.Start:

@@ -5,13 +5,19 @@ torch's own rendezvous keeps its state on one node, or under a file lock that a 
 
 import os
 import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from jobs.contract.atomic import PRIVATE, create_exclusively, write_atomically
 from jobs.contract.records import R
-from jobs.contract.rounds import ROUNDS_FOLDER, Alarm, Report, Round, Seat, round_path
+from jobs.contract.rounds import OVER, ROUNDS_FOLDER, Alarm, Report, Round, Seat, round_path
 
+T = TypeVar("T")
 _LOST = ".lost"
+_TRIES = 30
 
 
 class Board:
@@ -29,6 +35,17 @@ class Board:
 
     def sit(self, seat: Seat) -> None:
         write_atomically(self._folder / "seats" / f"{seat.id}.json", seat.encode())
+
+    def get_ready(self, name: str) -> None:
+        _patiently(lambda: (self._folder / "seats" / f"{name}.ready").touch())
+
+    def ready(self) -> set[str]:
+        return _stems(self._folder / "seats", ".ready")
+
+    def close(self, exit_code: int) -> int:
+        if not (path := Path(self.attempt, OVER)).exists():
+            _patiently(lambda: create_exclusively(path, b"%d\n" % exit_code))
+        return exit_code
 
     def seat(self, name: str) -> Seat:
         return _read(Seat, self._folder / "seats" / f"{name}.json")
@@ -78,8 +95,19 @@ class Board:
 
 
 def _stems(folder: Path, suffix: str) -> set[str]:
-    return {name.removesuffix(suffix) for name in os.listdir(folder) if name.endswith(suffix)}
+    return {
+        name.removesuffix(suffix) for name in _patiently(lambda: os.listdir(folder)) if name.endswith(suffix)
+    }
 
 
 def _read(kind: type[R], path: Path) -> R:
-    return kind.decode(path.read_bytes(), str(path))
+    return kind.decode(_patiently(path.read_bytes), str(path))
+
+
+def _patiently(operation: Callable[[], T]) -> T:
+    """The workers end with their agent, which a network disk's hiccup must therefore not end."""
+    for _ in range(_TRIES):
+        with suppress(OSError):
+            return operation()
+        time.sleep(1)
+    return operation()

@@ -48,9 +48,7 @@ def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> R
     usable = [seat for seat in found.seats if seat.id not in following.barred]
     members = _seating(settings, last.members, usable, following.suspects)
     snapshot, holders = _newest_whole(found, len(last.members) * settings.workers)
-    saves = [report.saved for report in found.reports.values()]
-    following.kept = max(last.kept, *saves, snapshot.step if snapshot else 0)
-    following.fruitless = 0 if following.kept > last.kept else last.fruitless + 1
+    _count_progress(last, following, found, snapshot)
     if members and _is_worth_a_restart(last, following, found, len(members)):
         following.members, following.spares = members, len(usable) - len(members)
         following.port = found.reports[members[0].id].free_port
@@ -58,8 +56,18 @@ def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> R
         following.after.replaced = [seat.node for seat in last.members if seat.id not in seated]
         if len(members) == len(last.members):
             following.snapshot, following.holders = snapshot, holders
+        following.stragglers = last.stragglers + [now] * (failure.cause == "straggler")
         following.from_disk = last.from_disk + (not following.snapshot and failure.cause != "grown")
     return following
+
+
+def _count_progress(last: Round, following: Round, found: Findings, snapshot: Part | None) -> None:
+    saved = max((report.saved for report in found.reports.values()), default=0)
+    following.kept = max(last.kept, saved, snapshot.step if snapshot else 0)
+    following.fruitless = 0 if following.kept > last.kept else last.fruitless + 1
+    # Snapshots alone would let a job whose saves all fail go on until its time limit took everything.
+    began_save = any(report.began_save for report in found.reports.values())
+    following.failed_saves = 0 if saved else last.failed_saves + began_save
 
 
 def _first_cause(last: Round, found: Findings) -> Failure:
@@ -136,4 +144,8 @@ def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: in
     recurs = failure.unexplained and following.fruitless and last.after and last.after.failure.unexplained
     is_slow_start = failure.cause == "hang" and not any(report.step for report in found.reports.values())
     is_hopeless = recurs or is_slow_start or failure.cause == "preempted"
-    return bool(has_stepped and not is_hopeless and following.fruitless <= _MOST_FRUITLESS)
+    return bool(
+        has_stepped
+        and not is_hopeless
+        and max(following.fruitless, following.failed_saves) <= _MOST_FRUITLESS
+    )

@@ -6,19 +6,20 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import PassingFault
 from jobs.contract.events import emit
 from jobs.contract.hangs import HANG_FOLDER
 from jobs.contract.placement import Placement
-from jobs.contract.rounds import GROW_MARKER, OVER, Alarm, InPlace, Round
+from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Round
 from jobs.contract.train import REPLACE_MARKER
 from jobs.training.agent import policy
 from jobs.training.agent.board import Board
 from jobs.training.agent.findings import gather
 
 _TURN_SECONDS = 3.0
-_LATE_SPARE_SECONDS = 60.0
+_LATE_SPARE_SECONDS, _WARM_UP_SECONDS = 60.0, 3600.0
+_REPORT_SECONDS, _LONGEST_LOOK_SECONDS = 170.0, 10.0
+"""More than it may take to end the workers and check a node."""
 
 
 class Rendezvous:
@@ -27,7 +28,8 @@ class Rendezvous:
     def __init__(self, board: Board, settings: InPlace, own: str) -> None:
         self._board, self._settings, self._own = board, settings, own
         self._present: set[str] = set()
-        self._began = self._changed = time.monotonic()
+        self._began = self._changed = self._looked = time.monotonic()
+        self._watched = 0.0
 
     def towards_first(self, placement: Placement) -> None:
         seated, wanted = self._board.seated(), max(self._settings.files)
@@ -40,16 +42,18 @@ class Rendezvous:
             patience = self._settings.start_seconds
         else:
             return
-        if waited < patience:
+        # A node that still copies its tokens would use up the others' allowance for starting.
+        if waited < patience or (waited < _WARM_UP_SECONDS and not self._board.ready().issuperset(seated)):
             return
         if len(seated) < min(self._settings.files):
-            write_atomically(Path(self._board.attempt, OVER), b"%d\n" % os.EX_TEMPFAIL)
+            self._board.close(os.EX_TEMPFAIL)
             raise PassingFault(f"Only {len(seated)} of its {placement.nodes} nodes started.", "node_failed")
         seats = [self._board.seat(name) for name in seated]
         self._board.open(policy.first_round(self._settings, seats, placement.master_port, time.time()))
 
     def towards_next(self, last: Round, alarm: Alarm) -> None:
         seated, reported = self._board.seated(), self._board.reported(last.number)
+        self._give_up_on(set(seated) - reported, self._settings.save_seconds * (not alarm.cause))
         if not reported.issuperset(seated) or self._waited(set(seated), seated) < 0:
             return
         found = gather(self._board, self._settings, last, alarm.time, reported)
@@ -60,6 +64,13 @@ class Rendezvous:
             return
         if self._board.open(following):
             self._announce(last, following)
+
+    def _give_up_on(self, silent: set[str], grace: float) -> None:
+        """An agent whose mount hangs still answers the ring. Time in which this one was held up doesn't count."""
+        before, self._looked = self._looked, time.monotonic()
+        self._watched += min(self._looked - before, _LONGEST_LOOK_SECONDS)
+        for name in silent if self._watched > grace + _REPORT_SECONDS else ():
+            self._board.lose(name, "hang")
 
     def _waited(self, present: set[str], order: list[str]) -> float:
         """For how long it has been this agent's turn with nobody coming or going. Below 0 until it is."""
@@ -80,7 +91,6 @@ class Rendezvous:
         # A node that is lost or has failed its checks has said nothing itself.
         if after and not after.failure.node:
             emit("failure", **after.failure.model_dump() | {"time": after.noticed})
-        write_atomically(attempt / OVER, b"%d\n" % exit_code(following))
 
 
 def exit_code(end: Round) -> int:

@@ -1,8 +1,10 @@
 """Each agent watches the next, so that a lost node is noticed at the same cost in a job of any size."""
 
+import random
 import socket
 import time
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import NoReturn
 
 from jobs.contract.placement import Placement
@@ -12,18 +14,21 @@ from jobs.training.agent.board import Board
 
 SILENT_PINGS = 15
 """Of a second each. They are counted, since a clock would also run while the whole job is suspended."""
-_REFUSED_PINGS = 2
+_REFUSED_PINGS, _WITNESSES = 2, 5
 _PAUSE_SECONDS = 0.1
 _LOOK_SECONDS_A_NODE = 0.01
 
 
-def own_address(placement: Placement) -> str:
-    """The one on the network by which this node reaches the job's first, since not all names resolve."""
+def own_address(placement: Placement) -> tuple[str, str]:
+    """Where the others find this node, and what it listens on: its end of the way to the job's first node."""
     family, kind, _, _, first = socket.getaddrinfo(placement.master_addr, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         # A datagram socket sends nothing as it connects.
         probe.connect(first)
-        return str(probe.getsockname()[0])
+        own = str(probe.getsockname()[0])
+    # On Debian a host's own name stands for a loopback address, and elsewhere for the real one.
+    is_own_name = ip_address(own).is_loopback and placement.master_addr != first[0]
+    return (placement.master_addr, "") if is_own_name else (own, own)
 
 
 class Ring:
@@ -63,4 +68,13 @@ class Ring:
         if is_refused and self._outlives_nodes:
             return cause if misses >= _REFUSED_PINGS else ""
         time.sleep(max(0.0, began + 1 - time.monotonic()))
-        return cause if misses >= SILENT_PINGS else ""
+        return cause if misses >= SILENT_PINGS and not self._is_cut_off(seat) else ""
+
+    def _is_cut_off(self, silent: Seat) -> bool:
+        """A node that reaches nobody would take a healthy one with it."""
+        others = [name for name in self._board.seated() if name not in (self._own, silent.id)]
+        for name in random.sample(others, min(len(others), _WITNESSES)):
+            with suppress(OSError):
+                vault.ping(self._board.seat(name), self._key, timeout=1)
+                return False
+        return bool(others)

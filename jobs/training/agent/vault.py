@@ -1,6 +1,7 @@
 """Each agent's server, which shows that its node lives and keeps snapshots in its own memory."""
 
 import hmac
+import mmap
 import socket
 import socketserver
 import struct
@@ -25,7 +26,7 @@ class Vault(socketserver.ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         super().__init__((address, 0), socketserver.BaseRequestHandler)
         self._key, self._lock = key, threading.Lock()
-        self._parts: dict[Part, bytearray] = {}
+        self._parts: dict[Part, mmap.mmap] = {}
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def parts(self) -> list[Part]:
@@ -48,22 +49,23 @@ class Vault(socketserver.ThreadingTCPServer):
             key, verb, number, step, rank, size = _REQUEST.unpack(_receive(request, _REQUEST.size))
             if not hmac.compare_digest(key, self._key):
                 return
-            part, answer = Part(round=number, step=step, rank=rank), bytearray()
+            part = Part(round=number, step=step, rank=rank)
             if verb == _PUT:
-                content = _fill(request, self._room_for(part, size))
+                _fill(request, memoryview(room := self._room_for(part, size)))
                 with self._lock:
-                    self._parts[part] = content
-            elif verb == _GET:
-                answer = self._parts.get(part, answer)
+                    self._parts[part] = room
+            answer = memoryview(self._parts.get(part) or b"") if verb == _GET else _NOTHING
             request.sendall(_SIZE.pack(len(answer)))
-            request.sendall(answer)
+            _send(request, answer)
 
-    def _room_for(self, part: Part, size: int) -> bytearray:
+    def _room_for(self, part: Part, size: int) -> mmap.mmap:
         """The rank's newest part stays, since the one that comes may never be whole on all ranks."""
         with self._lock:
             own = sorted((each for each in self._parts if each.rank == part.rank), key=_age)
             freed = [self._parts.pop(each) for each in own[:-1]]
-        return next((each for each in freed if len(each) == size), None) or bytearray(size)
+        # A bytearray is zeroed under the interpreter's lock, and for that long the agent would seem dead.
+        reused = next((each for each in freed if len(each) == size), None)
+        return reused or mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
 def ping(seat: Seat, key: bytes, timeout: float) -> bool:
@@ -93,10 +95,14 @@ def _ask(
     connection: socket.socket, key: bytes, verb: bytes, part: Part, content: memoryview = _NOTHING
 ) -> bytearray:
     connection.sendall(_REQUEST.pack(key, verb, part.round, part.step, part.rank, len(content)))
-    # Not `sendall`, whose timeout is for the whole.
+    _send(connection, content)
+    return _receive(connection, _SIZE.unpack(_receive(connection, _SIZE.size))[0])
+
+
+def _send(connection: socket.socket, content: memoryview) -> None:
+    """Not `sendall`, whose timeout is for the whole."""
     while content:
         content = content[connection.send(content) :]
-    return _receive(connection, _SIZE.unpack(_receive(connection, _SIZE.size))[0])
 
 
 def _age(part: Part) -> tuple[int, int]:
@@ -104,13 +110,12 @@ def _age(part: Part) -> tuple[int, int]:
 
 
 def _receive(connection: socket.socket, size: int) -> bytearray:
-    return _fill(connection, bytearray(size))
+    _fill(connection, memoryview(received := bytearray(size)))
+    return received
 
 
-def _fill(connection: socket.socket, buffer: bytearray) -> bytearray:
-    rest = memoryview(buffer)
+def _fill(connection: socket.socket, rest: memoryview) -> None:
     while rest:
         if not (count := connection.recv_into(rest)):
             raise ConnectionResetError("The peer has closed the connection.")
         rest = rest[count:]
-    return buffer

@@ -5,6 +5,7 @@ import select
 import signal
 import sys
 import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from jobs.contract.errors import PassingFault
@@ -21,7 +22,7 @@ class Workers:
     def __init__(self, forks: Connection, output: int) -> None:
         """`output` is the pipe into which they all print."""
         self._forks, self._output, self._unfinished = forks, output, b""
-        self._is_ready, self._waiting = False, list[Start]()
+        self.is_ready, self._waiting = False, list[Start]()
         self._codes: dict[int, int | None] = {}
         self._count = 0
         self.report = Report()
@@ -45,7 +46,7 @@ class Workers:
         """Pass their output on, and note their exits. Returns after one, or after that long."""
         end = time.monotonic() + seconds
         while True:
-            if self._is_ready and self._waiting:
+            if self.is_ready and self._waiting:
                 self._forks.send(self._waiting.pop())
             left = max(0.0, end - time.monotonic())
             ready = select.select([self._output, self._forks.fileno()], [], [], left)[0]
@@ -68,8 +69,10 @@ class Workers:
         whole, newline, self._unfinished = (self._unfinished + chunk).rpartition(b"\n")
         if len(self._unfinished) > _CHUNK:
             whole, newline, self._unfinished = whole + newline + self._unfinished, b"\n", b""
-        sys.stdout.buffer.write(whole + newline)
-        sys.stdout.buffer.flush()
+        # A log that can't be written for a moment is no reason to end training.
+        with suppress(OSError):
+            sys.stdout.buffer.write(whole + newline)
+            sys.stdout.buffer.flush()
         for event in filter(None, map(parse_event, whole.decode(errors="replace").splitlines())):
             self._note(event)
 
@@ -78,6 +81,8 @@ class Workers:
             self.report.step = event["step"]
         elif kind == "checkpoint":
             self.report.saved = event["step"]
+        elif kind == "phase" and event["name"] == "saving":
+            self.report.began_save = True
         elif kind == "straggler":
             self.has_straggler = event["pays"]
         elif kind == "failure":
@@ -89,7 +94,7 @@ class Workers:
         except (EOFError, OSError):
             raise _forks_lost() from None
         if message == READY:
-            self._is_ready = True
+            self.is_ready = True
             return
         self._codes[message.worker] = message.code
         self.report.finished = not self.running and all(code == 0 for code in self._codes.values())
