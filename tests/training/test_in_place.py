@@ -208,7 +208,7 @@ def test_a_node_that_was_given_up_for_dead_wakes_and_writes_no_checkpoint(mock, 
         _, process = held_at(tmp_path, future)
         agent = psutil.Process(process).parent().parent()
         [attempt] = training_ledger(run).attempts()
-        [seat] = Path(attempt.job.folder).glob("rounds/seats/00000-*")
+        [seat] = Path(attempt.job.folder).glob("rounds/seats/00000-*.json")
         # Its agent is frozen, so nobody ends its worker, which has all but committed step 8.
         agent.suspend()
         Board(attempt.job.folder).lose(seat.stem, "hang")

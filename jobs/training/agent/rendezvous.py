@@ -66,7 +66,7 @@ class Rendezvous:
             self._announce(last, following)
 
     def _give_up_on(self, silent: set[str], grace: float) -> None:
-        """An agent whose mount hangs still answers the ring. Time in which this one was held up doesn't count."""
+        """An agent whose mount hangs still answers the ring. Only time spent looking counts."""
         before, self._looked = self._looked, time.monotonic()
         self._watched += min(self._looked - before, _LONGEST_LOOK_SECONDS)
         for name in silent if self._watched > grace + _REPORT_SECONDS else ():
