@@ -6,10 +6,25 @@ from prefect.blocks.core import Block, schema_extra
 from prefect.filesystems import RemoteFileSystem
 from pydantic import ConfigDict, model_validator
 
+from blocks.settings import ClusterSettings
+
 
 def _open_schema(schema: dict[str, Any], model: type[Any]) -> None:
     schema_extra(schema, model)
     schema["additionalProperties"] = True
+
+
+def _rank(cluster: type[ClusterSettings], name: str) -> int:
+    scheduler, _, rest = (cluster.model_fields[name].description or "").partition(": ")
+    if (
+        rest
+        and scheduler in ("Slurm", "Kubernetes")
+        and scheduler.lower() != cluster.model_fields["kind"].default
+    ):
+        return 4
+    if name == "kind":
+        return 3
+    return 0 if name == "workdir" else 2 if name in ClusterSettings.model_fields else 1
 
 
 class BaseBlock(Block):
@@ -18,6 +33,16 @@ class BaseBlock(Block):
     model_config = ConfigDict(extra="forbid", json_schema_extra=_open_schema)
     # Without a logo the UI shows a broken image, and it takes only a web address.
     _logo_url = RemoteFileSystem._logo_url  # type: ignore[assignment]
+
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """A cluster's form begins with what is its own, and ends with what only other schedulers heed."""
+        schema = super().model_json_schema(*args, **kwargs)
+        if issubclass(cls, ClusterSettings):
+            fields = schema.get("properties", {})
+            for position, name in enumerate(sorted(fields, key=lambda name: _rank(cls, name))):
+                fields[name]["position"] = position
+        return schema
 
     @model_validator(mode="before")
     @classmethod

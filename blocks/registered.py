@@ -1,8 +1,16 @@
 """The Prefect blocks. Prefect imports this module by itself, through the package's entry point."""
 
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from prefect.client.orchestration import get_client
+from prefect.exceptions import ObjectNotFound
+
 from blocks.base_block import BaseBlock
 from blocks.kubernetes.settings import KubernetesSettings
 from blocks.mock.settings import MockSettings
+from blocks.parsing import parse_settings
 from blocks.provision.registered import (
     GcpToolkitProvisioner,
     HyperPodProvisioner,
@@ -59,10 +67,45 @@ def load_saved(reference: str) -> AnyCluster:
     try:
         block: AnyCluster = _BY_KIND[kind].load(name, _sync=True)  # type: ignore[assignment,call-arg]
     except ValueError as error:
+        check_saved({"block_document_slug": reference})
         raise Mistake(
             f'Prefect has no block "{reference}". `pretrain-flows save-cluster` makes one.'
         ) from error
     return block
+
+
+def saved_name(cluster: ClusterSettings | None) -> str:
+    """Empty for a cluster that isn't a saved block."""
+    return getattr(cluster, "_block_document_name", None) or ""
+
+
+def saved_mock() -> dict[str, Any]:
+    """A reference, for a deployment. It isn't loaded: undoing a wrong edit needs the UI to start."""
+    with suppress(Mistake):
+        save(MockSettings().relative_to(Path.cwd()), "mock")
+    with get_client(sync_client=True) as client:
+        document = client.read_block_document_by_name("mock", MockCluster.get_block_type_slug())
+    return {"$ref": {"block_document_id": str(document.id)}}
+
+
+def check_values(slug: str, name: str, values: dict[str, Any]) -> None:
+    """Raises `Mistake`, which names the key, if a block of ours can't be made of them."""
+    for block in BLOCKS:
+        if block.get_block_type_slug() == slug:
+            parse_settings(block, values, f"The block {slug}/{name}")
+
+
+def check_saved(reference: Any) -> None:
+    """For a `$ref` that Prefect failed to load: raises `Mistake` if that is for what the block holds."""
+    named = reference if isinstance(reference, dict) else {"block_document_id": reference}
+    with suppress(ObjectNotFound, KeyError), get_client(sync_client=True) as client:
+        if slug := named.get("block_document_slug"):
+            kind, _, name = slug.partition("/")
+            document = client.read_block_document_by_name(name, kind)
+        else:
+            document = client.read_block_document(named["block_document_id"])
+        if document.block_type:
+            check_values(document.block_type.slug, document.name or "", document.data)
 
 
 def save(cluster: ClusterSettings, name: str, overwrite: bool = False) -> str:

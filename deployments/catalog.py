@@ -8,28 +8,25 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.types.entrypoint import EntrypointType
 
-from blocks.kinds import load_cluster
-from blocks.registered import BLOCKS, AnyCluster, load_saved, save
+from blocks.registered import BLOCKS, saved_mock
 from flows.pretrain import prepare_data, pretrain, sweep
 from flows.provision import provision, teardown
+from flows.short_form import train_a_model
 from flows.validate import validate
 from jobs.contract.errors import Mistake
 
 
-def register_blocks() -> AnyCluster:
-    """Returns the saved mock, which a user may have edited since it was first saved."""
+def register_blocks() -> dict[str, Any]:
+    """Returns a reference to the saved mock."""
     for block in BLOCKS:
         block.register_type_and_schema(_sync=True)  # type: ignore[call-arg]
-    try:
-        return load_saved("mock-cluster/mock")
-    except Mistake:
-        return load_saved(save(load_cluster("mock"), "mock"))
+    return saved_mock()
 
 
-def on_demand(default_cluster: AnyCluster) -> list[RunnerDeployment]:
-    # A loaded block is stored as a reference, so a deployment holds none of its values.
+def on_demand(default_cluster: dict[str, Any]) -> list[RunnerDeployment]:
     preset = {"cluster": default_cluster}
     flows: list[tuple[Any, dict[str, Any]]] = [
+        (train_a_model, preset),
         (pretrain, preset),
         (sweep, preset),
         (prepare_data, preset),

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 from zoneinfo import available_timezones
 
 from pydantic import Field, field_validator, model_validator
@@ -85,7 +85,6 @@ def nightly_deployment(schedule: Schedule) -> "RunnerDeployment":
     from prefect.schedules import Cron
     from prefect.types.entrypoint import EntrypointType
 
-    from blocks.registered import as_block
     from flows.validate import validate
 
     try:
@@ -96,16 +95,12 @@ def nightly_deployment(schedule: Schedule) -> "RunnerDeployment":
         ) from error
     if schedule.notify:
         load_notifier(schedule.notify)
-    cluster = as_block(load_cluster(schedule.cluster))
-    # A saved block stays a reference, so that each night uses it as it then is.
-    written = cluster.model_dump(mode="json", exclude_unset=True) | {"kind": cluster.kind}
-    written.pop("block_type_slug", None)
     return RunnerDeployment.from_flow(
         validate,
         name=schedule.name,
         schedule=cron,
         parameters={
-            "cluster": cluster if names_block(schedule.cluster) else written,
+            "cluster": _as_parameter(schedule.cluster),
             "settings": schedule.model_dump(mode="json", include=set(ValidationRun.model_fields)),
         },
         concurrency_limit=ConcurrencyLimitConfig(
@@ -113,3 +108,17 @@ def nightly_deployment(schedule: Schedule) -> "RunnerDeployment":
         ),
         entrypoint_type=EntrypointType.MODULE_PATH,
     )
+
+
+def _as_parameter(reference: str) -> Any:
+    """A saved block stays a reference, so that each night uses it as it then is. A file is copied."""
+    from blocks.registered import as_block, saved_mock
+
+    if reference == "mock":
+        return saved_mock()
+    cluster = as_block(load_cluster(reference))
+    if names_block(reference):
+        return cluster
+    written = cluster.model_dump(mode="json", exclude_unset=True) | {"kind": cluster.kind}
+    written.pop("block_type_slug", None)
+    return written

@@ -22,7 +22,7 @@ from blocks.connecting import connected
 from blocks.kinds import KINDS, load_cluster
 from blocks.parsing import parse_settings
 from blocks.settings import ClusterSettings
-from flows.hooks import someone_cancelled
+from flows.hooks import cancel_flow_run, someone_cancelled
 from flows.pipeline import STAGES, check_offline, warn
 from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
@@ -30,7 +30,6 @@ from tasks import cluster_life
 from tasks.provision.stage import locate
 from tasks.reporting.notify import load_notifier
 from tasks.runs import opening
-from tasks.runs.control import cancel_run
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings
 
@@ -88,7 +87,7 @@ def open_run(
                 yield run
         except TerminationSignal:
             if (context := FlowRunContext.get()) and someone_cancelled(context.flow_run):
-                cancel_run(located, connection, f"{located.workdir}/{chosen.name}")
+                cancel_flow_run(context.flow_run, located, connection, chosen.name)
             raise
 
 

@@ -1,19 +1,28 @@
 """What the flows give Prefect to call: a run's name, and what Cancel does."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from prefect.blocks.core import Block
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.logging.loggers import flow_run_logger
 from prefect.runtime import flow_run as current_flow_run
-from pydantic import TypeAdapter
+from prefect.states import Cancelled
+from pydantic import TypeAdapter, ValidationError
 
+from blocks.cluster import Connection
 from blocks.connecting import connected
 from blocks.kinds import load_cluster
+from blocks.provision.provisioner import NotProvisioned
 from blocks.registered import AnyCluster
 from blocks.settings import ClusterSettings
 from jobs.contract.data import DataSettings
+from jobs.contract.errors import Mistake, PretrainError
 from tasks.provision.stage import locate
+from tasks.reporting.prefect_display import PrefectDisplay
+from tasks.reporting.report import displaying
 from tasks.runs.control import cancel_run
 from tasks.settings import RunSettings
 
@@ -27,15 +36,51 @@ def named_after_run() -> str:
 
 
 def cancel_jobs(flow: Any, flow_run: Any, state: Any) -> None:
-    cancel_if_asked(flow_run, _settings(flow_run.parameters))
+    cancel_if_asked(flow_run, lambda: _settings(flow_run.parameters))
 
 
-def cancel_if_asked(flow_run: Any, settings: RunSettings) -> None:
+def cancel_if_asked(flow_run: Any, read_settings: Callable[[], RunSettings], title: str = "") -> None:
     """Prefect calls hooks in another process than the flow's, so this works from the parameters alone."""
-    if someone_cancelled(flow_run):
-        cluster = locate(cluster_of(settings, _stored_cluster(flow_run.parameters)))
+    if not someone_cancelled(flow_run):
+        return
+    try:
+        settings = read_settings()
+        cluster = locate(cluster_of(settings, stored_cluster(flow_run.parameters)))
         with connected(cluster) as connection:
-            cancel_run(cluster, connection, f"{cluster.workdir}/{settings.name}")
+            cancel_flow_run(flow_run, cluster, connection, settings.name, title)
+    except NotProvisioned:
+        flow_run_logger(flow_run).info("Cancelled before its cluster was up, so there is no job to stop.")
+    except (PretrainError, ValidationError) as error:
+        flow_run_logger(flow_run).error(
+            "No job was cancelled. `pretrain-flows cancel` tries again.\n%s", error
+        )
+
+
+def cancel_flow_run(
+    flow_run: Any, cluster: ClusterSettings, connection: Connection, name: str, title: str = ""
+) -> None:
+    """Stop the run's jobs, and leave the flow run's log, tasks and artifacts saying so."""
+    try:
+        with displaying(PrefectDisplay(name, title, flow_run.id)):
+            stopped = cancel_run(cluster, connection, f"{cluster.workdir}/{name}")
+    except Mistake as error:
+        if error.cause != "no_run":
+            raise
+        stopped = []
+    jobs = f"Cancelled job {', '.join(stopped)}." if stopped else "Cancelled, with no job to stop."
+    flow_run_logger(flow_run).info("%s Checkpoints and finished stages are kept, and Retry carries on.", jobs)
+    _mark_tasks_cancelled(flow_run)
+
+
+def _mark_tasks_cancelled(flow_run: Any) -> None:
+    """Prefect has them as crashed, or as running if the flow had to be killed."""
+    own = FlowRunFilter.model_validate({"id": {"any_": [flow_run.id]}})
+    with get_client(sync_client=True) as client:
+        for task_run in client.read_task_runs(flow_run_filter=own):
+            if task_run.state and (task_run.state.is_crashed() or not task_run.state.is_final()):
+                client.set_task_run_state(
+                    task_run.id, Cancelled(message="The run was cancelled."), force=True
+                )
 
 
 def someone_cancelled(flow_run: Any) -> bool:
@@ -45,7 +90,7 @@ def someone_cancelled(flow_run: Any) -> bool:
     return [state for state in history if not state.is_final()][-1].is_cancelling()
 
 
-def _stored_cluster(parameters: dict[str, Any]) -> ClusterSettings | None:
+def stored_cluster(parameters: dict[str, Any]) -> ClusterSettings | None:
     """The cluster among a flow run's parameters, where a saved block is only a reference."""
     value = parameters.get("cluster")
     if not isinstance(value, dict):

@@ -14,9 +14,11 @@ from prefect import Flow
 from blocks.registered import AnyCluster, as_block
 from blocks.settings import ClusterSettings
 from flows.hooks import cancel_jobs, cluster_of, named_after_run, with_grid
+from flows.own_flow import ending, own_flow
 from flows.pipeline import run_pipeline
-from jobs.contract.data import DataSettings, shown_address
+from jobs.contract.data import DataSettings
 from jobs.contract.errors import Mistake
+from tasks.reporting.summary import headlines, warnings_of
 from tasks.settings import RunSettings, SweepSettings
 
 # Empty rather than `RunSettings()`, whose name would be filled into the form before the data is chosen.
@@ -24,24 +26,18 @@ _DEFAULTS: Any = {}
 P = ParamSpec("P")
 
 
-class _Flow(Flow[P, dict[str, Any]]):
-    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """What Prefect stores and shows, which must not hold an address's password or signature."""
-        return dict(_redacted(super().serialize_parameters(parameters)))
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_redacted(item) for item in value]
-    return shown_address(value) if isinstance(value, str) else value
-
-
 def _flow(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[str, Any]]]:
-    return lambda body: _Flow(
-        body, name=name, flow_run_name=named_after_run, on_cancellation=[cancel_jobs], persist_result=False
-    )
+    return own_flow(name, flow_run_name=named_after_run, on_cancellation=[cancel_jobs])
+
+
+def run_to_its_end(settings: RunSettings, cluster: ClusterSettings | None) -> dict[str, Any]:
+    """The body of each flow that runs the pipeline."""
+    state = run_pipeline(settings, cluster_of(settings, cluster), _as_subflow)
+    lines = headlines(state)
+    if "Cached" in lines:
+        return ending(state.summary(), lines["Cached"], "Cached")
+    told = ["Loss", "Held-out loss", "Goodput", *["Nodes"] * bool(warnings_of(state))]
+    return ending(state.summary(), " ".join(f"{label}: {lines[label]}." for label in told if label in lines))
 
 
 @_flow("pretrain")
@@ -53,7 +49,7 @@ def pretrain(cluster: AnyCluster | None = None, settings: RunSettings = _DEFAULT
         settings: The same as a run file. Starting the same name again carries on where it stopped.
     """
     settings = RunSettings.model_validate(settings)
-    return run_pipeline(settings, cluster_of(settings, cluster), _as_subflow).summary()
+    return run_to_its_end(settings, cluster)
 
 
 @_flow("sweep")
@@ -70,7 +66,7 @@ def sweep(
     settings = with_grid(settings, grid)
     if not settings.sweep.vary:
         raise Mistake("A sweep needs values to try, such as --vary train.optimizer.lr=3e-4,6e-4.")
-    return run_pipeline(settings, cluster_of(settings, cluster), _as_subflow).summary()
+    return run_to_its_end(settings, cluster)
 
 
 def flow_for(settings: RunSettings, cluster: ClusterSettings) -> dict[str, Any]:
@@ -92,4 +88,4 @@ def prepare_data(cluster: AnyCluster | None = None, data: DataSettings = _DEFAUL
         data: The same as a run file's `data` section.
     """
     settings = RunSettings.for_data(DataSettings.model_validate(data))
-    return run_pipeline(settings, cluster_of(settings, cluster)).summary()
+    return run_to_its_end(settings, cluster)

@@ -1,14 +1,11 @@
 """The `provision` and `teardown` flows."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
-
-from blocks.provision.provisioner import NotProvisioned
 from blocks.registered import AnyCluster, SlurmCluster
 from flows.hooks import cancel_if_asked
+from flows.own_flow import own_flow
 from jobs.contract.errors import Mistake
 from tasks.cluster_life import SETTINGS, bring_up, finish_bringing_up, summary, without_run
 from tasks.provision import stage
@@ -17,11 +14,10 @@ from tasks.runs.opening import new_report, open_run
 
 def _cancel_image_job(flow: Any, flow_run: Any, state: Any) -> None:
     """What the cloud has begun goes on: only `teardown` removes things."""
-    with suppress(NotProvisioned):
-        cancel_if_asked(flow_run, SETTINGS)
+    cancel_if_asked(flow_run, lambda: SETTINGS)
 
 
-@flow(name="provision", on_cancellation=[_cancel_image_job], persist_result=False)
+@own_flow("provision", on_cancellation=[_cancel_image_job])
 def provision(cluster: AnyCluster) -> dict[str, Any]:
     """Create the cluster and its training image, or adopt them if they exist.
 
@@ -35,7 +31,7 @@ def provision(cluster: AnyCluster) -> dict[str, Any]:
         return summary(run)
 
 
-@flow(name="teardown", persist_result=False)
+@own_flow("teardown")
 def teardown(
     cluster: SlurmCluster, confirm: str, delete_storage: bool = False, even_if_busy: bool = False
 ) -> None:

@@ -16,12 +16,17 @@ from tasks.settings import CustomStage, RunSettings
 _SECRETS = ("secrets.*", "train.wandb.api_key", "validation.heartbeat")
 
 
-def read_run_file(file: Path | None, assignments: Sequence[str] = ()) -> tuple[RunSettings, Path]:
-    """The settings, and the folder that their `cluster` starts from: the run file's, or the shell's."""
-    written = _located(read_yaml(file), file.parent) if file else {}
+def read_run_file(
+    file: Path | None, assignments: Sequence[str] = (), beside: Path | None = None
+) -> tuple[RunSettings, Path]:
+    """The settings, and the folder that their `cluster` starts from: the run file's, or the shell's.
+
+    The file is read as if it lay in the folder `beside`.
+    """
+    folder = beside or (file.parent if file else Path())
+    written = _located(read_yaml(file), folder) if file else {}
     values = _with_filters_beside(Path(), with_assignments(written, assignments))
     settings = parse_settings(RunSettings, values, source="" if assignments or not file else str(file))
-    folder = file.parent if file else Path()
     senders: list[CustomStage | ScriptSettings] = [*settings.custom_stages]
     for each in senders + [settings.train.script] * bool(settings.train.script.files):
         each.files_from = str((folder / Path(each.files_from).expanduser()).absolute())

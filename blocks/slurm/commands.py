@@ -44,19 +44,19 @@ class Commands:
         result = self.shell.run(*command)
         if result.code == 127:
             raise Mistake(
-                f"{command[0]} isn't on the PATH of a login shell on {self.shell.name}. "
+                f"{_program(command)} isn't on the PATH of a login shell on {self.shell.name}. "
                 "Name Slurm's module in `modules`, or give the login node in `ssh`.",
                 "no_slurm",
             )
         if result.code and (128 < result.code < 255 or _AWAY.search(result.errors)):
-            raise Unreachable(f"Slurm didn't answer {command[0]}: {words_of(result)}.")
+            raise Unreachable(f"Slurm didn't answer {_program(command)}: {words_of(result)}.")
         return result
 
     def lines(self, *command: str, empty_if: str = "") -> list[str]:
         """A query that fails says nothing, so it raises `Unreachable`."""
         result = self.attempt(*command)
         if result.code and not (empty_if and empty_if in result.errors):
-            raise Unreachable(f"{command[0]} failed: {words_of(result)}.")
+            raise Unreachable(f"{_program(command)} failed: {words_of(result)}.")
         return result.output.splitlines()
 
     def rows(self, *command: str, empty_if: str = "") -> list[list[str]]:
@@ -72,6 +72,11 @@ class Commands:
     def settings(self, *subject: str) -> dict[str, str]:
         """What `scontrol show` says of something, by key. Empty for what isn't there."""
         return dict(re.findall(r"(\w+) *= ?(\S*)", self.attempt("scontrol", "show", *subject).output))
+
+
+def _program(command: Sequence[str]) -> str:
+    """Variables may be set in front of it."""
+    return next(word for word in command if "=" not in word)
 
 
 def words_of(result: CommandResult) -> str:

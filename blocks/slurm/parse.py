@@ -10,9 +10,12 @@ from ClusterShell.RangeSet import RangeSet
 from blocks.job import State, Status
 
 SQUEUE_COLUMNS = (
-    "ArrayJobID ArrayTaskID Name State exit_code NodeList Partition NumNodes TimeLimit ReqNodes Reason"
+    "ArrayJobID ArrayTaskID Name State exit_code NodeList Partition NumNodes TimeLimit ReqNodes "
+    "StartTime EndTime Reason"
 )
-SACCT_COLUMNS = "JobID,JobName,State,ExitCode,NodeList"
+SACCT_COLUMNS = "JobID,JobName,State,ExitCode,NodeList,Start,End"
+UNIX_TIMES = "SLURM_TIME_FORMAT=%s"
+"""Otherwise Slurm prints times in the login node's zone, which it doesn't name."""
 
 _ENDED = {
     "COMPLETED": State.EXITED,
@@ -27,6 +30,7 @@ _ENDED = {
     "REVOKED": State.CANNOT_START,
 }
 _NOT_AT_WORK = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_NO_NODES = ("", "(null)", "None assigned", "n/a")
 _LAUNCH_FAILED_SIGNAL = 53
 _LAUNCH_FAILED = (
     "Slurm couldn't launch it, most often because a node can't write to its folder. "
@@ -75,6 +79,8 @@ class Row:
     time_limit: str = ""
     required_nodes: str = ""
     reason: str = ""
+    start: str = ""
+    end: str = ""
 
     @property
     def ended(self) -> bool:
@@ -82,7 +88,7 @@ class Row:
 
 
 def expand(hostlist: str) -> tuple[str, ...]:
-    if hostlist in ("", "(null)", "None assigned", "n/a"):
+    if hostlist in _NO_NODES:
         return ()
     return (
         tuple(NodeSet(hostlist, resolver=RESOLVER_NOGROUP)) if "[" in hostlist else tuple(hostlist.split(","))
@@ -108,7 +114,8 @@ def _exit_status(text: str) -> tuple[int, int]:
 
 
 def queue_rows(lines: list[list[str]]) -> Iterator[Row]:
-    for job_id, task, name, state, status, nodes, partition, count, limit, required, reason, *_ in lines:
+    for job_id, task, name, state, status, nodes, partition, count, limit, required, *rest in lines:
+        start, end, reason, *_ = rest
         code, signal = _exit_status(status)
         least = int(re.sub(r"\D.*", "", count) or 1)
         for index in _indices(task):
@@ -125,16 +132,28 @@ def queue_rows(lines: list[list[str]]) -> Iterator[Row]:
                 limit,
                 required,
                 reason,
+                start,
+                end,
             )
 
 
 def accounting_rows(lines: list[list[str]]) -> Iterator[Row]:
-    for full_id, name, state, status, nodes in (line for line in lines if len(line) == 5):
+    for full_id, name, state, status, nodes, start, end in (line for line in lines if len(line) == 7):
         job_id, _, task = full_id.partition("_")
         code, signal = _exit_status(status)
         # The state may read `CANCELLED by 0`.
         for index in _indices(task):
-            yield Row(job_id, index, name, state.split()[0], code, signal, nodes)
+            yield Row(job_id, index, name, state.split()[0], code, signal, nodes, start=start, end=end)
+
+
+def times_of(row: Row) -> tuple[float, float]:
+    """Its start and end, or 0. Slurm also prints those that it only expects, and a start for a job that
+    was cancelled in the queue."""
+    has_started = row.state != "PENDING" and row.nodes not in _NO_NODES
+    return (
+        float(row.start) if has_started and row.start.isdecimal() else 0.0,
+        float(row.end) if row.ended and row.end.isdecimal() else 0.0,
+    )
 
 
 def status_of(row: Row) -> Status:

@@ -57,15 +57,8 @@ class Poller:
         columns = ",".join(f"{column}:|" for column in parse.SQUEUE_COLUMNS.split())
         ids = ",".join(job.id for job in jobs)
         lines = self._commands.rows(
-            *(
-                "squeue",
-                "--noheader",
-                "--all",
-                "--array",
-                "--states=all",
-                f"--jobs={ids}",
-                f"--Format={columns}",
-            ),
+            *(parse.UNIX_TIMES, "squeue", "--noheader", "--all", "--array", "--states=all"),
+            *(f"--jobs={ids}", f"--Format={columns}"),
             empty_if="Invalid job id",
         )
         rows: _Rows = {}
@@ -82,7 +75,8 @@ class Poller:
 
     def _accounted(self, jobs: Sequence[JobRef]) -> list[Row]:
         lines = self._commands.optional_rows(
-            *("env", "SLURM_BITSTR_LEN=0", "sacct", "--noheader", "--parsable2", "--allocations"),
+            *("env", "SLURM_BITSTR_LEN=0", parse.UNIX_TIMES),
+            *("sacct", "--noheader", "--parsable2", "--allocations"),
             *(f"--jobs={','.join(job.id for job in jobs)}", f"--format={parse.SACCT_COLUMNS}"),
         )
         # The controller has forgotten these, so a record that says otherwise is behind.
@@ -93,7 +87,7 @@ class Poller:
     ) -> dict[int, Status]:
         folder = _Folder(self._files, job.folder)
         groups = folder.groups() if len(job.elements) > 1 and (None in rows or not rows) else {}
-        # Most rows of a large array differ in their index alone.
+        # Most rows of a large array differ in their index and times alone.
         judge = cache(lambda row: self._told(row, nodes))
         statuses, looks = {}, []
         for index, element in enumerate(job.elements):
@@ -101,13 +95,14 @@ class Poller:
                 statuses[element] = ended
             else:
                 row = rows.get(None) or rows.get(index)
-                looks.append(
-                    _Look(element, index, judge(row and replace(row, index=None)), groups.get(element))
-                )
+                told = judge(row and replace(row, index=None, start="", end=""))
+                times = parse.times_of(row) if row else (0.0, 0.0)
+                looks.append(_Look(element, index, told, groups.get(element), *times))
         for start in range(0, len(looks), _ELEMENTS_AT_ONCE):
             folder.fetch(batch := looks[start : start + _ELEMENTS_AT_ONCE])
             for look in batch:
-                status = statuses[look.element] = folder.status(look, has_siblings=bool(rows))
+                status = folder.status(look, has_siblings=bool(rows))
+                status = statuses[look.element] = replace(status, started=look.started, ended=look.ended)
                 if status.state not in _MAY_CHANGE or folder.left_no_doubt(look):
                     self._ended[job.folder, look.element] = status
         return {element: statuses[element] for element in job.elements}
@@ -142,6 +137,8 @@ class _Look:
     told: Status
     group: tuple[str, ...] | None
     """Its nodes, if it is a step of a shared allocation."""
+    started: float
+    ended: float
 
     @property
     def log(self) -> str:

@@ -30,10 +30,10 @@ class RepeatWhileBusy:
         deadline = time.monotonic() + self.patience_seconds
         while time.monotonic() < deadline:
             # Routing writes in the scope, so each try gets a copy.
-            if not await self._is_turned_away(dict(scope), _replaying(body, receive), send):
+            if not await self._is_turned_away(dict(scope), replaying(body, receive), send):
                 return None
             await asyncio.sleep(_PAUSE_SECONDS)
-        return await self.app(scope, _replaying(body, receive), send)
+        return await self.app(scope, replaying(body, receive), send)
 
     async def _is_turned_away(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """Any other answer goes to the caller."""
@@ -54,7 +54,7 @@ class RepeatWhileBusy:
         return busy
 
 
-def _replaying(body: bytes, receive: Receive) -> Receive:
+def replaying(body: bytes, receive: Receive) -> Receive:
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:

@@ -12,9 +12,10 @@ from flows.cli.common import Assignments, Cluster, RunFile, reached_run, split_s
 from jobs.contract.errors import Mistake
 from jobs.contract.model import Format
 from tasks.reporting.console import new_console
+from tasks.runs.comparing import with_members
 from tasks.runs.fetching import fetch_model, find_model
 from tasks.runs.html import REPORT_FILE, render_report
-from tasks.runs.status import current_state
+from tasks.runs.status import standing
 from tasks.runs.stored import last_account
 
 _CHUNK = 4 << 20
@@ -36,12 +37,13 @@ def fetch(
     if model or format:
         return _fetch_model(run_file, cluster, assignments, to, format or "")
     with reached_run(run_file, cluster, assignments) as (_, connection, run_dir):
-        state = current_state(connection, run_dir)
+        state = with_members(connection, standing(connection, run_dir))
+        html = render_report(connection.files, state, connection.scheduler)
         folder = to or Path(f"{state.name}-report")
         events = list(_walk(connection.files, run_dir, "tensorboard"))
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / REPORT_FILE).write_text(render_report(connection.files, state), encoding="utf-8")
+            (folder / REPORT_FILE).write_text(html, encoding="utf-8")
             for name in events:
                 _copy(connection.files, f"{run_dir}/{name}", folder / name)
         except OSError as error:

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import flows
 from jobs.contract.errors import Mistake
 from tasks.reporting.prefect_server import server_answers
+from tasks.reporting.served_reports import FOLDER_VARIABLE
 
 
 @cache
@@ -26,6 +27,8 @@ def use_prefect(port: int = 0) -> str:
     if url := get_current_settings().api.url:
         _require_answer(url)
         return str(url)
+    if port:
+        os.environ[FOLDER_VARIABLE] = str(get_current_settings().home.absolute() / "reports")
     env = _start_server(port)
     os.environ.update(env)
     import prefect.context

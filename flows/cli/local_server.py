@@ -10,8 +10,20 @@ import os
 import socket
 import sys
 import threading
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
 
 _SHUTDOWN_SECONDS = 3
+
+
+def _for_people(app: "ASGIApp") -> "ASGIApp":
+    from flows.cli.busy_database import RepeatWhileBusy
+    from flows.cli.checked_blocks import CheckedBlocks
+    from flows.cli.report_pages import ReportPages
+
+    return ReportPages(CheckedBlocks(RepeatWhileBusy(app)))
 
 
 async def _serve(listener: socket.socket, with_ui: bool, orphaned: threading.Event) -> None:
@@ -19,10 +31,8 @@ async def _serve(listener: socket.socket, with_ui: bool, orphaned: threading.Eve
     from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings
 
-    from flows.cli.busy_database import RepeatWhileBusy
-
     app = create_app(ephemeral=not with_ui, final=True)
-    config = uvicorn.Config(RepeatWhileBusy(app) if with_ui else app, log_level="error", lifespan="on")
+    config = uvicorn.Config(_for_people(app) if with_ui else app, log_level="error", lifespan="on")
     server = uvicorn.Server(config)
     home = get_current_settings().home
     home.mkdir(parents=True, exist_ok=True)

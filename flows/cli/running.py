@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from flows.cli.dry_summary import closing_sections
 from flows.cli.local_prefect import leave, use_prefect
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake
@@ -112,7 +113,8 @@ def print_dry_run(show: Callable[[], object], settings: dict[str, Any], as_json:
         title: yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         for title, values in settings.items()
     }
-    sections = [*dumped.items(), *((section["title"], section["text"]) for section in shown.sections)]
+    told = [*shown.sections, *closing_sections(settings, shown.sections)]
+    sections = [*dumped.items(), *((section["title"], section["text"]) for section in told)]
     has_manifests = any(text.startswith(_MANIFEST) for _, text in sections)
     for title, text in sections:
         if has_manifests and not text.startswith(_MANIFEST):

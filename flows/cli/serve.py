@@ -39,7 +39,7 @@ def serve(
         # So that they are there by the time the address is opened.
         deployment.apply(_sync=True)  # type: ignore[call-arg]
     address = (get_current_settings().ui_url or api.removesuffix("/api")).rstrip("/")
-    print(f"Serving {names}.\nOpen {address} and choose Deployments.", flush=True)
+    print(f"Serving {names}.\nOpen {address} and choose Deployments, then train-a-model.", flush=True)
     print("Ctrl-C stops serving and the schedules. A real cluster's jobs keep running.", flush=True)
     _keep_scratch_in(get_current_settings().home / "tmp")
     prefect.serve(*deployments, print_starting_message=False, query_seconds=2)

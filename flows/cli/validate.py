@@ -1,6 +1,7 @@
 """`pretrain-flows validate`."""
 
 import shlex
+from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -49,6 +50,7 @@ def validate(
     )
     _put(values, ["resources", "validate"], {"partition": partition} if partition else {})
     settings, named = parse_settings(ValidationRun, values), named_cluster(cluster)
+    settings = settings.of_cluster(Path(cluster).stem)
     if dry_run:
         resolved = {"settings": settings.model_dump(mode="json"), "cluster": named.model_dump(mode="json")}
         print_dry_run(lambda: show_validation(settings, named), resolved, as_json)

@@ -1,4 +1,4 @@
-"""Charts as SVG, for Prefect's artifacts and the HTML report alike."""
+"""Charts as SVG, for Prefect's artifacts and the HTML report, which recolours them by their classes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,49 +7,57 @@ from html import escape
 from tasks.reporting.views import HeatMap, LineChart
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 300, 70, 20, 30, 45
-_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777", "#4b5563")
+_NARROW_WIDTH = 360
+_COLOURS = ("#3b82f6", "#ea580c", "#16a34a", "#a855f7", "#ef4444", "#0891b2", "#b7791f", "#ec4899", "#7b8494")
 _DASHES = ("none", "6 3", "2 3")
 _MOST_POINTS = 800
 _MOST_LABELS = 48
 
 
-def draw(view: LineChart | HeatMap) -> str:
-    return _line_chart(view) if isinstance(view, LineChart) else _heat_map(view)
+def draw(view: LineChart | HeatMap, narrow: bool = False) -> str:
+    """A `narrow` line chart is for a phone, on which the usual one's text would shrink by half."""
+    if isinstance(view, HeatMap):
+        return _heat_map(view)
+    return _line_chart(view, _NARROW_WIDTH if narrow else _WIDTH)
 
 
 def _svg(width: float, height: float, title: str, parts: Sequence[str]) -> str:
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
         f'viewBox="0 0 {width:.0f} {height:.0f}" font-family="sans-serif" font-size="12" role="img">'
-        f'<title>{escape(title)}</title><rect width="100%" height="100%" fill="#fff"/>{"".join(parts)}</svg>'
+        f'<title>{escape(title)}</title><rect class="paper" width="100%" height="100%" fill="#fff"/>'
+        f"{''.join(parts)}</svg>"
     )
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle", fill: str = "#333", turn: int = 0) -> str:
+def _text(x: float, y: float, text: str, anchor: str = "middle", fill: str = "", turn: int = 0) -> str:
     place = f"translate({x:.1f} {y:.1f}) rotate({turn})"
-    return f'<text transform="{place}" text-anchor="{anchor}" fill="{fill}">{escape(text)}</text>'
+    paint = f'fill="{fill}"' if fill else 'class="ink" fill="#333"'
+    return f'<text transform="{place}" text-anchor="{anchor}" {paint}>{escape(text)}</text>'
 
 
-def _axis(values: Sequence[float], start: float, end: float) -> tuple[Callable[[float], float], list[float]]:
+def _axis(
+    values: Sequence[float], start: float, end: float, marks: int = 6
+) -> tuple[Callable[[float], float], list[float]]:
     """The map from values to pixels, and round values to mark."""
     low, high = min(values, default=0), max(values, default=1)
     high = high if high > low else low + 1
-    rough = (high - low) / 6
+    rough = (high - low) / marks
     unit = 10 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     ticks = [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
     return lambda value: start + (value - low) / (high - low) * (end - start), ticks
 
 
-def _line_chart(chart: LineChart) -> str:
+def _line_chart(chart: LineChart, across: int) -> str:
     series = {name: [p for p in points if math.isfinite(p[1])] for name, points in chart.series.items()}
     everything = [point for points in series.values() for point in points]
-    to_x, x_ticks = _axis([x for x, _ in everything], _LEFT, _WIDTH - _RIGHT)
+    to_x, x_ticks = _axis([x for x, _ in everything], _LEFT, across - _RIGHT, across // 120 + 1)
     to_y, y_ticks = _axis([y for _, y in everything], _HEIGHT - _BOTTOM, _TOP)
-    parts = [_text(_WIDTH / 2, _HEIGHT - 8, chart.x_label), _text(14, _HEIGHT / 2, chart.y_label, turn=-90)]
+    parts = [_text(across / 2, _HEIGHT - 8, chart.x_label), _text(14, _HEIGHT / 2, chart.y_label, turn=-90)]
     parts += [_text(to_x(tick), _HEIGHT - _BOTTOM + 18, f"{tick:,.8g}") for tick in x_ticks]
     for tick in y_ticks:
-        parts.append(f'<path d="M{_LEFT} {to_y(tick):.1f}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>')
+        parts.append(f'<path class="grid" d="M{_LEFT} {to_y(tick):.1f}H{across - _RIGHT}" stroke="#e5e7eb"/>')
         parts.append(_text(_LEFT - 6, to_y(tick) + 4, f"{tick:,.8g}", "end"))
     left, row = _LEFT, 0
     for index, (name, points) in enumerate(series.items()):
@@ -60,12 +68,12 @@ def _line_chart(chart: LineChart) -> str:
         parts.append(f'<polyline points="{path}" fill="none" {stroke}/>')
         if len(pixels) < 30:
             parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>' for x, y in pixels]
-        if left + (width := 44 + 7 * len(name)) > _WIDTH and left > _LEFT:
+        if left + (width := 44 + 7 * len(name)) > across and left > _LEFT:
             left, row = _LEFT, row + 1
         y = _HEIGHT + 12 + 18 * row
         parts += [f'<path d="M{left} {y - 4}h20" {stroke}/>', _text(left + 26, y, name, "start", colour)]
         left += width
-    return _svg(_WIDTH, _HEIGHT + 22 + 18 * row, chart.title, parts)
+    return _svg(across, _HEIGHT + 22 + 18 * row, chart.title, parts)
 
 
 def _heat_map(heat_map: HeatMap) -> str:
@@ -75,7 +83,8 @@ def _heat_map(heat_map: HeatMap) -> str:
     offsets = {name: margin + index * size for index, name in enumerate(names)}
     best = max((value for _, _, value in heat_map.cells), default=0) or 1
     side = size * len(names)
-    parts = [f'<rect x="{margin}" y="{margin}" width="{side:.1f}" height="{side:.1f}" fill="#f3f4f6"/>']
+    square = f'x="{margin}" y="{margin}" width="{side:.1f}" height="{side:.1f}"'
+    parts = [f'<rect class="blank" {square} fill="#f3f4f6"/>']
     for name in names[:: 1 + len(names) // _MOST_LABELS]:
         parts.append(_text(margin - 6, offsets[name] + size / 2 + 4, name, "end"))
         parts.append(_text(offsets[name] + size / 2 + 4, margin - 6, name, "start", turn=-90))
@@ -88,7 +97,7 @@ def _heat_map(heat_map: HeatMap) -> str:
             f'fill="hsl({hue:.0f},65%,62%)"><title>{tip}</title></rect>'
         )
         if size >= 28:
-            parts.append(_text(x + size / 2, y + size / 2 + 4, f"{value:.3g}"))
+            parts.append(_text(x + size / 2, y + size / 2 + 4, f"{value:.3g}", fill="#111"))
     key = f"Green: {best:.3g} {heat_map.unit}. Red: half of that or less. Grey: not measured."
     parts.append(_text(8, margin + side + 20, key, "start"))
     return _svg(max(440, margin + side + 10), margin + side + 30, heat_map.title, parts)

@@ -81,6 +81,9 @@ class ConsoleDisplay(Display):
     def note(self, stage: str, text: str) -> None:
         self._line(stage, text)
 
+    def warn(self, stage: str, text: str) -> None:
+        self._line(stage, text, "yellow")
+
     def failed(self, stage: str, text: str) -> None:
         # The error ends the output, but other stages may put that off for hours.
         if any(status == "running" for name, status in self._statuses.items() if name != stage):

@@ -1,11 +1,11 @@
 """The display that is Prefect's UI: logs, progress bars, artifacts, retries, events and assets."""
 
-import base64
 import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any
+from uuid import UUID
 
 from prefect import artifacts
 from prefect.assets import Asset, AssetProperties
@@ -14,14 +14,17 @@ from prefect.events import emit_event
 from prefect.logging import get_logger, get_run_logger
 from prefect.states import AwaitingRetry, Retrying, State
 from prefect.task_engine import SyncTaskRunEngine
+from prefect.utilities.context import get_task_and_flow_run_ids
 
 from jobs.contract.records import fingerprint
-from tasks.reporting.charts import draw
+from jobs.contract.settings import format_duration
+from tasks.reporting.prefect_artifacts import Artifacts, as_markdown_text, page_as_artifact, view_as_artifact
 from tasks.reporting.prefect_server import while_server_answers
 from tasks.reporting.report import Display, in_flow
-from tasks.reporting.state import RunState
-from tasks.reporting.summary import stage_rows
-from tasks.reporting.views import Table, Text, View
+from tasks.reporting.served_reports import serve_report
+from tasks.reporting.state import RunState, StageState
+from tasks.reporting.summary import goodput_lines, stage_rows
+from tasks.reporting.views import Page, Table, View
 
 _NEVER = -float("inf")
 _PROGRESS_SECONDS = 2.0
@@ -29,15 +32,6 @@ _PROGRESS_LOG_SECONDS = 30.0
 _REST_SECONDS = 600.0
 _LOG_BURST = 200
 _LOG_LINES_A_SECOND = 0.5
-
-
-def as_markdown_text(value: object) -> str:
-    """Text that Markdown shows as it is. Character references survive every renderer."""
-    return re.sub(r"[^\w ,;%/=]|_", lambda match: f"&#{ord(match[0])};", str(value).replace("\n", " "))
-
-
-def _as_code_block(text: str) -> str:
-    return "".join(f"    {line}\n" for line in text.splitlines())
 
 
 def _logger() -> Any:
@@ -56,6 +50,13 @@ def _as_asset(stage: str, path: str, run_name: str) -> Asset:
     return Asset(key=key, properties=AssetProperties(name=f"{stage} {run_name}"))
 
 
+def _results(name: str, stage: StageState) -> str:
+    how = f"is done in {format_duration(stage.seconds)}" if stage.status == "done" else "was done before"
+    paths = {key: path for key, path in stage.outputs.items() if isinstance(path, str) and "/" in path}
+    facts = stage.headlines | goodput_lines(stage.outputs if name == "train" else {}) | paths
+    return "\n".join([f"{name} {how}.", *(f"{label}: {text}" for label, text in facts.items())])
+
+
 def _enter_state(state: State[Any]) -> None:
     """Prefect's retries can't follow the ledger's budget or be cancelled, so this borrows their states."""
     if context := TaskRunContext.get():
@@ -65,9 +66,13 @@ def _enter_state(state: State[Any]) -> None:
 class PrefectDisplay(Display):
     """Prefect only shows what happens, so its being down stops nothing."""
 
-    def __init__(self, run_name: str) -> None:
-        self._run_name = run_name
-        self._prefix = _as_key(run_name) or "run"
+    def __init__(self, run_name: str, title: str = "", flow_run: UUID | None = None) -> None:
+        """A `title` begins the artifacts' keys in place of the name. `flow_run` is for a hook."""
+        self._run_name, self._flow_run = run_name, flow_run
+        self._prefix = _as_key(title or run_name) or "run"
+        self._artifacts = Artifacts(flow_run)
+        self._statuses: dict[str, str] = {}
+        self._reported = ""
         self._bars: dict[str, Any] = {}
         self._filled: set[str] = set()
         self._bar_at: dict[str, float] = {}
@@ -76,6 +81,10 @@ class PrefectDisplay(Display):
         self._allowance, self._allowance_at, self._left_out = float(_LOG_BURST), time.monotonic(), 0
 
     def changed(self, state: RunState) -> None:
+        for name, stage in state.stages.items():
+            before, self._statuses[name] = self._statuses.get(name), stage.status
+            if before == "running" and stage.status in ("done", "cached"):
+                _logger().info("%s", _results(name, stage))
         for name in self._bars.keys() - self._filled:
             if name in state.stages and state.stages[name].status == "done":
                 self._filled.add(name)
@@ -103,6 +112,9 @@ class PrefectDisplay(Display):
     def note(self, stage: str, text: str) -> None:
         _logger().info("%s", text)
 
+    def warn(self, stage: str, text: str) -> None:
+        _logger().warning("%s", text)
+
     def log(self, stage: str, line: str) -> None:
         now = time.monotonic()
         self._allowance = min(_LOG_BURST, self._allowance + (now - self._allowance_at) * _LOG_LINES_A_SECOND)
@@ -116,22 +128,25 @@ class PrefectDisplay(Display):
         _logger().info("%s%s", gap, line[:2000])
 
     def publish(self, stage: str, view: View) -> None:
-        key, title = f"{self._prefix}-{view.key}", as_markdown_text(view.title)
-        if isinstance(view, Table):
-            self._store(artifacts.create_table_artifact, view.rows, key, title)
-        elif isinstance(view, Text):
-            self._store(artifacts.create_markdown_artifact, _as_code_block(view.text), key, title)
-        else:
-            image = base64.b64encode(draw(view).encode()).decode()
-            self._store(artifacts.create_image_artifact, f"data:image/svg+xml;base64,{image}", key, title)
+        self._store(self._artifacts.put, view_as_artifact(view, f"{self._prefix}-{view.key}"))
+
+    def page(self, stage: str, page: Page) -> None:
+        flow_run = self._flow_run or get_task_and_flow_run_ids()[1]
+        link = serve_report(flow_run, page.html) if flow_run else ""
+        self._store(self._artifacts.put, page_as_artifact(page, f"{self._prefix}-report", link))
+        if page.title != self._reported:
+            self._reported = page.title
+            _logger().info("%s. Report: %s, and the artifact %s-report.", page.title, page.path, self._prefix)
 
     def event(self, stage: str, name: str, facts: dict[str, Any]) -> None:
         resource = {
-            "prefect.resource.id": f"pretrain-flows.run.{self._prefix}",
+            "prefect.resource.id": f"pretrain-flows.run.{_as_key(self._run_name) or 'run'}",
             "prefect.resource.name": self._run_name,
             "pretrain-flows.stage": stage,
         }
         emit_event(f"pretrain-flows.{name}", resource, payload=facts)
+        if name == "training.restarted":
+            _logger().info("Job %s resumes from step %s.", facts["job"], f"{facts['step']:,}")
 
     def asset(self, stage: str, path: str, facts: dict[str, Any], made: bool) -> None:
         # The path holds a fingerprint, so it is known too late for `@materialize`.

@@ -14,7 +14,7 @@ from jobs.contract.errors import Cancelled
 from jobs.contract.settings import format_duration
 from tasks.reporting.redaction import Redactor
 from tasks.reporting.state import RunState, StageState, StageStatus
-from tasks.reporting.views import View
+from tasks.reporting.views import Page, View
 
 
 class Display:
@@ -33,6 +33,10 @@ class Display:
 
     def note(self, stage: str, text: str) -> None: ...
 
+    def warn(self, stage: str, text: str) -> None:
+        """A note that must not be overlooked."""
+        self.note(stage, text)
+
     def failed(self, stage: str, text: str) -> None: ...
 
     def log(self, stage: str, line: str) -> None:
@@ -42,6 +46,9 @@ class Display:
         """A script, manifest or config, in a dry run."""
 
     def publish(self, stage: str, view: View) -> None: ...
+
+    def page(self, stage: str, page: Page) -> None:
+        """The run's report has been written."""
 
     def event(self, stage: str, name: str, facts: dict[str, Any]) -> None:
         """Something that a program may want to act on."""
@@ -90,6 +97,7 @@ class Report:
     displays: list[Display] = field(default_factory=lambda: list(_ambient.get()))
     stage: str = ""
     redact: Redactor = field(default_factory=Redactor)
+    shows_job_output: bool = True
     _lock: threading.RLock = field(default_factory=threading.RLock)
     _calls: Counter[str] = field(default_factory=Counter)
 
@@ -164,8 +172,12 @@ class Report:
     def note(self, text: str) -> None:
         self._tell("note", self.redact(text))
 
+    def warn(self, text: str) -> None:
+        self._tell("warn", self.redact(text))
+
     def log(self, line: str) -> None:
-        self._tell("log", self.redact(line))
+        if self.shows_job_output:
+            self._tell("log", self.redact(line))
 
     def show(self, title: str, text: str) -> None:
         for display in self.displays:
@@ -174,6 +186,9 @@ class Report:
     def publish(self, view: View) -> None:
         shown = {name: self.redact.within(value) for name, value in view if name not in ("key", "kind")}
         self._tell("publish", view.model_copy(update=shown))
+
+    def page(self, page: Page) -> None:
+        self._tell("page", page)
 
     def event(self, name: str, **facts: Any) -> None:
         self._tell("event", name, self.redact.within(facts))

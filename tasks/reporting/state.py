@@ -31,6 +31,8 @@ class StageState(BaseModel):
     """Its job met a transient failure, and no flow is there to try again."""
     ledgers: list[str] = []
     """Where the stage's jobs have been entered, oldest first."""
+    earlier_jobs: list[str] = []
+    """Those that the run's earlier flows followed. A ledger of prepared data has other runs' jobs too."""
 
 
 class Follower(BaseModel):
@@ -80,4 +82,6 @@ class RunState(Record):
         """What `--json` prints, and the flows return."""
         hidden = dict.fromkeys(("format", "settings", "request", "follower"), True)
         hidden |= {} if self.runs else {"runs": True}
-        return self.model_dump(mode="json", exclude=hidden | {"stages": {"__all__": {"ledgers"}}})
+        return self.model_dump(
+            mode="json", exclude=hidden | {"stages": {"__all__": {"ledgers", "earlier_jobs"}}}
+        )

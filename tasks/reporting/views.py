@@ -1,6 +1,6 @@
 """What a stage can publish. The same view becomes a Prefect artifact and a part of the HTML report."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -40,3 +40,14 @@ class HeatMap(_View):
 
 
 View = Table | Text | LineChart | HeatMap
+
+
+class Page(NamedTuple):
+    """A run's report."""
+
+    title: str
+    opening: dict[str, dict[str, str]]
+    """Its first facts, by heading and label."""
+    path: str
+    """On the cluster."""
+    html: str

@@ -13,8 +13,9 @@ from tasks.reporting.report import Report
 from tasks.reporting.state import RUN_FILE, StageState
 from tasks.reporting.summary import Row
 from tasks.reporting.views import LineChart, Table
+from tasks.runs.cost import cost_of, spans_of
 from tasks.runs.grid import stored_members
-from tasks.runs.html import gpu_hours, template
+from tasks.runs.html import template
 from tasks.runs.request import flat
 from tasks.runs.status import Standing, standing
 from tasks.runs.stored import stored_views
@@ -32,6 +33,7 @@ class Compared(BaseModel):
     final_loss: float | None = None
     validation_loss: float | None = None
     evaluation: dict[str, float] = {}
+    node_hours: float = 0
     gpu_hours: float = 0
     curves: dict[str, list[tuple[float, float]]] = Field({}, exclude=True)
     """By what is plotted against the steps."""
@@ -86,6 +88,7 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
     }
     # An older release's settings lack the newer keys, which it had at their defaults.
     settings = flat(RunSettings().shown()) | flat(state.settings) if state.settings else {}
+    cost = cost_of(spans_of(connection.files, state, connection.scheduler))
     return Compared(
         name=run_dir.rpartition("/")[2],
         status=state.status,
@@ -96,7 +99,8 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
         validation_loss=next((loss for _, loss in reversed(curves.get("validation loss", []))), None),
         evaluation={key: evaluated[key] for key in HELD_OUT_METRICS if key in evaluated}
         | evaluated.get("tasks", {}),
-        gpu_hours=round(gpu_hours(connection.files, state), 3),
+        node_hours=round(cost.node_hours, 4),
+        gpu_hours=round(cost.gpu_hours, 4),
         curves=curves,
     )
 
@@ -114,6 +118,7 @@ def table_of(runs: Sequence[Mapping[str, Any]]) -> list[Row]:
             "final loss": run["final_loss"],
             "validation loss": run["validation_loss"],
             **{"held-out loss" if key == "loss" else key: run["evaluation"].get(key) for key in results},
+            "node-hours": run.get("node_hours"),
             "GPU-hours": run["gpu_hours"],
         }
         for run in runs

@@ -3,15 +3,19 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
+from typing import cast
 
-from blocks.cluster import Connection
+from blocks.cluster import Connection, Scheduler
 from blocks.job import JobRef
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Mistake, PretrainError
-from tasks.reporting.report import Report
+from tasks.reporting.report import Display, Report, displaying_only
 from tasks.reporting.state import RUN_FILE, RunState
 from tasks.runs.controller import controllers
 from tasks.runs.grid import stored_members
+from tasks.runs.remembering import Remembering
+from tasks.runs.retelling import retell
 from tasks.runs.stored import last_account
 from tasks.runtime import submission
 from tasks.runtime.dispatcher import Dispatcher
@@ -26,7 +30,8 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
 
     The scheduler is asked for the jobs too, so a full or failing disk and damaged files keep none alive.
     """
-    dispatcher, scheduler = Dispatcher(cluster, connection, run_dir, retries=0), connection.scheduler
+    scheduler = cast(Scheduler, Remembering(connection.scheduler))
+    dispatcher = Dispatcher(cluster, replace(connection, scheduler=scheduler), run_dir, retries=0)
     # The next flow enters whatever a failing disk doesn't take now.
     dispatcher.patience = 10 * cluster.poll_seconds[0]
     followed: list[tuple[Ledger, Attempt]] = []
@@ -57,7 +62,9 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
     dismissed += _cancel_members(cluster, connection, run_dir)
     _await_end(cluster, connection, list(stopped.values()))
     with suppress(PretrainError):
-        _enter_cancel(connection, dispatcher, run_dir, followed, bool(stopped or dismissed))
+        for ledger, attempt in followed:
+            dispatcher.follow(Report(RunState(name=""), []), ledger, attempt, Observer())
+        _enter_cancel(cluster, connection, run_dir, bool(stopped or dismissed))
     return list(dict.fromkeys([*stopped, *dismissed]))
 
 
@@ -65,7 +72,7 @@ def _cancel_members(cluster: ClusterSettings, connection: Connection, sweep_dir:
     stopped = []
     for name in stored_members(connection.files, sweep_dir):
         # One that hasn't begun has no folder, and one that is done stays so.
-        with suppress(Mistake):
+        with suppress(Mistake), displaying_only(Display()):
             if last_account(connection, folder := f"{cluster.workdir}/{name}").status != "done":
                 stopped += cancel_run(cluster, connection, folder)
     return stopped
@@ -104,16 +111,12 @@ def _await_end(cluster: ClusterSettings, connection: Connection, jobs: list[JobR
             connection.scheduler.clean_up(job)
 
 
-def _enter_cancel(
-    connection: Connection,
-    dispatcher: Dispatcher,
-    run_dir: str,
-    followed: list[tuple[Ledger, Attempt]],
-    any_job: bool,
-) -> None:
-    for ledger, attempt in followed:
-        dispatcher.follow(Report(RunState(name=""), []), ledger, attempt, Observer())
+def _enter_cancel(cluster: ClusterSettings, connection: Connection, run_dir: str, any_job: bool) -> None:
     state = last_account(connection, run_dir)
     if any_job or state.status == "running":
         state.mark_cancelled()
+        # A flow that lives writes its own report as it ends.
+        if not (state.follower and state.follower.alive):
+            state.follower = None
+            retell(cluster, connection, run_dir, state)
         connection.files.write(f"{run_dir}/{RUN_FILE}", state.encode())

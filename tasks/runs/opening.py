@@ -14,7 +14,7 @@ from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from tasks.reporting.report import Report, in_flow
 from tasks.reporting.state import Follower, RunState, StageState
 from tasks.runs.control import cancel_run
-from tasks.runs.html import write_report
+from tasks.runs.retelling import FreshReport, publish_report, sum_up_training
 from tasks.runs.stored import StoredDisplay
 from tasks.runtime.executor import OTHER_REQUEST
 from tasks.runtime.run import Run
@@ -36,10 +36,11 @@ class _Admission(NamedTuple):
 _admitted: ContextVar[_Admission | None] = ContextVar("admitted", default=None)
 
 
-def new_report(settings: RunSettings, planned: bool = True) -> Report:
+def new_report(settings: RunSettings, planned: bool = True, title: str = "") -> Report:
     """A report to whoever is looking: the console if there is one, and Prefect inside a flow.
 
     In a flow of the user's own no stage is `planned`, and each gets its status when it is called.
+    A `title` takes the place of the run's name in Prefect.
     """
     names = [*STAGES, *(custom.name for custom in settings.custom_stages)]
     stages = {
@@ -49,7 +50,7 @@ def new_report(settings: RunSettings, planned: bool = True) -> Report:
     if in_flow():
         from tasks.reporting.prefect_display import PrefectDisplay
 
-        report.displays.append(PrefectDisplay(settings.name))
+        report.displays.append(PrefectDisplay(settings.name, title))
     return report
 
 
@@ -113,7 +114,7 @@ def open_run(
             with suppress(Exception):  # It is tried again for each message.
                 run.notifier()
         stored = run.patiently(lambda: _begin(run, lifts_cancel=not admission.run_dir))
-        report.displays.append(stored)
+        report.displays.extend([stored, FreshReport(run, stored)])
         report.state.follower = Follower(controller=admission.controller)
         report.changed()
         refused = False
@@ -195,6 +196,8 @@ def _close(run: Run, stored: StoredDisplay, refused: bool) -> None:
     report = run.report
     run.dispatcher.halt(Cancelled("The run is closed."))
     report.state.follower = None
+    if not refused:
+        sum_up_training(run)
     report.displays.remove(stored)
     if refused:
         # The run is as it was, and may still be going under another flow.
@@ -203,6 +206,6 @@ def _close(run: Run, stored: StoredDisplay, refused: bool) -> None:
         # The end of a month's work is worth waiting for a cut connection. A person's Ctrl-C isn't.
         retrying = run.patiently if report.state.status == "done" else reconnecting
         with suppress(PretrainError):
-            report.state.report = retrying(lambda: write_report(run.files, stored.whole(report.state)))
+            retrying(lambda: publish_report(run, stored.whole(report.state)))
         stored.changed(report.state)
     report.changed()

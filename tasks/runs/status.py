@@ -26,6 +26,7 @@ from tasks.train.history import Chapter, describe, interruptions, read_chapters
 from tasks.training_state import checkpoints_in
 
 _LOG_BYTES = 1 << 16
+_GOODPUT_KEYS = {"goodput", "seconds", "useful_seconds", "lost_seconds", "spare_node_hours", "replaced_nodes"}
 _NO_FLOW = "No flow is following this run."
 
 
@@ -56,6 +57,13 @@ class Standing(RunState):
     checkpoint_step: int | None = None
     checkpoint: str = ""
     interruptions: list[dict[str, Any]] = []
+    goodput: float | None = None
+    seconds: float | None = None
+    useful_seconds: float | None = None
+    lost_seconds: dict[str, float] = {}
+    spare_node_hours: float | None = None
+    replaced_nodes: list[str] = []
+    """These six are training's, as the last flow that followed it gave them."""
     next: str = ""
     """What to do."""
 
@@ -120,6 +128,8 @@ def standing(connection: Connection, run_dir: str) -> Standing:
     if chapters := read_chapters(connection.files, Ledger(connection.files, f"{run_dir}/train/ledger")):
         _add_training(state, connection.files, chapters, outcomes)
     trained = state.stages.get("train", StageState()).outputs
+    for key in trained.keys() & _GOODPUT_KEYS:
+        setattr(state, key, trained[key])
     if trained.get("steps") == state.step and "final_loss" in trained:
         state.loss, state.seconds_left = trained["final_loss"], None
     return state

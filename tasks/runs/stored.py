@@ -14,6 +14,7 @@ from tasks.reporting.views import View
 from tasks.settings import STAGES
 
 _KEPT_LEDGERS = 100
+_KEPT_JOBS = 1000
 
 
 def stored_state(files: Files, run_dir: str) -> RunState | None:
@@ -94,7 +95,10 @@ class StoredDisplay(ViewsDisplay):
         if name not in self._own_stages:
             return stored
         ledgers = [ledger for ledger in stored.ledgers if ledger not in own.ledgers] + own.ledgers
-        return own.model_copy(update={"ledgers": ledgers[-_KEPT_LEDGERS:]})
+        earlier = [job for job in dict.fromkeys(stored.earlier_jobs + stored.jobs) if job not in own.jobs]
+        return own.model_copy(
+            update={"ledgers": ledgers[-_KEPT_LEDGERS:], "earlier_jobs": earlier[-_KEPT_JOBS:]}
+        )
 
 
 def stored_views(files: Files, run_dir: str) -> dict[str, list[View]]:

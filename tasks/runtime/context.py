@@ -51,7 +51,9 @@ class Context:
 
     def survey(self, job: JobSpec, folder: str, deadline: float, start_within: float) -> Survey:
         """Run the job once for this folder, and give each element's ending and log, whatever they are."""
-        return self.executor.survey(self, job, folder, deadline, start_within)
+        # Many nodes' raw output at once would bury the findings that are made of it.
+        quiet = replace(self, report=replace(self.report, shows_job_output=False))
+        return self.executor.survey(quiet, job, folder, deadline, start_within)
 
     def outputs(self, **values: Any) -> None:
         self.run.outputs[self.stage].update(values)

@@ -56,6 +56,8 @@ class Run:
         """Its controller has been started again, which is no news of the nodes."""
         self.own_node = ""
         """The node of its controller's job, which no job can have whole."""
+        self.cluster_name = ""
+        """What tells its validations from those of other clusters in the same folder."""
         self.is_training = threading.Event()
         """Its training job has its nodes."""
         self.evaluate_every = 0

@@ -22,6 +22,8 @@ _RECENT = 5
 class Conclusion(Record):
     health: Health
     history: History = History()
+    cluster: str = ""
+    """The name of its cluster, where that was known. Several may share a workdir."""
 
 
 def open_validation(run: Run, settings: ValidationSettings) -> tuple[str, ValidationPlan]:
@@ -50,9 +52,12 @@ def open_validation(run: Run, settings: ValidationSettings) -> tuple[str, Valida
 
 
 def latest_conclusion(run: Run) -> Conclusion:
-    """Of the newest validation that was finished, or one that knows nothing."""
+    """Of the cluster's newest validation that was finished, or one that knows nothing."""
     found = (run.read(f"{folder}/result.json", Conclusion) for folder in _folders(run))
-    return next(filter(None, found), Conclusion(health=Health()))
+    own = (
+        each for each in found if each and (not run.cluster_name or each.cluster in ("", run.cluster_name))
+    )
+    return next(own, Conclusion(health=Health()))
 
 
 def _folders(run: Run) -> list[str]:

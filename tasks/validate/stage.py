@@ -79,15 +79,15 @@ def _conclude(ctx: Context, health: Health) -> Health:
         news[_LINES_A_MESSAGE:] = [f"and {len(news) - _LINES_A_MESSAGE} more"]
     if news and ctx.settings.notify:
         body = "\n".join([*news, f"Logs: {health.folder}"])
-        history.unsent = (
-            [] if ctx.run.notify(f"{ctx.settings.name}: {views.headline(health)}", body) else news
-        )
-    return ctx.run.create(path, Conclusion(health=health, history=history)).health
+        subject = f"{views.title(ctx.settings.name, ctx.run.cluster_name)}: {views.headline(health)}"
+        history.unsent = [] if ctx.run.notify(subject, body) else news
+    conclusion = Conclusion(health=health, history=history, cluster=ctx.run.cluster_name)
+    return ctx.run.create(path, conclusion).health
 
 
 def _show(ctx: Context, health: Health) -> None:
     for line in views.findings(health):
-        ctx.report.note(line)
+        (ctx.report.warn if health.status == "fail" else ctx.report.note)(line)
     ctx.report.publish(views.node_table(health))
     if (heat_map := views.heat_map(health)).cells:
         ctx.report.publish(heat_map)

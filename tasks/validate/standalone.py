@@ -15,25 +15,40 @@ from tasks.reporting.report import Report
 from tasks.runs.opening import dry_run, new_report, open_run
 from tasks.settings import RunSettings, StageResources
 from tasks.validate.stage import validate
+from tasks.validate.views import title
 
 _PING_SECONDS = 10
+_DEFAULT_NAME = "validation"
 
 
 class ValidationRun(Settings):
     """The keys of a run file that a validation alone has a use for."""
 
-    name: str = Field("validation", min_length=1, description="The folder that keeps its logs and history.")
+    name: str = Field(_DEFAULT_NAME, min_length=1, description="The folder that keeps its logs and history.")
     validation: ValidationSettings = Field(ValidationSettings(), description="The checks of the nodes.")
     resources: dict[Literal["validate"], StageResources] = Field({}, description="Over the cluster's own.")
     notify: str = Field("", description="A Prefect notification block, such as slack-webhook/NAME.")
+    cluster_name: str = Field(
+        "", description="Keeps apart the clusters that share the default name. Empty: its block's or file's."
+    )
 
     @model_validator(mode="after")
     def _name_suits_a_run(self) -> Self:
         RunSettings._is_a_folder_name(self.name)
         return self
 
+    def of_cluster(self, name: str) -> Self:
+        """A validation that was given a name is told apart by that."""
+        is_unnamed = self.name == _DEFAULT_NAME and not self.cluster_name
+        return self.model_copy(update={"cluster_name": name}) if is_unnamed else self
+
+    @property
+    def title(self) -> str:
+        """Its name in Prefect and in notifications."""
+        return title(self.name, self.cluster_name)
+
     def as_run(self) -> RunSettings:
-        mine = {name: getattr(self, name) for name in ValidationRun.model_fields}
+        mine = {name: getattr(self, name) for name in ValidationRun.model_fields if name != "cluster_name"}
         return RunSettings(**mine, stages=["validate"])
 
 
@@ -48,14 +63,15 @@ def show_validation(settings: ValidationRun, cluster: ClusterSettings) -> None:
 
 def run_validation(settings: ValidationRun, cluster: ClusterSettings) -> Health:
     """Raises `Unfit`, which holds the findings, if the validation itself failed."""
-    report = new_report(settings.as_run())
+    report = new_report(settings.as_run(), title=settings.title)
     try:
         with open_run(settings.as_run(), locate(cluster), [validate], report) as run:
+            run.cluster_name = settings.cluster_name
             health = validate(run)
     except Exception as error:
         # A run tells of its own failure, once it is open. One that can't reach its cluster never is.
         if settings.notify and not report.state.error:
-            send_notification(settings.notify, f"{settings.name}: failed", str(error), report)
+            send_notification(settings.notify, f"{settings.title}: failed", str(error), report)
         raise
     if settings.validation.heartbeat:
         _ping(settings.validation.heartbeat, report)

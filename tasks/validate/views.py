@@ -10,6 +10,10 @@ from tasks.reporting.views import HeatMap, Table
 _WORST_FIRST = ("faulty", "misconfigured", "untested", "healthy")
 
 
+def title(run_name: str, cluster_name: str) -> str:
+    return f"{run_name}-{cluster_name}" if cluster_name else run_name
+
+
 def headline(health: Health) -> str:
     counts = Counter(node.verdict for node in health.nodes.values())
     parts = [f"{counts['healthy']} of {len(health.nodes)} nodes healthy"]

@@ -28,7 +28,7 @@ def test_slurms_last_words(text, state):
 
 def test_accounting_folds_arrays_and_names_who_cancelled():
     lines = ["12_[1-2,5%1]|pf|CANCELLED by 0|0:0|None assigned", "12_0|pf|OUT_OF_MEMORY|0:125|n[08-09]"]
-    rows = parse.accounting_rows([line.split("|") for line in [*lines, "12_3|pf|TIMEOUT|0:0|n1"]])
+    rows = parse.accounting_rows([f"{line}|10|20".split("|") for line in [*lines, "12_3|pf|TIMEOUT|0:0|n1"]])
     statuses = {row.index: parse.status_of(row) for row in rows}
     assert [index for index, status in statuses.items() if status.state is State.CANCELLED] == [1, 2, 5]
     assert (statuses[0].state, statuses[0].nodes) == (State.OUT_OF_MEMORY, ("n08", "n09"))
@@ -74,5 +74,21 @@ def test_reasons_for_waiting(reason, node, state, monkeypatch):
 
 @pytest.mark.parametrize(("status", "code"), [("768", 3), ("3:0", 3), ("9", 137), ("0:9", 137), ("", 1)])
 def test_both_forms_of_an_exit_status(status, code):
-    (row,) = parse.queue_rows([f"7|N/A|pf|FAILED|{status}|n1|gpu|1|1:00||NonZeroExitCode|".split("|")])
+    (row,) = parse.queue_rows([f"7|N/A|pf|FAILED|{status}|n1|gpu|1|1:00||10|20|NonZeroExitCode|".split("|")])
     assert parse.status_of(row).exit_code == code
+
+
+@pytest.mark.parametrize(
+    ("state", "nodes", "start", "end", "times"),
+    [
+        ("PENDING", "", "100", "160", (0, 0)),
+        ("RUNNING", "n1", "100", "160", (100, 0)),
+        ("CANCELLED", "n1", "100", "160", (100, 160)),
+        ("CANCELLED", "None assigned", "160", "160", (0, 160)),
+        ("NODE_FAIL", "n1", "None", "Unknown", (0, 0)),
+    ],
+)
+def test_only_times_that_have_come_count(state, nodes, start, end, times):
+    (queued,) = parse.queue_rows([f"7|N/A|pf|{state}|0|{nodes}|gpu|1|1:00||{start}|{end}|None|".split("|")])
+    (accounted,) = parse.accounting_rows([f"7|pf|{state}|0:0|{nodes}|{start}|{end}".split("|")])
+    assert parse.times_of(queued) == parse.times_of(accounted) == times

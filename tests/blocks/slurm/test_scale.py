@@ -56,8 +56,8 @@ def test_a_large_job_is_within_slurms_and_linuxs_limits(shape):
 
 def test_a_poll_of_a_large_array_takes_a_few_round_trips(scheduler, tmp_path, trips):
     job = JobRef(id="7", name="x", folder=str(tmp_path), elements=tuple(range(0, 81_000, 3)))
-    rows = [f"7|{index}|x|FAILED|1:0|n1|p|1|1:00||None|" for index in range(200, 400)]
-    rows += [f"7|{index}|x|PENDING|0:0||p|1|1:00||Priority|" for index in range(400, 27_000)]
+    rows = [f"7|{index}|x|FAILED|1:0|n1|p|1|1:00||{index}|{index + 9}|None|" for index in range(200, 400)]
+    rows += [f"7|{index}|x|PENDING|0:0||p|1|1:00||N/A|N/A|Priority|" for index in range(400, 27_000)]
     (tmp_path / "queue").write_text("\n".join(rows))
     for index, element in enumerate(job.elements[:400]):
         (tmp_path / f"slurm-{index}.out").touch()
@@ -68,6 +68,7 @@ def test_a_poll_of_a_large_array_takes_a_few_round_trips(scheduler, tmp_path, tr
     expected = [State.GONE] * 200 + [State.EXITED, State.OUT_OF_MEMORY] * 100 + [State.WAITING] * 26_600
     assert [status.state for status in first.values()] == expected
     assert len(trips) <= 6
+    assert (first[603].started, first[603].ended) == (201, 210)
     trips.clear()
     assert (scheduler.poll([job])["7"], len(trips)) == (first, 1)
 

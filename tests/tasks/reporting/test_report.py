@@ -40,7 +40,7 @@ def test_a_chart_is_well_formed(view):
 
 @pytest.mark.slow
 def test_text_stays_text_in_markdown():
-    from tasks.reporting.prefect_display import as_markdown_text
+    from tasks.reporting.prefect_artifacts import as_markdown_text
 
     [inline] = [token for token in MarkdownIt().parse(as_markdown_text(HOSTILE)) if token.type == "inline"]
     assert [(child.type, child.content) for child in inline.children] == [("text", HOSTILE)]

@@ -1,0 +1,81 @@
+"""What our flows add to Prefect's: parameters that are safe to store, and endings that say what happened."""
+
+import re
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
+
+from prefect import Flow, states
+from prefect.context import FlowRunContext
+from prefect.exceptions import ParameterTypeError
+
+from blocks.registered import check_saved
+from jobs.contract.data import shown_address
+from jobs.contract.errors import Cancelled
+from tasks.reporting.prefect_logs import log_errors_once
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+log_errors_once()
+
+
+class OwnFlow(Flow[P, T]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """What Prefect stores and shows, which must not hold an address's password or signature."""
+        return dict(_redacted(super().serialize_parameters(parameters)))
+
+    def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Prefect would say only that it failed to resolve a block's reference."""
+        try:
+            return super().validate_parameters(parameters)
+        except ParameterTypeError:
+            if isinstance(cluster := parameters.get("cluster"), dict) and "$ref" in cluster:
+                check_saved(cluster["$ref"])
+            raise
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    if isinstance(value, str):
+        # A pasted run file has its addresses inside.
+        return re.sub(r"https?://\S+", lambda address: shown_address(address[0]), shown_address(value))
+    return value
+
+
+def own_flow(name: str, **options: Any) -> Callable[[Callable[P, T]], Flow[P, T]]:
+    def decorate(body: Callable[P, T]) -> Flow[P, T]:
+        @wraps(body)
+        def function(*args: P.args, **kwargs: P.kwargs) -> T:
+            try:
+                return body(*args, **kwargs)
+            except Cancelled as error:
+                if not _own_context():
+                    raise
+                # Prefect raises a state's error to whoever called the flow.
+                return cast(T, states.Cancelled(message=str(error), data=error))
+
+        return OwnFlow(function, name=name, persist_result=False, **options)
+
+    return decorate
+
+
+def ending(result: T, message: str, name: str = "Completed", alarming: bool = False) -> T:
+    """What a flow returns, for a state with this name and message. Its caller gets the `result`.
+
+    An `alarming` one is a failure where a deployment ran it: nobody then gets the result, and only
+    a failure is red in the list of runs.
+    """
+    if not (context := _own_context()):
+        return result
+    is_red = alarming and context.flow_run and context.flow_run.deployment_id
+    return cast(T, (states.Failed if is_red else states.Completed)(name=name, message=message, data=result))
+
+
+def _own_context() -> FlowRunContext | None:
+    """None where the flow's function was called bare, as `flow.fn`."""
+    context = FlowRunContext.get()
+    return context if context and isinstance(context.flow, OwnFlow) else None
