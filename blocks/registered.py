@@ -88,11 +88,11 @@ def saved_mock() -> dict[str, Any]:
     return {"$ref": {"block_document_id": str(document.id)}}
 
 
-def check_values(slug: str, name: str, values: dict[str, Any]) -> None:
+def check_values(slug: str, values: dict[str, Any], source: str = "") -> None:
     """Raises `Mistake`, which names the key, if a block of ours can't be made of them."""
     for block in BLOCKS:
         if block.get_block_type_slug() == slug:
-            parse_settings(block, values, f"The block {slug}/{name}")
+            parse_settings(block, values, source)
 
 
 def check_saved(reference: Any) -> None:
@@ -105,7 +105,8 @@ def check_saved(reference: Any) -> None:
         else:
             document = client.read_block_document(named["block_document_id"])
         if document.block_type:
-            check_values(document.block_type.slug, document.name or "", document.data)
+            kind = document.block_type.slug
+            check_values(kind, document.data, f"The block {kind}/{document.name}")
 
 
 def save(cluster: ClusterSettings, name: str, overwrite: bool = False) -> str:

@@ -11,7 +11,7 @@ from prefect.exceptions import ParameterTypeError
 
 from blocks.registered import check_saved
 from jobs.contract.data import shown_address
-from jobs.contract.errors import Cancelled
+from jobs.contract.errors import Cancelled, Mistake
 from tasks.reporting.prefect_logs import log_errors_once
 
 P = ParamSpec("P")
@@ -71,8 +71,9 @@ def ending(result: T, message: str, name: str = "Completed", alarming: bool = Fa
     """
     if not (context := _own_context()):
         return result
-    is_red = alarming and context.flow_run and context.flow_run.deployment_id
-    return cast(T, (states.Failed if is_red else states.Completed)(name=name, message=message, data=result))
+    if alarming and context.flow_run and context.flow_run.deployment_id:
+        return cast(T, states.Failed(name=name, message=message, data=Mistake(message)))
+    return cast(T, states.Completed(name=name, message=message or None, data=result))
 
 
 def _own_context() -> FlowRunContext | None:

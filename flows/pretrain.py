@@ -36,6 +36,8 @@ def run_to_its_end(settings: RunSettings, cluster: ClusterSettings | None) -> di
     lines = headlines(state)
     if "Cached" in lines:
         return ending(state.summary(), lines["Cached"], "Cached")
+    if state.runs:
+        return ending(state.summary(), f"All {len(state.runs)} runs are done.")
     told = ["Loss", "Held-out loss", "Goodput", *["Nodes"] * bool(warnings_of(state))]
     return ending(state.summary(), " ".join(f"{label}: {lines[label]}." for label in told if label in lines))
 
@@ -46,7 +48,8 @@ def pretrain(cluster: AnyCluster | None = None, settings: RunSettings = _DEFAULT
 
     Args:
         cluster: Where the jobs run. Without one, the mock in ./runs.
-        settings: The same as a run file. Starting the same name again carries on where it stopped.
+        settings: The same as a run file. Its Name names the run, whatever Run Name says, and the same name
+            carries on where it stopped.
     """
     settings = RunSettings.model_validate(settings)
     return run_to_its_end(settings, cluster)

@@ -1,21 +1,24 @@
 """Refuses to save a block that no run could load. Prefect's server takes any values."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
 import httpx
+from prefect.utilities.schema_tools.hydration import HydrationContext, HydrationError, hydrate
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from blocks.registered import check_values
 from flows.cli.busy_database import replaying
 from jobs.contract.errors import Mistake
 
-_DOCUMENTS = "/api/block_documents/"
+_DOCUMENTS, _FORM = "/api/block_documents/", "/api/ui/schemas/validate"
+_WATCHED = re.compile(rf"POST ({_FORM}|{_DOCUMENTS})|PATCH {_DOCUMENTS}[\w-]+")
 
 
 @dataclass
@@ -23,39 +26,51 @@ class CheckedBlocks:
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        method, path = scope.get("method"), scope.get("path", "")
-        if not (
-            path == _DOCUMENTS if method == "POST" else method == "PATCH" and path.startswith(_DOCUMENTS)
-        ):
+        if not _WATCHED.fullmatch(f"{scope.get('method')} {scope.get('path')}"):
             return await self.app(scope, receive, send)
-        request = Request(scope, receive)
+        request, refusal = Request(scope, receive), None
         try:
             body = await request.body()
-            # What isn't a block at all is Prefect's to refuse.
-            with suppress(ValueError, KeyError, TypeError, AttributeError):
-                await self._check(request, json.loads(body))
         except ClientDisconnect:
             return None
-        except Mistake as error:
-            refusal = JSONResponse({"detail": str(error)}, HTTPStatus.UNPROCESSABLE_ENTITY)
-            return await refusal(scope, receive, send)
-        return await self.app(scope, replaying(body, receive), send)
+        # What isn't a block at all is Prefect's to judge.
+        with suppress(ValueError, KeyError, TypeError, AttributeError, HydrationError):
+            sent = json.loads(body)
+            refusal = _form_errors(sent) if scope["path"] == _FORM else await self._refusal(request, sent)
+        return await (refusal or self.app)(scope, replaying(body, receive), send)
 
-    async def _check(self, request: Request, sent: dict[str, Any]) -> None:
+    async def _refusal(self, request: Request, sent: dict[str, Any]) -> Response | None:
         if request.method == "POST":
-            kind = await self._read(request, f"/api/block_types/{sent['block_type_id']}")
-            name, values = sent.get("name") or "", sent["data"]
+            kind, values = await self._read(f"/api/block_types/{sent['block_type_id']}"), sent["data"]
         else:
-            stored = await self._read(request, request.url.path)
-            kind, name = stored["block_type"], stored["name"]
-            values = (stored["data"] if sent.get("merge_existing_data", True) else {}) | sent["data"]
+            stored = await self._read(request.url.path)
+            kept = stored["data"] if sent.get("merge_existing_data", True) else {}
+            kind, values = stored["block_type"], kept | sent["data"]
+        problem = _problem(kind["slug"], values)
+        return JSONResponse({"detail": problem}, HTTPStatus.UNPROCESSABLE_ENTITY) if problem else None
+
+    async def _read(self, path: str) -> Any:
+        """Within this process."""
+        transport = httpx.ASGITransport(self.app, raise_app_exceptions=False)
+        async with httpx.AsyncClient(transport=transport) as client:
+            return (await client.get(f"http://127.0.0.1{path}")).json()
+
+
+def _form_errors(sent: dict[str, Any]) -> Response | None:
+    """The UI shows no reason for a refused save, but asks here first, and puts this answer by the field."""
+    values = hydrate(sent["values"], HydrationContext(raise_on_error=True))
+    if not (problem := _problem(f"{values['kind']}-cluster", values)):
+        return None
+    field = re.split(r"\W", problem)[0]
+    errors = [{"property": field if field in values else "workdir", "errors": [problem]}]
+    return JSONResponse({"valid": False, "errors": errors})
+
+
+def _problem(slug: str, values: dict[str, Any]) -> str:
+    try:
         # One that refers to another block is whole only once it is loaded.
         if '"$ref"' not in json.dumps(values):
-            check_values(kind["slug"], name, values)
-
-    async def _read(self, request: Request, path: str) -> Any:
-        """Within this process."""
-        headers = {name: value for name, value in request.headers.items() if name == "authorization"}
-        transport = httpx.ASGITransport(self.app, raise_app_exceptions=False)
-        async with httpx.AsyncClient(transport=transport, headers=headers) as client:
-            return (await client.get(f"http://127.0.0.1{path}")).json()
+            check_values(slug, values)
+    except Mistake as error:
+        return str(error)
+    return ""

@@ -33,8 +33,8 @@ def view_as_artifact(view: View, key: str) -> Artifact:
 
 def page_as_artifact(page: Page, key: str, link: str) -> Artifact:
     """The report's opening, and the way to the rest."""
-    where = f"{page.path} on the cluster. `pretrain-flows fetch` copies it."
-    lines = [f"[Open the whole report]({link})" if link else "", f"The report is {as_markdown_text(where)}"]
+    where = f"The report is {as_markdown_text(page.path)} on the cluster. `pretrain-flows fetch` copies it."
+    lines = [f"[Open the whole report]({link})" if link else "", where]
     for heading, facts in page.opening.items():
         items = (f"- **{as_markdown_text(label)}:** {as_markdown_text(facts[label])}" for label in facts)
         lines += [f"### {heading}", "\n".join(items)]

@@ -53,7 +53,8 @@ def _as_asset(stage: str, path: str, run_name: str) -> Asset:
 def _results(name: str, stage: StageState) -> str:
     how = f"is done in {format_duration(stage.seconds)}" if stage.status == "done" else "was done before"
     paths = {key: path for key, path in stage.outputs.items() if isinstance(path, str) and "/" in path}
-    facts = stage.headlines | goodput_lines(stage.outputs if name == "train" else {}) | paths
+    facts = {label.capitalize(): text for label, text in stage.headlines.items()}
+    facts |= goodput_lines(stage.outputs if name == "train" else {}) | paths
     return "\n".join([f"{name} {how}.", *(f"{label}: {text}" for label, text in facts.items())])
 
 
@@ -136,7 +137,7 @@ class PrefectDisplay(Display):
         self._store(self._artifacts.put, page_as_artifact(page, f"{self._prefix}-report", link))
         if page.title != self._reported:
             self._reported = page.title
-            _logger().info("%s. Report: %s, and the artifact %s-report.", page.title, page.path, self._prefix)
+            _logger().info("Report: %s, and the artifact %s-report.", page.path, self._prefix)
 
     def event(self, stage: str, name: str, facts: dict[str, Any]) -> None:
         resource = {

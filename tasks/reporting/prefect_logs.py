@@ -32,6 +32,8 @@ def _without_false_alarms(record: logging.LogRecord) -> bool:
     """Prefect ends a flow with SIGTERM when it is cancelled, and then takes that for its tasks' crash."""
     if record.exc_info and isinstance(record.exc_info[1], TerminationSignal):
         return False
+    if str(record.msg).startswith("Finished in state Running("):
+        return False
     if stopped := _STOPPED.match(str(record.msg)):
         record.msg, record.args = "Stopped, as the flow was told to end.", ()
         record.levelno, record.levelname = logging.INFO, "INFO"

@@ -49,7 +49,7 @@ def outputs_of(state: RunState, stage: str) -> dict[str, Any]:
 
 def cached_line(state: RunState) -> dict[str, str]:
     """For a flow that did nothing, which someone who expected a new model must hear."""
-    statuses = {stage.status for stage in state.stages.values()} - {"skipped"}
+    statuses = {stage.status for name, stage in state.stages.items() if name != "provision"} - {"skipped"}
     if state.status != "done" or statuses != {"cached"}:
         return {}
     text = f'Nothing new was done: all that run "{state.name}" asks for was there already.'

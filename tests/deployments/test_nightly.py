@@ -81,6 +81,26 @@ def test_a_check_that_fails_alerts_once_and_sends_no_heartbeat(webhook, tmp_path
 
 
 @pytest.mark.slow
+def test_clusters_that_share_a_workdir_have_their_own_names_and_histories(prefect_server, tmp_path):
+    from blocks.registered import MockCluster
+    from flows.validate import validate
+
+    faults = [{"node": "node-01", "kind": "gpu_memory"}]
+    sick, well = (MockCluster(workdir=str(tmp_path), nodes=2, faults=each) for each in (faults, []))
+    sick.save("sick", overwrite=True)
+    well.save("well", overwrite=True)
+    settings = {"validation": {"nccl": False}}
+    state = validate(sick, settings, return_state=True)
+    flow_run = httpx.get(f"{prefect_server}/flow_runs/{state.state_details.flow_run_id}").json()
+    assert (flow_run["name"], flow_run["state_name"]) == ("validation-sick", "FoundFault")
+    assert "faulty: node-01" in state.message
+    assert state.result().changes[0].startswith("node-01 is faulty")
+    assert validate(well, settings).changes == []
+    again = validate(sick, settings)
+    assert (again.status, again.changes) == ("fail", [])
+
+
+@pytest.mark.slow
 def test_a_saved_cluster_stays_a_reference_and_a_bad_schedule_is_refused(prefect_server, tmp_path):
     from blocks.registered import MockCluster
 

@@ -1,6 +1,7 @@
 """The commands that need no flow."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -70,6 +71,9 @@ def test_what_init_writes_dry_runs_and_nothing_else_is_written(command, tmp_path
     assert code == 0, errors
     for stage in ("validate", "download", "tokenize", "train", "convert", "evaluate", "export"):
         assert f"# ---- {stage}: job " in out
+    ending = out.partition("# ---- summary ----")[2]
+    assert re.search(r"jobs shown: .*train 1.*summary: plan.*parameters", ending, re.DOTALL)
+    assert len(ending.splitlines()) < 30
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cluster.yaml", "run.yaml"]
 
 

@@ -90,6 +90,7 @@ def test_a_second_run_is_cached_and_repeats_its_outputs(again):
     before, second = again("status"), again("pretrain")
     assert statuses(second) == dict.fromkeys(WORK, "cached")
     assert second["stages"]["validate"]["status"] == "skipped"
+    assert "Nothing new was done" in Path(second["report"]).read_text()
     assert not any(stage["jobs"] for stage in second["stages"].values())
     assert all(second["stages"][name]["outputs"] == before["stages"][name]["outputs"] for name in WORK)
 

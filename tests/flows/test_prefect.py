@@ -1,6 +1,8 @@
 """What a run looks like in a real Prefect server."""
 
+import base64
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +12,8 @@ import pytest
 
 from blocks.kinds import load_cluster
 from blocks.mock.settings import MockSettings
-from jobs.contract.errors import Mistake
-from tasks.reporting.views import Table, Text
+from jobs.contract.errors import Cancelled, Mistake
+from tasks.reporting.views import LineChart, Table, Text
 from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tests.conftest import wait_for
@@ -79,11 +81,16 @@ def test_views_become_artifacts(in_flow):
     def body(run):
         run.report.publish(Table(key="counts", title="Counts", rows=[{"shard": "00", "tokens": 5}]))
         run.report.publish(Text(key="words", title="Words", text="# not a heading"))
+        for steps in range(1, 4):
+            series = {f"up to {steps}": [(step, 1) for step in range(steps)]}
+            run.report.publish(LineChart(key="loss", title="Loss", x_label="", y_label="", series=series))
 
     _, read = in_flow(body, name="Ünusual name!")
     artifacts = {artifact["key"]: artifact["data"] for artifact in read("artifacts")}
     assert json.loads(artifacts["nusual-name-counts"]) == [{"shard": "00", "tokens": 5}]
     assert artifacts["nusual-name-words"] == "    # not a heading\n"
+    [chart] = [each["data"] for each in read("artifacts") if each["key"] == "nusual-name-loss"]
+    assert b"up to 3" in base64.b64decode(chart.partition(",")[2])
 
 
 def test_a_planted_secret_is_in_no_log_artifact_or_report(in_flow, tmp_path):
@@ -115,6 +122,33 @@ def test_a_saved_cluster_is_the_same_as_its_file(cli, prefect_server, tmp_path):
     assert {name: getattr(saved, name) for name in type(written).model_fields} == dict(written)
     with pytest.raises(Mistake, match="no block"):
         load_cluster("slurm-cluster/other")
+
+
+def test_a_saved_block_with_a_typo_is_named_with_its_fix(prefect_server):
+    from blocks.registered import MockCluster
+    from flows.pretrain import pretrain
+
+    saved = MockCluster().save("typo", overwrite=True)
+    typo = {"data": {"faults": [{"kind": "slow_link", "node": "node-3"}]}}
+    httpx.patch(f"{prefect_server}/block_documents/{saved}", json=typo, timeout=60).raise_for_status()
+    state = pretrain({"$ref": {"block_document_id": str(saved)}}, return_state=True)
+    assert state.is_failed()
+    assert re.search('mock-cluster/typo: faults: .* Did you mean "node-03"', state.message)
+    with pytest.raises(Mistake, match='Did you mean "node-03"'):
+        load_cluster("mock-cluster/typo")
+
+
+def test_a_flow_that_is_cancelled_from_outside_says_so_and_raises(prefect_server):
+    from flows.own_flow import own_flow
+
+    @own_flow("stopped")
+    def stopped():
+        raise Cancelled("The run was cancelled.")
+
+    assert stopped(return_state=True).is_cancelled()
+    for call in (stopped, stopped.fn):
+        with pytest.raises(Cancelled):
+            call()
 
 
 @pytest.mark.thorough

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -94,6 +95,10 @@ def start_from_form(page, address, name, steps):
     page.get_by_label("Max Steps (Optional)").fill(str(steps))
     for stage in ("convert", "evaluate", "export"):
         page.get_by_role("button", name=f"Remove {stage}").click()
+    return submit(page)
+
+
+def submit(page):
     with page.expect_response("**/create_flow_run") as created:
         page.get_by_role("button", name="Submit").click()
     assert created.value.ok, f"{created.value.status}: {created.value.text()}"
@@ -113,6 +118,55 @@ def wait_for_state(address, flow_run, *kinds):
         return found if found["type"] in (*kinds, "FAILED", "CRASHED") else None
 
     assert (found := wait_for(state, 600))["type"] in kinds, found["message"]
+    return found
+
+
+def start(address, deployment, **parameters):
+    found = api(address, f"deployments/name/{deployment}")
+    return api(address, f"deployments/{found['id']}/create_flow_run", {"parameters": parameters})["id"]
+
+
+def log_of(address, flow_run, last_words):
+    """Once those have arrived."""
+
+    def whole():
+        lines = api(address, "logs/filter", {"logs": {"flow_run_id": {"any_": [flow_run]}}})
+        return lines if any(last_words in line["message"] for line in lines) else None
+
+    return wait_for(whole, what=last_words)
+
+
+def as_text(log):
+    return "\n".join(line["message"] for line in log)
+
+
+def of_flow_run(address, what, flow_run):
+    return api(address, f"{what}/filter", {"flow_runs": {"id": {"any_": [flow_run]}}})
+
+
+def open_report(page, address, flow_run, name):
+    page.goto(f"{address}/v2/runs/flow-run/{flow_run}")
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_text(f"{name}-report").click()
+    page.get_by_role("link", name="Open the whole report").click()
+    page.get_by_role("heading", name="Timeline of jobs").wait_for()
+
+
+@contextmanager
+def on_a_phone_at_night(page):
+    size = page.viewport_size
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.emulate_media(color_scheme="dark")
+    try:
+        yield
+    finally:
+        page.set_viewport_size(size)
+        page.emulate_media(color_scheme="light")
+
+
+def brightness(element, style):
+    colour = element.evaluate("(element, style) => getComputedStyle(element)[style]", style)
+    return sum(map(int, re.findall(r"\d+", colour)[:3])) / 765
 
 
 def test_the_form_offers_recipes_and_describes_every_field(served):
@@ -147,10 +201,17 @@ def test_a_submission_that_meets_a_busy_database_makes_one_run(served):
     assert [run["id"] for run in found] == [made["id"]]
 
 
-def test_a_run_from_the_form_finishes_and_its_artifacts_open(served, page):
-    _, _, address = served
+@pytest.fixture(scope="module")
+def finished(live_server, page):
+    """The id of a run from the full form."""
+    address = live_server()[2]
     flow_run = start_from_form(page, address, "from-the-form", 20)
     wait_for_state(address, flow_run, "COMPLETED")
+    return flow_run
+
+
+def test_a_run_from_the_form_finishes_and_its_artifacts_open(served, page, finished):
+    address, flow_run = served[2], finished
     # A section that the form merely shows must not turn its stage on.
     assert (
         json.loads(Path(served[0], "runs/from-the-form/run.json").read_text())["settings"]["data"]["curate"]
@@ -168,6 +229,94 @@ def test_a_run_from_the_form_finishes_and_its_artifacts_open(served, page):
     )
 
 
+def test_its_log_is_short_and_gives_the_results(served, finished):
+    log = log_of(served[2], finished, "Finished in state Completed('Loss: ")
+    assert len(log) < 50
+    assert "Diagnostic" not in as_text(log)
+    for result in (
+        r"Loss: [\d.]+ to [\d.]+ in 20",
+        r"checkpoint: /.*step-00000020",
+        r"Report: /.*report.html",
+    ):
+        assert re.search(result, as_text(log))
+
+
+def test_its_report_opens_from_the_ui_and_suits_a_phone_at_night(served, page, finished):
+    open_report(page, served[2], finished, "from-the-form")
+    opening = page.locator(".opening h2").all_inner_texts()
+    assert opening == ["What happened", "Cost", "Where time was lost", "Nodes", "The model"]
+    assert brightness(page.locator("body"), "backgroundColor") > 0.9
+    with on_a_phone_at_night(page):
+        assert page.locator("html").evaluate("page => page.scrollWidth") <= 360
+        chart = page.locator("svg:visible", has_text="Loss").first
+        assert brightness(page.locator("body"), "backgroundColor") < 0.2
+        assert brightness(chart.locator("rect").first, "fill") < 0.2
+        assert brightness(chart.locator("text").first, "fill") > 0.8
+        assert chart.locator("text").first.bounding_box()["height"] >= 11
+    assert httpx.get(f"{served[2]}/reports/..%2Fprefect.db").status_code == 404
+
+
+def test_the_short_form_needs_a_name_and_says_when_there_was_nothing_to_do(served, page, finished):
+    address = served[2]
+    with pytest.raises(httpx.HTTPStatusError) as refusal:
+        start(address, "train-a-model/train-a-model")
+    assert "'name' is a required" in refusal.value.response.text
+    deployment = api(address, "deployments/name/train-a-model/train-a-model")
+    page.goto(f"{address}/v2/deployments/deployment/{deployment['id']}/run")
+    page.get_by_role("tab", name="SlurmCluster").wait_for()
+    assert page.get_by_role("button", name="Submit").bounding_box()["y"] < 1400
+    assert not page.get_by_text("Property is type").count()
+    page.get_by_label("name", exact=True).fill("from-the-form")
+    page.get_by_label("steps (Optional)").fill("20")
+    page.get_by_label("run_file (Optional)").fill("stages: provision,tokenize,train\ntrain: {max_steps: 5}")
+    state = wait_for_state(address, submit(page), "COMPLETED")
+    assert state["name"] == "Cached"
+    assert re.match('Nothing new was done.*"from-the-form".*another name', state["message"])
+
+
+def test_a_typo_in_a_block_is_refused_and_the_night_after_an_edit_stands_out(served, page):
+    address = served[2]
+    mock = api(address, "block_types/slug/mock-cluster/block_documents/name/mock")
+    document = f"{address}/api/block_documents/{mock['id']}"
+    page.goto(f"{address}/v2/blocks/block/{mock['id']}/edit")
+    faults, slurms = (page.get_by_text(f"{field} (Optional)") for field in ("Faults", "Partition"))
+    assert faults.bounding_box()["y"] < 600 < slurms.bounding_box()["y"]
+    page.get_by_role("button", name="Add item").first.click()
+    page.get_by_text("Select", exact=True).first.click()
+    page.get_by_role("option", name="slow_link").click()
+    page.get_by_label("Node (Optional)", exact=True).fill("node-3")
+    with page.expect_response(document) as refused:
+        page.get_by_role("button", name="Save").click()
+    assert refused.value.status == 422
+    page.get_by_text('Did you mean "node-03"?').wait_for()
+    page.get_by_label("Node (Optional)", exact=True).fill("node-03")
+    try:
+        with page.expect_response(document):
+            page.get_by_role("button", name="Save").click()
+        night = start(address, "validate/nightly-mock")
+        state = wait_for_state(address, night, "FAILED")
+    finally:
+        httpx.patch(document, json={"data": {"faults": []}}, timeout=60).raise_for_status()
+    assert (state["name"], "faulty: node-03" in state["message"]) == ("FoundFault", True)
+    log = log_of(address, night, "Finished in state FoundFault")
+    assert [line["level"] for line in log if line["message"].startswith("node-03 faulty")] == [30]
+    assert "Traceback" not in as_text(log)
+    page.goto(f"{address}/v2/runs")
+    page.get_by_text("FoundFault").first.wait_for()
+    page.goto(f"{address}/reports/{night}")
+    assert page.locator("h1 .warning").all_inner_texts() == ["1 bad node"]
+
+
+def test_cancelling_a_run_that_has_hardly_begun_logs_no_error(served):
+    address = served[2]
+    flow_run = start(address, "train-a-model/train-a-model", name="second-thoughts")
+    wait_for_state(address, flow_run, "PENDING", "RUNNING")
+    api(address, f"flow_runs/{flow_run}/set_state", {"state": {"type": "CANCELLING"}})
+    wait_for_state(address, flow_run, "CANCELLED")
+    log = log_of(address, flow_run, "Hook '_cancel_jobs' finished")
+    assert [line["message"] for line in log if line["level"] > 20] == []
+
+
 @pytest.mark.thorough
 def test_cancel_stops_the_job_retry_carries_on_and_stopping_serve_does_not_stop_it(served, page, cli):
     folder, process, address = served
@@ -183,11 +332,19 @@ def test_cancel_stops_the_job_retry_carries_on_and_stopping_serve_does_not_stop_
         choose_action(page, address, flow_run, "Cancel")
         wait_for_state(address, flow_run, "CANCELLED")
         wait_for(lambda: training()["status"] == "cancelled")
+        log = log_of(address, flow_run, "Cancelled job")
+        assert [line["message"] for line in log if line["level"] > 20] == []
+        assert "CRASHED" not in [task["state_type"] for task in of_flow_run(address, "task_runs", flow_run)]
+        open_report(page, address, flow_run, "endless")
+        assert page.title() == "endless: cancelled"
+        assert "cancelled at step" in page.locator(".opening").inner_text()
+        assert "<title>endless: cancelled" in Path(folder, "runs/endless/report.html").read_text()
         choose_action(page, address, flow_run, "Retry")
         logs = "runs/endless/train/ledger/0002-*/*.log"
         wait_for(lambda: any('"resumed"' in log.read_text() for log in folder.glob(logs)), 600)
         shown = cli("logs", *named, cwd=folder).stdout
         assert ("/0002-" in shown, "[resumed]" in shown, "[resumed] step=0" in shown) == (True, True, False)
+        assert re.search(r"resumes from step [1-9]", as_text(log_of(address, flow_run, "resumes from")))
         process.terminate()
         process.wait(120)
         assert training()["status"] == "running"
