@@ -1,7 +1,7 @@
 """Runs side by side: the settings in which they differ, their results and their cost."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -10,17 +10,18 @@ from jobs.contract.errors import Mistake
 from jobs.contract.model import HELD_OUT_METRICS
 from tasks.reporting.charts import draw
 from tasks.reporting.report import Report
-from tasks.reporting.state import RUN_FILE, StageState
+from tasks.reporting.state import RUN_FILE, RunState, StageState
 from tasks.reporting.summary import Row
 from tasks.reporting.views import LineChart, Table
 from tasks.runs.cost import cost_of, spans_of
 from tasks.runs.grid import stored_members
 from tasks.runs.html import template
 from tasks.runs.request import flat
-from tasks.runs.status import Standing, standing
+from tasks.runs.status import standing
 from tasks.runs.stored import stored_views
 from tasks.settings import RunSettings
 
+S = TypeVar("S", bound=RunState)
 _NO_DIFFERENCE = ("name", "cluster", "stages")
 
 
@@ -68,7 +69,7 @@ def begun_members(connection: Connection, sweep_dir: str) -> list[str]:
     return [name for name in names if f"{workdir}/{name}/{RUN_FILE}" in found]
 
 
-def with_members(connection: Connection, state: Standing) -> Standing:
+def with_members(connection: Connection, state: S) -> S:
     """A sweep that hasn't ended, with its runs as they stand now."""
     if not state.runs and (names := begun_members(connection, state.run_dir)):
         rows = compare_runs(connection, state.run_dir.rpartition("/")[0], names)

@@ -10,6 +10,7 @@ from blocks.settings import ClusterSettings
 from jobs.contract.errors import PretrainError
 from tasks.reporting.report import Display, Report
 from tasks.reporting.state import RunState, StageState
+from tasks.runs.comparing import with_members
 from tasks.runs.html import write_report
 from tasks.runs.stored import StoredDisplay, ViewsDisplay
 from tasks.runtime.context import Context
@@ -31,6 +32,8 @@ def sum_up_training(run: Run) -> None:
 
 
 def publish_report(run: Run, state: RunState) -> None:
+    if run.settings.sweep.vary:
+        state = with_members(Connection(run.scheduler, run.files, run.nodes), state.model_copy())
     page = write_report(run.files, state, run.scheduler)
     run.report.state.report = page.path
     run.report.page(page)

@@ -117,7 +117,8 @@ def wait_for_state(address, flow_run, *kinds):
         found = api(address, f"flow_runs/{flow_run}")["state"]
         return found if found["type"] in (*kinds, "FAILED", "CRASHED") else None
 
-    assert (found := wait_for(state, 600))["type"] in kinds, found["message"]
+    found = wait_for(state, 600)
+    assert found["type"] in kinds, found["message"]
     return found
 
 

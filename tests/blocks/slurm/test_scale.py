@@ -76,7 +76,7 @@ def test_a_poll_of_a_large_array_takes_a_few_round_trips(scheduler, tmp_path, tr
 def test_several_jobs_cost_one_squeue(scheduler, tmp_path, trips):
     jobs = [JobRef(id=str(number), name="x", folder=f"/w/{number}", elements=(0,)) for number in range(9)]
     (tmp_path / "queue").write_text(
-        "".join(f"{job.id}|N/A|x|RUNNING|0:0|n1|p|1|1:00||None|\n" for job in jobs)
+        "".join(f"{job.id}|N/A|x|RUNNING|0:0|n1|p|1|1:00||1|2|None|\n" for job in jobs)
     )
     assert [statuses[0].state for statuses in scheduler.poll(jobs).values()] == [State.RUNNING] * 9
     assert len(trips) == 1
