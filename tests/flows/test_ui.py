@@ -269,7 +269,8 @@ def test_the_short_form_needs_a_name_and_says_when_there_was_nothing_to_do(serve
     assert not page.get_by_text("Property is type").count()
     page.get_by_label("name", exact=True).fill("from-the-form")
     page.get_by_label("steps (Optional)").fill("20")
-    page.get_by_label("run_file (Optional)").fill("stages: provision,tokenize,train\ntrain: {max_steps: 5}")
+    as_the_full_form = "stages: provision,validate,tokenize,train\ntrain: {max_steps: 5, max_time: 0}"
+    page.get_by_label("run_file (Optional)").fill(as_the_full_form)
     state = wait_for_state(address, submit(page), "COMPLETED")
     assert state["name"] == "Cached"
     assert re.match('Nothing new was done.*"from-the-form".*another name', state["message"])
@@ -286,10 +287,11 @@ def test_a_typo_in_a_block_is_refused_and_the_night_after_an_edit_stands_out(ser
     page.get_by_text("Select", exact=True).first.click()
     page.get_by_role("option", name="slow_link").click()
     page.get_by_label("Node (Optional)", exact=True).fill("node-3")
-    with page.expect_response(document) as refused:
-        page.get_by_role("button", name="Save").click()
-    assert refused.value.status == 422
+    page.get_by_role("button", name="Save").click()
     page.get_by_text('Did you mean "node-03"?').wait_for()
+    typo = {"data": {"faults": [{"kind": "slow_link", "node": "node-3"}]}}
+    assert httpx.patch(document, json=typo, timeout=60).status_code == 422
+    assert not api(address, f"block_documents/{mock['id']}")["data"].get("faults")
     page.get_by_label("Node (Optional)", exact=True).fill("node-03")
     try:
         with page.expect_response(document):
