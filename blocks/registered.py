@@ -66,7 +66,7 @@ def load_saved(reference: str) -> AnyCluster:
     kind, _, name = reference.partition("-cluster/")
     try:
         block: AnyCluster = _BY_KIND[kind].load(name, _sync=True)  # type: ignore[assignment,call-arg]
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         check_saved({"block_document_slug": reference})
         raise Mistake(
             f'Prefect has no block "{reference}". `pretrain-flows save-cluster` makes one.'

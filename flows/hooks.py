@@ -10,7 +10,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.logging.loggers import flow_run_logger
 from prefect.runtime import flow_run as current_flow_run
 from prefect.states import Cancelled
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from blocks.cluster import Connection
 from blocks.connecting import connected
@@ -50,7 +50,7 @@ def cancel_if_asked(flow_run: Any, read_settings: Callable[[], RunSettings], tit
             cancel_flow_run(flow_run, cluster, connection, settings.name, title)
     except NotProvisioned:
         flow_run_logger(flow_run).info("Cancelled before its cluster was up, so there is no job to stop.")
-    except (PretrainError, ValidationError) as error:
+    except (PretrainError, ValueError, RuntimeError) as error:
         flow_run_logger(flow_run).error(
             "No job was cancelled. `pretrain-flows cancel` tries again.\n%s", error
         )

@@ -24,7 +24,7 @@ from tasks.validate.views import headline
 def _settings(parameters: dict[str, Any]) -> ValidationRun:
     settings = ValidationRun.model_validate(parameters.get("settings") or {})
     # A block that can't be loaded is the flow's to complain of.
-    with suppress(ValueError):
+    with suppress(ValueError, RuntimeError):
         return settings.of_cluster(saved_name(stored_cluster(parameters)))
     return settings
 

@@ -205,7 +205,9 @@ def _close(run: Run, stored: StoredDisplay, refused: bool) -> None:
     else:
         # The end of a month's work is worth waiting for a cut connection. A person's Ctrl-C isn't.
         retrying = run.patiently if report.state.status == "done" else reconnecting
-        with suppress(PretrainError):
-            retrying(lambda: publish_report(run, stored.whole(report.state)))
-        stored.changed(report.state)
+        try:
+            with suppress(PretrainError):
+                retrying(lambda: publish_report(run, stored.whole(report.state)))
+        finally:
+            stored.changed(report.state)
     report.changed()
