@@ -3,58 +3,21 @@
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Cancelled
-from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tasks.train.stage import train
+from tasks.train.story import read_chapters
 from tasks.training_state import training_ledger
 from tasks.validate.stage import validate
 from tests.conftest import wait_for
-from tests.training.samples import events_in, largest_difference, small_training
+from tests.training.healing import nodes_of_attempts, opened
+from tests.training.samples import events_in, largest_difference
 
 pytestmark = pytest.mark.slow
-
-
-@contextmanager
-def opened(cluster, resources=None, stages=("train",), **settings):
-    training = small_training(
-        **{
-            "max_steps": 60,
-            "checkpoint_every": 8,
-            "global_batch_size": 8,
-            "micro_batch_size": 8,
-            "optimizer": {"lr": 0.01},
-        }
-        | settings
-    )
-    shared = {"name": "run", "stages": list(stages), "data": {"source": "synthetic"}}
-    run_settings = RunSettings(train=training, resources={"train": resources or {}}, **shared)
-    with open_run(run_settings, cluster, stages=[train]) as run:
-        yield run
-
-
-@pytest.fixture(scope="module")
-def mock(tmp_path_factory, preloaded_python):
-    return lambda **keys: MockSettings(
-        workdir=str(tmp_path_factory.mktemp("runs")), python=preloaded_python, **keys
-    )
-
-
-@pytest.fixture(scope="module")
-def undisturbed(mock, corpus):
-    with opened(mock()) as run:
-        return train(run, corpus, None)
-
-
-def nodes_of_attempts(run):
-    ledger = training_ledger(run)
-    return [ledger.outcome(attempt.number).endings[0].nodes for attempt in ledger.attempts()]
 
 
 def test_a_lost_node_a_hang_and_preemption_change_no_bit(mock, corpus, undisturbed, witness, tmp_path):
@@ -150,12 +113,13 @@ def test_a_stuck_rank_is_named_and_a_bad_batch_is_skipped_reproducibly(
 ):
     (tmp_path / "planted.py").write_text(PLANTED)
     (python := tmp_path / "python").write_text(
-        f'#!/bin/sh\nexec {preloaded_python} {tmp_path}/planted.py "$@"\n'
+        f'#!/bin/sh\nPYTHONPATH={tmp_path}:$PYTHONPATH exec {preloaded_python} -m planted "$@"\n'
     )
     python.chmod(0o755)
     with opened(mock(nodes=5), python=str(python), max_steps=24, hang_timeout=10, max_skips=1) as run:
         trained, outputs = train(run, corpus, None), run.report.state.stages["train"].outputs
-    hang, *bad_steps = outputs["interruptions"]
+    in_place, hang, *bad_steps = outputs["interruptions"]
+    assert (in_place["cause"], in_place["job"]) == ("hang", hang["job"])
     assert re.search(r"Rank 0 on node-00 stopped at \S+ in stuck_on_a_disk", hang["detail"])
     assert [row["cause"] for row in bad_steps] == ["not_finite"] * 2
     assert (outputs["excluded_nodes"], outputs["skips"]) == (["node-00"], {"20": 1})
@@ -168,7 +132,8 @@ def test_from_four_nodes_to_three_stays_within_rounding(mock, corpus, undisturbe
     cluster = mock(nodes=4, faults=[{"kind": "dies", "at_step": 20}])
     with opened(cluster, nodes=4, min_nodes=3, data_parallel="sharded") as run:
         trained = train(run, corpus, None)
-        assert [len(nodes) for nodes in nodes_of_attempts(run)] == [4, 3]
+        [(_, _, story)] = read_chapters(run.files, training_ledger(run))
+        assert [each.nodes for each in story.rounds] == [4, 3, 0]
     assert trained.final_loss == pytest.approx(undisturbed.final_loss, abs=1e-4)
     assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) < 1e-3
 

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import psutil
 import pytest
 
 import data
@@ -40,6 +41,7 @@ PATTERN = r"step (?P<step>\d+).*loss (?P<loss>\S+)"
 
 @pytest.mark.slurm
 @pytest.mark.xdist_group("tuning")
+@pytest.mark.thorough
 def test_a_trainer_script_loses_a_node_on_slurm_and_finishes_on_a_spare(study, slurm):
     study.use(slurm.cluster())
     stages = "stages=download,tokenize,train,convert,evaluate"
@@ -78,7 +80,11 @@ def scripted(study, source, stages="download,tokenize,train", **train):
 
 def test_a_hang_is_ended_and_the_script_goes_on_by_itself(study, command):
     # On a busy machine, torchrun takes several seconds from the last step to its exit.
-    train = scripted(study, COUNTER, hang_timeout=12, save_timeout=12).outputs
+    stage = scripted(study, COUNTER, hang_timeout=12, save_timeout=12)
+    train = stage.outputs
+    assert len(stage.jobs) == 1
+    lines = [each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"])]
+    assert not [line for line in lines if str(study.dir / "script") in line]
     assert (train["steps"], train["first_loss"], [each["cause"] for each in train["interruptions"]]) == (
         6,
         1,
