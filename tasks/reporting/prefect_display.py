@@ -146,7 +146,7 @@ class PrefectDisplay(Display):
             "pretrain-flows.stage": stage,
         }
         emit_event(f"pretrain-flows.{name}", resource, payload=facts)
-        if name == "training.restarted":
+        if name == "training.restarted" and not facts.get("in_place"):
             _logger().info("Job %s resumes from step %s.", facts["job"], f"{facts['step']:,}")
 
     def asset(self, stage: str, path: str, facts: dict[str, Any], made: bool) -> None:
