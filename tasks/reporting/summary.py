@@ -39,7 +39,7 @@ def headlines(state: RunState) -> dict[str, str]:
         validated = lines.get("Nodes", "").replace(" nodes healthy", " passed the last validation")
         lines["Nodes"] = "; ".join(filter(None, [failures, validated]))
     if goodput := goodput_lines(outputs_of(state, "train")):
-        lines.pop("Useful steps", None)
+        lines = {label: text for label, text in lines.items() if label not in ("Useful steps", "Goodput")}
     return cached_line(state) | lines | goodput
 
 
