@@ -55,7 +55,7 @@ def pretrain(
             use_prefect()
         if detach:
             return start_detached(settings, named, server, arguments, as_json)
-        # A mistake is refused without waiting for Prefect, and the connection is kept for the flow.
+        # An error is refused without waiting for Prefect, and the connection is kept for the flow.
         check_offline(settings, named)
         with ExitStack() as stack:
             if (located := _existing(named)) and is_to_watch(

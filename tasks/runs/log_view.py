@@ -136,5 +136,8 @@ class _Lines:
 def _readable(line: str) -> str:
     if (event := parse_event(line)) is None:
         return line
+    # The range of a moment that a calendar has.
+    if isinstance(when := event.get("time"), float) and 0 < when < 2**33:
+        event["time"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(when))
     fields = (f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v}" for k, v in event.items() if k != "kind")
     return f"{line.partition(TAG)[0]}[{event['kind']}] {' '.join(fields)}"

@@ -85,6 +85,8 @@ class TrainingObserver(Observer):
         if not told and chapters and (outcome := chapters[-1].outcome) and outcome.failure:
             facts = {"job": attempt.job.id, "attempt": attempt.number, "step": self._story.resumed}
             self._ctx.report.event("training.restarted", cause=outcome.failure.cause, **facts)
+        elif not told and self._story.resumed:
+            self._ctx.report.note(f"Job {attempt.job.id} resumes from step {self._story.resumed:,}.")
         self._attempt, self._nodes = attempt, 0
         self._slowdown = Slowdown(self._story.best_rate)
         self._latest: Event | None = None
