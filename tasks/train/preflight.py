@@ -85,7 +85,8 @@ def refuse_another_extent(run: Run) -> None:
     ):
         return
     settings = training_settings(run)
-    wanted = extent_folder(run.dir, identity.hash, identity.applied_to(resolve_recipe(settings)), settings)
+    recipe = identity.applied_to(resolve_recipe(settings))
+    wanted = extent_folder(run, run.dir, identity.hash, recipe, settings)
     if attempt.records != f"{wanted}/records" and run.dispatcher.is_live(attempt):
         raise Mistake(
             f"train: job {attempt.job.id} is training with another train.max_steps or train.max_time"

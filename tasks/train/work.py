@@ -22,16 +22,25 @@ _CORES_A_GPU = 4
 _GPUS_OF_A_WHOLE_NODE = 8
 
 
-def extent_folder(folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> str:
+def extent_folder(run: Run, folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> str:
     """Named for how far training goes, and for nothing that is free to change."""
     # A script that has been edited runs again, and goes on from its own checkpoints.
-    more = filter(None, [recipe.optimizer.cooldown, settings.script.run and settings.script])
-    return f"{folder}/train/steps-{recipe.max_steps}-{fingerprint(identity, settings.max_time, *more)}"
+    more = list(filter(None, [recipe.optimizer.cooldown, settings.script.run and settings.script]))
+
+    def named(max_time: float) -> str:
+        return f"{folder}/train/steps-{recipe.max_steps}-{fingerprint(identity, max_time, *more)}"
+
+    # No limit is 0 where it was left out and 0.0 where a form sent it, and stored runs have either hash.
+    if not settings.max_time and (attempt := training_ledger(run, folder).latest()):
+        for used in (named(0), named(0.0)):
+            if attempt.records == f"{used}/records":
+                return used
+    return named(settings.max_time)
 
 
 def finished(run: Run, folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> bool:
     """Whether training has reached this end, and its last checkpoint is still whole."""
-    path = f"{extent_folder(folder, identity, recipe, settings)}/records/0.json"
+    path = f"{extent_folder(run, folder, identity, recipe, settings)}/records/0.json"
     trained = TrainedModel.if_whole(run.files.read(path), path)
     return trained is not None and not run.lacking(trained.sizes())
 
@@ -58,7 +67,7 @@ def train_on(
     with TrainingObserver(ctx, ledger, task, plan) as observer:
         work = Work(
             job_of(task),
-            extent_folder(task.folder, task.identity, task.recipe, task.settings),
+            extent_folder(ctx.run, task.folder, task.identity, task.recipe, task.settings),
             TrainedModel,
             preview=lambda _: TrainedModel.at(
                 placeholder.model_copy(update={"recent_losses": [0]}), task.recipe

@@ -53,6 +53,15 @@ def test_a_finished_run_is_cached_and_goes_on_when_max_steps_rises(scripted, cor
         train.admit(scripted(max_steps=7))
 
 
+@pytest.mark.parametrize(("first", "second"), [({}, {"max_time": 0}), ({"max_time": 0}, {})])
+def test_a_form_that_spells_out_no_time_limit_finds_the_same_run(scripted, corpus, first, second):
+    train(scripted(**first), corpus, None)
+    again = scripted(**second)
+    assert not will_start(again)
+    train(again, corpus, None)
+    assert (state_of(again).status, training_ledger(again).head().number) == ("cached", 1)
+
+
 def test_identity_may_change_only_until_the_first_checkpoint(scripted, corpus):
     with pytest.raises(GaveUp):
         train(scripted((1, "timed_out"), retries=0, seed=1), corpus, None)
