@@ -19,6 +19,8 @@ def summarize(ctx: Context, corpora: dict[str, dict[str, TokenizedShard]]) -> No
         f"{corpus}: " * bool(corpus) + n: shard for corpus, own in corpora.items() for n, shard in own.items()
     }
     shards, parts = list(named.values()), defaultdict(list)
+    total = Counts.total(shard.counts for shard in shards)
+    ctx.report.headline("data", f"{total.tokens:,} tokens in {total.documents:,} documents")
     if any(corpora):
         totals = {name: Counts.total(each.counts for each in own.values()) for name, own in corpora.items()}
         ctx.report.publish(

@@ -43,6 +43,9 @@ def test_the_sample_is_prepared_once_for_all_runs(tmp_path):
         "Python source",
     ]
     assert [row["tokens"] for row in first.tables["tokens-by-shard"]] == corpus.shard_tokens
+    assert first.stages["tokenize"].headlines == {
+        "data": f"{corpus.tokens:,} tokens in {len(texts):,} documents"
+    }
     for intermediates in ("downloads", "texts"):
         shutil.rmtree(tmp_path / "runs/data" / intermediates)
     second = Prepared(tmp_path, name="other")
