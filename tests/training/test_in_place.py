@@ -43,6 +43,10 @@ def strike(place, step):
         if where == place and list(map(int, when)) == [here.round, step, here.node_rank]:
             if what == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if what == "freeze":
+                agent = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[1]
+                for process in (int(agent), os.getpid()):
+                    os.kill(process, signal.SIGSTOP)
             if what == "raise":
                 raise KeyError("planted")
             if what == "wait":
@@ -315,4 +319,15 @@ def test_on_real_kubernetes_a_spare_takes_the_place_of_rank_0(kubernetes, undist
     with opened(kubernetes.settings(python=python), spares=1, snapshot_every=5, checkpoint_every=1000) as run:
         trained = lose_rank_0(run, corpus, folder, delete_pod)
     assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) == 0
+    wait_for(lambda: not kubernetes.leftovers())
+
+
+@pytest.mark.kubernetes
+@pytest.mark.thorough
+def test_on_real_kubernetes_a_frozen_pod_doesnt_keep_a_job_that_is_over(kubernetes, planted):  # noqa: F811
+    python = planted("step freeze 0 3 0", folder=kubernetes.volume, python=sys.executable)
+    with opened(kubernetes.settings(python=python), nodes=1, spares=1, max_steps=6) as run:
+        assert train(run, make_corpus(kubernetes.volume / "corpus"), None).steps == 6
+        assert causes_and_losses(run) == (["hang"], 2)
+        assert len(training_ledger(run).attempts()) == 1
     wait_for(lambda: not kubernetes.leftovers())

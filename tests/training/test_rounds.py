@@ -1,6 +1,10 @@
 """The agents' decisions, their memory, and the intervals that `auto` stands for. No training runs."""
 
+import errno
 import math
+import os
+import socket
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,7 +19,7 @@ from jobs.training.agent import policy, vault
 from jobs.training.agent.board import Board
 from jobs.training.agent.findings import _flaws
 from jobs.training.agent.rendezvous import Rendezvous
-from jobs.training.agent.ring import own_address
+from jobs.training.agent.ring import Ring, own_address
 from tasks.runtime.failures import Remains, judge
 from tasks.runtime.work import Ending
 from tasks.train.plan import make_plan
@@ -100,6 +104,26 @@ def test_an_agent_that_answers_and_never_reports_is_given_up(tmp_path, monkeypat
     rendezvous = Rendezvous(board, settings, "a")
     wait_for(lambda: rendezvous.towards_next(first, Alarm(time=0, cause="hang")) or board.newest())
     assert (members(board.round(1)), board.round(1).after.excluded) == ("ac", {"b": "it stopped answering"})
+
+
+@pytest.mark.parametrize(("reaches_a_third", "verdict"), [(True, "node_failed"), (False, "")])
+def test_a_node_that_reaches_nobody_accuses_nobody(tmp_path, monkeypatch, reaches_a_third, verdict):
+    monkeypatch.setattr("jobs.training.agent.ring.SILENT_PINGS", 1)
+    board = Board(str(tmp_path))
+    with vault.Vault("127.0.0.1", board.key()) as server, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        answers, refuses = server.server_address[1], deaf.getsockname()[1]
+        for name, port in {"a": answers, "b": refuses, "c": answers if reaches_a_third else refuses}.items():
+            board.sit(Seat(id=name, node=name, address="127.0.0.1", port=port))
+        assert Ring(board, "a", board.key(), outlives_nodes=False)._ping(board.seat("b")) == verdict
+        server.shutdown()
+
+
+def test_a_hiccup_of_the_shared_disk_doesnt_end_an_agent(tmp_path, monkeypatch):
+    (board := Board(str(tmp_path))).open(policy.first_round(InPlace(files={2: ""}), SEATS[:2], 0, 0))
+    listings = [OSError(errno.ESTALE, "Stale file handle"), os.listdir(tmp_path / "rounds")]
+    monkeypatch.setattr("jobs.training.agent.board.os", Mock(listdir=Mock(side_effect=listings)))
+    assert board.newest() == 0
 
 
 def test_a_name_that_stands_for_loopback_on_its_own_node_is_left_to_the_others_to_resolve():

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from collections import namedtuple
 from pathlib import Path
 
@@ -32,6 +34,27 @@ def test_kernels_are_cached_in_a_writable_folder_of_the_nodes_own(tmp_path, monk
     home = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).parent
     assert (home.parent, home.is_dir(), home.name.endswith("gpu-1")) == (tmp_path, True, True)
     assert os.environ["TRITON_CACHE_DIR"] == "/mine"
+
+
+COMPILING = """
+from jobs.training import caches
+caches.use_own_kernel_cache()
+import torch
+caches.take_shared_kernels()
+torch.compile(lambda x: x.sin() * 2)(torch.ones(8))
+caches.share_kernels()
+print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_spare_finds_the_kernels_that_rank_0_compiled(tmp_path):
+    def cache_hits(node):
+        env = os.environ | {"PF_NODE": node, "TMPDIR": str(tmp_path)}
+        return int(subprocess.check_output([sys.executable, "-c", COMPILING], env=env))
+
+    assert [cache_hits("first"), cache_hits("spare")] == [0, 1]
 
 
 def nccl_logs(network):
