@@ -2,12 +2,12 @@ import json
 import subprocess
 import sys
 
-import httpx
 import pytest
 import yaml
 
 from deployments.nightly import load_schedules, nightly_deployment
 from jobs.contract.errors import Mistake, PretrainError
+from tests import prefect_api
 from tests.conftest import wait_for
 
 # They share that group's Prefect server.
@@ -32,7 +32,7 @@ def test_a_schedule_fires_by_itself_publishes_artifacts_and_alerts(prefect_serve
     )
 
     def ask(what, **filters):
-        return httpx.post(f"{prefect_server}/{what}/filter", json=filters, timeout=60).json()
+        return prefect_api.request("POST", f"{prefect_server}/{what}/filter", json=filters).json()
 
     log = tmp_path / "serve.log"
     with log.open("w") as output:
@@ -91,7 +91,9 @@ def test_clusters_that_share_a_workdir_have_their_own_names_and_histories(prefec
     well.save("well", overwrite=True)
     settings = {"validation": {"nccl": False}}
     state = validate(sick, settings, return_state=True)
-    flow_run = httpx.get(f"{prefect_server}/flow_runs/{state.state_details.flow_run_id}").json()
+    flow_run = prefect_api.request(
+        "GET", f"{prefect_server}/flow_runs/{state.state_details.flow_run_id}"
+    ).json()
     assert (flow_run["name"], flow_run["state_name"]) == ("validation-sick", "FoundFault")
     assert "faulty: node-01" in state.message
     assert state.result().changes[0].startswith("node-01 is faulty")
@@ -110,7 +112,9 @@ def test_a_saved_cluster_stays_a_reference_and_a_bad_schedule_is_refused(prefect
         {"name": "b", "cluster": "mock", "notify": "slack-webhook/no"},
     ]
     good, *bad = load_schedules(schedules_file(tmp_path, {"cluster": "mock-cluster/saved"}, *wrong))
-    stored = httpx.get(f"{prefect_server}/deployments/{nightly_deployment(good).apply()}").json()
+    stored = prefect_api.request(
+        "GET", f"{prefect_server}/deployments/{nightly_deployment(good).apply()}"
+    ).json()
     assert stored["parameters"]["cluster"] == {"$ref": {"block_document_id": str(saved)}}
     for schedule, words in zip(bad, ["not a cron line", "no block"], strict=True):
         with pytest.raises(Mistake, match=words):

@@ -19,6 +19,7 @@ from blocks.job import Resources
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
 from tasks.job_code import package_lists
+from tests import prefect_api
 from tests.chaos.runs import Detached
 from tests.conftest import wait_for
 
@@ -145,7 +146,9 @@ def test_it_reports_to_a_server_and_notifies_when_that_has_died(
     run = waiting(notify="custom-webhook/ops")
 
     def states():
-        found = httpx.post(f"{prefect_server}/flow_runs/filter", json={"sort": "START_TIME_ASC"}).json()
+        found = prefect_api.request(
+            "POST", f"{prefect_server}/flow_runs/filter", json={"sort": "START_TIME_ASC"}
+        ).json()
         return [each["state_type"] for each in found if any("controller" in tag for tag in each["tags"])]
 
     with relay(prefect_server) as (url, dead):

@@ -8,10 +8,10 @@ import sys
 from datetime import datetime
 from pathlib import Path
 
-import httpx
 import pytest
 
 from blocks.mock.settings import MockSettings
+from tests import prefect_api
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
 from tests.conftest import wait_for
 from tests.training.samples import small_training
@@ -35,7 +35,7 @@ class Seen:
         self.api, self.id = api, str(flow_run_id)
 
     def post(self, path, body):
-        return httpx.post(f"{self.api}/{path}", json=body, timeout=60).raise_for_status().json()
+        return prefect_api.request("POST", f"{self.api}/{path}", json=body).json()
 
     def tasks(self, count):
         """By name, once this many have ended."""
@@ -48,7 +48,9 @@ class Seen:
         return wait_for(ended)
 
     def states(self, task):
-        states = httpx.get(f"{self.api}/task_run_states/", params={"task_run_id": task["id"]}).json()
+        states = prefect_api.request(
+            "GET", f"{self.api}/task_run_states/", params={"task_run_id": task["id"]}
+        ).json()
         return sorted(states, key=lambda state: state["timestamp"])
 
     def events(self, name):
@@ -223,7 +225,9 @@ def test_a_signed_address_is_not_among_the_flows_parameters(prefect_server, tmp_
 
     settings = {"data": {"source": "https://me:hunter2@127.0.0.1:9/a.jsonl?sig=hunter2"}, "stages": "export"}
     state = pretrain({"kind": "mock", "workdir": str(tmp_path)}, settings, return_state=True)
-    flow_run = httpx.get(f"{prefect_server}/flow_runs/{state.state_details.flow_run_id}").text
+    flow_run = prefect_api.request(
+        "GET", f"{prefect_server}/flow_runs/{state.state_details.flow_run_id}"
+    ).text
     assert "127.0.0.1:9/a.jsonl" in flow_run
     assert "hunter2" not in flow_run + Seen(prefect_server, state.state_details.flow_run_id).logs()
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
 import pytest
 
 from blocks.kinds import load_cluster
@@ -16,6 +15,7 @@ from jobs.contract.errors import Cancelled, Mistake
 from tasks.reporting.views import LineChart, Table, Text
 from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
+from tests import prefect_api
 from tests.conftest import wait_for
 from tests.tasks.runtime.shell_work import FIRST_TRY, download, shell_work, starts
 
@@ -38,7 +38,7 @@ def in_flow(prefect_server, tmp_path):
 
         def read(what, **more):
             query = {"logs": {"flow_run_id": selection["flow_runs"]["id"]}} if what == "logs" else selection
-            return httpx.post(f"{prefect_server}/{what}/filter", json=query | more, timeout=60).json()
+            return prefect_api.request("POST", f"{prefect_server}/{what}/filter", json=query | more).json()
 
         return state, read
 
@@ -130,7 +130,7 @@ def test_a_saved_block_with_a_typo_is_named_with_its_fix(prefect_server):
 
     saved = MockCluster().save("typo", overwrite=True)
     typo = {"data": {"faults": [{"kind": "slow_link", "node": "node-3"}]}}
-    httpx.patch(f"{prefect_server}/block_documents/{saved}", json=typo, timeout=60).raise_for_status()
+    prefect_api.request("PATCH", f"{prefect_server}/block_documents/{saved}", json=typo)
     state = pretrain({"$ref": {"block_document_id": str(saved)}}, return_state=True)
     assert state.is_failed()
     assert re.search('mock-cluster/typo: faults: .* Did you mean "node-03"', state.message)
@@ -154,16 +154,18 @@ def test_a_flow_that_is_cancelled_from_outside_says_so_and_raises(prefect_server
 @pytest.mark.thorough
 def test_a_work_pool_runs_a_deployment_that_holds_its_block_as_a_reference(cli, prefect_server, tmp_path):
     def post(path, body):
-        return httpx.post(f"{prefect_server}/{path}", json=body, timeout=60).raise_for_status().json()
+        return prefect_api.request("POST", f"{prefect_server}/{path}", json=body).json()
 
     post("work_pools/", {"name": "pool", "type": "process"})
     assert cli("serve", "--work-pool", "pool").returncode == 0
-    deployment = httpx.get(f"{prefect_server}/deployments/name/prepare-data/prepare-data").json()
+    deployment = prefect_api.request(
+        "GET", f"{prefect_server}/deployments/name/prepare-data/prepare-data"
+    ).json()
     assert list(deployment["parameters"]["cluster"]) == ["$ref"]
     flow_run = post(f"deployments/{deployment['id']}/create_flow_run", {})
     worker = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "pool", "--run-once"]
     done = subprocess.run(worker, cwd=tmp_path, capture_output=True, text=True)
-    state = httpx.get(f"{prefect_server}/flow_runs/{flow_run['id']}").json()["state"]
+    state = prefect_api.request("GET", f"{prefect_server}/flow_runs/{flow_run['id']}").json()["state"]
     assert state["type"] == "COMPLETED", done.stderr
     # An earlier test's `serve` may have saved this block, with its own folder.
     assert list(Path(load_cluster("mock-cluster/mock").workdir).glob("data/**/*.idx"))

@@ -2,12 +2,12 @@ import json
 import subprocess
 import sys
 
-import httpx
 import pytest
 
 from jobs.contract.errors import Cancelled, Mistake
 from tasks.runs.grid import members_of
 from tasks.settings import RunSettings
+from tests import prefect_api
 from tests.conftest import wait_for
 from tests.runs.study import TRAINING
 
@@ -41,8 +41,8 @@ def test_a_sweep_that_is_killed_tokenizes_once_and_runs_no_job_twice(study, pref
     )
     assert [run["name"] for run in command("compare", "gpt-sweep", "--json")["runs"]] == NAMES
 
-    flows = httpx.post(
-        f"{prefect_server}/flow_runs/filter", json={"sort": "START_TIME_DESC", "limit": 4}
+    flows = prefect_api.request(
+        "POST", f"{prefect_server}/flow_runs/filter", json={"sort": "START_TIME_DESC", "limit": 4}
     ).json()
     assert sorted(bool(each["parent_task_run_id"]) for each in flows) == [False, True, True, True]
 

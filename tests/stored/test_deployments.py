@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests import prefect_api
 from tests.conftest import free_port, wait_for
 
 pytestmark = pytest.mark.slow
@@ -69,19 +70,16 @@ def test_each_deployment_finds_its_flow_which_takes_what_its_form_sent(release):
 @pytest.fixture
 def own_server(tmp_path):
     """Not the one that tests share, where the old blocks and deployments would stand in for today's."""
-    port = free_port()
+    api = f"http://127.0.0.1:{(port := free_port())}/api"
     argv = [sys.executable, "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
     env = os.environ | {"PREFECT_HOME": str(tmp_path / "prefect"), "PREFECT_UI_ENABLED": "false"}
 
     def answers():
         assert server.poll() is None
         with suppress(httpx.TransportError):
-            return api.get("health").is_success
+            return httpx.get(f"{api}/health").is_success
 
-    with (
-        httpx.Client(base_url=f"http://127.0.0.1:{port}/api", timeout=60) as api,
-        subprocess.Popen([*argv, f"--port={port}", "--no-access-log"], env=env) as server,
-    ):
+    with subprocess.Popen([*argv, f"--port={port}", "--no-access-log"], env=env) as server:
         try:
             wait_for(answers, 400, "the Prefect server")
             yield api
@@ -92,10 +90,10 @@ def own_server(tmp_path):
 @pytest.mark.thorough
 def test_a_worker_of_today_runs_them_with_the_blocks_that_were_saved(release, own_server, tmp_path):
     def post(path, body):
-        return own_server.post(path, json=body).raise_for_status().json()
+        return prefect_api.request("POST", f"{own_server}/{path}", json=body).json()
 
     def run(code, *arguments):
-        return python(code, "-m", *arguments, cwd=tmp_path, PREFECT_API_URL=str(own_server.base_url))
+        return python(code, "-m", *arguments, cwd=tmp_path, PREFECT_API_URL=own_server)
 
     (tmp_path / "prod.yaml").write_text("kind: mock\nworkdir: prod\nnodes: 3\n")
     schedules = [{"cluster": each, "cron": "0 0 29 2 *"} for each in ("mock-cluster/prod", "mock")]
@@ -116,7 +114,7 @@ def test_a_worker_of_today_runs_them_with_the_blocks_that_were_saved(release, ow
     for name, parameters in asked.items():
         flow_run = post(f"deployments/{deployments[name]}/create_flow_run", {"parameters": parameters})
         run(PROJECT, "prefect", "worker", "start", "--pool", "pool", "--run-once")
-        state = own_server.get(f"flow_runs/{flow_run['id']}").json()["state"]
+        state = prefect_api.request("GET", f"{own_server}/flow_runs/{flow_run['id']}").json()["state"]
         assert state["type"] == "COMPLETED", (name, state["message"])
     [result] = tmp_path.glob("prod/*/validate/*/result.json")
     assert len(json.loads(result.read_text())["health"]["nodes"]) == 3
