@@ -58,6 +58,7 @@ def killed(python, workdir):
 def test_a_kill_during_a_save_resumes_from_the_save_before_and_repeats_the_same_steps(killed):
     first, second = attempts(killed)
     assert resumed_at(second) == 4
+    assert len(list(Path(killed["run_dir"]).glob("train/ledger/????.json"))) == 1
     assert [losses(second)[step] for step in (5, 6, 7, 8)] == [losses(first)[step] for step in (5, 6, 7, 8)]
     assert losses(second)[12] < losses(first)[1] - 0.3
 
