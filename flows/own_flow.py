@@ -6,8 +6,11 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Flow, states
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import StateType
 from prefect.context import FlowRunContext
-from prefect.exceptions import ParameterTypeError
+from prefect.exceptions import Abort, ParameterTypeError
+from prefect.runtime import flow_run as current_flow_run
 
 from blocks.registered import check_saved
 from jobs.contract.data import shown_address
@@ -27,12 +30,28 @@ class OwnFlow(Flow[P, T]):
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """Prefect would say only that it failed to resolve a block's reference."""
+        # Prefect calls nothing else of a flow's before it asks to run.
+        self._honour_early_cancel()
         try:
             return super().validate_parameters(parameters)
         except ParameterTypeError:
             if isinstance(cluster := parameters.get("cluster"), dict) and "$ref" in cluster:
                 check_saved(cluster["$ref"])
             raise
+
+    def _honour_early_cancel(self) -> None:
+        """A runner misses a Cancel that comes while it starts the flow's process, and calls no hook."""
+        if FlowRunContext.get() or not (flow_run_id := current_flow_run.id):
+            return
+        with get_client(sync_client=True) as client:
+            history = sorted(client.read_flow_run_states(flow_run_id), key=lambda state: state.timestamp)
+            if [state.type for state in history[-2:]] != [StateType.PENDING, StateType.CANCELLING]:
+                return
+            flow_run = client.read_flow_run(flow_run_id)
+            for hook in self.on_cancellation_hooks:
+                hook(self, flow_run, history[-1])
+            client.set_flow_run_state(flow_run_id, states.Cancelled(message="Cancelled before it began."))
+        raise Abort("It was cancelled before it began.")
 
 
 def _redacted(value: Any) -> Any:

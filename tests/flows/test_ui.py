@@ -316,8 +316,27 @@ def test_cancelling_a_run_that_has_hardly_begun_logs_no_error(served):
     wait_for_state(address, flow_run, "PENDING", "RUNNING")
     api(address, f"flow_runs/{flow_run}/set_state", {"state": {"type": "CANCELLING"}})
     wait_for_state(address, flow_run, "CANCELLED")
-    log = log_of(address, flow_run, "Hook '_cancel_jobs' finished")
+    log = log_of(address, flow_run, "Retry carries on")
     assert [line["message"] for line in log if line["level"] > 20] == []
+
+
+def test_a_cancel_that_the_runner_missed_ends_the_run_all_the_same(served):
+    folder, _, address = served
+    deployment = api(address, "deployments/name/train-a-model/train-a-model")
+    # The runner leaves a pending run alone, so the test starts the flow's process in its place.
+    asked = {"parameters": {"name": "missed"}, "state": {"type": "PENDING"}}
+    flow_run = api(address, f"deployments/{deployment['id']}/create_flow_run", asked)["id"]
+    api(address, f"flow_runs/{flow_run}/set_state", {"state": {"type": "CANCELLING"}})
+    env = os.environ | {
+        "PREFECT_API_URL": f"{address}/api",
+        "PREFECT__FLOW_RUN_ID": flow_run,
+        "PREFECT__ENABLE_CANCELLATION_AND_CRASHED_HOOKS": "false",
+    }
+    subprocess.run([sys.executable, "-m", "prefect.engine"], cwd=folder, env=env, check=True, timeout=300)
+    assert api(address, f"flow_runs/{flow_run}")["state"]["type"] == "CANCELLED"
+    log = log_of(address, flow_run, "Retry carries on")
+    assert [line["message"] for line in log if line["level"] > 20] == []
+    assert not (folder / "runs/missed").exists()
 
 
 @pytest.mark.thorough
