@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run dev test test-all quick test-nemo2 test-new-slurm chaos lint docs
+.PHONY: run dev test test-all quick test-nemo2 test-new-slurm test-torches chaos lint docs
 
 # The whole pipeline on the mock cluster. Pass options as in: make run ARGS="--set train.max_steps=300"
 run: .venv/installed
@@ -31,6 +31,12 @@ test-nemo2: dev
 # The Slurm tests against Slurm 24.11. Its system takes minutes to build, so CI leaves it out.
 test-new-slurm: dev
 	tests/clusters/slurm/in-trixie.sh $(BIN)/pytest -m slurm tests/blocks/contract tests/blocks/slurm $(ARGS)
+
+# The GPUs' settings on the versions of torch between the two that CI takes. Each is a download of 3 GB.
+test-torches: export TORCHES ?= 2.9 2.10 2.11 2.12 2.13 2.14 2.15
+test-torches: dev
+	.ci/install-torch $(TORCHES)
+	$(BIN)/pytest -n 2 --dist loadgroup tests/training/test_gpu_settings.py tests/flows/test_torches.py $(ARGS)
 
 chaos: dev
 	CHAOS_MOMENTS=25 DAMAGE_ALL=1 $(BIN)/pytest -s -o faulthandler_timeout=0 --timeout 0 tests/chaos $(ARGS)

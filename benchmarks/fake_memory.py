@@ -21,18 +21,40 @@ from jobs.training.learner import Learner
 from jobs.training.world import World
 
 
+class _FakeWorld(World):
+    """Every rank has what this one has."""
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value] * self.size
+
+    def from_leader(self, value: Any) -> Any:
+        return value
+
+
 @contextmanager
-def _fake_world(job: TrainJob, size: int) -> Iterator[World]:
-    tensor = job.recipe.tensor_parallel
-    shards = job.settings.shards(size // tensor, tensor)
+def fake_ranks(size: int) -> Iterator[None]:
+    """This process is the first of so many, and its collectives move nothing."""
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
     try:
-        shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
-        yield World(
-            torch.device("cpu"), init_device_mesh("cpu", shape, mesh_dim_names=names), 0, size, tensor, None
-        )
+        yield
     finally:
         dist.destroy_process_group()
+
+
+@contextmanager
+def fake_job(job: TrainJob, size: int) -> Iterator[World]:
+    """Meanwhile tensors take no memory, and the loss has a GPU's chunks."""
+    tensor = job.recipe.tensor_parallel
+    shards = job.settings.shards(size // tensor, tensor)
+    with fake_ranks(size):
+        shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        with (
+            patch.dict(loss._LOGITS_AT_ONCE, cpu=loss._LOGITS_AT_ONCE["cuda"]),
+            patch.object(parallel, "initialize", _without_values),
+            FakeTensorMode(allow_non_fake_inputs=True),
+        ):
+            yield _FakeWorld(torch.device("cpu"), mesh, 0, size, tensor, None)
 
 
 def _without_values(model: Any, part: str, modules: list[torch.nn.Module], *more: object) -> None:
@@ -63,14 +85,8 @@ class _Peak(TorchDispatchMode):
 
 
 def peak_bytes(job: TrainJob, world_size: int) -> int:
-    """Of a step of two micro-batches, without `torch.compile`, and with the loss in a GPU's chunks."""
-    with (
-        _fake_world(job, world_size) as world,
-        patch.dict(loss._LOGITS_AT_ONCE, cpu=loss._LOGITS_AT_ONCE["cuda"]),
-        patch.object(parallel, "initialize", _without_values),
-        FakeTensorMode(allow_non_fake_inputs=True),
-        _Peak() as peak,
-    ):
+    """Of a step of two micro-batches, without `torch.compile`."""
+    with fake_job(job, world_size) as world, _Peak() as peak:
         rows = torch.zeros(job.recipe.micro_batch_size, job.recipe.model.context, dtype=torch.int64)
         Learner(job, world).learn(1, [(rows, rows)] * 2)
     return peak.bytes

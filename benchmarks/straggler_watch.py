@@ -47,6 +47,7 @@ def _rank(rank: int, job: TrainJob, port: int) -> None:
     for owner, name in (
         (BlockClock, "_mark"),
         (StragglerWatch, "before_step"),
+        (StragglerWatch, "share"),
         (StragglerWatch, "after_step"),
     ):
         _timed(owner, name, watching)

@@ -46,7 +46,9 @@ RUNNING_KUBERNETES = pytest.StashKey()
 SLOWEST_GROUPS = [
     "kubernetes",
     "slurm",
+    "gpu-settings",
     "flows",
+    "torches",
     "damage",
     "tuning",
     "runs",

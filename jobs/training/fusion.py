@@ -12,13 +12,17 @@ _GROUPS = {"self_attn": ("q_proj", "k_proj", "v_proj"), "mlp": ("gate_proj", "up
 """In the order in which Llama and StableLM call them."""
 
 
+def _joined_product(hidden: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+    return nn.functional.linear(hidden, torch.cat(weights))
+
+
 class _Product(torch.autograd.Function):
     """Autograd would keep the joined weights for the backward pass: an unsharded copy in every layer."""
 
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(hidden, *weights)
-        return nn.functional.linear(hidden, torch.cat(weights))
+        return _joined_product(hidden, *weights)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -38,7 +42,9 @@ class _First(nn.Linear):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         weights = [self.weight, *(other.weight for other in self.others)]
-        mine, *theirs = _Product.apply(hidden, *weights).split([len(weight) for weight in weights], -1)
+        # Without gradients, the compiler of torch 2.8 to 2.11 calls such a function with no `ctx`.
+        product = _Product.apply if torch.is_grad_enabled() else _joined_product
+        mine, *theirs = product(hidden, *weights).split([len(weight) for weight in weights], -1)
         self.waiting.clear()
         self.waiting.extend(theirs)
         return mine

@@ -15,7 +15,7 @@ from jobs.training.chat_rows import IGNORED
 from jobs.training.optimizer import ShardedAdamW
 from jobs.training.order import mix
 from jobs.training.parallel import Losses, build_parallel
-from jobs.training.tuning import join_head_norms
+from jobs.training.tensor_parallel import join_head_norms
 from jobs.training.world import World
 
 _ATTENTION_KERNELS = [
@@ -31,7 +31,8 @@ class Learner:
         self._job, self._world = job, world
         self._module = build_parallel(job, world, weights)
         self.config, self.balancing = self._module.model.config, self._module.balancing
-        self.first_block = next((m for m in self._module.model.modules() if isinstance(m, FSDPModule)), None)
+        blocks = [module for module in self._module.model.modules() if isinstance(module, FSDPModule)]
+        self.last_block = blocks[-1] if blocks else None
         self._parameters = dict(self._module.named_parameters())
         self.parameter_count = sum(parameter.numel() for parameter in self._parameters.values())
         learning = {name: each for name, each in self._parameters.items() if each.requires_grad}
@@ -43,20 +44,23 @@ class Learner:
         buffers = {name: buffer for name, buffer in self._module.named_buffers() if name in stored}
         return {name: stored[name] for name in self._parameters} | buffers | self._optimizer.state()
 
-    def labelled_tokens(self, batch: MicroBatches) -> int:
-        """Those of the whole step that have a loss."""
+    def labelled_tokens(self, batch: MicroBatches) -> int | torch.Tensor:
+        """Those of the whole step that have a loss. A count of chats' tokens stays on the device."""
         if not self._job.corpus.shard_rows:
             return self._job.recipe.tokens_per_step
         count = torch.stack([(rows[1] != IGNORED).sum() for rows in batch]).sum()
         dist.all_reduce(count)
-        return int(count) // self._world.tensor_size
+        return count // self._world.tensor_size
 
-    def learn(self, step: int, batch: MicroBatches, tokens: int = 0) -> tuple[Losses, torch.Tensor]:
+    def learn(
+        self, step: int, batch: MicroBatches, tokens: int | torch.Tensor | None = None
+    ) -> tuple[Losses, torch.Tensor]:
         """Returns this rank's summed losses and the gradient's norm, without waiting for the device."""
         # Dropout then needs no saved state. Ranks that split a layer must drop the same residuals.
         torch.manual_seed(mix(self._job.settings.seed, step, self._world.data_rank))
         # FSDP averages gradients over the ranks, and the loss is a mean over the step's tokens.
-        scale = self._world.data_size / (tokens or self._job.recipe.tokens_per_step)
+        count = torch.as_tensor(self._job.recipe.tokens_per_step if tokens is None else tokens).double()
+        scale = (self._world.data_size / count.clamp(min=1)).float()
         total, aux = torch.zeros(2, device=self._world.device)
         with self._attention():
             for number, rows in enumerate(batch, 1):
@@ -67,7 +71,8 @@ class Learner:
                     aux += balance.detach()
                     loss = loss + self.balancing.weight * balance
                 (loss * scale).backward()
-        join_head_norms(self._parameters, self._world)
+        if self._world.tensor_size > 1:
+            join_head_norms(self._parameters, self._world.mesh)
         return Losses(total, aux if self.balancing else None), self._optimizer.update(step)
 
     def measure(self, batch: MicroBatches) -> torch.Tensor:
@@ -100,10 +105,11 @@ class Learner:
 
     def _exchange_gradients(self, last: bool) -> None:
         """Replicas talk once a step. Shards scatter after every micro-batch, to stay small."""
-        if self._world.mesh["shard"].size() == 1:
+        replicas, shards, _ = self._world.mesh.shape
+        if shards == 1:
             self._module.set_requires_gradient_sync(last)
             self._module.set_reshard_after_backward(last)
-        elif self._world.mesh["replicate"].size() > 1:
+        elif replicas > 1:
             self._module.set_requires_all_reduce(last)
 
     def _attention(self) -> AbstractContextManager[None]:

@@ -79,7 +79,7 @@ class _TorchTrainee:
 
     def __init__(self, learner: Learner, job: TrainJob, world: World) -> None:
         self._learner, self._job, self._world = learner, job, world
-        self.copies, self.first_block = world.tensor_size, learner.first_block
+        self.copies, self.timed_block = world.tensor_size, learner.last_block
         self.state_bytes = 12 * learner.parameter_count
 
     def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:

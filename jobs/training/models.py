@@ -2,28 +2,30 @@
 
 import math
 import zlib
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from torch import nn
+from transformers import masking_utils
 from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import flex_attention_mask
 
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import PRETRAINED, ModelShape, padded_vocabulary
 from jobs.contract.suggest import did_you_mean
 from jobs.training.order import mix
 
-# transformers builds no mask for an attention of a name that it doesn't know. Its own "sdpa" first looks
-# for packed sequences, which makes the CPU wait for the GPU in every forward pass.
+# transformers builds no mask for an attention of a name that it doesn't know, whichever its version.
 _CAUSAL_SDPA = "causal_sdpa"
 transformers.AttentionInterface.register(_CAUSAL_SDPA, sdpa_attention_forward)
 # Under a name of ours, since some classes that can use it don't say so. It needs no dense mask.
 BLOCK_SPARSE = "block_sparse"
 transformers.AttentionInterface.register(BLOCK_SPARSE, flex_attention_forward)
-transformers.AttentionMaskInterface.register(BLOCK_SPARSE, flex_attention_mask)
+transformers.AttentionMaskInterface.register(BLOCK_SPARSE, masking_utils.flex_attention_mask)
 
 
 def build_on_meta(shape: ModelShape, vocab_size: int, eod_id: int, attention: str = "") -> Any:
@@ -48,6 +50,19 @@ def build_on_meta(shape: ModelShape, vocab_size: int, eod_id: int, attention: st
         raise Mistake(f"train.model: transformers can't build it: {str(error).splitlines()[0]}") from error
     model.config.architectures = [type(model).__name__]
     return model
+
+
+def known_borders(has_borders: bool) -> AbstractContextManager[object]:
+    """Tells transformers whether rows hold several documents, for the length of a forward pass.
+
+    To find out by itself it waits for the GPU, and a micro-batch that happens to have no border gets another
+    kind of mask, for which every block is compiled again.
+    """
+
+    def documents(positions: torch.Tensor) -> torch.Tensor | None:
+        return (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1) if has_borders else None
+
+    return patch.object(masking_utils, "find_packed_sequence_indices", documents, create=True)
 
 
 def _keys_of(shape: ModelShape) -> dict[str, Any]:
@@ -93,6 +108,19 @@ def blocks_of(model: Any) -> dict[str, nn.Module]:
         if type(module).__name__ in (model._no_split_modules or ()) and not nested:
             blocks[name] = module
     return blocks
+
+
+def extend(module: nn.Module, mixin: type) -> None:
+    """Puts a class in front of the module's own, to change how it computes.
+
+    With a hook or a `forward` of its own, each block would be compiled anew, and only the first few at all.
+    """
+    module.__class__ = _extended(type(module), mixin)
+
+
+@cache
+def _extended(base: type, mixin: type) -> type:
+    return type(base.__name__, (mixin, base), {})
 
 
 @torch.no_grad()

@@ -9,12 +9,19 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from jobs.contract.train import StartingWeights, TrainJob
 from jobs.training.adapters import add_adapters, reset_adapters
-from jobs.training.balancing import Balancing
+from jobs.training.balancing import Balancing, Routers
 from jobs.training.batches import stops_at_borders
 from jobs.training.chat_rows import IGNORED
 from jobs.training.first_weights import load_into
 from jobs.training.loss import OutputLoss, cross_entropy
-from jobs.training.models import BLOCK_SPARSE, blocks_of, build_on_meta, initialize, scale_residual_outputs
+from jobs.training.models import (
+    BLOCK_SPARSE,
+    blocks_of,
+    build_on_meta,
+    initialize,
+    known_borders,
+    scale_residual_outputs,
+)
 from jobs.training.tuning import tune
 from jobs.training.world import World
 
@@ -33,6 +40,7 @@ class WithLoss(nn.Module):
     def __init__(self, model: Any, output_loss: OutputLoss | None, z_loss: float = 0) -> None:
         super().__init__()
         self.model, self._output_loss, self.balancing = model, output_loss, Balancing.of(model)
+        self._routers = Routers(model, self.balancing) if self.balancing else None
         self._z_loss = z_loss
 
     def forward(
@@ -43,26 +51,24 @@ class WithLoss(nn.Module):
     ) -> Any:
         """`Losses`, or with no labels the logits. transformers starts a document wherever `positions` do."""
         inputs = {"input_ids": input_ids} | ({} if positions is None else {"position_ids": positions})
+        chunked = self._output_loss if labels is not None else None
+        with known_borders(positions is not None):
+            output = (self.model.base_model if chunked else self.model)(**inputs, use_cache=False)
         if labels is None:
-            return self.model(**inputs, use_cache=False).logits.float().clone()
-        if self._output_loss:
-            hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state
-            return Losses(self._output_loss(hidden, self.model.lm_head.weight, labels))
-        if self.balancing and self.training:
-            return self._balanced(inputs, labels, self.balancing)
+            return output.logits.float().clone()
+        if chunked:
+            return Losses(chunked(output.last_hidden_state, self.model.lm_head.weight, labels))
         # An unknown model may scale or cap its logits, so it has to make them itself.
-        return Losses(cross_entropy(self.model(**inputs, use_cache=False).logits, labels, self._z_loss))
+        loss = cross_entropy(output.logits, labels, self._z_loss)
+        return Losses(loss, _balance(self._routers, labels) if self._routers and self.training else None)
 
-    def _balanced(
-        self, inputs: dict[str, torch.Tensor], labels: torch.Tensor, balancing: Balancing
-    ) -> Losses:
-        # The last rows may only fill the micro-batch, and mustn't count as load. The rank must still run one.
-        counted = labels != IGNORED
-        rows = slice(max(1, int(counted.any(1).sum())))
-        real = {name: each[rows] for name, each in inputs.items()}
-        output = self.model(**real, use_cache=False, output_router_logits=True)
-        loss = cross_entropy(output.logits, labels[rows], self._z_loss)
-        return Losses(loss, balancing.loss(output) * int(counted.sum()))
+
+def _balance(routers: Routers, labels: torch.Tensor) -> torch.Tensor:
+    """Rows with no labels only fill the micro-batch, and mustn't count as load."""
+    labelled = labels != IGNORED
+    # A micro-batch of such rows alone has no weight, but its loss must still be a number.
+    rows = labelled.any(1, keepdim=True) | ~labelled.any()
+    return routers.loss(rows.expand_as(labels)) * labelled.sum()
 
 
 def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None = None) -> WithLoss:
@@ -86,6 +92,7 @@ def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None 
             None if settings.precision == "fp32" else torch.bfloat16, torch.float32
         ),
     )
+    tensor_mesh = world.mesh["tensor"]
     for name, block in blocks.items():
         initialize(model, name, list(block.modules()), world.device, settings.seed)
         reset_adapters(block)
@@ -93,7 +100,7 @@ def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None 
             load_into(model, block.modules(), weights)
         elif not shape.config:
             scale_residual_outputs(block, shape.layers)
-        tune(block, job, world)
+        tune(block, job, tensor_mesh)
         shard(block, reshard_after_forward=world.mesh["shard"].size() > 1)
     chunked = shape.takes_chunked_loss(job.recipe.tensor_parallel)
     output_loss = OutputLoss(bool(settings.compile), settings.z_loss) if chunked else None

@@ -3,8 +3,9 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -41,8 +42,8 @@ class Trainee(Protocol):
     """About what a checkpoint takes."""
     copies: int
     """How many times the sum of the ranks' losses counts each token."""
-    first_block: torch.nn.Module | None
-    """This rank's first, by which it is timed."""
+    timed_block: torch.nn.Module | None
+    """The block by which this rank is compared with the others."""
     losses_are_own: bool
     """A rank's share of a step's loss is what it computed itself."""
 
@@ -58,7 +59,7 @@ class StepShares(NamedTuple):
 
     loss: torch.Tensor
     grad_norm: torch.Tensor
-    tokens: int
+    tokens: int | torch.Tensor
     """What the summed losses are to be divided by."""
     aux_loss: torch.Tensor | None = None
 
@@ -115,9 +116,9 @@ class TrainingSession:
             self._metrics = Metrics(self.job, self.standing.step, self._peak_rate())
         # Only now, so that the engine's own SIGTERM handlers are replaced.
         self._pacing = Pacing(self.job, self._began, self.standing.seconds, model.state_bytes)
-        self._stragglers = StragglerWatch(self.job, self.world, model.first_block, self._began)
-        if model.first_block is not None:
-            simulate_defects(model.first_block, lambda: self.standing.step + 1)
+        self._stragglers = StragglerWatch(self.job, self.world, model.timed_block, self._began)
+        if model.timed_block is not None:
+            simulate_defects(model.timed_block, lambda: self.standing.step + 1)
         if self.world.leads and not self._held_out:
             emit("note", text="There is no validation loss: its share of train.split is under one sequence.")
         if self._snapshots:
@@ -233,8 +234,6 @@ class TrainingSession:
         step = self.standing.step + 1
         balanced = shares.aux_loss is not None
         aux = shares.aux_loss if balanced else torch.zeros_like(shares.loss)
-        numbers = torch.stack([shares.loss, aux, shares.grad_norm])
-        # The votes travel with the loss, so that a step waits for the device and the others only once.
         snapshot, copying = self._snapshots.vote(step) if self._snapshots else (False, False)
         own_votes = self._pacing.vote(step, self._saves.longest)._replace(
             leave=self._stragglers.may_leave,
@@ -242,18 +241,20 @@ class TrainingSession:
             snapshot=snapshot,
             copying=copying,
         )
-        votes = torch.tensor(own_votes, dtype=numbers.dtype)
-        shared = torch.cat([numbers, votes.to(numbers.device, non_blocking=True)])
-        dist.all_reduce(shared)
-        *sums, grad_norm = (totals := shared.tolist())[: len(numbers)]
-        loss, aux_loss = (summed / self._model.copies / shares.tokens for summed in sums)
+        # All of it travels together, so that a step waits for the device and the other ranks only once.
+        (*sums, grad_norm, tokens), votes, block_seconds = _add_up(
+            [shares.loss, aux, shares.grad_norm, shares.tokens * self.world.leads],
+            own_votes,
+            self._stragglers.share(),
+        )
+        loss, aux_loss = (summed / self._model.copies / max(1, tokens) for summed in sums)
         self._require_finite(
             loss + aux_loss + grad_norm, step, shares.loss if self._model.losses_are_own else None
         )
         self.standing.advance(step, loss, self.job.skips.get(step, 0))
         self.standing.mixing = self._mixture.after(self.standing) if self._mixture else None
         seconds = time.monotonic() - self._step_began
-        self._stragglers.after_step(step, seconds)
+        self._stragglers.after_step(step, seconds, block_seconds)
         if self._metrics:
             self._metrics.step(step, loss, grad_norm, seconds, aux_loss if balanced else None)
         self._watchdog.beat()
@@ -261,7 +262,7 @@ class TrainingSession:
         if step > self._first_step:
             self._watchdog.step_took(seconds, self.job.gpus)
         self._saves.raise_if_failed()
-        return Votes(*map(bool, totals[len(numbers) :]))
+        return Votes(*map(bool, votes))
 
     def _validate(self) -> None:
         """On the same held-out sequences each time."""
@@ -328,7 +329,8 @@ class TrainingSession:
             self._finish_saving()
             is_origin = own is not None and not math.isfinite(own.item())
             origins = self.world.gather(Placement().node if is_origin else "")
-            raise bad_steps.not_finite(self.job, step, set(origins) - {""})
+            error = bad_steps.not_finite(self.job, step, set(origins) - {""}) if self.world.leads else None
+            raise self.world.from_leader(error)
 
     def _finish_saving(self) -> None:
         """The last good checkpoint must be safe before the job ends."""
@@ -343,6 +345,16 @@ class TrainingSession:
             job.recipe.model.count(job.vocab_size)
         )
         return peak * 1e12 * self.world.size / flops
+
+
+def _add_up(numbers: list[Any], *others: Sequence[float]) -> list[list[float]]:
+    """Each group's sums over the ranks. The first number is on the device, and the `others` aren't."""
+    device = numbers[0].device
+    groups = [*map(torch.as_tensor, numbers), *(torch.tensor(each) for each in others)]
+    shared = torch.cat([each.float().reshape(-1).to(device, non_blocking=True) for each in groups])
+    dist.all_reduce(shared)
+    sums = iter(shared.tolist())
+    return [list(islice(sums, len(group))) for group in (numbers, *others)]
 
 
 def _grown(step: int) -> PassingFault:

@@ -7,7 +7,6 @@ from statistics import median, median_low
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from jobs.contract.events import emit
 from jobs.contract.placement import ATTEMPT, Placement
@@ -22,21 +21,24 @@ _SLOW_ON_GPUS, _SLOW_ON_CPUS = 1.2, 3.0
 
 
 class BlockClock:
-    """Times one forward pass of a block in each step: its weights have come, and no other node is awaited."""
+    """Times a block's last forward pass in each step: its weights have come, and no other node is awaited.
+
+    At a step's start the GPU's queue is empty, so an early pass would time the CPU that fills it.
+    """
 
     def __init__(self, block: torch.nn.Module, gpus: bool) -> None:
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if gpus else []
-        self._times, self._wanted = [0.0, 0.0], False
+        self._times, self._is_timed = [0.0, 0.0], False
         # Inside FSDP's hooks, which wait for the weights.
         block.register_forward_pre_hook(lambda *_: self._mark(0))
         block.register_forward_hook(lambda *_: self._mark(1), prepend=True)
 
     def arm(self) -> None:
-        self._wanted = True
+        self._is_timed = False
 
     def seconds(self) -> float:
         """Call once the step has waited for the device. 0 if the block's hooks weren't called."""
-        if self._wanted:
+        if not self._is_timed:
             return 0.0
         return (
             self._events[0].elapsed_time(self._events[1]) / 1000
@@ -45,10 +47,9 @@ class BlockClock:
         )
 
     def _mark(self, end: int) -> None:
-        if self._wanted:
-            self._times[end], self._wanted = time.perf_counter(), not end
-            if self._events:
-                self._events[end].record()
+        self._times[end], self._is_timed = time.perf_counter(), bool(end)
+        if self._events:
+            self._events[end].record()
 
 
 class Straggler(NamedTuple):
@@ -108,25 +109,30 @@ class StragglerWatch:
         if self._clock:
             self._clock.arm()
 
-    def after_step(self, step: int, seconds: float) -> None:
+    def share(self) -> list[float]:
+        """Once a window is full, this rank's time in its own place. The step adds these up with its loss."""
+        if len(self._own) < _WINDOW_STEPS:
+            return []
+        times = [0.0] * self._world.size
+        times[self._world.rank] = median(self._own)
+        return times
+
+    def after_step(self, step: int, seconds: float, times: list[float]) -> None:
+        """`times` are the sums of what the ranks shared."""
+        if times:
+            self._compare(times, (self._job.recipe.max_steps - step) / _WINDOW_STEPS)
         # The first step includes compiling, as a restart would.
         if not self._start_up:
             self._start_up = time.monotonic() - self._began
         elif self._active:
             self._own.append(self._clock.seconds() if self._clock else 0.0)
             self._window += seconds
-            if len(self._own) == _WINDOW_STEPS:
-                self._compare((self._job.recipe.max_steps - step) / _WINDOW_STEPS)
 
-    def _compare(self, windows_left: float) -> None:
-        world = self._world
-        times = torch.zeros(world.size, device="cpu")
-        times[world.rank] = median(self._own)
-        dist.all_reduce(times := times.to(world.device))
-        found = self._standings.add(times.tolist(), self._window, windows_left, self._start_up)
+    def _compare(self, times: list[float], windows_left: float) -> None:
+        found = self._standings.add(times, self._window, windows_left, self._start_up)
         before, self._current, self.last_named = self._current, found, found or self.last_named
         self._own, self._window = [], 0.0
-        if not world.leads:
+        if not self._world.leads:
             return
         if (found and (found.node, found.pays)) != (before and (before.node, before.pays)):
             emit("straggler", **(found or Straggler("", 0, 1, False))._asdict())

@@ -151,6 +151,8 @@ def _describe(plan: TrainingPlan) -> dict[str, str]:
         "layout": f"{nodes}, {', '.join(layout)}, {settings.precision}",
         "disk": f"up to {count} checkpoints of {_size(estimates.checkpoint_bytes(counted))}",
     }
+    if plan.gpus_per_node and (staged := plan.engine.save_bytes(plan)):
+        lines["saves"] = f"up to {_size(staged)} of each node's host memory"
     if settings.snapshot_every:
         lines["snapshots"] = f"about {_size(plan.snapshot_bytes)} of each node's host memory"
     if settings.init_from:
@@ -249,10 +251,11 @@ def _check_host_memory(run: Run, plan: TrainingPlan) -> None:
     given = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)I?B?", run.resources("train").memory.upper())
     # A bare number is in megabytes, and 0 is all of the node's.
     asked = float(given[1]) * 1024 ** (1 + "KMGT".index(given[2] or "M")) if given else 0
-    if asked and plan.settings.snapshot_every and plan.snapshot_bytes > asked:
+    if asked and plan.host_bytes > asked:
+        needs = "Saves and train.snapshot_every need" if plan.settings.snapshot_every else "A save needs"
         raise Mistake(
-            f"train.snapshot_every needs {_size(plan.snapshot_bytes)} of each node's memory, and the job "
-            f"asks for {_size(asked)}. Raise resources.train.memory."
+            f"{needs} {_size(plan.host_bytes)} of each node's memory, and the job asks for {_size(asked)}. "
+            "Raise resources.train.memory."
         )
 
 

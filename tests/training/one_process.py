@@ -5,6 +5,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from jobs.training.adapters import add_adapters, reset_adapters
 from jobs.training.models import blocks_of, build_on_meta, initialize, scale_residual_outputs
 from jobs.training.sequences import open_sequences
 from tests.training.samples import stored_tensors
@@ -50,16 +51,21 @@ def _logits(model, ids, eod_id):
 def _first_model(job):
     shape, cpu = job.recipe.model, torch.device("cpu")
     model = build_on_meta(shape, job.vocab_size, job.corpus.eod_id)
+    if job.settings.lora.rank:
+        add_adapters(model, job.settings.lora)
     blocks = blocks_of(model)
     inside = {module for block in blocks.values() for module in block.modules()}
     initialize(model, "", [m for m in model.modules() if m not in inside], cpu, job.settings.seed)
     for name, block in blocks.items():
         initialize(model, name, list(block.modules()), cpu, job.settings.seed)
+        reset_adapters(block)
         if not shape.config:
             scale_residual_outputs(block, shape.layers)
     # A model built the usual way, with its own masks, buffers and tied weights.
     plain = transformers.AutoModelForCausalLM.from_config(model.config, attn_implementation="eager")
-    plain.load_state_dict(model.state_dict())
+    if job.settings.lora.rank:
+        add_adapters(plain, job.settings.lora)
+    plain.load_state_dict(model.state_dict(), assign=bool(job.settings.lora.rank))
     return plain
 
 

@@ -33,6 +33,15 @@ def make_corpus(folder, sizes=(6000, 3000)):
     )
 
 
+def make_documents(folder):
+    """One token in five ends a document."""
+    corpus, chance = make_corpus(folder, sizes=(2000,)), np.random.default_rng(0)
+    prefix = str(folder / "documents")
+    with write_indexed(prefix, VOCABULARY) as writer:
+        writer.add(chance.integers(1, 20, 2000) * (chance.random(2000) > 0.2), np.array([2000]))
+    return corpus.model_copy(update={"prefixes": [prefix]})
+
+
 def small_training(**settings):
     model = settings.pop("model", {})
     usual = {"max_steps": 6, "checkpoint_every": 100, "split": [8, 1, 1], "validation_batches": 1}

@@ -9,9 +9,8 @@ import pytest
 
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import Optimizer
-from jobs.corpus.indexed import write_indexed
 from tests.conftest import unavailable
-from tests.training.samples import VOCABULARY, events_in, largest_difference, make_job
+from tests.training.samples import events_in, largest_difference, make_documents, make_job
 
 SHORT = {"max_steps": 4, "checkpoint_every": 2, "global_batch_size": 4, "micro_batch_size": 2}
 OPTIONS = {
@@ -50,12 +49,8 @@ def torchao(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def documents(corpus, tmp_path_factory):
-    """One token in five ends a document."""
-    prefix, chance = str(tmp_path_factory.mktemp("documents") / "shard"), np.random.default_rng(0)
-    with write_indexed(prefix, VOCABULARY) as writer:
-        writer.add(chance.integers(1, 20, 2000) * (chance.random(2000) > 0.2), np.array([2000]))
-    return corpus.model_copy(update={"prefixes": [prefix], "shard_tokens": [2000]})
+def documents(tmp_path_factory):
+    return make_documents(tmp_path_factory.mktemp("documents"))
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """The plan's figures against the models themselves."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from jobs.contract.train import TrainJob
@@ -109,18 +111,21 @@ def test_the_memory_estimate_is_within_15_percent_of_fake_tensors(settings):
     assert plan.memory.state + plan.memory.activations == pytest.approx(peak_bytes(job, 16), rel=0.15)
 
 
-def test_a_compiled_block_keeps_what_the_estimate_says_and_no_joined_weights():
+@pytest.mark.parametrize("recomputing", [False, "selective"])
+def test_a_compiled_block_keeps_what_the_estimate_says_and_no_joined_weights(recomputing):
     import torch
 
-    from jobs.training.fusion import fuse_projections
+    from benchmarks.counting import counting
     from jobs.training.models import blocks_of, build_on_meta
-    from tasks.train.estimates import layer_values
+    from jobs.training.tuning import tune
+    from tasks.train.estimates import activation_bytes
 
     shape = {"layers": 1, "hidden": 256, "heads": 4, "kv_heads": 2, "ffn": 896, "context": 64}
-    plan = planned(model=shape, global_batch_size=16)
-    model = build_on_meta(plan.recipe.model, 128, 0).to_empty(device="cpu").bfloat16()
+    plan = planned(model=shape | {"layers": 1000}, global_batch_size=16, activation_checkpointing=recomputing)
+    model = (
+        build_on_meta(plan.recipe.model.model_copy(update=shape), 128, 0).to_empty(device="cpu").bfloat16()
+    )
     [block] = blocks_of(model).values()
-    fuse_projections(block)
     hidden = torch.zeros(1, 64, 256, dtype=torch.bfloat16, requires_grad=True)
     rotation = model.model.rotary_emb(hidden, torch.arange(64)[None])
     own, kept = {each.untyped_storage().data_ptr() for each in (*block.parameters(), *rotation)}, {}
@@ -129,9 +134,9 @@ def test_a_compiled_block_keeps_what_the_estimate_says_and_no_joined_weights():
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    compiled = torch.compile(block.forward, backend="aot_eager_decomp_partition", fullgraph=True)
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        compiled(hidden, position_embeddings=rotation)
-    torch.compiler.reset()
-    estimate = 2 * 64 * layer_values(plan.recipe.model, plan.settings, 1)
-    assert estimate == pytest.approx(sum(size for place, size in kept.items() if place not in own), rel=0.15)
+    job = TrainJob(folder="", settings=plan.settings, recipe=plan.recipe, corpus=NO_DATA)
+    with counting(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        tune(block, job, Mock(size=lambda: 1))
+        block(hidden, position_embeddings=rotation)
+    estimate = activation_bytes(plan.recipe.model, plan.settings, 1, tokens=64) / 1000
+    assert estimate == pytest.approx(sum(size for place, size in kept.items() if place not in own), rel=0.1)

@@ -2,8 +2,10 @@
 
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Protocol
 
@@ -83,13 +85,16 @@ class Saves:
     def _seal(self, folder: Path, draft: Checkpoint) -> Checkpoint:
         """Sum the files, commit the folder and prune older ones."""
         world = self._world
+        # Only one rank lists the folder, which has a file for every rank.
+        listed = [path for path in folder.rglob("*") if path.is_file()] if world.leads else []
+        places = world.from_leader({path.parent for path in listed})
         # Each rank sums the shards that it wrote, which are still in its node's page cache.
-        mine = list(folder.rglob(f"__{world.rank}_*.distcp"))
+        mine = [path for place in places for path in _shards_of(world.rank, place)]
+        gathered = world.gather({path: store.checksum(path) for path in mine})
         if world.leads:
-            mine += [path for path in folder.rglob("*") if path.suffix != ".distcp" and path.is_file()]
-        sums = world.gather({str(path.relative_to(folder)): store.checksum(path) for path in mine})
-        if world.leads:
-            draft.files = {name: value for each in sums for name, value in each.items()}
+            sums = {path: value for each in gathered for path, value in each.items()}
+            sums |= {path: store.checksum(path) for path in listed if path not in sums}
+            draft.files = {str(path.relative_to(folder)): value for path, value in sums.items()}
             draft = self._commit(folder, draft)
         # No rank may end the job before the commit.
         return world.from_leader(draft)
@@ -105,3 +110,7 @@ class Saves:
             with suppress(OSError):
                 os.unlink(job.fork_pin)
         return saved
+
+
+def _shards_of(rank: int, folder: Path) -> Iterator[Path]:
+    return takewhile(Path.exists, (folder / f"__{rank}_{number}.distcp" for number in count()))

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from jobs.contract.events import emit
 from jobs.contract.placement import ATTEMPT, FENCE, Placement
@@ -22,13 +21,14 @@ from jobs.contract.train import Checkpoint, TrainJob
 from jobs.training.agent import vault
 from jobs.training.agent.board import Board
 from jobs.training.checkpoints import store
+from jobs.training.checkpoints.staging import HostCopy, deal, local_part
 from jobs.training.world import World
 
 State = Callable[[], dict[str, torch.Tensor]]
 """Gives what a checkpoint holds, sharing memory with the model."""
 _HEAD = struct.Struct("!II")
 """The CRC-32 of all that follows, and the length of the label. The tensors come after the label's room."""
-_ALIGNMENT, _LABEL_ROOM = 64, 1 << 16
+_LABEL_ROOM = 1 << 16
 
 
 class Label(Record):
@@ -88,13 +88,11 @@ class Snapshots:
         """Replicas hold the same, so each keeps a share of it."""
         self._state, replicas = state, self._world.mesh["replicate"]
         tensors = _local(state)
-        self._owners = _deal([each.nbytes for each in tensors], replicas.size())
-        size = _LABEL_ROOM + sum(_padded(each.nbytes) for each in self._own(tensors))
-        self._buffer = torch.zeros(size, dtype=torch.uint8, pin_memory=self._job.gpus)
-        self._places = _places(self._buffer, self._own(tensors))
+        self._owners = deal([each.nbytes for each in tensors], replicas.size())
+        self._host = HostCopy(self._own(tensors), _LABEL_ROOM)
         if restored:
-            self._buffer.copy_(torch.frombuffer(restored.content, dtype=torch.uint8))
-            for tensor, place in zip(self._own(tensors), self._places, strict=True):
+            self._host.buffer[:] = restored.content
+            for tensor, place in zip(self._own(tensors), self._host.tensors, strict=True):
                 tensor.copy_(place)
             for tensor, owner in zip(tensors, self._owners, strict=True) if replicas.size() > 1 else ():
                 dist.broadcast(dense := tensor.contiguous(), group=replicas.get_group(), group_src=owner)
@@ -114,20 +112,17 @@ class Snapshots:
         """Returns once the state is in the host's memory."""
         self._taken = time.monotonic()
         # Asked for anew, since FSDP may move a shard to other memory.
-        for tensor, place in zip(self._own(_local(self._state)), self._places, strict=True):
-            place.copy_(tensor, non_blocking=True)
-        if self._job.gpus:
-            torch.cuda.synchronize()
+        self._host.fill(self._own(_local(self._state)))
         part = Part(round=self._round.number, step=label.standing.step, rank=self._world.rank)
         bulky = {"standing": {"files", "file_sizes"}}
         self._copy = self._sender.submit(self._send, part, label.model_dump_json(exclude=bulky).encode())
 
     def _own(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        replica = self._world.mesh["replicate"].get_local_rank()
+        replica = self._world.mesh.get_local_rank("replicate")
         return [each for each, owner in zip(tensors, self._owners, strict=True) if owner == replica]
 
     def _send(self, part: Part, label: bytes) -> None:
-        content, packed = memoryview(self._buffer.numpy()), zlib.compress(label)
+        content, packed = memoryview(self._host.buffer), zlib.compress(label)
         if _HEAD.size + len(packed) > _LABEL_ROOM:
             return emit("note", text="No snapshot is taken: the run's phases and skips are too many for one.")
         content[_HEAD.size : _HEAD.size + len(packed)] = packed
@@ -146,8 +141,7 @@ class Snapshots:
 
 
 def _local(state: State) -> list[torch.Tensor]:
-    local = (each.to_local() if isinstance(each, DTensor) else each for each in state().values())
-    return [each.detach() for each in local if each.numel()]
+    return [each for each in map(local_part, state().values()) if each.numel()]
 
 
 def _label_of(content: bytearray) -> Label | None:
@@ -158,24 +152,3 @@ def _label_of(content: bytearray) -> Label | None:
         if zlib.crc32(view[_HEAD.size :]) != crc:
             return None
     return Label.model_validate_json(zlib.decompress(content[_HEAD.size : _HEAD.size + length]))
-
-
-def _deal(sizes: list[int], hands: int) -> list[int]:
-    """Whose each tensor is, so that all get about the same."""
-    loads, owners = [0] * hands, [0] * len(sizes)
-    for index in sorted(range(len(sizes)), key=lambda each: -sizes[each]):
-        owners[index] = loads.index(min(loads))
-        loads[owners[index]] += sizes[index]
-    return owners
-
-
-def _padded(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def _places(buffer: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    places, start = [], _LABEL_ROOM
-    for tensor in tensors:
-        places.append(buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
-        start += _padded(tensor.nbytes)
-    return places

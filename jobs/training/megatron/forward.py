@@ -39,7 +39,7 @@ class SplitModel:
         self._chunks, self._recipe = list(chunks), job.recipe
         self.state_bytes, self.copies = 14 * job.recipe.model.parameters(job.vocab_size), 1
         layers = (each for chunk in chunks for each in chunk.modules() if isinstance(each, TransformerLayer))
-        self.first_block = next(layers, None)
+        self.timed_block = next(layers, None)
 
     def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:
         for first in range(0, count, self._recipe.global_batch_size):

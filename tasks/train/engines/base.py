@@ -57,6 +57,10 @@ class TrainingPlan:
         share = estimates.checkpoint_bytes(self.size.parameters) / self.nodes
         return share * (5 if self.nodes > 1 else 3) * bool(self.settings.snapshot_every)
 
+    @property
+    def host_bytes(self) -> float:
+        return self.engine.save_bytes(self) + self.snapshot_bytes
+
     def with_settings(self, **values: Any) -> "TrainingPlan":
         return replace(self, settings=self.settings.model_copy(update=values))
 
@@ -87,6 +91,10 @@ class Engine(ABC):
     @abstractmethod
     def loss_bytes(self, plan: TrainingPlan, tokens: float) -> float:
         """What the logits and the loss of so many tokens take at once."""
+
+    def save_bytes(self, plan: TrainingPlan) -> float:
+        """The most host memory that a node needs for its share of a save. 0 where that isn't known."""
+        return 0
 
     def size(self, plan: TrainingPlan) -> Size:
         return size_of(plan.recipe.model)

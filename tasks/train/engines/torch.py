@@ -56,6 +56,13 @@ class TorchEngine(Engine):
         # The outer weights stay gathered, and so do a block's and the next one's.
         return each * held / shards + value * (counted.outer + 2 * counted.in_blocks / tensor / shape.layers)
 
+    def save_bytes(self, plan: TrainingPlan) -> float:
+        counted = plan.size.parameters
+        shards = plan.settings.shards(plan.data_parallel_size, plan.recipe.tensor_parallel)
+        whole = estimates.checkpoint_bytes(counted)
+        # Replicas share a save tensor by tensor, so some nodes also get the embeddings, which are large.
+        return min(whole, whole * (1 / plan.nodes + counted.outer / counted.total / shards))
+
     def loss_bytes(self, plan: TrainingPlan, tokens: float) -> float:
         shape, value = plan.size.shape, estimates.value_bytes(plan.settings)
         vocabulary = padded_vocabulary(shape.vocab_size)

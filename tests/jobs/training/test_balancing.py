@@ -119,3 +119,29 @@ def test_tensorboard_gets_it_too(train):
 def test_a_dense_model_of_a_family_with_experts_has_none(train):
     _, log = train("run", SHAPE | {"model_type": "qwen3_moe", "mlp_only_layers": [0, 1]})
     assert [event.get("aux_loss") for event in events_in(log, "step")] == [None, None]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 16},
+        {"model_type": "gpt_oss", "num_local_experts": 4, "head_dim": 8},
+        {"model_type": "granitemoe", "num_local_experts": 4},
+        {"model_type": "jetmoe", "kv_channels": 8, "num_key_value_heads": 2},
+        {"model_type": "jamba", "num_experts": 4, "use_mamba_kernels": False, "attn_layer_offset": 1},
+        {"model_type": "doge", "is_moe": True, "num_experts": 16},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_each_familys_loss_is_the_one_that_its_own_model_gives(config):
+    import torch
+    import transformers
+
+    from jobs.training.balancing import Balancing, Routers
+
+    torch.manual_seed(0)
+    keys = transformers.AutoConfig.for_model(**SHAPE | {"vocab_size": 64, "initializer_range": 0.5} | config)
+    model, ids = transformers.AutoModelForCausalLM.from_config(keys), torch.randint(64, (2, 8))
+    routers = Routers(model, Balancing.of(model))
+    own = model(ids, output_router_logits=True, use_cache=False).aux_loss
+    assert routers.loss(torch.ones_like(ids, dtype=torch.bool)).item() == pytest.approx(own.item(), rel=1e-5)
