@@ -46,9 +46,13 @@ def activation_bytes(shape: ModelShape, settings: TrainSettings, tensor: int, to
     kept = shape.layers * shape.hidden + layer if settings.activation_checkpointing else shape.layers * layer
     if settings.activation_checkpointing == "selective":
         # What the matrix products and attention gave.
-        widths = 2 * shape.hidden * (1 + shape.kv_heads / shape.heads) + shape.ffn * (
-            1 if shape.architecture == "gpt" else 2
+        is_gpt, queries_and_keys = (
+            shape.architecture == "gpt",
+            shape.hidden * (1 + shape.kv_heads / shape.heads),
         )
+        widths = 2 * queries_and_keys + shape.ffn * (1 if is_gpt else 2)
+        # The compiler also keeps them as they are after the rotation.
+        widths += queries_and_keys if settings.compile and not is_gpt else 0
         kept += shape.layers * (widths / tensor + shape.hidden)
     return value_bytes(settings) * tokens * kept
 

@@ -65,10 +65,13 @@ def stored_tensors(folder):
     import torch
     import torch.distributed.checkpoint as dcp
 
-    stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    from jobs.training.checkpoints.reader import CheckpointReader, read_index
+
+    reader = CheckpointReader(str(folder), index := read_index(str(folder)))
+    stored = index.state_dict_metadata
     tensors = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in stored.items()}
     with warnings.catch_warnings(action="ignore"):
-        dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
     return tensors
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -107,6 +108,19 @@ def test_it_validates_saves_resumes_bit_for_bit_and_converts(ran, name):
     assert resumed[-1]["loss"] == unbroken[-1]["loss"]
     assert largest_difference(f"{job.checkpoints}/step-{STEPS:08d}", f"{job.folder}/unbroken") == 0
     assert outcome["logit_error"] < 0.02
+
+
+def test_the_pinned_torch_converts_its_checkpoint_and_trains_on_from_it(ran, engine, tmp_path):
+    from tests.training.traced_jobs import converted
+
+    job, _ = ran("split llama")
+    shutil.copytree(job.checkpoints, tmp_path / "run/checkpoints")
+    same = {"corpus": job.corpus, "model": CASES["split llama"]["model"], "precision": "bf16"}
+    as_it_was = engine(**same, max_steps=STEPS)
+    assert converted(job.model_copy(update={"folder": str(tmp_path)}), as_it_was).logit_error < 0.02
+    further = engine(**same, max_steps=STEPS + 1)
+    assert further.checkpoint.recent_losses[:-1] == as_it_was.checkpoint.recent_losses
+    assert further.checkpoint.recent_losses[-1] < as_it_was.first_loss - 0.3
 
 
 @each_case

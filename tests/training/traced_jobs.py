@@ -27,6 +27,16 @@ def block_sparse_on_cpus(stack):
     stack.enter_context(patch("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None))
 
 
+def experts_on_old_cpus(stack):
+    """Up to torch 2.10, transformers asks for a CPU tensor's address, which breaks a graph. GPUs don't."""
+    import torch
+
+    if torch.__version__ < "2.11":
+        stack.enter_context(
+            patch("transformers.integrations.moe._can_use_grouped_mm", lambda *tensors: False)
+        )
+
+
 def trained(job, world, counter):
     """The result, the log, and what was counted in each step with all since the step before."""
     from jobs.training.loop import train
@@ -53,6 +63,7 @@ def outcome(job, world):
         counter = stack.enter_context(counting(world.tensor_size > 1 and world.mesh.get_group("tensor")))
         if job.name.startswith("FlexAttention"):
             block_sparse_on_cpus(stack)
+        experts_on_old_cpus(stack)
         result, log, steps = trained(job, world, counter)
         found = {"log": log, "steps": steps, **asdict(counter.graphs())}
         if result:
@@ -79,6 +90,8 @@ def main(paths):
             path.with_suffix(".outcome").write_text(json.dumps(found))
 
 
-if become_worker("tests.training.traced_jobs", processes=int(sys.argv[1]), gpus=False):
+if __name__ == "__main__" and become_worker(
+    "tests.training.traced_jobs", processes=int(sys.argv[1]), gpus=False
+):
     main(sys.argv[2:])
     os._exit(0)

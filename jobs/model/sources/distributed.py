@@ -3,11 +3,12 @@
 import math
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, LoadPlan
+from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from jobs.contract.errors import Mistake
+from jobs.training.checkpoints.reader import CheckpointReader, read_index
 
 
 class _Into(DefaultLoadPlanner):
@@ -22,10 +23,9 @@ class _Into(DefaultLoadPlanner):
 class DistributedCheckpoint:
     """`dcp.load` would parse the metadata again for each tensor, and a large run's takes many seconds."""
 
-    def __init__(self, folder: str, reader_type: type[FileSystemReader] = FileSystemReader) -> None:
-        self._folder = folder
-        self._reader = reader_type(folder)
-        metadata = self._reader.read_metadata()
+    def __init__(self, folder: str) -> None:
+        self._folder, metadata = folder, read_index(folder)
+        self._reader = CheckpointReader(folder, metadata)
         self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         stored = metadata.state_dict_metadata.items()
         self._tensors = {key: entry for key, entry in stored if isinstance(entry, TensorStorageMetadata)}

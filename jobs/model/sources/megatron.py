@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import torch
-from torch.distributed.checkpoint import FileSystemReader
 
 from jobs.contract.errors import Mistake
 from jobs.contract.model import ConvertJob
@@ -42,19 +41,14 @@ _IN_LAYERS = {
 
 
 def open_source(job: ConvertJob) -> Source:
-    return megatron_source(
-        job, Path(job.checkpoint.path, f"iter_{job.checkpoint.step:07d}"), "", FileSystemReader
-    )
+    return megatron_source(job, Path(job.checkpoint.path, f"iter_{job.checkpoint.step:07d}"), "")
 
 
-def megatron_source(job: ConvertJob, folder: Path, prefix: str, reader: type[FileSystemReader]) -> Source:
+def megatron_source(job: ConvertJob, folder: Path, prefix: str) -> Source:
     """`prefix` stands in front of Megatron's own names."""
     if not (folder / ".metadata").is_file():
         raise Mistake(f"{folder} holds no distributed checkpoint. Choose another with convert.checkpoint.")
-    stored, shape = (
-        DistributedCheckpoint(str(folder), reader),
-        Recipe.model_validate(job.trained.recipe).model,
-    )
+    stored, shape = DistributedCheckpoint(str(folder)), Recipe.model_validate(job.trained.recipe).model
 
     def read(name: str) -> torch.Tensor:
         module, _, kind = name.rpartition(".")

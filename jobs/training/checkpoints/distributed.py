@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -11,6 +10,7 @@ from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.train import LORA_FILE
 from jobs.contract.train_settings import LoraSettings
+from jobs.training.checkpoints.reader import CheckpointReader, read_index
 from jobs.training.checkpoints.saving import Written
 from jobs.training.checkpoints.staging import HostCopy, local_part, names_to_write
 from jobs.training.learner import Learner
@@ -50,12 +50,12 @@ class DistributedFiles:
 
     def load(self, folder: str) -> None:
         state, world = self._learner.state(), self._world
-        metadata = world.from_leader(dcp.FileSystemReader(folder).read_metadata() if world.leads else None)
+        metadata = world.from_leader(read_index(folder) if world.leads else None)
         assert metadata
         stored = {name: each.size for name, each in metadata.state_dict_metadata.items()}
         if stored != {name: tensor.shape for name, tensor in state.items()}:
             raise Mistake(f"{folder} holds a model of another shape or vocabulary than train.model.")
-        dcp.load(state, storage_reader=_InformedReader(folder, metadata), process_group=world.side_group)
+        dcp.load(state, storage_reader=CheckpointReader(folder, metadata), process_group=world.side_group)
 
 
 class _StagedPlanner(dcp.DefaultSavePlanner):
@@ -67,14 +67,3 @@ class _StagedPlanner(dcp.DefaultSavePlanner):
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
         return self._staged[write_item.index.fqn]
-
-
-class _InformedReader(dcp.FileSystemReader):
-    """Is given the checkpoint's index. That grows with the job's size, so only one rank reads it."""
-
-    def __init__(self, folder: str, metadata: dcp.Metadata) -> None:
-        super().__init__(folder)
-        self._metadata = metadata
-
-    def read_metadata(self, *arguments: Any, **options: Any) -> dcp.Metadata:
-        return self._metadata

@@ -1,6 +1,7 @@
 """A save copies the state once, into memory of just its size, and no rank's disk work grows with the job."""
 
 import gc
+import pickle
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -41,6 +42,18 @@ def test_the_writer_takes_the_copy_as_it_is_and_training_may_go_on(saving, tmp_p
                 tensor.add_(1)
             pending[0].result()
         torch.testing.assert_close(stored_tensors(tmp_path / str(number)), before, rtol=0, atol=0)
+
+
+def test_a_checkpoint_of_python_3_13_is_read_by_the_others(saving, tmp_path):
+    from jobs.training.checkpoints.reader import read_index
+
+    saving[1].write(tmp_path, lambda pending: pending.result())
+    index = tmp_path / ".metadata"
+    # Protocol 2 names modules in plain lines, and has no frames whose length would change.
+    plain = pickle.dumps(pickle.loads(index.read_bytes()), protocol=2)
+    index.write_bytes(plain.replace(b"cpathlib\n", b"cpathlib._local\n"))
+    assert b"pathlib._local" in index.read_bytes()
+    assert read_index(str(tmp_path)).storage_meta.checkpoint_id == tmp_path
 
 
 def test_memory_is_pinned_at_its_own_size_and_released(monkeypatch):
