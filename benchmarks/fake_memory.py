@@ -9,10 +9,10 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from jobs.contract.train import TrainJob
@@ -35,8 +35,15 @@ class _FakeWorld(World):
 def fake_ranks(size: int) -> Iterator[None]:
     """This process is the first of so many, and its collectives move nothing."""
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+    join_meshes = DeviceMesh._concatenate
+
+    def with_real_ranks(meshes: list[DeviceMesh]) -> DeviceMesh:
+        with _disable_current_modes():
+            return join_meshes(meshes)
+
     try:
-        yield
+        with patch.object(DeviceMesh, "_concatenate", with_real_ranks):
+            yield
     finally:
         dist.destroy_process_group()
 
