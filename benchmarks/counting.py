@@ -8,10 +8,12 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
@@ -47,7 +49,8 @@ class Counting(TorchDispatchMode):
 
     def __init__(self, tensor_group: Any) -> None:
         super().__init__()
-        self._counted, self._tensor_group = Operations(), tensor_group and tensor_group.group_name
+        self._counted = Operations()
+        self._tensor_ranks = tensor_group and dist.get_process_group_ranks(tensor_group)
         self._graphs = Graphs()
 
     @classmethod
@@ -110,9 +113,10 @@ class Counting(TorchDispatchMode):
 
     def _count_collective(self, name: str, args: Any, result: Any) -> None:
         if kind := next((kind for key, kind in _COLLECTIVES.items() if key in name), None):
-            groups = [torch.distributed.ProcessGroup.unbox(each) for each in args if _is_group(each)]
-            names = [getattr(each, "group_name", each) for each in (*groups, args[-1])]
-            kind = f"tensor {kind}" if self._tensor_group and self._tensor_group in names else kind
+            unboxed = (dist.ProcessGroup.unbox(each) for each in args if _is_group(each))
+            group = next(unboxed, args[-1])
+            group = _resolve_process_group(group) if isinstance(group, str) else group
+            kind = f"tensor {kind}" if dist.get_process_group_ranks(group) == self._tensor_ranks else kind
             tensors = [each for each in tree_leaves((args, result)) if torch.is_tensor(each)]
             self._counted.collectives[kind] += 1
             self._counted.collective_bytes[kind] += max(each.nbytes for each in tensors)

@@ -67,10 +67,14 @@ def ours(plan: TrainingPlan) -> Counts:
     corpus = Corpus(fingerprint="", tokenizer_dir="", vocab_size=plan.recipe.model.vocab_size, **nothing)
     with tempfile.TemporaryDirectory() as folder:
         job = TrainJob(folder=folder, settings=plan.settings, recipe=plan.recipe, corpus=corpus)
-        with fake_job(job, plan.world_size) as world, counting(world.mesh.get_group("tensor")) as counter:
+        with fake_job(job, plan.world_size) as world, counting(_tensor_group(world)) as counter:
             learner, step = _second_step(job, world, counter)
             saved = _save(learner, job, world, counter)
             return _shown(counter, step) | {"syncs": step.syncs} | saved
+
+
+def _tensor_group(world: World) -> Any:
+    return world.mesh.get_group("tensor") if world.tensor_size > 1 else None
 
 
 def _second_step(job: TrainJob, world: World, counter: Counting) -> tuple[Learner, Operations]:
@@ -136,7 +140,11 @@ def torchtitan(plan: TrainingPlan) -> Counts:
     config.compile.enable, config.training.seq_len = True, shape.context
     config.activation_checkpoint.mode = "full" if plan.settings.activation_checkpointing else "none"
     size = llama3.TransformerModelArgs(
-        *(shape.hidden, shape.layers, shape.heads, shape.kv_heads, padded_vocabulary(shape.vocab_size)),
+        dim=shape.hidden,
+        n_layers=shape.layers,
+        n_heads=shape.heads,
+        n_kv_heads=shape.kv_heads,
+        vocab_size=padded_vocabulary(shape.vocab_size),
         multiple_of=shape.ffn,
         max_seq_len=shape.context,
     )

@@ -58,9 +58,9 @@ class Learner:
         """Returns this rank's summed losses and the gradient's norm, without waiting for the device."""
         # Dropout then needs no saved state. Ranks that split a layer must drop the same residuals.
         torch.manual_seed(mix(self._job.settings.seed, step, self._world.data_rank))
-        # FSDP averages gradients over the ranks, and the loss is a mean over the step's tokens.
+        # Gradients are summed over the ranks, and the loss is a mean over the step's tokens.
         count = torch.as_tensor(self._job.recipe.tokens_per_step if tokens is None else tokens).double()
-        scale = (self._world.data_size / count.clamp(min=1)).float()
+        scale = count.clamp(min=1).reciprocal().float()
         total, aux = torch.zeros(2, device=self._world.device)
         with self._attention():
             for number, rows in enumerate(batch, 1):

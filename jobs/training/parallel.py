@@ -86,7 +86,7 @@ def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None 
         load_into(model, outer, weights)
     # Replication is sharding into one part, which gives every layout the same fp32 master weights.
     shard = partial(
-        fully_shard,
+        _shard,
         mesh=world.mesh["replicate", "shard"] if world.mesh["replicate"].size() > 1 else world.mesh["shard"],
         mp_policy=MixedPrecisionPolicy(
             None if settings.precision == "fp32" else torch.bfloat16, torch.float32
@@ -105,6 +105,17 @@ def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None 
     chunked = shape.takes_chunked_loss(job.recipe.tensor_parallel)
     output_loss = OutputLoss(bool(settings.compile), settings.z_loss) if chunked else None
     return shard(WithLoss(model, output_loss, settings.z_loss), reshard_after_forward=False)
+
+
+def _shard(module: Any, **options: Any) -> Any:
+    """Its gradients are summed over the ranks, and not averaged, which gives wrong ones without an error.
+
+    NCCL before 2.29.7 drops a tensor's last values when it averages over one rank, and torch 2.8's gloo sums.
+    """
+    fully_shard(module, **options)
+    module.set_gradient_divide_factor(1.0)
+    module.set_force_sum_reduction_for_comms(True)
+    return module
 
 
 def _attention(job: TrainJob) -> str:
