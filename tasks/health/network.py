@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
+from blocks.job import State
 from jobs.contract.records import Record
 from jobs.contract.validation import Health, NodeHealth, Pair, ValidationSettings
 from jobs.health.inventory import Inventory
-from tasks.health.checks import Checks
+from tasks.health.checks import Checks, Result
 from tasks.health.node_checks import NodeFindings
 from tasks.health.plan import ValidationPlan, list_fleet, unavailable
 from tasks.health.probes import Probe, choose_probe
 from tasks.health.sweep import Evidence, Group, Rules, by_switch, next_round, verdicts
-from tasks.health.uplinks import failed_as_a_whole, sweep_uplinks
+from tasks.health.uplinks import failed_as_a_whole, missed_crossings, sweep_uplinks
 
 _FLEET_SHARE = 0.5
 
@@ -73,16 +74,31 @@ def _add_switches(checks: Checks, probe: Probe, health: Health, deadline: float)
     def run(groups: list[Group]) -> list[Pair]:
         health.rounds += 1
         checks.ctx.report.progress(None, f"all_reduce round {health.rounds}, across switches")
-        results = checks.on(groups, f"round-{health.rounds}", probe.job, deadline)
-        health.pairs += (pairs := [probe.measure(result, health.rounds) for result in results])
+        results = probe.run(checks, groups, f"round-{health.rounds}", deadline)
+        pairs = [_of_uplinks(probe.measure(result, health.rounds), result) for result in results]
+        health.pairs += pairs
+        for result, pair in zip(results, pairs, strict=True):
+            if result.ending.cause == State.NODE_FAILED and (lost := result.ending.culprit) in result.nodes:
+                islands[switches[lost]].remove(lost)
+                failed = NodeHealth(verdict="faulty", check="nccl", reason=f"across switches, {pair.detail}")
+                health.nodes[lost] = _combined(health.nodes[lost], failed)
         return pairs
 
     # The speed of CPUs is noise.
     neighbours = median(health.nodes[name].bandwidth or 0 for name in healthy) if probe.method else 0
+    within_switches = len(health.pairs)
     health.switches |= sweep_uplinks(islands, neighbours, run)
+    health.notes += missed_crossings(health.pairs[within_switches:], switches)
     sound = tuple(node for name, island in islands.items() if name not in health.switches for node in island)
     if len({switches[node] for node in sound}) > 1:
         _add_fleet(checks, probe, health, sound, deadline, neighbours)
+
+
+def _of_uplinks(pair: Pair, result: Result) -> Pair:
+    """An all_reduce that lost a node says nothing of the switches that it was to cross."""
+    if result.ending.cause != State.NODE_FAILED or pair.result == "wrong":
+        return pair
+    return pair.model_copy(update={"result": "not_run", "detail": f"the job {result.ending.message}"})
 
 
 def _add_fleet(
@@ -90,9 +106,8 @@ def _add_fleet(
 ) -> None:
     checks.ctx.report.progress(None, f"all_reduce on all {len(nodes)} healthy nodes")
     for name in ("fleet", "fleet-again"):
-        health.fleet = fleet = probe.measure(
-            checks.on([nodes], name, probe.job, deadline)[0], health.rounds + 1
-        )
+        [result] = probe.run(checks, [nodes], name, deadline)
+        health.fleet = fleet = probe.measure(result, health.rounds + 1)
         if fleet.result != "error":
             break
     whole = f"all_reduce on all {len(nodes)} healthy nodes"
@@ -125,7 +140,7 @@ def _sweep(
         checks.ctx.report.progress(
             None, f"all_reduce round {number}, on {sum(map(len, planned.groups))} nodes"
         )
-        results = checks.on(planned.groups, f"round-{number}", probe.job, deadline)
+        results = probe.run(checks, planned.groups, f"round-{number}", deadline)
         measured += [probe.measure(result, number) for result in results]
         number += 1
 

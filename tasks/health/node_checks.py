@@ -84,7 +84,8 @@ def _run_jobs(
 
     def run_on(names: list[str], name: str, job: JobSpec, deadline: float) -> dict[str, Result]:
         checks.ctx.report.progress(None, f"{name} on {len(names)} nodes")
-        return {result.nodes[0]: result for result in checks.on([(n,) for n in names], name, job, deadline)}
+        results = checks.on([(n,) for n in names], name, job, deadline, _script_began)
+        return {result.nodes[0]: result for result in results}
 
     cluster = checks.run.cluster
     # The mock's software, disks and kernel log are those of the flow's own machine.
@@ -118,16 +119,13 @@ def _failed(check: Check, verdict: Verdict, reason: str) -> NodeHealth:
     return NodeHealth(verdict=verdict, check=check, reason=reason)
 
 
-def _not_run(result: Result) -> str:
-    """A slow registry can use up the deadline before the script begins, which is no fault of the node."""
-    if result.ending.cause in ("deadline", State.TIMED_OUT) and not inventory.read(result.log).begun:
-        return f"its job or container didn't start: {result.broke_off}"
-    return result.not_run
+def _script_began(result: Result) -> bool:
+    return inventory.read(result.log).begun
 
 
 def _judge_inventory(result: Result, contents: Inventory, gpus: int) -> NodeHealth:
-    if why := _not_run(result):
-        return _failed("inventory", "untested", why)
+    if result.not_run:
+        return _failed("inventory", "untested", result.not_run)
     if not inventory.read(result.log).complete:
         if result.broke_off:
             return _failed("inventory", "faulty", f"the inventory failed: {result.broke_off}")
@@ -157,8 +155,8 @@ def _judge_dcgm(result: Result, settings: ValidationSettings, gpus: int) -> Node
         if found.fix:
             return _failed("dcgm", "misconfigured", f"DCGM: {found.reason} Fix: {found.fix}")
         return _failed("dcgm", "faulty", f"DCGM: {found.reason}")
-    if why := _not_run(result):
-        return _failed("dcgm", "untested", why)
+    if result.not_run:
+        return _failed("dcgm", "untested", result.not_run)
     if result.broke_off:
         return _failed("dcgm", "faulty", f"DCGM: {result.broke_off}")
     if result.ending.exit_code == _DCGM_ALREADY_RUNNING:

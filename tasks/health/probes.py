@@ -1,5 +1,6 @@
 """The two all_reduce probes: which to use, its job, its limits, and what its log says of a pair."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,14 +13,16 @@ from jobs.contract.records import fingerprint
 from jobs.contract.validation import Pair, ValidationSettings
 from jobs.health import nccl
 from jobs.health.inventory import Inventory
+from jobs.health.text import last_line
 from tasks.health.checks import Checks, Result, resources_of, script_job
 from tasks.health.nccl_tests import NotBuilt, find_or_build
-from tasks.health.sweep import Rules
+from tasks.health.sweep import Group, Rules
 from tasks.runtime.run import Run
 from tasks.training_site import training_python
 
 _GPU_MIB, _CPU_MIB = 1024, 4
 _GPUS_OF_PUBLISHED_FLOORS = 8
+_MARK = re.compile(r"probe\.sh (began|ended by itself) on (\S+)\n?")
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,11 @@ class Probe:
     method: str
     """Nights can be compared only under one method. Empty on CPUs, whose speed is noise."""
 
+    def run(self, checks: Checks, groups: Sequence[Group], name: str, deadline: float) -> list[Result]:
+        return checks.on(groups, name, self.job, deadline, _began)
+
     def measure(self, result: Result, round_number: int) -> Pair:
-        found = nccl.read(result.log)
+        found = nccl.read(_MARK.sub("", result.log))
         outcome, detail = self._outcome(result, found)
         return Pair(
             nodes=result.nodes,
@@ -50,6 +56,9 @@ class Probe:
             return "wrong", f"{found.wrong} wrong values"
         if result.not_run:
             return "not_run", result.not_run
+        if not result.began:
+            said = last_line(_MARK.sub("", result.log)) or f"the job {result.ending.message}"
+            return "not_run", f"it wasn't launched on every node: {said}"
         if result.broke_off or found.verdict != "pass":
             return "error", result.broke_off or found.reason
         if ranks < nodes * self.ranks_per_node or len(found.hosts) != nodes:
@@ -62,6 +71,15 @@ class Probe:
         if result.ending.kind != "done":
             return "error", f"the job {result.ending.message}"
         return "pass", ""
+
+
+def _began(result: Result) -> bool:
+    """A probe that fails at once on one node has run, though its partners may not have started yet."""
+    marks = _MARK.findall(result.log)
+    failed_by_itself = any(what != "began" for what, _ in marks)
+    return (
+        result.ending.kind == "done" or failed_by_itself or {node for _, node in marks} >= set(result.nodes)
+    )
 
 
 def choose_probe(

@@ -48,12 +48,21 @@ class Evidence:
             node
             for node, failures in self.failures.items()
             if node not in self.passed and len(failures) >= 2 and self.telling(node)
+            if not self._is_explained_by_an_uplink(node, rules.switches)
         }
         self.unexplained = self._trace_wrong_values()
 
     def telling(self, node: str) -> list[Pair]:
         """Its failures beside nodes that have all passed."""
         return [pair for pair in self.failures.get(node, []) if set(pair.nodes) - {node} <= self.passed]
+
+    def _is_explained_by_an_uplink(self, node: str, switches: Mapping[str, str]) -> bool:
+        """Whether it has failed only across one other switch, whose uplink has passed no test."""
+        across = {switches.get(n, "") for pair in self.failures[node] for n in pair.nodes if n != node}
+        if len(across) > 1 or across <= {"", switches.get(node, "")}:
+            return False
+        passes = ({switches.get(n, "") for n in pair.nodes} for pair in self.pairs if pair.result == "pass")
+        return not any(across < crossed for crossed in passes)
 
     def _trace_wrong_values(self) -> dict[str, Pair]:
         """Blame nodes that gave wrong values twice, even between passes. Returns who shares the rest."""
@@ -127,13 +136,14 @@ def _first_groups(nodes: Sequence[str], size: int, switches: Mapping[str, str]) 
 
 
 def _round_robin(nodes: Sequence[str], free: Collection[str], measured: Sequence[Pair]) -> list[Group]:
-    """The first round of the circle method that hasn't been run."""
-    tried = {frozenset(pair.nodes) for pair in measured}
+    """The first round of the circle method that hasn't been run. A pair that didn't run gets one more try."""
+    tries = Counter(frozenset(pair.nodes) for pair in measured)
+    done = {frozenset(p.nodes) for p in measured if p.result != "not_run" or tries[frozenset(p.nodes)] > 1}
     seats = [*nodes, ""] if len(nodes) % 2 else list(nodes)
     for _ in seats[1:]:
         facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
         groups: list[Group] = [(a, b) for a, b in facing if a in free and b in free]
-        if groups and frozenset(groups[0]) not in tried:
+        if groups := [group for group in groups if frozenset(group) not in done]:
             return groups
         seats = [seats[0], seats[-1], *seats[1:-1]]
     return []
@@ -166,10 +176,13 @@ def _retests(
         beside = {
             n for n in trusted_by_switch.get(switches.get(node, ""), []) if frozenset((node, n)) not in tried
         }
+        # If it must go across, the uplink of a switch that it has failed with may be the cause.
+        crossed = {switches.get(n) for pair in evidence.failures.get(node, []) for n in pair.nodes}
         for pool in (good, waiting):
-            # Nodes with neighbouring names tend to share a switch, as the pairs of the first round did.
             new = (n for n in pool if frozenset((node, n)) not in tried and (not beside or n in beside))
-            if partner := min(new, key=lambda other: abs(place[other] - place[node]), default=""):
+            # Nodes with neighbouring names tend to share a switch, as the pairs of the first round did.
+            ranked = {n: (switches.get(n) in crossed, abs(place[n] - place[node])) for n in new}
+            if partner := min(ranked, key=ranked.__getitem__, default=""):
                 pool.remove(partner)
                 groups.append((node, partner))
                 break
@@ -231,12 +244,15 @@ def _verdict(node: str, evidence: Evidence, pairs: list[Pair]) -> NodeHealth:
         odd = [pair for pair in failures if set(pair.nodes) <= evidence.passed - evidence.blamed]
         warnings = [f"it passed, but all_reduce {_told(node, pair)}" for pair in odd[:3]]
         return NodeHealth(verdict="healthy", warnings=warnings)
-    if failures:
+    missed = [pair for pair in pairs if pair.result == "not_run"]
+    # If its own retests never ran, failures beside nodes that are to blame are all that is known of it.
+    is_excused = missed and all(p.result != "wrong" and evidence.blamed & set(p.nodes) for p in failures)
+    if failures and not is_excused:
         reason = f"too few good nodes to tell if it is at fault: all_reduce {_told(node, failures[-1])}"
         return NodeHealth(verdict="untested", check="nccl", reason=reason, suspect=True)
     reason = (
-        f"all_reduce didn't run: {pairs[-1].detail}"
-        if pairs
+        f"all_reduce didn't run: {missed[-1].detail}"
+        if missed
         else "too few nodes: it had no all_reduce partner"
     )
     return NodeHealth(verdict="untested", check="nccl", reason=reason)

@@ -7,7 +7,7 @@ import pytest
 
 from jobs.contract.validation import Pair
 from tasks.health.sweep import Evidence, Rules, by_switch, next_round, verdicts
-from tasks.health.uplinks import failed_as_a_whole, sweep_uplinks
+from tasks.health.uplinks import failed_as_a_whole, missed_crossings, sweep_uplinks
 
 SPEED = 180.0
 
@@ -211,3 +211,61 @@ def test_a_switch_whose_every_node_fails_is_named_in_their_place():
     switches = racks(16, 4)
     judged, _, _ = sweep(names(16), fleet(dict.fromkeys(names(16)[4:9], 0.5)), Rules(switches=switches))
     assert list(failed_as_a_whole(judged, switches)) == ["s01"]
+
+
+def behind(switches, bad_switch, defect):
+    def measure(group, _):
+        ends = {switches[node] for node in group}
+        return defect if len(ends) > 1 and bad_switch in ends else SPEED
+
+    return measure
+
+
+@pytest.mark.parametrize("defect", [0.3 * SPEED, "error"])
+@pytest.mark.parametrize(("count", "verdict"), [(6, "healthy"), (4, "untested")])
+def test_a_node_with_no_partner_at_its_switch_is_not_blamed_for_another_uplink(count, verdict, defect):
+    switches = racks(count, 2)
+    judged, _, _ = sweep(names(count)[1:], behind(switches, "s01", defect), Rules(switches=switches))
+    assert [health.verdict for health in judged.values()] == [verdict] + ["healthy"] * (count - 2)
+
+
+def test_a_failure_beside_a_faulty_node_is_no_suspicion_of_one_whose_retests_never_ran():
+    def measure(group, _):
+        return "error" if "n0000" in group else "not_run" if "n0001" in group else SPEED
+
+    judged, _, _ = sweep(names(8), measure)
+    assert having(judged, "faulty") == {"n0000"}
+    assert (judged["n0001"].verdict, judged["n0001"].suspect) == ("untested", False)
+
+
+def switches_named(count, defect, never_runs):
+    """The switch s01 is bad. `never_runs(ends, round)` says which crossings aren't launched."""
+    switches, rounds = racks(2 * count, 2), []
+
+    def measured(group):
+        if never_runs({switches[node] for node in group}, len(rounds)):
+            return Pair(nodes=group, round=0, result="not_run", detail="no launch")
+        if (found := behind(switches, "s01", defect)(group, 0)) == "error":
+            return Pair(nodes=group, round=0, result="error")
+        return Pair(nodes=group, round=0, result="pass", bandwidth=found)
+
+    def run(groups):
+        rounds.append([measured(group) for group in groups])
+        return rounds[-1]
+
+    named = list(sweep_uplinks(by_switch(list(switches), switches), SPEED, run))
+    return named, missed_crossings([pair for pairs in rounds for pair in pairs], switches)
+
+
+@pytest.mark.parametrize("defect", [0.3 * SPEED, "error"])
+@pytest.mark.parametrize("count", [3, 4, 5])
+@pytest.mark.parametrize("missed", [1, 2, 3])
+def test_a_round_across_switches_that_never_ran_changes_no_verdict(count, defect, missed):
+    assert switches_named(count, defect, lambda _, done: done + 1 == missed)[0] == ["s01"]
+
+
+@pytest.mark.parametrize("count", [3, 4, 5])
+def test_a_switch_that_could_only_be_tested_against_a_bad_one_is_not_named(count):
+    named, notes = switches_named(count, "error", lambda ends, _: "s00" in ends and "s01" not in ends)
+    assert named == ["s01"]
+    assert "The all_reduce between switches s00 and s02 didn't run: no launch." in notes
