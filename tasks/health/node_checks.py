@@ -1,7 +1,7 @@
 """What each node can be asked alone: its inventory, and DCGM's diagnostic."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from blocks.job import Container, JobSpec, State
 from jobs.contract.errors import Mistake
@@ -11,6 +11,7 @@ from jobs.health.inventory import Inventory
 from jobs.health.text import last_line
 from tasks.health.checks import Checks, Result, script_job
 from tasks.health.sweep import NEARLY_ALL
+from tasks.health.used_paths import host_parts
 from tasks.runtime.run import Run
 from tasks.training_site import training_container, training_python
 
@@ -56,7 +57,10 @@ def check_each_node(
         found.nodes[node] = _judge_inventory(result, contents, gpus)
         if contents.complete:
             found.inventories[node] = contents
-    flaws = [flaw for flaw in passive.flaws((peers or {}) | found.inventories) if flaw.node in found.nodes]
+    fleet = (peers or {}) | found.inventories
+    flaws = [flaw for flaw in passive.flaws(fleet) if flaw.node in found.nodes]
+    if peers is None:
+        flaws = _confirmed(checks, settings, gpus, fleet, flaws)
     for flaw in flaws:
         if flaw.severity != "warning" and found.nodes[flaw.node].verdict == "healthy":
             found.nodes[flaw.node] = _failed(flaw.check, flaw.severity, flaw.text)
@@ -77,6 +81,32 @@ def check_each_node(
     return found
 
 
+def _confirmed(
+    checks: Checks, settings: ValidationSettings, gpus: int, fleet: Peers, flaws: list[passive.Flaw]
+) -> list[passive.Flaw]:
+    """Take a second inventory of the nodes whose flaws may pass, and make warnings of those that have."""
+    beyond_doubt = {flaw.node for flaw in flaws if flaw.severity != "warning" and not flaw.may_pass}
+    if not (nodes := sorted({flaw.node for flaw in flaws if flaw.may_pass} - beyond_doubt)):
+        return flaws
+    second = replace(checks, folder=f"{checks.folder}/second-sample")
+    listed, _ = _run_jobs(second, settings.model_copy(update={"dcgm": False}), nodes, gpus)
+    again = {
+        node: inventory.read(result.log) for node, result in listed.items() if result.ending.kind == "done"
+    }
+    lasting = [
+        each for each in passive.flaws(fleet | again) if each.node in again and each.severity != "warning"
+    ]
+    cleared = {node for node, each in again.items() if each.gpu_ids == fleet[node].gpu_ids}
+    cleared -= {flaw.node for flaw in lasting}
+    passed = [
+        flaw._replace(severity="warning", text=f"it passed a second test, after: {flaw.text}")
+        for flaw in flaws
+        if flaw.may_pass and flaw.node in cleared
+    ]
+    settled = cleared | {flaw.node for flaw in lasting}
+    return lasting + passed + [flaw for flaw in flaws if not (flaw.may_pass and flaw.node in settled)]
+
+
 def _run_jobs(
     checks: Checks, settings: ValidationSettings, nodes: list[str], gpus: int
 ) -> tuple[dict[str, Result], dict[str, Result]]:
@@ -89,7 +119,7 @@ def _run_jobs(
 
     cluster = checks.run.cluster
     # The mock's software, disks and kernel log are those of the flow's own machine.
-    listing = ["gpus"] if cluster.simulated else ["gpus", "software", "host="]
+    listing = ["gpus"] if cluster.simulated else ["gpus", "software", *host_parts(checks.run)]
     python = "simulated-compute" if cluster.simulated else training_python(checks.run)
     first = [*listing, "compute", python] if settings.compute and gpus else listing
     level, env = f"dcgm={settings.dcgm_level}", {"PF_LOCAL_DISK": cluster.local_disk}

@@ -12,6 +12,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.rounds import CHECK_SCRIPT, IN_PLACE, InPlace, Restart, Round, round_path
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
+from tasks.health.used_paths import host_parts
 from tasks.runtime.run import Run
 from tasks.runtime.work import Ending
 from tasks.train.engines.base import TrainingPlan
@@ -60,8 +61,8 @@ def with_agents(run: Run, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         workers=settings.processes_per_node if are_ranks else 1,
         are_ranks=are_ranks,
         gpus=task.gpus,
-        # The mock's disks are those of the flow's own machine.
-        checks=["gpus"] if run.cluster.simulated else ["gpus", "host="],
+        # The mock's disks are those of the flow's own machine. A restart waits for no unused mount.
+        checks=["gpus"] if run.cluster.simulated else ["gpus", "skip-unused", *host_parts(run)],
         outlives_nodes=outlives,
         replacement_seconds=run.cluster.replacement_seconds * outlives,
         start_seconds=settings.startup_timeout / 3,

@@ -208,3 +208,14 @@ def test_a_node_is_tested_again_before_it_is_drained_and_a_busy_gpu_is_no_fault(
     assert list(health.avoid) == ["node-03", "node-04"]
     assert "passed a second test" in health.nodes["node-02"].warnings[0]
     assert health.nodes["node-05"].warnings == ["DCGM warns of GPU Memory: Couldn't allocate 75%"]
+
+
+def test_what_shows_only_beside_other_nodes_must_show_twice(validated, tools, tmp_path):
+    slow = 'PF_MOCK_FAULTS=$PF_NODE=slow_gpu exec "$REAL" "$@"'
+    compute = by_node(n01=f'mkdir {tmp_path}/seen 2>/dev/null || exec "$REAL" "$@"; {slow}', n02=slow)
+    health = validated(cluster={"nodes": 4, **tools(**{"simulated-compute": compute})}, nccl=False)
+    assert not_healthy(health) == {"node-02": "faulty"}
+    assert [warning[:48] for warning in health.nodes["node-01"].warnings] == [
+        "it passed a second test, after: GPU 5 is slow: 1"
+    ]
+    assert not health.nodes["node-02"].warnings
