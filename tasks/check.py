@@ -13,8 +13,9 @@ from blocks.connecting import connected
 from blocks.job import Container, JobSpec
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Mistake, PretrainError
-from jobs.contract.events import TAG, parse_event
-from tasks.health.trial import findings_in, trial_job
+from jobs.contract.events import parse_event
+from tasks.check_training import try_training
+from tasks.health.trial import failed_job, findings_in, trial_job, trial_parts
 from tasks.job_code import environment_command, requirements
 from tasks.runs.opening import new_report
 from tasks.runtime.run import Run
@@ -103,7 +104,7 @@ def _round_trip(
     ending, log = _probe(run, job, start_within)
     if ending.kind == "done" and token in log:
         return Finding(subject, True, f"a job on {', '.join(ending.nodes) or 'a node'} read and wrote there")
-    return _failed(subject, ending, log, fix)
+    return failed_job(subject, ending, log, fix)
 
 
 def _interpreter(run: Run, in_container: bool, start_within: float) -> Finding:
@@ -114,7 +115,9 @@ def _interpreter(run: Run, in_container: bool, start_within: float) -> Finding:
     ending, log = _probe(run, job, start_within)
     events = [event for line in log.splitlines() if (event := parse_event(line))]
     if ending.kind != "done" or not events:
-        return _failed("interpreter", ending, log, "Set `python` to an interpreter of version 3.10 or newer.")
+        return failed_job(
+            "interpreter", ending, log, "Set `python` to an interpreter of version 3.10 or newer."
+        )
     found = events[-1]
     detail, lacking = f"{found['python']} is Python {found['version']}", found["lacking"]
     if not python:
@@ -137,12 +140,14 @@ def _trial(run: Run, start_within: float) -> Iterator[Finding]:
     run.packages["train"], nodes = Packages(("torch",)), 2
     with suppress(Mistake):
         nodes = min(2, len(run.nodes.list(run.resources("train").partition)) or 2)
-    job = replace(trial_job(run), nodes=nodes)
+    job = replace(trial_job(run, *trial_parts(run)), nodes=nodes)
     survey = context_of(run, "train").survey(job, f"{run.dir}/trial", _PROBE_SECONDS, start_within)
     yield from findings_in(survey.logs[0])
     if survey.endings[0].kind != "done":
         fix = "Check train.image and train.python, or the cluster's own, and gpus_per_node."
-        yield _failed("training image", survey.endings[0], survey.logs[0], fix)
+        yield failed_job("training image", survey.endings[0], survey.logs[0], fix)
+    else:
+        yield from try_training(run, nodes, start_within)
 
 
 def _probe(run: Run, job: JobSpec, start_within: float) -> tuple[Ending, str]:
@@ -150,13 +155,3 @@ def _probe(run: Run, job: JobSpec, start_within: float) -> tuple[Ending, str]:
         job, f"{run.dir}/{uuid.uuid4().hex[:6]}", _PROBE_SECONDS, start_within
     )
     return survey.endings[0], survey.logs[0]
-
-
-def _failed(subject: str, ending: Ending, log: str, fix: str) -> Finding:
-    if ending.cause == "not_started":
-        return Finding(
-            subject, False, "the test job didn't start in time", "The queue may be long: raise --wait."
-        )
-    lines = [line for line in log.splitlines() if line.strip() and TAG not in line][-3:]
-    message = ending.message or "saw another folder than the flow does."
-    return Finding(subject, False, "\n".join([f"the test job {message}", *lines]), fix)

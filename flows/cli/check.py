@@ -1,5 +1,6 @@
 """`pretrain-flows check`."""
 
+import signal
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +18,7 @@ from tasks.reporting.console import printable
 
 _INDENT = " " * 22
 _GPU_HELP = (
-    "Also try what training needs, in its image, on two nodes' GPUs, or on their CPUs if there are none."
+    "Also train a tiny model, in training's image, on two nodes' GPUs, or on their CPUs if there are none."
 )
 
 
@@ -39,6 +40,8 @@ def check(
     except ValueError as error:
         raise Mistake(f"--wait: {error}.") from error
     settings, named = named_run(run_file, cluster, ())
+    # As after Ctrl-C, the test job is then cancelled and its folder removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     findings = []
     for finding in check_cluster(
         locate(named).relative_to(Path.cwd()), start_within, settings if gpu else None

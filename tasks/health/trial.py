@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from blocks.cluster import Finding
 from blocks.job import JobSpec
-from jobs.contract.events import parse_event
+from jobs.contract.events import TAG, parse_event
 from jobs.contract.placement import NETWORK_FIX
 from tasks.health.checks import Checks, resources_of
 from tasks.runtime.run import Run
+from tasks.runtime.work import Ending
 from tasks.training_site import network_fix, training_container, training_python
 
 DEADLINE = 900
@@ -25,6 +26,12 @@ def trial_job(run: Run, *parts: str) -> JobSpec:
     )
 
 
+def trial_parts(run: Run) -> list[str]:
+    """A run that compiles nothing needs no compiler."""
+    compiled = ["compiled step"] if run.settings.train.compile is not False else []
+    return ["driver", "gloo", "NCCL", *compiled, "checkpoint"]
+
+
 def findings_in(log: str) -> list[Finding]:
     """Up to the first failure, since later ones are its peers'."""
     events = [
@@ -34,6 +41,17 @@ def findings_in(log: str) -> list[Finding]:
     failed = next((finding for finding in found if not finding.ok), None)
     passed = [each for each in found if each.ok and not (failed and each.subject == failed.subject)]
     return passed + ([failed] if failed else [])
+
+
+def failed_job(subject: str, ending: Ending, log: str, fix: str) -> Finding:
+    """The finding of a test job that has given no account of its own."""
+    if ending.cause == "not_started":
+        return Finding(
+            subject, False, "the test job didn't start in time", "The queue may be long: raise --wait."
+        )
+    lines = [line for line in log.splitlines() if line.strip() and TAG not in line][-3:]
+    message = ending.message or "saw another folder than the flow does."
+    return Finding(subject, False, "\n".join([f"the test job {message}", *lines]), fix)
 
 
 def obstacle_to_training(checks: Checks, healthy: Sequence[str]) -> str:

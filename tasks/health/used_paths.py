@@ -2,7 +2,7 @@
 
 import posixpath
 
-from tasks.corpus.sources import addresses
+from tasks.corpus.sources import SAMPLE, SYNTHETIC, addresses
 from tasks.runtime.run import Run
 from tasks.training_site import training_container
 
@@ -27,6 +27,8 @@ def _data_folders(run: Run) -> list[str]:
     if run.corpus:
         return [posixpath.dirname(prefix) for prefix in run.corpus.prefixes]
     sources = [each for data in run.settings.data.by_corpus().values() for each in addresses(data)]
-    paths = [run.cluster.locate(source) for source in sources if "://" not in source]
+    paths = [
+        run.cluster.locate(each) for each in sources if "://" not in each and each not in (SAMPLE, SYNTHETIC)
+    ]
     # A list of thousands of files would outgrow a command line.
     return [posixpath.dirname(path) if posixpath.splitext(path)[1] else path for path in paths]

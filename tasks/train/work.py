@@ -55,7 +55,7 @@ def train_on(
     """Run the task, attach to it, or find its record."""
 
     def job_of(task: TrainJob) -> JobSpec:
-        job = _complete(ctx.run, plan, with_agents(ctx.run, plan, task))
+        job = training_job(ctx.run, plan, task)
         return replace(job, excluded=tuple(excluded), inputs=job.inputs | inputs)
 
     # A run that has shrunk takes the restart at its time limit to grow again.
@@ -79,6 +79,11 @@ def train_on(
             successor=job_of(task.model_copy(update={"reached": 1})) if queues else None,
         )
         return ctx.execute(work)[0]
+
+
+def training_job(run: Run, plan: TrainingPlan, task: TrainJob) -> JobSpec:
+    """The engine's job with its agents, resources, image, interpreter and secrets."""
+    return _complete(run, plan, with_agents(run, plan, task))
 
 
 def _complete(run: Run, plan: TrainingPlan, job: JobSpec) -> JobSpec:

@@ -16,7 +16,7 @@ from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
 from tests.conftest import free_port
 from tests.jobs.corpus.support import jsonl, save
 
-PARTS = ["driver", "gloo", "NCCL", "compiled step", "checkpoint"]
+PARTS = ["driver", "gloo", "NCCL", "compiled step", "checkpoint", "agent", "training", "validation", "save"]
 
 
 class Shown(Display):
@@ -131,8 +131,10 @@ def test_check_gpu_tries_all_that_training_needs_on_two_nodes_of_cpus(slurm, cli
         return done.returncode, {each["subject"]: each for each in json.loads(done.stdout)["findings"]}
 
     code, findings = check(env={"OMP_NUM_THREADS": 1})
-    assert (code, list(findings)[-5:]) == (0, PARTS), findings
+    assert (code, list(findings)[-len(PARTS) :]) == (0, PARTS), findings
     assert findings["gloo"]["detail"] == "2 processes reach each other"
+    assert findings["agent"]["detail"].startswith("workers start warm")
+    assert findings["training"]["detail"] == "4 steps of a tiny llama, compiled, in bf16, on 2 CPU processes"
     code, findings = check(env={"GLOO_SOCKET_IFNAME": "nothing0"})
     assert (code, list(findings)[-1], findings["gloo"]["ok"]) == (1, "gloo", False)
     assert "GLOO_SOCKET_IFNAME" in findings["gloo"]["fix"]
