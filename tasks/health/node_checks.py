@@ -1,7 +1,7 @@
 """What each node can be asked alone: its inventory, and DCGM's diagnostic."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from blocks.job import Container, JobSpec, State
 from jobs.contract.errors import Mistake
@@ -11,6 +11,7 @@ from jobs.health.inventory import Inventory
 from jobs.health.text import last_line
 from tasks.health.checks import Checks, Result, script_job
 from tasks.health.sweep import NEARLY_ALL
+from tasks.health.used_paths import host_parts
 from tasks.runtime.run import Run
 from tasks.training_site import training_container, training_python
 
@@ -56,7 +57,10 @@ def check_each_node(
         found.nodes[node] = _judge_inventory(result, contents, gpus)
         if contents.complete:
             found.inventories[node] = contents
-    flaws = [flaw for flaw in passive.flaws((peers or {}) | found.inventories) if flaw.node in found.nodes]
+    fleet = (peers or {}) | found.inventories
+    flaws = [flaw for flaw in passive.flaws(fleet) if flaw.node in found.nodes]
+    if peers is None:
+        flaws = _confirmed(checks, settings, gpus, fleet, flaws)
     for flaw in flaws:
         if flaw.severity != "warning" and found.nodes[flaw.node].verdict == "healthy":
             found.nodes[flaw.node] = _failed(flaw.check, flaw.severity, flaw.text)
@@ -77,6 +81,32 @@ def check_each_node(
     return found
 
 
+def _confirmed(
+    checks: Checks, settings: ValidationSettings, gpus: int, fleet: Peers, flaws: list[passive.Flaw]
+) -> list[passive.Flaw]:
+    """Take a second inventory of the nodes whose flaws may pass, and make warnings of those that have."""
+    beyond_doubt = {flaw.node for flaw in flaws if flaw.severity != "warning" and not flaw.may_pass}
+    if not (nodes := sorted({flaw.node for flaw in flaws if flaw.may_pass} - beyond_doubt)):
+        return flaws
+    second = replace(checks, folder=f"{checks.folder}/second-sample")
+    listed, _ = _run_jobs(second, settings.model_copy(update={"dcgm": False}), nodes, gpus)
+    again = {
+        node: inventory.read(result.log) for node, result in listed.items() if result.ending.kind == "done"
+    }
+    lasting = [
+        each for each in passive.flaws(fleet | again) if each.node in again and each.severity != "warning"
+    ]
+    cleared = {node for node, each in again.items() if each.gpu_ids == fleet[node].gpu_ids}
+    cleared -= {flaw.node for flaw in lasting}
+    passed = [
+        flaw._replace(severity="warning", text=f"it passed a second test, after: {flaw.text}")
+        for flaw in flaws
+        if flaw.may_pass and flaw.node in cleared
+    ]
+    settled = cleared | {flaw.node for flaw in lasting}
+    return lasting + passed + [flaw for flaw in flaws if not (flaw.may_pass and flaw.node in settled)]
+
+
 def _run_jobs(
     checks: Checks, settings: ValidationSettings, nodes: list[str], gpus: int
 ) -> tuple[dict[str, Result], dict[str, Result]]:
@@ -84,11 +114,12 @@ def _run_jobs(
 
     def run_on(names: list[str], name: str, job: JobSpec, deadline: float) -> dict[str, Result]:
         checks.ctx.report.progress(None, f"{name} on {len(names)} nodes")
-        return {result.nodes[0]: result for result in checks.on([(n,) for n in names], name, job, deadline)}
+        results = checks.on([(n,) for n in names], name, job, deadline, _script_began)
+        return {result.nodes[0]: result for result in results}
 
     cluster = checks.run.cluster
     # The mock's software, disks and kernel log are those of the flow's own machine.
-    listing = ["gpus"] if cluster.simulated else ["gpus", "software", "host="]
+    listing = ["gpus"] if cluster.simulated else ["gpus", "software", *host_parts(checks.run)]
     python = "simulated-compute" if cluster.simulated else training_python(checks.run)
     first = [*listing, "compute", python] if settings.compute and gpus else listing
     level, env = f"dcgm={settings.dcgm_level}", {"PF_LOCAL_DISK": cluster.local_disk}
@@ -118,16 +149,13 @@ def _failed(check: Check, verdict: Verdict, reason: str) -> NodeHealth:
     return NodeHealth(verdict=verdict, check=check, reason=reason)
 
 
-def _not_run(result: Result) -> str:
-    """A slow registry can use up the deadline before the script begins, which is no fault of the node."""
-    if result.ending.cause in ("deadline", State.TIMED_OUT) and not inventory.read(result.log).begun:
-        return f"its job or container didn't start: {result.broke_off}"
-    return result.not_run
+def _script_began(result: Result) -> bool:
+    return inventory.read(result.log).begun
 
 
 def _judge_inventory(result: Result, contents: Inventory, gpus: int) -> NodeHealth:
-    if why := _not_run(result):
-        return _failed("inventory", "untested", why)
+    if result.not_run:
+        return _failed("inventory", "untested", result.not_run)
     if not inventory.read(result.log).complete:
         if result.broke_off:
             return _failed("inventory", "faulty", f"the inventory failed: {result.broke_off}")
@@ -157,8 +185,8 @@ def _judge_dcgm(result: Result, settings: ValidationSettings, gpus: int) -> Node
         if found.fix:
             return _failed("dcgm", "misconfigured", f"DCGM: {found.reason} Fix: {found.fix}")
         return _failed("dcgm", "faulty", f"DCGM: {found.reason}")
-    if why := _not_run(result):
-        return _failed("dcgm", "untested", why)
+    if result.not_run:
+        return _failed("dcgm", "untested", result.not_run)
     if result.broke_off:
         return _failed("dcgm", "faulty", f"DCGM: {result.broke_off}")
     if result.ending.exit_code == _DCGM_ALREADY_RUNNING:
