@@ -212,6 +212,7 @@ def test_the_plan_counts_the_snapshots_memory():
             "snapshot_every is for the torch engine",
         ),
         ({"snapshot_every": 5, "recipe": "gpt3/126m"}, "1G", "Raise resources.train.memory"),
+        ({"recipe": "gpt3/126m", "nodes": 1}, "1G", "A save needs 1.4 GiB of each node's memory"),
     ],
 )
 def test_refusals(mock_run, train, memory, said):
