@@ -15,6 +15,7 @@ from shlex import quote
 
 from blocks.cluster import FileInfo, Usage
 from blocks.disk_errors import ABSENT, disk_error, error_number
+from jobs.contract.atomic import NO_HARD_LINKS, no_hard_links
 from jobs.contract.errors import Mistake
 
 EVERYTHING = 1 << 60
@@ -200,6 +201,12 @@ def raise_if_failed(action: str, subject: str, answer: RawResult, harmless: Sequ
         raise Mistake(f"Can't {action} {subject} without the tools of GNU or BusyBox: {said}")
     cause = next(iter(causes), _cause(noise) or "it was interrupted")
     raise disk_error(action, subject, error_number(cause), cause)
+
+
+def raise_if_no_hard_links(path: str, answer: RawResult) -> None:
+    """For the answer of a script that ran `ln`."""
+    if answer.errors.startswith("ln:") and error_number(cause := _cause(answer.errors)) in NO_HARD_LINKS:
+        raise no_hard_links(path, cause)
 
 
 def require_absolute(path: str) -> str:

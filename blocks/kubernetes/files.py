@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from blocks.disk_errors import ABSENT
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.helper import Helper
-from blocks.shell_files import EVERYTHING, ShellFiles, raise_if_failed, require_absolute
+from blocks.shell_files import (
+    EVERYTHING,
+    ShellFiles,
+    raise_if_failed,
+    raise_if_no_hard_links,
+    require_absolute,
+)
 from jobs.contract.errors import Mistake
 
 
@@ -34,6 +40,7 @@ class PodFiles(ShellFiles):
         )
         if answer.errors.startswith("ln:") and answer.errors.endswith("File exists"):
             return False
+        raise_if_no_hard_links(path, answer)
         raise_if_failed("write", path, answer)
         return True
 

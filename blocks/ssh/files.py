@@ -24,7 +24,7 @@ from paramiko.sftp import (
 
 from blocks.cluster import FileInfo, Unreachable
 from blocks.disk_errors import disk_error
-from blocks.shell_files import ShellFiles
+from blocks.shell_files import ShellFiles, raise_if_no_hard_links
 from blocks.ssh.shell import Shell, quote
 from blocks.ssh.streams import Link, Stream, close_quietly
 from jobs.contract.errors import Mistake
@@ -97,6 +97,7 @@ class SshFiles(ShellFiles):
         self._link = link
         self._open: tuple[Stream, paramiko.SFTPClient] | None = None
         self._lock = threading.Lock()
+        self._has_hard_links = False
 
     def stat(self, path: str) -> FileInfo | None:
         try:
@@ -127,6 +128,8 @@ class SshFiles(ShellFiles):
             sftp.posix_rename(aside, path)
 
     def create(self, path: str, content: bytes) -> bool:
+        if not self._has_hard_links:
+            self._require_hard_links(path)
         with self._writing(path, content, private=False) as (sftp, aside):
             try:
                 # SFTP's own rename never replaces a file. OpenSSH does it by a link, so it holds on NFS.
@@ -142,6 +145,16 @@ class SshFiles(ShellFiles):
         was_open, self._open = self._open, None
         if was_open:
             close_quietly(was_open[0])
+
+    def _require_hard_links(self, path: str) -> None:
+        """Without them, OpenSSH's rename looks and then renames, and two flows could both succeed."""
+        folder = posixpath.dirname(path)
+        first, second = (quote(f"{folder}/.{uuid.uuid4().hex}.tmp") for _ in range(2))
+        link = f"mkdir -p {quote(folder)} && true >{first} && LC_ALL=C ln {first} {second}"
+        answer = self._run(f"{{ {link}; made=$?; rm -f {first} {second}; exit $made; }}".encode())
+        # Any other failure is met again by the write itself, which explains it.
+        raise_if_no_hard_links(path, answer)
+        self._has_hard_links = answer.code == 0
 
     def _client(self) -> paramiko.SFTPClient:
         opened = self._open

@@ -3,6 +3,7 @@
 `jobs.environment` uses this before any package is installed, so it needs the standard library only.
 """
 
+import errno
 import glob
 import os
 import shutil
@@ -12,11 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from jobs.contract.errors import Mistake
 from jobs.contract.placement import ensure_newest
 
 PRIVATE = 0o600
 """The `mode` of a file that holds a secret."""
 _USUAL = 0o666
+NO_HARD_LINKS = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
+"""The errors with which a file system that has no hard links refuses one."""
 
 
 def write_atomically(path: Path, content: bytes, mode: int = _USUAL) -> None:
@@ -33,7 +37,20 @@ def create_exclusively(path: Path, content: bytes, mode: int = _USUAL) -> bool:
             os.link(temporary, path)
         except FileExistsError:
             return False
+        except OSError as error:
+            # O_EXCL is no substitute. Readers would see an empty file, and a bucket may tell two clients yes.
+            if error.errno in NO_HARD_LINKS:
+                raise no_hard_links(str(path), error.strerror or str(error)) from error
+            raise
     return True
+
+
+def no_hard_links(path: str, words: str) -> Mistake:
+    return Mistake(
+        f"Can't create {path}: its file system makes no hard links ({words}), and without them a job could "
+        "be started twice. A bucket that is mounted with FUSE has none. Put `workdir` on a file system such "
+        "as NFS, Lustre or Filestore."
+    )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import errno
 import os
 import subprocess
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 
@@ -31,6 +32,14 @@ static int fails(const char *path) {
   long (*real)() = dlsym(RTLD_NEXT, #name); return fails(path) ? result : real(a, b, c, d, e); }
 FAIL(open, a, -1) FAIL(open64, a, -1) FAIL(stat, a, -1) FAIL(stat64, a, -1) FAIL(lstat, a, -1)
 FAIL(statfs, a, -1) FAIL(mkdir, a, -1) FAIL(chdir, a, -1) FAIL(opendir, a, 0)
+int link(const char *a, const char *b) {
+  int (*real)() = dlsym(RTLD_NEXT, "link");
+  return strstr(b, "/bucket/") ? errno = ENOSYS, -1 : real(a, b);
+}
+int linkat(int a, const char *b, int c, const char *d, int e) {
+  int (*real)() = dlsym(RTLD_NEXT, "linkat");
+  return strstr(d, "/bucket/") ? errno = ENOSYS, -1 : real(a, b, c, d, e);
+}
 FAIL(openat, b, -1) FAIL(statx, b, -1) FAIL(fstatat, b, -1) FAIL(unlinkat, b, -1)
 """
 READS = {
@@ -132,6 +141,14 @@ def test_a_folder_in_a_files_place_is_the_users_error(reach, way, tmp_path):
         with pytest.raises(Mistake, match="Is a directory"):
             operation(files, str(folder))
     assert list(folder.parent.rglob("*")) == [folder]
+
+
+@pytest.mark.parametrize("way", ["local", "ssh", "pod"])
+def test_a_disk_without_hard_links_is_refused_by_name(reach, way, failing_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", Mock(side_effect=OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))))
+    with pytest.raises(Mistake, match=r"makes no hard links.*FUSE"):
+        reach(way, failing_disk).create(f"{tmp_path}/bucket/entry", b"x")
+    assert os.listdir(tmp_path / "bucket") == []
 
 
 def test_a_script_whose_end_was_lost_removes_nothing(tmp_path):
