@@ -1,5 +1,11 @@
 """The kinds of failure. Their messages are shown to users as they are, with no traceback."""
 
+import errno
+
+DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
+DISK_FULL_EXIT = 122
+"""The exit code of a job that ends for a full disk, on which its log may have had no room to say so."""
+
 
 class PretrainError(Exception):
     """A failure that has been explained. `cause` is a short word that programs can compare.

@@ -1,15 +1,13 @@
 """Where each rank of a hung job stands, and from that which one stopped and which only wait for it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jobs.contract.records import Record
 
 HANG_FOLDER = "hang"
-"""In the attempt's folder, with a file for each rank that has gone long without a sign of life."""
-DISK_SUFFIX = ".disk"
-"""Of a file there for each rank that is only waiting for a disk."""
+"""In the attempt's folder. In a job without agents, each rank that has stalled writes its hang dump there."""
 
 
 class Collectives(NamedTuple):
@@ -29,6 +27,8 @@ class Whereabouts(Record):
     """From the flight recorder, by the group's name."""
     awaits_neighbour: bool = False
     """In a pipeline's send or receive, which isn't numbered alike on all ranks."""
+    blocked_in: str = ""
+    """The group of its oldest collective that hasn't completed."""
 
     @property
     def waits(self) -> bool:
@@ -49,7 +49,8 @@ def find_stopped(reports: Sequence[Whereabouts], nodes: Sequence[str], ranks_a_n
     if silent := [node for node in nodes if counts[node] < ranks_a_node]:
         return _frozen(silent[0], reports, nodes, ranks_a_node) if len(silent) == 1 else None
     # A rank whose GPU hangs still enqueues as its peers do, so what has started says more.
-    for stopped in (_behind(reports, "started"), _behind(reports, "enqueued"), _not_waiting(reports)):
+    behind = [_behind(reports, progress) for progress in (_started, _enqueued, _reached)]
+    for stopped in (*behind, _not_waiting(reports)):
         if len({report.node for report in stopped}) == 1:
             first = stopped[0]
             where = f" at {first.stack[-1]}" if first.stack else ""
@@ -65,12 +66,25 @@ def _frozen(node: str, reports: Sequence[Whereabouts], nodes: Sequence[str], ran
     return Stopped(node, f"Rank {min(absent, default=first)} on {node} doesn't answer, and the rest wait.")
 
 
-def _behind(reports: Sequence[Whereabouts], state: str) -> list[Whereabouts]:
+def _started(report: Whereabouts, name: str) -> int:
+    return report.groups[name].started
+
+
+def _enqueued(report: Whereabouts, name: str) -> int:
+    return report.groups[name].enqueued
+
+
+def _reached(report: Whereabouts, name: str) -> int:
+    """Stands in for `_started` without NCCL's timing: a rank has got as far as its oldest open collective."""
+    return max(0, report.groups[name].completed) + (name == report.blocked_in)
+
+
+def _behind(reports: Sequence[Whereabouts], progress: Callable[[Whereabouts, str], int]) -> list[Whereabouts]:
     """Those that a group waits for, and that wait in no group themselves."""
     reached: defaultdict[str, dict[int, int]] = defaultdict(dict)
     for report in reports:
-        for name, group in report.groups.items():
-            reached[name][report.rank] = getattr(group, state)
+        for name in report.groups:
+            reached[name][report.rank] = progress(report, name)
     behind, ahead = set(), set()
     for numbers in reached.values():
         least = min(numbers.values())

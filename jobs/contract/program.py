@@ -14,7 +14,7 @@ from typing import NoReturn, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from jobs.contract.atomic import write_atomically
-from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.errors import DISK_FULL_ERRORS, DISK_FULL_EXIT, Mistake, PassingFault, PretrainError
 from jobs.contract.events import emit
 from jobs.contract.placement import AT_LIMIT, ATTEMPT, RECORDS, WORKDIR, Placement, ensure_newest
 from jobs.contract.places import Places
@@ -46,7 +46,8 @@ def run(work: Callable[[], Record | None]) -> None:
     except PretrainError as error:
         _fail(error)
     except Exception as error:
-        traceback.print_exc()
+        with suppress(OSError):
+            traceback.print_exc()
         _fail(_explain(error))
 
 
@@ -71,7 +72,7 @@ def _read_settings(settings_type: type[S], path: Path) -> S:
 
 def _explain(error: Exception) -> PretrainError:
     number = getattr(error, "errno", None)
-    if number in (errno.ENOSPC, errno.EDQUOT):
+    if number in DISK_FULL_ERRORS:
         return Mistake(f"The disk is full ({error}). Free some space, and run again.", "disk_full")
     if number in (errno.ESTALE, errno.EIO) or isinstance(error, ConnectionError | TimeoutError):
         return PassingFault(f"{type(error).__name__}: {error}", "network")
@@ -88,9 +89,24 @@ def _fail(error: PretrainError) -> NoReturn:
     if passing and (error.cause == "timed_out" or 0 < Placement().deadline <= time.time()):
         with suppress(KeyError, OSError):
             Path(os.environ[ATTEMPT], AT_LIMIT).touch()
-    if RECORDS in os.environ:
-        seen = {"node": Placement().node, "time": time.time()}
-        emit("failure", passing=passing, cause=error.cause, message=str(error), **seen, **error.evidence)
-    else:
+    if RECORDS not in os.environ:
         print(error, file=sys.stderr)
+    elif not _report(error, passing):
+        # An orderly exit would try to write the log again, and end with another code.
+        os._exit(DISK_FULL_EXIT)
+    elif error.cause == "disk_full":
+        # Where the scheduler writes the log, the event may be lost with no error here.
+        sys.exit(DISK_FULL_EXIT)
     sys.exit(os.EX_TEMPFAIL if passing else 1)
+
+
+def _report(error: PretrainError, passing: bool) -> bool:
+    """Returns False if the log's disk is full."""
+    seen = {"node": Placement().node, "time": time.time()}
+    try:
+        emit("failure", passing=passing, cause=error.cause, message=str(error), **seen | error.evidence)
+    except OSError as refusal:
+        if refusal.errno not in DISK_FULL_ERRORS:
+            raise
+        return False
+    return True

@@ -4,14 +4,16 @@ A round is one start of the workers. A seat is one agent's life on one node.
 
     seats/<seat>.json        where an agent answers
     seats/<seat>.ready       its imports are done, and its tokens copied
+    <seat>.joined            it came after the first round began, so the seats must be listed again
     <seat>.lost              it has stopped answering
     0001.json                the round: created exclusively, and the fence of the one before
     0001.alarm               the first sign of the round's end
-    0001/<seat>.json         what each agent then found
+    0001/<seat>.json         what each agent then found, with its ranks' hang dumps
 """
 
 from pydantic import BaseModel
 
+from jobs.contract.hangs import Whereabouts
 from jobs.contract.records import Record
 
 IN_PLACE = "PF_IN_PLACE"
@@ -25,7 +27,11 @@ CHECK_SCRIPT = "node.sh"
 
 
 def round_path(attempt: str, number: int) -> str:
-    return f"{attempt}/{ROUNDS_FOLDER}/{number:04d}.json"
+    return f"{reports_folder(attempt, number)}.json"
+
+
+def reports_folder(attempt: str, number: int) -> str:
+    return f"{attempt}/{ROUNDS_FOLDER}/{number:04d}"
 
 
 class InPlace(Record):
@@ -96,6 +102,8 @@ class Report(Record):
     """What the agent itself found wrong with its node."""
     parts: list[Part] = []
     free_port: int = 0
+    hang_dumps: list[Whereabouts] = []
+    """One for each of its ranks that had stalled."""
 
 
 class Restart(BaseModel):

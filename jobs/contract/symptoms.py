@@ -22,6 +22,7 @@ class Symptom(NamedTuple):
         return PassingFault(message, self.cause, culprit=node if self.blame == "node" else "")
 
 
+DISK_IS_FULL = "The disk is full. Free some space, and run again."
 _LOST_TOUCH: Final = ("peer", "peer_lost", "{node} lost touch with another node.")
 _GPU: Final = ("node", "gpu_error", "A GPU of {node} failed.")
 _CACHE = r"(triton|inductor|pretrain-flows-kernels|kernel cache)"
@@ -65,7 +66,7 @@ SYMPTOMS = (
     Symptom(
         "user",
         "disk_full",
-        "The disk is full. Free some space, and run again.",
+        DISK_IS_FULL,
         # The last two are how torch.save reports a write that the disk refused.
         r"No space left on device|quota exceeded|unexpected pos \d+ vs|file write failed",
     ),

@@ -18,10 +18,12 @@ from jobs.contract.records import Record
 from jobs.contract.rounds import IN_PLACE, InPlace
 from jobs.contract.train import TrainJob
 from jobs.training import transport
+from jobs.training.aborts import AbortEvidence
 from jobs.training.agent.agent import stand_by
 from jobs.training.agent.forks import die_with_parent
 from jobs.training.caches import use_own_kernel_cache
 from jobs.training.failures import explained_failures
+from jobs.training.hang_dumps import NODE_DUMPS, NodeDumps
 from jobs.training.local_shards import with_local_shards
 from jobs.training.whereabouts import record_collectives
 
@@ -127,6 +129,8 @@ def torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> Non
     arguments = parse_args([*(f"--{name}={value}" for name, value in options.items()), *worker])
     _share_cores(placement, processes)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
+    dumps = NodeDumps()
+    os.environ[NODE_DUMPS] = str(dumps.folder)
     # On the main thread torchrun would take SIGTERM itself, and kill its workers 30 s into their save.
     with tempfile.TemporaryDirectory() as workers, ThreadPoolExecutor(1) as thread, explained_failures():
         os.environ[_WORKERS] = workers
@@ -134,17 +138,21 @@ def torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> Non
         try:
             thread.submit(run, arguments).result()
         except ChildFailedError as error:
-            transport.show_warnings()
-            failure = error.get_first_failure()[1]
+            (evidence := AbortEvidence()).show_warnings()
+            rank, failure = error.get_first_failure()
             if failure.exitcode > 0:
                 # The worker has said why.
                 sys.exit(failure.exitcode)
             name = signal.Signals(-failure.exitcode).name
             hint = " The node may be short of memory." if name == "SIGKILL" else ""
             message = f"Process {failure.local_rank} of {placement.node} was ended by {name}.{hint}"
-            if name == "SIGALRM":
-                raise PassingFault(message, "hang") from None
-            raise PassingFault(message, "killed", culprit=placement.node) from None
+            causes = {"SIGALRM": "hang", "SIGABRT": evidence.cause(dumps.is_stalled(rank))}
+            cause = causes.get(name, "killed")
+            # torchrun has since waited up to 30 s for the other workers. It cuts its time to whole seconds.
+            ended, culprit = failure.timestamp + 1, placement.node if cause == "killed" else ""
+            raise PassingFault(message, cause, culprit=culprit, time=ended) from None
+        finally:
+            dumps.collect()
 
 
 def _pass_on(workers: str) -> None:

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from types import TracebackType
 
 from jobs.contract.events import emit
@@ -14,12 +15,17 @@ from jobs.contract.pace import hang_allowance
 from jobs.contract.placement import FENCE, Placement
 from jobs.contract.settings import format_duration
 from jobs.contract.train_settings import TrainSettings
-from jobs.training import whereabouts
+from jobs.training import slow_disk, whereabouts
+from jobs.training.hang_dumps import HangDump
 from jobs.training.timekeeping import Timekeeper
 
 _STEPS_REMEMBERED = 100
 _HEAD_START_SECONDS = 60
 """For a flow that is watching, which sees a hang only at its next poll."""
+_LOOK_SECONDS = 15
+"""Between a stalled rank's dumps. It must have taken two when NCCL aborts it, 60 s after an error."""
+_RANKS_A_QUARTER = 2048
+"""Without agents, dumps go to the shared disk in turn. This many or more take a quarter of the allowance."""
 
 
 class Watchdog:
@@ -31,11 +37,13 @@ class Watchdog:
         self._timekeeper: Timekeeper | None = None
         self._step_seconds: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
         self._measured = math.inf
+        self._world_size = int(os.environ.get("WORLD_SIZE") or 1)
 
     def __enter__(self) -> "Watchdog":
         self.expect("starting")
         threading.Thread(target=self._watch, daemon=True).start()
         if self._rank is not None:
+            whereabouts.time_collectives()
             # Apart, since reading the flight recorder of a hung GPU may hang as well.
             threading.Thread(target=self._tell_whereabouts, args=(self._rank,), daemon=True).start()
         return self
@@ -87,27 +95,46 @@ class Watchdog:
         return min(self._measured if is_measured else math.inf, self._settings.allowance(phase))
 
     def _tell_whereabouts(self, rank: int) -> None:
-        """From half the allowance on, well before the job is ended, and again at each further quarter."""
-        told = 0
-        while not self._ended.wait(0.25):
+        """Keep a dump up to date from half the allowance on at the latest, well before the job is ended."""
+        dump, disk_wait = HangDump(rank), slow_disk.DiskWait(rank)
+        delay = rank / max(self._world_size, _RANKS_A_QUARTER)
+        told = shared = 0
+        while not self._ended.wait(self._pause(longest=2)):
             phase, since = self._watching
-            quarters = int(4 * (time.monotonic() - since) / self._allowance(phase))
-            if quarters >= 2 and quarters != told:
-                whereabouts.tell(rank)
-                told = quarters
-            elif quarters < 2 and told:
-                whereabouts.withdraw(rank)
-                told = 0
+            silent, quarter = time.monotonic() - since, self._allowance(phase) / 4
+            looks = int(silent / (quarter if phase == "starting" else min(quarter, _LOOK_SECONDS)))
+            if looks < 2:
+                told = shared = 0
+                dump.withdraw()
+                disk_wait.update([])
+            elif looks != told:
+                told, stack = looks, whereabouts.main_stack()
+                disk_wait.update(stack if self._may_end_early(phase) else [])
+                dump.tell(whereabouts.locate(rank, stack))
+            if (quarters := int(silent / quarter - delay)) >= 2 and quarters != shared:
+                shared = quarters
+                dump.share()
+
+    def _pause(self, longest: float) -> float:
+        """A thread that wakes takes the interpreter's lock from training, so it wakes seldom."""
+        return max(0.25, min(self._allowance("stepping") / 16, longest))
+
+    def _may_end_early(self, phase: str) -> bool:
+        return self._allowance(phase) < self._settings.allowance(phase)
 
     def _watch(self) -> None:
-        excused = -math.inf
-        while not self._ended.wait(0.5):
+        """Every rank keeps the fixed limit. The measured one is kept by the few that probe the disk."""
+        excused, probes = -math.inf, slow_disk.probes_disk(self._rank or 0, self._world_size)
+        while not self._ended.wait(0.5 if probes else self._pause(longest=10)):
             watching = phase, since = self._watching
             if (silent := time.monotonic() - since) > self._limit(phase):
                 self._give_up(phase, silent)
             allowance, waited = self._allowance(phase), time.monotonic() - max(since, excused)
-            if allowance < self._settings.allowance(phase) and waited > allowance / 2:
-                if whereabouts.is_disk_slow():
+            if probes and self._may_end_early(phase) and waited > allowance / 2:
+                if slow_disk.is_disk_slow():
+                    # Half the allowance is enough for a step that the disk held up to end.
+                    excused = time.monotonic() - allowance / 2
+                elif slow_disk.is_disk_awaited():
                     excused = time.monotonic()
                 elif waited > allowance and watching == self._watching:
                     self._give_up(phase, silent)
@@ -116,5 +143,7 @@ class Watchdog:
         node = Placement().node
         message = f"{node} was stuck for {format_duration(silent)} while {phase}."
         faulthandler.dump_traceback(2)
-        emit("failure", passing=True, cause="hang", message=message, node=node)
+        # It must end even if its log can't be written.
+        with suppress(OSError):
+            emit("failure", passing=True, cause="hang", message=message, node=node, time=time.time())
         os._exit(os.EX_TEMPFAIL)

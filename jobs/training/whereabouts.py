@@ -2,77 +2,59 @@
 
 import json
 import os
-import re
 import sys
 import threading
-import time
 import traceback
-import uuid
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from jobs.contract.atomic import write_atomically
-from jobs.contract.hangs import DISK_SUFFIX, HANG_FOLDER, Collectives, Whereabouts
-from jobs.contract.placement import ATTEMPT, Placement
-
-_DISK_CODE = re.compile(
-    r"/(batches|sequences|samples|dataloader|metrics|events|rephasing)\.py:|/checkpoints/\w+\.py:"
-)
-"""What reads tokens or writes logs and checkpoints."""
-_SLOW_DISK_SECONDS = 2
+from jobs.contract.hangs import Collectives, Whereabouts
+from jobs.contract.placement import Placement
 
 
 def record_collectives() -> None:
-    """Call before NCCL starts. Only with timing does its recorder tell which collectives have started."""
+    """Call before NCCL starts, to turn its flight recorder on."""
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000"))
-    os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
 
 
-def tell(rank: int) -> None:
-    report = Whereabouts(rank=rank, node=Placement().node, stack=_main_stack())
+def time_collectives() -> None:
+    """Call before NCCL starts. Only with timing does its recorder tell which collectives have started."""
+    # With one connection to the GPU, timing's events keep collectives from overlapping with compute.
+    if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1":
+        os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
+
+
+def locate(rank: int, stack: list[str]) -> Whereabouts:
+    report = Whereabouts(rank=rank, node=Placement().node, stack=stack)
     for trace in _traces():
-        names = {str(entry["pg_id"]): entry["process_group"][0] for entry in trace.get("entries", [])}
-        paired = {str(entry["pg_id"]) for entry in trace.get("entries", []) if entry["is_p2p"]}
+        entries = trace.get("entries", [])
+        names = {str(entry["pg_id"]): entry["process_group"][0] for entry in entries}
+        paired = {str(entry["pg_id"]) for entry in entries if entry["is_p2p"]}
+        groups = {}
         for number, status in trace.get("pg_status", {}).items():
             group = Collectives(*(int(status[f"last_{state}_collective"]) for state in Collectives._fields))
             if number in paired:
                 report.awaits_neighbour |= group.enqueued > group.completed
             elif number in names:
-                report.groups[names[number]] = group
-    with suppress(KeyError, OSError):
-        write_atomically(_path(rank), report.encode())
-        if any(map(_DISK_CODE.search, report.stack)):
-            _path(rank).with_suffix(DISK_SUFFIX).touch()
-        else:
-            _path(rank).with_suffix(DISK_SUFFIX).unlink(missing_ok=True)
+                groups[names[number]] = group
+        report.groups |= groups
+        report.blocked_in = _oldest_pending(entries, groups) or report.blocked_in
+    return report
 
 
-def withdraw(rank: int) -> None:
-    with suppress(KeyError, OSError):
-        _path(rank).with_suffix(DISK_SUFFIX).unlink(missing_ok=True)
-        _path(rank).unlink()
+def main_stack() -> list[str]:
+    """Returns the main thread's frames, innermost last."""
+    # `extract_stack` would read each frame's source, which usually lies on the shared disk.
+    frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    return [f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in frames][::-1]
 
 
-def is_disk_slow() -> bool:
-    """Whether some rank says that it waits for a disk, or the shared one is too slow for it to say so."""
-    began = time.monotonic()
-    try:
-        write_atomically(probe := _path(0).with_name(f".probe-{uuid.uuid4().hex}"), b"")
-        probe.unlink()
-        is_awaited = any(name.endswith(DISK_SUFFIX) for name in os.listdir(probe.parent))
-    except (KeyError, OSError):
-        return True
-    return is_awaited or time.monotonic() - began > _SLOW_DISK_SECONDS
-
-
-def _path(rank: int) -> Path:
-    return Path(os.environ[ATTEMPT], HANG_FOLDER, f"{rank}.json")
-
-
-def _main_stack() -> list[str]:
-    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    return [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames]
+def _oldest_pending(entries: list[dict[str, Any]], groups: dict[str, Collectives]) -> str:
+    """The group of the first collective that hasn't completed. The recorder lists the oldest first."""
+    for entry in entries:
+        name = entry["process_group"][0]
+        if name in groups and entry["collective_seq_id"] > groups[name].completed:
+            return str(name)
+    return ""
 
 
 def _traces() -> list[dict[str, Any]]:

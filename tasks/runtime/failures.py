@@ -4,17 +4,18 @@ import math
 import os
 import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from blocks.job import State, Status
-from jobs.contract.errors import Cancelled, Mistake, PassingFault, PretrainError
+from jobs.contract.echoes import ECHOES, WATCHDOG_WORDS, find_echoes, is_abort
+from jobs.contract.errors import DISK_FULL_EXIT, Cancelled, Mistake, PassingFault, PretrainError
 from jobs.contract.events import Event
-from jobs.contract.symptoms import symptom_of
+from jobs.contract.rounds import Failure
+from jobs.contract.symptoms import DISK_IS_FULL, symptom_of
 from tasks.runtime.work import Attempt, Ending, Kind, Outcome
 
 _KILLED = {128 + signal.SIGKILL, 128 + signal.SIGTERM, -signal.SIGKILL, -signal.SIGTERM}
 _CRASHED = {128 + number: number.name for number in (signal.SIGABRT, signal.SIGBUS, signal.SIGSEGV)}
-_ECHOES = ("peer_lost", "network")
 _BY_STATE: dict[State, tuple[Kind, str]] = {
     State.NODE_FAILED: ("fault", "lost a node."),
     State.PREEMPTED: ("fault", "was preempted."),
@@ -90,30 +91,48 @@ def _judge(remains: Remains) -> Ending:
         if state is State.CANNOT_START and node:
             return _by_words(ending.model_copy(update={"unexplained": True}), reason.splitlines())
         return ending
-    ending = _first_cause(remains)
-    is_vague = ending.cause == "killed" or (ending.unexplained and not ending.seen_at)
-    return _by_words(ending, remains.last_words()) if is_vague and remains.needs_record else ending
+    return _explained(remains)
+
+
+def _explained(remains: Remains) -> Ending:
+    """The first cause, made more exact by the end of the log where it is vague."""
+    first = _first_cause(remains)
+    is_vague = first.cause == "killed" or (first.unexplained and not first.seen_at)
+    ending = _by_words(first, remains.last_words()) if is_vague and remains.needs_record else first
+    if ending.cause not in ECHOES or first.cause in ECHOES:
+        return ending
+    # The abort was a waiting peer's, so the failure that it waited for may have been reported after it.
+    others = [each for each in remains.reported if each.cause not in ECHOES and not is_abort(each.message)]
+    return _first_cause(replace(remains, reported=others)) if others else ending
 
 
 def _is_outlived(remains: Remains) -> bool:
     """A scheduler's last word may be of a node or a process that the job lost hours before."""
     is_loss = remains.status.state in (State.OUT_OF_MEMORY, State.NODE_FAILED)
-    causes = {ending.cause for ending in remains.reported} - set(_ECHOES)
+    causes = {ending.cause for ending in remains.reported} - set(ECHOES)
     return is_loss and remains.has_restarted and bool(causes) and not causes & {"killed", "node_failed"}
 
 
 def _first_cause(remains: Remains) -> Ending:
     """One node's failure makes its peers report that they have lost touch, or worse."""
-
-    def order(ending: Ending) -> tuple[int, float]:
-        is_specific = ending.kind == "mistake" or ending.culprit
-        return 0 if is_specific else 2 if ending.cause in _ECHOES else 1, ending.seen_at or math.inf
-
-    first, left_first = min(remains.reported, key=order, default=None), remains.status.first_failed
+    first, left_first = _first_reported(remains.reported), remains.status.first_failed
     went_quietly = left_first and all(each.seen_on not in ("", left_first) for each in remains.reported)
-    if first is None or (first.cause in _ECHOES and went_quietly):
+    if first is None or (first.cause in ECHOES and (went_quietly or remains.exit_code == DISK_FULL_EXIT)):
         return _by_exit_code(remains)
     return first
+
+
+def _first_reported(reported: Sequence[Ending]) -> Ending | None:
+    def order(judged: tuple[Ending, bool]) -> tuple[bool, bool, float]:
+        ending, is_echo = judged
+        is_specific = not is_echo and (ending.kind == "mistake" or ending.culprit)
+        return is_echo, not is_specific, ending.seen_at or math.inf
+
+    failures = [
+        Failure(cause=each.cause, message=each.message, time=each.seen_at, unexplained=each.unexplained)
+        for each in reported
+    ]
+    return min(zip(reported, find_echoes(failures), strict=True), key=order)[0] if reported else None
 
 
 def _by_words(ending: Ending, lines: list[str]) -> Ending:
@@ -125,7 +144,8 @@ def _by_words(ending: Ending, lines: list[str]) -> Ending:
     if symptom.blame == "user" and ending.kind == "mistake":
         return ending.model_copy(update={"unexplained": False})
     # NCCL aborts a process that has lost a peer.
-    if symptom.blame == "node" or (symptom.blame == "peer" and "SIGABRT" in ending.message):
+    was_waiting = is_abort(ending.message) and any(WATCHDOG_WORDS.search(each[:2000]) for each in lines)
+    if symptom.blame == "node" or (symptom.blame == "peer" and was_waiting):
         error = symptom.error(ending.culprit, line)
         return Ending(kind="fault", cause=error.cause, message=f"failed: {error}", **error.evidence)
     return ending
@@ -140,6 +160,8 @@ def _by_exit_code(remains: Remains) -> Ending:
         return Ending(kind="fault", cause="killed", message=f"was killed by a signal{where}.", culprit=node)
     if code == os.EX_TEMPFAIL:
         return Ending(kind="fault", cause="error", message="had a transient failure.")
+    if code == DISK_FULL_EXIT:
+        return Ending(kind="mistake", cause="disk_full", message=f"failed: {DISK_IS_FULL}")
     if code != 0:
         how = f"exit code {code}" + (f" ({_CRASHED[code]})" if code in _CRASHED else "")
         message = f"failed with {how}{where}. {remains.status.reason}".strip()

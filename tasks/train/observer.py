@@ -11,6 +11,8 @@ from jobs.contract.errors import PassingFault, PretrainError
 from jobs.contract.events import Event
 from jobs.contract.hangs import HANG_FOLDER, Whereabouts, find_stopped
 from jobs.contract.pace import Stint
+from jobs.contract.records import R
+from jobs.contract.rounds import Report, reports_folder
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.settings import format_duration
 from jobs.contract.train import TrainJob, checkpoint_folder
@@ -221,12 +223,14 @@ class TrainingObserver(Observer):
 
     def _with_stopped_rank(self, hang: Ending) -> Ending:
         assert self._attempt
-        files, folder = self._ctx.run.files, f"{self._attempt.job.folder}/{HANG_FOLDER}"
-        paths = [f"{folder}/{name}" for name in files.list(folder) if name.endswith(".json")]
-        reports = sorted(read_whole(files, paths, Whereabouts).values(), key=lambda report: report.rank)
+        folder = f"{self._attempt.job.folder}/{HANG_FOLDER}"
+        reports = sorted(self._records_in(folder, Whereabouts), key=lambda report: report.rank)
         if self._story.rounds and not self._story.rounds[-1].nodes:
             # The agents have judged it, and only they know which nodes trained.
-            stacks = f"\nEach rank's stack is in {folder}." * bool(reports)
+            ended = reports_folder(self._attempt.job.folder, len(self._story.rounds) - 2)
+            if in_reports := any(each.hang_dumps for each in self._records_in(ended, Report)):
+                folder = ended
+            stacks = f"\nEach rank's stack is in {folder}." * bool(in_reports or reports)
             return hang.model_copy(update={"message": hang.message + stacks})
         if (stopped := find_stopped(reports, hang.nodes, self._task.settings.processes_per_node)) is None:
             return hang
@@ -234,6 +238,11 @@ class TrainingObserver(Observer):
         what = "hung." if hang.seen_on else hang.message
         message = f"{what} {self._ctx.report.redact(stopped.account)}\nEach rank's stack is in {folder}."
         return hang.model_copy(update={"message": message, "culprit": stopped.node})
+
+    def _records_in(self, folder: str, kind: type[R]) -> list[R]:
+        files = self._ctx.run.files
+        paths = [f"{folder}/{name}" for name in files.list(folder) if name.endswith(".json")]
+        return list(read_whole(files, paths, kind).values())
 
     def _tell_of_spike(self, event: Event) -> None:
         self._story.spiked = event["step"]

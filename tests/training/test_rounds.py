@@ -85,6 +85,15 @@ def test_restarts_that_get_nothing_done_end_and_those_that_do_go_on():
     assert rounds == ["abc"] * 6 + [""]
 
 
+def test_a_full_disk_gets_one_restart_and_another_only_after_a_save():
+    full, last, rounds = failing("disk_full", passing=False), None, []
+    for saved in (0, 10, 0):
+        rounds.append(members(last := decided(last=last, a=full | {"saved": saved})))
+    assert rounds == ["abc", "abc", ""]
+    assert (last.after.failure.passing, last.suspects) == (False, [])
+    assert members(decided(a=full, step=0)) == ""
+
+
 def test_snapshots_dont_keep_a_job_going_whose_saves_all_fail():
     last, rounds = None, []
     for step in (5, 10, 15):

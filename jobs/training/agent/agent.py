@@ -8,10 +8,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
 
 from jobs.contract import program
+from jobs.contract.errors import DISK_FULL_ERRORS
 from jobs.contract.events import emit
 from jobs.contract.pace import may_replace_straggler
 from jobs.contract.placement import ATTEMPT, FENCE, ROUND, Placement
@@ -20,15 +22,19 @@ from jobs.contract.train import REPLACE_MARKER
 from jobs.training.agent import forks
 from jobs.training.agent.board import Board
 from jobs.training.agent.findings import check_node
+from jobs.training.agent.log import BackloggedLog
 from jobs.training.agent.rendezvous import Rendezvous, exit_code
 from jobs.training.agent.ring import Ring, own_address
 from jobs.training.agent.vault import Vault
 from jobs.training.agent.workers import Workers
+from jobs.training.hang_dumps import NODE_DUMPS
 
 _IN_STEP = ("preempted", "timed_out", "rephased", "grown", "straggler", "not_finite", "loss_spike")
 """All ranks end for these by themselves, and may have something to flush."""
 _IN_STEP_SECONDS, _KILL_SECONDS = 15, 60
 _OFFER_SECONDS = 1.0
+_FAREWELL_SECONDS = 3.0
+"""Long enough for several pings of the agent before this one."""
 
 
 def stand_by(settings: InPlace, warm_up: Callable[[], None]) -> None:
@@ -44,7 +50,13 @@ def stand_by(settings: InPlace, warm_up: Callable[[], None]) -> None:
         return forks.serve(theirs, warm_up, settings.gpus)
     theirs.close()
     os.close(into)
-    program.run(lambda: sys.exit(Agent(settings, Workers(ours, output)).run()))
+    (log := BackloggedLog(1)).install()
+    workers = Workers(ours, output)
+    try:
+        program.run(lambda: sys.exit(Agent(settings, workers).run()))
+    finally:
+        workers.dumps.collect()
+        log.drain()
 
 
 class Agent:
@@ -60,6 +72,16 @@ class Agent:
 
     def run(self) -> int:
         """Returns the exit code."""
+        try:
+            return self._run_rounds()
+        except OSError as error:
+            # Otherwise its silence would be taken for its node's failure once the disk has room again.
+            if error.errno in DISK_FULL_ERRORS:
+                self._vault.farewell = "disk_full"
+                time.sleep(_FAREWELL_SECONDS)
+            raise
+
+    def _run_rounds(self) -> int:
         first = Rendezvous(self._board, self._settings, self._seat.id)
         current = self._await_round(0, lambda: first.towards_first(self._placement))
         while current and current.members:
@@ -79,8 +101,13 @@ class Agent:
         name = f"{here.nodes if is_last else here.node_rank:05d}-{secrets.token_hex(3)}"
         self._seat = Seat(id=name, node=here.node, address=address, port=self._vault.server_address[1])
         self._board.sit(self._seat)
-        ring = Ring(self._board, name, key, self._settings.outlives_nodes)
-        threading.Thread(target=ring.watch, daemon=True).start()
+        self._ring = Ring(self._board, name, key, self._settings.outlives_nodes)
+        threading.Thread(target=self._ring.watch, daemon=True).start()
+
+    def _follow_workers(self) -> None:
+        if self._ring.full_disk:
+            raise self._ring.full_disk
+        self._workers.follow(self._pause)
 
     def _await_round(self, number: int, decide: Callable[[], None]) -> Round | None:
         """None once the agent is told to stop."""
@@ -91,7 +118,7 @@ class Agent:
                 self._is_ready = True
                 self._board.get_ready(self._seat.id)
             decide()
-            self._workers.follow(self._pause)
+            self._follow_workers()
         return self._board.round(newest)
 
     def _take_part(self, current: Round) -> Round | None:
@@ -104,6 +131,7 @@ class Agent:
             return None
         self._end_workers(alarm)
         report = self._workers.report
+        report.hang_dumps = self._workers.dumps.collect()
         if alarm.cause and alarm.cause not in _IN_STEP and not (self._terminated or report.flaw):
             check_node(self._settings, report)
         report.leaving, report.parts, report.free_port = self._terminated, self._vault.parts(), _free_port()
@@ -118,7 +146,7 @@ class Agent:
             if self._terminated and not is_member:
                 return None
             self._pass_on_termination()
-            self._workers.follow(self._pause)
+            self._follow_workers()
             if (cause := self._cause_for_alarm(current, leads)) is not None:
                 self._board.raise_alarm(current.number, Alarm(time=time.time(), cause=cause))
             elif leads:
@@ -169,9 +197,14 @@ class Agent:
         fit = set(self._board.seated()).difference(current.barred, current.suspects)
         idle = len(fit.difference(seat.id for seat in current.members))
         if any(size < each <= size + idle for each in sizes):
-            Path(self._board.attempt, GROW_MARKER).touch()
+            self._offer(GROW_MARKER)
         if is_slow and idle and may_replace_straggler(current.stragglers, time.time()):
-            Path(self._board.attempt, REPLACE_MARKER).touch()
+            self._offer(REPLACE_MARKER)
+
+    def _offer(self, marker: str) -> None:
+        # An offer that the disk refuses is made again a second later.
+        with suppress(OSError):
+            Path(self._board.attempt, marker).touch()
 
     def _start(self, current: Round) -> forks.Start:
         settings, size, node_rank = self._settings, len(current.members), current.members.index(self._seat)
@@ -179,6 +212,7 @@ class Agent:
         shared = {
             FENCE: round_path(self._board.attempt, current.number + 1),
             ROUND: current.number,
+            NODE_DUMPS: self._workers.dumps.folder,
             "PF_ROUNDS_FROM_DISK": current.from_disk,
             "PF_NODES": size,
             "PF_NODE_RANK": node_rank,

@@ -13,28 +13,36 @@ from typing import TypeVar
 
 from jobs.contract.atomic import PRIVATE, create_exclusively, write_atomically
 from jobs.contract.records import R
-from jobs.contract.rounds import OVER, ROUNDS_FOLDER, Alarm, Report, Round, Seat, round_path
+from jobs.contract.rounds import OVER, ROUNDS_FOLDER, Alarm, Report, Round, Seat, reports_folder, round_path
 
 T = TypeVar("T")
-_LOST = ".lost"
-_TRIES = 30
+_LOST, _JOINED = ".lost", ".joined"
+_TRIES = 60
 
 
 class Board:
-    """Each look begins with a listing, which makes NFS forget that a file was missing."""
+    """Each look begins with a listing, which makes NFS forget that a file was missing.
+
+    The folder that all agents poll has no entry for a healthy node, so a look costs the same in any job.
+    """
 
     def __init__(self, attempt: str) -> None:
         self.attempt, self._folder = attempt, Path(attempt, ROUNDS_FOLDER)
-        (self._folder / "seats").mkdir(parents=True, exist_ok=True)
+        _patiently(lambda: (self._folder / "seats").mkdir(parents=True, exist_ok=True))
+        self._seats: dict[str, Seat] = {}
+        self._listed: tuple[set[str], set[str]] | None = None
+        """The seats that had joined late when all were last listed, and that listing."""
 
     def key(self) -> bytes:
         """What the job's processes show each other. Only its owner can read it."""
-        if not (path := self._folder / "key").exists():
-            create_exclusively(path, secrets.token_bytes(32), PRIVATE)
-        return path.read_bytes()
+        path = self._folder / "key"
+        _patiently(lambda: path.exists() or create_exclusively(path, secrets.token_bytes(32), PRIVATE))
+        return _patiently(path.read_bytes)
 
     def sit(self, seat: Seat) -> None:
-        write_atomically(self._folder / "seats" / f"{seat.id}.json", seat.encode())
+        _patiently(lambda: write_atomically(self._folder / "seats" / f"{seat.id}.json", seat.encode()))
+        if self.newest() >= 0:
+            _patiently((self._folder / f"{seat.id}{_JOINED}").touch)
 
     def get_ready(self, name: str) -> None:
         _patiently(lambda: (self._folder / "seats" / f"{name}.ready").touch())
@@ -43,25 +51,36 @@ class Board:
         return _stems(self._folder / "seats", ".ready")
 
     def close(self, exit_code: int) -> int:
-        if not (path := Path(self.attempt, OVER)).exists():
-            _patiently(lambda: create_exclusively(path, b"%d\n" % exit_code))
+        _create(Path(self.attempt, OVER), b"%d\n" % exit_code)
         return exit_code
 
     def seat(self, name: str) -> Seat:
-        return _read(Seat, self._folder / "seats" / f"{name}.json")
+        if name not in self._seats:
+            self._seats[name] = _read(Seat, self._folder / "seats" / f"{name}.json")
+        return self._seats[name]
 
     def seated(self) -> list[str]:
-        """The seats that aren't lost, in order."""
-        return sorted(_stems(self._folder / "seats", ".json") - self.lost())
+        """The seats that aren't lost, in order. After the start, they are listed only when one has joined."""
+        names = _names(self._folder)
+        joined, listed = _without(names, _JOINED), self._listed
+        if listed is None or listed[0] != joined:
+            listed = joined, _stems(self._folder / "seats", ".json")
+            self._listed = listed if _without(names, ".json") else None
+        return sorted(listed[1] - _without(names, _LOST))
 
     def lost(self) -> set[str]:
         return _stems(self._folder, _LOST)
 
     def lose(self, name: str, cause: str) -> None:
-        create_exclusively(self._folder / f"{name}{_LOST}", cause.encode())
+        path = self._folder / f"{name}{_LOST}"
+        if cause == "disk_full":
+            # That agent has already waited for the disk as long as any would.
+            create_exclusively(path, cause.encode())
+        else:
+            _create(path, cause.encode())
 
     def why_lost(self, name: str) -> str:
-        return (self._folder / f"{name}{_LOST}").read_text()
+        return _patiently((self._folder / f"{name}{_LOST}").read_text)
 
     def newest(self) -> int:
         """The number of the newest round, or -1."""
@@ -72,20 +91,20 @@ class Board:
 
     def open(self, following: Round) -> bool:
         """False if another agent was first."""
-        return create_exclusively(Path(round_path(self.attempt, following.number)), following.encode())
+        return _create(Path(round_path(self.attempt, following.number)), following.encode())
 
     def alarm(self, number: int) -> Alarm | None:
         is_raised = f"{number:04d}" in _stems(self._folder, ".alarm")
         return _read(Alarm, self._folder / f"{number:04d}.alarm") if is_raised else None
 
     def raise_alarm(self, number: int, alarm: Alarm) -> None:
-        create_exclusively(self._folder / f"{number:04d}.alarm", alarm.encode())
+        _create(self._folder / f"{number:04d}.alarm", alarm.encode())
 
     def folder_of(self, number: int) -> Path:
-        return self._folder / f"{number:04d}"
+        return Path(reports_folder(self.attempt, number))
 
     def hand_in(self, number: int, name: str, report: Report) -> None:
-        write_atomically(self.folder_of(number) / f"{name}.json", report.encode())
+        _patiently(lambda: write_atomically(self.folder_of(number) / f"{name}.json", report.encode()))
 
     def reported(self, number: int) -> set[str]:
         return _stems(self.folder_of(number), ".json")
@@ -94,10 +113,22 @@ class Board:
         return _read(Report, self.folder_of(number) / f"{name}.json")
 
 
+def _names(folder: Path) -> list[str]:
+    return _patiently(lambda: os.listdir(folder))
+
+
+def _without(names: list[str], suffix: str) -> set[str]:
+    """The names that have this suffix, without it."""
+    return {name.removesuffix(suffix) for name in names if name.endswith(suffix)}
+
+
 def _stems(folder: Path, suffix: str) -> set[str]:
-    return {
-        name.removesuffix(suffix) for name in _patiently(lambda: os.listdir(folder)) if name.endswith(suffix)
-    }
+    return _without(_names(folder), suffix)
+
+
+def _create(path: Path, content: bytes) -> bool:
+    """Many agents may come to write the same file, and a look is cheaper for the disk than a write."""
+    return _patiently(lambda: not path.exists() and create_exclusively(path, content))
 
 
 def _read(kind: type[R], path: Path) -> R:
@@ -105,7 +136,7 @@ def _read(kind: type[R], path: Path) -> R:
 
 
 def _patiently(operation: Callable[[], T]) -> T:
-    """The workers end with their agent, which a network disk's hiccup must therefore not end."""
+    """The workers end with their agent, so a disk that is away or full for a minute must not end it."""
     for _ in range(_TRIES):
         with suppress(OSError):
             return operation()

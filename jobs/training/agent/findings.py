@@ -1,9 +1,8 @@
 """The passive checks, and what the agent that decides gathers from the board."""
 
 import subprocess
-from pathlib import Path
 
-from jobs.contract.hangs import HANG_FOLDER, Stopped, Whereabouts, find_stopped
+from jobs.contract.hangs import Stopped, find_stopped
 from jobs.contract.placement import Placement
 from jobs.contract.rounds import CHECK_SCRIPT, InPlace, Report, Round
 from jobs.health import inventory, passive
@@ -29,7 +28,7 @@ def gather(board: Board, settings: InPlace, last: Round, noticed: float, reporte
     seats = [board.seat(name) for name in board.seated() if name in reports]
     lost = {name: board.why_lost(name) for name in board.lost()}
     ranks_a_node = settings.workers if settings.are_ranks else 0
-    stopped = _stopped(Path(board.attempt, HANG_FOLDER), last, ranks_a_node) if ranks_a_node else None
+    stopped = _stopped(reports, last, ranks_a_node) if ranks_a_node else None
     return Findings(noticed, seats, reports, lost, _flaws(reports, settings), stopped)
 
 
@@ -44,7 +43,8 @@ def _flaws(reports: dict[str, Report], settings: InPlace) -> dict[str, str]:
     return flaws | {name: report.flaw for name, report in reports.items() if report.flaw}
 
 
-def _stopped(folder: Path, last: Round, ranks_a_node: int) -> Stopped | None:
-    told = (Whereabouts.if_whole(path.read_bytes(), str(path)) for path in folder.glob("[0-9]*.json"))
-    reports = sorted(filter(None, told), key=lambda each: each.rank)
-    return find_stopped(reports, [seat.node for seat in last.members], ranks_a_node)
+def _stopped(reports: dict[str, Report], last: Round, ranks_a_node: int) -> Stopped | None:
+    dumps = sorted(
+        (dump for each in reports.values() for dump in each.hang_dumps), key=lambda dump: dump.rank
+    )
+    return find_stopped(dumps, [seat.node for seat in last.members], ranks_a_node)

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from jobs.contract.echoes import find_echoes
 from jobs.contract.hangs import Stopped
 from jobs.contract.rounds import Failure, InPlace, Part, Report, Restart, Round, Seat
-from jobs.contract.symptoms import SYMPTOMS
+from jobs.contract.symptoms import DISK_IS_FULL, SYMPTOMS
 
 _NODES_OWN = {each.cause for each in SYMPTOMS if each.blame == "node"} | {"straggler", "disk_error"}
 """The node that such a failure names would only fail again."""
 _FOR_THE_FLOW = ("timed_out", "rephased", "superseded")
-_ECHOES = ("peer_lost", "network")
 _GONE = ("node_failed", "hang")
 _MOST_FRUITLESS = 2
 
@@ -74,21 +74,28 @@ def _first_cause(last: Round, found: Findings) -> Failure:
     for seat in last.members:
         if found.reports.get(seat.id, Report()).leaving:
             return Failure(cause="preempted", message=f"{seat.node} was told to stop.")
-        if cause := found.lost.get(seat.id):
+        if (cause := found.lost.get(seat.id)) == "disk_full":
+            return Failure(cause=cause, message=DISK_IS_FULL)
+        if cause:
             is_named = found.stopped and found.stopped.node == seat.node
             account = found.stopped.account if found.stopped and is_named else f"{seat.node} doesn't answer."
             return Failure(cause=cause, message=account, culprit=seat.node)
     failures = [failure for report in found.reports.values() for failure in report.failures]
-    first = min(
-        failures,
-        key=lambda each: (each.cause in _ECHOES, each.passing and not each.culprit, each.time),
-        default=Failure(cause="error", message="Its workers ended before training did."),
-    )
+    first = _first_reported(failures)
     if first.cause == "hang" and found.stopped:
         return first.model_copy(
             update={"culprit": found.stopped.node, "message": found.stopped.account, "node": ""}
         )
     return first
+
+
+def _first_reported(failures: Sequence[Failure]) -> Failure:
+    """The earliest specific failure comes first, and what another failure set off comes last."""
+    causes = [each for each, is_echo in zip(failures, find_echoes(failures), strict=True) if not is_echo]
+    if causes:
+        return min(causes, key=lambda each: (each.passing and not each.culprit, each.time))
+    unsaid = Failure(cause="error", message="Its workers ended before training did.")
+    return min(failures, key=lambda each: each.time, default=unsaid)
 
 
 def _blame(last: Round, found: Findings, failure: Failure) -> tuple[list[str], list[str]]:
@@ -135,12 +142,14 @@ def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: in
     failure = following.after.failure
     if failure.cause == "grown":
         return size > len(last.members)
+    has_stepped = bool(last.number) or any(report.step for report in found.reports.values())
+    if failure.cause == "disk_full":
+        return has_stepped and _may_have_room_again(last, found)
     if failure.cause in _FOR_THE_FLOW or not (failure.passing or failure.unexplained):
         return False
     if any(seat.id in found.lost or seat.id in following.barred for seat in last.members):
         # Each such restart uses a node up, so they can't go on for ever.
         return not failure.unexplained
-    has_stepped = last.number or any(report.step for report in found.reports.values())
     recurs = failure.unexplained and following.fruitless and last.after and last.after.failure.unexplained
     is_slow_start = failure.cause == "hang" and not any(report.step for report in found.reports.values())
     is_hopeless = recurs or is_slow_start or failure.cause == "preempted"
@@ -149,3 +158,9 @@ def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: in
         and not is_hopeless
         and max(following.fruitless, following.failed_saves) <= _MOST_FRUITLESS
     )
+
+
+def _may_have_room_again(last: Round, found: Findings) -> bool:
+    """The disk has taken the agents' reports. Only a save shows whether it has room for more than those."""
+    was_full_before = last.after is not None and last.after.failure.cause == "disk_full"
+    return not was_full_before or any(report.saved for report in found.reports.values())

@@ -7,6 +7,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import NoReturn
 
+from jobs.contract.errors import DISK_FULL_ERRORS
 from jobs.contract.placement import Placement
 from jobs.contract.rounds import Seat
 from jobs.training.agent import vault
@@ -15,7 +16,7 @@ from jobs.training.agent.board import Board
 SILENT_PINGS = 15
 """Of a second each. They are counted, since a clock would also run while the whole job is suspended."""
 _REFUSED_PINGS, _WITNESSES = 2, 5
-_PAUSE_SECONDS = 0.1
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 1.0
 _LOOK_SECONDS_A_NODE = 0.01
 
 
@@ -37,32 +38,44 @@ class Ring:
         # Until one has answered, silence may be a firewall's, which a job with no spares can live with.
         self._may_accuse = outlives_nodes
         self._misses: dict[str, int] = {}
+        self._heard_of_full_disk = False
+        self.full_disk: OSError | None = None
+        """Set once the disk has stayed too full to record a lost node. The agent must then end."""
 
     def watch(self) -> NoReturn:
         while True:
             time.sleep(_PAUSE_SECONDS)
-            with suppress(OSError):
+            try:
                 if self._own in (seats := self._board.seated()) and len(seats) > 1:
-                    seat = self._board.seat(seats[(seats.index(self._own) + 1) % len(seats)])
-                    self._follow(seat, time.monotonic() + max(0.5, _LOOK_SECONDS_A_NODE * len(seats)))
+                    self._follow(
+                        self._board.seat(seats[(seats.index(self._own) + 1) % len(seats)]), len(seats)
+                    )
+            except OSError as error:
+                if error.errno in DISK_FULL_ERRORS:
+                    self.full_disk = error
 
-    def _follow(self, seat: Seat, until: float) -> None:
+    def _follow(self, seat: Seat, nodes: int) -> None:
+        seconds = _LOOK_SECONDS_A_NODE * nodes
+        until = time.monotonic() + max(0.5, seconds)
+        # The agents of a large job read the board less often, so quicker pings would gain nothing.
+        pause = min(max(_PAUSE_SECONDS, seconds / 2), _LONGEST_PAUSE_SECONDS)
         while time.monotonic() < until:
             if (cause := self._ping(seat)) and self._may_accuse and self._own not in self._board.lost():
-                self._board.lose(seat.id, cause)
+                # The agents behind one that gave up on a full disk may have done so too, unheard.
+                self._board.lose(seat.id, "disk_full" if self._heard_of_full_disk else cause)
                 return
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(_PAUSE_SECONDS if self._misses else pause)
 
     def _ping(self, seat: Seat) -> str:
         """The cause of its loss, once there is no doubt."""
         began, is_refused = time.monotonic(), False
         try:
-            cause = "" if vault.ping(seat, self._key, timeout=1) else "hang"
+            cause = vault.ping(seat, self._key, timeout=1)
         except OSError as error:
             cause, is_refused = "node_failed", isinstance(error, ConnectionRefusedError)
-        if not cause:
-            self._may_accuse, self._misses = True, {}
-            return ""
+        if cause in ("", "disk_full"):
+            self._may_accuse, self._misses, self._heard_of_full_disk = True, {}, bool(cause)
+            return cause
         misses = self._misses[seat.id] = self._misses.get(seat.id, 0) + 1
         # Where a lost node ends the job, the scheduler is given the time to say so first.
         if is_refused and self._outlives_nodes:

@@ -27,6 +27,8 @@ class Vault(socketserver.ThreadingTCPServer):
         super().__init__((address, 0), socketserver.BaseRequestHandler)
         self._key, self._lock = key, threading.Lock()
         self._parts: dict[Part, mmap.mmap] = {}
+        self.farewell = ""
+        """Why the agent is about to end. It is the answer to a ping, since the disk may not take it."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def parts(self) -> list[Part]:
@@ -54,7 +56,7 @@ class Vault(socketserver.ThreadingTCPServer):
                 _fill(request, memoryview(room := self._room_for(part, size)))
                 with self._lock:
                     self._parts[part] = room
-            answer = memoryview(self._parts.get(part) or b"") if verb == _GET else _NOTHING
+            answer = memoryview((self._parts.get(part) or b"") if verb == _GET else self.farewell.encode())
             request.sendall(_SIZE.pack(len(answer)))
             _send(request, answer)
 
@@ -68,12 +70,14 @@ class Vault(socketserver.ThreadingTCPServer):
         return reused or mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
-def ping(seat: Seat, key: bytes, timeout: float) -> bool:
-    """False if its node takes the connection, and the agent says nothing. Raises if the node doesn't."""
+def ping(seat: Seat, key: bytes, timeout: float) -> str:
+    """Returns what is wrong with the agent, if anything: its farewell, or `hang` if it says nothing.
+
+    Raises if its node doesn't take the connection.
+    """
     with _connect(seat, timeout) as connection, suppress(TimeoutError):
-        _ask(connection, key, _PING, _NO_PART)
-        return True
-    return False
+        return _ask(connection, key, _PING, _NO_PART).decode()
+    return "hang"
 
 
 def put(seat: Seat, key: bytes, part: Part, content: memoryview) -> None:

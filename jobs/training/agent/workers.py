@@ -5,15 +5,16 @@ import select
 import signal
 import sys
 import time
-from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from jobs.contract.echoes import is_abort
 from jobs.contract.errors import PassingFault
 from jobs.contract.events import Event, emit, parse_event
 from jobs.contract.placement import Placement
 from jobs.contract.rounds import Failure, Report
-from jobs.training import transport
+from jobs.training.aborts import AbortEvidence
 from jobs.training.agent.forks import READY, Start
+from jobs.training.hang_dumps import NodeDumps
 
 _CHUNK = 1 << 16
 
@@ -27,6 +28,7 @@ class Workers:
         self._count = 0
         self.report = Report()
         self.has_straggler = False
+        self.dumps, self._evidence, self._ranks = NodeDumps(), AbortEvidence(), list[str]()
 
     @property
     def running(self) -> bool:
@@ -35,6 +37,7 @@ class Workers:
     def start(self, start: Start) -> None:
         self._waiting, self._codes, self._count = [start], {}, len(start.variables)
         self.report, self.has_straggler = Report(), False
+        self._evidence, self._ranks = AbortEvidence(), [each.get("RANK", "") for each in start.variables]
 
     def send(self, number: signal.Signals) -> None:
         if self._waiting:
@@ -45,6 +48,8 @@ class Workers:
     def follow(self, seconds: float) -> None:
         """Pass their output on, and note their exits. Returns after one, or after that long."""
         end = time.monotonic() + seconds
+        # The log may hold lines that the disk refused before.
+        sys.stdout.flush()
         while True:
             if self.is_ready and self._waiting:
                 self._forks.send(self._waiting.pop())
@@ -69,11 +74,10 @@ class Workers:
         whole, newline, self._unfinished = (self._unfinished + chunk).rpartition(b"\n")
         if len(self._unfinished) > _CHUNK:
             whole, newline, self._unfinished = whole + newline + self._unfinished, b"\n", b""
-        # A log that can't be written for a moment is no reason to end training.
-        with suppress(OSError):
-            sys.stdout.buffer.write(whole + newline)
-            sys.stdout.buffer.flush()
-        for event in filter(None, map(parse_event, whole.decode(errors="replace").splitlines())):
+        sys.stdout.buffer.write(whole + newline)
+        sys.stdout.buffer.flush()
+        self._evidence.read(lines := whole.decode(errors="replace").splitlines())
+        for event in filter(None, map(parse_event, lines)):
             self._note(event)
 
     def _note(self, event: Event) -> None:
@@ -86,7 +90,8 @@ class Workers:
         elif kind == "straggler":
             self.has_straggler = event["pays"]
         elif kind == "failure":
-            self.report.failures.append(Failure(**{k: v for k, v in event.items() if v is not None}))
+            failure = Failure(**{k: v for k, v in event.items() if v is not None})
+            self.report.failures.append(self._with_cause_of_abort(failure, was_stalled=False))
 
     def _hear(self) -> None:
         try:
@@ -99,11 +104,20 @@ class Workers:
         self._codes[message.worker] = message.code
         self.report.finished = not self.running and all(code == 0 for code in self._codes.values())
         if message.code:
-            transport.show_warnings()
+            self._evidence.show_warnings()
             # Its peers on the node may have said that they lost touch with it.
             if message.code < 0 or not self.report.failures:
-                self.report.failures.append(failure := _unsaid(message.worker, message.code))
+                was_stalled = self.dumps.is_stalled(self._ranks[message.worker])
+                failure = self._with_cause_of_abort(_unsaid(message.worker, message.code), was_stalled)
+                self.report.failures.append(failure)
                 emit("failure", **failure.model_dump())
+
+    def _with_cause_of_abort(self, failure: Failure, was_stalled: bool) -> Failure:
+        """A process that was aborted while it waited for a peer is no evidence against its node."""
+        if failure.cause != "killed" or not is_abort(failure.message):
+            return failure
+        cause = self._evidence.cause(was_stalled)
+        return failure if cause == "killed" else failure.model_copy(update={"cause": cause, "culprit": ""})
 
 
 def _unsaid(worker: int, code: int) -> Failure:
