@@ -1,7 +1,7 @@
 """A simulation of 54 days at Llama 3's failure rate: python -m benchmarks.goodput_simulation [SEED].
 
-No job runs. Who trains after a failure, from which snapshot, how soon a hang is noticed and how often a
-checkpoint is saved are decided by the product's own code. The times below are assumptions.
+No job runs. Who trains after a failure, from which snapshot, and how often a checkpoint is saved are decided
+by the product's own code. The time that a hang takes is measured, and the other times below are assumptions.
 """
 
 import random
@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jobs.contract.pace import FIXED_HANG_SECONDS, checkpoint_interval, hang_allowance
+from jobs.contract.pace import FIXED_HANG_SECONDS, checkpoint_interval
 from jobs.contract.rounds import Failure, InPlace, Part, Report, Round, Seat
 from jobs.training.agent import policy
 from jobs.training.agent.ring import SILENT_PINGS
@@ -20,6 +20,8 @@ STEP, RESTART, SNAPSHOT_EVERY, REPAIR = 10.0, 120.0, 30.0, DAY
 NODE_CHECKS, FIXED_SAVE_EVERY = 240.0, 1800.0
 """Before a new job, which is given no wait in the queue."""
 SAVE_PAUSE, SAVE_WRITE, SNAPSHOT_PAUSE = 5.0, 60.0, 0.1
+HANG_NAMED = 67.6
+"""From the last step until the rank is named, as `benchmarks.hang_detection` measured it on 256 nodes."""
 
 
 class Fault(NamedTuple):
@@ -119,11 +121,7 @@ def in_place(faults: list[Fault], nodes: int, spares: int) -> Tally:
             since_last(unsaved + trained, every, SAVE_WRITE),
         )
         following = allocation.fail(fault, has_copied=trained > STEP)
-        back = (
-            fault.time
-            + (hang_allowance([STEP] * 100, gpus=True) if fault.is_hang else SILENT_PINGS)
-            + RESTART
-        )
+        back = fault.time + (HANG_NAMED if fault.is_hang else SILENT_PINGS) + RESTART
         if not following.members:
             back, tally.new_jobs = back + NODE_CHECKS, tally.new_jobs + 1
             allocation.start_job()
