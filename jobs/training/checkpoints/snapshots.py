@@ -15,7 +15,7 @@ import torch.distributed as dist
 from jobs.contract.events import emit
 from jobs.contract.placement import ATTEMPT, FENCE, Placement
 from jobs.contract.records import Record
-from jobs.contract.rounds import Part
+from jobs.contract.rounds import Part, Round
 from jobs.contract.settings import parse_duration
 from jobs.contract.train import Checkpoint, TrainJob
 from jobs.training.agent import vault
@@ -52,7 +52,9 @@ class Snapshots:
     def __init__(self, job: TrainJob, world: World) -> None:
         self._job, self._world = job, world
         board, here = Board(os.environ[ATTEMPT]), Placement()
-        self._key, self._round = board.key(), board.round(here.round)
+        self._key = board.key()
+        # Only one rank reads the round's file, which grows with the job.
+        self._round = world.from_leader(board.round(here.round) if world.leads else Round())
         members = self._round.members
         self._keepers = [members[rank] for rank in {here.node_rank, (here.node_rank + 1) % len(members)}]
         self._sender = ThreadPoolExecutor(1)
