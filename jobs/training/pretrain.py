@@ -6,6 +6,7 @@ import os
 import time
 
 from jobs.contract.train import TrainedModel, TrainJob
+from jobs.training.agent.warm_start import leaving_cuda_alone
 from jobs.training.failures import explained_failures
 from jobs.training.launch import become_worker, run_and_exit
 from jobs.training.local_shards import with_local_shards
@@ -29,6 +30,7 @@ def pretrain(job: TrainJob) -> TrainedModel | None:
         return train(job, join(job), watchdog, began)
 
 
+@leaving_cuda_alone()
 def warm_up(job: TrainJob) -> None:
     for module in ("jobs.training.loop", "torch.utils.tensorboard"):
         importlib.import_module(module)

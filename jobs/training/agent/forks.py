@@ -1,7 +1,6 @@
 """A process that has the imports done and has never touched a GPU, from which each round's workers fork."""
 
 import ctypes
-import gc
 import os
 import signal
 import sys
@@ -10,6 +9,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
+
+from jobs.training.agent import gpu_memory
+from jobs.training.agent.warm_start import warm
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LOOK_SECONDS = 0.02
@@ -42,16 +44,19 @@ def serve(agent: Connection, warm_up: Callable[[], None], gpus: bool) -> None:
     die_with_parent()
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    can_fork = _warm(warm_up, gpus)
+    idle_memory = gpu_memory.used_mib() if gpus else {}
+    can_fork = warm(warm_up, gpus)
     agent.send(READY)
     running: dict[int, int] = {}
-    killed = False
+    killed, helpers = False, set[int]()
     while True:
         order = _next_order(agent)
         # Before a kill, so that a worker that had ended by itself is known for that.
-        _reap(running, agent, killed)
+        if _reap(running, agent, killed, helpers):
+            # The agents check their nodes and agree on the next round meanwhile.
+            gpu_memory.wait_until_freed(idle_memory)
         if isinstance(order, Start):
-            running, killed = {}, False
+            running, killed, helpers = {}, False, _children()
             for worker, variables in enumerate(order.variables):
                 if not (process := os.fork()):
                     agent.close()
@@ -63,27 +68,6 @@ def serve(agent: Connection, warm_up: Callable[[], None], gpus: bool) -> None:
                 os.kill(process, order)
 
 
-def _warm(warm_up: Callable[[], None], gpus: bool) -> bool:
-    """False if an import has started CUDA, which no forked process could then use."""
-    # torch then answers whether there is a GPU without starting CUDA.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    gc.disable()
-    # A worker meets the same error, and explains it.
-    with suppress(Exception):
-        warm_up()
-    gc.freeze()
-    gc.enable()
-    if not (gpus and "torch" in sys.modules):
-        return True
-    if not (trial := os.fork()):
-        try:
-            sys.modules["torch"].cuda.init()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return os.waitpid(trial, 0)[1] == 0
-
-
 def _next_order(agent: Connection) -> Start | signal.Signals | None:
     try:
         order: Start | signal.Signals | None = agent.recv() if agent.poll(_LOOK_SECONDS) else None
@@ -92,31 +76,37 @@ def _next_order(agent: Connection) -> Start | signal.Signals | None:
     return order
 
 
-def _reap(running: dict[int, int], agent: Connection, killed: bool) -> None:
+def _reap(running: dict[int, int], agent: Connection, killed: bool, helpers: set[int]) -> bool:
+    """Report the workers that have ended, and return whether the last one just has."""
+    was_running = bool(running)
     for process in list(running):
         ended, status = os.waitpid(process, os.WNOHANG)
         if ended:
             worker, code = running.pop(process), os.waitstatus_to_exitcode(status)
             if not running:
-                _end_orphans()
+                _end_orphans(helpers)
             agent.send(Exit(worker, None if killed and code == -signal.SIGKILL else code))
+    return was_running and not running
 
 
-def _end_orphans() -> None:
-    """What the workers started would keep its GPU's memory, and a script's might go on writing."""
-    while orphans := _children():
+def _end_orphans(helpers: set[int]) -> None:
+    """What the workers started would keep its GPU's memory, and a script's might go on writing.
+
+    `helpers` are the children from before the round. One that is stuck on a GPU would never end.
+    """
+    while orphans := _children() - helpers:
         for process in orphans:
             os.kill(process, signal.SIGKILL)
         for process in orphans:
             os.waitpid(process, 0)
 
 
-def _children() -> list[int]:
-    found = []
+def _children() -> set[int]:
+    found = set()
     for path in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(path.name))
+                found.add(int(path.name))
     return found
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainedModel, TrainJob
+from jobs.training.agent.warm_start import leaving_cuda_alone
 from jobs.training.failures import explained_failures
 from jobs.training.launch import become_worker, run_and_exit
 from jobs.training.local_shards import with_local_shards
@@ -27,6 +28,7 @@ def main(module: str, job_type: type[J], load_loop: Callable[[], Loop]) -> NoRet
     run_and_exit(job_type, lambda job: _train(module, job, load_loop), _warm_up)
 
 
+@leaving_cuda_alone()
 def _warm_up(job: TrainJob) -> None:
     """Not NeMo, which reads the process's rank as it is imported."""
     for module in ("jobs.training.session", "torch.utils.tensorboard", "megatron.core"):
