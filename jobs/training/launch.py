@@ -23,6 +23,7 @@ from jobs.training.agent.forks import die_with_parent
 from jobs.training.caches import use_own_kernel_cache
 from jobs.training.failures import explained_failures
 from jobs.training.local_shards import with_local_shards
+from jobs.training.open_files import raise_open_files_limit
 from jobs.training.whereabouts import record_collectives
 
 J = TypeVar("J", bound=TrainJob)
@@ -53,7 +54,9 @@ def _stand_by(settings: InPlace, job_type: type[J], warm_up: Callable[[J], objec
     def get_ready() -> None:
         job = job_type.model_validate_json(Path(settings.files[max(settings.files)]).read_bytes())
         warm_up(job)
-        with_local_shards(job)
+        # A worker tries again, and explains what goes wrong.
+        with suppress(Exception):
+            with_local_shards(job)
 
     prepare_node(placement := Placement(), settings.gpus)
     if settings.are_ranks and (settings.workers > 1 or settings.gpus):
@@ -95,6 +98,7 @@ def become_worker(module: str, processes: int, gpus: bool) -> bool:
 
 def prepare_node(placement: Placement, gpus: bool) -> None:
     use_own_kernel_cache()
+    raise_open_files_limit()
     if gpus:
         transport.log_to_files()
         record_collectives()

@@ -16,10 +16,9 @@ _MOST_WARNINGS = 5
 
 def log_to_files() -> None:
     """Call before NCCL starts. At the level that names the network, its log would drown the job's own."""
-    placement = Placement()
-    if placement.nodes > 1 and _LOG_VARIABLE not in os.environ:
-        (folder := Path.cwd() / _FOLDER).mkdir(exist_ok=True)
-        os.environ[_LOG_VARIABLE] = f"{folder}/{placement.node}.%p.txt"
+    if Placement().nodes > 1 and _LOG_VARIABLE not in os.environ:
+        (folder := _own_folder()).mkdir(parents=True, exist_ok=True)
+        os.environ[_LOG_VARIABLE] = f"{folder}/%p.txt"
         if os.environ.get("NCCL_DEBUG", "").upper() != "TRACE":
             os.environ["NCCL_DEBUG"] = "INFO"
         if (parts := os.environ.get("NCCL_DEBUG_SUBSYS")) and not parts.startswith("^"):
@@ -37,7 +36,7 @@ def require_fast(name: str, fix: str) -> None:
     if name == "Socket" and fix:
         raise Mistake(
             f"NCCL fell back to TCP sockets on {Placement().node}, which is many times slower. {fix}\n"
-            f"Its log is in {Path.cwd() / _FOLDER}. To train so anyway, set train.allow_sockets.",
+            f"Its log is in {_own_folder()}. To train so anyway, set train.allow_sockets.",
             "slow_network",
         )
 
@@ -54,6 +53,11 @@ def show_warnings() -> None:
         print(line, flush=True)
 
 
+def _own_folder() -> Path:
+    """Each node has its own, so that what a rank lists and reads doesn't grow with the job."""
+    return Path.cwd() / _FOLDER / Placement().node
+
+
 def _lines() -> list[str]:
-    logs = Path(_FOLDER).glob(f"{Placement().node}.[0-9]*.txt")
+    logs = _own_folder().glob("[0-9]*.txt")
     return [line for log in logs for line in log.read_text(errors="replace").splitlines()]

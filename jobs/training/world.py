@@ -15,6 +15,8 @@ from jobs.contract.train import OLDEST_TORCH, TrainJob
 from jobs.training import transport
 from jobs.training.driver import require_gpus
 from jobs.training.numa import bind_near_gpu
+from jobs.training.open_files import require_open_files
+from jobs.training.sparse_gloo import sparse_group
 
 T = TypeVar("T")
 
@@ -73,11 +75,13 @@ def join(job: TrainJob) -> World:
     shards = job.settings.shards(size // tensor, tensor)
     shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+    # torch has given this a public name, and warns of the private one.
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     for group in mesh.get_all_groups():
         # A mesh's groups start with their back end's own timeout, which for NCCL is 10 minutes.
-        dist.distributed_c10d._set_pg_timeout(_patience(job), group)
-    side_group = dist.new_group(backend="gloo", timeout=_patience(job))
-    return World(device, mesh, dist.get_rank(), size, tensor, side_group)
+        set_timeout(_patience(job), group)
+    require_open_files(size)
+    return World(device, mesh, dist.get_rank(), size, tensor, sparse_group(_patience(job)))
 
 
 def _patience(job: TrainJob) -> timedelta:

@@ -28,6 +28,7 @@ from jobs.training.local_shards import with_local_shards
 from jobs.training.nemo import v1_saves
 from jobs.training.nemo.progress import Step, is_validating, read_step
 from jobs.training.nemo.script import Script, rank_variables
+from jobs.training.open_files import raise_open_files_limit
 from jobs.training.pacing import Pacing, has_ended
 from jobs.training.watchdog import Watchdog
 
@@ -54,6 +55,7 @@ def train(job: Nemo1Job) -> TrainedModel | None:
     if leads:
         _clear_earlier_attempts(job)
     use_own_kernel_cache()
+    raise_open_files_limit()
     if job.gpus:
         transport.log_to_files()
     script = Script(
