@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run dev test test-all quick test-nemo2 test-new-slurm chaos lint docs
+.PHONY: run dev test test-all quick test-nemo2 test-new-slurm test-lowest chaos lint docs
 
 # The whole pipeline on the mock cluster. Pass options as in: make run ARGS="--set train.max_steps=300"
 run: .venv/installed
@@ -31,6 +31,14 @@ test-nemo2: dev
 # The Slurm tests against Slurm 24.11. Its system takes minutes to build, so CI leaves it out.
 test-new-slurm: dev
 	tests/clusters/slurm/in-trixie.sh $(BIN)/pytest -m slurm tests/blocks/contract tests/blocks/slurm $(ARGS)
+
+# The default pipeline and the tests of what our packages do for us, with the lowest versions that
+# pyproject.toml accepts. Its venv has a torch of its own, so CI leaves it out.
+test-lowest: dev
+	.ci/install-lowest
+	.tools/lowest/bin/pytest -m "not (slurm or kubernetes or megatron or $(LEFT_OUT))" tests/blocks tests/jobs \
+		tests/model tests/flows/test_cli.py tests/flows/test_pipeline.py tests/training/test_options.py \
+		tests/training/test_warm_start.py tests/tuning/test_init_from.py $(ARGS)
 
 chaos: dev
 	CHAOS_MOMENTS=25 DAMAGE_ALL=1 $(BIN)/pytest -s -o faulthandler_timeout=0 --timeout 0 tests/chaos $(ARGS)
