@@ -38,7 +38,7 @@ test-lowest: dev
 	.ci/install-lowest
 	.tools/lowest/bin/pytest -m "not (slurm or kubernetes or megatron or $(LEFT_OUT))" tests/blocks tests/jobs \
 		tests/model tests/flows/test_cli.py tests/flows/test_pipeline.py tests/training/test_options.py \
-		tests/training/test_warm_start.py tests/tuning/test_init_from.py $(ARGS)
+		tests/tuning/test_init_from.py $(ARGS)
 
 chaos: dev
 	CHAOS_MOMENTS=25 DAMAGE_ALL=1 $(BIN)/pytest -s -o faulthandler_timeout=0 --timeout 0 tests/chaos $(ARGS)

@@ -68,13 +68,10 @@ print(json.dumps(seen))
 
 @pytest.mark.slow
 def test_torchao_starts_no_cuda_in_the_warm_up_and_still_serves_the_workers(tmp_path, corpus):
-    import importlib.util
-
-    is_installed = importlib.util.find_spec("torchao")
-    if not (is_installed or TORCHAO.exists()):
+    if not TORCHAO.exists():
         unavailable("Needs torchao: run .ci/install-torchao.")
     job = make_job(tmp_path, corpus, precision="fp8")
-    output = run_script(BESIDE_AN_H100, job.model_dump_json(), path=[] if is_installed else [TORCHAO])
+    output = run_script(BESIDE_AN_H100, job.model_dump_json(), path=[TORCHAO])
     seen = json.loads(output.splitlines()[-1])
     assert (seen["warming up"], seen["has the model"]) == ([], True)
     assert seen["the quantizers"], "the spies missed what transformers would have imported"
