@@ -42,6 +42,7 @@ def spy(name, answer):
     setattr(torch.cuda, name, lambda *arguments: asked.append(name) or answer)
 
 is_available, torch.cuda.is_available = torch.cuda.is_available, lambda: True
+torch.cuda.device_count = lambda: 1
 spy("_lazy_init", None)
 spy("current_device", 0)
 spy("get_device_properties", types.SimpleNamespace(major=9, minor=0))
