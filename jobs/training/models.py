@@ -115,7 +115,7 @@ def extend(module: nn.Module, mixin: type) -> None:
 
     With a hook or a `forward` of its own, each block would be compiled anew, and only the first few at all.
     """
-    module.__class__ = _extended(type(module), mixin)
+    module.__class__ = _extended(module.__class__, mixin)
 
 
 @cache

@@ -329,8 +329,11 @@ class TrainingSession:
             self._finish_saving()
             is_origin = own is not None and not math.isfinite(own.item())
             origins = self.world.gather(Placement().node if is_origin else "")
+            # Its advice reads the checkpoints' records, which one rank does for all.
             error = bad_steps.not_finite(self.job, step, set(origins) - {""}) if self.world.leads else None
-            raise self.world.from_leader(error)
+            error = self.world.from_leader(error)
+            assert error
+            raise error
 
     def _finish_saving(self) -> None:
         """The last good checkpoint must be safe before the job ends."""
