@@ -24,8 +24,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks.counting import Counting, Operations, counting
 from benchmarks.fake_memory import fake_job, fake_ranks
+from benchmarks.training_peers import torchtitan_llama
 from jobs.contract.data import Corpus
-from jobs.contract.recipe import padded_vocabulary
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
 from jobs.training import loop
@@ -139,15 +139,7 @@ def torchtitan(plan: TrainingPlan) -> Counts:
     shards, config = plan.settings.shards(plan.data_parallel_size, tensor), JobConfig()
     config.compile.enable, config.training.seq_len = True, shape.context
     config.activation_checkpoint.mode = "full" if plan.settings.activation_checkpointing else "none"
-    size = llama3.TransformerModelArgs(
-        dim=shape.hidden,
-        n_layers=shape.layers,
-        n_heads=shape.heads,
-        n_kv_heads=shape.kv_heads,
-        vocab_size=padded_vocabulary(shape.vocab_size),
-        multiple_of=shape.ffn,
-        max_seq_len=shape.context,
-    )
+    size = torchtitan_llama(shape, shape.vocab_size)
     with fake_ranks(plan.world_size), patch.object(parallel_dims, "device_type", "cpu"):
         layout = ParallelDims(plan.data_parallel_size // shards, shards, 1, tensor, 1, 1, 1, plan.world_size)
         group = layout.get_mesh("tp").get_group() if layout.build_mesh() and tensor > 1 else None

@@ -16,7 +16,7 @@ import torch
 
 from jobs.contract import program
 from jobs.contract.events import emit
-from jobs.contract.recipe import padded_vocabulary
+from jobs.contract.recipe import ModelShape, padded_vocabulary
 from jobs.contract.train import TrainJob
 from jobs.training.sequences import open_sequences
 
@@ -61,6 +61,22 @@ def _transformers(job: TrainJob) -> None:
         _report(job, step)
 
 
+def torchtitan_llama(shape: ModelShape, vocab_size: int) -> Any:
+    from torchtitan.models import llama3
+
+    return llama3.TransformerModelArgs(
+        dim=shape.hidden,
+        n_layers=shape.layers,
+        n_heads=shape.heads,
+        n_kv_heads=shape.kv_heads,
+        vocab_size=padded_vocabulary(vocab_size),
+        max_seq_len=shape.context,
+        rope_theta=shape.rotary_base,
+        # It rounds the feed-forward width up to a multiple of this, which makes it exactly this.
+        multiple_of=shape.ffn,
+    )
+
+
 def _torchtitan(job: TrainJob) -> None:
     from torchtitan.config import JobConfig
     from torchtitan.models import llama3
@@ -68,16 +84,7 @@ def _torchtitan(job: TrainJob) -> None:
     from torchtitan.train import Trainer
 
     shape, recipe = job.recipe.model, job.recipe
-    size = llama3.TransformerModelArgs(
-        dim=shape.hidden,
-        n_layers=shape.layers,
-        n_heads=shape.heads,
-        n_kv_heads=shape.kv_heads,
-        vocab_size=padded_vocabulary(job.vocab_size),
-        rope_theta=shape.rotary_base,
-        # It rounds the feed-forward width up to a multiple of this, which makes it exactly this.
-        multiple_of=shape.ffn,
-    )
+    size = torchtitan_llama(shape, job.vocab_size)
     batches = (({"input": tokens[:, :-1]}, tokens[:, 1:]) for tokens in _micro_batches(job))
     ours = {
         "model_args": {"peer": size},
