@@ -51,7 +51,7 @@ class Routers:
         """Unweighted, over the tokens of the last pass that `counted` marks. Even routing gives `top_k`."""
         layers = tuple(each.logits for each in self._records if each.logits is not None)
         for record in self._records:
-            record.logits = None
+            record.clear()
         if not layers:
             return counted.new_zeros((), dtype=torch.float32)
         width, options = layers[0].shape[-1], {"top_k": self._top_k, "attention_mask": counted}
@@ -72,6 +72,12 @@ class _Record:
     index: int
     """The place of the logits among the router's outputs."""
     logits: torch.Tensor | None = None
+
+    def clear(self) -> None:
+        """Now, and in the backward pass, where recomputed logits would keep their block's activations."""
+        if self.logits is not None and self.logits.requires_grad:
+            self.logits.register_hook(lambda gradient: setattr(self, "logits", None))
+        self.logits = None
 
 
 class _Recording(nn.Module):

@@ -12,6 +12,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.train import StartingWeights, TrainJob
 from jobs.training.batches import MicroBatches
 from jobs.training.chat_rows import IGNORED
+from jobs.training.models import has_recurrent_layers
 from jobs.training.optimizer import ShardedAdamW
 from jobs.training.order import mix
 from jobs.training.parallel import Losses, build_parallel
@@ -91,7 +92,8 @@ class Learner:
         """Refuse a model of an unknown family that looks into the document before."""
         ids, positions = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]]), torch.tensor([[0, 1, 0, 1]] * 2)
         leak, usual = (self.probe(ids, each)[:, 2:].diff(dim=0).abs().max() for each in (positions, None))
-        if leak > usual / 4:
+        # Attention is allowed its rounding. A recurrent layer isn't, since it leaks little until trained.
+        if leak > (0 if has_recurrent_layers(self._module.model) else usual / 4):
             raise Mistake(
                 f"A {self.config.model_type} model can't keep packed documents apart in this transformers, "
                 "so it takes neither train.document_masking nor chats."

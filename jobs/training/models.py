@@ -110,6 +110,13 @@ def blocks_of(model: Any) -> dict[str, nn.Module]:
     return blocks
 
 
+def has_recurrent_layers(model: Any) -> bool:
+    """Whether some layer mixes tokens otherwise than by softmax attention, so that no mask holds it back."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    convolves = any(isinstance(each, nn.Conv1d) for each in model.get_decoder().modules())
+    return convolves or any(word in kind for kind in kinds for word in ("linear", "conv", "mamba"))
+
+
 def extend(module: nn.Module, mixin: type) -> None:
     """Puts a class in front of the module's own, to change how it computes.
 

@@ -217,8 +217,12 @@ def _check_data_fits(run: Run, plan: TrainingPlan) -> None:
     if kind_of(data) == SYNTHETIC and (settings.init_from or data.format == "chat"):
         raise Mistake("train.init_from and chats need real data, and data.source is synthetic.")
     has_dropout = plan.recipe.model.dropout or run.settings.train.model.model_dump()["dropout"]
-    if (settings.document_masking or data.format == "chat") and plan.gpus_per_node and has_dropout:
-        raise Mistake("On GPUs, attention within documents needs train.model.dropout=0.")
+    if (settings.document_masking or data.format == "chat") and plan.gpus_per_node:
+        if has_dropout:
+            raise Mistake("On GPUs, attention within documents needs train.model.dropout=0.")
+        config = plan.recipe.model.config if isinstance(plan.recipe.model.config, dict) else {}
+        if key := next((key for key in ("attention_dropout", "attn_pdrop") if config.get(key)), ""):
+            raise Mistake(f"On GPUs, attention within documents needs {key}: 0 in train.model.config.")
 
 
 def _check_node_count(run: Run, plan: TrainingPlan) -> None:

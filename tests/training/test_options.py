@@ -9,10 +9,13 @@ import pytest
 
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import Optimizer
+from tasks.train.plan import make_plan
 from tests.conftest import unavailable
 from tests.training.samples import events_in, largest_difference, make_documents, make_job
 
 SHORT = {"max_steps": 4, "checkpoint_every": 2, "global_batch_size": 4, "micro_batch_size": 2}
+HYBRID = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64}
+HYBRID |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 OPTIONS = {
     "documents": {"document_masking": True},
     "documents, gpt": {"document_masking": True, "model": {"architecture": "gpt"}},
@@ -105,10 +108,30 @@ def test_the_attention_of_gpus_needs_no_dense_mask_and_gives_the_same_logits():
 
 
 @pytest.mark.slow
-def test_a_model_that_looks_across_documents_is_refused(engine):
-    config = {"model_type": "bloom", "hidden_size": 16, "n_layer": 1, "n_head": 2}
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "bloom", "hidden_size": 16, "n_layer": 1, "n_head": 2},
+        # With fresh weights, these two leak only a little.
+        HYBRID | {"model_type": "lfm2", "hidden_size": 256, "layer_types": ["conv", "full_attention"]},
+        HYBRID
+        | {"model_type": "jamba", "use_mamba_kernels": False, "attn_layer_offset": 1, "num_experts": 2},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_a_model_that_looks_across_documents_is_refused(engine, config):
     with pytest.raises(Mistake, match="can't keep packed documents apart"):
         engine(document_masking=True, model={"config": config, "context": 16})
+
+
+def test_a_configs_attention_dropout_is_refused_before_gpus_mask_documents(mock_run, monkeypatch):
+    from tasks.train import preflight
+
+    monkeypatch.setattr("tasks.train.sizes._census", lambda config: None)
+    model = {"config": HYBRID | {"model_type": "llama", "attention_dropout": 0.1}}
+    run = mock_run(train={"model": model, "document_masking": True})
+    with pytest.raises(Mistake, match="needs attention_dropout: 0 in train"):
+        preflight._check_data_fits(run, make_plan(run.settings.train, gpus_per_node=8))
 
 
 @pytest.mark.slow

@@ -107,6 +107,23 @@ def test_the_weight_changes_what_is_learnt_and_is_no_part_of_the_loss(train, con
     assert ["Nothing balances" in log for log in logs] == [True, False]
 
 
+@pytest.mark.parametrize("recomputed", [True, "selective"])
+def test_recomputed_logits_are_not_kept(train, recomputed, monkeypatch):
+    from jobs.training import optimizer, parallel
+
+    made, kept, update = [], [], optimizer.ShardedAdamW.update
+    routers = parallel.Routers
+    monkeypatch.setattr(parallel, "Routers", lambda *given: made.append(routers(*given)) or made[0])
+
+    def looking(self, step):
+        kept.extend(record.logits for record in made[0]._records)
+        return update(self, step)
+
+    monkeypatch.setattr(optimizer.ShardedAdamW, "update", looking)
+    train("run", MIXTRAL, activation_checkpointing=recomputed, max_steps=1)
+    assert kept == [None, None]
+
+
 def test_tensorboard_gets_it_too(train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
