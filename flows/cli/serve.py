@@ -1,6 +1,8 @@
 """`pretrain-flows serve`."""
 
+import asyncio
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -24,7 +26,8 @@ def serve(
     schedules = load_schedules(schedules_file)
     with new_console(stderr=True).status("Starting Prefect"):
         api = use_prefect(0 if work_pool else port)
-        import prefect
+        from prefect.exceptions import TerminationSignal
+        from prefect.runner import Runner
         from prefect.settings import get_current_settings
 
         from deployments.catalog import deploy, on_demand, register_blocks
@@ -35,14 +38,17 @@ def serve(
         deploy(deployments, work_pool)
         print(f'Deployed to work pool "{work_pool}": {names}.')
         return
+    _keep_scratch_in(get_current_settings().home / "tmp")
+    # Not `prefect.serve`, which would store them only after the address is shown. Storing them twice can
+    # find SQLite locked for long, while the server schedules their runs.
+    runner = Runner(query_seconds=2, pause_on_shutdown=True)
     for deployment in deployments:
-        # So that they are there by the time the address is opened.
-        deployment.apply(_sync=True)  # type: ignore[call-arg]
+        runner.add_deployment(deployment)
     address = (get_current_settings().ui_url or api.removesuffix("/api")).rstrip("/")
     print(f"Serving {names}.\nOpen {address} and choose Deployments, then train-a-model.", flush=True)
     print("Ctrl-C stops serving and the schedules. A real cluster's jobs keep running.", flush=True)
-    _keep_scratch_in(get_current_settings().home / "tmp")
-    prefect.serve(*deployments, print_starting_message=False, query_seconds=2)
+    with suppress(KeyboardInterrupt, TerminationSignal):
+        asyncio.run(runner.start())
 
 
 def _keep_scratch_in(folder: Path) -> None:

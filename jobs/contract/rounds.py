@@ -58,6 +58,8 @@ class Seat(Record):
     node: str
     address: str
     port: int
+    first_round: int = 0
+    """The first in which it could have trained."""
 
 
 class Part(BaseModel, frozen=True):

@@ -73,6 +73,13 @@ def test_who_trains_next(findings, wanted):
     assert following.after is not None
 
 
+def test_a_spare_that_has_stood_by_comes_before_a_node_that_has_just_come():
+    settings, newcomer = InPlace(files={2: ""}), Seat(id="a2", node="new", address="", port=0, first_round=1)
+    last, living = policy.first_round(settings, SEATS[:3], 0, 0), [newcomer, *SEATS[1:3]]
+    found = policy.Findings(0, living, {seat.id: Report(step=7) for seat in living}, {"a": "node_failed"})
+    assert members(policy.next_round(settings, last, found, 0)) == "cb"
+
+
 def test_only_rank_0s_end_means_done():
     assert decided(a={"finished": True}, lost="b").after is None
     assert decided(b={"finished": True}, c={"finished": True}, lost="a").after.failure.cause == "node_failed"

@@ -99,7 +99,8 @@ class Agent:
         # The loss of a batch host ends the job in any case, so it is the first to stand by.
         is_last = here.node == here.batch_host and here.nodes > max(self._settings.files)
         name = f"{here.nodes if is_last else here.node_rank:05d}-{secrets.token_hex(3)}"
-        self._seat = Seat(id=name, node=here.node, address=address, port=self._vault.server_address[1])
+        port, first_round = self._vault.server_address[1], self._board.newest() + 1
+        self._seat = Seat(id=name, node=here.node, address=address, port=port, first_round=first_round)
         self._board.sit(self._seat)
         self._ring = Ring(self._board, name, key, self._settings.outlives_nodes)
         threading.Thread(target=self._ring.watch, daemon=True).start()

@@ -117,7 +117,10 @@ def _seating(settings: InPlace, before: list[Seat], usable: list[Seat], suspects
     """As many as may train. Those that go on keep their ranks, for which their kernels were compiled."""
     size = max((each for each in settings.files if each <= len(usable)), default=0)
     ranks = {seat.id: rank for rank, seat in enumerate(before)}
-    chosen = sorted(usable, key=lambda seat: (seat.id in suspects, seat.id not in ranks))[:size]
+    # The spare that has stood by longest is warm, and a node that has just come may still be starting.
+    chosen = sorted(usable, key=lambda seat: (seat.id in suspects, seat.id not in ranks, seat.first_round))[
+        :size
+    ]
     staying = {ranks[seat.id]: seat for seat in chosen if ranks.get(seat.id, size) < size}
     others = (seat for seat in chosen if ranks.get(seat.id, size) >= size)
     return [staying.get(rank) or next(others) for rank in range(size)]

@@ -171,8 +171,14 @@ def test_what_can_never_work_stops_the_flow_with_its_cause(kubernetes, start):
         "where it asks for 900Gi": {"memory": "900G"},
         "OOMKilled": {"memory": "16M"},
     }
+    # Training with so little memory would be refused before any job.
+    stages = {"OOMKilled": {"stages": ["download"]}}
     flows = {
-        cause: start(run_file(kubernetes, f"run{n}", keys | {"workdir": f"{kubernetes.volume}/{n}"}))
+        cause: start(
+            run_file(
+                kubernetes, f"run{n}", keys | {"workdir": f"{kubernetes.volume}/{n}"}, **stages.get(cause, {})
+            )
+        )
         for n, (cause, keys) in enumerate(clusters.items())
     }
     for cause, flow in flows.items():
