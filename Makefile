@@ -25,8 +25,8 @@ quick: dev
 
 # NeMo 2 itself, on CPUs. Its venv takes minutes to build, so CI leaves it out.
 test-nemo2: dev
-	tests/engines/install-nemo2
-	$(BIN)/pytest -m nemo2 tests/engines $(ARGS)
+	tests/train/engines/install-nemo2
+	$(BIN)/pytest -m nemo2 tests/train/engines $(ARGS)
 
 # The Slurm tests against Slurm 24.11. Its system takes minutes to build, so CI leaves it out.
 test-new-slurm: dev
@@ -36,15 +36,15 @@ test-new-slurm: dev
 test-torches: export TORCHES ?= 2.9 2.10 2.11 2.12 2.13 2.14 2.15
 test-torches: dev
 	.ci/install-torch $(TORCHES)
-	$(BIN)/pytest -n 2 --dist loadgroup tests/training/test_gpu_settings.py tests/flows/test_torches.py $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup tests/train/test_gpu_settings.py tests/flows/test_torches.py $(ARGS)
 
 # The default pipeline and the tests of what our packages do for us, with the lowest versions that
 # pyproject.toml accepts. Its venv has a torch of its own, so CI leaves it out.
 test-lowest: dev
 	.ci/install-lowest
-	.tools/lowest/bin/pytest -m "not (slurm or kubernetes or megatron or $(LEFT_OUT))" tests/blocks tests/jobs \
-		tests/model tests/flows/test_cli.py tests/flows/test_pipeline.py tests/training/test_options.py \
-		tests/tuning/test_init_from.py $(ARGS)
+	.tools/lowest/bin/pytest -m "not (slurm or kubernetes or megatron or $(LEFT_OUT))" tests/blocks tests/data \
+		tests/contract tests/model tests/flows/test_cli.py tests/flows/test_pipeline.py tests/train/test_options.py \
+		tests/train/fine_tuning/test_init_from.py $(ARGS)
 
 chaos: dev
 	CHAOS_MOMENTS=25 DAMAGE_ALL=1 $(BIN)/pytest -s -o faulthandler_timeout=0 --timeout 0 tests/chaos $(ARGS)

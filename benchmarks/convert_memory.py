@@ -26,7 +26,7 @@ from jobs.contract.model import ConvertJob
 from jobs.contract.recipe import ModelShape, Recipe
 from jobs.contract.train import Checkpoint, TrainedModel
 from jobs.model.convert import write_model
-from jobs.training.models import build_on_meta
+from jobs.train.model.build import build_on_meta
 
 SHAPES = {
     "llama-1b": ModelShape(layers=22, hidden=2048, heads=32, kv_heads=4, ffn=5632),

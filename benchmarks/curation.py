@@ -43,7 +43,7 @@ class Processes:
         return records
 
     def _element(self, module: str, settings: Path, cores: int, element: int) -> dict[str, Any]:
-        argv = [sys.executable, "-m", f"jobs.curation.{module}", "--settings", str(settings)]
+        argv = [sys.executable, "-m", f"jobs.data.curation.{module}", "--settings", str(settings)]
         variables = os.environ | {"PF_ELEMENT": str(element), "PF_CPUS": str(cores)}
         process = subprocess.Popen(argv, env=variables, stdout=subprocess.PIPE)
         output = process.stdout.read()

@@ -11,7 +11,7 @@ from benchmarks.distinct_text import gather, write_shard
 from benchmarks.planted_pairs import planted
 from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.curation import shard_file
-from jobs.curation.minhash import band_keys, signature_type
+from jobs.data.curation.minhash import band_keys, signature_type
 
 _CHARACTERS = 6000
 _SIGNATURES_A_SHARD = 250_000
@@ -47,7 +47,7 @@ def count_documents(files: list[Path]) -> int:
 
 def write_signatures(folder: Path, count: int) -> list[dict[str, int]]:
     """Random ones, as scans leave them. Of a later shard's, a tenth are near copies from the one before."""
-    from jobs.curation.scan import KeyWriter
+    from jobs.data.curation.scan import KeyWriter
 
     folder.mkdir()
     chance, settings, size = np.random.default_rng(0), CurateSettings(), _SIGNATURES_A_SHARD

@@ -12,7 +12,7 @@ from jobs.contract.data import ReadingSettings
 from jobs.contract.shards import Input
 
 Launch = Callable[[str, BaseModel, int], list[dict[str, Any]]]
-"""Runs an array job of so many elements, by its module in `jobs.curation`, and gives their records."""
+"""Runs an array job of so many elements, by its module in `jobs.data.curation`, and gives their records."""
 
 
 def scan(launch: Launch, files: list[Path], folder: Path, settings: CurateSettings, **more: Any) -> list[Any]:

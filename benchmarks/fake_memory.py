@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from jobs.contract.train import TrainJob
-from jobs.training import loss, parallel
-from jobs.training.learner import Learner
-from jobs.training.world import World
+from jobs.train.engines.torch.learner import Learner
+from jobs.train.model import loss, parallel
+from jobs.train.world import World
 
 
 class _FakeWorld(World):

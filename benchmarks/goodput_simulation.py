@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from jobs.contract.pace import FIXED_HANG_SECONDS, checkpoint_interval
 from jobs.contract.rounds import Failure, InPlace, Part, Report, Round, Seat
-from jobs.training.agent import policy
-from jobs.training.agent.ring import SILENT_PINGS
+from jobs.train.recovery import policy
+from jobs.train.recovery.heartbeat import SILENT_PINGS
 
 DAY = 86400.0
 LENGTH, FAILURES, NODES, GPUS_A_NODE, SPARES = 54 * DAY, 419, 2048, 8, 16

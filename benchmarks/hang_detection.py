@@ -28,11 +28,11 @@ from jobs.contract.pace import FIXED_HANG_SECONDS, hang_allowance
 from jobs.contract.placement import ATTEMPT
 from jobs.contract.rounds import CHECK_SCRIPT, InPlace
 from jobs.contract.train_settings import TrainSettings
-from jobs.training.agent import forks
-from jobs.training.agent.agent import Agent
-from jobs.training.agent.board import Board
-from jobs.training.agent.workers import Workers
-from jobs.training.watchdog import Watchdog
+from jobs.train.recovery import forks
+from jobs.train.recovery.agent import Agent
+from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.watchdog import Watchdog
+from jobs.train.recovery.workers import Workers
 
 NODES, PEER_NODES, RANKS_A_NODE, CHANGES_A_SECOND, TARGET_SECONDS = 256, 4, 8, 1000, 90
 _STEP_SECONDS, _LAST_COLLECTIVE = 10.0, 1000

@@ -16,7 +16,7 @@ from jobs.contract import shards
 from jobs.contract.placement import RECORDS
 from jobs.contract.records import Record, fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
-from jobs.training.checkpoints import store
+from jobs.train.checkpoints import store
 
 LARGEST_ARRAY = 1000
 _SHARD_BYTES = 300_000_000

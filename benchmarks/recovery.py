@@ -23,11 +23,11 @@ from blocks.mock.processes import family, send
 from blocks.mock.settings import MockSettings
 from jobs.contract.events import Event, parse_event
 from jobs.contract.train import TrainJob
-from tasks.corpus.stages import download, extract, tokenize
+from tasks.data.stages import download, extract, tokenize
+from tasks.lineage.training_state import training_ledger
 from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tasks.train.stage import train
-from tasks.training_state import training_ledger
 
 _ROUNDS, _DEATH_STEP, _SNAPSHOT_STEPS, _USUAL_SECONDS = 3, 12, 20, 30
 _SHORT = {"max_steps": 20, "checkpoint_every": 5}
@@ -99,7 +99,14 @@ def _start_torchrun(log: Path, port: int, is_host: bool = False) -> psutil.Proce
         "PF_NODE": log.stem,
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }
-    argv = [sys.executable, "-m", "torch.distributed.run", *options, "-m", "jobs.training.pretrain"]
+    argv = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *options,
+        "-m",
+        "jobs.train.engines.torch.pretrain",
+    ]
     with log.open("w") as output:
         return psutil.Popen(
             [*argv, "--settings", "settings.json"],

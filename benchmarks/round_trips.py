@@ -21,7 +21,7 @@ from blocks.movable_files import movable
 from flows.pipeline import run_pipeline
 from tasks.runtime.ledger import Ledger
 from tasks.settings import RunSettings
-from tasks.train.story import Story, story_path
+from tasks.train.attempt_metrics import Story, story_path
 
 _DATA = ["download", "extract", "tokenize"]
 

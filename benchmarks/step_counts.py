@@ -28,11 +28,11 @@ from benchmarks.training_peers import torchtitan_llama
 from jobs.contract.data import Corpus
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
-from jobs.training import loop
-from jobs.training.checkpoints.distributed import DistributedFiles
-from jobs.training.checkpoints.staging import local_part, names_to_write
-from jobs.training.learner import Learner
-from jobs.training.world import World
+from jobs.train.checkpoints.distributed import DistributedFiles
+from jobs.train.checkpoints.staging import local_part, names_to_write
+from jobs.train.engines.torch import loop
+from jobs.train.engines.torch.learner import Learner
+from jobs.train.world import World
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.plan import make_plan
 

@@ -18,10 +18,10 @@ import torch.multiprocessing
 from jobs.contract.data import Corpus
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
-from jobs.training.loop import train
-from jobs.training.stragglers import BlockClock, StragglerWatch
-from jobs.training.watchdog import Watchdog
-from jobs.training.world import join
+from jobs.train.engines.torch.loop import train
+from jobs.train.recovery.stragglers import BlockClock, StragglerWatch
+from jobs.train.recovery.watchdog import Watchdog
+from jobs.train.world import join
 from tasks.train.plan import make_plan
 
 _RANKS, _STEPS = 2, 200

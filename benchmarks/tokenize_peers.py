@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-from jobs.corpus.indexed import write_indexed
+from jobs.data.indexed import write_indexed
 
 _GPT2_VOCABULARY, _EOD = 50257, 50256
 

@@ -18,7 +18,7 @@ from jobs.contract import program
 from jobs.contract.events import emit
 from jobs.contract.recipe import ModelShape, padded_vocabulary
 from jobs.contract.train import TrainJob
-from jobs.training.sequences import open_sequences
+from jobs.train.data.sequences import open_sequences
 
 
 def _micro_batches(job: TrainJob) -> Iterator[torch.Tensor]:
@@ -42,7 +42,7 @@ def _report(job: TrainJob, step: int) -> None:
 def _transformers(job: TrainJob) -> None:
     from transformers import AutoModelForCausalLM
 
-    from jobs.training.models import build_on_meta
+    from jobs.train.model.build import build_on_meta
 
     device, recipe = "cuda" if job.gpus else "cpu", job.recipe
     config = build_on_meta(recipe.model, job.vocab_size, job.corpus.eod_id).config

@@ -11,22 +11,22 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
 
-import tasks.convert
-import tasks.corpus.stages
 import tasks.custom
-import tasks.evaluate
-import tasks.export
+import tasks.data.stages
+import tasks.model.convert
+import tasks.model.evaluate
+import tasks.model.export
 import tasks.train.stage
 import tasks.validate.stage
 from blocks.connecting import connected
 from blocks.kinds import KINDS, load_cluster
 from blocks.parsing import parse_settings
 from blocks.settings import ClusterSettings
+from flows import cluster_lifecycle
 from flows.hooks import cancel_flow_run, someone_cancelled
 from flows.pipeline import STAGES, check_offline, warn
 from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
-from tasks import cluster_life
 from tasks.provision.stage import locate
 from tasks.reporting.notify import load_notifier
 from tasks.runs import opening
@@ -36,24 +36,24 @@ from tasks.settings import RunSettings
 Cluster = ClusterSettings | str | os.PathLike[str]
 
 validate = tasks.validate.stage.validate.task
-download = tasks.corpus.stages.download.task
-extract = tasks.corpus.stages.extract.task
-curate = tasks.corpus.stages.curate.task
-tokenize = tasks.corpus.stages.tokenize.task
+download = tasks.data.stages.download.task
+extract = tasks.data.stages.extract.task
+curate = tasks.data.stages.curate.task
+tokenize = tasks.data.stages.tokenize.task
 train = tasks.train.stage.train.task
-convert = tasks.convert.convert.task
-evaluate = tasks.evaluate.evaluate.task
-export = tasks.export.export.task
+convert = tasks.model.convert.convert.task
+evaluate = tasks.model.evaluate.evaluate.task
+export = tasks.model.export.export.task
 job = tasks.custom.job.task
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
 def provision(cluster: Cluster) -> ClusterSettings:
     """Create the cluster and its training image, or adopt them. Returns the cluster, for `open_run`."""
-    report = opening.new_report(cluster_life.SETTINGS)
-    reached = cluster_life.bring_up(cluster_life.SETTINGS, _cluster(cluster), report)
-    with opening.open_run(cluster_life.SETTINGS, reached, report=report) as run:
-        cluster_life.finish_bringing_up(run)
+    report = opening.new_report(cluster_lifecycle.SETTINGS)
+    reached = cluster_lifecycle.bring_up(cluster_lifecycle.SETTINGS, _cluster(cluster), report)
+    with opening.open_run(cluster_lifecycle.SETTINGS, reached, report=report) as run:
+        cluster_lifecycle.finish_bringing_up(run)
     return reached
 
 

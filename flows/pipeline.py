@@ -7,24 +7,24 @@ from typing import Any, TypeVar
 
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
+from flows import cluster_lifecycle
 from flows.sweeping import Member, sweep_over
 from jobs.contract.errors import PretrainError
 from jobs.contract.validation import Health
-from tasks import cluster_life
-from tasks.base_model import base_model
-from tasks.beside.evaluations import evaluating_beside
-from tasks.beside.mirroring import mirroring
-from tasks.convert import convert
-from tasks.corpus.stages import curate, download, extract, tokenize
 from tasks.custom import check_custom_stage, custom_stage
-from tasks.doubts import doubts
-from tasks.evaluate import evaluate
-from tasks.export import check_tokenizer, export, needs_evaluation
+from tasks.data.stages import curate, download, extract, tokenize
+from tasks.lineage.base_model import base_model
+from tasks.lineage.training_state import checkpoint_folders, training_ledger
+from tasks.model.convert import convert
+from tasks.model.evaluate import evaluate
+from tasks.model.export import check_tokenizer, export, needs_evaluation
+from tasks.model.periodic_evaluation import evaluating_beside
 from tasks.provision.stage import check_teardown, repairs
 from tasks.reporting.notify import load_notifier
 from tasks.reporting.report import Report
 from tasks.reporting.state import RunState
 from tasks.runs.grid import members_of
+from tasks.runs.mirror import mirroring
 from tasks.runs.opening import dry_run, new_report, open_run
 from tasks.runs.request import Request
 from tasks.runtime.run import Run
@@ -32,8 +32,8 @@ from tasks.runtime.stage import Missing, Stage
 from tasks.settings import RunSettings
 from tasks.train.identity import find_fork, pin_fork
 from tasks.train.preflight import plan_for, will_start
+from tasks.train.setting_warnings import doubts
 from tasks.train.stage import train
-from tasks.training_state import checkpoint_folders, training_ledger
 from tasks.validate.stage import validate
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ STAGES: tuple[Stage[Any, Any], ...] = (
 
 def _stages(run: Run) -> None:
     then = _CustomStages(run)
-    then("provision", cluster_life.finish_bringing_up(run))  # type: ignore[func-returns-value]
+    then("provision", cluster_lifecycle.finish_bringing_up(run))  # type: ignore[func-returns-value]
     with mirroring(run) as on_trained:
         _pin_parent(run)
         health = then("validate", _start_validation(run))
@@ -87,7 +87,7 @@ def _start_validation(run: Run) -> "Future[Health] | Health":
     """It goes beside the data stages, unless it may end in a reboot of the nodes that those are on."""
     anew = run.selected("validate") and (not run.selected("train") or run.patiently(lambda: _is_due(run)))
     if anew and not run.dry and repairs(run.cluster):
-        return cluster_life.validate_and_repair(run)
+        return cluster_lifecycle.validate_and_repair(run)
     health = validate.submit(run, anew)
     health.add_done_callback(lambda ended: _halt_if_failed(run, ended))
     return health
@@ -147,7 +147,7 @@ def check_offline(settings: RunSettings, cluster: ClusterSettings) -> None:
 
 
 def _check_custom_stages(run: Run) -> None:
-    outputs = {stage.name: stage.outputs for stage in (cluster_life.provision, *STAGES)}
+    outputs = {stage.name: stage.outputs for stage in (cluster_lifecycle.provision, *STAGES)}
     for custom in run.settings.custom_stages:
         if run.settings.reaches(custom.name):
             check_custom_stage(run, custom, outputs)
@@ -155,7 +155,7 @@ def _check_custom_stages(run: Run) -> None:
 
 
 def warn(report: Report, settings: RunSettings, cluster: ClusterSettings) -> None:
-    if warning := cluster_life.teardown_warning(settings, cluster):
+    if warning := cluster_lifecycle.teardown_warning(settings, cluster):
         report.of("teardown").note(warning)
     for doubt in doubts(settings, cluster):
         report.of("settings").note(f"Warning: {doubt}")
@@ -166,10 +166,10 @@ def run_pipeline(settings: RunSettings, cluster: ClusterSettings, member: Member
     check_offline(settings, cluster)
     if settings.notify:
         load_notifier(settings.notify)
-    report, warning = new_report(settings), cluster_life.teardown_warning(settings, cluster)
+    report, warning = new_report(settings), cluster_lifecycle.teardown_warning(settings, cluster)
     warn(report, settings, cluster)
     with _telling_the_end(report):
-        with open_run(settings, cluster_life.bring_up(settings, cluster, report), STAGES, report) as run:
+        with open_run(settings, cluster_lifecycle.bring_up(settings, cluster, report), STAGES, report) as run:
             _check_custom_stages(run)
             # Only `resume` needs it, and that can be given the run file instead.
             with suppress(PretrainError):
@@ -179,7 +179,7 @@ def run_pipeline(settings: RunSettings, cluster: ClusterSettings, member: Member
             else:
                 _stages(run)
             run.notify(f"{settings.name} is done", f"Its files are in {run.dir}.\n{warning}".strip())
-        cluster_life.tear_down(settings, cluster, report)
+        cluster_lifecycle.tear_down(settings, cluster, report)
     return report.state
 
 
@@ -204,6 +204,6 @@ def show_pipeline(settings: RunSettings, cluster: ClusterSettings) -> None:
         report.show("sweep: runs, of which the first is shown", "\n".join(each.name for each in members))
         return show_pipeline(members[0], cluster)
     warn(report, settings, cluster)
-    run = dry_run(settings, cluster_life.bring_up(settings, cluster, report, dry=True), STAGES, report)
+    run = dry_run(settings, cluster_lifecycle.bring_up(settings, cluster, report, dry=True), STAGES, report)
     _check_custom_stages(run)
     return _stages(run)

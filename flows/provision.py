@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from blocks.registered import AnyCluster, SlurmCluster
+from flows.cluster_lifecycle import SETTINGS, bring_up, finish_bringing_up, summary, without_run
 from flows.hooks import cancel_if_asked
 from flows.own_flow import own_flow
 from jobs.contract.errors import Mistake
-from tasks.cluster_life import SETTINGS, bring_up, finish_bringing_up, summary, without_run
 from tasks.provision import stage
 from tasks.runs.opening import new_report, open_run
 

@@ -10,7 +10,7 @@ from blocks.parsing import parse_settings, with_assignments
 from blocks.yaml_file import read_yaml
 from jobs.contract.curate_settings import OWN_FILTER
 from jobs.contract.script import ScriptSettings
-from tasks.recipe_files import recipe_names
+from tasks.lineage.recipe_files import recipe_names
 from tasks.settings import CustomStage, RunSettings
 
 _SECRETS = ("secrets.*", "train.wandb.api_key", "validation.heartbeat")

@@ -7,8 +7,9 @@ from contextvars import copy_context
 
 from blocks.cluster import Connection
 from blocks.settings import ClusterSettings
+from flows import cluster_lifecycle
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
-from tasks import cluster_life
+from tasks.lineage.training_state import training_ledger
 from tasks.reporting.report import Display, Report, displaying_only
 from tasks.reporting.state import RunState
 from tasks.runs.comparing import compare_runs, publish_comparison
@@ -16,7 +17,6 @@ from tasks.runs.grid import members_of, store_members
 from tasks.runtime.run import Run
 from tasks.runtime.submission import NAME_PREFIX
 from tasks.settings import RunSettings
-from tasks.training_state import training_ledger
 from tasks.validate.stage import validate
 
 Member = Callable[[RunSettings, ClusterSettings], object]
@@ -29,7 +29,7 @@ def sweep_over(run: Run, call: Member) -> None:
     store_members(run.files, run.dir, names)
     for stage in run.report.state.stages.keys() - {"provision", "validate"}:
         run.report.of(stage).mark("skipped")
-    cluster_life.finish_bringing_up(run)
+    cluster_lifecycle.finish_bringing_up(run)
     ledgers = {name: training_ledger(run, f"{workdir}/{name}") for name in names}
     new = [name for name in names if not ledgers[name].head().number]
     health = validate(run, len(new) == len(names))

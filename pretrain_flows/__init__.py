@@ -52,9 +52,9 @@ from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from jobs.contract.model import Evaluation, Exported
 from jobs.contract.train import Checkpoint, TrainedModel
 from jobs.contract.validation import Health
-from tasks.convert import Model
-from tasks.corpus.stages import Shards
 from tasks.custom import JobOutput
+from tasks.data.stages import Shards
+from tasks.model.convert import Model
 from tasks.runtime.failures import GaveUp
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings

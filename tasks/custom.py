@@ -17,7 +17,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.places import Places
 from jobs.contract.records import Record, fingerprint
 from jobs.contract.suggest import did_you_mean
-from tasks.bundle import Bundle, read_bundle
+from tasks.runtime.bundle import Bundle, read_bundle
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage

@@ -50,11 +50,12 @@ SLOWEST_GROUPS = [
     "flows",
     "torches",
     "damage",
-    "tuning",
+    "fine_tuning",
     "runs",
     "model",
     "engines",
-    "training",
+    "recovery",
+    "train",
     "ui",
     "slurm-endings",
 ]
@@ -180,17 +181,17 @@ def bucket(s3_endpoint):
 
 @pytest.fixture
 def stand_in_trainer(monkeypatch):
-    """For where training isn't the subject. See training/stand_in.py."""
+    """For where training isn't the subject. See train/stand_in.py."""
     from blocks.job import PYTHON, JobSpec
 
     def job(self, plan, task):
-        program = os.path.join(os.path.dirname(__file__), "training", "stand_in.py")
+        program = os.path.join(os.path.dirname(__file__), "train", "stand_in.py")
         return JobSpec(
             (PYTHON, program, "--settings", "settings.json"), {"settings.json": task.model_dump_json()}
         )
 
     monkeypatch.setattr("tasks.train.engines.torch.TorchEngine.job", job)
-    for user in ("in_place", "observer"):
+    for user in ("recovery.in_place", "monitor"):
         monkeypatch.setattr(f"tasks.train.{user}.restarts_in_place", lambda settings: False)
 
 

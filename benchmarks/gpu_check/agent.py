@@ -48,7 +48,7 @@ def agent(bench: Bench) -> Result:
 def _run_under_agent(bench: Bench) -> Ran:
     job = bench.job("llama/180m", **SHORT_RUN, precision="bf16", snapshot_every=SNAPSHOT_EVERY)
     in_place = InPlace(files={1: SETTINGS_FILE}, gpus=bench.gpu, checks=["gpus"])
-    script = files("tasks.health").joinpath("scripts", CHECK_SCRIPT).read_bytes()
+    script = files("tasks.validate").joinpath("scripts", CHECK_SCRIPT).read_bytes()
     inputs = {_IN_PLACE_FILE: in_place.encode(), CHECK_SCRIPT: script}
     variables = {IN_PLACE: _IN_PLACE_FILE, "PF_GPUS": str(int(bench.gpu))}
     return bench.run(job, ("benchmarks.gpu_check.killed_worker",), inputs, variables)

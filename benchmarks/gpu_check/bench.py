@@ -17,13 +17,13 @@ from jobs.contract.model import ConvertJob
 from jobs.contract.placement import ATTEMPT, RECORDS
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
-from jobs.corpus.indexed import write_indexed
+from jobs.data.indexed import write_indexed
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.engines.torch import GPU_VARIABLES
 from tasks.train.plan import make_plan
 
 Result = dict[str, Any]
-ENGINE = ("jobs.training.pretrain",)
+ENGINE = ("jobs.train.engines.torch.pretrain",)
 SETTINGS_FILE = "settings.json"
 BF16_TOLERANCE, RESUME_TOLERANCE = 0.05, 0.01
 COMPARED_STEPS = 12

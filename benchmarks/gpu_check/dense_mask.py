@@ -3,15 +3,15 @@
 from unittest.mock import patch
 
 from jobs.contract.train import TrainedModel, TrainJob
-from jobs.training.launch import become_worker, run_and_exit
-from jobs.training.pretrain import pretrain
+from jobs.train.engines.torch.pretrain import pretrain
+from jobs.train.launch import become_worker, run_and_exit
 
 
 def _work(job: TrainJob) -> TrainedModel | None:
     # The engine would have torchrun start its own module, which lacks the patch.
     if not become_worker("benchmarks.gpu_check.dense_mask", job.settings.processes_per_node, job.gpus):
         return None
-    with patch("jobs.training.parallel.BLOCK_SPARSE", "sdpa"):
+    with patch("jobs.train.model.parallel.BLOCK_SPARSE", "sdpa"):
         return pretrain(job)
 
 

@@ -47,9 +47,9 @@ def flex_attention(bench: Bench) -> Result:
 
 def _against_a_dense_mask(job: TrainJob) -> tuple[dict[str, float], dict[str, float]]:
     """Return the relative errors of the block mask, and those of no mask, which show what a leak gives."""
-    from jobs.training.batches import as_rows
-    from jobs.training.models import BLOCK_SPARSE
-    from jobs.training.sequences import open_sequences
+    from jobs.train.data.batches import as_rows
+    from jobs.train.data.sequences import open_sequences
+    from jobs.train.model.build import BLOCK_SPARSE
 
     sequences = open_sequences(job, "train")
     assert sequences
@@ -66,8 +66,8 @@ def _outputs(job: TrainJob, attention: str, *rows: np.ndarray) -> dict[str, Any]
     """Return the logits in fp32, and on a GPU the gradients. FlexAttention has no backward pass on CPUs."""
     import torch
 
-    from jobs.training.models import build_on_meta, initialize
-    from jobs.training.parallel import WithLoss
+    from jobs.train.model.build import build_on_meta, initialize
+    from jobs.train.model.parallel import WithLoss
 
     device = torch.device("cuda" if job.gpus else "cpu")
     model = build_on_meta(job.recipe.model, job.vocab_size, job.corpus.eod_id, attention)

@@ -12,15 +12,15 @@ from typing import Any
 from jobs.contract.events import emit
 from jobs.contract.placement import Placement
 from jobs.contract.train import TrainedModel, TrainJob
-from jobs.training.launch import run_and_exit
-from jobs.training.pretrain import pretrain, warm_up
+from jobs.train.engines.torch.pretrain import pretrain, warm_up
+from jobs.train.launch import run_and_exit
 
 SNAPSHOT_EVERY, KILLED_STEP = 3, 9
 """The snapshot before the kill has had two steps in which to reach the agent."""
 
 
 def _work(job: TrainJob) -> TrainedModel | None:
-    emit("worker_started", is_warm="jobs.training.loop" in sys.modules)
+    emit("worker_started", is_warm="jobs.train.engines.torch.loop" in sys.modules)
     _measure_snapshots()
     if not Placement().round:
         _die_in_step(KILLED_STEP)
@@ -28,7 +28,7 @@ def _work(job: TrainJob) -> TrainedModel | None:
 
 
 def _die_in_step(fatal: int) -> None:
-    from jobs.training.learner import Learner
+    from jobs.train.engines.torch.learner import Learner
 
     learn = Learner.learn
 
@@ -46,7 +46,7 @@ def _die_in_step(fatal: int) -> None:
 def _measure_snapshots() -> None:
     import torch
 
-    from jobs.training.checkpoints.snapshots import Snapshots
+    from jobs.train.checkpoints.snapshots import Snapshots
 
     take = Snapshots.take
 

@@ -44,8 +44,8 @@ def _peak_bytes(job: TrainJob) -> int:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     import torch
 
-    from jobs.training.learner import Learner
-    from jobs.training.world import join
+    from jobs.train.engines.torch.learner import Learner
+    from jobs.train.world import join
 
     torch.compiler.reset()
     gc.collect()

@@ -19,7 +19,7 @@ def mfu(bench: Bench) -> Result:
     job = bench.job("gpt3/126m")
     ran = bench.run(job)
     if "mfu" not in (last := ran.of("step")[-1]):
-        sys.exit("This GPU's peak isn't in jobs/training/metrics.py, so its MFU can't be told.")
+        sys.exit("This GPU's peak isn't in jobs/train/metrics.py, so its MFU can't be told.")
     seconds = bench.seconds_a_step(ran)
     share = last["mfu"] * last["seconds"] / seconds
     return {

@@ -12,7 +12,7 @@ from flows.cli.common import Cluster, JsonFlag, RunFile, named_run
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import parse_duration
-from tasks.check import check_cluster
+from tasks.check.cluster import check_cluster
 from tasks.provision.stage import locate
 from tasks.reporting.console import printable
 

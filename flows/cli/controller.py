@@ -24,13 +24,13 @@ from flows.pipeline import run_pipeline
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from jobs.contract.placement import ATTEMPT
 from jobs.contract.records import fingerprint
+from tasks.controller.supervision import Keeper
 from tasks.reporting.console import ConsoleDisplay
 from tasks.reporting.notify import send_notification
 from tasks.reporting.prefect_server import server_answers
 from tasks.reporting.report import Display, Report, displaying
 from tasks.reporting.state import RUN_FILE, RunState
 from tasks.runs.controller import CARRIED, ENDED, FOLLOWING, HOLDER, ORDER, Carried, Controller, Order
-from tasks.runs.keeping import Keeper
 from tasks.runs.opening import as_controller
 from tasks.runs.request import read_request
 from tasks.runs.stored import last_account

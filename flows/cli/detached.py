@@ -5,18 +5,18 @@ import sys
 from blocks.cluster import Connection
 from blocks.connecting import connected
 from blocks.settings import ClusterSettings
+from flows import cluster_lifecycle
 from flows.cli.output import fail, print_json
 from flows.cli.status import print_standing
 from flows.pipeline import STAGES, check_offline, warn
 from jobs.contract.errors import Mistake
-from tasks import cluster_life
+from tasks.controller.detaching import detach
 from tasks.provision.stage import repairs
 from tasks.reporting.console import ConsoleDisplay, printable
 from tasks.reporting.redaction import Redactor
 from tasks.reporting.report import Report
 from tasks.reporting.state import RunState
 from tasks.runs.controller import on_duty
-from tasks.runs.detaching import detach
 from tasks.runs.log_view import controller_log
 from tasks.runs.opening import admitted, dry_run
 from tasks.runs.request import Request, read_request
@@ -37,7 +37,7 @@ def start_detached(
     check_offline(settings, cluster)
     report = Report(RunState(name=settings.name), [ConsoleDisplay()])
     warn(report, settings, cluster)
-    reached = cluster_life.bring_up(settings, cluster, report)
+    reached = cluster_lifecycle.bring_up(settings, cluster, report)
     if repairs(cluster):
         report.of("controller").note("It has no cloud credentials, so it asks for no node's repair.")
     with connected(reached) as connection, admitted(settings, reached, STAGES) as run:

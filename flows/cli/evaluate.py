@@ -2,7 +2,7 @@
 
 from flows.cli.common import Assignments, Cluster, JsonFlag, Step
 from flows.cli.one_checkpoint import conclude, converted
-from tasks.evaluate import evaluate as evaluate_stage
+from tasks.model.evaluate import evaluate as evaluate_stage
 
 
 def evaluate(

@@ -4,8 +4,8 @@ from typing import Any
 
 from flows.cli.common import Assignments, Cluster, JsonFlag, Step
 from flows.cli.one_checkpoint import conclude, converted
-from tasks.evaluate import evaluate
-from tasks.export import export as export_stage
+from tasks.model.evaluate import evaluate
+from tasks.model.export import export as export_stage
 from tasks.runtime.stage import Stage
 from tasks.settings import RunSettings
 

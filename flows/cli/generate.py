@@ -9,8 +9,8 @@ from flows.cli.common import Assignments, Cluster, JsonFlag, Step
 from flows.cli.one_checkpoint import converted
 from flows.cli.output import print_json
 from jobs.contract.model import GenerateSettings
-from tasks.convert import check_hugging_face
-from tasks.generate import generate as generate_stage
+from tasks.model.convert import check_hugging_face
+from tasks.model.generate import generate as generate_stage
 from tasks.reporting.console import printable
 
 

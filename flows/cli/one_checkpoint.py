@@ -11,7 +11,7 @@ from flows.cli.common import split_step, whole_run
 from flows.cli.local_prefect import use_prefect
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake
-from tasks.convert import Model, convert
+from tasks.model.convert import Model, convert
 from tasks.provision.stage import locate
 from tasks.reporting.console import ConsoleDisplay, new_console, print_summary
 from tasks.runs.opening import new_report

@@ -4,8 +4,8 @@ from blocks.settings import ClusterSettings
 from flows.cli.common import Cluster, DryRunFlag, JsonFlag, named_cluster
 from flows.cli.output import fail, print_json
 from flows.cli.running import on_console, print_dry_run
+from flows.cluster_lifecycle import SETTINGS, bring_up, finish_bringing_up
 from jobs.contract.errors import Mistake
-from tasks.cluster_life import SETTINGS, bring_up, finish_bringing_up
 from tasks.provision.stage import wanted
 from tasks.reporting.console import printable
 from tasks.runs import opening

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake
-from jobs.health import logs
+from jobs.validate import logs
 from tasks.reporting.console import printable
 
 _EXIT_CODES = {"pass": 0, "fail": 2, "error": 1}

@@ -11,7 +11,7 @@ from flows.cli.running import on_console
 from jobs.contract.errors import Mistake
 from tasks.provision.stage import check_teardown, inventory, provisioned_name
 from tasks.reporting.console import printable
-from tasks.runs.only_here import storage_warning
+from tasks.runs.unmirrored import storage_warning
 
 
 def teardown(

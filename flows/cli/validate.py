@@ -14,11 +14,11 @@ from flows.cli.output import fail, print_json
 from flows.cli.running import on_console, print_dry_run
 from jobs.contract.errors import Mistake
 from jobs.contract.validation import Health
-from tasks.health.plan import make_plan
 from tasks.provision.stage import locate
 from tasks.reporting.console import printable, shortened
 from tasks.reporting.notify import load_notifier
 from tasks.runs.opening import admitted
+from tasks.validate.plan import make_plan
 from tasks.validate.stage import Unfit
 from tasks.validate.standalone import ValidationRun, check_offline, show_validation
 from tasks.validate.views import headline

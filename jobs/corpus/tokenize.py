@@ -19,45 +19,11 @@ from jobs.contract import program
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
-from jobs.contract.shards import Counts, Input, ShardRequest, TokenizedShard, TokenizeRequest
-from jobs.corpus.chats import tokenize_chats
-from jobs.corpus.digest import digest_of
-from jobs.corpus.indexed import read_index, read_tokens
-from jobs.corpus.pipeline import tokenize_shard
-from jobs.corpus.planned import as_planned
-from jobs.corpus.vocabulary import Vocabulary
+from jobs.contract.shards import Input, ShardRequest, TokenizedShard
+from jobs.data.pipeline import tokenize_shard
+from jobs.data.vocabulary import Vocabulary
 
 _OPTIONS = {name: field for name, field in ReadingSettings.model_fields.items() if name != "format"}
-_CHECKED_PLACES = 64
-_CHECKED_TOKENS = 1 << 16
-
-
-def tokenize_element(request: TokenizeRequest) -> TokenizedShard:
-    """Tokenize the shard that this array element stands for."""
-    placement = Placement()
-    shard = request.shards[placement.element]
-    if not shard.inputs:
-        with as_planned(shard.own_files):
-            return _inspect(shard, request.tokenizer.vocab_size)
-    if request.reading.format == "chat":
-        return tokenize_chats(shard, request)
-    return tokenize_shard(shard, Vocabulary.stored(request.tokenizer), request.reading, placement.cpus)
-
-
-def _inspect(shard: ShardRequest, vocab_size: int) -> TokenizedShard:
-    """Check files that came tokenized. An id beyond the vocabulary would stop training much later."""
-    index = read_index(shard.prefix)
-    tokens = read_tokens(shard.prefix)
-    for start in range(0, len(tokens), max(_CHECKED_TOKENS, len(tokens) // _CHECKED_PLACES)):
-        part = tokens[start : start + _CHECKED_TOKENS]
-        if len(beyond := part[(part < 0) | (part.astype(int) >= vocab_size)]):
-            raise Mistake(
-                f"{shard.prefix}.bin holds the id {beyond[0]}, and the tokenizer has {vocab_size:,} tokens. "
-                "Set data.tokenizer to the one that made the file."
-            )
-    counts = Counts(documents=index.documents, tokens=index.tokens)
-    digest = digest_of(f"{shard.prefix}.bin")
-    return TokenizedShard(key=shard.key, prefix=shard.prefix, counts=counts, digest=digest).measured()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -103,7 +69,4 @@ def _by_hand() -> TokenizedShard:
 
 
 if __name__ == "__main__":
-    if any(word.partition("=")[0] == "--settings" for word in sys.argv):
-        program.main(TokenizeRequest, tokenize_element)
-    else:
-        program.run(_by_hand)
+    program.run(_by_hand)

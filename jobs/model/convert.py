@@ -26,8 +26,8 @@ from jobs.model.reference import Reference
 from jobs.model.shards import without_tied_copies, write_shards
 from jobs.model.sources.adapted import Adapter
 from jobs.model.sources.base import Source, open_source
-from jobs.training.checkpoints.store import damage
-from jobs.training.logits import FULL_PRECISION, HALF_PRECISION
+from jobs.train.checkpoints.store import damage
+from jobs.train.model.logits import FULL_PRECISION, HALF_PRECISION
 
 _READERS = 8
 

@@ -18,7 +18,6 @@ from jobs.contract.events import emit
 from jobs.contract.model import Evaluation, HarnessJob, HarnessSettings
 from jobs.contract.program import main
 from jobs.contract.suggest import did_you_mean
-from jobs.model.board import plotted
 from jobs.model.loading import (
     input_device,
     load_tokenizer,
@@ -26,6 +25,7 @@ from jobs.model.loading import (
     prepare_process,
     usable_context,
 )
+from jobs.model.tensorboard import plotted
 
 
 def evaluate(job: HarnessJob) -> Evaluation:

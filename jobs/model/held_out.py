@@ -15,8 +15,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.model import Evaluation, HeldOutJob
 from jobs.contract.program import main
-from jobs.corpus.indexed import read_tokens
-from jobs.model.board import plotted
+from jobs.data.indexed import read_tokens
 from jobs.model.loading import (
     input_device,
     load_tokenizer,
@@ -24,8 +23,9 @@ from jobs.model.loading import (
     prepare_process,
     usable_context,
 )
-from jobs.training.chat_rows import IGNORED, ChatShard
-from jobs.training.sequences import token_ranges
+from jobs.model.tensorboard import plotted
+from jobs.train.data.chat_rows import IGNORED, ChatShard
+from jobs.train.data.sequences import token_ranges
 
 _LARGEST_TEXT = 64 << 20
 _SAMPLE_TOKENS = 32

@@ -11,7 +11,7 @@ from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
 from jobs.model.folders import checksum, file_names
 from jobs.model.upload import Upload
-from jobs.training.checkpoints import store
+from jobs.train.checkpoints import store
 
 
 def send(job: MirrorJob) -> Mirrored:

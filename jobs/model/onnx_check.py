@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
-from jobs.training.logits import FULL_PRECISION, HALF_PRECISION, logit_error
+from jobs.train.model.logits import FULL_PRECISION, HALF_PRECISION, logit_error
 
 _SHAPES = ((1, 1, 0), (1, 19, 4), (3, 12, 3))
 """Batch size, length, and how many of the last tokens go in one at a time, through the cache."""

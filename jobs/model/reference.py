@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from jobs.contract.errors import Mistake
 from jobs.contract.train import REFERENCE_FILE
 from jobs.model.loading import input_device, loaded
-from jobs.training.logits import logit_error
+from jobs.train.model.logits import logit_error
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
 from jobs.contract.train import checkpoint_folder
 from jobs.model.folders import checksum
-from jobs.training.checkpoints import store
+from jobs.train.checkpoints import store
 
 _TOKENIZERS = "data/tokenizers/"
 

@@ -20,7 +20,7 @@ from jobs.model.reference import Reference
 from jobs.model.shards import without_tied_copies, write_shards
 from jobs.model.sources.base import Source, open_source
 from jobs.model.sources.folder import open_folder, tensor_places, weight_files
-from jobs.training.checkpoints.store import damage
+from jobs.train.checkpoints.store import damage
 
 _SHARD_BYTES = 5e9
 

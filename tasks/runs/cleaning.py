@@ -14,12 +14,12 @@ from blocks.job import SETTINGS_FILE
 from jobs.contract.mirror import MIRRORED
 from jobs.contract.model import MANIFEST, ConvertedModel, Exported, Manifest
 from jobs.contract.train import TrainJob
-from tasks.corpus.sources import Listing
+from tasks.data.sources import Listing
+from tasks.lineage.training_state import checkpoints_in
 from tasks.reporting.state import RunState, StageState
 from tasks.runs.listing import is_followed, stored_states
 from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.submission import NAME_PREFIX
-from tasks.training_state import checkpoints_in
 
 _HASH = r"[0-9a-f]{12}"
 _SET_ASIDE = re.compile(r"(damaged|rolled-back)-step-\d+-\w{6}|\.(unfinished|restoring)-\w{12}")

@@ -10,12 +10,12 @@ from blocks.cluster import Connection, Scheduler
 from blocks.job import JobRef
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Mistake, PretrainError
+from tasks.controller.caching_scheduler import Remembering
 from tasks.reporting.report import Display, Report, displaying_only
 from tasks.reporting.state import RUN_FILE, RunState
 from tasks.runs.controller import controllers
 from tasks.runs.grid import stored_members
-from tasks.runs.remembering import Remembering
-from tasks.runs.retelling import retell
+from tasks.runs.state_updates import retell
 from tasks.runs.stored import last_account
 from tasks.runtime import submission
 from tasks.runtime.dispatcher import Dispatcher

@@ -11,16 +11,16 @@ from blocks.cluster import Connection
 from blocks.connecting import connected, no_connection, reconnecting
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
+from tasks.lineage.training_state import IDENTITY_CHANGED
 from tasks.reporting.report import Report, in_flow
 from tasks.reporting.state import Follower, RunState, StageState
 from tasks.runs.control import cancel_run
-from tasks.runs.retelling import FreshReport, publish_report, sum_up_training
+from tasks.runs.state_updates import FreshReport, publish_report, sum_up_training
 from tasks.runs.stored import StoredDisplay
 from tasks.runtime.executor import OTHER_REQUEST
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
 from tasks.settings import STAGES, RunSettings
-from tasks.training_state import IDENTITY_CHANGED
 
 Stages = Sequence[Stage[Any, Any]]
 

@@ -15,14 +15,14 @@ from blocks.cluster import Files
 from jobs.contract.data import SHOWN
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record, fingerprint
-from tasks.bundle import Bundle
 from tasks.custom import bundle_of
-from tasks.recipe_files import load_recipe, read_config, recipe_names
+from tasks.lineage.recipe_files import load_recipe, read_config, recipe_names
+from tasks.lineage.training_state import changed_settings
 from tasks.runs.stored import stored_state
+from tasks.runtime.bundle import Bundle
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings
 from tasks.train.settled import script_files
-from tasks.training_state import changed_settings
 
 _RECIPE = "recipe.yaml"
 

@@ -13,6 +13,7 @@ from blocks.job_logs import job_files, read_end
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import Event
 from jobs.contract.settings import format_duration
+from tasks.lineage.training_state import checkpoints_in
 from tasks.reporting.report import Report
 from tasks.reporting.state import RunState, StageState
 from tasks.runs.controller import ENDED, controllers, on_duty
@@ -21,10 +22,9 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.markers import Markers
 from tasks.runtime.tracker import Tracker
 from tasks.runtime.work import Attempt, Observer, Outcome
+from tasks.train.attempt_metrics import Chapter, read_chapters
 from tasks.train.engines import engine_named
 from tasks.train.history import describe, interruptions
-from tasks.train.story import Chapter, read_chapters
-from tasks.training_state import checkpoints_in
 
 _LOG_BYTES = 1 << 16
 _GOODPUT_KEYS = {"goodput", "seconds", "useful_seconds", "lost_seconds", "spare_node_hours", "replaced_nodes"}

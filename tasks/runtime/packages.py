@@ -10,8 +10,8 @@ from dataclasses import replace
 from blocks.job import PYTHON, JobSpec
 from jobs.contract.placement import WORKDIR
 from jobs.contract.records import Record, fingerprint
-from tasks.job_code import code_archive, environment_command, requirements
 from tasks.runtime.context import Context
+from tasks.runtime.job_code import code_archive, environment_command, requirements
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.submission import job_name

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 from jobs.contract.pace import Stint
-from tasks.train.blame import BLAMELESS
-from tasks.train.story import Chapter, Story, kept_steps
+from tasks.train.attempt_metrics import Chapter, Story, kept_steps
+from tasks.train.recovery.blame import BLAMELESS
 
 KINDS = ("queue", "start_up", "compile", "saves", "validation", "detection", "restart", "repeated_steps")
 

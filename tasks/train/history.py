@@ -8,8 +8,8 @@ from tasks.reporting.views import LineChart, Table
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
+from tasks.train.attempt_metrics import Chapter, Story, kept_steps, read_chapters
 from tasks.train.goodput import Account, account_for
-from tasks.train.story import Chapter, Story, kept_steps, read_chapters
 
 _LISTED = 200
 _PLOTTED = 2000

@@ -10,10 +10,9 @@ from jobs.contract.errors import Mistake
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, pin_path
-from tasks.corpus.identity import data_changes, data_identity
-from tasks.corpus.lineage import check_tokenizer_fits
-from tasks.runtime.run import Run
-from tasks.training_state import (
+from tasks.data.identity import data_changes, data_identity
+from tasks.data.lineage import check_tokenizer_fits
+from tasks.lineage.training_state import (
     DECAY,
     Identity,
     bound_identity,
@@ -26,6 +25,7 @@ from tasks.training_state import (
     run_folder_of,
     stored_identity,
 )
+from tasks.runtime.run import Run
 
 _LATER = {"init_from", "lora", "document_masking", "z_loss", "skips"}
 _LATER_OF_THE_OPTIMIZER = {"schedule", "cooldown_steps", "decay_embeddings", "from_step", "from_lr"}

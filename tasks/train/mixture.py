@@ -11,6 +11,7 @@ from jobs.contract.mixture import TOO_LATE, Phase, WantedPhases, first_differenc
 from jobs.contract.recipe import Recipe
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.train import Checkpoint, TrainJob
+from tasks.lineage.training_state import IDENTITY_CHANGED, kept_checkpoints
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 from tasks.runtime.executor import OTHER_REQUEST
@@ -18,7 +19,6 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt
 from tasks.settings import RunSettings
-from tasks.training_state import IDENTITY_CHANGED, kept_checkpoints
 
 OWN_ORDER = ("nemo1", "script")
 """The engines that order the data themselves, and are given each shard's weight."""

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from jobs.contract.errors import Mistake
 from jobs.contract.train_settings import LoraSettings, TrainSettings
-from tasks.recipe_files import recipe_names
+from tasks.lineage.recipe_files import recipe_names
 from tasks.train import estimates
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan

@@ -6,8 +6,15 @@ from jobs.contract.errors import Mistake
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.settings import format_duration
 from jobs.contract.train import Checkpoint
-from tasks.corpus.plan import DataPlan
-from tasks.corpus.sources import SYNTHETIC, kind_of
+from tasks.data.plan import DataPlan
+from tasks.data.sources import SYNTHETIC, kind_of
+from tasks.lineage.training_state import (
+    checkpoint_folders,
+    has_saved,
+    kept_checkpoints,
+    stored_identity,
+    training_ledger,
+)
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
@@ -16,19 +23,12 @@ from tasks.train import estimates
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import furthest_save
 from tasks.train.identity import check_identity, find_fork
-from tasks.train.in_place import check_in_place
 from tasks.train.mixture import check_mixture, check_past, phases_of
 from tasks.train.plan import make_plan
 from tasks.train.recipes import resolve_recipe
+from tasks.train.recovery.in_place import check_in_place
 from tasks.train.settled import training_settings
 from tasks.train.work import extent_folder, finished
-from tasks.training_state import (
-    checkpoint_folders,
-    has_saved,
-    kept_checkpoints,
-    stored_identity,
-    training_ledger,
-)
 
 
 def plan_for(run: Run, nodes: int = 0) -> TrainingPlan:

@@ -5,7 +5,7 @@ from typing import Any
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelShape, Recipe
 from jobs.contract.train_settings import TrainSettings
-from tasks.recipe_files import load_recipe, read_config
+from tasks.lineage.recipe_files import load_recipe, read_config
 from tasks.train.engines import engine_named
 
 _CONFIG_KEYS = {

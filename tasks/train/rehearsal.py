@@ -7,12 +7,12 @@ from jobs.contract.settings import format_duration
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.contract.train_settings import WandbSettings
 from jobs.contract.validation import Health
+from tasks.lineage.training_state import training_ledger
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.heal import heal
+from tasks.train.recovery.heal import heal
 from tasks.train.work import is_recorded, train_on
-from tasks.training_state import training_ledger
 
 _STEPS_A_JOB = 5
 _RANKS_NAMED = 3

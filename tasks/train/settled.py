@@ -9,11 +9,11 @@ from jobs.contract.data import Corpus, share_of
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelOverrides, ModelShape, Recipe
 from jobs.contract.train_settings import TrainSettings
-from tasks.base_model import Base, base_model, training_context
-from tasks.bundle import Bundle, read_bundle
+from tasks.lineage.base_model import Base, base_model, training_context
+from tasks.lineage.training_state import trained_on
+from tasks.runtime.bundle import Bundle, read_bundle
 from tasks.runtime.run import Run
 from tasks.train.recipes import resolve_recipe
-from tasks.training_state import trained_on
 
 _DROPOUT = re.compile(r"(attention|hidden|resid\w*|embed\w*)_dropout|(attn|resid|embd)_pdrop|dropout")
 

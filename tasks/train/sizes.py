@@ -46,7 +46,7 @@ def with_experts(shape: ModelShape, experts: int, top_k: int, width: int) -> Siz
 def _census(config: str) -> Census | None:
     """In a process of its own, since it takes torch. None if this machine's transformers can't build it."""
     done = subprocess.run(
-        [sys.executable, "-m", "jobs.training.census"],
+        [sys.executable, "-m", "jobs.train.model.parameter_count"],
         input=config,
         capture_output=True,
         text=True,

@@ -8,17 +8,17 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.train import StartingWeights, TrainedModel, TrainJob
 from jobs.contract.validation import Health
-from tasks.base_model import base_model, keep_base_model
+from tasks.lineage.base_model import base_model, keep_base_model
+from tasks.lineage.training_state import IDENTITY_FILE, Identity, checkpoint_folders, training_ledger
+from tasks.provision.training_site import network_fix
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages
 from tasks.settings import RunSettings
-from tasks.train.blame import failures_in, skips_in
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.heal import heal
 from tasks.train.history import summarize
 from tasks.train.identity import new_identity, pin_fork, settle_identity
 from tasks.train.mixture import (
@@ -32,13 +32,13 @@ from tasks.train.mixture import (
     show_mixture,
 )
 from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
+from tasks.train.recovery.blame import failures_in, skips_in
+from tasks.train.recovery.heal import heal
+from tasks.train.recovery.spares import kept_off
 from tasks.train.rehearsal import rehearse
 from tasks.train.settled import script_files
-from tasks.train.spares import kept_off
-from tasks.train.starting import starting_weights
+from tasks.train.starting_weights import starting_weights
 from tasks.train.work import is_recorded, train_on
-from tasks.training_site import network_fix
-from tasks.training_state import IDENTITY_FILE, Identity, checkpoint_folders, training_ledger
 
 
 def _packages(settings: RunSettings) -> Packages:

@@ -9,14 +9,14 @@ from jobs.contract.recipe import Recipe
 from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, checkpoint_folder
 from jobs.contract.train_settings import TrainSettings
+from tasks.lineage.training_state import training_ledger
+from tasks.provision.training_site import training_container
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.in_place import with_agents
-from tasks.train.observer import TrainingObserver
-from tasks.training_site import training_container
-from tasks.training_state import training_ledger
+from tasks.train.monitor import TrainingObserver
+from tasks.train.recovery.in_place import with_agents
 
 _CORES_A_GPU = 4
 _GPUS_OF_A_WHOLE_NODE = 8

@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from blocks.cluster import Nodes
 from jobs.contract.errors import PretrainError
 from jobs.contract.validation import Health, NodeHealth
-from jobs.health.text import shorten
-from tasks.health.plan import ValidationPlan, drain_reason
+from jobs.validate.text import shorten
+from tasks.validate.plan import ValidationPlan, drain_reason
 
 
 def _reason(node: NodeHealth) -> str:

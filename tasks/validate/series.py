@@ -9,11 +9,11 @@ import time
 
 from jobs.contract.records import Record, fingerprint
 from jobs.contract.validation import Health, ValidationSettings
-from tasks.health.checks import resources_of
-from tasks.health.node_checks import dcgm_deadline
-from tasks.health.plan import ValidationPlan, make_plan
 from tasks.runtime.run import Run
+from tasks.validate.checks import resources_of
 from tasks.validate.history import History
+from tasks.validate.node_checks import dcgm_deadline
+from tasks.validate.plan import ValidationPlan, make_plan
 
 _RECENT = 5
 """Validations with other settings may have begun since the one that a restarted flow looks for."""

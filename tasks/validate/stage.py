@@ -2,16 +2,16 @@
 
 from jobs.contract.errors import Mistake
 from jobs.contract.validation import Health
-from tasks.health.checks import Checks
-from tasks.health.examination import ENOUGH_TO_TELL, examine
-from tasks.health.plan import fold, named_nodes
-from tasks.health.trial import obstacle_to_training
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages
 from tasks.validate import drain, views
+from tasks.validate.checks import Checks
+from tasks.validate.examination import ENOUGH_TO_TELL, examine
+from tasks.validate.plan import fold, named_nodes
 from tasks.validate.series import Conclusion, latest_conclusion, open_validation
+from tasks.validate.smoke_test import obstacle_to_training
 
 _LINES_A_MESSAGE = 40
 

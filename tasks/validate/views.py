@@ -4,8 +4,8 @@ from collections import Counter
 from itertools import pairwise
 
 from jobs.contract.validation import Health
-from tasks.health.plan import fold
 from tasks.reporting.views import HeatMap, Table
+from tasks.validate.plan import fold
 
 _WORST_FIRST = ("faulty", "misconfigured", "untested", "healthy")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 resource.setrlimit(resource.RLIMIT_AS, (1500 << 20,) * 2)
 from blocks.secrets import resolve_secret
 from jobs.contract.errors import Mistake
-from tasks.health.plan import named_nodes
+from tasks.validate.plan import named_nodes
 from flows.run_file import read_run_file
 from tasks.train.recipes import resolve_recipe
 

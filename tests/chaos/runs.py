@@ -36,7 +36,7 @@ piece=$(echo "$PF_RECORDS $PF_ELEMENT $PF_NODE_RANK$stand_in" | cksum | cut -d' 
 exec 9> {folder}/$piece.lock
 flock -n 9 || echo "$PF_ATTEMPT" >> {folder}/overlaps
 echo "$PF_ATTEMPT $PF_ELEMENT $PF_NODE_RANK$stand_in" >> {folder}/starts
-[ "$2" != jobs.training.pretrain ] || while [ -e {folder}/hold ]; do sleep 0.2; done
+[ "$2" != jobs.train.engines.torch.pretrain ] || while [ -e {folder}/hold ]; do sleep 0.2; done
 exec {python} "$@"
 """
 

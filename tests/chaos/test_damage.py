@@ -26,9 +26,9 @@ from tasks.runs.status import current_state
 from tasks.runtime.watcher import Watcher
 from tasks.settings import RunSettings
 from tests.conftest import wait_for
-from tests.jobs.corpus.support import jsonl, save
-from tests.tasks.runtime.shell_work import Killed
-from tests.training.samples import small_training
+from tests.data.support import jsonl, save
+from tests.runtime.shell_work import Killed
+from tests.train.samples import small_training
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("damage")]
 HARMS = {

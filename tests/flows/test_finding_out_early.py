@@ -9,12 +9,12 @@ from blocks.mock.settings import MockSettings
 from blocks.slurm.settings import SlurmSettings
 from flows.pipeline import run_pipeline, show_pipeline
 from jobs.contract.errors import Mistake
-from tasks.doubts import doubts
 from tasks.reporting.report import Display, displaying
 from tasks.settings import RunSettings
+from tasks.train.setting_warnings import doubts
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
 from tests.conftest import free_port
-from tests.jobs.corpus.support import jsonl, save
+from tests.data.support import jsonl, save
 
 PARTS = ["driver", "gloo", "NCCL", "compiled step", "checkpoint", "agent", "training", "validation", "save"]
 
@@ -84,7 +84,7 @@ def test_a_time_limit_that_is_meant_gets_none(limit):
 def test_a_download_with_no_network_names_both_ways_to_one(monkeypatch):
     from jobs.contract.remote import Busy
     from jobs.contract.shards import SourceFile
-    from jobs.corpus.servers import WebServer
+    from jobs.data.servers import WebServer
 
     closed = SourceFile(location=f"http://127.0.0.1:{free_port()}/a.jsonl")
     with pytest.raises(Busy, match="`internet: login` or `proxy`"), WebServer(1).get(closed, 0, None):
@@ -113,7 +113,7 @@ def test_validation_and_training_run_in_train_image_with_efa_added():
     # Fetching nccl-tests' source tries nothing.
     contained = [text for text in jobs.values() if "--container-image" in text and "download.sh" not in text]
     assert len(contained) == 5
-    assert sum("jobs.training.trial driver gloo" in text for text in contained) == 1
+    assert sum("jobs.train.smoke_test driver gloo" in text for text in contained) == 1
     assert all(f"--container-image={image}" in text and "-u NCCL_NET_PLUGIN" in text for text in contained)
     [told] = [
         json.loads(text) for title, text in shown.texts.items() if title.startswith("train: settings.json")

@@ -14,7 +14,7 @@ from blocks.mock.settings import MockSettings
 from tests import prefect_api
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
 from tests.conftest import wait_for
-from tests.training.samples import small_training
+from tests.train.samples import small_training
 
 pytestmark = pytest.mark.slow
 PROJECT = Path(__file__).parents[2]

@@ -17,7 +17,7 @@ from tasks.runs.opening import open_run
 from tasks.settings import RunSettings
 from tests import prefect_api
 from tests.conftest import wait_for
-from tests.tasks.runtime.shell_work import FIRST_TRY, download, shell_work, starts
+from tests.runtime.shell_work import FIRST_TRY, download, shell_work, starts
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,7 @@
 import json
 
 from flows.cli.read_log import read_log
-from tests.jobs.health.samples import NCCL, dcgm
+from tests.validate.samples import NCCL, dcgm
 
 
 def test_the_command_prints_one_json_document(cli, tmp_path):

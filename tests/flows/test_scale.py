@@ -17,6 +17,6 @@ def test_round_trips_are_few_and_flat(tmp_path):
     assert study.train(max_steps=20, preemptions=1).restart <= trips.restart
     assert (study.workdir / "run/report.html").stat().st_size < 300_000
     # Each shard went into one job, whose settings tell only of its own.
-    arrays = [job for job in study.scheduler.jobs.values() if "jobs.corpus.tokenize" in job.command]
+    arrays = [job for job in study.scheduler.jobs.values() if "jobs.data.tokenize" in job.command]
     assert [element for job in arrays for element in job.elements] == list(range(1100))
     assert max(len(text) for job in arrays for text in job.inputs.values()) < 100_000

@@ -17,7 +17,7 @@ from jobs.contract.data import Corpus
 from jobs.contract.model import ConvertJob, ConvertSettings
 from jobs.contract.recipe import ModelShape, Recipe
 from jobs.contract.train import REFERENCE_FILE, Checkpoint, TrainedModel, checkpoint_folder
-from jobs.corpus.indexed import write_indexed
+from jobs.data.indexed import write_indexed
 
 VOCABULARY, PADDED, CONTEXT = 500, 512, 64
 END = "<|endoftext|>"

@@ -9,12 +9,12 @@ from blocks.mock.cluster import MockScheduler
 from blocks.mock.settings import MockSettings
 from flows.pipeline import run_pipeline
 from jobs.contract.errors import Cancelled, Mistake
-from jobs.training.checkpoints import store
+from jobs.train.checkpoints import store
 from tasks.runs.control import cancel_run
 from tasks.runs.status import current_state
 from tasks.settings import RunSettings
 from tests.conftest import wait_for
-from tests.training.samples import small_training
+from tests.train.samples import small_training
 
 pytestmark = pytest.mark.slow
 

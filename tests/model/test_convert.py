@@ -174,7 +174,7 @@ def test_a_model_of_synthetic_data_converts_without_a_tokenizer(converted, corpu
 
 def test_a_flipped_bit_in_the_checkpoint_is_caught(converted, corpus, tmp_path):
     from jobs.model.convert import convert
-    from jobs.training.checkpoints.store import checksum
+    from jobs.train.checkpoints.store import checksum
     from tests.model.samples import convert_job, save_checkpoint
 
     checkpoint = save_checkpoint(converted("llama")[0], tmp_path)

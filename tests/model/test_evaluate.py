@@ -58,7 +58,7 @@ def test_gpt2s_perplexity_agrees_with_transformers(tmp_path):
 def test_the_loss_is_that_of_the_held_out_tokens(converted, corpus, split, part):
     from transformers import AutoModelForCausalLM
 
-    from jobs.corpus.indexed import read_tokens
+    from jobs.data.indexed import read_tokens
     from jobs.model.held_out import evaluate
 
     path = converted("llama")[1].path

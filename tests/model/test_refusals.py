@@ -8,9 +8,9 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.model import ConvertSettings, EvaluateSettings, ExportSettings
 from jobs.contract.train import Checkpoint, checkpoint_folder
-from tasks.convert import convert
-from tasks.evaluate import evaluate
-from tasks.export import check_tokenizer, export
+from tasks.model.convert import convert
+from tasks.model.evaluate import evaluate
+from tasks.model.export import check_tokenizer, export
 
 SYNTHETIC = {"source": "synthetic"}
 GGUF = {"formats": "gguf"}
@@ -79,7 +79,7 @@ def test_a_step_is_accepted_if_it_will_be_there_at_the_end(mock_run):
     ("settings", "extra"), [({"export": GGUF}, "gguf"), ({"evaluate": {"tasks": "launcher"}}, "eval")]
 )
 def test_a_missing_extra_is_named(mock_run, monkeypatch, settings, extra):
-    monkeypatch.setattr("tasks.job_code.find_spec", lambda module: None)
+    monkeypatch.setattr("tasks.runtime.job_code.find_spec", lambda module: None)
     with pytest.raises(Mistake, match=rf"\[{extra}\]"):
         check(mock_run(**settings))
 

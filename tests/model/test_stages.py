@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from jobs.contract.errors import Mistake
-from tasks.convert import convert
-from tasks.evaluate import evaluate
-from tasks.export import export
+from tasks.model.convert import convert
+from tasks.model.evaluate import evaluate
+from tasks.model.export import export
 from tasks.reporting.report import Display
 
 pytestmark = pytest.mark.slow

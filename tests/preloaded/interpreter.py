@@ -27,7 +27,7 @@ WRAPPER = """#!/bin/sh
 export PYTHON_EXEC="$0"
 [ "$1" = -u ] && shift
 case "$1 $2" in
-  "-m jobs.training."* | "-m jobs.model."* | "-m jobs.health.probe" | "-m tests."* | "-m planted")
+  "-m jobs.train."* | "-m jobs.model."* | "-m jobs.validate.probe" | "-m tests."* | "-m planted")
     exec {client} "$@" ;;
 esac
 exec {python} "$@"

@@ -43,7 +43,7 @@ def test_a_teardown_that_no_export_leads_to_is_told_at_the_start_and_the_end(lab
         told.append("bringing up")
         return MockSettings(workdir=str(tmp_path / "runs"))
 
-    monkeypatch.setattr("tasks.cluster_life.bring_up", bring_up)
+    monkeypatch.setattr("flows.cluster_lifecycle.bring_up", bring_up)
     settings = RunSettings(
         cluster="my cluster.yaml", stages="tokenize", data={"source": "synthetic"}, teardown=True
     )

@@ -16,8 +16,8 @@ from paramiko import RSAKey
 from blocks.connecting import connected
 from blocks.provision.local import public_key
 from blocks.slurm.settings import SlurmSettings
+from flows.cluster_lifecycle import SETTINGS
 from jobs.contract.errors import Mistake
-from tasks.cluster_life import SETTINGS
 from tasks.provision import readiness
 from tasks.provision.stage import locate, prepare_image, provision, teardown
 from tasks.runs.opening import open_run

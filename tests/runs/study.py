@@ -12,7 +12,7 @@ from blocks.kinds import load_cluster
 from blocks.parsing import with_assignments
 from flows.pipeline import run_pipeline
 from tasks.settings import RunSettings
-from tests.training.samples import small_training
+from tests.train.samples import small_training
 
 # While the file `hold` exists, a program waits whose name is in it.
 INTERPRETER = """#!/bin/sh
@@ -21,7 +21,7 @@ while grep -qsx -e "$2" {folder}/hold; do sleep 0.1; done
 ! grep -qsx -e "$2" {folder}/fail || exit 3
 exec {python} "$@"
 """
-TRAINING = "jobs.training.pretrain"
+TRAINING = "jobs.train.engines.torch.pretrain"
 
 
 def write_text(path):

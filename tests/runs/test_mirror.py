@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from jobs.contract.errors import Cancelled, Mistake
-from tasks.beside import lease
-from tasks.runs.only_here import storage_warning
+from tasks.runs import mirror_lease
+from tasks.runs.unmirrored import storage_warning
 from tests.conftest import wait_for
 from tests.runs.study import TRAINING, Study, weights_of
 
@@ -56,7 +56,7 @@ def test_a_run_whose_cluster_is_lost_finishes_on_slurm(
 
 
 def test_another_identity_and_a_live_writer_are_refused(study, elsewhere, mirror, bucket, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 2)
+    monkeypatch.setattr(mirror_lease, "BEAT_SECONDS", 2)
     study.run(*mirror, TRAIN, "train.max_steps=10")
     assert storage_warning(study.cluster) == "No checkpoint exists only there."
     before = {each.key: each.e_tag for each in bucket.objects.all()}

@@ -16,13 +16,13 @@ from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
 from tasks.settings import RunSettings
 from tests.conftest import wait_for
-from tests.jobs.corpus.support import assert_holds, jsonl, right_ids, save, small_tokenizer
-from tests.jobs.curation.support import PROSE
+from tests.data.curation.support import PROSE
+from tests.data.support import assert_holds, jsonl, right_ids, save, small_tokenizer
 from tests.runs.study import TRAINING, in_the_background, weights_of, write_text
-from tests.training.samples import small_training
+from tests.train.samples import small_training
 
 pytestmark = pytest.mark.slow
-SCAN = "jobs.curation.scan"
+SCAN = "jobs.data.curation.scan"
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_bad_settings_are_refused_before_any_job(study, corpora, command, assign
 def test_a_dry_run_shows_every_job_and_the_mixture(study, corpora, command):
     path = run_file(study, corpora[1], stages=["download", "tokenize", "train"])
     shown = command("pretrain", path, "--dry-run")
-    assert all(f"jobs.curation.{name}" in shown for name in ("benchmarks", "scan", "match", "confirm"))
+    assert all(f"jobs.data.curation.{name}" in shown for name in ("benchmarks", "scan", "match", "confirm"))
     assert "web: weight" in shown
 
 

@@ -16,7 +16,7 @@ def test_a_copied_workdir_carries_on_and_leaves_the_original_alone(study, undist
     assert [state.stages[name].status for name in ("tokenize", "train", "convert")] == ["cached"] * 3
     assert state.stages["convert"].outputs["model_dir"].startswith(str(study.dir))
     assert study.run("train.max_steps=70").stages["convert"].outputs["step"] == 70
-    assert (len(study.starts(TRAINING)), study.starts("jobs.corpus")) == (1, [])
+    assert (len(study.starts(TRAINING)), study.starts("jobs.data")) == (1, [])
     assert {path: path.stat().st_mtime for path in original.workdir.rglob("*")} == before
 
 

@@ -34,11 +34,7 @@ def test_a_sweep_that_is_killed_tokenizes_once_and_runs_no_job_twice(study, pref
     assert [run["settings"] for run in runs] == [{"train.optimizer.lr": lr} for lr in (3e-4, 1e-3, 3e-3)]
     assert runs[0]["final_loss"] > runs[1]["final_loss"] > runs[2]["final_loss"]
     assert len(study.starts(TRAINING)) == 3
-    assert (
-        len(study.starts("jobs.corpus"))
-        == len({line.split()[0] for line in study.starts("jobs.corpus")})
-        == 2
-    )
+    assert len(study.starts("jobs.data")) == len({line.split()[0] for line in study.starts("jobs.data")}) == 2
     assert [run["name"] for run in command("compare", "gpt-sweep", "--json")["runs"]] == NAMES
 
     flows = prefect_api.request(

@@ -83,7 +83,7 @@ def test_milestones_the_best_and_pinned_checkpoints_stay():
 def test_the_step_that_a_fork_waits_for_is_not_pruned(study):
     parent = ("stages=download,extract,tokenize,train", "train.keep_checkpoints=1")
     study.run(*parent, "train.max_steps=10")
-    study.hold("jobs.corpus.tokenize")
+    study.hold("jobs.data.tokenize")
     # Its data has to be tokenized first.
     with study.running(
         "name=fork", "train.resume_from=gpt@10", "data.text_documents=line", "train.max_steps=12", parent[0]

@@ -14,9 +14,9 @@ from tasks.reporting.report import Display, displaying
 from tasks.runs.control import cancel_run
 from tasks.settings import RunSettings
 from tests.conftest import wait_for
-from tests.training.samples import events_in, small_training
+from tests.train.samples import events_in, small_training
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("training")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("train")]
 OLD_FLOW = """
 import json, sys, tasks
 from blocks.mock.settings import MockSettings

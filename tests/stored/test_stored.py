@@ -42,7 +42,7 @@ def test_a_finished_run_is_still_finished(stored):
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("training")
+@pytest.mark.xdist_group("train")
 def test_its_checkpoint_trains_on(stored, preloaded_python):
     settings, cluster = opened(stored)
     cluster.python = preloaded_python
@@ -53,7 +53,7 @@ def test_its_checkpoint_trains_on(stored, preloaded_python):
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("training")
+@pytest.mark.xdist_group("train")
 def test_a_moved_copy_trains_on_with_the_data_that_it_has(stored, preloaded_python, tmp_path):
     settings, cluster = opened(stored)
     cluster.python, cluster.workdir = preloaded_python, str(shutil.move(stored / "runs", tmp_path / "moved"))
@@ -66,7 +66,7 @@ def test_a_moved_copy_trains_on_with_the_data_that_it_has(stored, preloaded_pyth
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("training")
+@pytest.mark.xdist_group("train")
 def test_it_is_listed_evaluated_fetched_and_cleaned_by_name(stored, preloaded_python, cli, tmp_path):
     shutil.move(stored / "runs", tmp_path / "runs")
     (tmp_path / "cluster.yaml").write_text(json.dumps({"kind": "mock", "python": preloaded_python}))

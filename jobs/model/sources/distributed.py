@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from jobs.contract.errors import Mistake
-from jobs.training.checkpoints.reader import CheckpointReader, read_index
+from jobs.train.checkpoints.reader import CheckpointReader, read_index
 
 
 class _Into(DefaultLoadPlanner):

@@ -10,7 +10,7 @@ from jobs.contract.model import ConvertJob
 from jobs.contract.recipe import ModelShape, Recipe
 from jobs.model.sources.base import Source
 from jobs.model.sources.distributed import DistributedCheckpoint
-from jobs.training.models import build_on_meta
+from jobs.train.model.build import build_on_meta
 
 _OUTSIDE_LAYERS = {
     "transformer.wte": "embedding.word_embeddings",

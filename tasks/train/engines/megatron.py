@@ -80,7 +80,7 @@ class Megatron(NvidiaEngine):
             | _LEFT_TO_THE_SESSION
         )
         told = MegatronJob(**dict(task), flags=flags | _overrides(plan))
-        return JobSpec.module("jobs.training.megatron.pretrain", told, env=ORDERED_KERNELS)
+        return JobSpec.module("jobs.train.engines.megatron.pretrain", told, env=ORDERED_KERNELS)
 
 
 def _overrides(plan: TrainingPlan) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from jobs.contract.recipe import Optimizer, Recipe
 from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
 from jobs.contract.train_settings import TrainSettings
+from tasks.provision.training_site import training_container
 from tasks.runtime.context import Context
 from tasks.runtime.work import Work
 from tasks.train.engines.base import TrainingPlan
@@ -31,7 +32,6 @@ from tasks.train.engines.shared import (
     flatten,
     refuse_reserved,
 )
-from tasks.training_site import training_container
 
 
 class Nemo1(NvidiaEngine):
@@ -77,7 +77,7 @@ class Nemo1(NvidiaEngine):
         )
         splits_layers = plan.recipe.tensor_parallel * config.get("model.context_parallel_size", 1) > 1
         return JobSpec.module(
-            "jobs.training.nemo.v1",
+            "jobs.train.engines.nemo.v1",
             told,
             inputs={NEMO1_CONFIG: yaml.safe_dump(nested(config), sort_keys=False)},
             tasks_per_node=plan.settings.processes_per_node,
@@ -119,7 +119,7 @@ class Nemo1(NvidiaEngine):
             processes_per_node=per_node,
         )
         job = JobSpec.module(
-            "jobs.training.nemo.v1_pack",
+            "jobs.train.engines.nemo.v1_pack",
             told,
             nodes=processes // per_node,
             tasks_per_node=per_node,

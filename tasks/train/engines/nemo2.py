@@ -66,7 +66,7 @@ class Nemo2(NvidiaEngine):
             model |= _RECOMPUTED
         recipe = {"model.config": model, "trainer": _trainer(plan), "optim.config": _optimizer(plan)}
         told = Nemo2Job(**dict(task), assignments=flatten(recipe) | flatten(plan.settings.overrides))
-        return JobSpec.module("jobs.training.nemo.v2", told, env=ORDERED_KERNELS)
+        return JobSpec.module("jobs.train.engines.nemo.v2", told, env=ORDERED_KERNELS)
 
 
 def _model(model: ModelShape, vocab_size: int) -> dict[str, Any]:

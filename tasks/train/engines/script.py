@@ -56,7 +56,7 @@ class ScriptEngine(Engine):
         return 0
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
-        return JobSpec.module("jobs.training.script.pretrain", task)
+        return JobSpec.module("jobs.train.engines.script.pretrain", task)
 
 
 ENGINE = ScriptEngine()

@@ -73,7 +73,9 @@ class TorchEngine(Engine):
         return chunk * (2 * value + (0 if plan.settings.compile else 13)) + value * vocabulary * shape.hidden
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
-        return JobSpec.module("jobs.training.pretrain", task, env=GPU_VARIABLES if task.gpus else {})
+        return JobSpec.module(
+            "jobs.train.engines.torch.pretrain", task, env=GPU_VARIABLES if task.gpus else {}
+        )
 
 
 ENGINE = TorchEngine()

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tasks.check import check_cluster
+from tasks.check.cluster import check_cluster
 
 SUBJECTS = ["connection", "Slurm", "partition", "resources", "free space", "shared folder", "interpreter"]
 

@@ -13,7 +13,7 @@ from tasks.runs.cost import cost_of, spans_of
 from tasks.runs.status import standing
 from tests.blocks.slurm.small_flow import RUN, UNTIL_GO, run_script, starts
 from tests.conftest import wait_for
-from tests.tasks.runtime.shell_work import Killed, die_at
+from tests.runtime.shell_work import Killed, die_at
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 

@@ -19,11 +19,10 @@ from flows.pipeline import STAGES
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.train import OLDEST_TORCH
-from tasks import job_code
-from tasks.beside import mirroring
 from tasks.reporting.report import Display
+from tasks.runs import mirror
 from tasks.runs.opening import dry_run, new_report, open_run
-from tasks.runtime import packages
+from tasks.runtime import job_code, packages
 from tasks.runtime.stage import context_of, stage
 from tasks.runtime.work import Work
 from tasks.settings import RunSettings
@@ -83,7 +82,7 @@ def test_the_jobs_ranges_are_the_projects():
     assert all(needs == project["optional-dependencies"][name] for name, needs in lists["extras"].items())
     kinds = RunSettings(data={"format": "chat"}), RunSettings(data={"curate": {}}, train={"engine": "script"})
     named = {group for each in STAGES for settings in kinds for group in each.packages(settings).groups}
-    assert named | set(mirroring.PACKAGES.groups) == set(lists["groups"]) - {"base"}
+    assert named | set(mirror.PACKAGES.groups) == set(lists["groups"]) - {"base"}
     assert lists["groups"]["torch"][0].startswith(f"torch>={OLDEST_TORCH},")
 
 
@@ -165,10 +164,10 @@ def test_a_stage_runs_in_apptainer_with_what_it_lacked_and_its_own_torch(slurm, 
 @pytest.mark.parametrize(
     ("engine", "stage_name", "module", "image", "has", "lacks"),
     [
-        ("torch", "download", "jobs.corpus.download", "", "transformers", "onnx"),
-        ("torch", "train", "jobs.training.pretrain", "/own.sqsh", "transformers", "datasets"),
-        ("nemo2", "train", "jobs.training.nemo.v2", "", "pydantic", "transformers"),
-        ("nemo1", "convert", "jobs.training.nemo.v1_pack", "/own.sqsh", "pydantic", "torch"),
+        ("torch", "download", "jobs.data.download", "", "transformers", "onnx"),
+        ("torch", "train", "jobs.train.engines.torch.pretrain", "/own.sqsh", "transformers", "datasets"),
+        ("nemo2", "train", "jobs.train.engines.nemo.v2", "", "pydantic", "transformers"),
+        ("nemo1", "convert", "jobs.train.engines.nemo.v1_pack", "/own.sqsh", "pydantic", "torch"),
     ],
 )
 def test_a_container_is_given_only_what_is_needed(engine, stage_name, module, image, has, lacks):

@@ -1,0 +1,119 @@
+"""One shard of chats, tokenized and packed into sequences, none of which cuts a chat in two.
+
+The `.bin` and `.idx` hold each chat as a document. `PREFIX.mask` has a byte of flags for each token.
+"""
+
+import bisect
+import json
+import random
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jobs.contract.atomic import output_file
+from jobs.contract.shards import Counts, Irregularities, ShardRequest, TokenizedShard, TokenizeRequest
+from jobs.data.conversations import BadChat, Template
+from jobs.data.digest import new_digest
+from jobs.data.documents import Reader, replace_surrogates
+from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW, write_indexed
+from jobs.data.planned import as_planned
+from jobs.data.progress import ByteProgress, note
+from jobs.data.rows import Problem
+from jobs.data.vocabulary import Vocabulary
+
+
+class _Chat(NamedTuple):
+    tokens: np.ndarray
+    flags: np.ndarray
+
+
+def tokenize_chats(shard: ShardRequest, request: TokenizeRequest) -> TokenizedShard:
+    vocabulary = Vocabulary.stored(request.tokenizer)
+    template = Template(request.chat_template, request.tokenizer.folder)
+    reader = Reader(shard.inputs, request.reading, lambda record: _rendered(template, record))
+    counts, odd, digest, rows = Counts(), Irregularities(), new_digest(), 0
+    progress = ByteProgress(reader.size)
+    with (
+        write_indexed(shard.prefix, vocabulary.size) as writer,
+        output_file(Path(f"{shard.prefix}.mask")) as mask,
+        as_planned(shard.inputs),
+    ):
+        for batch in reader.batches():
+            rendered = list(map(json.loads, batch.texts))
+            chats = _encode(rendered, vocabulary, request.context, odd)
+            # A chat's last token is only a label.
+            for row in pack([len(chat.tokens) - 1 for chat in chats], request.context):
+                tokens, flags = (np.concatenate([chats[n][part] for n in row]) for part in (0, 1))
+                flags[0] |= STARTS_ROW
+                writer.add(tokens, np.array([len(chats[n].tokens) for n in row]))
+                mask.write(flags.tobytes())
+                digest.update(tokens.tobytes() + flags.tobytes())
+                rows, counts.documents, counts.tokens = (
+                    rows + 1,
+                    counts.documents + len(row),
+                    counts.tokens + len(tokens),
+                )
+            counts.bytes += sum(len(text.encode()) for text, _ in rendered)
+            progress.update(reader.position, counts.bytes)
+    for problem in reader.bad.first:
+        note(f"Skipped {problem}.")
+    return TokenizedShard(
+        key=shard.key,
+        prefix=shard.prefix,
+        counts=counts,
+        irregular=reader.irregular.model_copy(update=odd.model_dump(exclude_defaults=True)),
+        encoder="tokenizers",
+        format_checked=True,
+        digest=digest.hexdigest(),
+        rows=rows,
+    ).measured()
+
+
+def _rendered(template: Template, record: dict[str, Any]) -> str:
+    try:
+        text, spans = template.apply(
+            json.loads(replace_surrogates(json.dumps(record, ensure_ascii=False, default=str)))
+        )
+    except BadChat as problem:
+        return Problem(problem)
+    return json.dumps([text, spans])
+
+
+def _encode(rendered: list[Any], vocabulary: Vocabulary, context: int, odd: Irregularities) -> list[_Chat]:
+    """Counts in `odd` what it cuts or leaves out."""
+    encodings = vocabulary.tokenizer.encode_batch([text for text, _ in rendered], add_special_tokens=False)
+    chats = []
+    for encoding, (_, spans) in zip(encodings, rendered, strict=True):
+        tokens, (starts, ends) = np.array(encoding.ids, np.int64), np.array(encoding.offsets).reshape(-1, 2).T
+        flags = np.zeros(len(tokens), np.uint8)
+        for start, end in spans:
+            # Some tokenizers give a space no width.
+            flags[
+                ((ends > start) & (starts < end)) | ((starts == ends) & (start < starts) & (ends <= end))
+            ] = LEARNED
+        odd.unended += vocabulary.eod_id not in tokens[flags == LEARNED]
+        flags[:1] = STARTS_CHAT
+        if not (flags[: context + 1] & LEARNED).any():
+            odd.unanswered += 1
+            continue
+        odd.truncated += len(tokens) > context + 1
+        chats.append(_Chat(tokens[: context + 1], flags[: context + 1]))
+    return chats
+
+
+def pack(lengths: list[int], room: int) -> list[list[int]]:
+    """Which go into each row: the longest first, each where it leaves the least room."""
+    rows: list[list[int]] = []
+    gaps: list[tuple[int, int]] = []
+    for number in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
+        place = bisect.bisect_left(gaps, (lengths[number], 0))
+        if place == len(gaps):
+            gaps.append((room, len(rows)))
+            rows.append([])
+        gap, row = gaps.pop(place)
+        rows[row].append(number)
+        bisect.insort(gaps, (gap - lengths[number], row))
+    # The last rows are held out, and mustn't be the shortest chats.
+    random.Random(0).shuffle(rows)
+    return rows

@@ -1,0 +1,43 @@
+"""Join one range of all shards' keys: pair each document with the first that shares a key with it.
+
+NNNNN.pairs is Parquet, in the order of `id`. An id is a shard's number times 2**32, plus the document's.
+"""
+
+import os
+from pathlib import Path
+
+from jobs.contract import program
+from jobs.contract.atomic import output_file
+from jobs.contract.curation import MatchRequest, Written, shard_file
+from jobs.contract.placement import Placement
+from jobs.data.curation.database import database, listed, quoted
+
+_PAIRS = """
+    WITH keys AS NOT MATERIALIZED (
+        SELECT key, (file_index::BIGINT << 32) + document AS id
+        FROM read_parquet({files}, hive_partitioning = false) WHERE key BETWEEN {low} AND {high}
+    ), shared AS (
+        SELECT key, min(id) AS first FROM keys GROUP BY key HAVING count(*) > 1
+    )
+    SELECT DISTINCT id, first FROM keys JOIN shared USING (key) WHERE id > first AND id >= {own} ORDER BY id
+"""
+
+
+def match_range(request: MatchRequest) -> Written:
+    """Join the range of keys that this array element stands for."""
+    placement = Placement()
+    files = [shard_file(scan.folder, n, "keys") for scan in request.scans for n in range(scan.shards)]
+    low, high = (-(1 << 63) + (n << 64) // request.ranges for n in (placement.element, placement.element + 1))
+    own = len(files) - request.scans[-1].shards << 32
+    pairs = _PAIRS.format(files=listed(files), low=low, high=high - 1, own=own)
+    path = shard_file(request.folder, placement.element, "pairs")
+    with output_file(Path(path)) as file, database(request.folder, placement.element, placement.cpus) as db:
+        db.execute(
+            f"COPY ({pairs}) TO {quoted(file.name)} "
+            "(FORMAT parquet, USE_TMP_FILE false, ROW_GROUP_SIZE 16384)"
+        )
+    return Written(file_sizes={path: os.path.getsize(path)})
+
+
+if __name__ == "__main__":
+    program.main(MatchRequest, match_range)

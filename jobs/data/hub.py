@@ -1,0 +1,119 @@
+"""Stream one job's part of a Hugging Face data set into a shard in the Pile's format."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import orjson
+import zstandard
+
+from jobs.contract import program
+from jobs.contract.atomic import output_file
+from jobs.contract.data import PILE_SUBSETS
+from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault, PretrainError
+from jobs.contract.placement import Placement
+from jobs.contract.remote import PASSING_STATUSES, scrub, split_hub
+from jobs.contract.shards import HubRequest, Input, ShardFiles
+from jobs.data.conversations import CHAT_FIELDS
+from jobs.data.progress import ByteProgress
+from jobs.data.rows import columns_for, missing_field, subset_of
+
+_ROWS_AT_ONCE = 256
+_NETWORK_ERRORS = {"TransportError", "ConnectionError", "TimeoutError", "ClientError", "OfflineModeIsEnabled"}
+
+
+def stream_part(request: HubRequest) -> ShardFiles:
+    """Fetch the part that this array element stands for."""
+    (download,) = request.shards[Placement().element]
+    part = int(download.source.name.partition(".")[0])
+    progress, size = ByteProgress(0), 0
+    with output_file(Path(download.path)) as file:
+        compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
+        for lines in _explained(_lines(request, part), request.address):
+            file.write(compressor.compress(lines))
+            progress.update(size := size + len(lines))
+        file.write(compressor.flush())
+    return ShardFiles.measured([Input(path=download.path, label=download.source.location)])
+
+
+def _lines(request: HubRequest, part: int) -> Iterator[bytes]:
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
+    name, _, files = split_hub(request.address)
+    hub, field = request.hub, request.text_field
+    # Streaming keeps only locks there, and a node's home folder may not be writable.
+    with tempfile.TemporaryDirectory() as cache:
+        whole = datasets.load_dataset(
+            name,
+            hub.config or None,
+            data_files={hub.split: files} if files else None,
+            split=hub.split,
+            revision=hub.revision,
+            streaming=True,
+            cache_dir=cache,
+        )
+        # Parts are whole files: sharing one would have each job download all of it.
+        parts = min(hub.jobs, whole.num_shards)
+        if part >= parts:
+            return
+        for table in whole.shard(parts, part).with_format("arrow").iter(_ROWS_AT_ONCE):
+            if request.format == "chat":
+                yield b"".join(map(_chat_line, table.to_pylist()))
+                continue
+            if not columns_for(table.column_names, [field]):
+                raise Mistake(f"{request.address}: {missing_field(field, table.column_names)}.")
+            rows = table.select(columns_for(table.column_names, [field, request.subset_field]))
+            yield b"".join(_line(row, field, request.subset_field) for row in rows.to_pylist())
+
+
+def _line(row: dict[str, Any], text_field: str, subset_field: str) -> bytes:
+    """With only what is read later, under the same names."""
+    record: dict[str, Any] = {}
+    if subset := subset_of(row, subset_field):
+        record = (
+            {"meta": {"pile_set_name": subset}} if subset_field == PILE_SUBSETS else {subset_field: subset}
+        )
+    record |= {name: row[name] for name in columns_for(row, [text_field])}
+    return orjson.dumps(record, _as_text, orjson.OPT_APPEND_NEWLINE)
+
+
+def _as_text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _chat_line(row: dict[str, Any]) -> bytes:
+    return orjson.dumps({name: row.get(name) for name in CHAT_FIELDS}, str, orjson.OPT_APPEND_NEWLINE)
+
+
+def _explained(lines: Iterator[bytes], address: str) -> Iterator[bytes]:
+    try:
+        yield from lines
+    except (PretrainError, MemoryError):
+        raise
+    except Exception as error:
+        text = f"{address}: {scrub(str(error).strip()) or type(error).__name__}"
+        if _is_passing(error):
+            raise PassingFault(f"{text}\n{NO_NETWORK}", "network") from None
+        raise Mistake(
+            f"{text}\nCheck data.source and data.hub; a gated data set needs HF_TOKEN in `secrets`."
+        ) from None
+
+
+def _is_passing(error: BaseException | None) -> bool:
+    """By the names of classes, since `datasets` uses several HTTP libraries and wraps their errors."""
+    while error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in PASSING_STATUSES or _NETWORK_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    program.main(HubRequest, stream_part)

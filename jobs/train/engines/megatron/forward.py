@@ -1,0 +1,111 @@
+"""Forward passes of a Megatron model that is split over ranks, outside its training steps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state as layout
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch.utils.data import default_collate
+
+from jobs.contract.train import TrainJob
+from jobs.train.checkpoints.saving import PROBE_ROWS, PROBE_TOKENS, Probe
+from jobs.train.data.sequences import Sequences
+from jobs.train.engines.megatron.samples import Batch, Samples
+
+
+def own_share(batch: Batch) -> Batch:
+    """On the GPU, this context-parallel rank's tokens: an early piece and a late one, as Megatron cuts."""
+    size, rank = layout.get_context_parallel_world_size(), layout.get_context_parallel_rank()
+    moved = {name: values.cuda(non_blocking=True) for name, values in batch.items()}
+    if size == 1:
+        return moved
+    pieces = {name: values.chunk(2 * size, dim=1) for name, values in moved.items()}
+    return {name: torch.cat([each[rank], each[-1 - rank]], dim=1) for name, each in pieces.items()}
+
+
+class SplitModel:
+    """Every rank makes the same calls.
+
+    Each pass has training's own shapes, which FP8, compiled kernels and overlap buffers are set up for.
+    """
+
+    losses_are_own = False
+
+    def __init__(self, chunks: Sequence[Any], job: TrainJob) -> None:
+        """`chunks` are this rank's parts of the model, one for each virtual pipeline stage."""
+        self._chunks, self._recipe = list(chunks), job.recipe
+        self.state_bytes, self.copies = 14 * job.recipe.model.parameters(job.vocab_size), 1
+        layers = (each for chunk in chunks for each in chunk.modules() if isinstance(each, TransformerLayer))
+        self.timed_block = next(layers, None)
+
+    def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:
+        for first in range(0, count, self._recipe.global_batch_size):
+            yield self._summed_loss(Samples(sequences), first, count)
+
+    def _summed_loss(self, samples: Samples, first: int, stop: int) -> torch.Tensor:
+        """Over one global batch from `first`, leaving out those from `stop` on. The ranks' values add up."""
+        size, rank = layout.get_data_parallel_world_size(), layout.get_data_parallel_rank()
+        numbers = torch.arange(first + rank, first + self._recipe.global_batch_size, size, device="cpu")
+        batches = []
+        for rows in numbers.split(self._recipe.micro_batch_size):
+            batches.append(default_collate([samples[number] for number in rows.tolist()]))
+            batches[-1]["loss_mask"] *= (rows < stop)[:, None]
+        sums = self._run(
+            batches, lambda losses, batch: (losses.float() * batch["loss_mask"]).sum(), labelled=True
+        )
+        return sum(sums, torch.zeros((), device="cuda")) / layout.get_tensor_model_parallel_world_size()
+
+    def probe(self, sequences: Sequences) -> Probe | None:
+        samples = Samples(sequences)
+        batch = default_collate([samples[number] for number in range(self._recipe.micro_batch_size)])
+        # No token sees later ones, so the start of a sequence gives what it would give alone.
+        length = min(
+            PROBE_TOKENS, self._recipe.model.context // (2 * layout.get_context_parallel_world_size())
+        )
+        corner = (slice(PROBE_ROWS), slice(length))
+        # An interleaved pipeline takes its micro-batches in groups of one for each stage.
+        batches = [batch] * self._recipe.pipeline_parallel
+        if not (
+            found := self._run(batches, lambda logits, _: logits[corner].float().clone(), labelled=False)
+        ):
+            return None
+        shares = [torch.empty_like(found[0]) for _ in range(self._recipe.tensor_parallel)]
+        dist.all_gather(shares, found[0].contiguous(), group=layout.get_tensor_model_parallel_group())
+        if layout.get_tensor_model_parallel_rank() or layout.get_data_parallel_rank(
+            with_context_parallel=True
+        ):
+            return None
+        return {"input_ids": batch["tokens"][corner].clone(), "logits": torch.cat(shares, dim=-1).cpu()}
+
+    @torch.no_grad()
+    def _run(
+        self, batches: list[Batch], keep: Callable[[torch.Tensor, Batch], torch.Tensor], labelled: bool
+    ) -> list[torch.Tensor]:
+        """What `keep` makes of each micro-batch's output. Empty but on the last pipeline stage."""
+
+        def step(remaining: Any, model: Any) -> tuple[torch.Tensor, Callable[..., torch.Tensor]]:
+            batch = own_share(next(remaining))
+            labels = batch["labels"] if labelled else None
+            output = model(batch["tokens"], batch["position_ids"], None, labels=labels)
+            return output, lambda output, non_loss_data: keep(output, batch)
+
+        self._set_training(False)
+        kept = get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=[iter(batches) for _ in self._chunks],
+            model=self._chunks,
+            num_microbatches=len(batches),
+            seq_length=self._recipe.model.context,
+            micro_batch_size=self._recipe.micro_batch_size,
+            forward_only=True,
+            collect_non_loss_data=True,
+        )
+        self._set_training(True)
+        return list(kept)
+
+    def _set_training(self, training: bool) -> None:
+        for chunk in self._chunks:
+            chunk.train(training)

@@ -1,0 +1,88 @@
+"""Megatron Core's own training loop, with our data, and our session between its steps."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from megatron.core.datasets import utils as dataset_utils
+from megatron.core.enums import ModelType
+from megatron.core.optimizer import optimizer
+from megatron.training import training
+from megatron.training.callbacks import CallbackManager
+from megatron.training.losses import build_loss_func
+
+from jobs.contract.engines import MegatronJob
+from jobs.train.checkpoints.saving import Written
+from jobs.train.engines.megatron.arguments import configure, fitted, has_transformer_engine
+from jobs.train.engines.megatron.bridge import Bridge
+from jobs.train.engines.megatron.forward import own_share
+
+
+def train(bridge: Bridge) -> None:
+    bridge.fit_to(has_transformer_engine())
+    load = {"load": bridge.start or None}
+    config = configure(fitted(cast(MegatronJob, bridge.job).flags) | load)
+    hooks = _MegatronHooks(bridge, config)
+    # Its callbacks fire before it has counted a step, so they can't save. This is called after.
+    training.checkpoint_and_decide_exit = hooks.decide
+    # It would run `make` for its own data sets, which aren't used, and the wheel has no Makefile.
+    dataset_utils.compile_helpers = lambda: None
+    _allow_another_rate()
+    forward = partial(_forward, build_loss_func(config))
+
+    def data_sets(sizes: Any, vp_stage: int | None = None) -> tuple[Any, None, None]:
+        return bridge.samples(consumed=hooks.context.train_state.consumed_train_samples), None, None
+
+    data_sets.is_distributed = True  # type: ignore[attr-defined]  # Every rank reads for itself.
+    # It leaves by `sys.exit`. Whether it reached the end is told by the session's result.
+    with suppress(SystemExit):
+        training.pretrain(config, data_sets, ModelType.encoder_or_decoder, forward, callbacks=hooks.callbacks)
+
+
+def _allow_another_rate() -> None:
+    """It matches saved parameter groups by their learning rates too, and a fork may have a lower one."""
+    value_of = optimizer.get_param_group_identifier_value
+    optimizer.get_param_group_identifier_value = lambda group, key: (
+        None if key in ("max_lr", "min_lr") else value_of(group, key)
+    )
+
+
+def _forward(loss: Callable[..., Any], batches: Any, model: Any) -> tuple[Any, Callable[..., Any]]:
+    batch = own_share(next(batches))
+    # With no mask, attention makes the causal one itself.
+    losses = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
+    return losses, partial(loss, batch["loss_mask"], model=model)
+
+
+class _MegatronHooks:
+    def __init__(self, bridge: Bridge, config: Any) -> None:
+        self._bridge, self._config = bridge, config
+        self.callbacks = CallbackManager()
+        self.context = self.callbacks.callback_context
+        self.callbacks.register("on_train_start", self._begin)
+        self.callbacks.register(
+            "on_train_step_start", lambda now: bridge.before_step(now.optimizer.param_groups)
+        )
+
+    def decide(self, *state: Any, callback_manager: Any) -> bool:
+        """Whether to stop."""
+        model, adam, scheduler, step, operations, saving, _ = state
+        self._save = partial(
+            training.save_checkpoint_and_time, step, model, adam, scheduler, operations, saving
+        )
+        return self._bridge.after_step(self.context.loss_dict.get("lm loss"), self.context.grad_norm)
+
+    def write(self, folder: Path, written: Written) -> None:
+        # Each checkpoint is a whole --save folder, which Megatron's own tools can --load.
+        self._config.checkpoint.save = str(folder)
+        self._save()
+        self._config.checkpoint.save = None
+        written()
+
+    def flush(self) -> None:
+        """Its saves have ended when they return."""
+
+    def _begin(self, context: Any) -> None:
+        self._bridge.begin(context.train_state.iteration, context.model, self)

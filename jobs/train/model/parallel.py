@@ -1,0 +1,126 @@
+"""Lay a plain model out over the job's processes."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from jobs.contract.train import StartingWeights, TrainJob
+from jobs.train.data.batches import stops_at_borders
+from jobs.train.data.chat_rows import IGNORED
+from jobs.train.model.adapters import add_adapters, reset_adapters
+from jobs.train.model.balancing import Balancing, Routers
+from jobs.train.model.build import (
+    BLOCK_SPARSE,
+    blocks_of,
+    build_on_meta,
+    initialize,
+    known_borders,
+    scale_residual_outputs,
+)
+from jobs.train.model.first_weights import load_into
+from jobs.train.model.loss import OutputLoss, cross_entropy
+from jobs.train.model.tuning import tune
+from jobs.train.world import World
+
+
+class Losses(NamedTuple):
+    """Each is a sum over tokens, so that micro-batches and ranks add up."""
+
+    language: torch.Tensor
+    aux: torch.Tensor | None = None
+    """A mixture of experts' load-balancing loss, unweighted."""
+
+
+class WithLoss(nn.Module):
+    """The model and its loss as one module, so that the output layer is gathered while the loss needs it."""
+
+    def __init__(self, model: Any, output_loss: OutputLoss | None, z_loss: float = 0) -> None:
+        super().__init__()
+        self.model, self._output_loss, self.balancing = model, output_loss, Balancing.of(model)
+        self._routers = Routers(model, self.balancing) if self.balancing else None
+        self._z_loss = z_loss
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        labels: torch.Tensor | None = None,
+        positions: torch.Tensor | None = None,
+    ) -> Any:
+        """`Losses`, or with no labels the logits. transformers starts a document wherever `positions` do."""
+        inputs = {"input_ids": input_ids} | ({} if positions is None else {"position_ids": positions})
+        chunked = self._output_loss if labels is not None else None
+        with known_borders(positions is not None):
+            output = (self.model.base_model if chunked else self.model)(**inputs, use_cache=False)
+        if labels is None:
+            return output.logits.float().clone()
+        if chunked:
+            return Losses(chunked(output.last_hidden_state, self.model.lm_head.weight, labels))
+        # An unknown model may scale or cap its logits, so it has to make them itself.
+        loss = cross_entropy(output.logits, labels, self._z_loss)
+        return Losses(loss, _balance(self._routers, labels) if self._routers and self.training else None)
+
+
+def _balance(routers: Routers, labels: torch.Tensor) -> torch.Tensor:
+    """Rows with no labels only fill the micro-batch, and mustn't count as load."""
+    labelled = labels != IGNORED
+    # A micro-batch of such rows alone has no weight, but its loss must still be a number.
+    rows = labelled.any(1, keepdim=True) | ~labelled.any()
+    return routers.loss(rows.expand_as(labels)) * labelled.sum()
+
+
+def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None = None) -> WithLoss:
+    """The model with random or given weights. No more than one block is ever whole on a device."""
+    shape, settings = job.recipe.model, job.settings
+    model = build_on_meta(shape, job.vocab_size, min(job.corpus.eod_id, job.vocab_size - 1), _attention(job))
+    if settings.lora.rank:
+        add_adapters(model, settings.lora)
+    blocks = blocks_of(model)
+    inside = {module for block in blocks.values() for module in block.modules()}
+    initialize(
+        model, "", outer := [m for m in model.modules() if m not in inside], world.device, settings.seed
+    )
+    if weights:
+        load_into(model, outer, weights)
+    # Replication is sharding into one part, which gives every layout the same fp32 master weights.
+    shard = partial(
+        _shard,
+        mesh=world.mesh["replicate", "shard"] if world.mesh["replicate"].size() > 1 else world.mesh["shard"],
+        mp_policy=MixedPrecisionPolicy(
+            None if settings.precision == "fp32" else torch.bfloat16, torch.float32
+        ),
+    )
+    tensor_mesh = world.mesh["tensor"]
+    for name, block in blocks.items():
+        initialize(model, name, list(block.modules()), world.device, settings.seed)
+        reset_adapters(block)
+        if weights:
+            load_into(model, block.modules(), weights)
+        elif not shape.config:
+            scale_residual_outputs(block, shape.layers)
+        tune(block, job, tensor_mesh)
+        shard(block, reshard_after_forward=world.mesh["shard"].size() > 1)
+    chunked = shape.takes_chunked_loss(job.recipe.tensor_parallel)
+    output_loss = OutputLoss(bool(settings.compile), settings.z_loss) if chunked else None
+    return shard(WithLoss(model, output_loss, settings.z_loss), reshard_after_forward=False)
+
+
+def _shard(module: Any, **options: Any) -> Any:
+    """Its gradients are summed over the ranks, and not averaged, which gives wrong ones without an error.
+
+    NCCL before 2.29.7 drops a tensor's last values when it averages over one rank, and torch 2.8's gloo sums.
+    """
+    fully_shard(module, **options)
+    module.set_gradient_divide_factor(1.0)
+    module.set_force_sum_reduction_for_comms(True)
+    return module
+
+
+def _attention(job: TrainJob) -> str:
+    """Empty for the usual one. The block-sparse kernel has no backward pass on CPUs."""
+    if not stops_at_borders(job):
+        return ""
+    is_known = not job.recipe.model.config or job.recipe.model.is_llama_like
+    return BLOCK_SPARSE if job.gpus else "sdpa" * is_known

@@ -1,0 +1,93 @@
+"""Each agent watches the next, so that a lost node is noticed at the same cost in a job of any size."""
+
+import random
+import socket
+import time
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import NoReturn
+
+from jobs.contract.errors import DISK_FULL_ERRORS
+from jobs.contract.placement import Placement
+from jobs.contract.rounds import Seat
+from jobs.train.recovery import snapshot_server
+from jobs.train.recovery.rendezvous_store import Board
+
+SILENT_PINGS = 15
+"""Of a second each. They are counted, since a clock would also run while the whole job is suspended."""
+_REFUSED_PINGS, _WITNESSES = 2, 5
+_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 1.0
+_LOOK_SECONDS_A_NODE = 0.01
+
+
+def own_address(placement: Placement) -> tuple[str, str]:
+    """Where the others find this node, and what it listens on: its end of the way to the job's first node."""
+    family, kind, _, _, first = socket.getaddrinfo(placement.master_addr, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        # A datagram socket sends nothing as it connects.
+        probe.connect(first)
+        own = str(probe.getsockname()[0])
+    # On Debian a host's own name stands for a loopback address, and elsewhere for the real one.
+    is_own_name = ip_address(own).is_loopback and placement.master_addr != first[0]
+    return (placement.master_addr, "") if is_own_name else (own, own)
+
+
+class Ring:
+    def __init__(self, board: Board, own: str, key: bytes, outlives_nodes: bool) -> None:
+        self._board, self._own, self._key, self._outlives_nodes = board, own, key, outlives_nodes
+        # Until one has answered, silence may be a firewall's, which a job with no spares can live with.
+        self._may_accuse = outlives_nodes
+        self._misses: dict[str, int] = {}
+        self._heard_of_full_disk = False
+        self.full_disk: OSError | None = None
+        """Set once the disk has stayed too full to record a lost node. The agent must then end."""
+
+    def watch(self) -> NoReturn:
+        while True:
+            time.sleep(_PAUSE_SECONDS)
+            try:
+                if self._own in (seats := self._board.seated()) and len(seats) > 1:
+                    self._follow(
+                        self._board.seat(seats[(seats.index(self._own) + 1) % len(seats)]), len(seats)
+                    )
+            except OSError as error:
+                if error.errno in DISK_FULL_ERRORS:
+                    self.full_disk = error
+
+    def _follow(self, seat: Seat, nodes: int) -> None:
+        seconds = _LOOK_SECONDS_A_NODE * nodes
+        until = time.monotonic() + max(0.5, seconds)
+        # The agents of a large job read the board less often, so quicker pings would gain nothing.
+        pause = min(max(_PAUSE_SECONDS, seconds / 2), _LONGEST_PAUSE_SECONDS)
+        while time.monotonic() < until:
+            if (cause := self._ping(seat)) and self._may_accuse and self._own not in self._board.lost():
+                # The agents behind one that gave up on a full disk may have done so too, unheard.
+                self._board.lose(seat.id, "disk_full" if self._heard_of_full_disk else cause)
+                return
+            time.sleep(_PAUSE_SECONDS if self._misses else pause)
+
+    def _ping(self, seat: Seat) -> str:
+        """The cause of its loss, once there is no doubt."""
+        began, is_refused = time.monotonic(), False
+        try:
+            cause = snapshot_server.ping(seat, self._key, timeout=1)
+        except OSError as error:
+            cause, is_refused = "node_failed", isinstance(error, ConnectionRefusedError)
+        if cause in ("", "disk_full"):
+            self._may_accuse, self._misses, self._heard_of_full_disk = True, {}, bool(cause)
+            return cause
+        misses = self._misses[seat.id] = self._misses.get(seat.id, 0) + 1
+        # Where a lost node ends the job, the scheduler is given the time to say so first.
+        if is_refused and self._outlives_nodes:
+            return cause if misses >= _REFUSED_PINGS else ""
+        time.sleep(max(0.0, began + 1 - time.monotonic()))
+        return cause if misses >= SILENT_PINGS and not self._is_cut_off(seat) else ""
+
+    def _is_cut_off(self, silent: Seat) -> bool:
+        """A node that reaches nobody would take a healthy one with it."""
+        others = [name for name in self._board.seated() if name not in (self._own, silent.id)]
+        for name in random.sample(others, min(len(others), _WITNESSES)):
+            with suppress(OSError):
+                snapshot_server.ping(self._board.seat(name), self._key, timeout=1)
+                return False
+        return bool(others)

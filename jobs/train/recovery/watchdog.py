@@ -1,0 +1,149 @@
+"""Has a hung rank say where it stands, and ends it. On the leading rank it also keeps the time."""
+
+import faulthandler
+import math
+import os
+import signal
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from types import TracebackType
+
+from jobs.contract.events import emit
+from jobs.contract.pace import hang_allowance
+from jobs.contract.placement import FENCE, Placement
+from jobs.contract.settings import format_duration
+from jobs.contract.train_settings import TrainSettings
+from jobs.train.recovery import rank_state, slow_disk
+from jobs.train.recovery.hang_dumps import HangDump
+from jobs.train.timekeeping import Timekeeper
+
+_STEPS_REMEMBERED = 100
+_HEAD_START_SECONDS = 60
+"""For a flow that is watching, which sees a hang only at its next poll."""
+_LOOK_SECONDS = 15
+"""Between a stalled rank's dumps. It must have taken two when NCCL aborts it, 60 s after an error."""
+_RANKS_A_QUARTER = 2048
+"""Without agents, dumps go to the shared disk in turn. This many or more take a quarter of the allowance."""
+
+
+class Watchdog:
+    def __init__(self, settings: TrainSettings, leads: bool, rank: int | None = None) -> None:
+        """`rank` is given where every rank has a watchdog, so that one that says nothing stands out."""
+        self._settings, self._leads, self._rank = settings, leads, rank
+        self._ended = threading.Event()
+        self._watching = ("starting", time.monotonic())
+        self._timekeeper: Timekeeper | None = None
+        self._step_seconds: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._measured = math.inf
+        self._world_size = int(os.environ.get("WORLD_SIZE") or 1)
+
+    def __enter__(self) -> "Watchdog":
+        self.expect("starting")
+        threading.Thread(target=self._watch, daemon=True).start()
+        if self._rank is not None:
+            rank_state.time_collectives()
+            # Apart, since reading the flight recorder of a hung GPU may hang as well.
+            threading.Thread(target=self._tell_whereabouts, args=(self._rank,), daemon=True).start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._ended.set()
+        signal.alarm(0)
+        if self._timekeeper:
+            self._timekeeper.enter("stepping")
+            self._timekeeper.tell()
+
+    def expect(self, phase: str, pauses: bool = True) -> None:
+        """Start this phase's allowance, here and in the flow. Unless it `pauses`, training goes on."""
+        self.beat(phase)
+        if self._leads:
+            emit("phase", name=phase)
+        if self._timekeeper and pauses:
+            self._timekeeper.enter(phase)
+
+    def beat(self, phase: str = "stepping") -> None:
+        self._watching = (phase, time.monotonic())
+        # A hang that holds the interpreter's lock stops the thread as well, but not the kernel's timer.
+        signal.alarm(min(int(self._limit(phase)) + _HEAD_START_SECONDS, 2**31 - 1))
+
+    def resumed(self, step: int) -> None:
+        self._timekeeper = Timekeeper(step) if self._leads else None
+
+    def stepped(self, step: int) -> None:
+        if self._timekeeper:
+            self._timekeeper.stepped(step)
+
+    def snapshot_took(self, seconds: float) -> None:
+        if self._timekeeper:
+            self._timekeeper.add_snapshot(seconds)
+
+    def step_took(self, seconds: float, gpus: bool) -> None:
+        """For an engine that tells of its saves and validations, and not for a step that compiles."""
+        if self._settings.hang_timeout == "auto":
+            self._step_seconds.append(seconds)
+            self._measured = hang_allowance(self._step_seconds, gpus)
+
+    def _limit(self, phase: str) -> float:
+        allowance = self._settings.allowance(phase)
+        # Under an agent the job heals itself, and it is the flow that waits.
+        return allowance if FENCE in os.environ else allowance + min(allowance, _HEAD_START_SECONDS)
+
+    def _allowance(self, phase: str) -> float:
+        is_measured = phase == "stepping" and self._measured < math.inf
+        return min(self._measured if is_measured else math.inf, self._settings.allowance(phase))
+
+    def _tell_whereabouts(self, rank: int) -> None:
+        """Keep a dump up to date from half the allowance on at the latest, well before the job is ended."""
+        dump, disk_wait = HangDump(rank), slow_disk.DiskWait(rank)
+        delay = rank / max(self._world_size, _RANKS_A_QUARTER)
+        told = shared = 0
+        while not self._ended.wait(self._pause(longest=2)):
+            phase, since = self._watching
+            silent, quarter = time.monotonic() - since, self._allowance(phase) / 4
+            looks = int(silent / (quarter if phase == "starting" else min(quarter, _LOOK_SECONDS)))
+            if looks < 2:
+                told = shared = 0
+                dump.withdraw()
+                disk_wait.update([])
+            elif looks != told:
+                told, stack = looks, rank_state.main_stack()
+                disk_wait.update(stack if self._may_end_early(phase) else [])
+                dump.tell(rank_state.locate(rank, stack))
+            if (quarters := int(silent / quarter - delay)) >= 2 and quarters != shared:
+                shared = quarters
+                dump.share()
+
+    def _pause(self, longest: float) -> float:
+        """A thread that wakes takes the interpreter's lock from training, so it wakes seldom."""
+        return max(0.25, min(self._allowance("stepping") / 16, longest))
+
+    def _may_end_early(self, phase: str) -> bool:
+        return self._allowance(phase) < self._settings.allowance(phase)
+
+    def _watch(self) -> None:
+        """Every rank keeps the fixed limit. The measured one is kept by the few that probe the disk."""
+        excused, probes = -math.inf, slow_disk.probes_disk(self._rank or 0, self._world_size)
+        while not self._ended.wait(0.5 if probes else self._pause(longest=10)):
+            watching = phase, since = self._watching
+            if (silent := time.monotonic() - since) > self._limit(phase):
+                self._give_up(phase, silent)
+            allowance, waited = self._allowance(phase), time.monotonic() - max(since, excused)
+            if probes and self._may_end_early(phase) and waited > allowance / 2:
+                if slow_disk.is_disk_slow():
+                    # Half the allowance is enough for a step that the disk held up to end.
+                    excused = time.monotonic() - allowance / 2
+                elif slow_disk.is_disk_awaited():
+                    excused = time.monotonic()
+                elif waited > allowance and watching == self._watching:
+                    self._give_up(phase, silent)
+
+    def _give_up(self, phase: str, silent: float) -> None:
+        node = Placement().node
+        message = f"{node} was stuck for {format_duration(silent)} while {phase}."
+        faulthandler.dump_traceback(2)
+        # It must end even if its log can't be written.
+        with suppress(OSError):
+            emit("failure", passing=True, cause="hang", message=message, node=node, time=time.time())
+        os._exit(os.EX_TEMPFAIL)

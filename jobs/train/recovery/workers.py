@@ -1,0 +1,136 @@
+"""A node's workers, as its agent sees them: started, followed through their output, and ended."""
+
+import os
+import select
+import signal
+import sys
+import time
+from multiprocessing.connection import Connection
+
+from jobs.contract.echoes import is_abort
+from jobs.contract.errors import PassingFault
+from jobs.contract.events import Event, emit, parse_event
+from jobs.contract.placement import Placement
+from jobs.contract.rounds import Failure, Report
+from jobs.train.recovery.aborts import AbortEvidence
+from jobs.train.recovery.forks import READY, Start
+from jobs.train.recovery.hang_dumps import NodeDumps
+
+_CHUNK = 1 << 16
+
+
+class Workers:
+    def __init__(self, forks: Connection, output: int) -> None:
+        """`output` is the pipe into which they all print."""
+        self._forks, self._output, self._unfinished = forks, output, b""
+        self.is_ready, self._waiting = False, list[Start]()
+        self._codes: dict[int, int | None] = {}
+        self._count = 0
+        self.report = Report()
+        self.has_straggler = False
+        self.dumps, self._evidence, self._ranks = NodeDumps(), AbortEvidence(), list[str]()
+
+    @property
+    def running(self) -> bool:
+        return len(self._codes) < self._count
+
+    def start(self, start: Start) -> None:
+        self._waiting, self._codes, self._count = [start], {}, len(start.variables)
+        self.report, self.has_straggler = Report(), False
+        self._evidence, self._ranks = AbortEvidence(), [each.get("RANK", "") for each in start.variables]
+
+    def send(self, number: signal.Signals) -> None:
+        if self._waiting:
+            self._waiting, self._count = [], 0
+        elif self.running:
+            self._forks.send(number)
+
+    def follow(self, seconds: float) -> None:
+        """Pass their output on, and note their exits. Returns after one, or after that long."""
+        end = time.monotonic() + seconds
+        # The log may hold lines that the disk refused before.
+        sys.stdout.flush()
+        while True:
+            if self.is_ready and self._waiting:
+                self._forks.send(self._waiting.pop())
+            left = max(0.0, end - time.monotonic())
+            ready = select.select([self._output, self._forks.fileno()], [], [], left)[0]
+            # The output first, in which a worker says why it ends.
+            if self._output in ready:
+                self._read()
+            elif ready:
+                return self._hear()
+            if not left:
+                return None
+
+    def wait(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while self.running and (left := end - time.monotonic()) > 0:
+            self.follow(left)
+
+    def _read(self) -> None:
+        if not (chunk := os.read(self._output, _CHUNK)):
+            raise _forks_lost()
+        whole, newline, self._unfinished = (self._unfinished + chunk).rpartition(b"\n")
+        if len(self._unfinished) > _CHUNK:
+            whole, newline, self._unfinished = whole + newline + self._unfinished, b"\n", b""
+        sys.stdout.buffer.write(whole + newline)
+        sys.stdout.buffer.flush()
+        self._evidence.read(lines := whole.decode(errors="replace").splitlines())
+        for event in filter(None, map(parse_event, lines)):
+            self._note(event)
+
+    def _note(self, event: Event) -> None:
+        if (kind := event["kind"]) == "step":
+            self.report.step = event["step"]
+        elif kind == "checkpoint":
+            self.report.saved = event["step"]
+        elif kind == "phase" and event["name"] == "saving":
+            self.report.began_save = True
+        elif kind == "straggler":
+            self.has_straggler = event["pays"]
+        elif kind == "failure":
+            failure = Failure(**{k: v for k, v in event.items() if v is not None})
+            self.report.failures.append(self._with_cause_of_abort(failure, was_stalled=False))
+
+    def _hear(self) -> None:
+        try:
+            message = self._forks.recv()
+        except (EOFError, OSError):
+            raise _forks_lost() from None
+        if message == READY:
+            self.is_ready = True
+            return
+        self._codes[message.worker] = message.code
+        self.report.finished = not self.running and all(code == 0 for code in self._codes.values())
+        if message.code:
+            self._evidence.show_warnings()
+            # Its peers on the node may have said that they lost touch with it.
+            if message.code < 0 or not self.report.failures:
+                was_stalled = self.dumps.is_stalled(self._ranks[message.worker])
+                failure = self._with_cause_of_abort(_unsaid(message.worker, message.code), was_stalled)
+                self.report.failures.append(failure)
+                emit("failure", **failure.model_dump())
+
+    def _with_cause_of_abort(self, failure: Failure, was_stalled: bool) -> Failure:
+        """A process that was aborted while it waited for a peer is no evidence against its node."""
+        if failure.cause != "killed" or not is_abort(failure.message):
+            return failure
+        cause = self._evidence.cause(was_stalled)
+        return failure if cause == "killed" else failure.model_copy(update={"cause": cause, "culprit": ""})
+
+
+def _unsaid(worker: int, code: int) -> Failure:
+    node = Placement().node
+    failure = Failure(cause="killed", message="", node=node, culprit=node, time=time.time())
+    if code > 0:
+        failure.message = f"Process {worker} of {node} ended with exit code {code}."
+        return failure.model_copy(update={"cause": "error", "passing": False, "unexplained": True})
+    hint = " The node may be short of memory." if code == -signal.SIGKILL else ""
+    failure.message = f"Process {worker} of {node} was ended by {signal.Signals(-code).name}.{hint}"
+    return failure.model_copy(update={"cause": "hang", "culprit": ""} if code == -signal.SIGALRM else {})
+
+
+def _forks_lost() -> PassingFault:
+    node = Placement().node
+    return PassingFault(f"The process that starts the workers of {node} was killed.", "killed", culprit=node)

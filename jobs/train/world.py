@@ -1,0 +1,100 @@
+"""The job's processes: joining them, and how they are laid out."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from jobs.contract.errors import Mistake
+from jobs.contract.placement import Placement
+from jobs.contract.train import OLDEST_TORCH, TrainJob
+from jobs.train import transport
+from jobs.train.driver import require_gpus
+from jobs.train.numa import bind_near_gpu
+from jobs.train.open_files import require_open_files
+from jobs.train.sparse_gloo import sparse_group
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    mesh: DeviceMesh
+    """Its dimensions are replicate, shard and tensor."""
+    rank: int
+    size: int
+    tensor_size: int
+    side_group: Any
+    """On CPUs, for checkpoints: a save in the background hangs if it shares training's group."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.tensor_size
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.tensor_size
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. Not for use during a save, which has the group to itself."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.side_group)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.side_group)
+        return box[0]
+
+
+def join(job: TrainJob) -> World:
+    """Meet the other processes, by the variables that torchrun sets, and take a device."""
+    # NVIDIA's containers hold builds such as 2.8.0a0, which count as older than 2.8.
+    if torch.__version__ < f"{OLDEST_TORCH}.dev0":
+        raise Mistake(
+            f"Training needs torch {OLDEST_TORCH} or newer, and the job has {torch.__version__}. "
+            "Give the cluster a newer `python` or container."
+        )
+    torch.set_num_threads(max(1, Placement().cpus // job.settings.processes_per_node))
+    device = _take_gpu(job) if job.gpus else torch.device("cpu")
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if job.gpus else "gloo", timeout=_patience(job))
+    if job.gpus:
+        dist.all_reduce(torch.zeros(1, device=device))
+        transport.report(job.network_fix, leads=dist.get_rank() == 0)
+    size, tensor = dist.get_world_size(), job.recipe.tensor_parallel
+    shards = job.settings.shards(size // tensor, tensor)
+    shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+    # torch has given this a public name, and warns of the private one.
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    for group in mesh.get_all_groups():
+        # A mesh's groups start with their back end's own timeout, which for NCCL is 10 minutes.
+        set_timeout(_patience(job), group)
+    require_open_files(size)
+    return World(device, mesh, dist.get_rank(), size, tensor, sparse_group(_patience(job)))
+
+
+def _patience(job: TrainJob) -> timedelta:
+    """Longer than the watchdog's, which says more about a hang than a timeout does."""
+    return timedelta(seconds=2 * max(job.settings.allowance("starting"), job.settings.allowance("saving")))
+
+
+def _take_gpu(job: TrainJob) -> torch.device:
+    wanted, index = job.settings.processes_per_node, int(os.environ["LOCAL_RANK"])
+    require_gpus(wanted)
+    torch.cuda.set_device(index)
+    if job.settings.numa_binding:
+        cards = [torch.cuda.get_device_properties(each) for each in range(wanted)]
+        addresses = [f"{c.pci_domain_id:04x}:{c.pci_bus_id:02x}:{c.pci_device_id:02x}.0" for c in cards]
+        bind_near_gpu(addresses, index)
+    return torch.device("cuda", index)

@@ -1,1 +1,0 @@
-"""Work that goes on beside training, and never holds it up."""

@@ -1,0 +1,43 @@
+"""Which template turns a run's chats into text."""
+
+import json
+
+from jobs.contract.errors import Mistake
+from jobs.contract.shards import StoredTokenizer
+from tasks.lineage.base_model import base_model
+from tasks.runtime.run import Run
+
+_LARGEST_TEMPLATE = 1 << 20
+
+
+def given_template(run: Run) -> str:
+    """That of `data.chat_template`, if any."""
+    given = run.settings.data.chat_template
+    if given and run.settings.data.format != "chat":
+        raise Mistake("data.chat_template is for data.format: chat. Set that as well.")
+    if not given or "{{" in given or run.dry:
+        return given
+    content = run.files.read(path := run.cluster.locate(given), 0, _LARGEST_TEMPLATE) or b""
+    if b"{{" not in content or len(content) == _LARGEST_TEMPLATE:
+        raise Mistake(f"data.chat_template: {path} is no Jinja template on the cluster.")
+    return content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+
+
+def chat_template(run: Run, tokenizer: StoredTokenizer) -> str:
+    """Empty for data that isn't chats."""
+    if run.settings.data.format != "chat":
+        return ""
+    return run.once(
+        ("chat template", tokenizer.folder), lambda: given_template(run) or _inherited(run, tokenizer)
+    )
+
+
+def _inherited(run: Run, tokenizer: StoredTokenizer) -> str:
+    if run.dry:
+        return "<the tokenizer's template>"
+    if (base := base_model(run)) and base.corpus and base.corpus.chat_template:
+        return base.corpus.chat_template
+    config = json.loads(run.files.read(f"{tokenizer.folder}/tokenizer_config.json") or b"{}")
+    if not (template := config.get("chat_template")):
+        raise Mistake("the tokenizer has no chat template. Give one in data.chat_template.")
+    return str(template)

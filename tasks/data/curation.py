@@ -1,0 +1,167 @@
+"""The curate stage's jobs and folders for one corpus.
+
+data/benchmarks/<files and tasks>/
+data/signatures/<source, reading and rules>/
+data/matches/<its signatures and the earlier corpora's>/
+data/drops/<the same, and the similarity>/
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from blocks.job import JobSpec
+from jobs.contract import curation as contract
+from jobs.contract.curate_settings import OWN_FILTER
+from jobs.contract.curation import Benchmarks, Confirmed, Scanned, Written, shard_file
+from jobs.contract.records import fingerprint
+from jobs.contract.shards import Drops, Input
+from tasks.data.arrays import Inputs, array_work, job_needs
+from tasks.data.identity import reading_identity, reading_of
+from tasks.data.origins import origins
+from tasks.runtime.run import Run
+from tasks.runtime.work import Work
+
+VERSION = 1
+"""Of the hashes and rules. Signatures of different versions must never meet."""
+
+
+class CurationPlan:
+    def __init__(self, run: Run, corpus: str) -> None:
+        self._run, self.corpus, self._origins = run, corpus, origins(run, corpus)
+        self._data = run.settings.data.by_corpus()[corpus]
+        assert self._data.curate
+        assert self._origins.criteria
+        self.settings, self.criteria = self._data.curate, self._origins.criteria.record
+        self.shards = self._origins.shards
+
+    @cached_property
+    def compared(self) -> list["CurationPlan"]:
+        """The corpora that it is deduplicated against, with itself last."""
+        names = [name for name, data in self._run.settings.data.by_corpus().items() if data.curate]
+        earlier = names[: names.index(self.corpus)] if self.settings.dedup != "none" else []
+        return [*(curation_plan(self._run, name) for name in earlier), self]
+
+    @cached_property
+    def identity(self) -> str:
+        """Of what is dropped. No later corpus has a part in it."""
+        return fingerprint(self._matches_identity, self.settings.dedup == "near" and self.settings.minhash)
+
+    @cached_property
+    def scan_identity(self) -> str:
+        settings, files = self.settings, self.criteria.filter_files
+        # A filter's text counts, and not where its file lies.
+        filters = [
+            [files.get(own[1]), own[2]] if (own := OWN_FILTER.fullmatch(n)) else n for n in settings.filters
+        ]
+        hashing = settings.dedup == "near" and settings.minhash.model_dump(exclude={"similarity"})
+        text = [self._origins.source, reading_identity(self._data)]
+        return fingerprint(VERSION, text, settings.dedup, hashing, filters, self._benchmarks_identity)
+
+    def unfinished(self) -> set[int]:
+        """The shards whose text it still needs."""
+        scanned = self._run.intact(self._run.recorded(self.scan_work({}, None)))
+        return set(range(len(self.shards))) - (scanned.keys() & self.confirmed().keys())
+
+    def confirmed(self) -> dict[int, Confirmed]:
+        return self._run.intact(self._run.recorded(self.confirm_work({}, [], 0)))
+
+    def benchmarks_work(self) -> Work[Benchmarks] | None:
+        if not self.settings.decontaminate:
+            return None
+        folder, task_dir = (
+            f"{self._run.data_dir}/benchmarks/{self._benchmarks_identity}",
+            self.settings.task_dir,
+        )
+        request = contract.BenchmarkRequest(
+            files=[
+                Input(path=f.location, label=f.location, size=f.size, version=f.version)
+                for f in self.criteria.benchmarks
+            ],
+            tasks=self.criteria.tasks,
+            task_dir=task_dir and self._run.cluster.locate(task_dir),
+            path=shard_file(folder, 0, "ngrams"),
+        )
+        return Work(
+            JobSpec.module("jobs.data.curation.benchmarks", request, needs_internet=bool(request.tasks)),
+            folder,
+            Benchmarks,
+            lambda _: Benchmarks(file_sizes={request.path: 0}),
+            inputs=lambda _: [file.path for file in request.files],
+        )
+
+    def scan_work(self, texts: Inputs, benchmarks: Benchmarks | None) -> Work[Scanned]:
+        return array_work(
+            self._needs(range(len(self.shards)), cores=4),
+            "jobs.data.curation.scan",
+            lambda numbers: contract.ScanRequest(
+                shards={number: texts[number] for number in numbers},
+                folder=self._scans.folder,
+                reading=reading_of(self._data),
+                settings=self.settings,
+                filter_files=self.criteria.filter_files,
+                benchmarks=benchmarks,
+            ),
+            self._scans.folder,
+            Scanned,
+            lambda _: Scanned(documents=1, keys=1),
+            inputs=lambda number: [file.path for file in texts[number]],
+        )
+
+    def match_work(self, ranges: int) -> Work[Written]:
+        request = self._matching(ranges)
+        return array_work(
+            self._needs(range(ranges), cores=4),
+            "jobs.data.curation.match",
+            lambda _: request,
+            request.folder,
+            Written,
+            lambda _: Written(),
+        )
+
+    def confirm_work(self, texts: Inputs, scanned: list[Scanned], ranges: int) -> Work[Confirmed]:
+        folder = f"{self._run.data_dir}/drops/{self.identity}"
+        return array_work(
+            self._needs(range(len(self.shards))),
+            "jobs.data.curation.confirm",
+            lambda numbers: contract.ConfirmRequest(
+                shards={number: texts[number] for number in numbers},
+                documents={number: scanned[number].documents for number in numbers},
+                match=self._matching(ranges),
+                folder=folder,
+                reading=reading_of(self._data),
+                settings=self.settings,
+            ),
+            folder,
+            Confirmed,
+            lambda n: Confirmed(
+                drops=Drops(path=shard_file(folder, n, "drops"), digest="<digest>", documents=1)
+            ),
+            inputs=lambda number: [file.path for file in texts[number]],
+        )
+
+    @property
+    def _scans(self) -> contract.ScanFolder:
+        return contract.ScanFolder(
+            folder=f"{self._run.data_dir}/signatures/{self.scan_identity}", shards=len(self.shards)
+        )
+
+    @property
+    def _benchmarks_identity(self) -> str:
+        return fingerprint(VERSION, self.criteria.benchmarks, self.criteria.tasks, self.criteria.task_files)
+
+    @property
+    def _matches_identity(self) -> str:
+        return fingerprint([each.scan_identity for each in self.compared])
+
+    def _matching(self, ranges: int) -> contract.MatchRequest:
+        folder = f"{self._run.data_dir}/matches/{fingerprint(self._matches_identity, ranges)}"
+        return contract.MatchRequest(
+            scans=[each._scans for each in self.compared], ranges=ranges, folder=folder
+        )
+
+    def _needs(self, elements: Iterable[int], cores: int = 0) -> JobSpec:
+        return job_needs(self._run, self._origins.listing.record.files, elements, cores)
+
+
+def curation_plan(run: Run, corpus: str) -> CurationPlan:
+    return run.once(("curation", corpus), lambda: CurationPlan(run, corpus))

@@ -1,0 +1,81 @@
+"""From `data.tokenizer` to the place that a tokenizer comes from."""
+
+import hashlib
+import posixpath
+
+from pydantic import Field
+
+from jobs.contract.data import GPT2, DataSettings
+from jobs.contract.errors import Mistake
+from jobs.contract.records import Record, fingerprint
+from jobs.contract.suggest import did_you_mean
+from jobs.contract.tokenizer_files import choose_files, is_hub_id
+from tasks.data.paths import MISSING, missing
+from tasks.data.sources import SAMPLE, kind_of
+from tasks.lineage.base_model import Base, base_model
+from tasks.runtime.run import Run
+
+_TRAIN = "train"
+_SAMPLE_VOCABULARY, _USUAL_VOCABULARY = 2048, 32768
+_LARGEST_FILE = 200_000_000
+
+
+class TokenizerSource(Record):
+    identity: str
+    """Readable, and the same wherever its files lie."""
+    files: list[str] = Field(default_factory=list)
+    digests: list[str] = Field(default_factory=list)
+    """The SHA-256 of each of `files`."""
+    hub_id: str = ""
+    vocab_size: int = 0
+    """Set for one that is trained."""
+
+
+def tokenizer_name(data: DataSettings) -> str:
+    if data.tokenizer != "auto":
+        return data.tokenizer
+    return _TRAIN if kind_of(data) == SAMPLE or data.vocab_size else GPT2
+
+
+def find_tokenizer(run: Run) -> TokenizerSource:
+    data = run.settings.data
+    if data.tokenizer == "auto" and not data.vocab_size and (base := base_model(run)):
+        return tokenizer_of(run, base)
+    name = tokenizer_name(data)
+    if name == _TRAIN and run.settings.train.init_from and (data.tokenizer == _TRAIN or data.vocab_size):
+        raise Mistake(
+            "train.init_from brings its own tokenizer. Leave out data.tokenizer and data.vocab_size."
+        )
+    if name == _TRAIN:
+        size = data.vocab_size or (_SAMPLE_VOCABULARY if kind_of(data) == SAMPLE else _USUAL_VOCABULARY)
+        return TokenizerSource(identity=f"trained, {size} tokens", vocab_size=size)
+    return _named(run, name)
+
+
+def tokenizer_of(run: Run, base: Base) -> TokenizerSource:
+    if base.hub_id:
+        return TokenizerSource(identity=base.tokenizer, hub_id=base.tokenizer)
+    return _named(run, base.tokenizer)
+
+
+def _named(run: Run, name: str) -> TokenizerSource:
+    path = run.cluster.locate(name)
+    if info := run.files.stat(path):
+        folder, named = (path, "") if info.is_folder else posixpath.split(path)
+        listed = run.files.list(folder)
+        files = choose_files(folder, listed, named)
+        if listed[posixpath.basename(files[0])].size > _LARGEST_FILE:
+            raise Mistake(f"data.tokenizer: {files[0]} is too large to be a tokenizer.")
+        digests = [hashlib.sha256(run.files.read(file) or b"").hexdigest() for file in files]
+        return TokenizerSource(identity=f"files {fingerprint(digests)}", files=files, digests=digests)
+    if (
+        name.isalpha()
+        and len(name) <= len(_TRAIN) + 2
+        and (suggestion := did_you_mean(name, [_TRAIN, "auto"]))
+    ):
+        raise Mistake(f'data.tokenizer: "{name}" is no tokenizer.{suggestion}')
+    if is_hub_id(name):
+        return TokenizerSource(identity=name, hub_id=name)
+    if run.dry:
+        return TokenizerSource(identity=path, files=[path])
+    raise Mistake(f"data.tokenizer: {missing(run.files, path)}", MISSING)

@@ -1,0 +1,156 @@
+"""What `train.init_from` names. It is looked up once for a run, so a hub's later commits change nothing."""
+
+import json
+import posixpath
+import re
+from typing import Any
+from urllib.parse import quote
+
+from jobs.contract.data import Corpus
+from jobs.contract.errors import Mistake
+from jobs.contract.recipe import PRETRAINED, Recipe
+from jobs.contract.records import Record, fingerprint
+from jobs.contract.remote import request_headers
+from jobs.contract.tokenizer_files import is_hub_id
+from jobs.contract.train import Checkpoint, is_checkpoint_name
+from tasks.lineage.recipe_files import load_recipe
+from tasks.lineage.training_state import checkpoint_folders, named_checkpoint, run_folder_of, training_job
+from tasks.runtime.job_variables import environment
+from tasks.runtime.run import Run
+
+_LARGEST_CONFIG = 4 << 20
+_WEIGHTS = re.compile(r"model.*\.safetensors|pytorch_model.*\.bin")
+
+
+class Base(Record):
+    """A published model has a `config`, and a run of ours a `checkpoint`."""
+
+    config: dict[str, Any] = {}
+    hub_id: str = ""
+    commit: str = ""
+    folder: str = ""
+    versions: dict[str, tuple[int, int]] = {}
+    """The size and time of each of the folder's weights."""
+    checkpoint: Checkpoint | None = None
+    recipe: Recipe | None = None
+    corpus: Corpus | None = None
+
+    @property
+    def tokenizer(self) -> str:
+        """As `data.tokenizer` would name it."""
+        return self.corpus.tokenizer_dir if self.corpus else self.folder or f"{self.hub_id}@{self.commit}"
+
+
+def base_model(run: Run) -> Base | None:
+    """None also in a dry run, which looks nothing up."""
+    return (
+        run.once("base model", lambda: _recall(run)) if run.settings.train.init_from and not run.dry else None
+    )
+
+
+def training_context(run: Run) -> int:
+    """The length of the run's sequences."""
+    settings, base = run.settings.train, base_model(run)
+    if given := settings.model.model_dump()["context"]:
+        return int(given)
+    if base and base.recipe:
+        return base.recipe.model.context
+    usual, config = load_recipe(settings.recipe).model.context, base.config if base else {}
+    return min(usual, config.get("max_position_embeddings") or config.get("n_positions") or usual)
+
+
+def keep_base_model(run: Run) -> None:
+    """Only a stage calls this, so a run that is refused leaves no trace."""
+    if base := base_model(run):
+        run.once("base model kept", lambda: run.write(_place(run), base))
+
+
+def _place(run: Run) -> str:
+    return f"{run.dir}/sources/model-{fingerprint(run.settings.train.init_from)}.json"
+
+
+def _recall(run: Run) -> Base:
+    kept = Base.if_whole(run.files.read(_place(run)), _place(run))
+    # Until the run has saved, what is on the cluster must be looked at again.
+    return (
+        kept
+        if kept and (kept.hub_id or checkpoint_folders(run))
+        else _look_up(run, run.settings.train.init_from)
+    )
+
+
+def _look_up(run: Run, source: str) -> Base:
+    name, _, step = source.rpartition("@")
+    name, step = (name, step) if name and step.isdecimal() else (source, "")
+    path = run.cluster.locate(name)
+    if is_checkpoint_name(posixpath.basename(path)):
+        return _of_run(run, path, "")
+    if (config := run.files.read(f"{path}/config.json", 0, _LARGEST_CONFIG)) is not None:
+        return _of_folder(run, path, config)
+    if run.files.stat(f"{(own := path if '/' in name else f'{run.cluster.workdir}/{name}')}/train/ledger"):
+        return _of_run(run, own, step)
+    if is_hub_id(source) and not run.files.stat(path):
+        return _of_hub(run, source)
+    raise Mistake(f"train.init_from: {path} is neither a folder with a config.json, nor a run's.")
+
+
+def _of_run(run: Run, folder: str, step: str) -> Base:
+    if run_folder_of(folder) == run.dir:
+        raise Mistake("train.init_from names this run. Give the new one another name.")
+    checkpoint = named_checkpoint(run, folder, step, "train.init_from")
+    if checkpoint.engine == "script":
+        return _of_folder(run, checkpoint.path, run.files.read(f"{checkpoint.path}/config.json") or b"")
+    job = training_job(run, checkpoint)
+    if not job.corpus.tokenizer_dir:
+        raise Mistake(f"train.init_from: {folder} was trained on synthetic data, and has no tokenizer.")
+    return Base(checkpoint=checkpoint, recipe=job.recipe, corpus=job.corpus)
+
+
+def _of_folder(run: Run, folder: str, config: bytes) -> Base:
+    listed = run.files.list(folder).items()
+    if not (versions := {n: (info.size, int(info.modified)) for n, info in listed if _WEIGHTS.fullmatch(n)}):
+        raise Mistake(f"train.init_from: {folder} has no model.safetensors.")
+    return Base(config=_parse(config, folder), folder=folder, versions=versions)
+
+
+def _of_hub(run: Run, source: str) -> Base:
+    import httpx
+
+    (name, _, revision), variables = source.partition("@"), environment(run)
+    hub = variables.get("HF_ENDPOINT") or "https://huggingface.co"
+    address = f"{hub}/{name}/resolve/{quote(revision or 'main', safe='')}/config.json"
+    try:
+        with httpx.Client(follow_redirects=True, timeout=60) as client:
+            # Mirrors of the hub name the commit only in answer to HEAD.
+            seen, answer = (
+                client.request(verb, address, headers=request_headers(address, variables))
+                for verb in ("HEAD", "GET")
+            )
+    except httpx.HTTPError as error:
+        raise Mistake(
+            f"train.init_from: this machine can't reach the hub for {name} ({type(error).__name__}). "
+            "Try again, or put the model in a folder on the cluster."
+        ) from error
+    if not answer.is_success:
+        raise Mistake(
+            f'train.init_from: "{source}" is no run or folder here, and the hub answered '
+            f"{answer.status_code} for it. "
+            "Check its name; a private or gated one needs HF_TOKEN in `secrets`."
+        )
+    commits = (hop.headers.get("x-repo-commit") for hop in (*seen.history, seen))
+    commit = next(filter(None, commits), revision or "main")
+    return Base(config=_parse(answer.content, name), hub_id=name, commit=commit)
+
+
+def _parse(content: bytes, where: str) -> dict[str, Any]:
+    try:
+        config = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise Mistake(f"train.init_from: the config.json of {where} isn't JSON: {error}") from error
+    if not (isinstance(config, dict) and config.get("model_type") and config.get("vocab_size")):
+        raise Mistake(
+            f"train.init_from: the config.json of {where} lacks the model_type or vocab_size of a text model."
+        )
+    if config.get("quantization_config"):
+        raise Mistake(f"train.init_from: {where} is quantized. Start from the model's unquantized weights.")
+    return {key: value for key, value in config.items() if not key.startswith("_")} | {PRETRAINED: True}

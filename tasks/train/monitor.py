@@ -1,0 +1,326 @@
+"""Following a training job: show its progress, keep its story, and end it when it hangs."""
+
+import time
+from collections import deque
+from contextlib import suppress
+from statistics import median, median_low
+from typing import Self
+
+from blocks.job import State, Status
+from jobs.contract.errors import PassingFault, PretrainError
+from jobs.contract.events import Event
+from jobs.contract.hangs import HANG_FOLDER, Whereabouts, find_stopped
+from jobs.contract.pace import Stint
+from jobs.contract.records import R
+from jobs.contract.rounds import Report, reports_folder
+from jobs.contract.script import SCRIPT_FOLDER
+from jobs.contract.settings import format_duration
+from jobs.contract.train import TrainJob, checkpoint_folder
+from tasks.lineage.training_state import kept_checkpoints
+from tasks.runtime.context import Context
+from tasks.runtime.ledger import Ledger, read_whole
+from tasks.runtime.work import Attempt, Ending, Observer
+from tasks.train.attempt_metrics import Chapter, Story, read_chapters, story_path
+from tasks.train.backfill import sampled_events
+from tasks.train.engines.base import TrainingPlan
+from tasks.train.history import publish_account, publish_charts
+from tasks.train.recovery import blame
+from tasks.train.recovery.in_place import ending_of_round, restarts_in_place
+from tasks.train.recovery.restarts import Growth, enter_rounds
+from tasks.train.recovery.stragglers import Replacement
+
+_PLOTTED_STEPS = 500
+_PUBLISH_SECONDS = 60
+_AGENTS_SECONDS = 180
+"""What a job that restarts in place gets beyond an allowance, to end its workers and check its nodes."""
+_TIMEOUT_SETTINGS = {"starting": "startup_timeout", "saving": "save_timeout"}
+_STRETCH_STEPS = 20
+_SLOW_SHARE = 0.8
+_LASTING_SECONDS = 600
+
+
+class Slowdown:
+    """Compares the median rate of each stretch of steps with the best, so one slow step is no drop."""
+
+    def __init__(self, best_rate: float = 0) -> None:
+        self.best_rate = best_rate
+        self._rates: list[float] = []
+        self._slow_seconds = self._stretch_seconds = 0.0
+
+    def add(self, rate: float, seconds: float) -> float | None:
+        """The share of the best rate that is left, once for each drop that has lasted."""
+        self._rates.append(rate)
+        self._stretch_seconds += seconds
+        if len(self._rates) < _STRETCH_STEPS:
+            return None
+        typical, before = median(self._rates), self._slow_seconds
+        self.best_rate = max(self.best_rate, typical)
+        self._slow_seconds = before + self._stretch_seconds if typical < _SLOW_SHARE * self.best_rate else 0
+        self._rates, self._stretch_seconds = [], 0
+        return typical / self.best_rate if before < _LASTING_SECONDS <= self._slow_seconds else None
+
+
+class TrainingObserver(Observer):
+    def __init__(self, ctx: Context, ledger: Ledger, task: TrainJob, plan: TrainingPlan) -> None:
+        self._ctx, self._ledger, self._task, self._plan = ctx, ledger, task, plan
+        self._attempt: Attempt | None = None
+        self._has_agents = restarts_in_place(plan.settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._store()
+
+    def begin(self, attempt: Attempt) -> None:
+        self._store()
+        run, path = self._ctx.run, story_path(attempt)
+        chapters = [
+            each for each in read_chapters(run.files, self._ledger) if each.attempt.number < attempt.number
+        ]
+        self._chapters, self._earlier = chapters, [chapter.story for chapter in chapters]
+        self._outcomes = [chapter.outcome for chapter in chapters if chapter.outcome]
+        self._replacement = Replacement(self._ctx, self._ledger, self._plan, attempt, self._outcomes)
+        self._growth = Growth(self._ctx, self._ledger, self._plan, attempt, self._outcomes)
+        told = Story.if_whole(run.files.read(path), path)
+        self._story = told or self._new_story()
+        if not told and chapters and (outcome := chapters[-1].outcome) and outcome.failure:
+            facts = {"job": attempt.job.id, "attempt": attempt.number, "step": self._story.resumed}
+            self._ctx.report.event("training.restarted", cause=outcome.failure.cause, **facts)
+        elif not told and self._story.resumed:
+            self._ctx.report.note(f"Job {attempt.job.id} resumes from step {self._story.resumed:,}.")
+        self._attempt, self._nodes = attempt, 0
+        self._slowdown = Slowdown(self._story.best_rate)
+        self._latest: Event | None = None
+        self._seconds: deque[float] = deque(maxlen=50)
+        self._phase, self._published = "starting", time.monotonic()
+        self._silent_since: float | None = None
+        self._has_read_start = False
+        self._enter_rounds()
+        self._store()
+
+    def translate(self, line: str) -> Event | None:
+        return self._plan.engine.translate(line)
+
+    def event(self, element: int, event: Event) -> None:
+        story, kind = self._story, event["kind"]
+        if kind == "step":
+            self._step(event)
+        elif kind in ("restart", "stint"):
+            self._follow_rounds(event)
+        elif kind == "resumed" and not event.get("round"):
+            story.resumed, self._has_read_start = event["step"], True
+        elif kind == "validation":
+            story.validation_losses[event["step"]] = event["loss"]
+        elif kind == "transport":
+            self._ctx.report.note(f"NCCL uses the network {event['network']}.")
+            self._ctx.outputs(transport=event["network"])
+        elif kind == "straggler":
+            self._replacement.take(event)
+        elif kind == "spike" and event["step"] > story.spiked:
+            self._tell_of_spike(event)
+        elif kind == "checkpoint" and event["step"] > story.saved:
+            story.saved = step = event["step"]
+            is_ours, task = self._plan.engine.follows_recipe, self._task
+            path = checkpoint_folder(task.checkpoints, step) if is_ours else f"{task.folder}/{SCRIPT_FOLDER}"
+            self._ctx.report.event("checkpoint.saved", step=step, path=path)
+            self._store()
+        if kind in ("step", "phase"):
+            self._phase, self._silent_since = event.get("name", "stepping"), time.monotonic()
+
+    def tick(self, statuses: dict[int, Status]) -> PassingFault | None:
+        now, status = time.monotonic(), statuses[0]
+        rounds = self._story.rounds
+        self._nodes = (rounds[-1].nodes if rounds else len(status.nodes)) or self._nodes
+        if status.state is State.RUNNING:
+            self._story.started = status.started or self._story.started or time.time()
+            self._growth.consider(self._nodes)
+        is_training = self._ctx.run.is_training
+        (is_training.clear if status.state is State.WAITING else is_training.set)()
+        self._show()
+        self._replacement.consider(self._story.restarts.values())
+        if now - self._published > _PUBLISH_SECONDS:
+            self._published = now
+            self._store()
+            self._publish()
+        # Time in the queue, or suspended, is no hang.
+        self._silent_since = (self._silent_since or now) if status.state is State.RUNNING else None
+        allowance = self._task.settings.allowance(self._phase) + _AGENTS_SECONDS * self._has_agents
+        if self._silent_since and now - self._silent_since > allowance:
+            setting = _TIMEOUT_SETTINGS.get(self._phase, "hang_timeout")
+            silence = format_duration(now - self._silent_since)
+            return PassingFault(f"it hung, with no sign of life for {silence} (train.{setting}).", "hang")
+        return None
+
+    def review(self, failure: Ending) -> Ending:
+        self._ctx.run.is_training.clear()
+        self._enter_rounds()
+        if failure.cause in blame.BAD_STEPS and failure.step:
+            limit = self._task.settings.max_skips
+            return blame.bad_step_verdict(failure, self._outcomes, self._task.identity, limit)
+        if failure.cause == "hang":
+            failure = self._with_stopped_rank(failure)
+        # Once a run has trained, these come from a node that differs from the others.
+        is_odd_node = failure.cause in ("driver", "slow_network") and self._story.best and failure.seen_on
+        facts: dict[str, object] = {"unexplained": True, "culprit": failure.seen_on} if is_odd_node else {}
+        facts["step"] = max(self._story.step, self._story.resumed)
+        return blame.verdict(failure.model_copy(update=facts), self.progressed(), self._outcomes)
+
+    def progressed(self) -> bool:
+        """Saving a step that the run had passed before is no progress."""
+        story, newest = self._story, self._newest_step()
+        story.saved = max(story.saved, newest) if newest > story.best else story.saved
+        return story.saved > max(story.best, story.resumed)
+
+    def restarts(self) -> list[Ending]:
+        self._enter_rounds()
+        self._store()
+        story = self._story
+        return [
+            ending_of_round(each, story.rounds[number + 1].snapshot)
+            for number, each in story.restarts.items()
+        ]
+
+    def _enter_rounds(self) -> None:
+        if self._attempt and self._has_agents:
+            known = len(self._story.rounds)
+            enter_rounds(self._ctx, self._ledger, self._attempt, self._story)
+            if len(self._story.rounds) > known:
+                self._store()
+
+    def _publish(self) -> None:
+        assert self._attempt
+        publish_charts(self._ctx, [*self._earlier, self._story])
+        publish_account(self._ctx, [*self._chapters, Chapter(self._attempt, None, self._story)])
+
+    def _follow_rounds(self, event: Event) -> None:
+        story, number = self._story, event.get("round") or 0
+        # Raising would lose the log's other new lines. The next event, or the job's end, asks again.
+        with suppress(PretrainError):
+            if number >= len(story.rounds):
+                self._enter_rounds()
+        if event["kind"] == "stint" and event["time"] >= story.stints.get(number, Stint()).time:
+            story.stints[number] = Stint(**event | {"round": number})
+
+    def _backfill(self, until: int, total: int) -> None:
+        assert self._attempt
+        self._has_read_start, story = True, self._story
+        for event in sampled_events(self._ctx.run.files, self._attempt.job.folder, self.translate):
+            if event["kind"] == "stint":
+                self.event(0, event)
+            elif event["kind"] == "validation":
+                story.validation_losses[event["step"]] = event["loss"]
+            elif event["kind"] == "step" and story.step < event["step"] < until:
+                nearest = min((abs(step - event["step"]) for step in story.losses), default=total)
+                if nearest >= total / _PLOTTED_STEPS:
+                    story.losses[event["step"]] = event["loss"]
+        story.losses = dict(sorted(story.losses.items()))
+        # The newest checkpoint, by which a new story begins, may be this attempt's own.
+        if first := story.stints.get(0):
+            story.resumed = first.resumed
+        elif story.losses:
+            story.resumed = min(story.resumed, min(story.losses) - 1)
+
+    def _with_stopped_rank(self, hang: Ending) -> Ending:
+        assert self._attempt
+        folder = f"{self._attempt.job.folder}/{HANG_FOLDER}"
+        reports = sorted(self._records_in(folder, Whereabouts), key=lambda report: report.rank)
+        if self._story.rounds and not self._story.rounds[-1].nodes:
+            # The agents have judged it, and only they know which nodes trained.
+            ended = reports_folder(self._attempt.job.folder, len(self._story.rounds) - 2)
+            if in_reports := any(each.hang_dumps for each in self._records_in(ended, Report)):
+                folder = ended
+            stacks = f"\nEach rank's stack is in {folder}." * bool(in_reports or reports)
+            return hang.model_copy(update={"message": hang.message + stacks})
+        if (stopped := find_stopped(reports, hang.nodes, self._task.settings.processes_per_node)) is None:
+            return hang
+        # A watchdog's own words name its node, which may only have been waiting.
+        what = "hung." if hang.seen_on else hang.message
+        message = f"{what} {self._ctx.report.redact(stopped.account)}\nEach rank's stack is in {folder}."
+        return hang.model_copy(update={"message": message, "culprit": stopped.node})
+
+    def _records_in(self, folder: str, kind: type[R]) -> list[R]:
+        files = self._ctx.run.files
+        paths = [f"{folder}/{name}" for name in files.list(folder) if name.endswith(".json")]
+        return list(read_whole(files, paths, kind).values())
+
+    def _tell_of_spike(self, event: Event) -> None:
+        self._story.spiked = event["step"]
+        text = (
+            f"The loss has stayed high since step {event['step']:,}: it is {event['loss']:.3f}, and was "
+            f"{event['usual']:.3f}. Training goes on. To go back, fork from an earlier checkpoint."
+        )
+        self._ctx.report.note(text)
+        self._ctx.run.notify(f"{self._ctx.settings.name} has a loss spike", text)
+        self._store()
+
+    def _new_story(self) -> Story:
+        newest, last = self._newest_step(), self._earlier[-1] if self._earlier else Story()
+        start = newest or (self._task.fork.step if self._task.fork else 0)
+        best = max([newest, last.best, *(story.saved for story in self._earlier)])
+        return Story(resumed=start, best=best, best_rate=last.best_rate)
+
+    def _newest_step(self) -> int:
+        return max((each.step for each in kept_checkpoints(self._ctx.run, self._task.folder)), default=0)
+
+    def _store(self) -> None:
+        # A write that fails must neither end the job nor hide why it ended.
+        with suppress(PretrainError):
+            if self._attempt:
+                self._ctx.run.write(story_path(self._attempt), self._story)
+
+    def _step(self, event: Event) -> None:
+        story, step, recipe = self._story, event["step"], self._task.recipe
+        self._latest = event
+        if (stint := story.stints.get(event.get("round") or 0)) and step > stint.step:
+            stint.step, stint.time = step, max(stint.time, event.get("time") or 0)
+        if step <= story.step:
+            return  # An earlier flow has seen it, or it is taken again.
+        # A script may not say how many there will be.
+        total = event.get("total") or max(recipe.max_steps, step)
+        if not (self._has_read_start or (story.step and step == story.step + 1)):
+            with suppress(PretrainError):
+                self._backfill(step, total)
+        story.step = step
+        if step - next(reversed(story.losses), -total) >= total / _PLOTTED_STEPS:
+            story.losses[step] = event["loss"]
+        if (seconds := event.get("seconds")) and step > story.resumed + 1:
+            self._seconds.append(seconds)
+            story.timed_steps += 1
+            story.timed_seconds += seconds
+            if step in story.losses:
+                story.rates[step] = round(recipe.tokens_per_step / seconds)
+            self._watch_rate(step, seconds)
+
+    def _watch_rate(self, step: int, seconds: float) -> None:
+        if not self._nodes:
+            return
+        share = self._slowdown.add(self._task.recipe.tokens_per_step / seconds / self._nodes, seconds)
+        self._story.best_rate = self._slowdown.best_rate
+        if share is not None:
+            text = (
+                f"At step {step:,}, throughput has stayed at {share:.0%} of its best. "
+                "If no straggler has been named, `pretrain-flows validate` can find a slow link."
+            )
+            self._ctx.report.note(text)
+            self._ctx.run.notify(f"{self._ctx.settings.name} has slowed down", text)
+
+    def _show(self) -> None:
+        if (event := self._latest) is None:
+            return
+        self._latest, recipe = None, self._task.recipe
+        total = event.get("total", recipe.max_steps)
+        parts = [f"step {event['step']:,}" + (f"/{total:,}" if total else ""), f"loss {event['loss']:.3f}"]
+        if validated := self._story.validation_losses:
+            parts.append(f"val {validated[max(validated)]:.3f}")
+        if self._seconds:
+            seconds = median_low(self._seconds)
+            parts += [f"{format_duration(seconds * (total - event['step']))} left"] if total else []
+            parts += [
+                f"{recipe.tokens_per_step / seconds:,.0f} tokens/s",
+                f"{seconds:.3g} s/step",
+            ]
+        forms = {"mfu": "MFU {:.1%}", "lr": "lr {:.1e}", "grad_norm": "grad {:.2f}"}
+        forms |= {"peak_memory_gib": "{:.1f} GiB"} if self._task.gpus else {}
+        parts += [form.format(event[name]) for name, form in forms.items() if event.get(name) is not None]
+        self._ctx.report.progress(min(1, event["step"] / total) if total else None, ", ".join(parts))

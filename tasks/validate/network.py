@@ -1,0 +1,169 @@
+"""Running the rounds of all_reduce: between neighbours, across switches, and over the whole fleet."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from blocks.job import State
+from jobs.contract.records import Record
+from jobs.contract.validation import Health, NodeHealth, Pair, ValidationSettings
+from jobs.validate.inventory import Inventory
+from tasks.validate.checks import Checks, Result
+from tasks.validate.node_checks import NodeFindings
+from tasks.validate.pairing import Evidence, Group, Rules, by_switch, next_round, verdicts
+from tasks.validate.plan import ValidationPlan, list_fleet, unavailable
+from tasks.validate.probes import Probe, choose_probe
+from tasks.validate.uplinks import failed_as_a_whole, missed_crossings, sweep_uplinks
+
+_FLEET_SHARE = 0.5
+
+
+class _Round(Record):
+    """Depends on the nodes' states of the moment, so the first flow to get here decides it for all."""
+
+    groups: list[Group]
+    gone: dict[str, NodeHealth]
+    """Nodes that have become unavailable."""
+
+
+def add_sweep(
+    checks: Checks, settings: ValidationSettings, plan: ValidationPlan, found: NodeFindings, health: Health
+) -> None:
+    if checks.run.dry:
+        entrants = dict.fromkeys(plan.nodes, Inventory())
+    else:
+        # Where DCGM fails everywhere, the network can still be tested.
+        entrants = {
+            name: contents
+            for name, contents in found.inventories.items()
+            if (node := found.nodes[name]).verdict == "healthy" or (node.suspect and node.check == "dcgm")
+        }
+    measured: list[Pair] = []
+    gone: dict[str, NodeHealth] = {}
+    probe = choose_probe(checks, settings, entrants, plan.gpus) if len(entrants) >= 2 else None
+    if probe:
+        probe = replace(probe, rules=replace(probe.rules, switches=plan.switches))
+        measured, gone = _sweep(checks, probe, list(entrants), settings.nccl_timeout)
+        evidence, health.method = Evidence(measured, probe.rules), probe.method
+    else:
+        evidence = Evidence([], Rules())
+    judged, cause = verdicts(list(entrants), evidence)
+    if cause and probe and probe.job.mpi and all(pair.result == "error" for pair in measured):
+        health.notes.append("No all_reduce_perf ran to its end. validation.probe: torch needs no MPI.")
+    health.pairs, health.cause = evidence.pairs, "; ".join(filter(None, [health.cause, cause]))
+    health.rounds = max((pair.round for pair in measured), default=0)
+    for name, verdict in judged.items():
+        if name in gone and verdict.verdict == "untested" and not cause:
+            verdict = gone[name].model_copy(update={"suspect": verdict.suspect and not gone[name].bad})
+        health.nodes[name] = _combined(health.nodes[name], verdict)
+    if probe and plan.switches and not cause:
+        _add_switches(checks, probe, health, settings.nccl_timeout)
+
+
+def _add_switches(checks: Checks, probe: Probe, health: Health, deadline: float) -> None:
+    """Neighbours share a switch, so their pairs have said nothing of its uplink."""
+    switches = probe.rules.switches
+    health.switches = failed_as_a_whole(health.nodes, switches)
+    for name, switch in health.switches.items():
+        for node in (health.nodes[each] for each in switch.nodes):
+            node.verdict, node.suspect, node.reason = "untested", True, f"its switch {name} is at fault"
+    healthy = [name for name, node in health.nodes.items() if node.verdict == "healthy" and name in switches]
+    if len(islands := by_switch(healthy, switches)) < 2:
+        return
+
+    def run(groups: list[Group]) -> list[Pair]:
+        health.rounds += 1
+        checks.ctx.report.progress(None, f"all_reduce round {health.rounds}, across switches")
+        results = probe.run(checks, groups, f"round-{health.rounds}", deadline)
+        pairs = [_of_uplinks(probe.measure(result, health.rounds), result) for result in results]
+        health.pairs += pairs
+        for result, pair in zip(results, pairs, strict=True):
+            if result.ending.cause == State.NODE_FAILED and (lost := result.ending.culprit) in result.nodes:
+                islands[switches[lost]].remove(lost)
+                failed = NodeHealth(verdict="faulty", check="nccl", reason=f"across switches, {pair.detail}")
+                health.nodes[lost] = _combined(health.nodes[lost], failed)
+        return pairs
+
+    # The speed of CPUs is noise.
+    neighbours = median(health.nodes[name].bandwidth or 0 for name in healthy) if probe.method else 0
+    within_switches = len(health.pairs)
+    health.switches |= sweep_uplinks(islands, neighbours, run)
+    health.notes += missed_crossings(health.pairs[within_switches:], switches)
+    sound = tuple(node for name, island in islands.items() if name not in health.switches for node in island)
+    if len({switches[node] for node in sound}) > 1:
+        _add_fleet(checks, probe, health, sound, deadline, neighbours)
+
+
+def _of_uplinks(pair: Pair, result: Result) -> Pair:
+    """An all_reduce that lost a node says nothing of the switches that it was to cross."""
+    if result.ending.cause != State.NODE_FAILED or pair.result == "wrong":
+        return pair
+    return pair.model_copy(update={"result": "not_run", "detail": f"the job {result.ending.message}"})
+
+
+def _add_fleet(
+    checks: Checks, probe: Probe, health: Health, nodes: Group, deadline: float, usual: float
+) -> None:
+    checks.ctx.report.progress(None, f"all_reduce on all {len(nodes)} healthy nodes")
+    for name in ("fleet", "fleet-again"):
+        [result] = probe.run(checks, [nodes], name, deadline)
+        health.fleet = fleet = probe.measure(result, health.rounds + 1)
+        if fleet.result != "error":
+            break
+    whole = f"all_reduce on all {len(nodes)} healthy nodes"
+    if fleet.result in ("error", "wrong"):
+        health.cause = "; ".join(
+            filter(None, [health.cause, f"{whole} failed, though their pairs pass: {fleet.detail}"])
+        )
+    elif fleet.result == "not_run":
+        health.notes.append(f"The {whole} didn't run: {fleet.detail}.")
+    elif (fleet.bandwidth or 0) < _FLEET_SHARE * usual:
+        health.notes.append(f"The {whole} reached only {fleet.bandwidth:.4g} GB/s, and pairs {usual:.4g}.")
+
+
+def _sweep(
+    checks: Checks, probe: Probe, nodes: list[str], deadline: float
+) -> tuple[list[Pair], dict[str, NodeHealth]]:
+    run = checks.run
+    measured: list[Pair] = []
+    gone: dict[str, NodeHealth] = {}
+    number = 1
+    while True:
+        path = f"{checks.folder}/round-{number}.json"
+        if (planned := run.read(path, _Round)) is None:
+            lost = _newly_unavailable(checks, [pair for pair in measured if pair.round == number - 1])
+            groups = next_round(nodes, set(nodes) - gone.keys() - lost.keys(), measured, probe.rules)
+            planned = run.create(path, _Round(groups=groups, gone=lost))
+        gone |= planned.gone
+        if not planned.groups or (run.dry and measured):
+            return measured, gone
+        checks.ctx.report.progress(
+            None, f"all_reduce round {number}, on {sum(map(len, planned.groups))} nodes"
+        )
+        results = probe.run(checks, planned.groups, f"round-{number}", deadline)
+        measured += [probe.measure(result, number) for result in results]
+        number += 1
+
+
+def _newly_unavailable(checks: Checks, last_round: Sequence[Pair]) -> dict[str, NodeHealth]:
+    if all(pair.result == "pass" for pair in last_round):
+        return {}
+    fleet, lost = list_fleet(checks.run), {}
+    for pair in last_round:
+        for node in (fleet[name] for name in pair.nodes if name in fleet):
+            if node.state == "down" and pair.result == "error":
+                lost[node.name] = NodeHealth(
+                    verdict="faulty", check="nccl", reason="it went down during all_reduce"
+                )
+            elif node.state == "drained" and node.name in checks.reserved:
+                continue
+            # A node that has just run a check may still show as busy with it.
+            elif node.state in ("down", "drained") or (node.state == "busy" and pair.result == "not_run"):
+                lost[node.name] = unavailable(node)
+    return lost
+
+
+def _combined(alone: NodeHealth, paired: NodeHealth) -> NodeHealth:
+    decides = paired if alone.verdict == "healthy" or paired.bad else alone
+    facts = {"hardware": alone.hardware, "inventory": alone.inventory, "bandwidth": paired.bandwidth}
+    return decides.model_copy(update=facts | {"warnings": alone.warnings + paired.warnings})

@@ -1,0 +1,140 @@
+"""The two all_reduce probes: which to use, its job, its limits, and what its log says of a pair."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from blocks.job import JobSpec
+from blocks.mock.hardware import SIMULATED_FLOOR
+from blocks.platforms import Floor, load_platform
+from jobs.contract.errors import Mistake
+from jobs.contract.records import fingerprint
+from jobs.contract.validation import Pair, ValidationSettings
+from jobs.validate import nccl
+from jobs.validate.inventory import Inventory
+from jobs.validate.text import last_line
+from tasks.provision.training_site import training_python
+from tasks.runtime.run import Run
+from tasks.validate.checks import Checks, Result, resources_of, script_job
+from tasks.validate.nccl_tests import NotBuilt, find_or_build
+from tasks.validate.pairing import Group, Rules
+
+_GPU_MIB, _CPU_MIB = 1024, 4
+_GPUS_OF_PUBLISHED_FLOORS = 8
+_MARK = re.compile(r"probe\.sh (began|ended by itself) on (\S+)\n?")
+
+
+@dataclass(frozen=True)
+class Probe:
+    job: JobSpec
+    rules: Rules
+    ranks_per_node: int
+    method: str
+    """Nights can be compared only under one method. Empty on CPUs, whose speed is noise."""
+
+    def run(self, checks: Checks, groups: Sequence[Group], name: str, deadline: float) -> list[Result]:
+        return checks.on(groups, name, self.job, deadline, _began)
+
+    def measure(self, result: Result, round_number: int) -> Pair:
+        found = nccl.read(_MARK.sub("", result.log))
+        outcome, detail = self._outcome(result, found)
+        return Pair(
+            nodes=result.nodes,
+            round=round_number,
+            result=outcome,
+            bandwidth=found.busbw_at_largest if outcome == "pass" else None,
+            detail=detail,
+            on_sockets=tuple(node for node in result.nodes if found.networks.get(node) == "Socket"),
+        )
+
+    def _outcome(
+        self, result: Result, found: nccl.NcclResult
+    ) -> tuple[Literal["pass", "wrong", "error", "not_run"], str]:
+        nodes, ranks = len(result.nodes), sum(found.hosts.values())
+        if found.wrong:
+            return "wrong", f"{found.wrong} wrong values"
+        if result.not_run:
+            return "not_run", result.not_run
+        if not result.began:
+            said = last_line(_MARK.sub("", result.log)) or f"the job {result.ending.message}"
+            return "not_run", f"it wasn't launched on every node: {said}"
+        if result.broke_off or found.verdict != "pass":
+            return "error", result.broke_off or found.reason
+        if ranks < nodes * self.ranks_per_node or len(found.hosts) != nodes:
+            return (
+                "error",
+                f"it saw {ranks} of {nodes * self.ranks_per_node} ranks, on {len(found.hosts)} hosts",
+            )
+        if found.wrong is None:
+            return "error", "it didn't check its values"
+        if result.ending.kind != "done":
+            return "error", f"the job {result.ending.message}"
+        return "pass", ""
+
+
+def _began(result: Result) -> bool:
+    """A probe that fails at once on one node has run, though its partners may not have started yet."""
+    marks = _MARK.findall(result.log)
+    failed_by_itself = any(what != "began" for what, _ in marks)
+    return (
+        result.ending.kind == "done" or failed_by_itself or {node for _, node in marks} >= set(result.nodes)
+    )
+
+
+def choose_probe(
+    checks: Checks, settings: ValidationSettings, nodes: dict[str, Inventory], gpus: int
+) -> Probe:
+    run = checks.run
+    program = ""
+    if settings.probe == "nccl-tests" or (settings.probe == "auto" and gpus and run.cluster.runs_mpi):
+        program = _all_reduce_perf(checks, settings, nodes)
+    real_gpus = resources_of(run).gpus_per_node
+    ranks = gpus if program else real_gpus
+    floor = _floor(run, ranks, simulated=run.cluster.simulated and bool(program))
+    mib = settings.message_mib or floor.mib or (_GPU_MIB if ranks else _CPU_MIB)
+    # On two nodes, trees report more than the wire carries. A published floor keeps its own algorithm.
+    algorithm = floor.algorithm if floor.bandwidth else "Ring"
+    env = {"NCCL_DEBUG": "INFO"} | ({"NCCL_ALGO": algorithm} if algorithm else {})
+    if program:
+        arguments = (program, *_sizes(mib), "-g", "1", "-c", "1")
+        job = script_job("probe.sh", *arguments, env=env, mpi=True, tasks_per_node=max(real_gpus, 1))
+    else:
+        timeout = ("--timeout", f"{settings.nccl_timeout:g}")
+        job = script_job(
+            "probe.sh", training_python(run), "-m", "jobs.validate.probe", *_sizes(mib), *timeout, env=env
+        )
+    rules = Rules(
+        floor=settings.min_bandwidth or (floor.bandwidth if mib >= floor.mib else 0),
+        share_of_median=settings.min_share_of_median or (Rules.share_of_median if ranks else 0.1),
+        group_size=settings.group_size,
+        round_robin=settings.round_robin,
+    )
+    method = fingerprint(bool(program), ranks, mib, algorithm, settings.group_size) if ranks else ""
+    return Probe(job, rules, max(ranks, 1), method)
+
+
+def _floor(run: Run, gpus: int, simulated: bool) -> Floor:
+    if simulated:
+        return Floor(bandwidth=SIMULATED_FLOOR, mib=_GPU_MIB)
+    return load_platform(run.cluster.platform).floor if gpus >= _GPUS_OF_PUBLISHED_FLOORS else Floor()
+
+
+def _sizes(mib: int) -> Sequence[str]:
+    """From about 1 KiB up, because wrong values can show at one middle size alone."""
+    smallest = largest = mib * 2**20
+    while smallest > 1024 and smallest % 8 == 0:
+        smallest //= 2
+    return "-b", str(smallest), "-e", str(largest), "-f", "2", "-n", "10"
+
+
+def _all_reduce_perf(checks: Checks, settings: ValidationSettings, nodes: dict[str, Inventory]) -> str:
+    """Its path, or nothing if the torch probe stands in."""
+    try:
+        return find_or_build(checks, settings.nccl_tests_source, nodes)
+    except NotBuilt as error:
+        if settings.probe == "nccl-tests":
+            advice = "Put all_reduce_perf on the nodes' PATH, or set validation.probe to torch."
+            raise Mistake(f"{error}\n{advice}") from error
+        checks.ctx.report.note(f"{error} The torch probe is used instead.")
+        return ""

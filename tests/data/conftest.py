@@ -1,0 +1,1 @@
+from tests.data.fixtures import site, tokenizer_dir  # noqa: F401

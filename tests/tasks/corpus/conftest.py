@@ -1,1 +1,0 @@
-from tests.jobs.corpus.fixtures import site, tokenizer_dir  # noqa: F401

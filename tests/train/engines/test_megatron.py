@@ -1,0 +1,161 @@
+"""The real megatron-core, on CPUs under the shim, through the pipeline."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from blocks.job import SETTINGS_FILE
+from tasks.lineage.recipe_files import recipe_names
+from tests.conftest import unavailable
+from tests.preloaded.interpreter import preloaded
+from tests.train.engines.running import (
+    PROJECT,
+    SMALL,
+    attempts,
+    converted_loss,
+    job_for,
+    losses,
+    outputs,
+    pipeline,
+    resumed_at,
+    shimmed_python,
+)
+
+pytestmark = [pytest.mark.slow, pytest.mark.megatron]
+# Nodes of 8 GPUs, and the copies of the model that fit on them.
+FULL_SIZES = {
+    "tiny": (1, 8),
+    "gpt3/126m": (2, 16),
+    "gpt3/5b": (16, 128),
+    "gpt3/7b_improved": (8, 16),
+    "gpt3/20b": (64, 256),
+    "gpt3/175b": (128, 32),
+    "llama/180m": (2, 16),
+    "llama3/8b": (16, 128),
+}
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    if not (PROJECT / ".tools/megatron/installed").exists():
+        unavailable("Megatron's venv is missing: run .ci/install-megatron")
+    shimmed = shimmed_python("megatron", tmp_path_factory.mktemp("megatron"))
+    with preloaded(shimmed, ["megatron.training"]) as python:
+        yield python
+
+
+@pytest.fixture(scope="module")
+def run(python, preloaded_python, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("runs")
+
+    def trained(name, stages, cluster=None, **train):
+        # Large first weights, so that a tensor in the wrong place shows after a few steps.
+        train["model"] = SMALL | {"init_std": 0.1} | train.get("model", {})
+        usual = {
+            "engine": "megatron",
+            "python": python,
+            "nodes": 1,
+            "global_batch_size": 8,
+            "micro_batch_size": 4,
+        }
+        return pipeline(workdir, name, stages, usual | train, {"python": preloaded_python} | (cluster or {}))
+
+    return trained
+
+
+LLAMA = {
+    "model": {"kv_heads": 2, "tie_embeddings": False},
+    "global_batch_size": 8,
+    "micro_batch_size": 4,
+    "checkpoint_every": 4,
+    "optimizer": {"warmup_steps": 2, "lr": 6e-3},
+}
+
+
+@pytest.fixture(scope="module")
+def tensor_parallel(run):
+    killed = {"env": {"SHIM_KILL_WHILE_SAVING": "8"}}
+    stages = ["train", "convert", "evaluate", "export"]
+    return run("llama", stages, killed, processes_per_node=2, tensor_parallel=2, max_steps=12, **LLAMA)
+
+
+def test_a_kill_during_a_save_resumes_from_the_save_before_and_repeats_the_same_steps(tensor_parallel):
+    first, second = attempts(tensor_parallel)
+    assert (resumed_at(second), tensor_parallel["stages"]["train"]["attempts"]) == (4, 1)
+    assert [losses(second)[step] for step in (5, 6, 7, 8)] == [losses(first)[step] for step in (5, 6, 7, 8)]
+    assert losses(second)[12] < losses(first)[1] - 0.3
+    kept = Path(tensor_parallel["run_dir"], "checkpoints").iterdir()
+    assert sorted(path.name for path in kept) == [f"step-{step:08d}" for step in (4, 8, 12)]
+
+
+def test_the_converted_model_has_megatrons_loss_and_is_evaluated_and_exported(tensor_parallel):
+    theirs = losses(attempts(tensor_parallel)[-1], "validation")[12]
+    assert converted_loss(tensor_parallel) == pytest.approx(theirs, abs=1e-4)
+    assert outputs(tensor_parallel, "evaluate")["loss"] == pytest.approx(theirs, abs=0.5)
+    assert Path(outputs(tensor_parallel, "export")["onnx"]).exists()
+
+
+def test_a_fork_goes_on_in_another_layout_and_at_another_rate(run, tensor_parallel):
+    # Another learning rate, too near the first to move the losses.
+    settings = LLAMA | {"optimizer": {"warmup_steps": 2, "lr": 5.9999e-3}}
+    fork = run("fork", ["train"], nodes=2, max_steps=12, resume_from="llama@8", **settings)
+    (events,) = attempts(fork)
+    original = losses(attempts(tensor_parallel)[-1])
+    assert losses(events) == pytest.approx({step: original[step] for step in (9, 10, 11, 12)}, abs=1e-3)
+
+
+def test_a_pipeline_across_two_nodes_saves_when_it_is_preempted(run):
+    preempted = {"faults": [{"kind": "preempted", "at_step": 3}]}
+    model = {"architecture": "gpt", "dropout": 0.1}
+    summary = run(
+        "gpt",
+        ["train", "convert"],
+        preempted,
+        nodes=2,
+        pipeline_parallel=2,
+        max_steps=60,
+        checkpoint_every=100,
+        model=model,
+    )
+    first, second = attempts(summary)
+    assert 3 <= resumed_at(second) == max(losses(first)) < 60
+    assert converted_loss(summary) == pytest.approx(losses(second, "validation")[60], abs=1e-4)
+
+
+def test_a_model_trained_in_bf16_converts(run):
+    summary = run(
+        "improved",
+        ["train", "convert"],
+        precision="bf16",
+        max_steps=4,
+        model={"architecture": "gpt_improved"},
+    )
+    assert converted_loss(summary) == pytest.approx(losses(attempts(summary)[0], "validation")[4], abs=0.01)
+
+
+def test_megatrons_own_checks_accept_every_recipe_at_its_full_size(python):
+    def case(nodes, **train):
+        job = job_for(engine="megatron", nodes=nodes, **train)
+        return 8 * nodes, json.loads(job.inputs[SETTINGS_FILE])["flags"]
+
+    # That one has no model, and is for the torch engine.
+    assert sorted([*FULL_SIZES, "finetune"]) == recipe_names()
+    cases = {name: case(nodes, recipe=name) for name, (nodes, _) in FULL_SIZES.items()}
+    tuned = {"num-layers-per-virtual-pipeline-stage": 1, "recompute-granularity": "selective"}
+    cases["tuned"] = case(128, recipe="gpt3/175b", activation_checkpointing=False, overrides=tuned)
+    cases["misspelt"] = case(1, overrides={"recompute-granularty": "full"})
+    cases["wrong"] = case(1, overrides={"recompute-granularity": "some"})
+    argv = [python, "-m", "tests.train.engines.check_megatron_flags"]
+    env = os.environ | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    done = subprocess.run(argv, input=json.dumps(cases), cwd=PROJECT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+    verdicts = json.loads(done.stdout.splitlines()[-1])
+    assert 'Did you mean "recompute-granularity"?' in verdicts.pop("misspelt")[1]
+    assert "invalid choice: 'some'" in verdicts.pop("wrong")[1]
+    assert verdicts.pop("tuned") == ["data parallel 32"] * 2
+    # With Transformer Engine's flags, and without.
+    assert verdicts == {name: [f"data parallel {copies}"] * 2 for name, (_, copies) in FULL_SIZES.items()}
