@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jobs.contract.pace import FIXED_HANG_SECONDS, checkpoint_interval
-from jobs.contract.rounds import Failure, InPlace, Part, Report, Round, Seat
+from jobs.contract.rounds import Failure, InPlace, Part, Participant, Report, Round
 from jobs.train.recovery import policy
 from jobs.train.recovery.heartbeat import SILENT_PINGS
 
@@ -105,9 +105,9 @@ class Allocation:
         )
         return self.round
 
-    def _seat(self) -> Seat:
+    def _seat(self) -> Participant:
         self.made += 1
-        return Seat(id=f"{self.made:06d}", node=f"node-{self.made}", address="", port=0)
+        return Participant(id=f"{self.made:06d}", node=f"node-{self.made}", address="", port=0)
 
 
 def in_place(faults: list[Fault], nodes: int, spares: int) -> Tally:

@@ -30,7 +30,7 @@ from jobs.contract.rounds import CHECK_SCRIPT, InPlace
 from jobs.contract.train_settings import TrainSettings
 from jobs.train.recovery import forks
 from jobs.train.recovery.agent import Agent
-from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.rendezvous_store import RendezvousStore
 from jobs.train.recovery.watchdog import Watchdog
 from jobs.train.recovery.workers import Workers
 
@@ -65,7 +65,7 @@ class SimulatedJob:
         gc.freeze()
         agents = [_in_child(self._be_agent, node) for node in range(self._nodes + 1)]
         try:
-            return self._measure(Board(str(self._folder.path)))
+            return self._measure(RendezvousStore(str(self._folder.path)))
         finally:
             # Their other processes die with them.
             for agent in agents:
@@ -73,7 +73,7 @@ class SimulatedJob:
             for agent in agents:
                 os.waitpid(agent, 0)
 
-    def _measure(self, board: Board) -> Result:
+    def _measure(self, board: RendezvousStore) -> Result:
         ranks = self._nodes * RANKS_A_NODE
         for _ in range(ranks):
             os.read(self._arrivals[0], 1)

@@ -13,8 +13,9 @@ from blocks.local_files import LocalFiles
 from blocks.mock.settings import MockSettings
 from blocks.movable_files import movable
 from jobs.contract import shards
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import RECORDS
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.records import Record
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
 from jobs.train.checkpoints import store
 

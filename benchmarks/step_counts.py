@@ -28,9 +28,9 @@ from benchmarks.training_peers import torchtitan_llama
 from jobs.contract.data import Corpus
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
-from jobs.train.checkpoints.distributed import DistributedFiles
 from jobs.train.checkpoints.staging import local_part, names_to_write
 from jobs.train.engines.torch import loop
+from jobs.train.engines.torch.checkpoint_files import DistributedFiles
 from jobs.train.engines.torch.learner import Learner
 from jobs.train.world import World
 from tasks.train.engines.base import TrainingPlan

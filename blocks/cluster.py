@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from blocks.job import JobRef, JobSpec, Status
-from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.errors import Mistake, PretrainError, TransientError
 
 
-class Unreachable(PassingFault):
+class Unreachable(TransientError):
     """The cluster or its scheduler didn't answer."""
 
     def __init__(self, message: str, cause: str = "connection") -> None:

@@ -12,11 +12,11 @@ from blocks.kinds import load_cluster, names_block
 from blocks.local_paths import with_secrets_beside
 from blocks.parsing import parse_settings
 from blocks.yaml_file import read_yaml
+from flows.validation_run import ValidationRun, check_offline
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
 from tasks.reporting.notify import load_notifier
-from tasks.validate.standalone import ValidationRun, check_offline
 
 if TYPE_CHECKING:
     from prefect.deployments.runner import RunnerDeployment

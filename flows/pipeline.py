@@ -31,8 +31,9 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import Missing, Stage
 from tasks.settings import RunSettings
 from tasks.train.identity import find_fork, pin_fork
-from tasks.train.preflight import plan_for, will_start
-from tasks.train.setting_warnings import doubts
+from tasks.train.plan import plan_for
+from tasks.train.preflight import will_start
+from tasks.train.setting_warnings import likely_slips
 from tasks.train.stage import train
 from tasks.validate.stage import validate
 
@@ -157,8 +158,8 @@ def _check_custom_stages(run: Run) -> None:
 def warn(report: Report, settings: RunSettings, cluster: ClusterSettings) -> None:
     if warning := cluster_lifecycle.teardown_warning(settings, cluster):
         report.of("teardown").note(warning)
-    for doubt in doubts(settings, cluster):
-        report.of("settings").note(f"Warning: {doubt}")
+    for warning in likely_slips(settings, cluster):
+        report.of("settings").note(f"Warning: {warning}")
 
 
 def run_pipeline(settings: RunSettings, cluster: ClusterSettings, member: Member | None = None) -> RunState:

@@ -14,10 +14,10 @@ from prefect.runtime import flow_run as current_flow_run
 from blocks.registered import AnyCluster, saved_name
 from flows.hooks import cancel_if_asked, cluster_of, stored_cluster
 from flows.own_flow import ending, own_flow
+from flows.validation_run import ValidationRun, run_validation
 from jobs.contract.validation import Health
 from tasks.reporting.notify import send_notification
 from tasks.runs.opening import new_report
-from tasks.validate.standalone import ValidationRun, run_validation
 from tasks.validate.views import headline
 
 

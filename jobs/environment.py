@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from jobs.contract.atomic import write_atomically
-from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault, PretrainError
+from jobs.contract.errors import NO_NETWORK, Mistake, PretrainError, TransientError
 from jobs.contract.events import emit
 from jobs.contract.placement import RECORDS, driver_version
 
@@ -179,7 +179,7 @@ def _run(command: list[str], failure: str, env: dict[str, str] | None = None) ->
             if line.startswith(("Collecting", "Installing")):
                 emit("progress", done=0, total=0, unit="packages", text=" ".join(line.split()[:2]).lower())
     if process.returncode and _UNREACHED.search("".join(last)):
-        raise PassingFault(f"pip can't reach its index. {NO_NETWORK}", "network")
+        raise TransientError(f"pip can't reach its index. {NO_NETWORK}", "network")
     if process.returncode:
         raise Mistake(failure, "environment")
 
@@ -194,7 +194,7 @@ def main() -> None:
         work = {"venv": venv, "plain": plain, "add": add, "check": check, "describe": describe}[mode]
         record = json.dumps({"format": 1, **work(Path(folder), requirements)})
     except PretrainError as error:
-        emit("failure", passing=isinstance(error, PassingFault), cause=error.cause, message=str(error))
+        emit("failure", passing=isinstance(error, TransientError), cause=error.cause, message=str(error))
         sys.exit(1)
     if records := os.environ.get(RECORDS):
         write_atomically(Path(records, "0.json"), record.encode())

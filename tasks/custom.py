@@ -14,8 +14,9 @@ from pydantic import BaseModel
 from blocks.job import JobSpec
 from blocks.parsing import parse_settings
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.places import Places
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.records import Record
 from jobs.contract.suggest import did_you_mean
 from tasks.runtime.bundle import Bundle, read_bundle
 from tasks.runtime.context import Context

@@ -10,8 +10,8 @@ from pydantic.json_schema import SkipJsonSchema
 from blocks.job import Resources
 from blocks.settings import VariableName
 from jobs.contract.data import SHOWN, DataSettings
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import ConvertSettings, EvaluateSettings, ExportSettings
-from jobs.contract.records import fingerprint
 from jobs.contract.settings import CommaSeparated, SecretReference, Settings
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.train_settings import TrainSettings

@@ -21,8 +21,8 @@ from blocks.mock.spool import NodeMark, Order, Snapshot, Spool, Strike, exists, 
 from blocks.movable_files import movable
 from jobs.contract.atomic import PRIVATE, write_atomically
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import MOCK_DEFECTS
-from jobs.contract.records import fingerprint
 
 _SIMULATED_GPUS = 8
 _on_the_spool = explained("use", "the mock's queue, in .mock in its workdir")

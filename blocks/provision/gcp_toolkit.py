@@ -21,7 +21,7 @@ from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisione
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.tools import ask, require_tools, tail, workshop
 from jobs.contract.atomic import write_atomically
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 
 _GCLOUD = {"gcloud": "install the Google Cloud CLI"}
 _TOOLS = _GCLOUD | {"gcluster": "install Google's Cluster Toolkit", "terraform": "install Terraform"}
@@ -202,5 +202,5 @@ class GcpToolkit:
             if arguments[0] == "auth":
                 raise Mistake(f"{said}\nLog in with `gcloud auth application-default login`.", "credentials")
             passing = any(words in said for words in ("ConnectionError", "Rate Limit", "timed out", "503"))
-            raise (PassingFault if passing else Mistake)(said, "gcloud")
+            raise (TransientError if passing else Mistake)(said, "gcloud")
         return None if arguments[0] == "auth" else json.loads(result.stdout or "{}")

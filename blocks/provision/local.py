@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 
 _USUAL_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
 

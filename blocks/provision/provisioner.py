@@ -1,4 +1,4 @@
-"""What a cloud must do to give a stage a cluster. Any call may raise `PassingFault` or `Mistake`."""
+"""What a cloud must do to give a stage a cluster. Any call may raise `TransientError` or `Mistake`."""
 
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable

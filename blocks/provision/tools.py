@@ -16,7 +16,7 @@ from pathlib import Path
 from blocks.provision import interruptible
 from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.waiting import Pending, wait
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.settings import format_duration
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -53,7 +53,7 @@ def ask(
             timeout=timeout,
         )
     except subprocess.TimeoutExpired as error:
-        raise PassingFault(
+        raise TransientError(
             f"{command[0]} gave no answer in {format_duration(timeout)}.", "timeout"
         ) from error
     except OSError as error:

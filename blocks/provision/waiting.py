@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from blocks.provision.provisioner import ProvisionReport
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.settings import format_duration
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ def wait(subject: str, look: Callable[[], T | Pending], report: ProvisionReport,
     while True:
         try:
             found = look()
-        except PassingFault as fault:
+        except TransientError as fault:
             found = Pending(f"no answer ({fault})")
         if not isinstance(found, Pending):
             return found

@@ -10,7 +10,7 @@ from blocks.cluster import RESERVED, Node
 from blocks.slurm.commands import Commands, words_of
 from blocks.slurm.parse import expand, fold
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.suggest import did_you_mean
 
 _RESERVATION = "pretrain-flows-"

@@ -22,8 +22,8 @@ from flows.cli.local_prefect import leave, silence
 from flows.cli.running import Conclusion
 from flows.pipeline import run_pipeline
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import ATTEMPT
-from jobs.contract.records import fingerprint
 from tasks.controller.supervision import Keeper
 from tasks.reporting.console import ConsoleDisplay
 from tasks.reporting.notify import send_notification

@@ -12,6 +12,7 @@ from flows.cli.common import Assignments, Cluster, DryRunFlag, JsonFlag, named_c
 from flows.cli.local_prefect import use_prefect
 from flows.cli.output import fail, print_json
 from flows.cli.running import on_console, print_dry_run
+from flows.validation_run import ValidationRun, check_offline, show_validation
 from jobs.contract.errors import Mistake
 from jobs.contract.validation import Health
 from tasks.provision.stage import locate
@@ -20,7 +21,6 @@ from tasks.reporting.notify import load_notifier
 from tasks.runs.opening import admitted
 from tasks.validate.plan import make_plan
 from tasks.validate.stage import Unfit
-from tasks.validate.standalone import ValidationRun, check_offline, show_validation
 from tasks.validate.views import headline
 
 _EXIT_CODES = {"pass": 0, "incomplete": 0, "fail": 2, "error": 1}

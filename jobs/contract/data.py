@@ -20,7 +20,8 @@ from pydantic import (
 )
 
 from jobs.contract.curate_settings import CurateSettings, Filters
-from jobs.contract.records import UNFINGERPRINTED, Record, fingerprint
+from jobs.contract.fingerprints import UNFINGERPRINTED, fingerprint
+from jobs.contract.records import Record
 from jobs.contract.settings import CommaSeparated, Settings
 
 PILE_MIRROR = "https://huggingface.co/datasets/monology/pile-uncopyrighted/resolve/main/train"

@@ -22,7 +22,7 @@ class Mistake(PretrainError):
     """Trying again can't help, so the message says what to change."""
 
 
-class PassingFault(PretrainError):
+class TransientError(PretrainError):
     """Trying again may help: the network, a node, preemption, a time limit or a hang."""
 
 

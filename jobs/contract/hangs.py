@@ -18,7 +18,7 @@ class Collectives(NamedTuple):
     completed: int
 
 
-class Whereabouts(Record):
+class HangDump(Record):
     rank: int
     node: str
     stack: list[str] = []
@@ -41,7 +41,7 @@ class Stopped(NamedTuple):
     account: str
 
 
-def find_stopped(reports: Sequence[Whereabouts], nodes: Sequence[str], ranks_a_node: int) -> Stopped | None:
+def find_stopped(reports: Sequence[HangDump], nodes: Sequence[str], ranks_a_node: int) -> Stopped | None:
     """None unless the evidence points to one node."""
     if not any(report.waits for report in reports):
         return None
@@ -60,26 +60,26 @@ def find_stopped(reports: Sequence[Whereabouts], nodes: Sequence[str], ranks_a_n
     return None
 
 
-def _frozen(node: str, reports: Sequence[Whereabouts], nodes: Sequence[str], ranks_a_node: int) -> Stopped:
+def _frozen(node: str, reports: Sequence[HangDump], nodes: Sequence[str], ranks_a_node: int) -> Stopped:
     first = list(nodes).index(node) * ranks_a_node
     absent = set(range(first, first + ranks_a_node)) - {report.rank for report in reports}
     return Stopped(node, f"Rank {min(absent, default=first)} on {node} doesn't answer, and the rest wait.")
 
 
-def _started(report: Whereabouts, name: str) -> int:
+def _started(report: HangDump, name: str) -> int:
     return report.groups[name].started
 
 
-def _enqueued(report: Whereabouts, name: str) -> int:
+def _enqueued(report: HangDump, name: str) -> int:
     return report.groups[name].enqueued
 
 
-def _reached(report: Whereabouts, name: str) -> int:
+def _reached(report: HangDump, name: str) -> int:
     """Stands in for `_started` without NCCL's timing: a rank has got as far as its oldest open collective."""
     return max(0, report.groups[name].completed) + (name == report.blocked_in)
 
 
-def _behind(reports: Sequence[Whereabouts], progress: Callable[[Whereabouts, str], int]) -> list[Whereabouts]:
+def _behind(reports: Sequence[HangDump], progress: Callable[[HangDump, str], int]) -> list[HangDump]:
     """Those that a group waits for, and that wait in no group themselves."""
     reached: defaultdict[str, dict[int, int]] = defaultdict(dict)
     for report in reports:
@@ -95,5 +95,5 @@ def _behind(reports: Sequence[Whereabouts], progress: Callable[[Whereabouts, str
     return [report for report in reports if report.rank in awaited and not report.awaits_neighbour]
 
 
-def _not_waiting(reports: Sequence[Whereabouts]) -> list[Whereabouts]:
+def _not_waiting(reports: Sequence[HangDump]) -> list[HangDump]:
     return [report for report in reports if not report.waits]

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, field_validator
 
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import Record
 from jobs.contract.settings import Settings
 
 Shares = dict[str, Fraction]

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from jobs.contract.data import Corpus
+from jobs.contract.fingerprints import UNFINGERPRINTED
 from jobs.contract.recipe import Recipe
-from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
+from jobs.contract.records import FileSizes, Record
 from jobs.contract.settings import CommaSeparated, Endpoint, Settings, check_bucket
 from jobs.contract.train import Checkpoint, TrainedModel, vocabulary_of
 
@@ -238,7 +239,7 @@ class StartingWeightsJob(BaseModel):
     run: ConvertJob | None = None
 
 
-class Board(BaseModel):
+class TensorBoardTarget(BaseModel):
     """Where an evaluation's results go in TensorBoard."""
 
     folder: str
@@ -276,7 +277,7 @@ class HeldOutJob(BaseModel):
     """The length of the windows that are scored. 0: the longest that the model takes."""
     corpus: Corpus | None = None
     split: list[float] = []
-    board: Board | None = None
+    board: TensorBoardTarget | None = None
 
 
 class HarnessJob(BaseModel):
@@ -287,7 +288,7 @@ class HarnessJob(BaseModel):
     batch_size: int = 8
     context: int = 0
     """Longer prompts are cut to this. 0: the longest that the model takes."""
-    board: Board | None = None
+    board: TensorBoardTarget | None = None
 
 
 class ExportJob(BaseModel):

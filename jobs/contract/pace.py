@@ -17,7 +17,7 @@ _MOST_STRAGGLERS, _STRAGGLER_SECONDS = 2, 6 * 3600
 _FIRST_SAVE, _SHORTEST, _LONGEST = 300.0, 60.0, 3600.0
 
 
-class Stint(BaseModel):
+class RoundTiming(BaseModel):
     """The leading rank's account of one start of the workers. Times are Unix times."""
 
     round: int = 0

@@ -14,7 +14,7 @@ from typing import NoReturn, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from jobs.contract.atomic import write_atomically
-from jobs.contract.errors import DISK_FULL_ERRORS, DISK_FULL_EXIT, Mistake, PassingFault, PretrainError
+from jobs.contract.errors import DISK_FULL_ERRORS, DISK_FULL_EXIT, Mistake, PretrainError, TransientError
 from jobs.contract.events import emit
 from jobs.contract.placement import AT_LIMIT, ATTEMPT, RECORDS, WORKDIR, Placement, ensure_newest
 from jobs.contract.places import Places
@@ -75,7 +75,7 @@ def _explain(error: Exception) -> PretrainError:
     if number in DISK_FULL_ERRORS:
         return Mistake(f"The disk is full ({error}). Free some space, and run again.", "disk_full")
     if number in (errno.ESTALE, errno.EIO) or isinstance(error, ConnectionError | TimeoutError):
-        return PassingFault(f"{type(error).__name__}: {error}", "network")
+        return TransientError(f"{type(error).__name__}: {error}", "network")
     if isinstance(error, MemoryError):
         return Mistake("The job ran out of memory. Ask for more in `resources`.", "out_of_memory")
     words, node = f"{type(error).__name__}: {error}", Placement().node
@@ -85,7 +85,7 @@ def _explain(error: Exception) -> PretrainError:
 
 
 def _fail(error: PretrainError) -> NoReturn:
-    passing = isinstance(error, PassingFault)
+    passing = isinstance(error, TransientError)
     if passing and (error.cause == "timed_out" or 0 < Placement().deadline <= time.time()):
         with suppress(KeyError, OSError):
             Path(os.environ[ATTEMPT], AT_LIMIT).touch()

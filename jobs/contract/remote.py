@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.shards import SourceFile
 
 HUB_DATASETS = "hf://datasets/"
@@ -16,7 +16,7 @@ FIRST_BYTE = {"Range": "bytes=0-0"}
 PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 
 
-class Busy(PassingFault):
+class Busy(TransientError):
     """The server can't answer now. `wait` is the seconds that it asked for, or 0."""
 
     def __init__(self, message: str, wait: float = 0) -> None:

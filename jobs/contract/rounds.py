@@ -13,7 +13,7 @@ A round is one start of the workers. A seat is one agent's life on one node.
 
 from pydantic import BaseModel
 
-from jobs.contract.hangs import Whereabouts
+from jobs.contract.hangs import HangDump
 from jobs.contract.records import Record
 
 IN_PLACE = "PF_IN_PLACE"
@@ -52,7 +52,7 @@ class InPlace(Record):
     replace_stragglers: bool = True
 
 
-class Seat(Record):
+class Participant(Record):
     id: str
     """Sorts in the order in which seats are given ranks."""
     node: str
@@ -104,7 +104,7 @@ class Report(Record):
     """What the agent itself found wrong with its node."""
     parts: list[Part] = []
     free_port: int = 0
-    hang_dumps: list[Whereabouts] = []
+    hang_dumps: list[HangDump] = []
     """One for each of its ranks that had stalled."""
 
 
@@ -122,7 +122,7 @@ class Restart(BaseModel):
 class Round(Record):
     number: int = 0
     began: float = 0
-    members: list[Seat] = []
+    members: list[Participant] = []
     """In rank order. None at all: the job ends."""
     port: int = 0
     """Of torch's store, on the first member."""
@@ -133,7 +133,7 @@ class Round(Record):
     """Those that train only when no other can."""
     snapshot: Part | None = None
     """Rank 0's part of the snapshot to go on from."""
-    holders: list[Seat] = []
+    holders: list[Participant] = []
     """Where each rank finds its part."""
     kept: int = 0
     """The newest step that any round could have gone on from."""

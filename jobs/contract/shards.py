@@ -7,7 +7,8 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from jobs.contract.data import PILE_SUBSETS, HubSettings, ReadingSettings
-from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
+from jobs.contract.fingerprints import UNFINGERPRINTED
+from jobs.contract.records import FileSizes, Record
 from jobs.contract.settings import Settings
 
 SECRET_ADDRESSES = "PF_SECRET_ADDRESSES"

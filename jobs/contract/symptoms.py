@@ -3,7 +3,7 @@
 import re
 from typing import Final, Literal, NamedTuple
 
-from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.errors import Mistake, PretrainError, TransientError
 
 
 class Symptom(NamedTuple):
@@ -19,7 +19,7 @@ class Symptom(NamedTuple):
             return Mistake(message, self.cause)
         if self.blame == "unknown":
             return Mistake(message, self.cause, culprit=node, unexplained=True)
-        return PassingFault(message, self.cause, culprit=node if self.blame == "node" else "")
+        return TransientError(message, self.cause, culprit=node if self.blame == "node" else "")
 
 
 DISK_IS_FULL = "The disk is full. Free some space, and run again."

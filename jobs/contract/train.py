@@ -12,7 +12,7 @@ One process of each engine's job prints these events, or the engine translates i
 | `transport` | `network`: what NCCL uses between nodes |
 | `spike` | `step`: the first of a lasting one; `loss`, and the `usual` one before it |
 | `straggler` | `node` (or empty), `rank`, `ratio` to the others' time, and if replacing it `pays` |
-| `stint` | those of `pace.Stint`, every few seconds |
+| `stint` | those of `pace.RoundTiming`, every few seconds |
 | `restart` | `round`: it has begun, in the same allocation |
 | `phase` | `name`: a sign of life. `starting` and `saving` have their own allowance, until the next |
 """
@@ -25,9 +25,10 @@ from pydantic import BaseModel
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import UNFINGERPRINTED
 from jobs.contract.mixture import Mixing, Phase, first_difference
 from jobs.contract.recipe import Recipe
-from jobs.contract.records import UNFINGERPRINTED, FileSizes, Record
+from jobs.contract.records import FileSizes, Record
 from jobs.contract.spikes import LossTrend
 from jobs.contract.train_settings import TrainSettings
 

@@ -12,7 +12,7 @@ import zstandard
 from jobs.contract import program
 from jobs.contract.atomic import output_file
 from jobs.contract.data import PILE_SUBSETS
-from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault, PretrainError
+from jobs.contract.errors import NO_NETWORK, Mistake, PretrainError, TransientError
 from jobs.contract.placement import Placement
 from jobs.contract.remote import PASSING_STATUSES, scrub, split_hub
 from jobs.contract.shards import HubRequest, Input, ShardFiles
@@ -97,7 +97,7 @@ def _explained(lines: Iterator[bytes], address: str) -> Iterator[bytes]:
     except Exception as error:
         text = f"{address}: {scrub(str(error).strip()) or type(error).__name__}"
         if _is_passing(error):
-            raise PassingFault(f"{text}\n{NO_NETWORK}", "network") from None
+            raise TransientError(f"{text}\n{NO_NETWORK}", "network") from None
         raise Mistake(
             f"{text}\nCheck data.source and data.hub; a gated data set needs HF_TOKEN in `secrets`."
         ) from None

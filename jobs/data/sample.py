@@ -10,8 +10,8 @@ import zstandard
 from jobs.contract import program
 from jobs.contract.atomic import output_file
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import Placement
-from jobs.contract.records import fingerprint
 from jobs.contract.shards import Input, SampleRequest, ShardFiles
 
 _SOURCE_CHARACTERS = 2_400_000

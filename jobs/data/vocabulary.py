@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from jobs.contract import program
 from jobs.contract.atomic import write_atomically
-from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault
+from jobs.contract.errors import NO_NETWORK, Mistake, TransientError
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.records import measure
 from jobs.contract.shards import SOURCE_CHANGED, TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
@@ -164,13 +164,13 @@ def _fetch(name: str, with_template: bool = False) -> list[str]:
             # And a mirror's 404 for a file that a model hasn't comes as this error too.
             status = getattr(getattr(error.__cause__, "response", None), "status_code", 0)
             if file not in CONFIGS and not (file == CHAT_TEMPLATE and status == 404):
-                raise PassingFault(
+                raise TransientError(
                     f"Can't reach the hub for the tokenizer {name}. {NO_NETWORK}", "network"
                 ) from error
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
             if status == 429 or status >= 500:
-                raise PassingFault(
+                raise TransientError(
                     f"The hub answered {status} for the tokenizer {name}.", "network"
                 ) from error
             raise Mistake(

@@ -1,10 +1,10 @@
 """An evaluation's results in TensorBoard. Losing them there is no failure."""
 
 from jobs.contract.events import emit
-from jobs.contract.model import Board, Evaluation
+from jobs.contract.model import Evaluation, TensorBoardTarget
 
 
-def plotted(evaluation: Evaluation, board: Board | None) -> Evaluation:
+def plotted(evaluation: Evaluation, board: TensorBoardTarget | None) -> Evaluation:
     try:
         if board and evaluation.results:
             from torch.utils.tensorboard import SummaryWriter

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.placement import Placement, driver_version
 
 _OLDEST_DRIVERS = {"12": 525, "13": 580}
@@ -27,7 +27,7 @@ def require_gpus(wanted: int) -> None:
         raise
     if (found := torch.cuda.device_count()) < wanted:
         node = Placement().node
-        raise PassingFault(f"{node} shows {found} of its {wanted} GPUs.", "gpu_error", culprit=node)
+        raise TransientError(f"{node} shows {found} of its {wanted} GPUs.", "gpu_error", culprit=node)
 
 
 def _too_old() -> Mistake:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from jobs.contract import program
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import TransientError
 from jobs.contract.placement import FENCE, Placement
 from jobs.contract.records import Record
 from jobs.contract.rounds import IN_PLACE, InPlace
@@ -154,7 +154,7 @@ def torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> Non
             cause = causes.get(name, "killed")
             # torchrun has since waited up to 30 s for the other workers. It cuts its time to whole seconds.
             ended, culprit = failure.timestamp + 1, placement.node if cause == "killed" else ""
-            raise PassingFault(message, cause, culprit=culprit, time=ended) from None
+            raise TransientError(message, cause, culprit=culprit, time=ended) from None
         finally:
             dumps.collect()
 

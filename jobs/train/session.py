@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from jobs.contract import retention
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
 from jobs.contract.mixture import shares_after
 from jobs.contract.placement import ATTEMPT, Placement
@@ -188,16 +188,16 @@ class TrainingSession:
         self._snapshots.take(label)
         self._watchdog.snapshot_took(time.monotonic() - began)
 
-    def _why_cut_short(self, votes: Votes) -> PassingFault:
+    def _why_cut_short(self, votes: Votes) -> TransientError:
         saved = f"saved step {self.standing.step}"
         if votes.terminated:
-            return PassingFault(f"It was told to stop, and {saved}.", "preempted")
+            return TransientError(f"It was told to stop, and {saved}.", "preempted")
         if votes.rephase:
             return rephased(self.standing.step)
         if votes.leave and (slow := self._stragglers.last_named):
             message = f"Rank {slow.rank} on {slow.node} computes {slow.ratio:g} times as long, so it {saved}."
-            return PassingFault(message, "straggler", culprit=slow.node)
-        return PassingFault(f"It came near its time limit, and {saved}.", "timed_out")
+            return TransientError(message, "straggler", culprit=slow.node)
+        return TransientError(f"It came near its time limit, and {saved}.", "timed_out")
 
     def _follow_spike(self) -> bool:
         """Whether this step may yet be rolled back. Saving it could push out the checkpoint to go back to."""
@@ -207,7 +207,7 @@ class TrainingSession:
             return rolls_back and high > 0
         if rolls_back:
             self._finish_saving()
-            error = bad_steps.spike(self.job, standing) if self.world.leads else None
+            error = bad_steps.spike(self.job, self._kept_steps(), standing) if self.world.leads else None
             if error := self.world.from_leader(error):
                 raise error
         if self.world.leads:
@@ -330,7 +330,11 @@ class TrainingSession:
             is_origin = own is not None and not math.isfinite(own.item())
             origins = self.world.gather(Placement().node if is_origin else "")
             # Its advice reads the checkpoints' records, which one rank does for all.
-            error = bad_steps.not_finite(self.job, step, set(origins) - {""}) if self.world.leads else None
+            error = (
+                bad_steps.not_finite(self.job, self._kept_steps(), step, set(origins) - {""})
+                if self.world.leads
+                else None
+            )
             error = self.world.from_leader(error)
             assert error
             raise error
@@ -349,6 +353,9 @@ class TrainingSession:
         )
         return peak * 1e12 * self.world.size / flops
 
+    def _kept_steps(self) -> list[int]:
+        return [each.step for each in store.kept(self.job.checkpoints)]
+
 
 def _add_up(numbers: list[Any], *others: Sequence[float]) -> list[list[float]]:
     """Each group's sums over the ranks. The first number is on the device, and the `others` aren't."""
@@ -360,5 +367,5 @@ def _add_up(numbers: list[Any], *others: Sequence[float]) -> list[list[float]]:
     return [list(islice(sums, len(group))) for group in (numbers, *others)]
 
 
-def _grown(step: int) -> PassingFault:
-    return PassingFault(f"It saved step {step}, to go on with more nodes.", "grown")
+def _grown(step: int) -> TransientError:
+    return TransientError(f"It saved step {step}, to go on with more nodes.", "grown")

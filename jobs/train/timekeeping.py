@@ -3,7 +3,7 @@
 import time
 
 from jobs.contract.events import emit
-from jobs.contract.pace import Stint
+from jobs.contract.pace import RoundTiming
 from jobs.contract.placement import Placement
 
 _SECONDS_APART = 10
@@ -12,7 +12,7 @@ _SECONDS_APART = 10
 class Timekeeper:
     def __init__(self, resumed: int) -> None:
         now = time.time()
-        self._stint = Stint(round=Placement().round, resumed=resumed, step=resumed, ready=now, time=now)
+        self._stint = RoundTiming(round=Placement().round, resumed=resumed, step=resumed, ready=now, time=now)
         self._pause, self._told = "", now
         self.tell()
 

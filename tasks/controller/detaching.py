@@ -15,7 +15,7 @@ from blocks.job import JobSpec, State
 from blocks.job_logs import last_lines
 from jobs.contract.data import SHOWN
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from tasks.data.origins import DATA_STAGES, origins
 from tasks.data.sources import SYNTHETIC, kind_of
 from tasks.reporting.notify import pack_notifier

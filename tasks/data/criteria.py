@@ -8,8 +8,8 @@ from jobs.contract.curate_settings import OWN_FILTER, CurateSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.shards import SourceFile
+from tasks.data.harness_tasks import check_task_names
 from tasks.data.paths import MISSING, find_files, missing
-from tasks.model.harness_tasks import check_task_names
 from tasks.runtime.run import Run
 
 _KEY = "data.curate.decontaminate"

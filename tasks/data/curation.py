@@ -13,7 +13,7 @@ from blocks.job import JobSpec
 from jobs.contract import curation as contract
 from jobs.contract.curate_settings import OWN_FILTER
 from jobs.contract.curation import Benchmarks, Confirmed, Scanned, Written, shard_file
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import Drops, Input
 from tasks.data.arrays import Inputs, array_work, job_needs
 from tasks.data.identity import reading_identity, reading_of

@@ -6,7 +6,7 @@ from typing import Any
 
 from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.data import DataSettings, ReadingSettings
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from tasks.data.origins import origins, tokenizer_origin
 from tasks.data.sources import SYNTHETIC, kind_of
 from tasks.lineage.training_state import changed_settings

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from blocks.job import JobSpec
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import DigestRequest, Input, StoredTokenizer, TokenDigest
 from jobs.contract.tokenizer_files import tokenizer_digest
 from tasks.data.arrays import array_work

@@ -10,7 +10,8 @@ from typing import Generic
 from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.data import PILE_SUBSETS, CorpusSettings, DataSettings
 from jobs.contract.errors import Mistake
-from jobs.contract.records import R, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import R
 from tasks.data.criteria import Criteria, find_criteria
 from tasks.data.lineage import lineage
 from tasks.data.paths import MISSING

@@ -17,7 +17,8 @@ from pydantic import BaseModel, SecretStr
 
 from blocks.job import JobSpec
 from jobs.contract import shards as contract
-from jobs.contract.records import R, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import R
 from jobs.contract.shards import (
     Drops,
     Input,

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 from jobs.contract import remote
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import SourceFile
 from tasks.data.paths import has_wildcard, is_data
 

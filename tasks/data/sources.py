@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 from jobs.contract.data import PILE_SUBSETS, DataSettings, expand_ranges, parse_shards
 from jobs.contract.errors import Mistake
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import Record
 from jobs.contract.remote import HUB_DATASETS, split_hub
 from jobs.contract.shards import ANY_NAME, SourceFile
 from jobs.contract.suggest import did_you_mean

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from jobs.contract.data import PILE_MIRROR, Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import Drops, ShardFiles, StoredTokenizer, TokenizedShard
 from tasks.data.arrays import Inputs
 from tasks.data.chats import chat_template

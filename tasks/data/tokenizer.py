@@ -7,7 +7,8 @@ from pydantic import Field
 
 from jobs.contract.data import GPT2, DataSettings
 from jobs.contract.errors import Mistake
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import Record
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.tokenizer_files import choose_files, is_hub_id
 from tasks.data.paths import MISSING, missing

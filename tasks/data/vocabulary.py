@@ -1,7 +1,7 @@
 """The job that stores a run's tokenizer, which all of its corpora share."""
 
 from blocks.job import JobSpec
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import StoredTokenizer, TokenizerRequest
 from tasks.data.arrays import Inputs, job_needs
 from tasks.data.identity import reading_identity, reading_of

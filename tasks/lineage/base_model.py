@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.recipe import PRETRAINED, Recipe
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.records import Record
 from jobs.contract.remote import request_headers
 from jobs.contract.tokenizer_files import is_hub_id
 from jobs.contract.train import Checkpoint, is_checkpoint_name

@@ -11,9 +11,10 @@ from blocks.cluster import Files
 from blocks.job import SETTINGS_FILE
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.mirror import MIRRORED
 from jobs.contract.recipe import Recipe
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.records import Record
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, TrainJob, is_checkpoint_name
 from tasks.runtime.ledger import Ledger

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from blocks.job import JobSpec
 from blocks.parsing import parse_settings
 from jobs.contract.data import Corpus
-from jobs.contract.errors import Mistake, PassingFault, PretrainError
+from jobs.contract.errors import Mistake, PretrainError, TransientError
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import ADAPTER, STARTED_FROM, ConvertedModel, ConvertJob, ConvertSettings
 from jobs.contract.recipe import Recipe
-from jobs.contract.records import fingerprint
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import Checkpoint, TrainedModel, pin_path
 from tasks.data.tokenizer import tokenizer_name
@@ -142,7 +142,7 @@ def _pinned(ctx: Context, checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except PretrainError as error:
-        if not isinstance(error, PassingFault):
+        if not isinstance(error, TransientError):
             files.remove(pin)
         raise
     files.remove(pin)

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import (
     HELD_OUT_METRICS,
-    Board,
     ConvertedModel,
     EvaluateSettings,
     Evaluation,
@@ -17,13 +17,13 @@ from jobs.contract.model import (
     HarnessSettings,
     HeldOutJob,
     HeldOutSettings,
+    TensorBoardTarget,
 )
-from jobs.contract.records import fingerprint
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
+from tasks.data.harness_tasks import check_task_names
 from tasks.model.convert import Model, check_hugging_face
 from tasks.model.evaluation_history import enter_in_history, publish_history
-from tasks.model.harness_tasks import check_task_names
 from tasks.reporting.views import Table, Text
 from tasks.runtime.context import Context
 from tasks.runtime.model_resources import on_gpus
@@ -169,9 +169,9 @@ def _harness(ctx: Context, model: Model) -> Evaluation:
     return evaluation
 
 
-def _board(run: Run, model: Model) -> Board:
+def _board(run: Run, model: Model) -> TensorBoardTarget:
     # Apart from training's, where a restart hides all later steps.
-    return Board(folder=f"{run.dir}/tensorboard/evaluation", step=model.step)
+    return TensorBoardTarget(folder=f"{run.dir}/tensorboard/evaluation", step=model.step)
 
 
 def _part(settings: EvaluateSettings, kind: type[_S]) -> _S:

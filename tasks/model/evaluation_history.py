@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import HarnessSettings
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.records import Record
 from tasks.reporting.report import Report
 from tasks.reporting.views import LineChart
 from tasks.runtime.ledger import read_whole

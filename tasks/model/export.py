@@ -6,6 +6,7 @@ from typing import Any
 from blocks.job import JobSpec
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.limits import check_gguf_model, check_onnx_model, gguf_pre_tokenizer
 from jobs.contract.model import (
     HUB,
@@ -19,7 +20,6 @@ from jobs.contract.model import (
     Uploaded,
     UploadJob,
 )
-from jobs.contract.records import fingerprint
 from tasks.model.convert import check_hugging_face
 from tasks.model.evaluate import check_thresholds, missed_thresholds
 from tasks.reporting.views import Table

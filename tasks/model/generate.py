@@ -2,8 +2,8 @@
 
 from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import Generated, GenerateJob, GenerateSettings
-from jobs.contract.records import fingerprint
 from tasks.model.convert import Model
 from tasks.model.evaluate import gpus_for
 from tasks.runtime.context import Context

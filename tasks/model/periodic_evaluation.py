@@ -12,7 +12,7 @@ from tasks.lineage.training_state import kept_checkpoints, read_checkpoint
 from tasks.model.convert import convert
 from tasks.model.evaluate import evaluate
 from tasks.model.evaluation_history import publish_history
-from tasks.runtime.background import Companion, with_stage
+from tasks.runtime.background import BackgroundWork, with_stage
 from tasks.runtime.run import Run
 from tasks.train.settled import recipe_of
 
@@ -27,24 +27,24 @@ def evaluating_beside(run: Run) -> Iterator[None]:
         yield
         return
     run.evaluate_every = run.settings.evaluate.every
-    with Companion(run, _follow):
+    with BackgroundWork(run, _follow):
         yield
 
 
-def _follow(companion: Companion) -> None:
-    run, released = companion.run, set[int]()
+def _follow(background: BackgroundWork) -> None:
+    run, released = background.run, set[int]()
     while True:
-        is_last_look, due = companion.training_ended.is_set(), None
+        is_last_look, due = background.training_ended.is_set(), None
         with suppress(Unreachable):
             due = _due(run)
             for checkpoint in due if is_last_look or run.is_training.is_set() else ():
-                if not _evaluate(companion, checkpoint):
+                if not _evaluate(background, checkpoint):
                     break
                 run.files.remove(pin_path(checkpoint.path, EVALUATION))
                 released.add(checkpoint.step)
             if is_last_look and not due:
                 return _prune(run, released)
-        companion.pause()
+        background.pause()
 
 
 def _due(run: Run) -> list[Checkpoint]:
@@ -58,14 +58,14 @@ def _due(run: Run) -> list[Checkpoint]:
     return list(filter(None, (read_checkpoint(run, path) for path in pinned)))
 
 
-def _evaluate(companion: Companion, checkpoint: Checkpoint) -> bool:
+def _evaluate(background: BackgroundWork, checkpoint: Checkpoint) -> bool:
     """False if it is to be tried again."""
-    run, report = companion.run, companion.run.report.of("evaluate")
+    run, report = background.run, background.run.report.of("evaluate")
     # The pipeline's own stages come to that one.
     if checkpoint.step == recipe_of(run).max_steps and run.settings.convert.checkpoint == "latest":
         return True
-    in_the_way = _InTheWay(companion)
-    side = companion.side_run(in_the_way)
+    in_the_way = _InTheWay(background)
+    side = background.side_run(in_the_way)
     try:
         model = with_stage(side, "convert", lambda ctx: convert.body(ctx, checkpoint))
         results = with_stage(side, "evaluate", lambda ctx: evaluate.body(ctx, model)).results
@@ -89,17 +89,17 @@ def _evaluate(companion: Companion, checkpoint: Checkpoint) -> bool:
 class _InTheWay:
     """Whether training has been waiting for nodes that the evaluation may have."""
 
-    def __init__(self, companion: Companion) -> None:
-        run = companion.run
+    def __init__(self, background: BackgroundWork) -> None:
+        run = background.run
         partitions = {run.resources(stage).partition for stage in ("convert", "evaluate")}
-        self._companion, self._competes = companion, run.resources("train").partition in partitions
+        self._background, self._competes = background, run.resources("train").partition in partitions
         self._last_fine, self.was = time.monotonic(), False
 
     def __call__(self) -> bool:
         if (
             not self._competes
-            or self._companion.run.is_training.is_set()
-            or self._companion.training_ended.is_set()
+            or self._background.run.is_training.is_set()
+            or self._background.training_ended.is_set()
         ):
             self._last_fine = time.monotonic()
         self.was |= time.monotonic() - self._last_fine > _YIELD_SECONDS

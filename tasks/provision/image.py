@@ -6,7 +6,8 @@ from blocks.containers import is_file
 from blocks.job import Container, JobSpec, Resources
 from blocks.provision.local import template
 from blocks.slurm.settings import SlurmSettings
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import Record
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work

@@ -16,7 +16,7 @@ from prefect.states import AwaitingRetry, Retrying, State
 from prefect.task_engine import SyncTaskRunEngine
 from prefect.utilities.context import get_task_and_flow_run_ids
 
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.settings import format_duration
 from tasks.reporting.prefect_artifacts import Artifacts, as_markdown_text, page_as_artifact, view_as_artifact
 from tasks.reporting.prefect_server import while_server_answers

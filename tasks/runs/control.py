@@ -10,12 +10,12 @@ from blocks.cluster import Connection, Scheduler
 from blocks.job import JobRef
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Mistake, PretrainError
-from tasks.controller.caching_scheduler import Remembering
 from tasks.reporting.report import Display, Report, displaying_only
 from tasks.reporting.state import RUN_FILE, RunState
+from tasks.runs.caching_scheduler import CachingScheduler
 from tasks.runs.controller import controllers
 from tasks.runs.grid import stored_members
-from tasks.runs.state_updates import retell
+from tasks.runs.state_updates import refresh_report
 from tasks.runs.stored import last_account
 from tasks.runtime import submission
 from tasks.runtime.dispatcher import Dispatcher
@@ -30,7 +30,7 @@ def cancel_run(cluster: ClusterSettings, connection: Connection, run_dir: str) -
 
     The scheduler is asked for the jobs too, so a full or failing disk and damaged files keep none alive.
     """
-    scheduler = cast(Scheduler, Remembering(connection.scheduler))
+    scheduler = cast(Scheduler, CachingScheduler(connection.scheduler))
     dispatcher = Dispatcher(cluster, replace(connection, scheduler=scheduler), run_dir, retries=0)
     # The next flow enters whatever a failing disk doesn't take now.
     dispatcher.patience = 10 * cluster.poll_seconds[0]
@@ -118,5 +118,5 @@ def _enter_cancel(cluster: ClusterSettings, connection: Connection, run_dir: str
         # A flow that lives writes its own report as it ends.
         if not (state.follower and state.follower.alive):
             state.follower = None
-            retell(cluster, connection, run_dir, state)
+            refresh_report(cluster, connection, run_dir, state)
         connection.files.write(f"{run_dir}/{RUN_FILE}", state.encode())

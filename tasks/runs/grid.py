@@ -8,7 +8,8 @@ from typing import Any
 from blocks.cluster import Files
 from blocks.parsing import parse_settings, with_assignments
 from jobs.contract.errors import Mistake
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import Record
 from tasks.settings import SWEEP_SUFFIX, RunSettings
 
 _MEMBERS_FILE = "members.json"

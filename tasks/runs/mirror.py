@@ -9,8 +9,8 @@ from blocks.cluster import Files, Unreachable
 from blocks.job import SETTINGS_FILE, JobSpec, Resources
 from jobs.contract.buckets import store_client
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.mirror import MIRRORED, SETTINGS, Mirror, Mirrored, MirrorJob, MirrorManifest, RestoreJob
-from jobs.contract.records import fingerprint
 from jobs.contract.shards import TOKENIZER_FILES
 from jobs.contract.train import Checkpoint, pin_path
 from tasks.lineage.training_state import (
@@ -26,7 +26,7 @@ from tasks.lineage.training_state import (
     training_ledger,
 )
 from tasks.runs import mirror_lease
-from tasks.runtime.background import Companion, with_stage
+from tasks.runtime.background import BackgroundWork, with_stage
 from tasks.runtime.context import Context
 from tasks.runtime.job_variables import environment
 from tasks.runtime.retries import with_retries
@@ -34,7 +34,7 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import context_of
 from tasks.runtime.work import Packages, Work
 from tasks.train.identity import identity_changes
-from tasks.train.preflight import plan_for
+from tasks.train.plan import plan_for
 
 PACKAGES = Packages(("mirror",))
 _STAGE = "mirror"
@@ -56,8 +56,8 @@ def mirroring(run: Run) -> Iterator[Callable[[], None]]:
     token, held = with_retries(lambda: _admit(run, mirror), ctx.report, run.settings.retries, ctx.pause)
     with mirror_lease.holding(run, mirror, token):
         with_retries(lambda: _restore(ctx, mirror, held), ctx.report, run.settings.retries, ctx.pause)
-        with Companion(run, _Copier(mirror, token, {each.id for each in held})) as companion:
-            yield companion.training_ended.set
+        with BackgroundWork(run, _Copier(mirror, token, {each.id for each in held})) as background:
+            yield background.training_ended.set
 
 
 def mirrored_ids(files: Files, run_dir: str) -> list[str]:
@@ -142,17 +142,17 @@ class _Copier:
     held: set[str]
     failed: dict[str, PretrainError] = field(default_factory=dict)
 
-    def __call__(self, companion: Companion) -> None:
-        run, was_last_look = companion.run, False
+    def __call__(self, background: BackgroundWork) -> None:
+        run, was_last_look = background.run, False
         while True:
-            is_last_look = companion.training_ended.is_set()
-            companion.pause()
+            is_last_look = background.training_ended.is_set()
+            background.pause()
             if is_last_look and not was_last_look:
                 self.failed.clear()
             was_last_look = is_last_look
             with suppress(Unreachable):
                 if (due := self._due(run)) and (is_last_look or run.is_training.is_set()):
-                    self._copy(companion, due[-1])
+                    self._copy(background, due[-1])
                 elif is_last_look:
                     break
         for error in self.failed.values():
@@ -164,9 +164,9 @@ class _Copier:
         wanted = [each for each in kept if each is kept[-1] or (every and each.step % every == 0)]
         return [each for each in wanted if each.id not in self.held and each.id not in self.failed]
 
-    def _copy(self, companion: Companion, checkpoint: Checkpoint) -> None:
-        run, pin = companion.run, pin_path(checkpoint.path, _STAGE)
-        report, side = run.report.of(_STAGE), companion.side_run()
+    def _copy(self, background: BackgroundWork, checkpoint: Checkpoint) -> None:
+        run, pin = background.run, pin_path(checkpoint.path, _STAGE)
+        report, side = run.report.of(_STAGE), background.side_run()
         run.files.write(pin, b"")
         try:
             if read_checkpoint(run, checkpoint.path) == checkpoint:

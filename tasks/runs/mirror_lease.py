@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.mirror import TAKEN, Mirror, Writer
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.records import Record
 from tasks.runtime.run import Run
 
 BEAT_SECONDS = 10.0

@@ -14,7 +14,8 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from blocks.cluster import Files
 from jobs.contract.data import SHOWN
 from jobs.contract.errors import Mistake
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import Record
 from tasks.custom import bundle_of
 from tasks.lineage.recipe_files import load_recipe, read_config, recipe_names
 from tasks.lineage.training_state import changed_settings

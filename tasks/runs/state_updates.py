@@ -39,7 +39,7 @@ def publish_report(run: Run, state: RunState) -> None:
     run.report.page(page)
 
 
-def retell(cluster: ClusterSettings, connection: Connection, run_dir: str, state: RunState) -> None:
+def refresh_report(cluster: ClusterSettings, connection: Connection, run_dir: str, state: RunState) -> None:
     """For a run that has no flow: bring its views and its report up to this state."""
     report = Report(state)
     report.displays.append(ViewsDisplay(connection.files, run_dir))

@@ -22,7 +22,7 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.markers import Markers
 from tasks.runtime.tracker import Tracker
 from tasks.runtime.work import Attempt, Observer, Outcome
-from tasks.train.attempt_metrics import Chapter, read_chapters
+from tasks.train.attempt_metrics import AttemptHistory, read_attempts
 from tasks.train.engines import engine_named
 from tasks.train.history import describe, interruptions
 
@@ -126,7 +126,7 @@ def standing(connection: Connection, run_dir: str) -> Standing:
     if kept := checkpoints_in(connection.files, run_dir):
         state.step = state.checkpoint_step = kept[-1].step
         state.checkpoint, state.loss = kept[-1].path, next(reversed(kept[-1].recent_losses), None)
-    if chapters := read_chapters(connection.files, Ledger(connection.files, f"{run_dir}/train/ledger")):
+    if chapters := read_attempts(connection.files, Ledger(connection.files, f"{run_dir}/train/ledger")):
         _add_training(state, connection.files, chapters, outcomes)
     trained = state.stages.get("train", StageState()).outputs
     for key in trained.keys() & _GOODPUT_KEYS:
@@ -219,7 +219,7 @@ def _advice(state: Standing) -> str:
 
 
 def _add_training(
-    state: Standing, files: Files, chapters: list[Chapter], outcomes: dict[str, Outcome]
+    state: Standing, files: Files, chapters: list[AttemptHistory], outcomes: dict[str, Outcome]
 ) -> None:
     """A story is as old as the last flow that followed the job, so the job's own log completes it."""
     engine = engine_named(state.settings.get("train", {}).get("engine", "torch"))
@@ -236,7 +236,7 @@ def _add_training(
             story.saved = max(story.saved, state.checkpoint_step or 0)
         elif not chapters[place + 1].story.resumed:
             chapters[place + 1].story.resumed = story.saved or story.resumed
-        chapters[place] = Chapter(attempt, outcome or outcomes.get(attempt.job.id), story)
+        chapters[place] = AttemptHistory(attempt, outcome or outcomes.get(attempt.job.id), story)
     state.interruptions = interruptions(chapters)
     if steps:
         state.step, state.loss, state.max_steps = steps[-1]["step"], steps[-1]["loss"], steps[-1].get("total")

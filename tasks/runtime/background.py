@@ -18,10 +18,10 @@ from tasks.runtime.watcher import Detached
 T = TypeVar("T")
 
 
-class Companion:
+class BackgroundWork:
     """Its `work` runs from the start of a `with` block. If the block fails, its jobs are cancelled."""
 
-    def __init__(self, run: Run, work: Callable[["Companion"], None]) -> None:
+    def __init__(self, run: Run, work: Callable[["BackgroundWork"], None]) -> None:
         self.run, self._work = run, work
         self.training_ended, self._stopping = threading.Event(), threading.Event()
         self._ended: Future[None] = Future()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from blocks.job import State, Status
 from jobs.contract.echoes import ECHOES, WATCHDOG_WORDS, find_echoes, is_abort
-from jobs.contract.errors import DISK_FULL_EXIT, Cancelled, Mistake, PassingFault, PretrainError
+from jobs.contract.errors import DISK_FULL_EXIT, Cancelled, Mistake, PretrainError, TransientError
 from jobs.contract.events import Event
 from jobs.contract.rounds import Failure
 from jobs.contract.symptoms import DISK_IS_FULL, symptom_of
@@ -30,7 +30,7 @@ WITHDRAWN = Ending(kind="cancelled", cause="withdrawn", message="was cancelled."
 """Of shared work that no run seemed to need. One that does starts it again."""
 
 
-class JobFault(PassingFault):
+class JobFault(TransientError):
     """A failure that the ledger has counted: `used` of the retry budget is gone, and `pause` is due."""
 
     used = 0
@@ -188,7 +188,7 @@ def reported_ending(event: Event, log: str) -> Ending:
 
 def ending_of(error: PretrainError) -> Ending:
     """The ending of a job that the flow stops because of this error."""
-    kind: Kind = "fault" if isinstance(error, PassingFault) else "mistake"
+    kind: Kind = "fault" if isinstance(error, TransientError) else "mistake"
     return Ending(kind=kind, cause=error.cause, message=f"was stopped: {error}")
 
 

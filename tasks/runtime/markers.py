@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 
 from blocks.cluster import FileInfo, Files
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import Record
 from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.work import Attempt
 

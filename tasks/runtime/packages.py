@@ -8,8 +8,9 @@ import hashlib
 from dataclasses import replace
 
 from blocks.job import PYTHON, JobSpec
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import WORKDIR
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.records import Record
 from tasks.runtime.context import Context
 from tasks.runtime.job_code import code_archive, environment_command, requirements
 from tasks.runtime.ledger import Ledger

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from blocks.cluster import Unreachable
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import TransientError
 from tasks.reporting.report import Report
 from tasks.runtime.failures import GaveUp, JobFault
 
@@ -29,7 +29,7 @@ def with_retries(
             return call()
         except JobFault as fault:
             faults, text, used, delay = 0, str(fault), fault.used, fault.pause
-        except PassingFault as fault:
+        except TransientError as fault:
             if not faults or time.monotonic() - began > _OUTAGE_SECONDS:
                 faults, first = 0, time.monotonic()
             faults += 1

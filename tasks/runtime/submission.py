@@ -11,7 +11,7 @@ from blocks.cluster import Connection
 from blocks.job import JobRef, JobSpec
 from jobs.contract import placement
 from jobs.contract.errors import PretrainError
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from tasks.runtime.ledger import RELEASED, Ledger
 from tasks.runtime.work import Attempt, Ending
 

@@ -5,7 +5,7 @@ import time
 from blocks.cluster import Files
 from blocks.job import JobSpec, State, Status
 from blocks.job_logs import job_files, read_end
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import TransientError
 from tasks.runtime.context import Context
 from tasks.runtime.dispatcher import Dispatcher
 from tasks.runtime.packages import prepare
@@ -22,14 +22,14 @@ class _Deadlines(Observer):
         self._began = time.monotonic()
         self._running_since: dict[int, float] = {}
 
-    def tick(self, statuses: dict[int, Status]) -> PassingFault | None:
+    def tick(self, statuses: dict[int, Status]) -> TransientError | None:
         if self._dispatcher.preparing():
             # The run's own data jobs may have the nodes, or its place in the queue.
             self._began = time.monotonic()
         overdue = [
             self._overdue(element, status) for element, status in statuses.items() if status.state.live
         ]
-        return PassingFault("it passed its deadline.", "deadline") if overdue and all(overdue) else None
+        return TransientError("it passed its deadline.", "deadline") if overdue and all(overdue) else None
 
     def _overdue(self, element: int, status: Status) -> bool:
         now = time.monotonic()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from blocks.cluster import Files
-from jobs.contract.pace import Stint
+from jobs.contract.pace import RoundTiming
 from jobs.contract.records import Record
 from jobs.contract.rounds import Restart
 from jobs.contract.train import is_checkpoint_name
@@ -15,7 +15,7 @@ from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.work import Attempt, Outcome
 
 
-class RoundStory(BaseModel):
+class RoundMetrics(BaseModel):
     """A `Round`, without its seats."""
 
     began: float
@@ -26,7 +26,7 @@ class RoundStory(BaseModel):
     after: Restart | None = None
 
 
-class Story(Record):
+class AttemptMetrics(Record):
     resumed: int = 0
     """The step that it went on from."""
     step: int = 0
@@ -46,9 +46,9 @@ class Story(Record):
     rates: dict[int, float] = {}
     """Tokens a second, at the steps that `losses` has."""
     started: float = 0
-    stints: dict[int, Stint] = {}
+    stints: dict[int, RoundTiming] = {}
     """By round."""
-    rounds: list[RoundStory] = []
+    rounds: list[RoundMetrics] = []
 
     @property
     def restarts(self) -> dict[int, Restart]:
@@ -65,34 +65,37 @@ class Story(Record):
         return found
 
 
-class Chapter(NamedTuple):
+class AttemptHistory(NamedTuple):
     attempt: Attempt
     outcome: Outcome | None
-    story: Story
+    story: AttemptMetrics
 
 
 def story_path(attempt: Attempt) -> str:
     return f"{attempt.job.folder}/story.json"
 
 
-def read_chapters(files: Files, ledger: Ledger) -> list[Chapter]:
+def read_attempts(files: Files, ledger: Ledger) -> list[AttemptHistory]:
     """A story is only an account, so one that is lost or damaged is taken for empty."""
     history = ledger.history()
-    stories = read_whole(files, [story_path(attempt) for attempt, _ in history], Story)
-    chapters = [Chapter(each, outcome, stories.get(story_path(each)) or Story()) for each, outcome in history]
+    stories = read_whole(files, [story_path(attempt) for attempt, _ in history], AttemptMetrics)
+    chapters = [
+        AttemptHistory(each, outcome, stories.get(story_path(each)) or AttemptMetrics())
+        for each, outcome in history
+    ]
     if chapters and (outcome := chapters[-1].outcome) and outcome.failure:
         _count_unseen_save(files, ledger, chapters[-1].story)
     return chapters
 
 
-def _count_unseen_save(files: Files, ledger: Ledger, story: Story) -> None:
+def _count_unseen_save(files: Files, ledger: Ledger, story: AttemptMetrics) -> None:
     """A job that is cancelled saves as it ends, when its flow may be gone."""
     names = filter(is_checkpoint_name, files.list(posixpath.normpath(f"{ledger.folder}/../../checkpoints")))
     if (newest := max((int(name.removeprefix("step-")) for name in names), default=0)) > story.best:
         story.saved, story.step = max(story.saved, newest), max(story.step, newest)
 
 
-def kept_steps(stories: list[Story]) -> list[int]:
+def kept_steps(stories: list[AttemptMetrics]) -> list[int]:
     """The last step of each attempt that still counts."""
     kept = [max(stories[-1].saved, stories[-1].resumed)]
     for story, following in reversed(list(pairwise(stories))):

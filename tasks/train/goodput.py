@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from jobs.contract.pace import Stint
-from tasks.train.attempt_metrics import Chapter, Story, kept_steps
+from jobs.contract.pace import RoundTiming
+from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, kept_steps
 from tasks.train.recovery.blame import BLAMELESS
 
 KINDS = ("queue", "start_up", "compile", "saves", "validation", "detection", "restart", "repeated_steps")
@@ -39,7 +39,7 @@ class Account:
             "spare_node_hours": round(self.spare_seconds / 3600, 6),
         }
 
-    def add(self, chapter: Chapter, kept: int, end: float, follows_a_failure: bool) -> None:
+    def add(self, chapter: AttemptHistory, kept: int, end: float, follows_a_failure: bool) -> None:
         attempt, outcome, story = chapter
         self._cursor = self._cursor if follows_a_failure else attempt.submitted
         self._end = end = max(end, self._cursor)
@@ -69,7 +69,7 @@ class Account:
     def _until(self, moment: float, kind: str) -> None:
         self.lost[kind] += self._advance(moment)
 
-    def _train(self, stint: Stint, kept: int) -> None:
+    def _train(self, stint: RoundTiming, kept: int) -> None:
         left = self._advance(stint.time)
         steps, later = stint.step - stint.resumed, stint.step - stint.first_step
         stepping = stint.time - stint.ready - stint.saves - stint.validation - stint.first_seconds
@@ -87,7 +87,7 @@ class Account:
         self.lost["repeated_steps"] += left * (1 - share)
 
 
-def account_for(chapters: list[Chapter], now: float) -> Account:
+def account_for(chapters: list[AttemptHistory], now: float) -> Account:
     """The time between a run's stop and someone starting it again isn't the run's."""
     account, healed = Account(), False
     stories = [chapter.story for chapter in chapters]
@@ -100,13 +100,13 @@ def account_for(chapters: list[Chapter], now: float) -> Account:
     return account
 
 
-def _seen_until(story: Story, now: float) -> float:
+def _seen_until(story: AttemptMetrics, now: float) -> float:
     """Whether the time since a live job's last step is useful will show only later."""
     current = story.stints.get(max(0, len(story.rounds) - 1))
     return current.time if current else now
 
 
-def _last_kind(chapter: Chapter) -> str:
+def _last_kind(chapter: AttemptHistory) -> str:
     """Of the time from the end of training to that of its job."""
     failure = chapter.outcome and chapter.outcome.failure
     if not failure:
@@ -114,10 +114,10 @@ def _last_kind(chapter: Chapter) -> str:
     return "restart" if failure.cause in BLAMELESS or failure.kind == "cancelled" else "detection"
 
 
-def _guessed(story: Story, end: float) -> dict[int, Stint]:
+def _guessed(story: AttemptMetrics, end: float) -> dict[int, RoundTiming]:
     """For a job of an older release, which gave the steps' times alone."""
     if not story.timed_steps:
         return {}
     each = story.timed_seconds / story.timed_steps
     ready = end - each * (story.step - story.resumed)
-    return {0: Stint(resumed=story.resumed, step=story.step, ready=ready, time=end)}
+    return {0: RoundTiming(resumed=story.resumed, step=story.step, ready=ready, time=end)}

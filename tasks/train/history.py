@@ -8,7 +8,7 @@ from tasks.reporting.views import LineChart, Table
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
-from tasks.train.attempt_metrics import Chapter, Story, kept_steps, read_chapters
+from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, kept_steps, read_attempts
 from tasks.train.goodput import Account, account_for
 
 _LISTED = 200
@@ -16,10 +16,10 @@ _PLOTTED = 2000
 
 
 def furthest_save(run: Run, ledger: Ledger) -> int:
-    return max((max(story.saved, story.best) for _, _, story in read_chapters(run.files, ledger)), default=0)
+    return max((max(story.saved, story.best) for _, _, story in read_attempts(run.files, ledger)), default=0)
 
 
-def publish_charts(ctx: Context, stories: list[Story]) -> None:
+def publish_charts(ctx: Context, stories: list[AttemptMetrics]) -> None:
     losses = {"training": _line(stories, "losses"), "validation": _line(stories, "validation_losses")}
     rates = {"training": _line(stories, "rates")}
     for title, unit, lines in (("Loss", "loss", losses), ("Throughput", "tokens/s", rates)):
@@ -28,7 +28,7 @@ def publish_charts(ctx: Context, stories: list[Story]) -> None:
             ctx.report.publish(LineChart(key=key, title=title, x_label="step", y_label=unit, series=series))
 
 
-def _line(stories: list[Story], field: str) -> list[tuple[float, float]]:
+def _line(stories: list[AttemptMetrics], field: str) -> list[tuple[float, float]]:
     """The steps that a later attempt took again are left out."""
     points: dict[int, float] = {}
     for story in stories:
@@ -39,7 +39,7 @@ def _line(stories: list[Story], field: str) -> list[tuple[float, float]]:
 
 def summarize(ctx: Context, ledger: Ledger) -> None:
     """Publish the loss, each interruption with its cause and the steps lost, and where the time went."""
-    if not (chapters := read_chapters(ctx.run.files, ledger)):
+    if not (chapters := read_attempts(ctx.run.files, ledger)):
         return
     publish_charts(ctx, [chapter.story for chapter in chapters])
     publish_account(ctx, chapters)
@@ -56,7 +56,7 @@ def summarize(ctx: Context, ledger: Ledger) -> None:
     ctx.outputs(interruptions=rows, useful_share=round(share, 4))
 
 
-def publish_account(ctx: Context, chapters: list[Chapter]) -> None:
+def publish_account(ctx: Context, chapters: list[AttemptHistory]) -> None:
     account = account_for(chapters, time.time())
     restarts = [restart for chapter in chapters for restart in chapter.story.restarts.values()]
     replaced = list(dict.fromkeys(node for restart in restarts for node in restart.replaced))
@@ -80,7 +80,7 @@ def describe(rows: list[Row]) -> str:
     return (f"{len(told) - 5} earlier; " if len(told) > 5 else "") + "; ".join(told[-5:])
 
 
-def interruptions(chapters: list[Chapter]) -> list[Row]:
+def interruptions(chapters: list[AttemptHistory]) -> list[Row]:
     kept = kept_steps([chapter.story for chapter in chapters])
     rows: list[Row] = []
     for (attempt, outcome, story), last in zip(chapters, kept, strict=True):
@@ -93,7 +93,7 @@ def interruptions(chapters: list[Chapter]) -> list[Row]:
     return rows
 
 
-def _steps_around(story: Story, number: int) -> tuple[int, int]:
+def _steps_around(story: AttemptMetrics, number: int) -> tuple[int, int]:
     """The step at which a round ended, and the one that training then went on from."""
     later = [stint.resumed for each, stint in sorted(story.stints.items()) if each > number]
     resumed = later[0] if later else story.rounds[number + 1].snapshot or max(story.saved, story.resumed)
@@ -105,7 +105,7 @@ def _row(job: str, cause: str, message: str, step: int, kept: int) -> Row:
     return {"job": job, "cause": cause, "step": step, "steps lost": max(0, step - kept), "detail": detail}
 
 
-def _seconds_spent(chapters: list[Chapter]) -> float:
+def _seconds_spent(chapters: list[AttemptHistory]) -> float:
     """Healing and queueing after a fault count. The first wait in the queue and people's pauses don't."""
     spent, since = 0.0, None
     for attempt, outcome, _ in chapters:

@@ -7,8 +7,8 @@ from typing import Any
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.recipe import Recipe
-from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, pin_path
 from tasks.data.identity import data_changes, data_identity
 from tasks.data.lineage import check_tokenizer_fits

@@ -7,10 +7,10 @@ from statistics import median, median_low
 from typing import Self
 
 from blocks.job import State, Status
-from jobs.contract.errors import PassingFault, PretrainError
+from jobs.contract.errors import PretrainError, TransientError
 from jobs.contract.events import Event
-from jobs.contract.hangs import HANG_FOLDER, Whereabouts, find_stopped
-from jobs.contract.pace import Stint
+from jobs.contract.hangs import HANG_FOLDER, HangDump, find_stopped
+from jobs.contract.pace import RoundTiming
 from jobs.contract.records import R
 from jobs.contract.rounds import Report, reports_folder
 from jobs.contract.script import SCRIPT_FOLDER
@@ -20,7 +20,7 @@ from tasks.lineage.training_state import kept_checkpoints
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.work import Attempt, Ending, Observer
-from tasks.train.attempt_metrics import Chapter, Story, read_chapters, story_path
+from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, read_attempts, story_path
 from tasks.train.backfill import sampled_events
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import publish_account, publish_charts
@@ -76,13 +76,13 @@ class TrainingObserver(Observer):
         self._store()
         run, path = self._ctx.run, story_path(attempt)
         chapters = [
-            each for each in read_chapters(run.files, self._ledger) if each.attempt.number < attempt.number
+            each for each in read_attempts(run.files, self._ledger) if each.attempt.number < attempt.number
         ]
         self._chapters, self._earlier = chapters, [chapter.story for chapter in chapters]
         self._outcomes = [chapter.outcome for chapter in chapters if chapter.outcome]
         self._replacement = Replacement(self._ctx, self._ledger, self._plan, attempt, self._outcomes)
         self._growth = Growth(self._ctx, self._ledger, self._plan, attempt, self._outcomes)
-        told = Story.if_whole(run.files.read(path), path)
+        told = AttemptMetrics.if_whole(run.files.read(path), path)
         self._story = told or self._new_story()
         if not told and chapters and (outcome := chapters[-1].outcome) and outcome.failure:
             facts = {"job": attempt.job.id, "attempt": attempt.number, "step": self._story.resumed}
@@ -128,7 +128,7 @@ class TrainingObserver(Observer):
         if kind in ("step", "phase"):
             self._phase, self._silent_since = event.get("name", "stepping"), time.monotonic()
 
-    def tick(self, statuses: dict[int, Status]) -> PassingFault | None:
+    def tick(self, statuses: dict[int, Status]) -> TransientError | None:
         now, status = time.monotonic(), statuses[0]
         rounds = self._story.rounds
         self._nodes = (rounds[-1].nodes if rounds else len(status.nodes)) or self._nodes
@@ -149,7 +149,7 @@ class TrainingObserver(Observer):
         if self._silent_since and now - self._silent_since > allowance:
             setting = _TIMEOUT_SETTINGS.get(self._phase, "hang_timeout")
             silence = format_duration(now - self._silent_since)
-            return PassingFault(f"it hung, with no sign of life for {silence} (train.{setting}).", "hang")
+            return TransientError(f"it hung, with no sign of life for {silence} (train.{setting}).", "hang")
         return None
 
     def review(self, failure: Ending) -> Ending:
@@ -191,7 +191,7 @@ class TrainingObserver(Observer):
     def _publish(self) -> None:
         assert self._attempt
         publish_charts(self._ctx, [*self._earlier, self._story])
-        publish_account(self._ctx, [*self._chapters, Chapter(self._attempt, None, self._story)])
+        publish_account(self._ctx, [*self._chapters, AttemptHistory(self._attempt, None, self._story)])
 
     def _follow_rounds(self, event: Event) -> None:
         story, number = self._story, event.get("round") or 0
@@ -199,8 +199,8 @@ class TrainingObserver(Observer):
         with suppress(PretrainError):
             if number >= len(story.rounds):
                 self._enter_rounds()
-        if event["kind"] == "stint" and event["time"] >= story.stints.get(number, Stint()).time:
-            story.stints[number] = Stint(**event | {"round": number})
+        if event["kind"] == "stint" and event["time"] >= story.stints.get(number, RoundTiming()).time:
+            story.stints[number] = RoundTiming(**event | {"round": number})
 
     def _backfill(self, until: int, total: int) -> None:
         assert self._attempt
@@ -224,7 +224,7 @@ class TrainingObserver(Observer):
     def _with_stopped_rank(self, hang: Ending) -> Ending:
         assert self._attempt
         folder = f"{self._attempt.job.folder}/{HANG_FOLDER}"
-        reports = sorted(self._records_in(folder, Whereabouts), key=lambda report: report.rank)
+        reports = sorted(self._records_in(folder, HangDump), key=lambda report: report.rank)
         if self._story.rounds and not self._story.rounds[-1].nodes:
             # The agents have judged it, and only they know which nodes trained.
             ended = reports_folder(self._attempt.job.folder, len(self._story.rounds) - 2)
@@ -254,11 +254,11 @@ class TrainingObserver(Observer):
         self._ctx.run.notify(f"{self._ctx.settings.name} has a loss spike", text)
         self._store()
 
-    def _new_story(self) -> Story:
-        newest, last = self._newest_step(), self._earlier[-1] if self._earlier else Story()
+    def _new_story(self) -> AttemptMetrics:
+        newest, last = self._newest_step(), self._earlier[-1] if self._earlier else AttemptMetrics()
         start = newest or (self._task.fork.step if self._task.fork else 0)
         best = max([newest, last.best, *(story.saved for story in self._earlier)])
-        return Story(resumed=start, best=best, best_rate=last.best_rate)
+        return AttemptMetrics(resumed=start, best=best, best_rate=last.best_rate)
 
     def _newest_step(self) -> int:
         return max((each.step for each in kept_checkpoints(self._ctx.run, self._task.folder)), default=0)

@@ -5,14 +5,24 @@ from contextlib import suppress
 from jobs.contract.errors import Mistake
 from jobs.contract.train_settings import LoraSettings, TrainSettings
 from tasks.lineage.recipe_files import recipe_names
+from tasks.runtime.run import Run
 from tasks.train import estimates
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.engines.script import check_settings
 from tasks.train.recipes import resolve_recipe
+from tasks.train.settled import training_settings
 
 _COMFORTABLE = 0.8
 """The share of a GPU's memory that `auto` plans to use, since the estimate is rough."""
+
+
+def plan_for(run: Run, nodes: int = 0) -> TrainingPlan:
+    """A plan that the engine accepts, for `nodes` nodes or for as many as the run asks."""
+    gpus = 0 if run.cluster.simulated else run.resources("train").gpus_per_node
+    plan = make_plan(training_settings(run), gpus, nodes)
+    plan.engine.check(plan)
+    return plan
 
 
 def make_plan(settings: TrainSettings, gpus_per_node: int, nodes: int = 0) -> TrainingPlan:

@@ -24,19 +24,11 @@ from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import furthest_save
 from tasks.train.identity import check_identity, find_fork
 from tasks.train.mixture import check_mixture, check_past, phases_of
-from tasks.train.plan import make_plan
+from tasks.train.plan import plan_for
 from tasks.train.recipes import resolve_recipe
 from tasks.train.recovery.in_place import check_in_place
 from tasks.train.settled import training_settings
 from tasks.train.work import extent_folder, finished
-
-
-def plan_for(run: Run, nodes: int = 0) -> TrainingPlan:
-    """A plan that the engine accepts, for `nodes` nodes or for as many as the run asks."""
-    gpus = 0 if run.cluster.simulated else run.resources("train").gpus_per_node
-    plan = make_plan(training_settings(run), gpus, nodes)
-    plan.engine.check(plan)
-    return plan
 
 
 def check_training(run: Run) -> None:

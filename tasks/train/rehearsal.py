@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.settings import format_duration
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.contract.train_settings import WandbSettings

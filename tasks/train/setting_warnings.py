@@ -14,7 +14,7 @@ _LONGEST_IN_MINUTES = 2880
 """Two days. A larger bare number is long enough as seconds to have been meant so."""
 
 
-def doubts(settings: RunSettings, cluster: ClusterSettings) -> Iterator[str]:
+def likely_slips(settings: RunSettings, cluster: ClusterSettings) -> Iterator[str]:
     limits: dict[str, Resources] = {"the cluster's time_limit": cluster}
     limits |= {f"resources.{stage}.time_limit": each for stage, each in settings.resources.items()}
     limits |= {f"{custom.name}'s time_limit": custom.resources for custom in settings.custom_stages}

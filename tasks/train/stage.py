@@ -31,7 +31,8 @@ from tasks.train.mixture import (
     shard_weights,
     show_mixture,
 )
-from tasks.train.preflight import check_checkpoints, check_training, plan_for, show_plan, will_start
+from tasks.train.plan import plan_for
+from tasks.train.preflight import check_checkpoints, check_training, show_plan, will_start
 from tasks.train.recovery.blame import failures_in, skips_in
 from tasks.train.recovery.heal import heal
 from tasks.train.recovery.spares import kept_off

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from blocks.job import JobSpec
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import ConvertJob, StartingWeightsJob
-from jobs.contract.records import fingerprint
 from jobs.contract.train import StartingWeights, TrainedModel
 from tasks.lineage.base_model import Base
 from tasks.runtime.context import Context

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pydantic import SecretStr
 
 from blocks.job import JobSpec, Resources
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.recipe import Recipe
-from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, checkpoint_folder
 from jobs.contract.train_settings import TrainSettings
 from tasks.lineage.training_state import training_ledger

@@ -2,7 +2,7 @@
 
 from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.validate.inventory import Inventory
 from jobs.validate.text import last_line
 from tasks.provision.training_site import training_container

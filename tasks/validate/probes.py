@@ -9,7 +9,7 @@ from blocks.job import JobSpec
 from blocks.mock.hardware import SIMULATED_FLOOR
 from blocks.platforms import Floor, load_platform
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.validation import Pair, ValidationSettings
 from jobs.validate import nccl
 from jobs.validate.inventory import Inventory

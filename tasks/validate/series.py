@@ -7,7 +7,8 @@
 
 import time
 
-from jobs.contract.records import Record, fingerprint
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import Record
 from jobs.contract.validation import Health, ValidationSettings
 from tasks.runtime.run import Run
 from tasks.validate.checks import resources_of

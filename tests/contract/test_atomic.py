@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jobs.contract.atomic import PRIVATE, create_exclusively, output_file, output_folder, write_atomically
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import TransientError
 from jobs.contract.placement import SUCCESSOR
 
 
@@ -36,6 +36,6 @@ def test_a_folder_replaces_the_old_one_and_what_a_kill_left(tmp_path):
 def test_a_superseded_attempt_publishes_nothing(tmp_path, monkeypatch, output):
     successor = tmp_path / "0002.json"
     monkeypatch.setenv(SUCCESSOR, str(successor))
-    with pytest.raises(PassingFault, match="newer attempt"), output(tmp_path / "output"):
+    with pytest.raises(TransientError, match="newer attempt"), output(tmp_path / "output"):
         successor.touch()
     assert list(tmp_path.iterdir()) == [successor]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from jobs.contract.hangs import Whereabouts, find_stopped
+from jobs.contract.hangs import HangDump, find_stopped
 from jobs.contract.spikes import LossTrend
 from jobs.contract.symptoms import symptom_of
 
@@ -61,7 +61,7 @@ def test_the_kind_of_an_errors_words(kind):
 
 
 def rank(number, stack="torch/distributed/distributed_c10d.py:1 in all_reduce", **groups):
-    return Whereabouts(rank=number, node=f"n{number // 2}", stack=["main", stack], groups=groups)
+    return HangDump(rank=number, node=f"n{number // 2}", stack=["main", stack], groups=groups)
 
 
 NODES, WAITS, BEHIND = ["n0", "n1"], (-1, 8, 7), (-1, 7, 7)

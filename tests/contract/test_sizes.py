@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import ConvertedModel, Evaluation, Exported, FileSum
-from jobs.contract.records import fingerprint
 from jobs.contract.shards import Counts, Input, ShardFiles, StoredTokenizer, TokenizedShard
 from jobs.contract.train import Checkpoint, TrainedModel
 from jobs.data.indexed import write_indexed

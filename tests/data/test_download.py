@@ -7,7 +7,7 @@ from email.utils import formatdate
 import pytest
 
 from jobs.contract import remote
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.shards import SECRET_ADDRESSES, Download, DownloadRequest, SourceFile
 from jobs.data import download, transfer
 from tests.conftest import free_port
@@ -51,7 +51,7 @@ def test_a_later_job_carries_on_after_an_outage(tmp_path, site, fetch):
     site.meddle = lambda request: (
         request.answer(503) if site.sent > 900_000 else request.serve(CONTENT, 100_000)
     )
-    with pytest.raises(PassingFault, match="503"):
+    with pytest.raises(TransientError, match="503"):
         fetch()
     assert not (tmp_path / "out" / NAME).exists()
     site.meddle, site.sent = lambda request: False, 0
@@ -72,7 +72,7 @@ def test_a_server_without_ranges_is_read_from_the_start(site, fetch, etag):
 def test_a_file_that_always_ends_short_is_not_kept(tmp_path, site, fetch):
     site.ranges = False
     site.meddle = lambda request: request.serve(CONTENT, cut_after=500_000)
-    with pytest.raises(PassingFault):
+    with pytest.raises(TransientError):
         fetch()
     assert not (tmp_path / "out" / NAME).exists()
 
@@ -126,7 +126,7 @@ def test_a_wrong_file_is_never_kept(tmp_path, site, fetch, meddle, known, proble
 def test_a_failure_never_shows_the_signature(fetch, monkeypatch):
     location = f"http://127.0.0.1:{free_port()}/{NAME}"
     monkeypatch.setenv(SECRET_ADDRESSES, json.dumps({location: f"{location}?sig=hunter2"}))
-    with pytest.raises(PassingFault, match="connection to") as failure:
+    with pytest.raises(TransientError, match="connection to") as failure:
         fetch(location=location)
     assert "hunter2" not in str(failure.value)
     assert remote.scrub("at 'https://me:pw@host/a?sig=1' x") == "at 'https://host/a' x"

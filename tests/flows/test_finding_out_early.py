@@ -11,7 +11,7 @@ from flows.pipeline import run_pipeline, show_pipeline
 from jobs.contract.errors import Mistake
 from tasks.reporting.report import Display, displaying
 from tasks.settings import RunSettings
-from tasks.train.setting_warnings import doubts
+from tasks.train.setting_warnings import likely_slips
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
 from tests.conftest import free_port
 from tests.data.support import jsonl, save
@@ -78,7 +78,7 @@ def test_a_likely_slip_gets_a_warning(tmp_path, settings, cluster, said):
 
 @pytest.mark.parametrize("limit", ["4m", "240s", 240.0, 14400, 0])
 def test_a_time_limit_that_is_meant_gets_none(limit):
-    assert not list(doubts(RunSettings(resources={"train": {"time_limit": limit}}), MockSettings()))
+    assert not list(likely_slips(RunSettings(resources={"train": {"time_limit": limit}}), MockSettings()))
 
 
 def test_a_download_with_no_network_names_both_ways_to_one(monkeypatch):

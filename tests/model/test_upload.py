@@ -5,7 +5,7 @@ import boto3
 import pytest
 from botocore.exceptions import ConnectionClosedError
 
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.model import Manifest, UploadJob
 from jobs.model import upload as uploading
 from jobs.model.folders import checksum
@@ -71,7 +71,7 @@ def test_a_broken_upload_resumes(job, bucket, before_each_call):
             raise ConnectionClosedError(endpoint_url=job.endpoint)
 
     before_each_call(drop_the_last_part)
-    with pytest.raises(PassingFault):
+    with pytest.raises(TransientError):
         upload(job)
     assert list(stored(bucket)) == ["onnx/config #1.json"]
 
@@ -93,7 +93,7 @@ def test_no_manifest_vouches_for_an_object_that_reads_back_wrongly(job, bucket, 
     before_each_call(
         lambda name, params: name == "HeadObject" and bucket.put_object(Key=params["Key"], Body=b"[]")
     )
-    with pytest.raises(PassingFault, match="doesn't read back"):
+    with pytest.raises(TransientError, match="doesn't read back"):
         upload(job)
     assert "manifest.json" not in stored(bucket)
 

@@ -13,7 +13,7 @@ from blocks.provision.aws.account import Account
 from blocks.provision.aws.lustre import Lustre
 from blocks.provision.aws.prerequisites import Prerequisites
 from blocks.provision.aws.stacks import Stack
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.validation import Health, NodeHealth
 from tasks.provision.stage import replace_faulty
 
@@ -163,7 +163,7 @@ def test_a_teardown_outwaits_a_cluster_that_is_changing(script, hyperpod, lab):
     [
         ("ExpiredTokenException: The token has expired", Mistake, "credentials are missing or have expired"),
         ("ResourceLimitExceeded: The limit for ml.p5.48xlarge is 0", Mistake, "(?s)is 0.*Service Quotas"),
-        ("ThrottlingException: Rate exceeded", PassingFault, "Rate exceeded"),
+        ("ThrottlingException: Rate exceeded", TransientError, "Rate exceeded"),
     ],
 )
 def test_errors_have_kinds(script, hyperpod, lab, reply, kind, said):

@@ -16,7 +16,7 @@ from blocks.kinds import load_cluster
 from blocks.provision.aws import lifecycle
 from blocks.provision.local import public_key
 from blocks.provision.shapes import merged
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from tasks.provision.stage import check_teardown, provision
 
 CLOUD = files("data") / "cloud"
@@ -131,7 +131,7 @@ def test_aws_lifecycle_scripts_are_taken_whole_or_not_at_all(lab, monkeypatch):
     whole = archive.read_bytes()
     for size in range(0, 80_000, 4_001):
         archive.write_bytes(whole[:size])
-        with pytest.raises(PassingFault):
+        with pytest.raises(TransientError):
             lifecycle.load(settings)
 
 

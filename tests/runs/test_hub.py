@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.model import Manifest, UploadJob
 from jobs.model.folders import checksum
 from tests.model.hub import TOKEN, serving
@@ -57,7 +57,7 @@ def test_a_public_repository_is_written_only_when_that_is_asked_for(hub, upload)
 
 def test_a_garbled_file_is_tried_again_and_a_wrong_token_is_not(hub, upload, monkeypatch):
     hub.garbles = True
-    with pytest.raises(PassingFault, match="isn't as it was sent"):
+    with pytest.raises(TransientError, match="isn't as it was sent"):
         upload()
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     with pytest.raises(Mistake, match="Put HF_TOKEN"):

@@ -7,7 +7,7 @@ import pytest
 
 from blocks.cluster import Unreachable
 from blocks.job import JobSpec, Resources
-from jobs.contract.errors import Cancelled, Mistake, PassingFault
+from jobs.contract.errors import Cancelled, Mistake, TransientError
 from tasks.runs.control import cancel_run
 from tasks.runs.status import current_state
 from tasks.runtime.failures import GaveUp
@@ -218,7 +218,7 @@ def test_an_observer_can_end_a_job_as_a_passing_fault(mock_run):
     class Impatient(Observer):
         def tick(self, statuses):
             if starts(work) == [0] and run.ledger(work.ledger_folder).latest().number == 1:
-                return PassingFault("no step for too long.", "hang")
+                return TransientError("no step for too long.", "hang")
 
     run = mock_run()
     work = shell_work(run, f"{FIRST_TRY} && {WAIT_FOR_GATE}", observer=Impatient())

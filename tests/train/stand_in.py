@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from jobs.contract import program
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import TransientError
 from jobs.contract.events import emit
 from jobs.contract.placement import Placement
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
@@ -48,7 +48,7 @@ def pretend(job):
     if ending == "wait":
         time.sleep(900)
     if ending != "done":
-        raise PassingFault("As the script says.", ending)
+        raise TransientError("As the script says.", ending)
     return TrainedModel.at(checkpoint, job.recipe)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.recipe import ModelShape
 from jobs.contract.train_settings import TrainSettings
 from jobs.train.checkpoints import store
@@ -86,7 +86,7 @@ def test_the_chunked_loss_has_the_gradients_of_the_plain_one(monkeypatch):
 def test_sigterm_saves_and_the_resume_is_exact_even_with_dropout(engine, tmp_path):
     model = {"architecture": "gpt", "dropout": 0.2}
     whole = engine("whole", model=model)
-    with pytest.raises(PassingFault, match="saved step 2") as raised:
+    with pytest.raises(TransientError, match="saved step 2") as raised:
         engine(model=model, on_step=lambda: os.kill(os.getpid(), signal.SIGTERM))
     resumed = engine(model=model)
     assert (raised.value.cause, kept_steps(tmp_path / "run")) == ("preempted", [2, 6])
@@ -96,7 +96,7 @@ def test_sigterm_saves_and_the_resume_is_exact_even_with_dropout(engine, tmp_pat
 
 def test_it_saves_and_stops_before_the_time_limit(engine, tmp_path, monkeypatch):
     monkeypatch.setenv("PF_DEADLINE", str(time.time() + 1))
-    with pytest.raises(PassingFault, match="near its time limit") as raised:
+    with pytest.raises(TransientError, match="near its time limit") as raised:
         engine()
     assert (raised.value.cause, kept_steps(tmp_path / "run")) == ("timed_out", [1])
 
@@ -279,7 +279,7 @@ def test_a_lasting_spike_is_only_told_of_by_default(engine, garbage, capsys):
 def test_a_spike_is_rolled_back_past_a_save_that_fell_within_it(engine, garbage, tmp_path):
     settings = garbage | {"on_spike": "roll_back"}
     steps = iter(range(1, 100))
-    with pytest.raises(PassingFault, match="saved step 63"):
+    with pytest.raises(TransientError, match="saved step 63"):
         engine(on_step=lambda: next(steps) == 62 and os.kill(os.getpid(), signal.SIGTERM), **settings)
     with pytest.raises(Mistake, match=r"(?s)since step 61.*resume_from=run@58") as raised:
         engine(**settings)

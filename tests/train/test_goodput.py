@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from blocks.job import JobRef
-from jobs.contract.pace import Stint
+from jobs.contract.pace import RoundTiming
 from jobs.contract.rounds import Failure, Restart
 from jobs.contract.train import Checkpoint
 from jobs.train.checkpoints import store
 from tasks.lineage.training_state import training_ledger
 from tasks.runtime.tracker import Tracker
 from tasks.runtime.work import Attempt, Ending, Outcome
-from tasks.train.attempt_metrics import Chapter, RoundStory, Story, read_chapters
+from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, RoundMetrics, read_attempts
 from tasks.train.goodput import account_for
 from tasks.train.history import interruptions
 from tasks.train.stage import train
@@ -25,21 +25,23 @@ from tests.runs.study import in_the_background
 def chapter(submitted, started, ended, ending, **story):
     job = JobRef(id="1", name="", folder="", elements=(0,))
     outcome = Outcome(endings={0: ending}, started=started, ended=ended)
-    return Chapter(Attempt(number=1, records="r", job=job, submitted=submitted), outcome, Story(**story))
+    return AttemptHistory(
+        Attempt(number=1, records="r", job=job, submitted=submitted), outcome, AttemptMetrics(**story)
+    )
 
 
 def stint(number, resumed, ready, step, saves=0, validation=0):
     """Of steps of 10 s, after 30 s of compiling."""
     time = ready + 30 + 10 * (step - resumed) + saves + validation
     times = {"ready": ready, "first_seconds": 40, "time": time, "saves": saves, "validation": validation}
-    return Stint(round=number, resumed=resumed, first_step=resumed + 1, step=step, **times)
+    return RoundTiming(round=number, resumed=resumed, first_step=resumed + 1, step=step, **times)
 
 
 def two_jobs():
     hang = Restart(failure=Failure(cause="hang", message="It hung."), noticed=1400)
     rounds = [
-        RoundStory(began=1100, nodes=2, spares=2),
-        RoundStory(began=1410, nodes=2, spares=1, snapshot=15, after=hang),
+        RoundMetrics(began=1100, nodes=2, spares=2),
+        RoundMetrics(began=1410, nodes=2, spares=1, snapshot=15, after=hang),
     ]
     stints = {0: stint(0, 0, 1120, 18, saves=4, validation=6), 1: stint(1, 15, 1420, 27)}
     lost = Ending(kind="fault", cause="node_failed")
@@ -118,5 +120,5 @@ def test_steps_that_were_saved_with_no_flow_watching_are_not_lost(scripted, corp
         run.dispatcher.markers.cancel()
     (folder := store.unfinished_folder(f"{run.dir}/checkpoints")).mkdir(parents=True)
     store.commit(folder, Checkpoint(path="", id="", step=5))
-    [row] = interruptions(read_chapters(run.files, training_ledger(run)))
+    [row] = interruptions(read_attempts(run.files, training_ledger(run)))
     assert (row["cause"], row["step"], row["steps lost"]) == ("cancelled", 5, 0)

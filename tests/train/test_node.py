@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.train import Checkpoint
 from jobs.train.checkpoints import store
 from jobs.train.numa import cpus_near_gpu
@@ -36,9 +36,9 @@ def test_a_superseded_attempt_neither_commits_nor_prunes(tmp_path, monkeypatch):
     for step in (1, 2, 3):
         saved(tmp_path, step)
     monkeypatch.setenv("PF_SUCCESSOR", str(tmp_path))
-    with pytest.raises(PassingFault, match="newer attempt"):
+    with pytest.raises(TransientError, match="newer attempt"):
         saved(tmp_path, 4)
-    with pytest.raises(PassingFault, match="newer attempt"):
+    with pytest.raises(TransientError, match="newer attempt"):
         store.prune(str(tmp_path), keep=2)
     assert [checkpoint.step for checkpoint in store.kept(str(tmp_path))] == [1, 2, 3]
 
@@ -89,9 +89,9 @@ def test_gpus_of_a_socket_share_its_cores_whole(tmp_path):
     [
         ("CUDA out of memory. Tried to allocate 2.00 GiB.", Mistake, "out_of_memory"),
         ("NCCL error: unhandled cuda error\nCuda failure 2 'out of memory'", Mistake, "out_of_memory"),
-        ("[gloo/transport/tcp/pair.cc:547] Connection closed by peer", PassingFault, "peer_lost"),
-        ("NCCL error: remote process exited or there was a network error", PassingFault, "peer_lost"),
-        ("CUDA error: uncorrectable ECC error encountered", PassingFault, "gpu_error"),
+        ("[gloo/transport/tcp/pair.cc:547] Connection closed by peer", TransientError, "peer_lost"),
+        ("NCCL error: remote process exited or there was a network error", TransientError, "peer_lost"),
+        ("CUDA error: uncorrectable ECC error encountered", TransientError, "gpu_error"),
         ("[enforce fail at inline_container.cc:603] . unexpected pos 64 vs 0", Mistake, "disk_full"),
         ("CUDA error: device-side assert triggered", RuntimeError, None),
         ("mat1 and mat2 shapes cannot be multiplied", RuntimeError, None),

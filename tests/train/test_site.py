@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from jobs import environment
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.train import caches, transport
 from jobs.train.data import local_shards
 from jobs.train.data.local_shards import with_local_shards
@@ -142,7 +142,7 @@ def test_shards_are_copied_once_and_again_when_damaged(job, tmp_path):
 def test_a_copy_that_reads_back_wrong_is_never_used(job, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(local_shards, "checksum", lambda path: (0, 0))
-        with pytest.raises(PassingFault, match="disk of gpu-1"):
+        with pytest.raises(TransientError, match="disk of gpu-1"):
             copies(job)
     assert not list(Path().glob("disk/**/*.checked"))
 

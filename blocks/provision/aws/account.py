@@ -10,7 +10,7 @@ from botocore import exceptions
 from botocore.config import Config
 
 from blocks.provision.fields import AwsSettings
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 
 TAG = "pretrain-flows:cluster"
 Reply = dict[str, Any]
@@ -100,7 +100,7 @@ class Account:
         except _NO_CREDENTIALS as error:
             raise self._credentials_mistake(str(error)) from error
         except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-            raise PassingFault(f"Can't reach AWS for {call}: {error}", "network") from error
+            raise TransientError(f"Can't reach AWS for {call}: {error}", "network") from error
         except exceptions.BotoCoreError as error:
             raise Mistake(f"Can't ask AWS for {call}: {error}") from error
         except exceptions.ClientError as error:
@@ -109,7 +109,7 @@ class Account:
             if code.startswith(_BAD_CREDENTIALS):
                 raise self._credentials_mistake(f"{code}: {message}") from error
             if code.startswith(_THROTTLED) or status >= 500:
-                raise PassingFault(f"AWS is too busy for {call}: {code}: {message}", "throttled") from error
+                raise TransientError(f"AWS is too busy for {call}: {code}: {message}", "throttled") from error
             raise AwsRefusal(f"AWS refused {call}: {code}: {message}{_advice(code)}", code) from error
 
     def _credentials_mistake(self, reason: str) -> Mistake:

@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 
 from blocks.provision.fields import HyperPodFields
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 
 ENTRY = "on_create.sh"
 ARCHIVE = "https://github.com/awslabs/awsome-distributed-training/archive/{commit}.tar.gz"
@@ -76,12 +76,12 @@ def _download(url: str) -> dict[str, bytes]:
     except (OSError, EOFError, tarfile.TarError, zlib.error, http.client.HTTPException) as error:
         if isinstance(error, urllib.error.HTTPError) and error.code == 404:
             raise Mistake(f"There is nothing at {url}. Check provision.lifecycle_commit.") from error
-        raise PassingFault(
+        raise TransientError(
             f"Can't fetch AWS's lifecycle scripts from {url}: {error}. "
             "provision.lifecycle_scripts takes a folder of your own.",
             "network",
         ) from error
     if scripts:
         # tarfile takes a stream that breaks off between two files for a whole one.
-        raise PassingFault(f"The download of {url} broke off.", "network")
+        raise TransientError(f"The download of {url} broke off.", "network")
     return scripts

@@ -7,7 +7,7 @@ from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.shapes import require_same
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 
 MOUNT = "/fsx"
 _USABLE = ("AVAILABLE", "UPDATING")

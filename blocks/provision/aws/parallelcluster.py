@@ -21,7 +21,7 @@ from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisione
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake, PretrainError
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 
 _SERVING = ("CREATE_COMPLETE", "UPDATE_IN_PROGRESS", "UPDATE_COMPLETE", "UPDATE_FAILED")
 

@@ -9,7 +9,7 @@ from blocks.provision.aws.account import Reply
 from blocks.provision.fields import ParallelClusterFields
 from blocks.provision.local import as_yaml
 from blocks.provision.tools import ask, require_tools, tail
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 
 _ABSENT = ("does not exist", "No image or stack associated")
 _PASSING = ("Rate exceeded", "Throttl", "Could not connect", "timeout on endpoint", "Connection was closed")
@@ -59,7 +59,9 @@ class Pcluster:
         message = "\n  ".join(
             [f"pcluster {arguments[0]}: {reply.get('message')}", *_findings(reply, "ERROR")]
         )
-        raise (PassingFault if any(words in message for words in _PASSING) else Mistake)(message, "pcluster")
+        raise (TransientError if any(words in message for words in _PASSING) else Mistake)(
+            message, "pcluster"
+        )
 
 
 def _findings(reply: Reply, level: str) -> list[str]:

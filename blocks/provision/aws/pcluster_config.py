@@ -6,7 +6,7 @@ from blocks.provision.aws.prerequisites import Foundation
 from blocks.provision.fields import ParallelClusterFields
 from blocks.provision.provisioner import PARTITION
 from blocks.provision.shapes import merged
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 
 NODE_SCRIPT = "parallelcluster-node.sh"
 SHAPE_TAG = "pretrain-flows:shape:"

@@ -12,7 +12,7 @@ from blocks.provision.aws.stacks import Stack, outputs
 from blocks.provision.local import as_yaml
 from blocks.provision.provisioner import ProvisionReport
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 
 _DELETE_BATCH = 1000
 

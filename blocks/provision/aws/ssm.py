@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from blocks.provision.fields import AwsSettings
 from blocks.provision.tools import ask, tail
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 
 TOOLS = {
     "aws": "install the AWS CLI, version 2",
@@ -52,7 +52,7 @@ class SsmSession:
         if _DONE not in result.stdout:
             said = tail(result.stdout + result.stderr)
             passing = not said or any(word in said for word in ("TargetNotConnected", "Throttl", "connect"))
-            raise (PassingFault if passing else Mistake)(
+            raise (TransientError if passing else Mistake)(
                 f"Can't install your SSH key through SSM:\n{said}", "ssm"
             )
 

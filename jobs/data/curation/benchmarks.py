@@ -11,7 +11,7 @@ from jobs.contract import program
 from jobs.contract.atomic import output_file
 from jobs.contract.curation import BenchmarkRequest, Benchmarks
 from jobs.contract.data import ReadingSettings
-from jobs.contract.errors import NO_NETWORK, Mistake, PassingFault
+from jobs.contract.errors import NO_NETWORK, Mistake, TransientError
 from jobs.contract.suggest import did_you_mean
 from jobs.data.curation.characters import Characters
 from jobs.data.curation.words import folded, ngrams, words
@@ -105,7 +105,7 @@ def _load_tasks(name: str, task_dir: str) -> list[Any]:
     try:
         return list(manager.load([name])["tasks"].values())
     except ConnectionError as error:
-        raise PassingFault(
+        raise TransientError(
             f"The data of the task {name} can't be reached. {NO_NETWORK}", "network"
         ) from error
 

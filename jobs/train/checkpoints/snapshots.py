@@ -21,7 +21,7 @@ from jobs.contract.train import Checkpoint, TrainJob
 from jobs.train.checkpoints import store
 from jobs.train.checkpoints.staging import HostCopy, deal, local_part
 from jobs.train.recovery import snapshot_server
-from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.rendezvous_store import RendezvousStore
 from jobs.train.world import World
 
 State = Callable[[], dict[str, torch.Tensor]]
@@ -51,7 +51,7 @@ class Snapshots:
 
     def __init__(self, job: TrainJob, world: World) -> None:
         self._job, self._world = job, world
-        board, here = Board(os.environ[ATTEMPT]), Placement()
+        board, here = RendezvousStore(os.environ[ATTEMPT]), Placement()
         self._key = board.key()
         # Only one rank reads the round's file, which grows with the job.
         self._round = world.from_leader(board.round(here.round) if world.leads else Round())

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from jobs.contract.atomic import write_atomically
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import Placement
-from jobs.contract.records import fingerprint
 from jobs.contract.train import TrainJob
 from jobs.train.checkpoints.store import checksum
 
@@ -91,7 +91,7 @@ def _copy(source: Path, copy: Path) -> Iterator[None]:
             # Or the check would read the page cache, and not the disk.
             os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if checksum(copy) != (size, crc):
-        raise PassingFault(f"The disk of {Placement().node} gave {copy} back changed.", "disk_error")
+        raise TransientError(f"The disk of {Placement().node} gave {copy} back changed.", "disk_error")
     write_atomically(_stamp_path(copy), _stamp(copy, source))
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jobs.contract.atomic import write_atomically
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import TransientError
 from jobs.contract.mixture import TOO_LATE, WantedPhases, first_difference
 from jobs.contract.placement import ATTEMPT
 from jobs.contract.train import TrainJob
@@ -42,5 +42,5 @@ class PhaseWatch:
             self._content = content
 
 
-def rephased(step: int) -> PassingFault:
-    return PassingFault(f"It stopped at step {step}, to go on with the edited train.phases.", "rephased")
+def rephased(step: int) -> TransientError:
+    return TransientError(f"It stopped at step {step}, to go on with the edited train.phases.", "rephased")

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.placement import Placement
 from jobs.train import transport
 from jobs.train.recovery.failures import explained_failures
@@ -71,7 +71,7 @@ class Supervised:
         if code := self._process.wait():
             transport.show_warnings()
         if code < 0:
-            raise PassingFault(
+            raise TransientError(
                 f"{self._name} on {Placement().node} was ended by {signal.Signals(-code).name}.",
                 "killed",
                 culprit=Placement().node,

@@ -17,7 +17,7 @@ from jobs.contract.errors import DISK_FULL_ERRORS
 from jobs.contract.events import emit
 from jobs.contract.pace import may_replace_straggler
 from jobs.contract.placement import ATTEMPT, FENCE, ROUND, Placement
-from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Round, Seat, round_path
+from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Participant, Round, round_path
 from jobs.contract.train import REPLACE_MARKER
 from jobs.train.recovery import forks
 from jobs.train.recovery.findings import check_node
@@ -25,8 +25,8 @@ from jobs.train.recovery.hang_dumps import NODE_DUMPS
 from jobs.train.recovery.heartbeat import Ring, own_address
 from jobs.train.recovery.node_log import BackloggedLog
 from jobs.train.recovery.rendezvous import Rendezvous, exit_code
-from jobs.train.recovery.rendezvous_store import Board
-from jobs.train.recovery.snapshot_server import Vault
+from jobs.train.recovery.rendezvous_store import RendezvousStore
+from jobs.train.recovery.snapshot_server import SnapshotServer
 from jobs.train.recovery.workers import Workers
 
 _IN_STEP = ("preempted", "timed_out", "rephased", "grown", "straggler", "not_finite", "loss_spike")
@@ -62,7 +62,7 @@ def stand_by(settings: InPlace, warm_up: Callable[[], None]) -> None:
 class Agent:
     def __init__(self, settings: InPlace, workers: Workers) -> None:
         self._settings, self._workers, self._placement = settings, workers, Placement()
-        self._board = Board(os.environ[ATTEMPT])
+        self._board = RendezvousStore(os.environ[ATTEMPT])
         # The shared disk gets about as many looks a second from a job of any size.
         self._pause = max(0.04, self._placement.nodes / 500)
         self._terminated = self._told_workers = self._is_ready = False
@@ -95,12 +95,12 @@ class Agent:
     def _take_seat(self) -> None:
         here, key = self._placement, self._board.key()
         address, bound = own_address(here)
-        self._vault = Vault(bound, key)
+        self._vault = SnapshotServer(bound, key)
         # The loss of a batch host ends the job in any case, so it is the first to stand by.
         is_last = here.node == here.batch_host and here.nodes > max(self._settings.files)
         name = f"{here.nodes if is_last else here.node_rank:05d}-{secrets.token_hex(3)}"
         port, first_round = self._vault.server_address[1], self._board.newest() + 1
-        self._seat = Seat(id=name, node=here.node, address=address, port=port, first_round=first_round)
+        self._seat = Participant(id=name, node=here.node, address=address, port=port, first_round=first_round)
         self._board.sit(self._seat)
         self._ring = Ring(self._board, name, key, self._settings.outlives_nodes)
         threading.Thread(target=self._ring.watch, daemon=True).start()

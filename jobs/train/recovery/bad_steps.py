@@ -2,20 +2,19 @@
 
 from jobs.contract.errors import Mistake
 from jobs.contract.train import Checkpoint, TrainJob
-from jobs.train.checkpoints import store
 
 
-def not_finite(job: TrainJob, step: int, origins: set[str]) -> Mistake:
+def not_finite(job: TrainJob, kept: list[int], step: int, origins: set[str]) -> Mistake:
     """`origins` are the nodes whose own loss wasn't. Gradients are summed, so theirs tell nothing."""
     culprit = min(origins) if len(origins) == 1 else ""
     what = f"The loss of {culprit}" if culprit else "The loss or its gradient"
-    message = f"{what} isn't finite at step {step}.\n{_advice(job, step, step)}"
+    message = f"{what} isn't finite at step {step}.\n{_advice(job, kept, step, step)}"
     return Mistake(message, "not_finite", culprit=culprit, step=step, batches=1)
 
 
-def spike(job: TrainJob, standing: Checkpoint) -> Mistake | None:
-    """None if no checkpoint from before the spike is left."""
-    onset, kept = standing.trend.high_since, [each.step for each in store.kept(job.checkpoints)]
+def spike(job: TrainJob, kept: list[int], standing: Checkpoint) -> Mistake | None:
+    """`kept` are the steps that have checkpoints. Returns None if none from before the spike is left."""
+    onset = standing.trend.high_since
     oldest = kept[0] if kept else standing.first_step
     if oldest >= onset:
         return None
@@ -23,13 +22,13 @@ def spike(job: TrainJob, standing: Checkpoint) -> Mistake | None:
     first = max(oldest + 1, onset - 1)
     message = (
         f"The loss has stayed far above {standing.trend.usual:.3f} since step {onset}.\n"
-        f"{_advice(job, first, standing.step)}"
+        f"{_advice(job, kept, first, standing.step)}"
     )
     return Mistake(message, "loss_spike", step=first, batches=standing.step - first + 1)
 
 
-def _advice(job: TrainJob, first: int, last: int) -> str:
-    if not (before := [each.step for each in store.kept(job.checkpoints) if each.step < first]):
+def _advice(job: TrainJob, kept: list[int], first: int, last: int) -> str:
+    if not (before := [step for step in kept if step < first]):
         return "Lower train.optimizer.lr, or raise train.optimizer.warmup_steps."
     return (
         f"The checkpoint of step {before[-1]} is kept. Fork from it under a new name, with "

@@ -6,7 +6,7 @@ from jobs.contract.hangs import Stopped, find_stopped
 from jobs.contract.placement import Placement
 from jobs.contract.rounds import CHECK_SCRIPT, InPlace, Report, Round
 from jobs.train.recovery.policy import Findings
-from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.rendezvous_store import RendezvousStore
 from jobs.validate import inventory, passive
 
 _CHECK_SECONDS = 60
@@ -23,7 +23,9 @@ def check_node(settings: InPlace, report: Report) -> None:
         report.flaw = f"its checks didn't end within {_CHECK_SECONDS} s"
 
 
-def gather(board: Board, settings: InPlace, last: Round, noticed: float, reported: set[str]) -> Findings:
+def gather(
+    board: RendezvousStore, settings: InPlace, last: Round, noticed: float, reported: set[str]
+) -> Findings:
     reports = {name: board.report(last.number, name) for name in reported}
     seats = [board.seat(name) for name in board.seated() if name in reports]
     lost = {name: board.why_lost(name) for name in board.lost()}

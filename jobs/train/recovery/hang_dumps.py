@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jobs.contract.atomic import write_atomically
-from jobs.contract.hangs import HANG_FOLDER, Whereabouts
+from jobs.contract.hangs import HANG_FOLDER, HangDump
 from jobs.contract.placement import ATTEMPT, FENCE
 
 NODE_DUMPS = "PF_HANG_DUMPS"
@@ -33,14 +33,14 @@ class NodeDumps:
     def is_stalled(self, rank: int | str) -> bool:
         return (self.folder / f"{rank}{_STALLED}").exists()
 
-    def collect(self) -> list[Whereabouts]:
+    def collect(self) -> list[HangDump]:
         """Returns the dumps and removes them."""
-        found = [Whereabouts.if_whole(path.read_bytes(), str(path)) for path in self.folder.glob("*.json")]
+        found = [HangDump.if_whole(path.read_bytes(), str(path)) for path in self.folder.glob("*.json")]
         shutil.rmtree(self.folder, ignore_errors=True)
         return list(filter(None, found))
 
 
-class HangDump:
+class HangDumpWriter:
     """One rank's dump. A write that fails is passed over, since it must not stop the rank's watchdog."""
 
     def __init__(self, rank: int) -> None:
@@ -48,10 +48,10 @@ class HangDump:
         shares = ATTEMPT in os.environ and FENCE not in os.environ
         self._on_node = Path(on_node, name) if on_node else None
         self._on_shared_disk = Path(os.environ[ATTEMPT], HANG_FOLDER, name) if shares else None
-        self._latest: Whereabouts | None = None
-        self._shared: Whereabouts | None = None
+        self._latest: HangDump | None = None
+        self._shared: HangDump | None = None
 
-    def tell(self, report: Whereabouts) -> None:
+    def tell(self, report: HangDump) -> None:
         is_stalled, self._latest = report.waits and report == self._latest, report
         if path := self._on_node:
             with suppress(OSError):

@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from jobs.contract.errors import DISK_FULL_ERRORS
 from jobs.contract.placement import Placement
-from jobs.contract.rounds import Seat
+from jobs.contract.rounds import Participant
 from jobs.train.recovery import snapshot_server
-from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.rendezvous_store import RendezvousStore
 
 SILENT_PINGS = 15
 """Of a second each. They are counted, since a clock would also run while the whole job is suspended."""
@@ -33,7 +33,7 @@ def own_address(placement: Placement) -> tuple[str, str]:
 
 
 class Ring:
-    def __init__(self, board: Board, own: str, key: bytes, outlives_nodes: bool) -> None:
+    def __init__(self, board: RendezvousStore, own: str, key: bytes, outlives_nodes: bool) -> None:
         self._board, self._own, self._key, self._outlives_nodes = board, own, key, outlives_nodes
         # Until one has answered, silence may be a firewall's, which a job with no spares can live with.
         self._may_accuse = outlives_nodes
@@ -54,7 +54,7 @@ class Ring:
                 if error.errno in DISK_FULL_ERRORS:
                     self.full_disk = error
 
-    def _follow(self, seat: Seat, nodes: int) -> None:
+    def _follow(self, seat: Participant, nodes: int) -> None:
         seconds = _LOOK_SECONDS_A_NODE * nodes
         until = time.monotonic() + max(0.5, seconds)
         # The agents of a large job read the board less often, so quicker pings would gain nothing.
@@ -66,7 +66,7 @@ class Ring:
                 return
             time.sleep(_PAUSE_SECONDS if self._misses else pause)
 
-    def _ping(self, seat: Seat) -> str:
+    def _ping(self, seat: Participant) -> str:
         """The cause of its loss, once there is no doubt."""
         began, is_refused = time.monotonic(), False
         try:
@@ -83,7 +83,7 @@ class Ring:
         time.sleep(max(0.0, began + 1 - time.monotonic()))
         return cause if misses >= SILENT_PINGS and not self._is_cut_off(seat) else ""
 
-    def _is_cut_off(self, silent: Seat) -> bool:
+    def _is_cut_off(self, silent: Participant) -> bool:
         """A node that reaches nobody would take a healthy one with it."""
         others = [name for name in self._board.seated() if name not in (self._own, silent.id)]
         for name in random.sample(others, min(len(others), _WITNESSES)):

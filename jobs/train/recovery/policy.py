@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jobs.contract.echoes import find_echoes
 from jobs.contract.hangs import Stopped
-from jobs.contract.rounds import Failure, InPlace, Part, Report, Restart, Round, Seat
+from jobs.contract.rounds import Failure, InPlace, Part, Participant, Report, Restart, Round
 from jobs.contract.symptoms import DISK_IS_FULL, SYMPTOMS
 
 _NODES_OWN = {each.cause for each in SYMPTOMS if each.blame == "node"} | {"straggler", "disk_error"}
@@ -21,7 +21,7 @@ class Findings:
     """All that is known once a round has ended."""
 
     noticed: float
-    seats: Sequence[Seat]
+    seats: Sequence[Participant]
     """Those that aren't lost, in order."""
     reports: Mapping[str, Report]
     lost: Mapping[str, str] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Findings:
     """In a hang, the node that the others wait for."""
 
 
-def first_round(settings: InPlace, seats: Sequence[Seat], port: int, now: float) -> Round:
+def first_round(settings: InPlace, seats: Sequence[Participant], port: int, now: float) -> Round:
     size = max(each for each in settings.files if each <= len(seats))
     return Round(began=now, members=list(seats[:size]), port=port, spares=len(seats) - size)
 
@@ -113,7 +113,9 @@ def _excluded(last: Round, found: Findings) -> dict[str, str]:
     return lost | {seat.node: found.flaws[seat.id] for seat in found.seats if seat.id in found.flaws}
 
 
-def _seating(settings: InPlace, before: list[Seat], usable: list[Seat], suspects: list[str]) -> list[Seat]:
+def _seating(
+    settings: InPlace, before: list[Participant], usable: list[Participant], suspects: list[str]
+) -> list[Participant]:
     """As many as may train. Those that go on keep their ranks, for which their kernels were compiled."""
     size = max((each for each in settings.files if each <= len(usable)), default=0)
     ranks = {seat.id: rank for rank, seat in enumerate(before)}
@@ -126,8 +128,8 @@ def _seating(settings: InPlace, before: list[Seat], usable: list[Seat], suspects
     return [staying.get(rank) or next(others) for rank in range(size)]
 
 
-def _newest_whole(found: Findings, ranks: int) -> tuple[Part | None, list[Seat]]:
-    holders: defaultdict[tuple[int, int], dict[int, Seat]] = defaultdict(dict)
+def _newest_whole(found: Findings, ranks: int) -> tuple[Part | None, list[Participant]]:
+    holders: defaultdict[tuple[int, int], dict[int, Participant]] = defaultdict(dict)
     for seat in found.seats:
         report = found.reports[seat.id]
         for part in [] if report.leaving or seat.id in found.flaws else report.parts:

@@ -7,7 +7,7 @@ import threading
 import traceback
 from typing import Any
 
-from jobs.contract.hangs import Collectives, Whereabouts
+from jobs.contract.hangs import Collectives, HangDump
 from jobs.contract.placement import Placement
 
 
@@ -23,8 +23,8 @@ def time_collectives() -> None:
         os.environ.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
 
 
-def locate(rank: int, stack: list[str]) -> Whereabouts:
-    report = Whereabouts(rank=rank, node=Placement().node, stack=stack)
+def locate(rank: int, stack: list[str]) -> HangDump:
+    report = HangDump(rank=rank, node=Placement().node, stack=stack)
     for trace in _traces():
         entries = trace.get("entries", [])
         names = {str(entry["pg_id"]): entry["process_group"][0] for entry in entries}

@@ -5,14 +5,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import TransientError
 from jobs.contract.events import emit
 from jobs.contract.placement import Placement
 from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Round
 from jobs.contract.train import REPLACE_MARKER
 from jobs.train.recovery import policy
 from jobs.train.recovery.findings import gather
-from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.rendezvous_store import RendezvousStore
 
 _TURN_SECONDS = 3.0
 _LATE_SPARE_SECONDS, _WARM_UP_SECONDS = 60.0, 3600.0
@@ -26,7 +26,7 @@ class Rendezvous:
     A look lists a file for each node, so the later an agent's turn is, the more rarely it looks.
     """
 
-    def __init__(self, board: Board, settings: InPlace, own: str) -> None:
+    def __init__(self, board: RendezvousStore, settings: InPlace, own: str) -> None:
         self._board, self._settings, self._own = board, settings, own
         self._present: set[str] = set()
         self._began = self._changed = self._looked = self._listed = time.monotonic()
@@ -50,7 +50,7 @@ class Rendezvous:
             return
         if len(seated) < min(self._settings.files):
             self._board.close(os.EX_TEMPFAIL)
-            raise PassingFault(f"Only {len(seated)} of its {placement.nodes} nodes started.", "node_failed")
+            raise TransientError(f"Only {len(seated)} of its {placement.nodes} nodes started.", "node_failed")
         seats = [self._board.seat(name) for name in seated]
         self._board.open(policy.first_round(self._settings, seats, placement.master_port, time.time()))
 

@@ -13,14 +13,23 @@ from typing import TypeVar
 
 from jobs.contract.atomic import PRIVATE, create_exclusively, write_atomically
 from jobs.contract.records import R
-from jobs.contract.rounds import OVER, ROUNDS_FOLDER, Alarm, Report, Round, Seat, reports_folder, round_path
+from jobs.contract.rounds import (
+    OVER,
+    ROUNDS_FOLDER,
+    Alarm,
+    Participant,
+    Report,
+    Round,
+    reports_folder,
+    round_path,
+)
 
 T = TypeVar("T")
 _LOST, _JOINED = ".lost", ".joined"
 _TRIES = 60
 
 
-class Board:
+class RendezvousStore:
     """Each look begins with a listing, which makes NFS forget that a file was missing.
 
     The folder that all agents poll has no entry for a healthy node, so a look costs the same in any job.
@@ -29,7 +38,7 @@ class Board:
     def __init__(self, attempt: str) -> None:
         self.attempt, self._folder = attempt, Path(attempt, ROUNDS_FOLDER)
         _patiently(lambda: (self._folder / "seats").mkdir(parents=True, exist_ok=True))
-        self._seats: dict[str, Seat] = {}
+        self._seats: dict[str, Participant] = {}
         self._listed: tuple[set[str], set[str]] | None = None
         """The seats that had joined late when all were last listed, and that listing."""
 
@@ -39,7 +48,7 @@ class Board:
         _patiently(lambda: path.exists() or create_exclusively(path, secrets.token_bytes(32), PRIVATE))
         return _patiently(path.read_bytes)
 
-    def sit(self, seat: Seat) -> None:
+    def sit(self, seat: Participant) -> None:
         _patiently(lambda: write_atomically(self._folder / "seats" / f"{seat.id}.json", seat.encode()))
         if self.newest() >= 0:
             _patiently((self._folder / f"{seat.id}{_JOINED}").touch)
@@ -54,9 +63,9 @@ class Board:
         _create(Path(self.attempt, OVER), b"%d\n" % exit_code)
         return exit_code
 
-    def seat(self, name: str) -> Seat:
+    def seat(self, name: str) -> Participant:
         if name not in self._seats:
-            self._seats[name] = _read(Seat, self._folder / "seats" / f"{name}.json")
+            self._seats[name] = _read(Participant, self._folder / "seats" / f"{name}.json")
         return self._seats[name]
 
     def seated(self) -> list[str]:

@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from jobs.contract.rounds import Part, Seat
+from jobs.contract.rounds import Part, Participant
 
 _REQUEST, _SIZE = struct.Struct("!32sc4Q"), struct.Struct("!Q")
 """The key, the verb, a part's round, step and rank, and its size."""
@@ -19,7 +19,7 @@ _NOTHING = memoryview(b"")
 _SILENT_SECONDS = 120
 
 
-class Vault(socketserver.ThreadingTCPServer):
+class SnapshotServer(socketserver.ThreadingTCPServer):
     daemon_threads, request_queue_size = True, 128
 
     def __init__(self, address: str, key: bytes) -> None:
@@ -70,7 +70,7 @@ class Vault(socketserver.ThreadingTCPServer):
         return reused or mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
-def ping(seat: Seat, key: bytes, timeout: float) -> str:
+def ping(seat: Participant, key: bytes, timeout: float) -> str:
     """Returns what is wrong with the agent, if anything: its farewell, or `hang` if it says nothing.
 
     Raises if its node doesn't take the connection.
@@ -80,18 +80,18 @@ def ping(seat: Seat, key: bytes, timeout: float) -> str:
     return "hang"
 
 
-def put(seat: Seat, key: bytes, part: Part, content: memoryview) -> None:
+def put(seat: Participant, key: bytes, part: Part, content: memoryview) -> None:
     with _connect(seat) as connection:
         _ask(connection, key, _PUT, part, content)
 
 
-def get(seat: Seat, key: bytes, part: Part) -> bytearray:
+def get(seat: Participant, key: bytes, part: Part) -> bytearray:
     """Empty if the seat doesn't have it."""
     with _connect(seat) as connection:
         return _ask(connection, key, _GET, part)
 
 
-def _connect(seat: Seat, timeout: float = _SILENT_SECONDS) -> socket.socket:
+def _connect(seat: Participant, timeout: float = _SILENT_SECONDS) -> socket.socket:
     return socket.create_connection((seat.address, seat.port), timeout)
 
 

@@ -16,7 +16,7 @@ from jobs.contract.placement import FENCE, Placement
 from jobs.contract.settings import format_duration
 from jobs.contract.train_settings import TrainSettings
 from jobs.train.recovery import rank_state, slow_disk
-from jobs.train.recovery.hang_dumps import HangDump
+from jobs.train.recovery.hang_dumps import HangDumpWriter
 from jobs.train.timekeeping import Timekeeper
 
 _STEPS_REMEMBERED = 100
@@ -96,7 +96,7 @@ class Watchdog:
 
     def _tell_whereabouts(self, rank: int) -> None:
         """Keep a dump up to date from half the allowance on at the latest, well before the job is ended."""
-        dump, disk_wait = HangDump(rank), slow_disk.DiskWait(rank)
+        dump, disk_wait = HangDumpWriter(rank), slow_disk.DiskWait(rank)
         delay = rank / max(self._world_size, _RANKS_A_QUARTER)
         told = shared = 0
         while not self._ended.wait(self._pause(longest=2)):

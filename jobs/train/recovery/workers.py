@@ -8,7 +8,7 @@ import time
 from multiprocessing.connection import Connection
 
 from jobs.contract.echoes import is_abort
-from jobs.contract.errors import PassingFault
+from jobs.contract.errors import TransientError
 from jobs.contract.events import Event, emit, parse_event
 from jobs.contract.placement import Placement
 from jobs.contract.rounds import Failure, Report
@@ -131,6 +131,8 @@ def _unsaid(worker: int, code: int) -> Failure:
     return failure.model_copy(update={"cause": "hang", "culprit": ""} if code == -signal.SIGALRM else {})
 
 
-def _forks_lost() -> PassingFault:
+def _forks_lost() -> TransientError:
     node = Placement().node
-    return PassingFault(f"The process that starts the workers of {node} was killed.", "killed", culprit=node)
+    return TransientError(
+        f"The process that starts the workers of {node} was killed.", "killed", culprit=node
+    )

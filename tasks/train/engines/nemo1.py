@@ -7,9 +7,9 @@ import yaml
 from blocks.job import JobSpec, Resources
 from jobs.contract.engines import NEMO1_CONFIG, NEMO_FILE, Nemo1Job, NemoFileJob
 from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import ConvertedModel
 from jobs.contract.recipe import Optimizer, Recipe
-from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
 from jobs.contract.train_settings import TrainSettings
 from tasks.provision.training_site import training_container

@@ -6,16 +6,16 @@ from contextlib import suppress
 
 from blocks.cluster import Node
 from jobs.contract.errors import Mistake
-from jobs.contract.records import fingerprint
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.validation import Health
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt, Ending, Outcome
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.preflight import plan_for
+from tasks.train.plan import plan_for
 from tasks.train.recovery import blame
-from tasks.train.recovery.spares import Doubts, capable_nodes, enter_switches, free_nodes
+from tasks.train.recovery.spares import Suspects, capable_nodes, enter_switches, free_nodes
 from tasks.validate.examination import check_nodes
 from tasks.validate.plan import fold
 
@@ -34,7 +34,7 @@ def heal(
     if last:
         _look_back(ctx, ledger, plan, last, fault, outcomes)
     excluded = ledger.excluded()
-    doubts = Doubts.of(ctx.run, ledger, outcomes, excluded)
+    doubts = Suspects.of(ctx.run, ledger, outcomes, excluded)
     if not (excluded or plan.settings.min_nodes or any(doubts) or plan.settings.spares):
         return plan, []
     waiting = _Waiting(ctx, ledger)

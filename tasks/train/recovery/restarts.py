@@ -10,7 +10,7 @@ from jobs.contract.rounds import GROW_MARKER, Restart
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.work import Attempt, Outcome
-from tasks.train.attempt_metrics import RoundStory, Story
+from tasks.train.attempt_metrics import AttemptMetrics, RoundMetrics
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.recovery.in_place import rounds_from
 from tasks.train.recovery.spares import capable_nodes, kept_off
@@ -19,7 +19,7 @@ from tasks.validate.plan import fold
 _LOOK_SECONDS = 60
 
 
-def enter_rounds(ctx: Context, ledger: Ledger, attempt: Attempt, story: Story) -> None:
+def enter_rounds(ctx: Context, ledger: Ledger, attempt: Attempt, story: AttemptMetrics) -> None:
     """Those that the story doesn't have yet."""
     for found in rounds_from(ctx.run.files, attempt.job.folder, len(story.rounds)):
         if after := found.after:
@@ -28,7 +28,7 @@ def enter_rounds(ctx: Context, ledger: Ledger, attempt: Attempt, story: Story) -
                 ledger.exclude(node, reason)
                 ctx.report.event("node.excluded", node=node, reason=reason)
         step = found.snapshot.step if found.snapshot else 0
-        told = RoundStory(
+        told = RoundMetrics(
             began=found.began, nodes=len(found.members), spares=found.spares, snapshot=step, after=after
         )
         story.rounds.append(told)
@@ -36,7 +36,7 @@ def enter_rounds(ctx: Context, ledger: Ledger, attempt: Attempt, story: Story) -
             _tell(ctx, attempt, after, told, step or max(story.saved, story.resumed))
 
 
-def _tell(ctx: Context, attempt: Attempt, restart: Restart, told: RoundStory, step: int) -> None:
+def _tell(ctx: Context, attempt: Attempt, restart: Restart, told: RoundMetrics, step: int) -> None:
     cause, without = restart.failure.cause, f" without {fold(restart.replaced)}" * bool(restart.replaced)
     source = f"the snapshot of step {told.snapshot:,}" if told.snapshot else "its last checkpoint"
     what = restart.failure.message.partition("\n")[0]

@@ -34,13 +34,15 @@ def has_spare(run: Run, ledger: Ledger, plan: TrainingPlan, outcomes: Sequence[O
     return any(node.state == "idle" and node.name not in doubted for node in capable_nodes(run, plan))
 
 
-class Doubts(NamedTuple):
+class Suspects(NamedTuple):
     named: dict[str, blame.Suspect]
     switches: dict[str, list[str]]
     common: list[str]
 
     @classmethod
-    def of(cls, run: Run, ledger: Ledger, outcomes: Sequence[Outcome], excluded: Collection[str]) -> "Doubts":
+    def of(
+        cls, run: Run, ledger: Ledger, outcomes: Sequence[Outcome], excluded: Collection[str]
+    ) -> "Suspects":
         path, now = f"{ledger.folder}/{_SWITCHES_FILE}", time.time()
         switches = _BadSwitches.if_whole(run.files.read(path), path) or _BadSwitches()
         return cls(

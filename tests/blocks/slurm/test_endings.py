@@ -39,7 +39,7 @@ SCENARIOS = {
 
 
 @dataclass
-class Story:
+class Observed:
     result: object
     starts: list
     outcome: Outcome
@@ -63,7 +63,7 @@ def play(slurm, name):
         ledger = Ledger(driver.files, f"{cluster.workdir}/{RUN}/work/ledger")
         first = ledger.attempt(1)
         slurm.wait_until_forgotten(job)
-        return Story(result, starts(cluster), ledger.outcome(first.number), driver.poll(first.job)[0])
+        return Observed(result, starts(cluster), ledger.outcome(first.number), driver.poll(first.job)[0])
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jobs.contract.engines import Nemo1Job
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.train import Checkpoint, TrainedModel
 from jobs.train.checkpoints import store
 from jobs.train.checkpoints.resuming import Alone, starting_point
@@ -84,7 +84,7 @@ def test_all_ranks_of_nemo1_begin_again_from_the_checkpoint_before_a_damaged_one
     job = Nemo1Job(**dict(job), script="")
     save(job, at(10))
     save(job, at(20)).write_text("cut")
-    with pytest.raises(PassingFault, match="step-00000020 was damaged"):
+    with pytest.raises(TransientError, match="step-00000020 was damaged"):
         v1._starting_point(job, leads=True)
     assert [v1._starting_point(job, leads).step for leads in (False, True)] == [10, 10]
 

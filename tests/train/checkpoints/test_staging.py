@@ -17,7 +17,7 @@ def saving(tmp_path):
     """A learner, its files and its world, in one process."""
     import torch.distributed as dist
 
-    from jobs.train.checkpoints.distributed import DistributedFiles
+    from jobs.train.engines.torch.checkpoint_files import DistributedFiles
     from jobs.train.engines.torch.learner import Learner
     from jobs.train.world import join
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jobs.contract.atomic import write_atomically
 from jobs.contract.rounds import CHECK_SCRIPT
-from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.rendezvous_store import RendezvousStore
 from tests.conftest import wait_for
 from tests.train.samples import events_in
 
@@ -24,7 +24,7 @@ class LightJob:
         self.attempt.mkdir()
         (home / "dumps").mkdir()
         (self.attempt / CHECK_SCRIPT).write_text("")
-        self.board = Board(str(self.attempt))
+        self.board = RendezvousStore(str(self.attempt))
 
     def __enter__(self):
         return self

@@ -3,7 +3,7 @@
 import pytest
 
 from blocks.job import State, Status
-from jobs.contract.rounds import Failure, InPlace, Report, Seat
+from jobs.contract.rounds import Failure, InPlace, Participant, Report
 from jobs.train import transport
 from jobs.train.recovery import policy
 from jobs.train.recovery.aborts import AbortEvidence
@@ -11,7 +11,7 @@ from tasks.runtime.failures import Remains, judge, reported_ending
 from tests.train.recovery.light_job import LightJob, nodes_of
 from tests.train.recovery.light_worker import TIMEOUT
 
-SEATS = [Seat(id=name, node=name, address="", port=0) for name in ("n0", "n1", "n2", "n3")]
+SEATS = [Participant(id=name, node=name, address="", port=0) for name in ("n0", "n1", "n2", "n3")]
 
 
 def failure(node, cause, time, message="", **more):

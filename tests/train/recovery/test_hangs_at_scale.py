@@ -13,22 +13,22 @@ import pytest
 
 from jobs.contract.hangs import HANG_FOLDER, find_stopped
 from jobs.contract.placement import ATTEMPT, FENCE, Placement
-from jobs.contract.rounds import Alarm, InPlace, Report, Seat
+from jobs.contract.rounds import Alarm, InPlace, Participant, Report
 from jobs.contract.train_settings import TrainSettings
 from jobs.train.recovery import policy, rank_state, rendezvous, slow_disk, watchdog
-from jobs.train.recovery.hang_dumps import HangDump
-from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.hang_dumps import HangDumpWriter
+from jobs.train.recovery.rendezvous_store import RendezvousStore
 from tests.conftest import wait_for
 from tests.train.recovery.light_job import LightJob
 
 
 def seats(count):
-    return [Seat(id=f"{number:05d}", node=f"n{number}", address="", port=0) for number in range(count)]
+    return [Participant(id=f"{number:05d}", node=f"n{number}", address="", port=0) for number in range(count)]
 
 
 def seated_board(folder, count, has_begun=True):
     """Written without syncs, which for hundreds of seats would take seconds."""
-    board = Board(str(folder))
+    board = RendezvousStore(str(folder))
     for seat in seats(count):
         (folder / f"rounds/seats/{seat.id}.json").write_bytes(seat.encode())
     if has_begun:
@@ -52,9 +52,9 @@ def listings(monkeypatch):
 def test_the_seats_are_listed_again_only_when_one_has_joined(tmp_path, listings):
     board = seated_board(tmp_path, 300)
     assert [len(board.seated()) for _ in range(3)] == [300] * 3
-    Board(str(tmp_path)).lose("00007", "hang")
+    RendezvousStore(str(tmp_path)).lose("00007", "hang")
     assert (len(board.seated()), listings["seats"]) == (299, 1)
-    Board(str(tmp_path)).sit(seats(301)[-1])
+    RendezvousStore(str(tmp_path)).sit(seats(301)[-1])
     assert ([len(board.seated()) for _ in range(3)], listings["seats"]) == ([300] * 3, 2)
     assert len(os.listdir(tmp_path / "rounds")) == 4
 
@@ -144,9 +144,9 @@ def test_when_the_watchdog_of_a_large_job_ends_a_hang(monkeypatch, rank, slow, a
 
 def test_without_an_agent_a_rank_that_stays_where_it_is_writes_one_dump(tmp_path, monkeypatch):
     monkeypatch.setenv(ATTEMPT, str(tmp_path))
-    dump, path, versions = HangDump(3), tmp_path / HANG_FOLDER / "3.json", []
+    dump, path, versions = HangDumpWriter(3), tmp_path / HANG_FOLDER / "3.json", []
     for line in ("a", "a", "b"):
-        dump.tell(rank_state.Whereabouts(rank=3, node="n0", stack=[line]))
+        dump.tell(rank_state.HangDump(rank=3, node="n0", stack=[line]))
         dump.share()
         versions.append(path.stat().st_ino)
     assert versions[0] == versions[1] != versions[2]

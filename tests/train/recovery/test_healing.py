@@ -10,7 +10,7 @@ import pytest
 from jobs.contract.errors import Cancelled
 from tasks.lineage.training_state import training_ledger
 from tasks.settings import RunSettings
-from tasks.train.attempt_metrics import read_chapters
+from tasks.train.attempt_metrics import read_attempts
 from tasks.train.stage import train
 from tasks.validate.stage import validate
 from tests.conftest import wait_for
@@ -132,7 +132,7 @@ def test_from_four_nodes_to_three_stays_within_rounding(mock, corpus, undisturbe
     cluster = mock(nodes=4, faults=[{"kind": "dies", "at_step": 20}])
     with opened(cluster, nodes=4, min_nodes=3, data_parallel="sharded") as run:
         trained = train(run, corpus, None)
-        [(_, _, story)] = read_chapters(run.files, training_ledger(run))
+        [(_, _, story)] = read_attempts(run.files, training_ledger(run))
         assert [each.nodes for each in story.rounds] == [4, 3, 0]
     assert trained.final_loss == pytest.approx(undisturbed.final_loss, abs=1e-4)
     assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) < 1e-3

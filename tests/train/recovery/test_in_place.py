@@ -11,7 +11,7 @@ import pytest
 from blocks.mock.spool import NodeMark, Spool
 from jobs.contract.errors import Mistake
 from jobs.contract.rounds import Round
-from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.rendezvous_store import RendezvousStore
 from tasks.lineage.training_state import training_ledger
 from tasks.train.recovery.spares import kept_off
 from tasks.train.stage import train
@@ -215,7 +215,7 @@ def test_a_node_that_was_given_up_for_dead_wakes_and_writes_no_checkpoint(mock, 
         [seat] = Path(attempt.job.folder).glob("rounds/seats/00000-*.json")
         # Its agent is frozen, so nobody ends its worker, which has all but committed step 8.
         agent.suspend()
-        Board(attempt.job.folder).lose(seat.stem, "hang")
+        RendezvousStore(attempt.job.folder).lose(seat.stem, "hang")
         wait_for(lambda: future.done() or Path(attempt.job.folder, "rounds/0001.json").exists())
         (tmp_path / "waiting").unlink()
         wait_for(

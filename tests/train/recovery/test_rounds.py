@@ -13,20 +13,20 @@ from blocks.job import State, Status
 from jobs.contract.errors import Mistake
 from jobs.contract.pace import checkpoint_interval, hang_allowance
 from jobs.contract.placement import Placement
-from jobs.contract.rounds import Alarm, Failure, InPlace, Part, Report, Seat
+from jobs.contract.rounds import Alarm, Failure, InPlace, Part, Participant, Report
 from jobs.contract.train_settings import TrainSettings
 from jobs.train.recovery import policy, snapshot_server
 from jobs.train.recovery.findings import _flaws
 from jobs.train.recovery.heartbeat import Ring, own_address
 from jobs.train.recovery.rendezvous import Rendezvous
-from jobs.train.recovery.rendezvous_store import Board
+from jobs.train.recovery.rendezvous_store import RendezvousStore
 from tasks.runtime.failures import Remains, judge
 from tasks.runtime.work import Ending
 from tasks.train.plan import make_plan
 from tasks.train.preflight import check_training
 from tests.conftest import wait_for
 
-SEATS = [Seat(id=name, node=name, address="", port=0) for name in "abcde"]
+SEATS = [Participant(id=name, node=name, address="", port=0) for name in "abcde"]
 ECHO = Failure(cause="peer_lost", message="", time=1)
 
 
@@ -74,7 +74,10 @@ def test_who_trains_next(findings, wanted):
 
 
 def test_a_spare_that_has_stood_by_comes_before_a_node_that_has_just_come():
-    settings, newcomer = InPlace(files={2: ""}), Seat(id="a2", node="new", address="", port=0, first_round=1)
+    settings, newcomer = (
+        InPlace(files={2: ""}),
+        Participant(id="a2", node="new", address="", port=0, first_round=1),
+    )
     last, living = policy.first_round(settings, SEATS[:3], 0, 0), [newcomer, *SEATS[1:3]]
     found = policy.Findings(0, living, {seat.id: Report(step=7) for seat in living}, {"a": "node_failed"})
     assert members(policy.next_round(settings, last, found, 0)) == "cb"
@@ -111,7 +114,7 @@ def test_snapshots_dont_keep_a_job_going_whose_saves_all_fail():
 
 def test_an_agent_that_answers_and_never_reports_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr("jobs.train.recovery.rendezvous._REPORT_SECONDS", 0.2)
-    board, settings = Board(str(tmp_path)), InPlace(files={2: ""})
+    board, settings = RendezvousStore(str(tmp_path)), InPlace(files={2: ""})
     for seat in SEATS[:3]:
         board.sit(seat)
     board.open(first := policy.first_round(settings, SEATS[:3], 0, 0))
@@ -125,18 +128,20 @@ def test_an_agent_that_answers_and_never_reports_is_given_up(tmp_path, monkeypat
 @pytest.mark.parametrize(("reaches_a_third", "verdict"), [(True, "node_failed"), (False, "")])
 def test_a_node_that_reaches_nobody_accuses_nobody(tmp_path, monkeypatch, reaches_a_third, verdict):
     monkeypatch.setattr("jobs.train.recovery.heartbeat.SILENT_PINGS", 1)
-    board = Board(str(tmp_path))
-    with snapshot_server.Vault("127.0.0.1", board.key()) as server, socket.socket() as deaf:
+    board = RendezvousStore(str(tmp_path))
+    with snapshot_server.SnapshotServer("127.0.0.1", board.key()) as server, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         answers, refuses = server.server_address[1], deaf.getsockname()[1]
         for name, port in {"a": answers, "b": refuses, "c": answers if reaches_a_third else refuses}.items():
-            board.sit(Seat(id=name, node=name, address="127.0.0.1", port=port))
+            board.sit(Participant(id=name, node=name, address="127.0.0.1", port=port))
         assert Ring(board, "a", board.key(), outlives_nodes=False)._ping(board.seat("b")) == verdict
         server.shutdown()
 
 
 def test_a_hiccup_of_the_shared_disk_doesnt_end_an_agent(tmp_path, monkeypatch):
-    (board := Board(str(tmp_path))).open(policy.first_round(InPlace(files={2: ""}), SEATS[:2], 0, 0))
+    (board := RendezvousStore(str(tmp_path))).open(
+        policy.first_round(InPlace(files={2: ""}), SEATS[:2], 0, 0)
+    )
     listings = [OSError(errno.ESTALE, "Stale file handle"), os.listdir(tmp_path / "rounds")]
     monkeypatch.setattr("jobs.train.recovery.rendezvous_store.os", Mock(listdir=Mock(side_effect=listings)))
     assert board.newest() == 0
@@ -175,8 +180,8 @@ def test_the_passive_checks_name_the_odd_node():
 
 def test_a_vault_keeps_each_ranks_last_two_parts_for_those_who_have_the_key():
     key, parts = b"k" * 32, [Part(round=0, step=step, rank=0) for step in (5, 10, 15)]
-    with snapshot_server.Vault("127.0.0.1", key) as server:
-        seat = Seat(id="a", node="a", address="127.0.0.1", port=server.server_address[1])
+    with snapshot_server.SnapshotServer("127.0.0.1", key) as server:
+        seat = Participant(id="a", node="a", address="127.0.0.1", port=server.server_address[1])
         for part in parts:
             snapshot_server.put(seat, key, part, memoryview(bytes([part.step]) * 3_000_000))
         assert [set(snapshot_server.get(seat, key, part)) for part in parts] == [set(), {10}, {15}]

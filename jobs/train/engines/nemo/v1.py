@@ -14,10 +14,10 @@ import yaml
 
 from jobs.contract.atomic import write_atomically
 from jobs.contract.engines import NEMO1_CONFIG, NEMO1_RESULTS, NEMO1_RESUME, Nemo1Job
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
+from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import Placement, ensure_newest
-from jobs.contract.records import fingerprint
 from jobs.contract.train import Checkpoint, TrainedModel
 from jobs.train import transport
 from jobs.train.caches import use_own_kernel_cache
@@ -92,7 +92,7 @@ def _starting_point(job: Nemo1Job, leads: bool) -> Checkpoint:
     standing = going_on_from(job, next(reversed(store.kept(job.checkpoints)), None))
     # The ranks can't talk before NeMo runs, so if the leader finds damage, all must begin again.
     if leads and starting_point(job, Alone()).id != standing.id:
-        raise PassingFault(
+        raise TransientError(
             f"{standing.path} was damaged, so the one before it is next.", "damaged_checkpoint"
         )
     if job.start and not standing.path:
@@ -143,9 +143,9 @@ class _Follower:
         # NeMo's exit code is 0 after a signal too, so only a checkpoint of the last step means done.
         kept = f"The newest checkpoint is of step {self._saved.step}."
         if self._script.stopped:
-            raise PassingFault(f"It was told to stop. {kept}", self._why_stopped)
+            raise TransientError(f"It was told to stop. {kept}", self._why_stopped)
         self._script.raise_if_failed()
-        raise PassingFault(
+        raise TransientError(
             f"NeMo ended at step {self._standing.step}, before the last. {kept}", "ended_early"
         )
 

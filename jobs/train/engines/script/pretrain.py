@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from jobs.contract.errors import Mistake, PassingFault
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.placement import ATTEMPT, Placement
 from jobs.contract.script import PLACEHOLDER, SCRIPT_FOLDER, Progress, Reading
 from jobs.contract.train import TrainedModel, TrainJob
@@ -95,7 +95,7 @@ def _describe_data(job: TrainJob) -> list[dict[str, object]]:
 def _require_success(script: Supervised) -> None:
     # Many trainers save and exit with 0 when they are told to stop.
     if script.stopped:
-        raise PassingFault("It was told to stop.", "preempted")
+        raise TransientError("It was told to stop.", "preempted")
     if script.wait() == os.EX_TEMPFAIL:
         # Its launcher has said why.
         sys.exit(os.EX_TEMPFAIL)

@@ -8,7 +8,7 @@ from blocks.cluster import Scheduler
 from blocks.job import JobRef, Status
 
 
-class Remembering:
+class CachingScheduler:
     """A job that is cancelled may take its nodes and its start with it, as a deleted pod does."""
 
     def __init__(self, scheduler: Scheduler) -> None:
