@@ -1,72 +1,123 @@
 """What a release stored opens whole in every later one."""
 
+import html
 import json
 import shutil
-import tarfile
+from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file
 
 from blocks.kinds import load_cluster
 from blocks.parsing import parse_settings
 from blocks.yaml_file import read_yaml
-from flows.pipeline import run_pipeline
 from jobs.contract.errors import Mistake
 from tasks.reporting.state import RunState
-from tasks.runs.status import current_state
 from tasks.settings import RunSettings
-from tests.stored.archive import HERE, in_place
+from tests.stored.archive import FURTHER, pretrain, reference_path, unpacked
+
+# All archives are unpacked in the same folder, so one worker takes all of these tests.
+pytestmark = pytest.mark.xdist_group("train")
+# Another CPU's rounding moves a weight by less than 1e-6. Another batch, rate or moment moves some by 1e-4.
+TOLERANCE = 1e-5
+# By run file. A wsd run goes back to the checkpoint before its cooldown.
+RESUMES_FROM = {"run": 20, "mixed": 8, "chat": 5, "fork": 11}
 
 
 @pytest.fixture(params=["format-1", "format-2"])
 def stored(request):
-    with in_place() as folder, tarfile.open(HERE / f"{request.param}.tar.xz") as archive:
-        # As `filter="data"`, which Debian 12's Python lacks.
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(folder)
+    with unpacked(request.param) as folder:
         yield folder
 
 
-def opened(folder):
-    return parse_settings(RunSettings, read_yaml(folder / "run.yaml")), load_cluster("cluster.yaml", folder)
+def submitted_jobs(workdir):
+    return {path.relative_to(workdir) for path in workdir.glob("**/ledger/????.json")}
 
 
-def test_a_finished_run_is_still_finished(stored):
-    settings, cluster = opened(stored)
-    before = current_state(cluster.connect(), f"{cluster.workdir}/stored")
-    after = run_pipeline(settings, cluster)
-    assert before.status == after.status == "done"
-    for name in ("tokenize", "train", "convert", "evaluate", "export"):
-        assert after.stages[name].status == "cached"
-        assert after.stages[name].outputs.items() >= before.stages[name].outputs.items()
-    assert "node-03" in (stored / "runs/stored/report.html").read_text()
+def require_cached(run, workdir):
+    """Run the flow again, which must start no job and repeat the outputs that the release recorded."""
+    name = read_yaml(run)["name"]
+    jobs = submitted_jobs(workdir)
+    before = json.loads((workdir / name / "run.json").read_text())
+    after = pretrain(run.stem, workdir=str(workdir))
+    assert before["status"] == after["status"] == "done"
+    assert submitted_jobs(workdir) == jobs
+    worked = {stage for stage, state in before["stages"].items() if state["status"] in ("done", "cached")}
+    assert worked >= {"tokenize", "train", "convert"}
+    for stage in worked:
+        assert after["stages"][stage]["status"] == "cached"
+        outputs = json.dumps(before["stages"][stage]["outputs"])
+        outputs = json.loads(outputs.replace(str(run.parent / "runs"), str(workdir)))
+        assert after["stages"][stage]["outputs"].items() >= outputs.items()
 
 
-@pytest.mark.slow
-@pytest.mark.xdist_group("train")
-def test_its_checkpoint_trains_on(stored, preloaded_python):
-    settings, cluster = opened(stored)
-    cluster.python = preloaded_python
-    settings.stages, settings.train.max_steps = ["train"], 22
-    assert run_pipeline(settings, cluster).stages["train"].outputs["steps"] == 22
-    [log] = stored.glob("runs/stored/train/ledger/0002-*/0.0.log")
-    assert '"kind": "resumed", "step": 20' in log.read_text()
-
-
-@pytest.mark.slow
-@pytest.mark.xdist_group("train")
-def test_a_moved_copy_trains_on_with_the_data_that_it_has(stored, preloaded_python, tmp_path):
-    settings, cluster = opened(stored)
-    cluster.python, cluster.workdir = preloaded_python, str(shutil.move(stored / "runs", tmp_path / "moved"))
-    settings.stages, settings.train.max_steps = ["download", "extract", "tokenize", "train", "convert"], 22
-    stages = run_pipeline(settings, cluster).stages
-    assert (stages["tokenize"].status, stages["convert"].outputs["step"]) == ("cached", 22)
-    [log] = tmp_path.glob("moved/stored/train/ledger/0002-*/0.0.log")
-    assert '"kind": "resumed", "step": 20' in log.read_text()
-    assert not (stored / "runs").exists()
+@pytest.fixture(params=["in place", "moved"])
+def place(request, tmp_path):
+    """Gives the workdir of an unpacked archive, which it first moves elsewhere for half of the tests."""
+    if request.param == "moved":
+        return lambda folder: Path(shutil.move(folder / "runs", tmp_path / "moved"))
+    return lambda folder: folder / "runs"
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("train")
+@pytest.mark.parametrize(("archive", "run"), FURTHER)
+def test_a_run_is_cached_and_trains_further_to_the_weights_that_the_release_got(
+    archive, run, place, preloaded_python, prefect_server
+):
+    with unpacked(archive) as folder:
+        workdir = place(folder)
+        require_cached(folder / f"{run}.yaml", workdir)
+        if run == "run":
+            assert "node-03" in (workdir / "stored/report.html").read_text()
+
+        result = pretrain(run, FURTHER[archive, run], workdir=str(workdir), python=preloaded_python)
+        stages = result["stages"]
+        weights = load_file(Path(stages["convert"]["outputs"]["model_dir"], "model.safetensors"))
+        [log] = Path(result["run_dir"]).glob("train/ledger/0002-*/0.0.log")
+        assert f'"kind": "resumed", "step": {RESUMES_FROM[run]},' in log.read_text()
+        assert (folder / "runs").exists() == (workdir == folder / "runs")
+
+    with safe_open(reference_path(archive, run), "numpy") as reference:
+        assert weights.keys() == set(reference.keys())
+        for name, tensor in weights.items():
+            np.testing.assert_allclose(
+                tensor, reference.get_tensor(name), rtol=0, atol=TOLERANCE, err_msg=name
+            )
+        for key, value in json.loads(reference.metadata()["outputs"]).items():
+            assert stages["train"]["outputs"][key] == pytest.approx(value, abs=TOLERANCE), key
+    assert stages["tokenize"]["status"] == "cached"
+    assert stages["convert"]["outputs"]["step"] == stages["train"]["outputs"]["steps"]
+
+
+@pytest.mark.slow
+def test_a_restart_in_place_is_still_accounted_for(place, cli, prefect_server, tmp_path):
+    def command(*words):
+        done = cli(*words, "--cluster=cluster.yaml")
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    with unpacked("aa3dd7e") as folder:
+        workdir = place(folder)
+        (tmp_path / "cluster.yaml").write_text(json.dumps({"kind": "mock", "workdir": str(workdir)}))
+        recorded = json.loads((workdir / "mixed/run.json").read_text())["stages"]["train"]["outputs"]
+        status = json.loads(command("status", "mixed", "--json"))
+        assert (status["state"], status["step"], status["replaced_nodes"]) == ("done", 12, ["node-01"])
+        assert status["stages"]["train"]["outputs"]["interruptions"] == recorded["interruptions"]
+        assert [row["cause"] for row in recorded["interruptions"]] == ["node_failed"]
+        assert status["lost_seconds"] == recorded["lost_seconds"]
+        assert status["lost_seconds"]["restart"] > 0
+        assert "node_failed" in command("status", "mixed")
+
+        # The report is written anew, so what it says has been read from the release's records.
+        (report := Path(status["report"])).unlink()
+        assert report == workdir / "mixed/report.html"
+        command("pretrain", folder / "mixed.yaml")
+        assert "node-01 doesn't answer." in html.unescape(report.read_text())
+
+
+@pytest.mark.slow
 def test_it_is_listed_evaluated_fetched_and_cleaned_by_name(stored, preloaded_python, cli, tmp_path):
     shutil.move(stored / "runs", tmp_path / "runs")
     (tmp_path / "cluster.yaml").write_text(json.dumps({"kind": "mock", "python": preloaded_python}))
