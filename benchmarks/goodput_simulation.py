@@ -9,8 +9,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jobs.contract.failures import Failure
 from jobs.contract.pace import FIXED_HANG_SECONDS, checkpoint_interval
-from jobs.contract.rounds import Failure, InPlace, Part, Participant, Report, Round
+from jobs.contract.rounds import InPlace, Part, Participant, Report, Round
 from jobs.train.recovery import policy
 from jobs.train.recovery.heartbeat import SILENT_PINGS
 
@@ -96,7 +97,9 @@ class Allocation:
         ]
         for rank, seat in enumerate(self.round.members):
             reports[seat.id].parts = [parts[rank], parts[rank - 1]] * (has_copied or seat.id in self._holders)
-        reports[self.round.members[fault.rank - 1].id].failures = [Failure(cause="peer_lost", message="")]
+        reports[self.round.members[fault.rank - 1].id].failures = [
+            Failure(kind="fault", cause="peer_lost", message="")
+        ]
         self._holders = {name for name, report in reports.items() if report.parts}
         self.seats = [seat for seat in self.seats if seat.id != victim.id]
         lost = {victim.id: "hang" if fault.is_hang else "node_failed"}

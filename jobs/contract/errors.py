@@ -1,6 +1,8 @@
-"""The kinds of failure. Their messages are shown to users as they are, with no traceback."""
+"""The exceptions that explain a failure. Their messages are shown to users as they are, with no traceback."""
 
 import errno
+
+from jobs.contract.failures import Cause
 
 DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 DISK_FULL_EXIT = 122
@@ -8,14 +10,14 @@ DISK_FULL_EXIT = 122
 
 
 class PretrainError(Exception):
-    """A failure that has been explained. `cause` is a short word that programs can compare.
+    """A failure that has been explained. Programs can compare its `cause`, also with plain text.
 
     A job's `evidence` reaches the flow as fields of its `failure` event.
     """
 
-    def __init__(self, message: str, cause: str = "error", **evidence: str | int) -> None:
+    def __init__(self, message: str, cause: Cause = Cause.ERROR, **evidence: str | int) -> None:
         super().__init__(message)
-        self.cause, self.evidence = cause, evidence
+        self.cause, self.evidence = Cause(cause), evidence
 
 
 class Mistake(PretrainError):

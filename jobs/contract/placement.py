@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jobs.contract.errors import TransientError
+from jobs.contract.failures import Cause
 
 RECORDS = "PF_RECORDS"
 """The folder that takes the job's records, as `<element>.json`. Set by the flow."""
@@ -71,4 +72,4 @@ def driver_version() -> str:
 def ensure_newest() -> None:
     """Call before publishing or pruning: an attempt that was given up for lost may still be running."""
     if any(os.path.exists(os.environ.get(name, "")) for name in (SUCCESSOR, FENCE)):
-        raise TransientError("A newer attempt has taken over, so this one stops.", "superseded")
+        raise TransientError("A newer attempt has taken over, so this one stops.", Cause.SUPERSEDED)

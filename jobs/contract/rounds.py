@@ -11,8 +11,11 @@ A round is one start of the workers. A seat is one agent's life on one node.
     0001/<seat>.json         what each agent then found, with its ranks' hang dumps
 """
 
-from pydantic import BaseModel
+from typing import Annotated
 
+from pydantic import BaseModel, BeforeValidator, PlainSerializer
+
+from jobs.contract.failures import Cause, Failure, fields_of_event
 from jobs.contract.hangs import HangDump
 from jobs.contract.records import Record
 
@@ -70,28 +73,24 @@ class Part(BaseModel, frozen=True):
     rank: int
 
 
-class Failure(BaseModel):
-    """The fields of a `failure` event."""
+def _from_event_form(stored: object) -> object:
+    return fields_of_event(stored) if isinstance(stored, dict) else stored
 
-    cause: str
-    message: str
-    passing: bool = True
-    node: str = ""
-    time: float = 0
-    culprit: str = ""
-    unexplained: bool = False
+
+_ReportedFailure = Annotated[Failure, BeforeValidator(_from_event_form), PlainSerializer(Failure.to_event)]
+"""A failure that is stored with the keys of the `failure` event that reported it."""
 
 
 class Alarm(Record):
     time: float
-    cause: str
-    """Empty when training has reached its end."""
+    cause: Cause
+    """`Cause.NONE` when training has reached its end."""
 
 
 class Report(Record):
     """An agent's, once its workers have ended."""
 
-    failures: list[Failure] = []
+    failures: list[_ReportedFailure] = []
     finished: bool = False
     leaving: bool = False
     """The scheduler has told it to stop."""
@@ -111,7 +110,7 @@ class Report(Record):
 class Restart(BaseModel):
     """Why a round ended."""
 
-    failure: Failure
+    failure: _ReportedFailure
     noticed: float
     excluded: dict[str, str] = {}
     """The nodes that are lost or failed their checks, and why."""

@@ -5,6 +5,7 @@ import re
 import torch
 
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement, driver_version
 
 _OLDEST_DRIVERS = {"12": 525, "13": 580}
@@ -27,7 +28,7 @@ def require_gpus(wanted: int) -> None:
         raise
     if (found := torch.cuda.device_count()) < wanted:
         node = Placement().node
-        raise TransientError(f"{node} shows {found} of its {wanted} GPUs.", "gpu_error", culprit=node)
+        raise TransientError(f"{node} shows {found} of its {wanted} GPUs.", Cause.GPU_ERROR, culprit=node)
 
 
 def _too_old() -> Mistake:
@@ -39,5 +40,5 @@ def _too_old() -> Mistake:
         + (f" and needs {needed} or newer" if needed else "")
         + ". Have the driver upgraded, or give `python` or the container a torch for an older CUDA, such as "
         "PyPI's 2.10 for CUDA 12.",
-        "driver",
+        Cause.DRIVER,
     )

@@ -13,6 +13,7 @@ from typing import NoReturn, TypeVar
 
 from jobs.contract import program
 from jobs.contract.errors import TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.placement import FENCE, Placement
 from jobs.contract.records import Record
 from jobs.contract.rounds import IN_PLACE, InPlace
@@ -27,6 +28,7 @@ from jobs.train.recovery.failures import explained_failures
 from jobs.train.recovery.forks import die_with_parent
 from jobs.train.recovery.hang_dumps import NODE_DUMPS, NodeDumps
 from jobs.train.recovery.rank_state import record_collectives
+from jobs.train.recovery.workers import failure_of_signal
 
 J = TypeVar("J", bound=TrainJob)
 _WORKERS = "PF_WORKERS"
@@ -143,18 +145,18 @@ def torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> Non
             thread.submit(run, arguments).result()
         except ChildFailedError as error:
             (evidence := AbortEvidence()).show_warnings()
-            rank, failure = error.get_first_failure()
-            if failure.exitcode > 0:
+            rank, child = error.get_first_failure()
+            if child.exitcode > 0:
                 # The worker has said why.
-                sys.exit(failure.exitcode)
-            name = signal.Signals(-failure.exitcode).name
-            hint = " The node may be short of memory." if name == "SIGKILL" else ""
-            message = f"Process {failure.local_rank} of {placement.node} was ended by {name}.{hint}"
-            causes = {"SIGALRM": "hang", "SIGABRT": evidence.cause(dumps.is_stalled(rank))}
-            cause = causes.get(name, "killed")
+                sys.exit(child.exitcode)
+            causes = {signal.SIGALRM: Cause.HANG, signal.SIGABRT: evidence.cause(dumps.is_stalled(rank))}
+            number = signal.Signals(-child.exitcode)
+            failure = failure_of_signal(child.local_rank, number, causes.get(number, Cause.KILLED))
             # torchrun has since waited up to 30 s for the other workers. It cuts its time to whole seconds.
-            ended, culprit = failure.timestamp + 1, placement.node if cause == "killed" else ""
-            raise TransientError(message, cause, culprit=culprit, time=ended) from None
+            ended = child.timestamp + 1
+            raise TransientError(
+                failure.message, failure.cause, culprit=failure.culprit, time=ended
+            ) from None
         finally:
             dumps.collect()
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from jobs.contract import retention
 from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.mixture import shares_after
 from jobs.contract.placement import ATTEMPT, Placement
 from jobs.contract.rounds import GROW_MARKER
@@ -191,13 +192,13 @@ class TrainingSession:
     def _why_cut_short(self, votes: Votes) -> TransientError:
         saved = f"saved step {self.standing.step}"
         if votes.terminated:
-            return TransientError(f"It was told to stop, and {saved}.", "preempted")
+            return TransientError(f"It was told to stop, and {saved}.", Cause.PREEMPTED)
         if votes.rephase:
             return rephased(self.standing.step)
         if votes.leave and (slow := self._stragglers.last_named):
             message = f"Rank {slow.rank} on {slow.node} computes {slow.ratio:g} times as long, so it {saved}."
-            return TransientError(message, "straggler", culprit=slow.node)
-        return TransientError(f"It came near its time limit, and {saved}.", "timed_out")
+            return TransientError(message, Cause.STRAGGLER, culprit=slow.node)
+        return TransientError(f"It came near its time limit, and {saved}.", Cause.TIMED_OUT)
 
     def _follow_spike(self) -> bool:
         """Whether this step may yet be rolled back. Saving it could push out the checkpoint to go back to."""
@@ -368,4 +369,4 @@ def _add_up(numbers: list[Any], *others: Sequence[float]) -> list[list[float]]:
 
 
 def _grown(step: int) -> TransientError:
-    return TransientError(f"It saved step {step}, to go on with more nodes.", "grown")
+    return TransientError(f"It saved step {step}, to go on with more nodes.", Cause.GROWN)

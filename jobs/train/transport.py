@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
 
 _FOLDER = "nccl"
@@ -37,7 +38,7 @@ def require_fast(name: str, fix: str) -> None:
         raise Mistake(
             f"NCCL fell back to TCP sockets on {Placement().node}, which is many times slower. {fix}\n"
             f"Its log is in {_own_folder()}. To train so anyway, set train.allow_sockets.",
-            "slow_network",
+            Cause.SLOW_NETWORK,
         )
 
 

@@ -1,11 +1,12 @@
 """A dry run shows each job instead of submitting it, on a cluster that it never reaches."""
 
 from blocks.job import JobSpec
+from jobs.contract.failures import Cause, Failure
 from jobs.contract.records import R
 from tasks.runtime.context import Context
 from tasks.runtime.packages import prepare
 from tasks.runtime.submission import place
-from tasks.runtime.work import Ending, Survey, Work
+from tasks.runtime.work import Survey, Work
 
 
 class DryExecutor:
@@ -16,7 +17,7 @@ class DryExecutor:
 
     def survey(self, ctx: Context, job: JobSpec, folder: str, deadline: float, wait: float) -> Survey:
         _show(ctx, job, f"{folder}/ledger", records="")
-        ending = Ending(kind="fault", cause="not_started", message="wasn't submitted in a dry run.")
+        ending = Failure.of(Cause.NOT_STARTED, "wasn't submitted in a dry run.")
         return Survey(dict.fromkeys(job.elements, ending), dict.fromkeys(job.elements, ""))
 
 

@@ -9,9 +9,10 @@ from typing import Generic
 from blocks.job import JobSpec
 from blocks.job_logs import last_lines
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.records import R
 from tasks.runtime.context import Context, NotDone
-from tasks.runtime.failures import WITHDRAWN, JobFault, error_of
+from tasks.runtime.failures import JobFault, error_of
 from tasks.runtime.handover import Successor
 from tasks.runtime.ledger import Head
 from tasks.runtime.packages import prepare
@@ -19,8 +20,6 @@ from tasks.runtime.run import Producer
 from tasks.runtime.submission import NAME_PREFIX
 from tasks.runtime.survey import take_survey
 from tasks.runtime.work import Attempt, Observer, Outcome, Survey, Work
-
-OTHER_REQUEST = "other_request"
 
 
 class ClusterExecutor:
@@ -151,7 +150,7 @@ class Handle(Generic[R]):
         if (failure := outcome.failure) is None:
             return
         report = self._ctx.report
-        if failure.cause == WITHDRAWN.cause:
+        if failure.cause is Cause.WITHDRAWN:
             self._dispatcher.raise_if_stopping()
         elif failure.kind != "fault" and not self._dispatcher.witnessed(attempt):
             # The user has started the run again since, perhaps with the error fixed.
@@ -226,10 +225,10 @@ class Handle(Generic[R]):
         producers: defaultdict[int, list[Producer]] = defaultdict(list)
         for path in paths:
             if (producer := self._run.producers.get(path)) is None:
-                raise Mistake(f"{path} is missing.", "missing_input")
+                raise Mistake(f"{path} is missing.", Cause.MISSING_INPUT)
             if not self._run.selected(producer.stage):
                 advice = f"Add {producer.stage} to the stages, to make it again."
-                raise Mistake(f"{path} is missing or damaged. {advice}", "missing_input")
+                raise Mistake(f"{path} is missing or damaged. {advice}", Cause.MISSING_INPUT)
             producers[id(producer.work)].append(producer)
         for parts in producers.values():
             work = parts[0].work.of(sorted({part.element for part in parts}))
@@ -247,7 +246,7 @@ class Handle(Generic[R]):
             raise Mistake(
                 f"job {attempt.job.id} is still at work on this stage with other settings. "
                 "Wait for it, or stop it with `pretrain-flows cancel`.",
-                OTHER_REQUEST,
+                Cause.OTHER_REQUEST,
             )
 
     def _refuse_if_unlisted(self, number: int) -> None:
@@ -256,5 +255,5 @@ class Handle(Generic[R]):
                 raise Mistake(
                     f"{self._ledger.entry_path(number)} is damaged or missing, and its job {job.id} is still "
                     "at work. Wait for it, or stop it with `pretrain-flows cancel`. Then run again.",
-                    OTHER_REQUEST,
+                    Cause.OTHER_REQUEST,
                 )

@@ -7,27 +7,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from blocks.job import State, Status
-from jobs.contract.echoes import ECHOES, WATCHDOG_WORDS, find_echoes, is_abort
 from jobs.contract.errors import DISK_FULL_EXIT, Cancelled, Mistake, PretrainError, TransientError
 from jobs.contract.events import Event
-from jobs.contract.rounds import Failure
+from jobs.contract.failures import WATCHDOG_WORDS, Cause, Failure, Kind, find_echoes
 from jobs.contract.symptoms import DISK_IS_FULL, symptom_of
-from tasks.runtime.work import Attempt, Ending, Kind, Outcome
+from tasks.runtime.work import Attempt, Ending, Outcome, Success
 
 _KILLED = {128 + signal.SIGKILL, 128 + signal.SIGTERM, -signal.SIGKILL, -signal.SIGTERM}
 _CRASHED = {128 + number: number.name for number in (signal.SIGABRT, signal.SIGBUS, signal.SIGSEGV)}
-_BY_STATE: dict[State, tuple[Kind, str]] = {
-    State.NODE_FAILED: ("fault", "lost a node."),
-    State.PREEMPTED: ("fault", "was preempted."),
-    State.TIMED_OUT: ("fault", "reached its time limit."),
-    State.START_TIMED_OUT: ("fault", "didn't start:"),
-    State.OUT_OF_MEMORY: ("mistake", "ran out of memory. Raise `memory` in the stage's `resources`."),
-    State.CANCELLED: ("cancelled", "was cancelled."),
-    State.CANNOT_START: ("mistake", "can never start:"),
+_BY_STATE = {
+    State.NODE_FAILED: "lost a node.",
+    State.PREEMPTED: "was preempted.",
+    State.TIMED_OUT: "reached its time limit.",
+    State.START_TIMED_OUT: "didn't start:",
+    State.OUT_OF_MEMORY: "ran out of memory. Raise `memory` in the stage's `resources`.",
+    State.CANCELLED: "was cancelled.",
+    State.CANNOT_START: "can never start:",
 }
-CANCELLED = Ending(kind="cancelled", cause="cancelled", message="was cancelled.")
-WITHDRAWN = Ending(kind="cancelled", cause="withdrawn", message="was cancelled.")
-"""Of shared work that no run seemed to need. One that does starts it again."""
+"""The scheduler's states that are failures in themselves. Each has a `Cause` of the same value."""
+CANCELLED = Failure.of(Cause.CANCELLED, "was cancelled.")
+WITHDRAWN = Failure.of(Cause.WITHDRAWN, "was cancelled.")
+"""The ending of shared work that no run seemed to need. A run that does need it starts it again."""
 
 
 class JobFault(TransientError):
@@ -48,9 +48,9 @@ class Remains:
     status: Status
     needs_record: bool
     has_record: bool = False
-    stop: Ending | None = None
+    stop: Failure | None = None
     exit_codes: Sequence[int] = ()
-    reported: Sequence[Ending] = field(default_factory=list)
+    reported: Sequence[Failure] = field(default_factory=list)
     """From the failure events in its logs."""
     log: str = ""
     has_restarted: bool = False
@@ -67,13 +67,13 @@ class Remains:
 
 def judge(remains: Remains) -> Ending:
     ending = _judge(remains)
-    facts = {"exit_code": remains.exit_code, "nodes": remains.status.nodes, "log": ending.log or remains.log}
-    return ending.model_copy(update=facts)
+    log = ending.log or remains.log
+    return replace(ending, exit_code=remains.exit_code, nodes=remains.status.nodes, log=log)
 
 
 def _judge(remains: Remains) -> Ending:
     if remains.has_record:
-        return Ending(kind="done")
+        return Success()
     # A survey's elements are stopped together, and those that had finished by then keep their results.
     finished = not remains.needs_record and remains.exit_codes and remains.exit_code not in _KILLED
     if remains.stop and not finished:
@@ -85,120 +85,112 @@ def _judge(remains: Remains) -> Ending:
         and not _is_outlived(remains)
         and not (finished and (remains.stop or remains.exit_code == 0))
     ):
-        kind, what = _BY_STATE[state]
         reason, node = remains.status.reason, remains.status.first_failed
-        ending = Ending(kind=kind, cause=state, message=f"{what} {reason}".strip(), culprit=node)
+        failure = Failure.of(Cause(state), f"{_BY_STATE[state]} {reason}".strip(), culprit=node)
         if state is State.CANNOT_START and node:
-            return _by_words(ending.model_copy(update={"unexplained": True}), reason.splitlines())
-        return ending
+            return _by_words(replace(failure, unexplained=True), reason.splitlines())
+        return failure
     return _explained(remains)
 
 
 def _explained(remains: Remains) -> Ending:
-    """The first cause, made more exact by the end of the log where it is vague."""
-    first = _first_cause(remains)
-    is_vague = first.cause == "killed" or (first.unexplained and not first.seen_at)
-    ending = _by_words(first, remains.last_words()) if is_vague and remains.needs_record else first
-    if ending.cause not in ECHOES or first.cause in ECHOES:
-        return ending
+    """Return the first cause, made more exact by the end of the log where it is vague."""
+    if isinstance(first := _first_cause(remains), Success):
+        return first
+    is_vague = first.cause is Cause.KILLED or (first.unexplained and not first.seen_at)
+    failure = _by_words(first, remains.last_words()) if is_vague and remains.needs_record else first
+    if not failure.cause.is_echo or first.cause.is_echo:
+        return failure
     # The abort was a waiting peer's, so the failure that it waited for may have been reported after it.
-    others = [each for each in remains.reported if each.cause not in ECHOES and not is_abort(each.message)]
-    return _first_cause(replace(remains, reported=others)) if others else ending
+    others = [each for each in remains.reported if not each.cause.is_echo and not each.is_abort]
+    return _first_cause(replace(remains, reported=others)) if others else failure
 
 
 def _is_outlived(remains: Remains) -> bool:
     """A scheduler's last word may be of a node or a process that the job lost hours before."""
     is_loss = remains.status.state in (State.OUT_OF_MEMORY, State.NODE_FAILED)
-    causes = {ending.cause for ending in remains.reported} - set(ECHOES)
-    return is_loss and remains.has_restarted and bool(causes) and not causes & {"killed", "node_failed"}
+    causes = {failure.cause for failure in remains.reported if not failure.cause.is_echo}
+    return (
+        is_loss and remains.has_restarted and bool(causes) and not causes & {Cause.KILLED, Cause.NODE_FAILED}
+    )
 
 
 def _first_cause(remains: Remains) -> Ending:
     """One node's failure makes its peers report that they have lost touch, or worse."""
     first, left_first = _first_reported(remains.reported), remains.status.first_failed
     went_quietly = left_first and all(each.seen_on not in ("", left_first) for each in remains.reported)
-    if first is None or (first.cause in ECHOES and (went_quietly or remains.exit_code == DISK_FULL_EXIT)):
+    if first is None or (first.cause.is_echo and (went_quietly or remains.exit_code == DISK_FULL_EXIT)):
         return _by_exit_code(remains)
     return first
 
 
-def _first_reported(reported: Sequence[Ending]) -> Ending | None:
-    def order(judged: tuple[Ending, bool]) -> tuple[bool, bool, float]:
-        ending, is_echo = judged
-        is_specific = not is_echo and (ending.kind == "mistake" or ending.culprit)
-        return is_echo, not is_specific, ending.seen_at or math.inf
+def _first_reported(reported: Sequence[Failure]) -> Failure | None:
+    """Return the earliest specific failure. Those that another one set off come last."""
 
-    failures = [
-        Failure(cause=each.cause, message=each.message, time=each.seen_at, unexplained=each.unexplained)
-        for each in reported
-    ]
-    return min(zip(reported, find_echoes(failures), strict=True), key=order)[0] if reported else None
+    def order(judged: tuple[Failure, bool]) -> tuple[bool, bool, float]:
+        failure, is_echo = judged
+        is_specific = not is_echo and (failure.kind == "mistake" or failure.culprit)
+        return is_echo, not is_specific, failure.seen_at or math.inf
+
+    return min(zip(reported, find_echoes(reported), strict=True), key=order)[0] if reported else None
 
 
-def _by_words(ending: Ending, lines: list[str]) -> Ending:
-    """For a failure that our own code couldn't explain, since it came before Python or beneath it."""
+def _by_words(failure: Failure, lines: list[str]) -> Failure:
+    """Explain a failure by the log's words. Our own code can't, if it came before Python or beneath it."""
     found = [(symptom, line) for line in lines if (symptom := symptom_of(line))]
     if not found:
-        return ending
-    symptom, line = min(found, key=lambda each: each[0].blame == "peer")
-    if symptom.blame == "user" and ending.kind == "mistake":
-        return ending.model_copy(update={"unexplained": False})
+        return failure
+    symptom, line = min(found, key=lambda each: each[0].cause.is_echo)
+    if symptom.blame == "user" and failure.kind == "mistake":
+        return replace(failure, unexplained=False)
     # NCCL aborts a process that has lost a peer.
-    was_waiting = is_abort(ending.message) and any(WATCHDOG_WORDS.search(each[:2000]) for each in lines)
-    if symptom.blame == "node" or (symptom.blame == "peer" and was_waiting):
-        error = symptom.error(ending.culprit, line)
-        return Ending(kind="fault", cause=error.cause, message=f"failed: {error}", **error.evidence)
-    return ending
+    was_waiting = failure.is_abort and any(WATCHDOG_WORDS.search(each[:2000]) for each in lines)
+    if symptom.cause.blames_node or (symptom.cause.is_echo and was_waiting):
+        error = symptom.error(failure.culprit, line)
+        return Failure.of(error.cause, f"failed: {error}", culprit=str(error.evidence["culprit"]))
+    return failure
 
 
 def _by_exit_code(remains: Remains) -> Ending:
     code, node = remains.exit_code, remains.status.first_failed
     where = f" on {node}" if node else ""
     if code is None:
-        return Ending(kind="fault", cause="lost", message="is gone, and left no exit code.")
+        return Failure.of(Cause.LOST, "is gone, and left no exit code.")
     if code in _KILLED:
-        return Ending(kind="fault", cause="killed", message=f"was killed by a signal{where}.", culprit=node)
+        return Failure.of(Cause.KILLED, f"was killed by a signal{where}.", culprit=node)
     if code == os.EX_TEMPFAIL:
-        return Ending(kind="fault", cause="error", message="had a transient failure.")
+        return Failure(kind="fault", cause=Cause.ERROR, message="had a transient failure.")
     if code == DISK_FULL_EXIT:
-        return Ending(kind="mistake", cause="disk_full", message=f"failed: {DISK_IS_FULL}")
+        return Failure.of(Cause.DISK_FULL, f"failed: {DISK_IS_FULL}")
     if code != 0:
         how = f"exit code {code}" + (f" ({_CRASHED[code]})" if code in _CRASHED else "")
         message = f"failed with {how}{where}. {remains.status.reason}".strip()
-        ending = Ending(kind="mistake", cause="error", message=message, culprit=node, unexplained=True)
+        failure = replace(Failure.of(Cause.ERROR, message, culprit=node), unexplained=True)
         # A mapped file that has gone gives this signal.
-        return _by_words(ending, [how]) if code == 128 + signal.SIGBUS and remains.needs_record else ending
+        return _by_words(failure, [how]) if code == 128 + signal.SIGBUS and remains.needs_record else failure
     if remains.needs_record:
-        return Ending(kind="mistake", cause="no_record", message="ended without leaving its record.")
-    return Ending(kind="done")
+        return Failure.of(Cause.NO_RECORD, "ended without leaving its record.")
+    return Success()
 
 
-def reported_ending(event: Event, log: str) -> Ending:
-    evidence = {key: event[key] for key in ("culprit", "unexplained", "step", "batches") if event.get(key)}
-    return Ending(
-        kind="fault" if event["passing"] else "mistake",
-        cause=event["cause"],
-        message=f"failed: {event['message']}",
-        log=log,
-        seen_on=event.get("node") or "",
-        seen_at=event.get("time") or 0,
-        **evidence,
-    )
+def reported_failure(event: Event, log: str) -> Failure:
+    """Return the failure that an event in `log` reports, worded to follow "job 123"."""
+    return replace(Failure.from_event(event), message=f"failed: {event['message']}", log=log)
 
 
-def ending_of(error: PretrainError) -> Ending:
-    """The ending of a job that the flow stops because of this error."""
+def failure_of(error: PretrainError) -> Failure:
+    """Return the failure of a job that the flow stops because of this error."""
     kind: Kind = "fault" if isinstance(error, TransientError) else "mistake"
-    return Ending(kind=kind, cause=error.cause, message=f"was stopped: {error}")
+    return Failure(kind=kind, cause=error.cause, message=f"was stopped: {error}")
 
 
-def error_of(attempt: Attempt, outcome: Outcome, failure: Ending, log_lines: list[str]) -> PretrainError:
+def error_of(attempt: Attempt, outcome: Outcome, failure: Failure, log_lines: list[str]) -> PretrainError:
     message = f"job {attempt.job.id} {failure.message}"
     if failure.kind == "cancelled":
         return Cancelled(message, failure.cause)
     if failure.kind == "fault" and not outcome.final:
         return JobFault(message, failure.cause)
-    if failure.cause == State.CANNOT_START:
+    if failure.cause == Cause.CANNOT_START:
         message += " The job was cancelled."
     if failure.findings:
         message += f"\n{failure.findings}"

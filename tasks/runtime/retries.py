@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from blocks.cluster import Unreachable
 from jobs.contract.errors import TransientError
+from jobs.contract.failures import Cause
 from tasks.reporting.report import Report
 from tasks.runtime.failures import GaveUp, JobFault
 
@@ -35,7 +36,7 @@ def with_retries(
             faults += 1
             outage = isinstance(fault, Unreachable) and time.monotonic() - first < patience
             # A full queue may be this run's own doing, and is waited for as a place in it would be.
-            patient = outage or fault.cause == "queue_full"
+            patient = outage or fault.cause == Cause.QUEUE_FULL
             if faults > retries and not patient:
                 raise GaveUp(f"{fault}\nRun the same command to try again.", fault.cause) from fault
             text, used, delay = str(fault), 0 if patient else faults, min(60, 2 ** min(faults - 1, 6))

@@ -7,16 +7,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from pydantic import TypeAdapter, ValidationError
+
 from blocks.cluster import Connection
 from blocks.job import JobRef, JobSpec
 from jobs.contract import placement
 from jobs.contract.errors import PretrainError
+from jobs.contract.failures import Failure
 from jobs.contract.fingerprints import fingerprint
 from tasks.runtime.ledger import RELEASED, Ledger
-from tasks.runtime.work import Attempt, Ending
+from tasks.runtime.work import Attempt
 
 STOP_MARKER = "stop.json"
 NAME_PREFIX = "pf-"
+_FAILURE = TypeAdapter(Failure)
 
 
 def run_prefix(run_name: str) -> str:
@@ -69,12 +73,20 @@ def release(connection: Connection, attempt: Attempt) -> None:
     connection.files.write(f"{attempt.job.folder}/{RELEASED}", attempt.encode())
 
 
-def stop(connection: Connection, attempt: Attempt, why: Ending) -> None:
+def stop(connection: Connection, attempt: Attempt, why: Failure) -> None:
     """End the job. The marker goes first, so that nobody takes the job for lost and retries it."""
     # A full disk must not keep the job alive.
     with suppress(PretrainError):
-        connection.files.create(f"{attempt.job.folder}/{STOP_MARKER}", why.model_dump_json().encode())
+        connection.files.create(f"{attempt.job.folder}/{STOP_MARKER}", _FAILURE.dump_json(why))
     connection.scheduler.cancel(attempt.job)
+
+
+def reason_in(stop_marker: bytes | None) -> Failure | None:
+    """Return why a job was stopped, given its marker's content, or None if that is missing or damaged."""
+    try:
+        return _FAILURE.validate_json(stop_marker or b"")
+    except ValidationError:
+        return None
 
 
 def tidy(connection: Connection, attempt: Attempt) -> None:

@@ -1,11 +1,13 @@
 """One try of a job whose failures are findings, not reasons to stop."""
 
 import time
+from dataclasses import replace
 
 from blocks.cluster import Files
 from blocks.job import JobSpec, State, Status
 from blocks.job_logs import job_files, read_end
 from jobs.contract.errors import TransientError
+from jobs.contract.failures import Cause
 from tasks.runtime.context import Context
 from tasks.runtime.dispatcher import Dispatcher
 from tasks.runtime.packages import prepare
@@ -29,7 +31,7 @@ class _Deadlines(Observer):
         overdue = [
             self._overdue(element, status) for element, status in statuses.items() if status.state.live
         ]
-        return TransientError("it passed its deadline.", "deadline") if overdue and all(overdue) else None
+        return TransientError("it passed its deadline.", Cause.DEADLINE) if overdue and all(overdue) else None
 
     def _overdue(self, element: int, status: Status) -> bool:
         now = time.monotonic()
@@ -56,7 +58,7 @@ def take_survey(ctx: Context, job: JobSpec, folder: str, deadline: float, start_
         dispatcher.raise_if_stopping()
     logs = {e: ctx.report.redact.before_parsing(log) for e, log in _logs(ctx.run.files, attempt).items()}
     endings = {
-        element: _not_started(ending) if ending.cause == "deadline" and element not in logs else ending
+        element: _not_started(ending) if ending.cause == Cause.DEADLINE and element not in logs else ending
         for element, ending in outcome.endings.items()
     }
     return Survey(endings, {element: logs.get(element, "") for element in endings}, attempt.job.folder)
@@ -71,4 +73,4 @@ def _logs(files: Files, attempt: Attempt) -> dict[int, str]:
 
 
 def _not_started(ending: Ending) -> Ending:
-    return ending.model_copy(update={"cause": "not_started", "message": "didn't start in time."})
+    return replace(ending, cause=Cause.NOT_STARTED, message="didn't start in time.")

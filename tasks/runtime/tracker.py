@@ -4,20 +4,20 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-
-from pydantic import ValidationError
 
 from blocks.cluster import Connection, FileInfo
 from blocks.job import State, Status
 from blocks.job_logs import LogReader, job_files, read_end
 from jobs.contract.events import TAG, Event
+from jobs.contract.failures import Cause, Failure
 from jobs.contract.placement import AT_LIMIT
 from jobs.contract.rounds import OVER
 from tasks.reporting.progress import JobProgress
 from tasks.reporting.report import Report
-from tasks.runtime.failures import CANCELLED, Remains, ending_of, judge, reported_ending
-from tasks.runtime.submission import STOP_MARKER, stop
+from tasks.runtime.failures import CANCELLED, Remains, failure_of, judge, reported_failure
+from tasks.runtime.submission import STOP_MARKER, reason_in, stop
 from tasks.runtime.work import Attempt, Ending, Observer, Outcome
 
 _REPLAYED_BYTES = 8 << 20
@@ -45,14 +45,14 @@ class Tracker:
         self._readers: dict[str, LogReader] = {}
         self._read_at: dict[str, float] = {}
         self._notes: set[str] = set()
-        self._reported: defaultdict[int, list[Ending]] = defaultdict(list)
+        self._reported: defaultdict[int, list[Failure]] = defaultdict(list)
         self._endings: dict[int, Ending] = {}
         self._nodes: dict[int, tuple[str, ...]] = {}
         self._unexplained_since: dict[int, float] = {}
         self._started: float | None = None
         self._ended = 0.0
         self._round = 0
-        self._stop_reason: Ending | None = None
+        self._stop_reason: Failure | None = None
         self._stopped_at = -float("inf")
 
     def update(self, statuses: dict[int, Status]) -> Outcome | None:
@@ -76,7 +76,7 @@ class Tracker:
             self._stopped_at = time.monotonic()
         return None
 
-    def request_stop(self, why: Ending) -> None:
+    def request_stop(self, why: Failure) -> None:
         self._stop_reason = self._stop_reason or why
 
     def _note_states(self, statuses: dict[int, Status]) -> None:
@@ -91,19 +91,18 @@ class Tracker:
     def _read_stop_marker(self, listing: Mapping[str, FileInfo]) -> None:
         if STOP_MARKER in listing and self._stop_reason is None:
             marker = self._connection.files.read(f"{self._attempt.job.folder}/{STOP_MARKER}")
-            try:
-                self._stop_reason = Ending.model_validate_json(marker or b"")
-            except ValidationError:
-                self._stop_reason = CANCELLED
+            self._stop_reason = reason_in(marker) or CANCELLED
 
     def _decide_to_stop(self, statuses: dict[int, Status]) -> None:
         if self._stop_reason:
             return
-        fatal = [ending for ending in self._endings.values() if ending.kind in ("mistake", "cancelled")]
+        fatal = [
+            each for each in self._endings.values() if isinstance(each, Failure) and not each.is_transient
+        ]
         if fatal and self._attempt.records:
             self.request_stop(fatal[0])
         elif error := self._observer.tick(statuses):
-            self.request_stop(ending_of(error))
+            self.request_stop(failure_of(error))
 
     def _read_live_logs(self, listing: Mapping[str, FileInfo]) -> None:
         """Only some, to keep a poll short: each element's first and last ranks, and the rest in turn."""
@@ -144,7 +143,7 @@ class Tracker:
             self._notes.add(text)
             self._report.note(text)
         elif event["kind"] == "failure" and number == self._round:
-            self._reported[element].append(reported_ending(event, log))
+            self._reported[element].append(reported_failure(event, log))
         self._observer.event(element, event)
 
     def _judge_ended(self, statuses: dict[int, Status], listing: Mapping[str, FileInfo]) -> None:
@@ -201,15 +200,15 @@ class Tracker:
 
     def _accept(self, element: int, ending: Ending) -> None:
         # A network file system may show another node's last files late.
-        if ending.cause in ("lost", "no_record"):
+        if ending.cause in (Cause.LOST, Cause.NO_RECORD):
             since = self._unexplained_since.setdefault(element, time.monotonic())
             if time.monotonic() - since < self._disk_lag:
                 return
-        facts = {"nodes": self._nodes.get(element, ()), "message": self._report.redact(ending.message)}
-        ending = ending.model_copy(update=facts)
-        self._endings[element] = (
-            self._observer.review(ending) if ending.kind in ("fault", "mistake") else ending
-        )
+        nodes, message = self._nodes.get(element, ()), self._report.redact(ending.message)
+        ending = replace(ending, nodes=nodes, message=message)
+        if isinstance(ending, Failure) and ending.kind != "cancelled":
+            ending = self._observer.review(ending)
+        self._endings[element] = ending
 
     def _outcome(self, listing: Mapping[str, FileInfo]) -> Outcome:
         endings = dict(sorted(self._endings.items()))

@@ -4,44 +4,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, Literal
 
-from pydantic import BaseModel
-
-from blocks.job import JobRef, JobSpec, State, Status
+from blocks.job import JobRef, JobSpec, Status
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import Event, parse_event
+from jobs.contract.failures import Cause, Failure
 from jobs.contract.records import R, Record
 
-Kind = Literal["done", "fault", "mistake", "cancelled"]
 
+@dataclass(frozen=True, kw_only=True)
+class Success:
+    """The ending of an element that did its work. It shares the fields that are read of any ending."""
 
-class Ending(BaseModel):
-    """How one element of an attempt ended."""
-
-    kind: Kind
-    cause: str = ""
-    """A value of `blocks.job.State`, `lost`, or the `cause` of the error that ended it."""
+    kind: Literal["done"] = "done"
+    cause: Cause = Cause.NONE
     message: str = ""
     exit_code: int | None = None
     nodes: tuple[str, ...] = ()
     log: str = ""
-    """The path of the log that best explains it."""
-    seen_on: str = ""
-    """The node that reported it."""
-    seen_at: float = 0
     culprit: str = ""
-    """The node that the evidence names."""
-    unexplained: bool = False
-    """An error of no known kind, which may be the user's or a node's."""
-    step: int = 0
-    """Of training: the bad step, or else the last one. Of a restart in place: its snapshot's, or 0."""
-    batches: int = 0
-    """How many are in doubt, from a bad `step` on."""
-    skips_under: str = ""
-    """The identity of the run that now skips them."""
-    cleared: tuple[str, ...] = ()
-    """Nodes that were suspected of it, until it followed the job to others."""
-    findings: str = ""
-    """What the attempts up to here have shown, for the error that ends the run."""
+
+
+Ending = Success | Failure
+"""How one element of an attempt ended."""
 
 
 class Attempt(Record):
@@ -69,13 +53,13 @@ class Outcome(Record):
     """It got something done that lasts, so it doesn't use up the retry budget."""
     final: bool = False
     """The flow gave up here, so the next one starts with a whole budget."""
-    restarts: list[Ending] = []
+    restarts: list[Failure] = []
     """The failures that the job got over by itself."""
 
     @property
-    def failure(self) -> Ending | None:
+    def failure(self) -> Failure | None:
         """The ending that decides what happens next, if any went wrong."""
-        by_kind = {ending.kind: ending for ending in reversed(self.endings.values())}
+        by_kind = {each.kind: each for each in reversed(self.endings.values()) if isinstance(each, Failure)}
         return by_kind.get("mistake") or by_kind.get("cancelled") or by_kind.get("fault")
 
     def is_done(self, element: int) -> bool:
@@ -85,7 +69,7 @@ class Outcome(Record):
     def fruitless_fault(self) -> bool:
         fault = None if self.progressed else self.failure
         return bool(
-            fault and fault.kind == "fault" and fault.cause != State.START_TIMED_OUT and not fault.skips_under
+            fault and fault.kind == "fault" and fault.cause != Cause.START_TIMED_OUT and not fault.skips_under
         )
 
 
@@ -105,7 +89,7 @@ class Observer:
     def tick(self, statuses: dict[int, Status]) -> PretrainError | None:
         """Called after each poll that succeeded. To end the job, return why: raising never ends it."""
 
-    def review(self, failure: Ending) -> Ending:
+    def review(self, failure: Failure) -> Failure:
         """The ending to enter for an element that went wrong, given what only the stage knows."""
         return failure
 
@@ -113,7 +97,7 @@ class Observer:
         """Whether the attempt got something done that lasts, short of a record."""
         return False
 
-    def restarts(self) -> list[Ending]:
+    def restarts(self) -> list[Failure]:
         """The failures that the job got over by itself."""
         return []
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from jobs.contract.pace import RoundTiming
 from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, kept_steps
-from tasks.train.recovery.blame import BLAMELESS
 
 KINDS = ("queue", "start_up", "compile", "saves", "validation", "detection", "restart", "repeated_steps")
 
@@ -55,7 +54,7 @@ class Account:
                 self._train(stint, kept_of[number])
                 waiting = "detection"
             if restart := story.restarts.get(number):
-                self._until(restart.noticed, "restart" if restart.failure.cause in BLAMELESS else waiting)
+                self._until(restart.noticed, "restart" if restart.failure.cause.is_blameless else waiting)
                 waiting = "restart"
         self._until(end, _last_kind(chapter) if waiting == "detection" else waiting)
         times = [*(each.began for each in story.rounds), end]
@@ -111,7 +110,7 @@ def _last_kind(chapter: AttemptHistory) -> str:
     failure = chapter.outcome and chapter.outcome.failure
     if not failure:
         return "saves"
-    return "restart" if failure.cause in BLAMELESS or failure.kind == "cancelled" else "detection"
+    return "restart" if failure.cause.is_blameless or failure.kind == "cancelled" else "detection"
 
 
 def _guessed(story: AttemptMetrics, end: float) -> dict[int, RoundTiming]:

@@ -2,6 +2,7 @@
 
 import time
 
+from jobs.contract.failures import Failure
 from jobs.contract.settings import format_duration
 from tasks.reporting.summary import Row
 from tasks.reporting.views import LineChart, Table
@@ -86,10 +87,10 @@ def interruptions(chapters: list[AttemptHistory]) -> list[Row]:
     for (attempt, outcome, story), last in zip(chapters, kept, strict=True):
         for number, restart in story.restarts.items():
             step, resumed = _steps_around(story, number)
-            rows.append(_row(attempt.job.id, restart.failure.cause, restart.failure.message, step, resumed))
+            rows.append(_row(attempt.job.id, restart.failure, step, resumed))
         if outcome and (failure := outcome.failure):
             step = story.stints[max(story.stints)].step if story.restarts and story.stints else story.step
-            rows.append(_row(attempt.job.id, failure.cause, failure.message, max(step, story.resumed), last))
+            rows.append(_row(attempt.job.id, failure, max(step, story.resumed), last))
     return rows
 
 
@@ -100,8 +101,8 @@ def _steps_around(story: AttemptMetrics, number: int) -> tuple[int, int]:
     return story.stints[number].step if number in story.stints else resumed, resumed
 
 
-def _row(job: str, cause: str, message: str, step: int, kept: int) -> Row:
-    detail = message.partition("\n")[0]
+def _row(job: str, failure: Failure, step: int, kept: int) -> Row:
+    cause, detail = str(failure.cause), failure.message.partition("\n")[0]
     return {"job": job, "cause": cause, "step": step, "steps lost": max(0, step - kept), "detail": detail}
 
 

@@ -3,12 +3,14 @@
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from statistics import median, median_low
 from typing import Self
 
 from blocks.job import State, Status
 from jobs.contract.errors import PretrainError, TransientError
 from jobs.contract.events import Event
+from jobs.contract.failures import Cause, Failure
 from jobs.contract.hangs import HANG_FOLDER, HangDump, find_stopped
 from jobs.contract.pace import RoundTiming
 from jobs.contract.records import R
@@ -19,13 +21,13 @@ from jobs.contract.train import TrainJob, checkpoint_folder
 from tasks.lineage.training_state import kept_checkpoints
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger, read_whole
-from tasks.runtime.work import Attempt, Ending, Observer
+from tasks.runtime.work import Attempt, Observer
 from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, read_attempts, story_path
 from tasks.train.backfill import sampled_events
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import publish_account, publish_charts
 from tasks.train.recovery import blame
-from tasks.train.recovery.in_place import ending_of_round, restarts_in_place
+from tasks.train.recovery.in_place import failure_of_round, restarts_in_place
 from tasks.train.recovery.restarts import Growth, enter_rounds
 from tasks.train.recovery.stragglers import Replacement
 
@@ -86,7 +88,7 @@ class TrainingObserver(Observer):
         self._story = told or self._new_story()
         if not told and chapters and (outcome := chapters[-1].outcome) and outcome.failure:
             facts = {"job": attempt.job.id, "attempt": attempt.number, "step": self._story.resumed}
-            self._ctx.report.event("training.restarted", cause=outcome.failure.cause, **facts)
+            self._ctx.report.event("training.restarted", cause=str(outcome.failure.cause), **facts)
         elif not told and self._story.resumed:
             self._ctx.report.note(f"Job {attempt.job.id} resumes from step {self._story.resumed:,}.")
         self._attempt, self._nodes = attempt, 0
@@ -149,22 +151,27 @@ class TrainingObserver(Observer):
         if self._silent_since and now - self._silent_since > allowance:
             setting = _TIMEOUT_SETTINGS.get(self._phase, "hang_timeout")
             silence = format_duration(now - self._silent_since)
-            return TransientError(f"it hung, with no sign of life for {silence} (train.{setting}).", "hang")
+            return TransientError(
+                f"it hung, with no sign of life for {silence} (train.{setting}).", Cause.HANG
+            )
         return None
 
-    def review(self, failure: Ending) -> Ending:
+    def review(self, failure: Failure) -> Failure:
         self._ctx.run.is_training.clear()
         self._enter_rounds()
-        if failure.cause in blame.BAD_STEPS and failure.step:
+        if failure.cause.is_bad_step and failure.step:
             limit = self._task.settings.max_skips
             return blame.bad_step_verdict(failure, self._outcomes, self._task.identity, limit)
-        if failure.cause == "hang":
+        if failure.cause == Cause.HANG:
             failure = self._with_stopped_rank(failure)
         # Once a run has trained, these come from a node that differs from the others.
-        is_odd_node = failure.cause in ("driver", "slow_network") and self._story.best and failure.seen_on
-        facts: dict[str, object] = {"unexplained": True, "culprit": failure.seen_on} if is_odd_node else {}
-        facts["step"] = max(self._story.step, self._story.resumed)
-        return blame.verdict(failure.model_copy(update=facts), self.progressed(), self._outcomes)
+        is_odd_node = (
+            failure.cause in (Cause.DRIVER, Cause.SLOW_NETWORK) and self._story.best and failure.seen_on
+        )
+        if is_odd_node:
+            failure = replace(failure, unexplained=True, culprit=failure.seen_on)
+        failure = replace(failure, step=max(self._story.step, self._story.resumed))
+        return blame.verdict(failure, self.progressed(), self._outcomes)
 
     def progressed(self) -> bool:
         """Saving a step that the run had passed before is no progress."""
@@ -172,12 +179,12 @@ class TrainingObserver(Observer):
         story.saved = max(story.saved, newest) if newest > story.best else story.saved
         return story.saved > max(story.best, story.resumed)
 
-    def restarts(self) -> list[Ending]:
+    def restarts(self) -> list[Failure]:
         self._enter_rounds()
         self._store()
         story = self._story
         return [
-            ending_of_round(each, story.rounds[number + 1].snapshot)
+            failure_of_round(each, story.rounds[number + 1].snapshot)
             for number, each in story.restarts.items()
         ]
 
@@ -221,7 +228,7 @@ class TrainingObserver(Observer):
         elif story.losses:
             story.resumed = min(story.resumed, min(story.losses) - 1)
 
-    def _with_stopped_rank(self, hang: Ending) -> Ending:
+    def _with_stopped_rank(self, hang: Failure) -> Failure:
         assert self._attempt
         folder = f"{self._attempt.job.folder}/{HANG_FOLDER}"
         reports = sorted(self._records_in(folder, HangDump), key=lambda report: report.rank)
@@ -231,13 +238,13 @@ class TrainingObserver(Observer):
             if in_reports := any(each.hang_dumps for each in self._records_in(ended, Report)):
                 folder = ended
             stacks = f"\nEach rank's stack is in {folder}." * bool(in_reports or reports)
-            return hang.model_copy(update={"message": hang.message + stacks})
+            return replace(hang, message=hang.message + stacks)
         if (stopped := find_stopped(reports, hang.nodes, self._task.settings.processes_per_node)) is None:
             return hang
         # A watchdog's own words name its node, which may only have been waiting.
         what = "hung." if hang.seen_on else hang.message
         message = f"{what} {self._ctx.report.redact(stopped.account)}\nEach rank's stack is in {folder}."
-        return hang.model_copy(update={"message": message, "culprit": stopped.node})
+        return replace(hang, message=message, culprit=stopped.node)
 
     def _records_in(self, folder: str, kind: type[R]) -> list[R]:
         files = self._ctx.run.files

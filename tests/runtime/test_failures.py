@@ -1,12 +1,13 @@
 import pytest
 
 from blocks.job import State, Status
+from jobs.contract.failures import Failure
 from tasks.runtime.failures import Remains, judge
-from tasks.runtime.work import Ending, Outcome
+from tasks.runtime.work import Outcome
 
-CANCEL = Ending(kind="cancelled", cause="cancelled")
-PEER_LOST = Ending(kind="fault", cause="network")
-OUT_OF_MEMORY = Ending(kind="mistake", cause="out_of_memory")
+CANCEL = Failure(kind="cancelled", cause="cancelled")
+PEER_LOST = Failure(kind="fault", cause="network")
+OUT_OF_MEMORY = Failure(kind="mistake", cause="out_of_memory")
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_a_slow_start_spends_no_retry(state, costs):
 
 
 def said(node, cause, at, **more):
-    return Ending(**{"kind": "fault", "cause": cause, "seen_on": node, "seen_at": at} | more)
+    return Failure(**{"kind": "fault", "cause": cause, "seen_on": node, "seen_at": at} | more)
 
 
 ECHO, ECC = said("a", "peer_lost", 1), said("b", "gpu_error", 2, culprit="b")

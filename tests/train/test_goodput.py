@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 from blocks.job import JobRef
+from jobs.contract.failures import Failure
 from jobs.contract.pace import RoundTiming
-from jobs.contract.rounds import Failure, Restart
+from jobs.contract.rounds import Restart
 from jobs.contract.train import Checkpoint
 from jobs.train.checkpoints import store
 from tasks.lineage.training_state import training_ledger
 from tasks.runtime.tracker import Tracker
-from tasks.runtime.work import Attempt, Ending, Outcome
+from tasks.runtime.work import Attempt, Outcome, Success
 from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, RoundMetrics, read_attempts
 from tasks.train.goodput import account_for
 from tasks.train.history import interruptions
@@ -38,16 +39,16 @@ def stint(number, resumed, ready, step, saves=0, validation=0):
 
 
 def two_jobs():
-    hang = Restart(failure=Failure(cause="hang", message="It hung."), noticed=1400)
+    hang = Restart(failure=Failure(kind="fault", cause="hang", message="It hung."), noticed=1400)
     rounds = [
         RoundMetrics(began=1100, nodes=2, spares=2),
         RoundMetrics(began=1410, nodes=2, spares=1, snapshot=15, after=hang),
     ]
     stints = {0: stint(0, 0, 1120, 18, saves=4, validation=6), 1: stint(1, 15, 1420, 27)}
-    lost = Ending(kind="fault", cause="node_failed")
+    lost = Failure(kind="fault", cause="node_failed")
     first = chapter(1000, 1100, 1600, lost, step=27, saved=20, stints=stints, rounds=rounds)
     done = {"resumed": 20, "step": 30, "saved": 30, "stints": {0: stint(0, 20, 1720, 30, saves=9)}}
-    return [first, chapter(1650, 1700, 1860, Ending(kind="done"), **done)]
+    return [first, chapter(1650, 1700, 1860, Success(), **done)]
 
 
 def test_every_second_is_of_one_kind():

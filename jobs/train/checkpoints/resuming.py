@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.mixture import Mixing
 from jobs.contract.placement import ensure_newest
 from jobs.contract.spikes import LossTrend
@@ -72,7 +73,7 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
         raise Mistake(
             f"This run had saved {saved}, and {job.checkpoints} now holds no usable checkpoint. "
             "Restore one there, or choose another name to train from the start.",
-            "checkpoints_lost",
+            Cause.CHECKPOINTS_LOST,
         )
     if job.fork is None:
         return Checkpoint(path="", id="", step=0, identity=job.identity, engine=job.settings.engine)
@@ -137,7 +138,7 @@ def _newest_whole(checkpoints: str, ranks: Ranks) -> Checkpoint | None:
         raise Mistake(
             f"Every checkpoint in {checkpoints} is damaged ({listed}). "
             "Restore one, or choose another name to train from the start.",
-            "checkpoints_lost",
+            Cause.CHECKPOINTS_LOST,
         )
     for folder, damage in damaged.items() if leads else ():
         emit("note", text=f"Passing over {folder.name}: {damage}. It is now {store.set_aside(folder)}.")

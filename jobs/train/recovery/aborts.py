@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable
 from contextlib import redirect_stdout, suppress
 
-from jobs.contract.echoes import WATCHDOG_WORDS
+from jobs.contract.failures import WATCHDOG_WORDS, Cause
 from jobs.contract.symptoms import symptom_of
 from jobs.train import transport
 
@@ -29,13 +29,13 @@ class AbortEvidence:
         self.read(shown.getvalue().splitlines())
         print(shown.getvalue(), end="", flush=True)
 
-    def cause(self, was_stalled: bool) -> str:
+    def cause(self, was_stalled: bool) -> Cause:
         """The cause of an abort, given whether its rank had long been waiting in one collective.
 
         Only `killed` is the node's own failure.
         """
         if self._is_own:
-            return "killed"
+            return Cause.KILLED
         if was_stalled:
-            return "hang"
-        return "peer_lost" if self._lost_touch else "killed"
+            return Cause.HANG
+        return Cause.PEER_LOST if self._lost_touch else Cause.KILLED

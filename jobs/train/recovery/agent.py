@@ -15,6 +15,7 @@ from pathlib import Path
 from jobs.contract import program
 from jobs.contract.errors import DISK_FULL_ERRORS
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.pace import may_replace_straggler
 from jobs.contract.placement import ATTEMPT, FENCE, ROUND, Placement
 from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Participant, Round, round_path
@@ -29,9 +30,9 @@ from jobs.train.recovery.rendezvous_store import RendezvousStore
 from jobs.train.recovery.snapshot_server import SnapshotServer
 from jobs.train.recovery.workers import Workers
 
-_IN_STEP = ("preempted", "timed_out", "rephased", "grown", "straggler", "not_finite", "loss_spike")
-"""All ranks end for these by themselves, and may have something to flush."""
-_IN_STEP_SECONDS, _KILL_SECONDS = 15, 60
+_FLUSH_SECONDS = 15
+"""How long ranks that stop by themselves get to flush their output before they are killed."""
+_KILL_SECONDS = 60
 _OFFER_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
 """Long enough for several pings of the agent before this one."""
@@ -77,7 +78,7 @@ class Agent:
         except OSError as error:
             # Otherwise its silence would be taken for its node's failure once the disk has room again.
             if error.errno in DISK_FULL_ERRORS:
-                self._vault.farewell = "disk_full"
+                self._vault.farewell = Cause.DISK_FULL
                 time.sleep(_FAREWELL_SECONDS)
             raise
 
@@ -88,7 +89,7 @@ class Agent:
             current = self._take_part(current)
         if current:
             return self._board.close(exit_code(current))
-        self._board.lose(self._seat.id, "preempted")
+        self._board.lose(self._seat.id, Cause.PREEMPTED)
         report = self._workers.report
         return 0 if report.finished else os.EX_TEMPFAIL if report.failures else 128 + signal.SIGTERM
 
@@ -133,7 +134,7 @@ class Agent:
         self._end_workers(alarm)
         report = self._workers.report
         report.hang_dumps = self._workers.dumps.collect()
-        if alarm.cause and alarm.cause not in _IN_STEP and not (self._terminated or report.flaw):
+        if alarm.cause and not alarm.cause.stops_all_ranks and not (self._terminated or report.flaw):
             check_node(self._settings, report)
         report.leaving, report.parts, report.free_port = self._terminated, self._vault.parts(), _free_port()
         self._board.hand_in(current.number, self._seat.id, report)
@@ -156,21 +157,21 @@ class Agent:
             emit("phase", name="starting")
         return alarm
 
-    def _cause_for_alarm(self, current: Round, leads: bool) -> str | None:
+    def _cause_for_alarm(self, current: Round, leads: bool) -> Cause | None:
         report = self._workers.report
         if report.failures:
             return report.failures[0].cause
         if leads and report.finished:
-            return ""
+            return Cause.NONE
         if self._terminated and not self._workers.running:
-            return "preempted"
+            return Cause.PREEMPTED
         lost = self._board.lost()
-        return "node_failed" if lost and any(seat.id in lost for seat in current.members) else None
+        return Cause.NODE_FAILED if lost and any(seat.id in lost for seat in current.members) else None
 
     def _end_workers(self, alarm: Alarm) -> None:
         workers, began = self._workers, time.monotonic()
         grace = (
-            self._settings.save_seconds if not alarm.cause else _IN_STEP_SECONDS * (alarm.cause in _IN_STEP)
+            self._settings.save_seconds if not alarm.cause else _FLUSH_SECONDS * alarm.cause.stops_all_ranks
         )
         # One that has said why it fails is about to end, and may still be logging stacks.
         grace = max(grace, bool(workers.report.failures))

@@ -1,6 +1,7 @@
 """The errors for a loss that isn't finite or has spiked. The flow decides whether the run goes on."""
 
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.train import Checkpoint, TrainJob
 
 
@@ -9,7 +10,7 @@ def not_finite(job: TrainJob, kept: list[int], step: int, origins: set[str]) -> 
     culprit = min(origins) if len(origins) == 1 else ""
     what = f"The loss of {culprit}" if culprit else "The loss or its gradient"
     message = f"{what} isn't finite at step {step}.\n{_advice(job, kept, step, step)}"
-    return Mistake(message, "not_finite", culprit=culprit, step=step, batches=1)
+    return Mistake(message, Cause.NOT_FINITE, culprit=culprit, step=step, batches=1)
 
 
 def spike(job: TrainJob, kept: list[int], standing: Checkpoint) -> Mistake | None:
@@ -24,7 +25,7 @@ def spike(job: TrainJob, kept: list[int], standing: Checkpoint) -> Mistake | Non
         f"The loss has stayed far above {standing.trend.usual:.3f} since step {onset}.\n"
         f"{_advice(job, kept, first, standing.step)}"
     )
-    return Mistake(message, "loss_spike", step=first, batches=standing.step - first + 1)
+    return Mistake(message, Cause.LOSS_SPIKE, step=first, batches=standing.step - first + 1)
 
 
 def _advice(job: TrainJob, kept: list[int], first: int, last: int) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
 from jobs.contract.symptoms import symptom_of
 
@@ -57,6 +58,6 @@ def _explain(error: BaseException, node: str) -> PretrainError | None:
     # A file's name may well hold the name of a library.
     if symptom.blame == "peer" and getattr(error, "filename", None):
         return None
-    if symptom.cause == "out_of_memory":
+    if symptom.cause == Cause.OUT_OF_MEMORY:
         symptom = symptom._replace(meaning=f"Training ran out of memory on {{node}}. {_MEMORY_ADVICE}")
     return symptom.error(node, words.splitlines()[0])

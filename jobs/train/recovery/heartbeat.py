@@ -8,6 +8,7 @@ from ipaddress import ip_address
 from typing import NoReturn
 
 from jobs.contract.errors import DISK_FULL_ERRORS
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
 from jobs.contract.rounds import Participant
 from jobs.train.recovery import snapshot_server
@@ -62,26 +63,26 @@ class Ring:
         while time.monotonic() < until:
             if (cause := self._ping(seat)) and self._may_accuse and self._own not in self._board.lost():
                 # The agents behind one that gave up on a full disk may have done so too, unheard.
-                self._board.lose(seat.id, "disk_full" if self._heard_of_full_disk else cause)
+                self._board.lose(seat.id, Cause.DISK_FULL if self._heard_of_full_disk else cause)
                 return
             time.sleep(_PAUSE_SECONDS if self._misses else pause)
 
-    def _ping(self, seat: Participant) -> str:
+    def _ping(self, seat: Participant) -> Cause:
         """The cause of its loss, once there is no doubt."""
         began, is_refused = time.monotonic(), False
         try:
             cause = snapshot_server.ping(seat, self._key, timeout=1)
         except OSError as error:
-            cause, is_refused = "node_failed", isinstance(error, ConnectionRefusedError)
-        if cause in ("", "disk_full"):
+            cause, is_refused = Cause.NODE_FAILED, isinstance(error, ConnectionRefusedError)
+        if cause in (Cause.NONE, Cause.DISK_FULL):
             self._may_accuse, self._misses, self._heard_of_full_disk = True, {}, bool(cause)
             return cause
         misses = self._misses[seat.id] = self._misses.get(seat.id, 0) + 1
         # Where a lost node ends the job, the scheduler is given the time to say so first.
         if is_refused and self._outlives_nodes:
-            return cause if misses >= _REFUSED_PINGS else ""
+            return cause if misses >= _REFUSED_PINGS else Cause.NONE
         time.sleep(max(0.0, began + 1 - time.monotonic()))
-        return cause if misses >= SILENT_PINGS and not self._is_cut_off(seat) else ""
+        return cause if misses >= SILENT_PINGS and not self._is_cut_off(seat) else Cause.NONE
 
     def _is_cut_off(self, silent: Participant) -> bool:
         """A node that reaches nobody would take a healthy one with it."""

@@ -2,17 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from jobs.contract.echoes import find_echoes
+from jobs.contract.failures import Cause, Failure, find_echoes
 from jobs.contract.hangs import Stopped
-from jobs.contract.rounds import Failure, InPlace, Part, Participant, Report, Restart, Round
-from jobs.contract.symptoms import DISK_IS_FULL, SYMPTOMS
+from jobs.contract.rounds import InPlace, Part, Participant, Report, Restart, Round
+from jobs.contract.symptoms import DISK_IS_FULL
 
-_NODES_OWN = {each.cause for each in SYMPTOMS if each.blame == "node"} | {"straggler", "disk_error"}
-"""The node that such a failure names would only fail again."""
-_FOR_THE_FLOW = ("timed_out", "rephased", "superseded")
-_GONE = ("node_failed", "hang")
 _MOST_FRUITLESS = 2
 
 
@@ -24,7 +20,7 @@ class Findings:
     seats: Sequence[Participant]
     """Those that aren't lost, in order."""
     reports: Mapping[str, Report]
-    lost: Mapping[str, str] = field(default_factory=dict)
+    lost: Mapping[str, Cause] = field(default_factory=dict)
     """By seat, the cause."""
     flaws: Mapping[str, str] = field(default_factory=dict)
     """By seat, what its checks found."""
@@ -56,8 +52,8 @@ def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> R
         following.after.replaced = [seat.node for seat in last.members if seat.id not in seated]
         if len(members) == len(last.members):
             following.snapshot, following.holders = snapshot, holders
-        following.stragglers = last.stragglers + [now] * (failure.cause == "straggler")
-        following.from_disk = last.from_disk + (not following.snapshot and failure.cause != "grown")
+        following.stragglers = last.stragglers + [now] * (failure.cause == Cause.STRAGGLER)
+        following.from_disk = last.from_disk + (not following.snapshot and failure.cause != Cause.GROWN)
     return following
 
 
@@ -73,19 +69,18 @@ def _count_progress(last: Round, following: Round, found: Findings, snapshot: Pa
 def _first_cause(last: Round, found: Findings) -> Failure:
     for seat in last.members:
         if found.reports.get(seat.id, Report()).leaving:
-            return Failure(cause="preempted", message=f"{seat.node} was told to stop.")
-        if (cause := found.lost.get(seat.id)) == "disk_full":
-            return Failure(cause=cause, message=DISK_IS_FULL)
+            return Failure.of(Cause.PREEMPTED, f"{seat.node} was told to stop.")
+        if (cause := found.lost.get(seat.id)) == Cause.DISK_FULL:
+            # It has taken the reports since, so the disk may have room for another try.
+            return Failure(kind="fault", cause=Cause.DISK_FULL, message=DISK_IS_FULL)
         if cause:
             is_named = found.stopped and found.stopped.node == seat.node
             account = found.stopped.account if found.stopped and is_named else f"{seat.node} doesn't answer."
-            return Failure(cause=cause, message=account, culprit=seat.node)
+            return Failure(kind="fault", cause=cause, message=account, culprit=seat.node)
     failures = [failure for report in found.reports.values() for failure in report.failures]
     first = _first_reported(failures)
-    if first.cause == "hang" and found.stopped:
-        return first.model_copy(
-            update={"culprit": found.stopped.node, "message": found.stopped.account, "node": ""}
-        )
+    if first.cause == Cause.HANG and found.stopped:
+        return replace(first, culprit=found.stopped.node, message=found.stopped.account, seen_on="")
     return first
 
 
@@ -93,9 +88,9 @@ def _first_reported(failures: Sequence[Failure]) -> Failure:
     """The earliest specific failure comes first, and what another failure set off comes last."""
     causes = [each for each, is_echo in zip(failures, find_echoes(failures), strict=True) if not is_echo]
     if causes:
-        return min(causes, key=lambda each: (each.passing and not each.culprit, each.time))
-    unsaid = Failure(cause="error", message="Its workers ended before training did.")
-    return min(failures, key=lambda each: each.time, default=unsaid)
+        return min(causes, key=lambda each: (each.is_transient and not each.culprit, each.seen_at))
+    unsaid = Failure(kind="fault", cause=Cause.ERROR, message="Its workers ended before training did.")
+    return min(failures, key=lambda each: each.seen_at, default=unsaid)
 
 
 def _blame(last: Round, found: Findings, failure: Failure) -> tuple[list[str], list[str]]:
@@ -104,12 +99,13 @@ def _blame(last: Round, found: Findings, failure: Failure) -> tuple[list[str], l
     barred, suspects = {*last.barred, *found.flaws, *leaving}, set(last.suspects)
     for seat in last.members:
         if seat.node == failure.culprit:
-            (barred if failure.cause in _NODES_OWN or seat.id in suspects else suspects).add(seat.id)
+            (barred if failure.cause.blames_node or seat.id in suspects else suspects).add(seat.id)
     return sorted(barred), sorted(suspects)
 
 
 def _excluded(last: Round, found: Findings) -> dict[str, str]:
-    lost = {seat.node: "it stopped answering" for seat in last.members if found.lost.get(seat.id) in _GONE}
+    silent = {name for name, cause in found.lost.items() if cause in (Cause.NODE_FAILED, Cause.HANG)}
+    lost = {seat.node: "it stopped answering" for seat in last.members if seat.id in silent}
     return lost | {seat.node: found.flaws[seat.id] for seat in found.seats if seat.id in found.flaws}
 
 
@@ -145,19 +141,19 @@ def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: in
     """Otherwise the flow judges it, which has other nodes to try and the run's whole history."""
     assert following.after
     failure = following.after.failure
-    if failure.cause == "grown":
+    if failure.cause == Cause.GROWN:
         return size > len(last.members)
     has_stepped = bool(last.number) or any(report.step for report in found.reports.values())
-    if failure.cause == "disk_full":
+    if failure.cause == Cause.DISK_FULL:
         return has_stepped and _may_have_room_again(last, found)
-    if failure.cause in _FOR_THE_FLOW or not (failure.passing or failure.unexplained):
+    if failure.cause.needs_new_job or not (failure.is_transient or failure.unexplained):
         return False
     if any(seat.id in found.lost or seat.id in following.barred for seat in last.members):
         # Each such restart uses a node up, so they can't go on for ever.
         return not failure.unexplained
     recurs = failure.unexplained and following.fruitless and last.after and last.after.failure.unexplained
-    is_slow_start = failure.cause == "hang" and not any(report.step for report in found.reports.values())
-    is_hopeless = recurs or is_slow_start or failure.cause == "preempted"
+    is_slow_start = failure.cause == Cause.HANG and not any(report.step for report in found.reports.values())
+    is_hopeless = recurs or is_slow_start or failure.cause == Cause.PREEMPTED
     return bool(
         has_stepped
         and not is_hopeless
@@ -167,5 +163,5 @@ def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: in
 
 def _may_have_room_again(last: Round, found: Findings) -> bool:
     """The disk has taken the agents' reports. Only a save shows whether it has room for more than those."""
-    was_full_before = last.after is not None and last.after.failure.cause == "disk_full"
+    was_full_before = last.after is not None and last.after.failure.cause == Cause.DISK_FULL
     return not was_full_before or any(report.saved for report in found.reports.values())

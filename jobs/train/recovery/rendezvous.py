@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jobs.contract.errors import TransientError
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
 from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Round
 from jobs.contract.train import REPLACE_MARKER
@@ -50,7 +51,9 @@ class Rendezvous:
             return
         if len(seated) < min(self._settings.files):
             self._board.close(os.EX_TEMPFAIL)
-            raise TransientError(f"Only {len(seated)} of its {placement.nodes} nodes started.", "node_failed")
+            raise TransientError(
+                f"Only {len(seated)} of its {placement.nodes} nodes started.", Cause.NODE_FAILED
+            )
         seats = [self._board.seat(name) for name in seated]
         self._board.open(policy.first_round(self._settings, seats, placement.master_port, time.time()))
 
@@ -85,7 +88,7 @@ class Rendezvous:
     def _give_up_on(self, silent: set[str], grace: float) -> None:
         """An agent whose mount hangs still answers the ring."""
         for name in silent if self._watched > grace + _REPORT_SECONDS else ():
-            self._board.lose(name, "hang")
+            self._board.lose(name, Cause.HANG)
 
     def _waited(self, present: set[str], order: list[str]) -> float:
         """For how long it has been this agent's turn with nobody coming or going. Below 0 until it is."""
@@ -106,9 +109,9 @@ class Rendezvous:
             emit("restart", round=following.number)
             return
         # A node that is lost or has failed its checks has said nothing itself.
-        if after and not after.failure.node:
-            emit("failure", **after.failure.model_dump() | {"time": after.noticed})
+        if after and not after.failure.seen_on:
+            emit("failure", **after.failure.to_event() | {"time": after.noticed})
 
 
 def exit_code(end: Round) -> int:
-    return 0 if end.after is None else os.EX_TEMPFAIL if end.after.failure.passing else 1
+    return 0 if end.after is None else os.EX_TEMPFAIL if end.after.failure.is_transient else 1

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from jobs.contract.atomic import PRIVATE, create_exclusively, write_atomically
+from jobs.contract.failures import Cause
 from jobs.contract.records import R
 from jobs.contract.rounds import (
     OVER,
@@ -80,16 +81,16 @@ class RendezvousStore:
     def lost(self) -> set[str]:
         return _stems(self._folder, _LOST)
 
-    def lose(self, name: str, cause: str) -> None:
+    def lose(self, name: str, cause: Cause) -> None:
         path = self._folder / f"{name}{_LOST}"
-        if cause == "disk_full":
+        if cause == Cause.DISK_FULL:
             # That agent has already waited for the disk as long as any would.
             create_exclusively(path, cause.encode())
         else:
             _create(path, cause.encode())
 
-    def why_lost(self, name: str) -> str:
-        return _patiently((self._folder / f"{name}{_LOST}").read_text)
+    def why_lost(self, name: str) -> Cause:
+        return Cause(_patiently((self._folder / f"{name}{_LOST}").read_text))
 
     def newest(self) -> int:
         """The number of the newest round, or -1."""

@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from jobs.contract.failures import Cause
 from jobs.contract.rounds import Part, Participant
 
 _REQUEST, _SIZE = struct.Struct("!32sc4Q"), struct.Struct("!Q")
@@ -27,7 +28,7 @@ class SnapshotServer(socketserver.ThreadingTCPServer):
         super().__init__((address, 0), socketserver.BaseRequestHandler)
         self._key, self._lock = key, threading.Lock()
         self._parts: dict[Part, mmap.mmap] = {}
-        self.farewell = ""
+        self.farewell = Cause.NONE
         """Why the agent is about to end. It is the answer to a ping, since the disk may not take it."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -70,14 +71,14 @@ class SnapshotServer(socketserver.ThreadingTCPServer):
         return reused or mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
-def ping(seat: Participant, key: bytes, timeout: float) -> str:
+def ping(seat: Participant, key: bytes, timeout: float) -> Cause:
     """Returns what is wrong with the agent, if anything: its farewell, or `hang` if it says nothing.
 
     Raises if its node doesn't take the connection.
     """
     with _connect(seat, timeout) as connection, suppress(TimeoutError):
-        return _ask(connection, key, _PING, _NO_PART).decode()
-    return "hang"
+        return Cause(_ask(connection, key, _PING, _NO_PART).decode())
+    return Cause.HANG
 
 
 def put(seat: Participant, key: bytes, part: Part, content: memoryview) -> None:

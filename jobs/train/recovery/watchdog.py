@@ -8,9 +8,11 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from types import TracebackType
 
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause, Failure
 from jobs.contract.pace import hang_allowance
 from jobs.contract.placement import FENCE, Placement
 from jobs.contract.settings import format_duration
@@ -143,7 +145,8 @@ class Watchdog:
         node = Placement().node
         message = f"{node} was stuck for {format_duration(silent)} while {phase}."
         faulthandler.dump_traceback(2)
+        failure = replace(Failure.of(Cause.HANG, message), seen_on=node, seen_at=time.time())
         # It must end even if its log can't be written.
         with suppress(OSError):
-            emit("failure", passing=True, cause="hang", message=message, node=node, time=time.time())
+            emit("failure", **failure.to_event())
         os._exit(os.EX_TEMPFAIL)

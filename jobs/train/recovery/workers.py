@@ -5,13 +5,14 @@ import select
 import signal
 import sys
 import time
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from jobs.contract.echoes import is_abort
 from jobs.contract.errors import TransientError
 from jobs.contract.events import Event, emit, parse_event
+from jobs.contract.failures import Cause, Failure
 from jobs.contract.placement import Placement
-from jobs.contract.rounds import Failure, Report
+from jobs.contract.rounds import Report
 from jobs.train.recovery.aborts import AbortEvidence
 from jobs.train.recovery.forks import READY, Start
 from jobs.train.recovery.hang_dumps import NodeDumps
@@ -90,7 +91,7 @@ class Workers:
         elif kind == "straggler":
             self.has_straggler = event["pays"]
         elif kind == "failure":
-            failure = Failure(**{k: v for k, v in event.items() if v is not None})
+            failure = Failure.from_event(event)
             self.report.failures.append(self._with_cause_of_abort(failure, was_stalled=False))
 
     def _hear(self) -> None:
@@ -108,31 +109,41 @@ class Workers:
             # Its peers on the node may have said that they lost touch with it.
             if message.code < 0 or not self.report.failures:
                 was_stalled = self.dumps.is_stalled(self._ranks[message.worker])
-                failure = self._with_cause_of_abort(_unsaid(message.worker, message.code), was_stalled)
+                failure = self._with_cause_of_abort(
+                    _failure_of_exit(message.worker, message.code), was_stalled
+                )
                 self.report.failures.append(failure)
-                emit("failure", **failure.model_dump())
+                emit("failure", **failure.to_event())
 
     def _with_cause_of_abort(self, failure: Failure, was_stalled: bool) -> Failure:
         """A process that was aborted while it waited for a peer is no evidence against its node."""
-        if failure.cause != "killed" or not is_abort(failure.message):
+        if failure.cause != Cause.KILLED or not failure.is_abort:
             return failure
         cause = self._evidence.cause(was_stalled)
-        return failure if cause == "killed" else failure.model_copy(update={"cause": cause, "culprit": ""})
+        return failure if cause == Cause.KILLED else replace(failure, cause=cause, culprit="")
 
 
-def _unsaid(worker: int, code: int) -> Failure:
+def _failure_of_exit(worker: int, code: int) -> Failure:
+    """Return the failure of a worker that ended without reporting one. A negative `code` is a signal."""
     node = Placement().node
-    failure = Failure(cause="killed", message="", node=node, culprit=node, time=time.time())
     if code > 0:
-        failure.message = f"Process {worker} of {node} ended with exit code {code}."
-        return failure.model_copy(update={"cause": "error", "passing": False, "unexplained": True})
-    hint = " The node may be short of memory." if code == -signal.SIGKILL else ""
-    failure.message = f"Process {worker} of {node} was ended by {signal.Signals(-code).name}.{hint}"
-    return failure.model_copy(update={"cause": "hang", "culprit": ""} if code == -signal.SIGALRM else {})
+        failure = Failure.of(Cause.ERROR, f"Process {worker} of {node} ended with exit code {code}.", node)
+    else:
+        cause = Cause.HANG if code == -signal.SIGALRM else Cause.KILLED
+        failure = failure_of_signal(worker, signal.Signals(-code), cause)
+    return replace(failure, seen_on=node, seen_at=time.time(), unexplained=code > 0)
+
+
+def failure_of_signal(worker: int, number: signal.Signals, cause: Cause) -> Failure:
+    """Return the failure of a worker that a signal ended. Its node is the culprit only if it was killed."""
+    node = Placement().node
+    hint = " The node may be short of memory." if number == signal.SIGKILL else ""
+    message = f"Process {worker} of {node} was ended by {number.name}.{hint}"
+    return Failure.of(cause, message, culprit=node if cause is Cause.KILLED else "")
 
 
 def _forks_lost() -> TransientError:
     node = Placement().node
     return TransientError(
-        f"The process that starts the workers of {node} was killed.", "killed", culprit=node
+        f"The process that starts the workers of {node} was killed.", Cause.KILLED, culprit=node
     )

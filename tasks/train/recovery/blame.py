@@ -7,22 +7,13 @@ time, and the nodes that were in every failed job remain.
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from tasks.runtime.work import Ending, Outcome
+from jobs.contract.failures import Cause, Failure
+from tasks.runtime.work import Outcome
 from tasks.validate.plan import fold
 
-BLAMELESS = (
-    "preempted",
-    "timed_out",
-    "start_timed_out",
-    "superseded",
-    "damaged_checkpoint",
-    "rephased",
-    "grown",
-)
-BAD_STEPS = ("not_finite", "loss_spike")
-_NO_EVIDENCE_OF_THE_JOB = (*BLAMELESS, "node_failed", "straggler")
 _SUSPECTED_SECONDS = 24 * 3600
 """Twice as long each time that the same node is named again."""
 _ALIKE_TO_BE_THE_JOBS = 3
@@ -35,9 +26,9 @@ class Suspect(NamedTuple):
     until: float
 
 
-def verdict(failure: Ending, progressed: bool, earlier: Sequence[Outcome]) -> Ending:
+def verdict(failure: Failure, progressed: bool, earlier: Sequence[Outcome]) -> Failure:
     """The failure as a transient one if another try can tell more, and else as the job's own."""
-    if failure.cause in _NO_EVIDENCE_OF_THE_JOB or (failure.kind == "mistake" and not failure.unexplained):
+    if not failure.cause.may_be_the_jobs or (failure.kind == "mistake" and not failure.unexplained):
         return failure
     fruitless = [] if progressed else _fruitless(earlier)
     alike = [
@@ -54,10 +45,10 @@ def verdict(failure: Ending, progressed: bool, earlier: Sequence[Outcome]) -> En
             return _as_the_jobs(failure, alike + [each for each in unknown if each not in alike])
     elif len(alike) + 1 >= _ALIKE_TO_BE_THE_JOBS and len(named) > 1:
         return _as_the_jobs(failure, alike)
-    return failure.model_copy(update={"kind": "fault", "findings": _ruled_out([*fruitless, failure])})
+    return replace(failure, kind="fault", findings=_ruled_out([*fruitless, failure]))
 
 
-def _as_the_jobs(failure: Ending, before: Sequence[Ending]) -> Ending:
+def _as_the_jobs(failure: Failure, before: Sequence[Failure]) -> Failure:
     """`before` are the failures that it repeats."""
     named = sorted({each.culprit for each in [*before, failure]} - {""})
     moved = len(named) > 1 or any(set(each.nodes) != set(failure.nodes) for each in before)
@@ -66,8 +57,7 @@ def _as_the_jobs(failure: Ending, before: Sequence[Ending]) -> Ending:
         if moved
         else "It failed again on the same nodes, as there was no spare to try."
     )
-    changes = {"kind": "mistake", "culprit": "", "cleared": tuple(named), "findings": findings}
-    return failure.model_copy(update=changes)
+    return replace(failure, kind="mistake", culprit="", cleared=tuple(named), findings=findings)
 
 
 def suspects(outcomes: Sequence[Outcome], now: float) -> dict[str, Suspect]:
@@ -75,7 +65,7 @@ def suspects(outcomes: Sequence[Outcome], now: float) -> dict[str, Suspect]:
     found: dict[str, Suspect] = {}
     for outcome in outcomes:
         failure = outcome.failure
-        if outcome.progressed and (failure is None or failure.cause in BLAMELESS):
+        if outcome.progressed and (failure is None or failure.cause.is_blameless):
             trained = {node for ending in outcome.endings.values() for node in ending.nodes}
             found = {node: suspect for node, suspect in found.items() if node not in trained}
         # An unknown error that came again without its node is no fault of that node's.
@@ -83,7 +73,7 @@ def suspects(outcomes: Sequence[Outcome], now: float) -> dict[str, Suspect]:
         restarts = [each for each in outcome.restarts if not (each.unexplained and recurred)]
         for each in [*restarts, *filter(None, [failure])]:
             found = {node: suspect for node, suspect in found.items() if node not in each.cleared}
-            if each.kind == "fault" and each.culprit and each.cause not in BLAMELESS:
+            if each.kind == "fault" and each.culprit and not each.cause.is_blameless:
                 strikes = 1 + (found[each.culprit].strikes if each.culprit in found else 0)
                 reason = each.message.partition("\n")[0].removeprefix("failed: ")
                 until = outcome.ended + _SUSPECTED_SECONDS * 2 ** min(strikes - 1, 5)
@@ -127,13 +117,13 @@ def to_avoid(
     return avoided + [node for node in reversed(common) if node not in avoided][:room]
 
 
-def _is_blind(failure: Ending) -> bool:
-    return not failure.culprit and bool(failure.nodes) and failure.cause not in _NO_EVIDENCE_OF_THE_JOB
+def _is_blind(failure: Failure) -> bool:
+    return not failure.culprit and bool(failure.nodes) and failure.cause.may_be_the_jobs
 
 
-def _since_the_last_stop(outcomes: Sequence[Outcome]) -> list[Ending]:
+def _since_the_last_stop(outcomes: Sequence[Outcome]) -> list[Failure]:
     """Whoever starts a run again may have fixed what stopped it."""
-    failures: list[Ending] = []
+    failures: list[Failure] = []
     for outcome in reversed(outcomes):
         if not outcome.failure or outcome.failure.kind != "fault" or outcome.final:
             break
@@ -141,13 +131,13 @@ def _since_the_last_stop(outcomes: Sequence[Outcome]) -> list[Ending]:
     return failures[::-1]
 
 
-def _fruitless(outcomes: Sequence[Outcome]) -> list[Ending]:
+def _fruitless(outcomes: Sequence[Outcome]) -> list[Failure]:
     """The failures since the last new checkpoint."""
     start = max((place for place, outcome in enumerate(outcomes) if outcome.progressed), default=0)
-    return [each for each in _since_the_last_stop(outcomes[start:]) if each.cause not in BLAMELESS]
+    return [each for each in _since_the_last_stop(outcomes[start:]) if not each.cause.is_blameless]
 
 
-def _signature(failure: Ending) -> tuple[str, str]:
+def _signature(failure: Failure) -> tuple[Cause, str]:
     """What stays the same when a failure recurs on another node."""
     words = failure.message.partition("\n")[0]
     for node in filter(None, (failure.culprit, failure.seen_on)):
@@ -155,7 +145,7 @@ def _signature(failure: Ending) -> tuple[str, str]:
     return failure.cause, re.sub(r"\w*\d\w*", "#", words)
 
 
-def _ruled_out(failures: Sequence[Ending]) -> str:
+def _ruled_out(failures: Sequence[Failure]) -> str:
     if len(blind := [each for each in failures if _is_blind(each)]) < 2:
         return ""
     counts = Counter(node for failure in blind for node in failure.nodes)
@@ -169,27 +159,27 @@ def _ruled_out(failures: Sequence[Ending]) -> str:
     return f"Nothing points to one node. {ruled_out} In all {len(blind)} failed jobs: {fold(common)}."
 
 
-def bad_step_verdict(failure: Ending, earlier: Sequence[Outcome], identity: str, max_skips: int) -> Ending:
+def bad_step_verdict(failure: Failure, earlier: Sequence[Outcome], identity: str, max_skips: int) -> Failure:
     """Run the step again on other nodes. If it is bad there too, skip its batches or stop."""
-    same = [e for e in _since_the_last_stop(earlier) if e.cause in BAD_STEPS and e.step == failure.step]
+    same = [e for e in _since_the_last_stop(earlier) if e.cause.is_bad_step and e.step == failure.step]
     # GPUs round differently each time, so a run that diverges needn't do so at the same step.
-    near = [each for each in _fruitless(earlier) if each.cause in BAD_STEPS and not each.skips_under]
+    near = [each for each in _fruitless(earlier) if each.cause.is_bad_step and not each.skips_under]
     if not same and len(near) + 1 < _ALIKE_TO_BE_THE_JOBS:
         what, _, advice = failure.message.partition("\n")
-        return failure.model_copy(update={"kind": "fault", "message": what, "findings": advice})
+        return replace(failure, kind="fault", message=what, findings=advice)
     judged = _as_the_jobs(failure, same or near)
     if not failure.batches:
         return judged
     if sum(bool(each.failure and each.failure.skips_under == identity) for each in earlier) >= max_skips:
         allowed = f"The {max_skips} of train.max_skips are used up." if max_skips else _ALLOW_SKIPS
-        return judged.model_copy(update={"findings": f"{judged.findings} {allowed}"})
+        return replace(judged, findings=f"{judged.findings} {allowed}")
     what = (
         "its batch is"
         if failure.batches == 1
         else f"{failure.batches} batches from step {failure.step} on are"
     )
     message = f"{failure.message.splitlines()[0]} It recurred, so {what} skipped."
-    return judged.model_copy(update={"kind": "fault", "message": message, "skips_under": identity})
+    return replace(judged, kind="fault", message=message, skips_under=identity)
 
 
 def skips_in(outcomes: Sequence[Outcome], identity: str) -> Counter[int]:
@@ -203,6 +193,6 @@ def skips_in(outcomes: Sequence[Outcome], identity: str) -> Counter[int]:
 
 def failures_in(outcomes: Sequence[Outcome]) -> int:
     """How often a failure has sent training back to a checkpoint."""
-    endings = [each for outcome in outcomes for each in outcome.restarts if not each.step]
-    endings += filter(None, (outcome.failure for outcome in outcomes))
-    return sum(each.kind == "fault" and each.cause not in BLAMELESS for each in endings)
+    failures = [each for outcome in outcomes for each in outcome.restarts if not each.step]
+    failures += filter(None, (outcome.failure for outcome in outcomes))
+    return sum(each.kind == "fault" and not each.cause.is_blameless for each in failures)

@@ -6,12 +6,13 @@ from contextlib import suppress
 
 from blocks.cluster import Node
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause, Failure
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.validation import Health
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
-from tasks.runtime.work import Attempt, Ending, Outcome
+from tasks.runtime.work import Attempt, Outcome
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.plan import plan_for
 from tasks.train.recovery import blame
@@ -52,7 +53,7 @@ def heal(
         # Only a lack that exclusions cause is waited out here. The scheduler knows best about any other.
         if not (avoided and len(healthy) < plan.nodes <= len(nodes)):
             suspected = suspected[: max(0, len(healthy) - plan.nodes)]
-            if fault and fault.cause not in blame.BLAMELESS and suspected:
+            if fault and not fault.cause.is_blameless and suspected:
                 ctx.report.note(f"Spares stand in for {fold(suspected)}.")
             free = [node for node in free_nodes(healthy, fault) if node.name not in suspected]
             return _with_spares(ctx, plan, len(free) - plan.nodes) if nodes else plan, avoided + suspected
@@ -65,15 +66,15 @@ def _look_back(
     ledger: Ledger,
     plan: TrainingPlan,
     last: Attempt,
-    fault: Ending | None,
+    fault: Failure | None,
     outcomes: Sequence[Outcome],
 ) -> None:
     if fault:
         _investigate(ctx, ledger, last, fault, outcomes)
     elif last.queued_as and (before := ledger.attempt(last.number - 1)):
-        at_limit = Ending(kind="fault", cause="timed_out", message="reached its time limit.")
+        at_limit = Failure.of(Cause.TIMED_OUT, "reached its time limit.")
         _investigate(ctx, ledger, before, at_limit, outcomes)
-    if fault and fault.cause == "grown":
+    if fault and fault.cause == Cause.GROWN:
         idle = {node.name for node in capable_nodes(ctx.run, plan) if node.state == "idle"}
         _check_again(ctx, ledger, sorted(idle & ledger.excluded().keys()), f"{last.job.folder}/recheck")
 
@@ -106,13 +107,15 @@ def _take_in(ctx: Context, ledger: Ledger, health: Health) -> None:
 
 
 def _investigate(
-    ctx: Context, ledger: Ledger, attempt: Attempt, fault: Ending, outcomes: Sequence[Outcome]
+    ctx: Context, ledger: Ledger, attempt: Attempt, fault: Failure, outcomes: Sequence[Outcome]
 ) -> None:
     marker = f"{attempt.job.folder}/investigated"
     if ctx.run.files.stat(marker):
         return
     findings, excluded = [], {}
-    if fault.cause not in (*blame.BLAMELESS, "straggler") and fault.nodes and not fault.skips_under:
+    # A straggler has been measured, so checks would add nothing.
+    is_explained = fault.cause.is_blameless or fault.cause is Cause.STRAGGLER
+    if not is_explained and fault.nodes and not fault.skips_under:
         suspects = _worth_long_checks(fault, outcomes, ledger)
         health = check_nodes(ctx, fault.nodes, f"{attempt.job.folder}/check", suspects)
         excluded = health.avoid
@@ -127,7 +130,7 @@ def _investigate(
             ]
         if not (findings or fault.culprit):
             findings = [f"The checks find no node to blame. {health.cause}".strip()]
-    if fault.culprit and fault.culprit not in excluded and fault.cause not in blame.BLAMELESS:
+    if fault.culprit and fault.culprit not in excluded and not fault.cause.is_blameless:
         ctx.report.event("node.excluded", node=fault.culprit, reason=fault.message)
         findings.append(f"{fault.culprit} is suspected, and is avoided while there are spares.")
     for finding in findings:
@@ -137,7 +140,7 @@ def _investigate(
         ctx.run.notify(f"{ctx.settings.name} restarts ({fault.cause})", body)
 
 
-def _worth_long_checks(fault: Ending, outcomes: Sequence[Outcome], ledger: Ledger) -> list[str]:
+def _worth_long_checks(fault: Failure, outcomes: Sequence[Outcome], ledger: Ledger) -> list[str]:
     # The next attempt tells sooner than they would whether an unknown error is the user's.
     if fault.unexplained:
         return []
@@ -147,7 +150,7 @@ def _worth_long_checks(fault: Ending, outcomes: Sequence[Outcome], ledger: Ledge
 
 
 def _with_fewer(
-    run: Run, plan: TrainingPlan, healthy: list[Node], fault: Ending | None
+    run: Run, plan: TrainingPlan, healthy: list[Node], fault: Failure | None
 ) -> TrainingPlan | None:
     """The largest smaller plan that `min_nodes` and the engine allow, if there are too few nodes."""
     least = plan.settings.min_nodes

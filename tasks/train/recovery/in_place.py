@@ -9,11 +9,11 @@ from itertools import islice
 from blocks.cluster import Files
 from blocks.job import SETTINGS_FILE, JobSpec
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Failure
 from jobs.contract.rounds import CHECK_SCRIPT, IN_PLACE, InPlace, Restart, Round, round_path
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
 from tasks.runtime.run import Run
-from tasks.runtime.work import Ending
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.plan import make_plan
 from tasks.train.settled import training_settings
@@ -103,15 +103,6 @@ def rounds_from(files: Files, attempt_folder: str, number: int) -> Iterator[Roun
         number += 1
 
 
-def ending_of_round(restart: Restart, snapshot: int) -> Ending:
-    failure = restart.failure
-    return Ending(
-        kind="fault",
-        cause=failure.cause,
-        message=failure.message,
-        culprit=failure.culprit,
-        unexplained=failure.unexplained,
-        seen_on=failure.node,
-        seen_at=restart.noticed,
-        step=snapshot,
-    )
+def failure_of_round(restart: Restart, snapshot: int) -> Failure:
+    """Return the failure for the ledger. It was transient, since the job has gone on from `snapshot`."""
+    return replace(restart.failure, kind="fault", seen_at=restart.noticed, step=snapshot)

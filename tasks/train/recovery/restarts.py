@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from jobs.contract.errors import PretrainError
 from jobs.contract.rounds import GROW_MARKER, Restart
@@ -23,7 +24,7 @@ def enter_rounds(ctx: Context, ledger: Ledger, attempt: Attempt, story: AttemptM
     """Those that the story doesn't have yet."""
     for found in rounds_from(ctx.run.files, attempt.job.folder, len(story.rounds)):
         if after := found.after:
-            after.failure.message = ctx.report.redact(after.failure.message)
+            after.failure = replace(after.failure, message=ctx.report.redact(after.failure.message))
             for node, reason in after.excluded.items() if found.members else ():
                 ledger.exclude(node, reason)
                 ctx.report.event("node.excluded", node=node, reason=reason)
@@ -37,7 +38,7 @@ def enter_rounds(ctx: Context, ledger: Ledger, attempt: Attempt, story: AttemptM
 
 
 def _tell(ctx: Context, attempt: Attempt, restart: Restart, told: RoundMetrics, step: int) -> None:
-    cause, without = restart.failure.cause, f" without {fold(restart.replaced)}" * bool(restart.replaced)
+    cause, without = str(restart.failure.cause), f" without {fold(restart.replaced)}" * bool(restart.replaced)
     source = f"the snapshot of step {told.snapshot:,}" if told.snapshot else "its last checkpoint"
     what = restart.failure.message.partition("\n")[0]
     text = (

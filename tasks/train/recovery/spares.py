@@ -5,11 +5,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from blocks.cluster import Node
+from jobs.contract.failures import Failure
 from jobs.contract.records import Record
 from jobs.contract.validation import Health
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
-from tasks.runtime.work import Ending, Outcome
+from tasks.runtime.work import Outcome
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.recovery import blame
 
@@ -49,7 +50,7 @@ class Suspects(NamedTuple):
             blame.suspects(outcomes, now), switches.nodes, blame.in_every_failure(outcomes, excluded, now)[0]
         )
 
-    def to_avoid(self, healthy: list[Node], plan: TrainingPlan, fault: Ending | None) -> list[str]:
+    def to_avoid(self, healthy: list[Node], plan: TrainingPlan, fault: Failure | None) -> list[str]:
         names = {node.name for node in healthy}
         named = [node for node in self.named if node in names]
         # Fewer nodes are better than one that keeps failing the job.
@@ -75,7 +76,7 @@ def capable_nodes(run: Run, plan: TrainingPlan) -> list[Node]:
     return [node for node in nodes if node.gpus >= plan.gpus_per_node or node.state == "down"]
 
 
-def free_nodes(healthy: list[Node], fault: Ending | None) -> list[Node]:
+def free_nodes(healthy: list[Node], fault: Failure | None) -> list[Node]:
     """After a fault, a node that is busy with someone else's job is no spare. Ours may still show as busy."""
     ours = set(fault.nodes) if fault else set()
     return [node for node in healthy if node.state == "idle" or not fault or node.name in ours]

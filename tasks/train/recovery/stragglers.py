@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import Event
+from jobs.contract.failures import Cause
 from jobs.contract.pace import may_replace_straggler
 from jobs.contract.rounds import Restart
 from jobs.contract.train import REPLACE_MARKER
@@ -43,10 +44,12 @@ class Replacement:
         if time.monotonic() - self._looked < _LOOK_SECONDS:
             return
         self._looked, run = time.monotonic(), self._ctx.run
-        ended = [each.ended for each in self._earlier if each.failure and each.failure.cause == "straggler"]
+        ended = [
+            each.ended for each in self._earlier if each.failure and each.failure.cause == Cause.STRAGGLER
+        ]
         earlier = (restart for each in self._earlier for restart in each.restarts)
-        ended += [restart.seen_at for restart in earlier if restart.cause == "straggler"]
-        ended += [restart.noticed for restart in restarts if restart.failure.cause == "straggler"]
+        ended += [restart.seen_at for restart in earlier if restart.cause == Cause.STRAGGLER]
+        ended += [restart.noticed for restart in restarts if restart.failure.cause == Cause.STRAGGLER]
         if may_replace_straggler(ended, time.time()):
             with suppress(PretrainError):
                 if has_spare(run, self._ledger, self._plan, self._earlier):

@@ -3,19 +3,20 @@
 import pytest
 
 from blocks.job import State, Status
-from jobs.contract.rounds import Failure, InPlace, Participant, Report
+from jobs.contract.failures import Failure
+from jobs.contract.rounds import InPlace, Participant, Report
 from jobs.train import transport
 from jobs.train.recovery import policy
 from jobs.train.recovery.aborts import AbortEvidence
-from tasks.runtime.failures import Remains, judge, reported_ending
+from tasks.runtime.failures import Remains, judge, reported_failure
 from tests.train.recovery.light_job import LightJob, nodes_of
 from tests.train.recovery.light_worker import TIMEOUT
 
 SEATS = [Participant(id=name, node=name, address="", port=0) for name in ("n0", "n1", "n2", "n3")]
 
 
-def failure(node, cause, time, message="", **more):
-    return Failure(cause=cause, message=message, node=node, time=time, **more)
+def failure(node, cause, time, message="", kind="fault", **more):
+    return Failure(kind=kind, cause=cause, message=message, seen_on=node, seen_at=time, **more)
 
 
 def ended_by(name, node, time):
@@ -24,19 +25,19 @@ def ended_by(name, node, time):
 
 def first_cause_for_the_agents(failures):
     settings = InPlace(files={3: ""})
-    reports = {seat.id: Report(failures=[f for f in failures if f.node == seat.node]) for seat in SEATS}
+    reports = {seat.id: Report(failures=[f for f in failures if f.seen_on == seat.node]) for seat in SEATS}
     last = policy.first_round(settings, SEATS, 0, 0)
     return policy.next_round(settings, last, policy.Findings(0, SEATS, reports), 0).after.failure
 
 
 def first_cause_for_the_flow(failures, words=()):
-    reported = [reported_ending(each.model_dump(), "") for each in failures]
+    reported = [reported_failure(each.to_event(), "") for each in failures]
     status = Status(State.EXITED, exit_code=75)
     return judge(Remains(status, True, reported=reported, last_words=lambda: list(words)))
 
 
 HANG = failure("n2", "hang", 100)
-UNKNOWN = failure("n0", "error", 160, passing=False, unexplained=True, culprit="n0")
+UNKNOWN = failure("n0", "error", 160, kind="mistake", unexplained=True, culprit="n0")
 
 
 @pytest.mark.parametrize("first_cause", [first_cause_for_the_agents, first_cause_for_the_flow])

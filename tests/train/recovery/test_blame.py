@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from tasks.runtime.work import Ending, Outcome
+from jobs.contract.failures import Failure
+from tasks.runtime.work import Outcome
 from tasks.train.recovery import blame
 
 DAY = 24 * 3600
@@ -29,8 +30,8 @@ class Fleet:
     def run(self, fails, max_skips=0):
         """`fails(nodes)` gives an ending's fields, or None. Returns the ending that stopped the run."""
         while found := fails(nodes := self.next_nodes()):
-            failure = Ending(**{"kind": "fault", "nodes": nodes, "step": 3} | found)
-            if failure.cause in blame.BAD_STEPS:
+            failure = Failure(**{"kind": "fault", "nodes": nodes, "step": 3} | found)
+            if failure.cause.is_bad_step:
                 failure = blame.bad_step_verdict(failure, self.outcomes, "id", max_skips)
             else:
                 failure = blame.verdict(failure, False, self.outcomes)
@@ -137,12 +138,12 @@ def test_hardware_that_fails_at_other_steps_or_dies_is_never_the_jobs():
 
 def test_a_suspect_comes_back_after_a_day_and_stays_out_longer_if_it_fails_again():
     def failed(at):
-        return Outcome(endings={0: Ending(kind="fault", **named("a"))}, ended=at)
+        return Outcome(endings={0: Failure(kind="fault", **named("a"))}, ended=at)
 
     assert [list(blame.suspects([failed(0)], days * DAY)) for days in (0.9, 1.1)] == [["a"], []]
     assert [list(blame.suspects([failed(0), failed(2 * DAY)], d * DAY)) for d in (3.9, 4.1)] == [["a"], []]
     trained = Outcome(
-        endings={0: Ending(kind="fault", cause="timed_out", nodes=("a",))}, ended=1, progressed=True
+        endings={0: Failure(kind="fault", cause="timed_out", nodes=("a",))}, ended=1, progressed=True
     )
     assert not blame.suspects([failed(0), trained], 2)
 

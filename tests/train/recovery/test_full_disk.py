@@ -10,9 +10,9 @@ import pytest
 
 from blocks.job import State, Status
 from jobs.contract.errors import DISK_FULL_EXIT
+from jobs.contract.failures import Failure
 from tasks.lineage.training_state import training_ledger
 from tasks.runtime.failures import Remains, judge
-from tasks.runtime.work import Ending
 from tasks.train.recovery.spares import kept_off
 from tasks.train.stage import train
 from tests.conftest import unavailable, wait_for
@@ -118,7 +118,7 @@ def test_a_disk_that_stays_full_ends_every_agent_with_a_code_that_says_so(job, f
     job.order(1, "save")
     assert job.exit_codes() == [DISK_FULL_EXIT] * 3
 
-    echo = Ending(kind="fault", cause="peer_lost")
+    echo = Failure(kind="fault", cause="peer_lost")
     status = Status(State.EXITED, exit_code=DISK_FULL_EXIT, first_failed="n1")
     for reported in ([], [echo]):
         ending = judge(Remains(status, needs_record=True, reported=reported))

@@ -11,9 +11,10 @@ import pytest
 from benchmarks import goodput_simulation as simulation
 from blocks.job import State, Status
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Failure
 from jobs.contract.pace import checkpoint_interval, hang_allowance
 from jobs.contract.placement import Placement
-from jobs.contract.rounds import Alarm, Failure, InPlace, Part, Participant, Report
+from jobs.contract.rounds import Alarm, InPlace, Part, Participant, Report
 from jobs.contract.train_settings import TrainSettings
 from jobs.train.recovery import policy, snapshot_server
 from jobs.train.recovery.findings import _flaws
@@ -21,13 +22,12 @@ from jobs.train.recovery.heartbeat import Ring, own_address
 from jobs.train.recovery.rendezvous import Rendezvous
 from jobs.train.recovery.rendezvous_store import RendezvousStore
 from tasks.runtime.failures import Remains, judge
-from tasks.runtime.work import Ending
 from tasks.train.plan import make_plan
 from tasks.train.preflight import check_training
 from tests.conftest import wait_for
 
 SEATS = [Participant(id=name, node=name, address="", port=0) for name in "abcde"]
-ECHO = Failure(cause="peer_lost", message="", time=1)
+ECHO = Failure(kind="fault", cause="peer_lost", message="", seen_at=1)
 
 
 def decided(seats=4, sizes=(3,), last=None, lost=(), flaws=(), step=7, **reports):
@@ -45,8 +45,8 @@ def members(following):
     return "".join(seat.id for seat in following.members)
 
 
-def failing(cause, culprit="", **more):
-    return {"failures": [Failure(cause=cause, message="", culprit=culprit, time=2, **more)]}
+def failing(cause, culprit="", kind="fault", **more):
+    return {"failures": [Failure(kind=kind, cause=cause, culprit=culprit, seen_at=2, **more)]}
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,9 @@ def failing(cause, culprit="", **more):
         ({"lost": "ab", "sizes": (3, 2)}, "cd"),
         ({"b": {"leaving": True}}, "adc"),
         ({"b": failing("timed_out")}, ""),
-        ({"b": failing("out_of_memory", passing=False)}, ""),
-        ({"b": failing("not_finite", "b", passing=False)}, ""),
-        ({"b": failing("error", "b", passing=False, unexplained=True), "step": 0}, ""),
+        ({"b": failing("out_of_memory", kind="mistake")}, ""),
+        ({"b": failing("not_finite", "b", kind="mistake")}, ""),
+        ({"b": failing("error", "b", kind="mistake", unexplained=True), "step": 0}, ""),
         ({"b": failing("grown")}, ""),
     ],
 )
@@ -96,11 +96,11 @@ def test_restarts_that_get_nothing_done_end_and_those_that_do_go_on():
 
 
 def test_a_full_disk_gets_one_restart_and_another_only_after_a_save():
-    full, last, rounds = failing("disk_full", passing=False), None, []
+    full, last, rounds = failing("disk_full", kind="mistake"), None, []
     for saved in (0, 10, 0):
         rounds.append(members(last := decided(last=last, a=full | {"saved": saved})))
     assert rounds == ["abc", "abc", ""]
-    assert (last.after.failure.passing, last.suspects) == (False, [])
+    assert (last.after.failure.is_transient, last.suspects) == (False, [])
     assert members(decided(a=full, step=0)) == ""
 
 
@@ -154,7 +154,7 @@ def test_a_name_that_stands_for_loopback_on_its_own_node_is_left_to_the_others_t
 
 @pytest.mark.parametrize(("last", "cause"), [("timed_out", "timed_out"), ("killed", "out_of_memory")])
 def test_a_kill_for_memory_that_the_job_got_over_doesnt_decide_its_ending(last, cause):
-    reported = [Ending(kind="fault", cause=last)]
+    reported = [Failure(kind="fault", cause=last)]
     remains = Remains(Status(State.OUT_OF_MEMORY), needs_record=True, reported=reported, has_restarted=True)
     assert judge(remains).cause == cause
 
