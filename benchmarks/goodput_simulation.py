@@ -82,33 +82,38 @@ class Allocation:
         self.start_job()
 
     def start_job(self) -> None:
-        self.seats, self.repairs = [self._seat() for _ in range(self.nodes + self.spares)], []
-        self.round = policy.first_round(self._settings, self.seats, 0, 0)
+        self.participants, self.repairs = [self._participant() for _ in range(self.nodes + self.spares)], []
+        self.round = policy.first_round(self._settings, self.participants, 0, 0)
         self._holders: set[str] = set()
 
     def fail(self, fault: Fault, has_copied: bool) -> Round:
         """Until a restart has copied its snapshot again, the spare that has just come in holds nothing."""
-        self.seats += [self._seat() for done in self.repairs if done <= fault.time]
+        self.participants += [self._participant() for done in self.repairs if done <= fault.time]
         self.repairs = [*(done for done in self.repairs if done > fault.time), fault.time + REPAIR]
-        victim, reports = self.round.members[fault.rank], {seat.id: Report() for seat in self.seats}
+        victim, reports = (
+            self.round.members[fault.rank],
+            {participant.id: Report() for participant in self.participants},
+        )
         parts = [
             Part(round=self.round.number, step=int(fault.time // STEP), rank=rank)
             for rank in range(self.nodes)
         ]
-        for rank, seat in enumerate(self.round.members):
-            reports[seat.id].parts = [parts[rank], parts[rank - 1]] * (has_copied or seat.id in self._holders)
+        for rank, participant in enumerate(self.round.members):
+            reports[participant.id].parts = [parts[rank], parts[rank - 1]] * (
+                has_copied or participant.id in self._holders
+            )
         reports[self.round.members[fault.rank - 1].id].failures = [
             Failure(kind="fault", cause="peer_lost", message="")
         ]
         self._holders = {name for name, report in reports.items() if report.parts}
-        self.seats = [seat for seat in self.seats if seat.id != victim.id]
+        self.participants = [participant for participant in self.participants if participant.id != victim.id]
         lost = {victim.id: "hang" if fault.is_hang else "node_failed"}
         self.round = policy.next_round(
-            self._settings, self.round, policy.Findings(0, self.seats, reports, lost), 0
+            self._settings, self.round, policy.Findings(0, self.participants, reports, lost), 0
         )
         return self.round
 
-    def _seat(self) -> Participant:
+    def _participant(self) -> Participant:
         self.made += 1
         return Participant(id=f"{self.made:06d}", node=f"node-{self.made}", address="", port=0)
 

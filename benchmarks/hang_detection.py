@@ -73,17 +73,17 @@ class SimulatedJob:
             for agent in agents:
                 os.waitpid(agent, 0)
 
-    def _measure(self, board: RendezvousStore) -> Result:
+    def _measure(self, store: RendezvousStore) -> Result:
         ranks = self._nodes * RANKS_A_NODE
         for _ in range(ranks):
             os.read(self._arrivals[0], 1)
         last_step, changes = time.time(), self._folder.changes
         os.write(self._start[1], bytes(ranks))
-        while board.newest() < 1:
+        while store.newest() < 1:
             if time.time() - last_step > 2 * FIXED_HANG_SECONDS:
                 sys.exit("The hang was never noticed.")
             time.sleep(0.1)
-        named, after = time.time() - last_step, board.round(1).after
+        named, after = time.time() - last_step, store.round(1).after
         assert after
         node, failure = f"node-{self._stopped_rank // RANKS_A_NODE}", after.failure
         is_right = failure.culprit == node and failure.message.startswith(f"Rank {self._stopped_rank} ")

@@ -21,7 +21,7 @@ from blocks.movable_files import movable
 from flows.pipeline import run_pipeline
 from tasks.runtime.ledger import Ledger
 from tasks.settings import RunSettings
-from tasks.train.attempt_metrics import AttemptMetrics, story_path
+from tasks.train.attempt_metrics import AttemptMetrics, metrics_path
 
 _DATA = ["download", "extract", "tokenize"]
 
@@ -76,7 +76,7 @@ class Study:
             ledger.close(
                 copy := ledger.claim(first.model_copy(update={"number": number, "job": job})), outcome
             )
-            files.write(story_path(copy), AttemptMetrics(step=1, saved=1).encode())
+            files.write(metrics_path(copy), AttemptMetrics(step=1, saved=1).encode())
 
 
 def measure(shards: int) -> dict[str, float]:

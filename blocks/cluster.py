@@ -11,12 +11,13 @@ from typing import Literal, NamedTuple, Protocol
 
 from blocks.job import JobRef, JobSpec, Status
 from jobs.contract.errors import Mistake, PretrainError, TransientError
+from jobs.contract.failures import Cause
 
 
 class Unreachable(TransientError):
     """The cluster or its scheduler didn't answer."""
 
-    def __init__(self, message: str, cause: str = "connection") -> None:
+    def __init__(self, message: str, cause: Cause = Cause.CONNECTION) -> None:
         super().__init__(message, cause)
 
 

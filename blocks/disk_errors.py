@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from blocks.cluster import Unreachable
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 """The only errors that mean that a path leads to no file."""
@@ -40,7 +41,7 @@ def error_number(words: str) -> int | None:
 def disk_error(action: str, subject: str, number: int | None, words: str) -> PretrainError:
     message = f"Can't {action} {subject}: {words}."
     if number in _FULL:
-        return Mistake(f"{message} Free some space there, and run the same command again.", "disk_full")
+        return Mistake(f"{message} Free some space there, and run the same command again.", Cause.DISK_FULL)
     return Mistake(message) if number in _LASTING else Unreachable(message)
 
 

@@ -20,6 +20,7 @@ from blocks.registered import AnyCluster
 from blocks.settings import ClusterSettings
 from jobs.contract.data import DataSettings
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 from tasks.provision.stage import locate
 from tasks.reporting.prefect_display import PrefectDisplay
 from tasks.reporting.report import displaying
@@ -64,7 +65,7 @@ def cancel_flow_run(
         with displaying(PrefectDisplay(name, title, flow_run.id)):
             stopped = cancel_run(cluster, connection, f"{cluster.workdir}/{name}")
     except Mistake as error:
-        if error.cause != "no_run":
+        if error.cause != Cause.NO_RUN:
             raise
         stopped = []
     jobs = f"Cancelled job {', '.join(stopped)}." if stopped else "Cancelled, with no job to stop."

@@ -9,6 +9,7 @@ from blocks.cluster import Connection
 from blocks.settings import ClusterSettings
 from flows import cluster_lifecycle
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
+from jobs.contract.failures import Cause
 from tasks.lineage.training_state import training_ledger
 from tasks.reporting.report import Display, Report, displaying_only
 from tasks.reporting.state import RunState
@@ -50,7 +51,7 @@ def sweep_over(run: Run, call: Member) -> None:
     run.dispatcher.raise_if_stopping()
     if errors:
         told = "".join(f"\n  {name}: {error.splitlines()[0]}" for name, error in errors.items())
-        raise Mistake(f"{len(errors)} of the sweep's {len(names)} runs didn't finish:{told}", "sweep")
+        raise Mistake(f"{len(errors)} of the sweep's {len(names)} runs didn't finish:{told}", Cause.SWEEP)
 
 
 def _side_by_side(run: Run, members: list[RunSettings], call: Member) -> dict[str, str]:

@@ -29,6 +29,7 @@ from typing import Any
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import NO_NETWORK, Mistake, PretrainError, TransientError
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.placement import RECORDS, driver_version
 
 OLDEST_PYTHON = (3, 10)
@@ -71,7 +72,7 @@ def check(folder: Path, requirements: list[str]) -> dict[str, Any]:
         raise Mistake(
             f"{sys.executable} lacks {', '.join(found)}.\nLeave out `python` to have a venv built, or "
             f"run: {shlex.join([sys.executable, '-m', 'pip', 'install', *missing])}",
-            "environment",
+            Cause.ENVIRONMENT,
         )
     return {}
 
@@ -116,7 +117,7 @@ def add(folder: Path, requirements: list[str]) -> dict[str, Any]:
         raise Mistake(
             f"The container has torch {torch}, and the jobs need {wanted[0]}. Use a newer image, "
             "such as nvcr.io/nvidia/pytorch:25.06-py3.",
-            "environment",
+            Cause.ENVIRONMENT,
         )
     # NVIDIA's images pin every package that they have, by this variable.
     os.environ.pop("PIP_CONSTRAINT", None)
@@ -179,9 +180,9 @@ def _run(command: list[str], failure: str, env: dict[str, str] | None = None) ->
             if line.startswith(("Collecting", "Installing")):
                 emit("progress", done=0, total=0, unit="packages", text=" ".join(line.split()[:2]).lower())
     if process.returncode and _UNREACHED.search("".join(last)):
-        raise TransientError(f"pip can't reach its index. {NO_NETWORK}", "network")
+        raise TransientError(f"pip can't reach its index. {NO_NETWORK}", Cause.NETWORK)
     if process.returncode:
-        raise Mistake(failure, "environment")
+        raise Mistake(failure, Cause.ENVIRONMENT)
 
 
 def main() -> None:

@@ -26,6 +26,7 @@ from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import Object
 from blocks.kubernetes.workloads import KINDS
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 ROLE_FILE = Path(__file__).parents[2] / "data/kubernetes/role.yaml"
 _VERSIONS = {
@@ -42,7 +43,7 @@ class Refused(Mistake):
     """The server understood, and said no."""
 
     def __init__(self, message: str, status: int) -> None:
-        super().__init__(message, "forbidden" if status == 403 else "refused")
+        super().__init__(message, Cause.FORBIDDEN if status == 403 else Cause.REFUSED)
         self.status = status
 
 

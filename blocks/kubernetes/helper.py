@@ -29,6 +29,7 @@ from blocks.kubernetes.waiting import PendingPods, is_lasting_refusal
 from blocks.secrets import resolve_secret
 from blocks.shell_files import RawResult
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 
 _HELPER_LABEL = "pretrain-flows/helper"
 _STDIN, _STDOUT = b"\0", b"\1"
@@ -126,7 +127,9 @@ class Helper:
         while (pod := self._look()) and pod.phase == "Pending":
             status, waited = waiting.of_pod(pod), time.monotonic() - began
             if status.state is State.CANNOT_START:
-                raise Mistake(f"The pod that reads the volume can never start: {status.reason}", status.state)
+                raise Mistake(
+                    f"The pod that reads the volume can never start: {status.reason}", Cause.CANNOT_START
+                )
             if waited > _START_SECONDS:
                 raise Unreachable(f"The pod that reads the volume hasn't started: {status.reason}.")
             if waited > _QUIET_SECONDS and not told:

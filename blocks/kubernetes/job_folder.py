@@ -10,6 +10,7 @@ from blocks.cluster import Files
 from blocks.kubernetes.manifests import STATE_FOLDER
 from blocks.kubernetes.pod_spec import Object
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.rounds import OVER
 
 MANIFESTS = "manifests.json"
@@ -48,7 +49,7 @@ class JobFolder:
         try:
             self.write(name)
         except Mistake as error:
-            if error.cause != "disk_full":
+            if error.cause != Cause.DISK_FULL:
                 raise
             if not self.has(RELEASED):
                 self.discard_manifests()  # That needs no room, and keeps it from being released too.

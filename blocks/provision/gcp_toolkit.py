@@ -22,6 +22,7 @@ from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.tools import ask, require_tools, tail, workshop
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 
 _GCLOUD = {"gcloud": "install the Google Cloud CLI"}
 _TOOLS = _GCLOUD | {"gcluster": "install Google's Cluster Toolkit", "terraform": "install Terraform"}
@@ -150,7 +151,7 @@ class GcpToolkit:
                     raise Mistake(
                         f'"{self._name}" and "{other}" are both the Slurm cluster "{name}", so a teardown of '
                         f"one deletes the other's nodes. Nothing was changed.\n{fix}",
-                        "namesake",
+                        Cause.NAMESAKE,
                     )
 
     def _elsewhere(self) -> Mistake:
@@ -200,7 +201,11 @@ class GcpToolkit:
         if result.returncode != 0:
             said = f"`gcloud {' '.join(arguments[:3])}` failed:\n{tail(result.stderr)}"
             if arguments[0] == "auth":
-                raise Mistake(f"{said}\nLog in with `gcloud auth application-default login`.", "credentials")
-            passing = any(words in said for words in ("ConnectionError", "Rate Limit", "timed out", "503"))
-            raise (TransientError if passing else Mistake)(said, "gcloud")
+                raise Mistake(
+                    f"{said}\nLog in with `gcloud auth application-default login`.", Cause.CREDENTIALS
+                )
+            is_transient = any(
+                words in said for words in ("ConnectionError", "Rate Limit", "timed out", "503")
+            )
+            raise (TransientError if is_transient else Mistake)(said, Cause.GCLOUD)
         return None if arguments[0] == "auth" else json.loads(result.stdout or "{}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 PARTITION = "gpu"
 
@@ -11,7 +12,7 @@ PARTITION = "gpu"
 class NotProvisioned(Mistake):
     def __init__(self, name: str, detail: str) -> None:
         advice = "`pretrain-flows provision` creates it, or waits for it."
-        super().__init__(f'The cluster "{name}" {detail}. {advice}', "not_provisioned")
+        super().__init__(f'The cluster "{name}" {detail}. {advice}', Cause.NOT_PROVISIONED)
 
 
 class ProvisionReport(Protocol):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 _NAME_KEYS = ("Name", "InstanceGroupName", "group", "id")
 _MOST_SHOWN = 8
@@ -32,7 +33,7 @@ def require_same(subject: str, existing: dict[str, Any], wanted: dict[str, Any])
         raise Mistake(
             f"{subject} exists with another shape, and was left as it is:\n{listed}\n"
             "Make the file match, choose another provision.name, or run `pretrain-flows teardown` first.",
-            "shape",
+            Cause.SHAPE,
         )
 
 
@@ -40,7 +41,7 @@ def not_ours(subject: str) -> Mistake:
     return Mistake(
         f"{subject} exists, but wasn't made from this cluster file, and was left as it is. Choose another "
         "provision.name, or leave `provision` out and reach the cluster with an `ssh` section.",
-        "not_ours",
+        Cause.NOT_OURS,
     )
 
 

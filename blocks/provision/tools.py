@@ -17,6 +17,7 @@ from blocks.provision import interruptible
 from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.settings import format_duration
 
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -27,7 +28,9 @@ _GRACE_SECONDS = 120
 def require_tools(advice: Mapping[str, str]) -> None:
     """Name every missing command at once, each with how to get it."""
     if missing := [f"  {tool}: {how}" for tool, how in advice.items() if not shutil.which(tool)]:
-        raise Mistake("\n".join(["These commands are needed, and aren't on PATH:", *missing]), "missing_tool")
+        raise Mistake(
+            "\n".join(["These commands are needed, and aren't on PATH:", *missing]), Cause.MISSING_TOOL
+        )
 
 
 def tail(text: str, lines: int = 15) -> str:
@@ -54,7 +57,7 @@ def ask(
         )
     except subprocess.TimeoutExpired as error:
         raise TransientError(
-            f"{command[0]} gave no answer in {format_duration(timeout)}.", "timeout"
+            f"{command[0]} gave no answer in {format_duration(timeout)}.", Cause.TIMEOUT
         ) from error
     except OSError as error:
         raise Mistake(f"Can't run {command[0]}: {error.strerror}.") from error
@@ -95,7 +98,7 @@ class Workshop:
             how = (
                 "failed" if code else f"was stopped after {format_duration(self.timeout)} (provision.timeout)"
             )
-            raise Mistake(f"`{title}` {how}. The end of {log}:\n{self._tail(log, 25)}", "tool")
+            raise Mistake(f"`{title}` {how}. The end of {log}:\n{self._tail(log, 25)}", Cause.TOOL)
 
     def _follow(self, process: subprocess.Popen[bytes], title: str, log: Path) -> int | None:
         deadline = time.monotonic() + self.timeout

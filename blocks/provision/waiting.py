@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from blocks.provision.provisioner import ProvisionReport
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.settings import format_duration
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ class Pending:
 
 
 def wait(subject: str, look: Callable[[], T | Pending], report: ProvisionReport, timeout: float) -> T:
-    """Look until the answer isn't `Pending`. A look that fails in passing says nothing of the subject."""
+    """Look until the answer isn't `Pending`. A look that meets a transient error says nothing of the subject."""
     started, pause = time.monotonic(), PAUSES[0]
     while True:
         try:
@@ -34,7 +35,7 @@ def wait(subject: str, look: Callable[[], T | Pending], report: ProvisionReport,
             raise Mistake(
                 f"Gave up waiting for {subject} after {format_duration(timeout)}: {found.state}. "
                 "The same command goes on waiting.",
-                "timeout",
+                Cause.TIMEOUT,
             )
         report.progress(None, f"{subject}: {found.state}")
         time.sleep(min(pause, left))

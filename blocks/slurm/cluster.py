@@ -13,6 +13,7 @@ from blocks.slurm.scheduler import SlurmScheduler
 from blocks.ssh.shell import Shell
 from blocks.ssh.streams import ProcessStream
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 
 def connect(cluster: SlurmFields) -> Connection:
@@ -21,7 +22,7 @@ def connect(cluster: SlurmFields) -> Connection:
     shell, files, close = _over_ssh(cluster) if cluster.ssh.host else _here(cluster)
     try:
         if missing := shell.script('echo "$PF_MISSING_MODULES"').output.strip():
-            raise Mistake(f"`module add {missing}` fails on {shell.name}. Correct `modules`.", "modules")
+            raise Mistake(f"`module add {missing}` fails on {shell.name}. Correct `modules`.", Cause.MODULES)
     except BaseException:
         close()
         raise

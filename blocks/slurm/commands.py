@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from blocks.cluster import Unreachable
 from blocks.ssh.shell import CommandResult, Shell, join
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 _AWAY = re.compile(
     r"timed out|unable to contact|connect failure|connection (refused|reset)|zero bytes|standby mode|munge"
@@ -46,7 +47,7 @@ class Commands:
             raise Mistake(
                 f"{_program(command)} isn't on the PATH of a login shell on {self.shell.name}. "
                 "Name Slurm's module in `modules`, or give the login node in `ssh`.",
-                "no_slurm",
+                Cause.NO_SLURM,
             )
         if result.code and (128 < result.code < 255 or _AWAY.search(result.errors)):
             raise Unreachable(f"Slurm didn't answer {_program(command)}: {words_of(result)}.")

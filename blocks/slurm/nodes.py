@@ -10,6 +10,7 @@ from blocks.cluster import RESERVED, Node
 from blocks.slurm.commands import Commands, words_of
 from blocks.slurm.parse import expand, fold
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.suggest import did_you_mean
 
@@ -111,7 +112,7 @@ class SlurmNodes:
             else "Slurm has no default partition."
         )
         hint = did_you_mean(partition, names)
-        raise Mistake(f"{what}{hint} Set `partition` to one of: {', '.join(names)}.", "partition")
+        raise Mistake(f"{what}{hint} Set `partition` to one of: {', '.join(names)}.", Cause.PARTITION)
 
     def drain(self, name: str, reason: str) -> None:
         # Slurm refuses to drain without a reason.

@@ -17,6 +17,7 @@ from blocks.slurm.login_node import LoginNode, is_on_login_node
 from blocks.slurm.nodes import node_rows
 from blocks.slurm.poll import GROUPS_FILE, Poller
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 _QUEUE_FULL = re.compile(r"(Max|Grp)Submit|queue (is )?full", re.IGNORECASE)
 _ALREADY = re.compile(r"already (finished|complet)|Invalid job id", re.IGNORECASE)
@@ -135,8 +136,8 @@ class SlurmScheduler:
         why = words_of(result)
         if _QUEUE_FULL.search(why):
             self._limits.refused(job)
-            raise Unreachable(f"Slurm takes no more of your jobs for now: {why}.", "queue_full")
-        raise Mistake(f"Slurm refused the job: {why}.\n{fix_for_refusal(why)}".strip(), "refused")
+            raise Unreachable(f"Slurm takes no more of your jobs for now: {why}.", Cause.QUEUE_FULL)
+        raise Mistake(f"Slurm refused the job: {why}.\n{fix_for_refusal(why)}".strip(), Cause.REFUSED)
 
     def _without_unknown_exclusions(self, job: JobSpec) -> JobSpec:
         """Slurm refuses to exclude a node that has since left the cluster."""

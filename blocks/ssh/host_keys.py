@@ -12,6 +12,7 @@ import paramiko
 
 from blocks.ssh.config import Target
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 
 class KnownKey(NamedTuple):
@@ -53,7 +54,7 @@ def verify(target: Target, key: paramiko.PKey, known: list[KnownKey]) -> None:
     markers = {entry.marker for entry in known if entry.key == key.get_base64()}
     if "@revoked" in markers:
         raise Mistake(
-            f"The host key of {target.host} ({shown}) is revoked. Tell the cluster's admins.", "host_key"
+            f"The host key of {target.host} ({shown}) is revoked. Tell the cluster's admins.", Cause.HOST_KEY
         )
     if "" in markers:
         return
@@ -62,14 +63,14 @@ def verify(target: Target, key: paramiko.PKey, known: list[KnownKey]) -> None:
             f"The host key of {target.host} has changed, to {shown}. Someone may be intercepting "
             "the connection.\nIf the cluster's admins confirm the new key, forget the old with: "
             + shlex.join(["ssh-keygen", "-R", target.key_name, "-f", other.file]),
-            "host_key",
+            Cause.HOST_KEY,
         )
     line, file = f"{target.key_name} {key.get_name()} {key.get_base64()}", Path(target.known_hosts[0])
     if not target.accept_new_key:
         raise Mistake(
             f"The host key of {target.host} ({shown}) is unknown: it isn't in {file}.\n"
             "If the fingerprint is right, connect once with `ssh`, or set ssh.accept_new_host_key to true.",
-            "host_key",
+            Cause.HOST_KEY,
         )
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -77,4 +78,4 @@ def verify(target: Target, key: paramiko.PKey, known: list[KnownKey]) -> None:
             hosts.seek(0)
             hosts.write(f"{line}\n" if hosts.read()[-1:] in ("", "\n") else f"\n{line}\n")
     except OSError as error:
-        raise Mistake(f"Can't record the host key in {file}: {error.strerror}.", "host_key") from error
+        raise Mistake(f"Can't record the host key in {file}: {error.strerror}.", Cause.HOST_KEY) from error

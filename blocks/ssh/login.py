@@ -12,6 +12,7 @@ import paramiko
 from blocks.secrets import resolve_secret
 from blocks.ssh.config import Target
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 _USUAL_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
 _KEY_TYPES = (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey)
@@ -44,7 +45,9 @@ class Authenticator:
         if not transport.is_active() and refusals < _REFUSALS_BEFORE_HANG_UP:
             raise EOFError("it hung up during the login")
         advice = " ".join(self._obstacles) or "Check ssh.user and ssh.key_file, or add the key with ssh-add."
-        raise Mistake(f"{self._target} refused the login. It takes: {', '.join(offered)}. {advice}", "login")
+        raise Mistake(
+            f"{self._target} refused the login. It takes: {', '.join(offered)}. {advice}", Cause.LOGIN
+        )
 
     def _offered(self, transport: paramiko.Transport) -> list[str]:
         try:
@@ -79,7 +82,9 @@ class Authenticator:
         usual = [str(Path("~/.ssh", name).expanduser()) for name in _USUAL_KEYS]
         files = [file for file in target.key_files or usual if Path(file).exists()]
         if target.settings.key_file and not files:
-            raise Mistake(f"There is no key file {target.settings.key_file}. Correct ssh.key_file.", "login")
+            raise Mistake(
+                f"There is no key file {target.settings.key_file}. Correct ssh.key_file.", Cause.LOGIN
+            )
         locked = []
         for file in files:
             if key := self._load(file, ""):

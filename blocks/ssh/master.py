@@ -7,6 +7,7 @@ from blocks.cluster import Unreachable
 from blocks.ssh.settings import SshSettings
 from blocks.ssh.streams import ANSWER_SECONDS, ProcessStream
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 
 class MasterLink:
@@ -50,5 +51,5 @@ class MasterLink:
         if answer.returncode:
             command = shlex.join([*self._ssh, "-fNM", self.name])
             message = f"No master connection to {self.name} is open. Open one with `{command}`."
-            raise Unreachable(message) if self._has_connected else Mistake(message, "login")
+            raise Unreachable(message) if self._has_connected else Mistake(message, Cause.LOGIN)
         self._has_connected = True

@@ -22,6 +22,7 @@ from flows.cli.local_prefect import leave, silence
 from flows.cli.running import Conclusion
 from flows.pipeline import run_pipeline
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import ATTEMPT
 from tasks.controller.supervision import Keeper
@@ -34,7 +35,6 @@ from tasks.runs.controller import CARRIED, ENDED, FOLLOWING, HOLDER, ORDER, Carr
 from tasks.runs.opening import as_controller
 from tasks.runs.request import read_request
 from tasks.runs.stored import last_account
-from tasks.runtime.executor import OTHER_REQUEST
 from tasks.settings import RunSettings
 
 T = TypeVar("T")
@@ -156,7 +156,7 @@ def _drive(keeper: Keeper, settings: RunSettings, say: Callable[[str], None]) ->
             try:
                 return _run_flow(keeper, settings, say)
             except Mistake as error:
-                if error.cause != OTHER_REQUEST:
+                if error.cause != Cause.OTHER_REQUEST:
                     raise
                 say(f"Waiting for an earlier job: {error}")
                 time.sleep(10 * keeper.cluster.poll_seconds[1])

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from jobs.contract.buckets import explained_s3
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.model import MANIFEST, Manifest
 from jobs.contract.records import Record
 from jobs.contract.remote import split_s3
@@ -23,7 +24,6 @@ from jobs.contract.train import Checkpoint
 CHECKPOINT, SETTINGS = "checkpoint/", "training/settings.json"
 MIRRORED = "train/mirrored"
 """Stands for the folder of an earlier job, in a run that has come from its mirror."""
-TAKEN = "mirror_taken"
 _WRITER = "writer.json"
 
 
@@ -130,7 +130,9 @@ class Mirror:
 
     def require_writer(self, token: str) -> None:
         if (writer := self.writer()[0]) and writer.token != token:
-            raise Mistake(f"train.mirror: {self.address} is being written by {writer.where}.", TAKEN)
+            raise Mistake(
+                f"train.mirror: {self.address} is being written by {writer.where}.", Cause.MIRROR_TAKEN
+            )
 
     def _get(self, name: str) -> Any:
         try:

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import DISK_FULL_ERRORS, DISK_FULL_EXIT, Mistake, PretrainError, TransientError
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.placement import AT_LIMIT, ATTEMPT, RECORDS, WORKDIR, Placement, ensure_newest
 from jobs.contract.places import Places
 from jobs.contract.records import Record
@@ -73,11 +74,11 @@ def _read_settings(settings_type: type[S], path: Path) -> S:
 def _explain(error: Exception) -> PretrainError:
     number = getattr(error, "errno", None)
     if number in DISK_FULL_ERRORS:
-        return Mistake(f"The disk is full ({error}). Free some space, and run again.", "disk_full")
+        return Mistake(f"The disk is full ({error}). Free some space, and run again.", Cause.DISK_FULL)
     if number in (errno.ESTALE, errno.EIO) or isinstance(error, ConnectionError | TimeoutError):
-        return TransientError(f"{type(error).__name__}: {error}", "network")
+        return TransientError(f"{type(error).__name__}: {error}", Cause.NETWORK)
     if isinstance(error, MemoryError):
-        return Mistake("The job ran out of memory. Ask for more in `resources`.", "out_of_memory")
+        return Mistake("The job ran out of memory. Ask for more in `resources`.", Cause.OUT_OF_MEMORY)
     words, node = f"{type(error).__name__}: {error}", Placement().node
     if (symptom := symptom_of(words)) and symptom.blame == "node":
         return symptom.error(node, words)
@@ -85,26 +86,26 @@ def _explain(error: Exception) -> PretrainError:
 
 
 def _fail(error: PretrainError) -> NoReturn:
-    passing = isinstance(error, TransientError)
-    if passing and (error.cause == "timed_out" or 0 < Placement().deadline <= time.time()):
+    is_transient = isinstance(error, TransientError)
+    if is_transient and (error.cause == Cause.TIMED_OUT or 0 < Placement().deadline <= time.time()):
         with suppress(KeyError, OSError):
             Path(os.environ[ATTEMPT], AT_LIMIT).touch()
     if RECORDS not in os.environ:
         print(error, file=sys.stderr)
-    elif not _report(error, passing):
+    elif not _report(error, is_transient):
         # An orderly exit would try to write the log again, and end with another code.
         os._exit(DISK_FULL_EXIT)
-    elif error.cause == "disk_full":
+    elif error.cause == Cause.DISK_FULL:
         # Where the scheduler writes the log, the event may be lost with no error here.
         sys.exit(DISK_FULL_EXIT)
-    sys.exit(os.EX_TEMPFAIL if passing else 1)
+    sys.exit(os.EX_TEMPFAIL if is_transient else 1)
 
 
-def _report(error: PretrainError, passing: bool) -> bool:
+def _report(error: PretrainError, is_transient: bool) -> bool:
     """Returns False if the log's disk is full."""
     seen = {"node": Placement().node, "time": time.time()}
     try:
-        emit("failure", passing=passing, cause=error.cause, message=str(error), **seen | error.evidence)
+        emit("failure", passing=is_transient, cause=error.cause, message=str(error), **seen | error.evidence)
     except OSError as refusal:
         if refusal.errno not in DISK_FULL_ERRORS:
             raise

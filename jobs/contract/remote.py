@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.shards import SourceFile
 
 HUB_DATASETS = "hf://datasets/"
@@ -20,7 +21,7 @@ class Busy(TransientError):
     """The server can't answer now. `wait` is the seconds that it asked for, or 0."""
 
     def __init__(self, message: str, wait: float = 0) -> None:
-        super().__init__(message, "network")
+        super().__init__(message, Cause.NETWORK)
         self.wait = wait
 
 
@@ -69,10 +70,10 @@ def _check_status(response: Any, location: str) -> None:
         raise Busy(f"{answer}.", _seconds_until(response.headers.get("retry-after", "")))
     if status in (401, 403):
         raise Mistake(
-            f"{answer}. Check the login or signature; the hub takes HF_TOKEN from `secrets`.", "denied"
+            f"{answer}. Check the login or signature; the hub takes HF_TOKEN from `secrets`.", Cause.DENIED
         )
     if status not in (200, 206):
-        raise Mistake(f"{answer}. Check data.source, or data.mirror for the Pile.", "not_found")
+        raise Mistake(f"{answer}. Check data.source, or data.mirror for the Pile.", Cause.NOT_FOUND)
 
 
 def _seconds_until(retry_after: str) -> float:

@@ -1,14 +1,14 @@
 """What a job that restarts in place keeps in `rounds/` of its attempt's folder.
 
-A round is one start of the workers. A seat is one agent's life on one node.
+A round is one start of the workers. A participant is one agent's life on one node.
 
-    seats/<seat>.json        where an agent answers
-    seats/<seat>.ready       its imports are done, and its tokens copied
-    <seat>.joined            it came after the first round began, so the seats must be listed again
-    <seat>.lost              it has stopped answering
+    seats/<participant>.json        where an agent answers
+    seats/<participant>.ready       its imports are done, and its tokens copied
+    <participant>.joined            it came after the first round began, so the participants must be listed again
+    <participant>.lost              it has stopped answering
     0001.json                the round: created exclusively, and the fence of the one before
     0001.alarm               the first sign of the round's end
-    0001/<seat>.json         what each agent then found, with its ranks' hang dumps
+    0001/<participant>.json         what each agent then found, with its ranks' hang dumps
 """
 
 from typing import Annotated
@@ -57,7 +57,7 @@ class InPlace(Record):
 
 class Participant(Record):
     id: str
-    """Sorts in the order in which seats are given ranks."""
+    """Sorts in the order in which participants are given ranks."""
     node: str
     address: str
     port: int
@@ -127,7 +127,7 @@ class Round(Record):
     """Of torch's store, on the first member."""
     spares: int = 0
     barred: list[str] = []
-    """The seats that may not train again."""
+    """The participants that may not train again."""
     suspects: list[str] = []
     """Those that train only when no other can."""
     snapshot: Part | None = None

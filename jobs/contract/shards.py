@@ -15,8 +15,6 @@ SECRET_ADDRESSES = "PF_SECRET_ADDRESSES"
 """A job's variable: JSON from a file's `location + key`, or its `pattern`, to its whole address."""
 ANY_NAME = "\0"
 """Stands for a file's name, so that one entry serves all the files that share a query and a login."""
-SOURCE_CHANGED = "source_changed"
-"""The cause of the error for a file that isn't the one that the flow saw."""
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _INDEX_BYTES, _INDEX_BYTES_A_DOCUMENT = 42, 20
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.shards import Input, Irregularities
 from jobs.data.archives import Damaged, Member, members, open_file
 from jobs.data.formats import read_rows
@@ -44,7 +45,7 @@ class BadRecords:
             raise Mistake(
                 f"{place}: {problem}.\n{so_far}"
                 "Fix the file, or raise data.max_bad_records to skip such records.",
-                "bad_record",
+                Cause.BAD_RECORD,
             )
         if self.count <= _REPORTED_PROBLEMS:
             self.first.append(f"{place}: {problem}")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jobs.contract import program
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.shards import Download, DownloadRequest, Input, ShardFiles, SourceFile
 from jobs.data.archives import CHUNK
@@ -59,7 +60,7 @@ def _download(download: Download, connections: int, progress: ByteProgress, befo
         transfer.partial.replace(path)
     transfer.discard()
     if problem:
-        raise Mistake(f"{file.location} {problem} It was not kept.", "bad_download")
+        raise Mistake(f"{file.location} {problem} It was not kept.", Cause.BAD_DOWNLOAD)
 
 
 def _problem(path: Path, file: SourceFile, sha256: str) -> str:

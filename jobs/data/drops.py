@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jobs.contract.errors import Mistake
-from jobs.contract.shards import SOURCE_CHANGED, Drops
+from jobs.contract.failures import Cause
+from jobs.contract.shards import Drops
 from jobs.data.digest import digest_of
 from jobs.data.rows import DocumentBatch
 
@@ -17,7 +18,7 @@ def without_dropped(batches: Iterator[DocumentBatch], drops: Drops | None) -> It
         yield from batches
         return
     if digest_of(drops.path) != drops.digest:
-        raise Mistake(f"{drops.path} is damaged. Remove it, and run again.", SOURCE_CHANGED)
+        raise Mistake(f"{drops.path} is damaged. Remove it, and run again.", Cause.SOURCE_CHANGED)
     numbers, first = np.fromfile(drops.path, NUMBER), 0
     for batch in batches:
         kept = np.ones(len(batch.texts), bool)
@@ -30,5 +31,5 @@ def without_dropped(batches: Iterator[DocumentBatch], drops: Drops | None) -> It
         raise Mistake(
             f"The shard has {first:,} documents, and had {drops.documents:,} when it was curated. Remove "
             f"the folder of {drops.path}, and run again.",
-            SOURCE_CHANGED,
+            Cause.SOURCE_CHANGED,
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 from jobs.contract import program
 from jobs.contract.atomic import output_file
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
 from jobs.contract.shards import ExtractRequest, Input, ShardFiles
 from jobs.data.archives import CHUNK, Damaged, Member, members, open_file
@@ -42,7 +43,7 @@ class _Extraction:
                     raise Mistake(
                         f"{file.label}, line {self._lines + 1}: {damage}.\nFetch the file again, "
                         "or raise data.max_bad_records to take what comes before that.",
-                        "bad_record",
+                        Cause.BAD_RECORD,
                     ) from damage
                 # Tokenizing reads the archive itself as far as it goes, and counts the damage.
                 for extracted in made:

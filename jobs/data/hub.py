@@ -13,6 +13,7 @@ from jobs.contract import program
 from jobs.contract.atomic import output_file
 from jobs.contract.data import PILE_SUBSETS
 from jobs.contract.errors import NO_NETWORK, Mistake, PretrainError, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
 from jobs.contract.remote import PASSING_STATUSES, scrub, split_hub
 from jobs.contract.shards import HubRequest, Input, ShardFiles
@@ -96,14 +97,14 @@ def _explained(lines: Iterator[bytes], address: str) -> Iterator[bytes]:
         raise
     except Exception as error:
         text = f"{address}: {scrub(str(error).strip()) or type(error).__name__}"
-        if _is_passing(error):
-            raise TransientError(f"{text}\n{NO_NETWORK}", "network") from None
+        if _is_transient(error):
+            raise TransientError(f"{text}\n{NO_NETWORK}", Cause.NETWORK) from None
         raise Mistake(
             f"{text}\nCheck data.source and data.hub; a gated data set needs HF_TOKEN in `secrets`."
         ) from None
 
 
-def _is_passing(error: BaseException | None) -> bool:
+def _is_transient(error: BaseException | None) -> bool:
     """By the names of classes, since `datasets` uses several HTTP libraries and wraps their errors."""
     while error:
         status = getattr(getattr(error, "response", None), "status_code", None)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from jobs.contract.errors import Mistake
-from jobs.contract.shards import SOURCE_CHANGED, Input
+from jobs.contract.failures import Cause
+from jobs.contract.shards import Input
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def as_planned(inputs: list[Input]) -> Iterator[Callable[[], None]]:
 
 def changed(path: str, how: str) -> Mistake:
     return Mistake(
-        f"{path} {how}, so nothing was made of it. Run again to take it as it is now.", SOURCE_CHANGED
+        f"{path} {how}, so nothing was made of it. Run again to take it as it is now.", Cause.SOURCE_CHANGED
     )
 
 

@@ -13,9 +13,10 @@ from pydantic import BaseModel
 
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.placement import ensure_newest
 from jobs.contract.remote import Busy
-from jobs.contract.shards import SOURCE_CHANGED, SourceFile
+from jobs.contract.shards import SourceFile
 from jobs.data.servers import RangeReply, Server
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class Changed(Mistake):
         super().__init__(
             f"{location} changed before its download had ended, so nothing of it was kept. "
             "Run again to take the new version.",
-            SOURCE_CHANGED,
+            Cause.SOURCE_CHANGED,
         )
 
 

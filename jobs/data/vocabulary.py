@@ -14,9 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from jobs.contract import program
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import NO_NETWORK, Mistake, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.records import measure
-from jobs.contract.shards import SOURCE_CHANGED, TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
+from jobs.contract.shards import TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
 from jobs.contract.tokenizer_files import (
     CHAT_TEMPLATE,
     CONFIGS,
@@ -50,7 +51,7 @@ class Vocabulary:
     def stored(cls, record: StoredTokenizer) -> "Vocabulary":
         content = (path := Path(record.folder, "tokenizer.json")).read_bytes()
         if tokenizer_digest(content, record.eod_id) != record.digest:
-            raise Mistake(f"{path} is damaged. Remove it, and run again.", SOURCE_CHANGED)
+            raise Mistake(f"{path} is damaged. Remove it, and run again.", Cause.SOURCE_CHANGED)
         definition = content.decode()
         return cls(
             Tokenizer.from_str(definition), definition, record.vocab_size, record.eod_id, record.start_id
@@ -165,13 +166,13 @@ def _fetch(name: str, with_template: bool = False) -> list[str]:
             status = getattr(getattr(error.__cause__, "response", None), "status_code", 0)
             if file not in CONFIGS and not (file == CHAT_TEMPLATE and status == 404):
                 raise TransientError(
-                    f"Can't reach the hub for the tokenizer {name}. {NO_NETWORK}", "network"
+                    f"Can't reach the hub for the tokenizer {name}. {NO_NETWORK}", Cause.NETWORK
                 ) from error
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
             if status == 429 or status >= 500:
                 raise TransientError(
-                    f"The hub answered {status} for the tokenizer {name}.", "network"
+                    f"The hub answered {status} for the tokenizer {name}.", Cause.NETWORK
                 ) from error
             raise Mistake(
                 f"The tokenizer {name} is no file here, and the hub answered {status} for it. "

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, Pretrained
 from jobs.contract.atomic import output_folder
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.model import ADAPTER, STARTED_FROM, ConvertedModel, ConvertJob
 from jobs.contract.program import main
 from jobs.contract.recipe import Recipe
@@ -118,7 +119,7 @@ def _check_room(folder: Path, needed: int) -> None:
         raise Mistake(
             f"The converted model needs {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free. "
             "Free some space, and run again.",
-            "disk_full",
+            Cause.DISK_FULL,
         )
 
 
@@ -168,7 +169,7 @@ def _judge(job: ConvertJob, model: ConvertedModel, reference: Reference) -> None
             f"are off by {model.logit_error:.2g} of their spread, and {tolerance:g} is allowed. "
             "It was discarded.\nRounding causes a few hundredths at most: for that, set convert.dtype to "
             "float32 or raise convert.tolerance. For more, convert with the transformers that trained it.",
-            "mismatch",
+            Cause.MISMATCH,
         )
 
 

@@ -13,6 +13,7 @@ from safetensors import safe_open
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.limits import check_gguf_model
 from jobs.contract.model import Exported, ExportJob
 from jobs.contract.program import main
@@ -122,7 +123,7 @@ def _read_back(path: Path, tensors: dict[str, _Tensor]) -> None:
             raise Mistake(
                 f"{name} doesn't read back from the GGUF file as it was, so the export was discarded.\n"
                 "Set export.gguf_dtype to bfloat16 or float32.",
-                "mismatch",
+                Cause.MISMATCH,
             )
 
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from jobs.contract.data import Corpus, share_of
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.model import Evaluation, HeldOutJob
 from jobs.contract.program import main
 from jobs.data.indexed import read_tokens
@@ -129,7 +130,9 @@ def _total_loss(model: PreTrainedModel, windows: list[Window], batch_size: int) 
         try:
             logits = model(batch[:, :-1].clamp(min=0).to(input_device(model)), use_cache=False).logits
         except torch.OutOfMemoryError as error:
-            raise Mistake("The GPU ran out of memory. Lower evaluate.batch_size.", "out_of_memory") from error
+            raise Mistake(
+                "The GPU ran out of memory. Lower evaluate.batch_size.", Cause.OUT_OF_MEMORY
+            ) from error
         for row, targets in zip(logits, labels[:, 1:].to(logits.device), strict=True):
             total += torch.nn.functional.cross_entropy(row.float(), targets, reduction="sum").item()
         emit("progress", done=first + len(rows), total=len(windows), unit="sequences")

@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from jobs.contract.errors import Mistake, PretrainError, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.model import HUB, MANIFEST, Uploaded, UploadJob
 from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
@@ -52,7 +53,7 @@ def _commit(api: HfApi, job: UploadJob) -> Uploaded:
     }
     for name, expected in files.items():
         if name not in stored or not _is_same(stored[name], expected.sha256, Path(job.sources[name])):
-            raise TransientError(f"{job.address}/{name} isn't as it was sent.", "network")
+            raise TransientError(f"{job.address}/{name} isn't as it was sent.", Cause.NETWORK)
     return Uploaded(address=job.address, sent_bytes=sum(file.size for file in files.values()))
 
 
@@ -69,7 +70,7 @@ def _explain(error: BaseException | None, address: str) -> PretrainError | None:
     message = f"Can't upload to {address}: {error}"
     status = getattr(getattr(error, "response", None), "status_code", 0)
     if status in PASSING_STATUSES or "TransportError" in {kind.__name__ for kind in type(error).__mro__}:
-        return TransientError(message, "network")
+        return TransientError(message, Cause.NETWORK)
     if status:
         return Mistake(f"{message}\n{_TOKEN}" if status in (401, 403, 404) else message)
     return _explain(error.__cause__, address)

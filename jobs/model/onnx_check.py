@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
 from jobs.train.model.logits import FULL_PRECISION, HALF_PRECISION, logit_error
 
@@ -58,7 +59,7 @@ def check_graph(path: Path, cases: list[Expected]) -> str:
         raise Mistake(
             f"ONNX Runtime's logits differ from transformers' by {max(errors):.2g} of their spread, "
             f"so the export was discarded.\n{advice}",
-            "mismatch",
+            Cause.MISMATCH,
         )
     return f"ONNX Runtime's logits are within {max(errors):.1g} of transformers'"
 

@@ -12,6 +12,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.model import Exported, ExportJob
 from jobs.contract.program import main
 from jobs.model.folders import export_with
@@ -87,7 +88,7 @@ def _check_memory(weights: int) -> None:
             f"An ONNX export needs {2 * weights / 1e9:.1f} GB, twice the float32 weights, and this job has "
             f"{free / 1e9:.1f} GB.\nRaise resources.export.memory, or choose formats that need little: gguf, "
             "huggingface, or triton with triton_backend: vllm.",
-            "out_of_memory",
+            Cause.OUT_OF_MEMORY,
         )
 
 

@@ -8,6 +8,7 @@ from jobs.contract.atomic import make_durable, write_atomically
 from jobs.contract.buckets import error_code, store_client
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.mirror import CHECKPOINT, MIRRORED, SETTINGS, Mirror, Mirrored, RestoreJob
 from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
@@ -26,13 +27,15 @@ def restore(job: RestoreJob) -> Mirrored:
     for name, expected in manifest.files.items():
         if ".." in PurePosixPath(name).parts or not name.startswith((CHECKPOINT, SETTINGS, _TOKENIZERS)):
             raise Mistake(
-                f"{job.address}/{manifest.folder} lists {name!r}, which is no file of a run.", "damaged"
+                f"{job.address}/{manifest.folder} lists {name!r}, which is no file of a run.", Cause.DAMAGED
             )
         (path := staging / name).parent.mkdir(parents=True, exist_ok=True)
         if not (path.exists() and checksum(path) == expected):
             _download(mirror, f"{manifest.folder}/{name}", path)
             if checksum(path) != expected:
-                raise Mistake(f"{job.address}/{manifest.folder}/{name} isn't as it was written.", "damaged")
+                raise Mistake(
+                    f"{job.address}/{manifest.folder}/{name} isn't as it was written.", Cause.DAMAGED
+                )
         emit("progress", done=(done := done + expected.size), total=total, unit="bytes")
     ensure_newest()
     _put_in_place(job, staging)

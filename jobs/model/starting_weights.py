@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from jobs.contract.atomic import output_folder, write_atomically
 from jobs.contract.errors import NO_NETWORK, Mistake, TransientError
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.model import ConvertJob, StartingWeightsJob
 from jobs.contract.program import main
 from jobs.contract.remote import PASSING_STATUSES
@@ -76,7 +77,7 @@ def _fetch(job: StartingWeightsJob, folder: Path) -> Path:
             ) from error
         kinds = {kind.__name__ for kind in type(error).__mro__}
         if status or "TransportError" in kinds or isinstance(error, errors.LocalEntryNotFoundError):
-            raise TransientError(f"Can't fetch {job.hub_id}: {error}\n{NO_NETWORK}", "network") from error
+            raise TransientError(f"Can't fetch {job.hub_id}: {error}\n{NO_NETWORK}", Cause.NETWORK) from error
         raise
     return folder
 

@@ -13,6 +13,7 @@ from botocore import exceptions
 from jobs.contract.buckets import error_code, explained_s3, store_client
 from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.model import MANIFEST, FileSum, Uploaded, UploadJob
 from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
@@ -83,7 +84,9 @@ class Upload:
         # This raises if reading isn't allowed, which another try wouldn't fix.
         self._s3.head_object(**self._at(name))
         if not self._holds(name, expected):
-            raise TransientError(f"{self._job.address}/{name} doesn't read back as it was sent.", "network")
+            raise TransientError(
+                f"{self._job.address}/{name} doesn't read back as it was sent.", Cause.NETWORK
+            )
 
     def _put(self, name: str, content: bytes) -> None:
         self._s3.put_object(

@@ -19,16 +19,13 @@ from jobs.contract.records import Record
 from jobs.contract.rounds import IN_PLACE, InPlace
 from jobs.contract.train import TrainJob
 from jobs.train import transport
-from jobs.train.caches import use_own_kernel_cache
 from jobs.train.data.local_shards import with_local_shards
-from jobs.train.open_files import raise_open_files_limit
-from jobs.train.recovery.aborts import AbortEvidence
+from jobs.train.node import raise_open_files_limit, use_own_kernel_cache
 from jobs.train.recovery.agent import stand_by
 from jobs.train.recovery.failures import explained_failures
 from jobs.train.recovery.forks import die_with_parent
-from jobs.train.recovery.hang_dumps import NODE_DUMPS, NodeDumps
-from jobs.train.recovery.rank_state import record_collectives
-from jobs.train.recovery.workers import failure_of_signal
+from jobs.train.recovery.hang_dumps import NODE_DUMPS, NodeDumps, record_collectives
+from jobs.train.recovery.workers import AbortEvidence, failure_of_signal
 
 J = TypeVar("J", bound=TrainJob)
 _WORKERS = "PF_WORKERS"

@@ -1,4 +1,7 @@
-"""Metrics go to the job's log, TensorBoard and Weights & Biases. Losing the last two is no failure."""
+"""Training's metrics and timings. They go to the job's log, and the metrics also to TensorBoard and W&B.
+
+If either of those two fails, training goes on without it.
+"""
 
 import resource
 import time
@@ -8,6 +11,8 @@ from typing import Any
 
 from jobs.contract.events import emit
 from jobs.contract.fingerprints import fingerprint
+from jobs.contract.pace import RoundTiming
+from jobs.contract.placement import Placement
 from jobs.contract.train import TrainJob
 
 _PEAK_TFLOPS = {
@@ -22,6 +27,8 @@ _PEAK_TFLOPS = {
     "L40S": 362,
 }
 """Dense bf16, by a part of the card's name. The first match counts."""
+_TIMING_SECONDS = 10
+"""The longest time between two timing events while training steps."""
 
 
 def peak_tflops(card: str) -> float:
@@ -144,3 +151,44 @@ def _forgiven(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         emit("note", text=f"Training goes on without {name}: {type(error).__name__}: {error}")
+
+
+class Timekeeper:
+    """Measures where the leading rank's time goes. Each event has the totals, so only the last matters."""
+
+    def __init__(self, resumed: int) -> None:
+        now = time.time()
+        self._timing = RoundTiming(
+            round=Placement().round, resumed=resumed, step=resumed, ready=now, time=now
+        )
+        self._pause, self._reported = "", now
+        self.report()
+
+    def enter(self, phase: str) -> None:
+        """After start-up, `starting` is a validation that compiles."""
+        was_paused = self._count_pause()
+        self._pause = {"saving": "saves", "validating": "validation", "starting": "validation"}.get(phase, "")
+        if was_paused and not self._pause:
+            self.report()
+
+    def stepped(self, step: int) -> None:
+        timing = self._timing
+        timing.step, timing.time, self._pause = step, time.time(), ""
+        if is_first := not timing.first_step:
+            timing.first_step, timing.first_seconds = step, timing.time - timing.ready - timing.saves
+        if is_first or timing.time - self._reported > _TIMING_SECONDS:
+            self.report()
+
+    def add_snapshot(self, seconds: float) -> None:
+        self._timing.saves += seconds
+
+    def report(self) -> None:
+        self._reported = time.time()
+        emit("stint", **{name: max(0, round(value, 3)) for name, value in self._timing.model_dump().items()})
+
+    def _count_pause(self) -> bool:
+        if self._pause:
+            timing, now = self._timing, time.time()
+            setattr(timing, self._pause, getattr(timing, self._pause) + now - timing.time)
+            timing.time = now
+        return bool(self._pause)

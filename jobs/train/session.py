@@ -29,7 +29,7 @@ from jobs.train.data.phase_edits import PhaseWatch, rephased
 from jobs.train.data.sequences import Sequences, WithoutSkipped, open_corpora, open_sequences
 from jobs.train.metrics import Metrics, peak_tflops
 from jobs.train.pacing import Pacing, Votes, has_ended
-from jobs.train.recovery import bad_steps
+from jobs.train.recovery.failures import not_finite_error, spike_error
 from jobs.train.recovery.simulated import simulate_defects
 from jobs.train.recovery.stragglers import StragglerWatch
 from jobs.train.recovery.watchdog import Watchdog
@@ -146,14 +146,14 @@ class TrainingSession:
         step = self.standing.step
         last = step >= recipe.max_steps or votes.out_of_time
         cut_short = not last and (votes.terminated or votes.near_limit or votes.leave or votes.rephase)
-        in_doubt = self._follow_spike()
+        may_roll_back = self._follow_spike()
         # The grace before a kill is for saving alone.
         if validates := (last or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
             self._validate()
-        wanted = (votes.save or self._owes_save) and not in_doubt
+        wanted = (votes.save or self._owes_save) and not may_roll_back
         due = last or cut_short or self.job.must_save(step) or wanted
         grows = wanted and not (last or cut_short) and self._may_grow()
-        if saves := (self._is_best() and not in_doubt) or due:
+        if saves := (self._is_best() and not may_roll_back) or due:
             self.standing.only_as_best = not due
             self._save()
         if last:
@@ -208,7 +208,7 @@ class TrainingSession:
             return rolls_back and high > 0
         if rolls_back:
             self._finish_saving()
-            error = bad_steps.spike(self.job, self._kept_steps(), standing) if self.world.leads else None
+            error = spike_error(self.job, self._kept_steps(), standing) if self.world.leads else None
             if error := self.world.from_leader(error):
                 raise error
         if self.world.leads:
@@ -332,7 +332,7 @@ class TrainingSession:
             origins = self.world.gather(Placement().node if is_origin else "")
             # Its advice reads the checkpoints' records, which one rank does for all.
             error = (
-                bad_steps.not_finite(self.job, self._kept_steps(), step, set(origins) - {""})
+                not_finite_error(self.job, self._kept_steps(), step, set(origins) - {""})
                 if self.world.leads
                 else None
             )

@@ -15,7 +15,7 @@ from jobs.contract.errors import PretrainError
 from jobs.contract.events import emit
 from jobs.contract.placement import NETWORK_FIX, Placement, driver_version
 from jobs.train import transport
-from jobs.train.caches import use_own_kernel_cache
+from jobs.train.node import use_own_kernel_cache
 
 _PATIENCE = timedelta(seconds=300)
 
@@ -27,7 +27,7 @@ def _device() -> str:
 def _driver() -> str:
     import torch
 
-    from jobs.train.driver import require_gpus
+    from jobs.train.node import require_gpus
 
     if not (gpus := Placement().gpus):
         return f"torch {torch.__version__}, on CPUs"

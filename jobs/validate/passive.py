@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from statistics import median, median_high
 from typing import Literal, NamedTuple
 
+from jobs.contract.failures import Cause
 from jobs.contract.symptoms import symptom_of
 from jobs.validate.inventory import Inventory
 
@@ -182,5 +183,5 @@ def _crashes(peers: _Peers) -> Iterator[Flaw]:
     works_somewhere = bool(_rows(peers, "compute", 4))
     for node, row in _rows(peers, "compute_error", 1):
         symptom = symptom_of(words := ", ".join(row)[:240])
-        is_own = works_somewhere and symptom and symptom.cause == "gpu_error" and "busy" not in words
+        is_own = works_somewhere and symptom and symptom.cause == Cause.GPU_ERROR and "busy" not in words
         yield Flaw(node, "faulty" if is_own else "warning", f"the compute test failed: {words}", "compute")

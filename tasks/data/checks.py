@@ -3,12 +3,12 @@
 import re
 
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.tokenizer_files import is_model_file
 from tasks.data.chats import given_template
 from tasks.data.disk import check_disk
 from tasks.data.origins import errors_of
-from tasks.data.paths import MISSING
 from tasks.data.plan import DataPlan, data_plans
 from tasks.data.sources import PILE, SAMPLE, SYNTHETIC, is_local, kind_of
 from tasks.runtime.job_code import check_extras
@@ -51,7 +51,7 @@ def _check_source(run: Run, plan: DataPlan) -> None:
         raise Mistake(
             "data.format is chat, and data.source holds none. Name JSONL or Parquet files, or a data set."
         )
-    if listing.error and listing.error.cause == MISSING and _lacks_files(run, plan):
+    if listing.error and listing.error.cause == Cause.MISSING_INPUT and _lacks_files(run, plan):
         raise listing.error
     downloads = {file.name for file in listing.record.files if not is_local(file.location)}
     for name in data.sha256.keys() - downloads if kind_of(data) != PILE and not run.dry else ():
@@ -82,7 +82,7 @@ def _check_tokenizer(plan: DataPlan) -> None:
 def _check_curation(plan: DataPlan) -> None:
     if (criteria := plan.origins.criteria) is None:
         return
-    if criteria.error and criteria.error.cause != MISSING:
+    if criteria.error and criteria.error.cause != Cause.MISSING_INPUT:
         raise criteria.error
     if tokenized := [shard.files[0].location for shard in plan.shards if shard.tokenized]:
         fix = (

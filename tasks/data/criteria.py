@@ -6,10 +6,11 @@ from pathlib import Path
 
 from jobs.contract.curate_settings import OWN_FILTER, CurateSettings
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.records import Record
 from jobs.contract.shards import SourceFile
 from tasks.data.harness_tasks import check_task_names
-from tasks.data.paths import MISSING, find_files, missing
+from tasks.data.paths import find_files, missing
 from tasks.runtime.run import Run
 
 _KEY = "data.curate.decontaminate"
@@ -40,7 +41,8 @@ def find_criteria(run: Run, settings: CurateSettings) -> Criteria:
         if name not in tasks and not found.get(path):
             key = "data.curate.task_dir" if name == settings.task_dir else _KEY
             raise Mistake(
-                f"{key}: {f'{path} holds no files.' if path in found else missing(run.files, path)}", MISSING
+                f"{key}: {f'{path} holds no files.' if path in found else missing(run.files, path)}",
+                Cause.MISSING_INPUT,
             )
     if tasks and not settings.task_dir:
         check_task_names(tasks, set(), _KEY)
@@ -63,7 +65,9 @@ def _filter_source(path: str, function: str) -> str:
         source = decode_source(file.read_bytes())
         names = compile(source, path, "exec").co_names
     except OSError as error:
-        raise Mistake(f"data.curate.filters: can't read {path}: {error.strerror}.", MISSING) from error
+        raise Mistake(
+            f"data.curate.filters: can't read {path}: {error.strerror}.", Cause.MISSING_INPUT
+        ) from error
     except (SyntaxError, ValueError) as error:
         raise Mistake(f"data.curate.filters: {path} isn't Python: {error}") from error
     if function not in names:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from blocks.cluster import Files
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.shards import SourceFile
 from tasks.data.plan import PACKED, DataPlan
 from tasks.runtime.run import Run
@@ -30,7 +31,7 @@ def check_disk(run: Run, plans: list[DataPlan]) -> None:
             f"data: the disk of {run.data_dir} has {_amount(free)} free, and this needs about "
             f"{_amount(needed)} ({parts}).\n{first} fewer data.shards, or free some space. "
             "If the estimate is too high for this data, set data.check_disk to false.",
-            "disk_full",
+            Cause.DISK_FULL,
         )
 
 

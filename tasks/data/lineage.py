@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from blocks.job import JobSpec
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import DigestRequest, Input, StoredTokenizer, TokenDigest
 from jobs.contract.tokenizer_files import tokenizer_digest
@@ -96,7 +97,7 @@ def _another_tokenizer(parent: Lineage, problem: str) -> Mistake:
         f"train.resume_from: a fork keeps its parent's tokenizer, of {parent.corpus.vocab_size:,} tokens in "
         f"{parent.corpus.tokenizer_dir}, and {problem}.\n"
         + (fix if parent.tokenizer else "Put it back, or set data.tokenizer to a copy of it."),
-        "tokenizer_changed",
+        Cause.TOKENIZER_CHANGED,
     )
 
 

@@ -10,11 +10,11 @@ from typing import Generic
 from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.data import PILE_SUBSETS, CorpusSettings, DataSettings
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.records import R
 from tasks.data.criteria import Criteria, find_criteria
 from tasks.data.lineage import lineage
-from tasks.data.paths import MISSING
 from tasks.data.remote import unseen
 from tasks.data.sources import Listing, Shard, addresses, divide, is_local, kind_of, list_source
 from tasks.data.tokenizer import TokenizerSource, find_tokenizer, tokenizer_name
@@ -132,7 +132,7 @@ def _with_files_that_are_gone(run: Run, seen: Seen[Listing]) -> Seen[Listing]:
     if not (now.keys() < before.keys() and (trained := lineage(run)) and trained.is_own):
         return seen
     gone = next(file.location for place, file in before.items() if place not in now)
-    error = Mistake(f"data.source: {gone} is gone.", MISSING)
+    error = Mistake(f"data.source: {gone} is gone.", Cause.MISSING_INPUT)
     return replace(seen, record=Listing(files=list((before | now).values())), error=error)
 
 
@@ -145,6 +145,8 @@ def _look(run: Run, name: str, record_type: type[R], find: Callable[[Run], R]) -
         return Seen(find(run), name, own, shared)
     except Mistake as error:
         # A new run may use what another fetched from a source that has gone, but a path must exist.
-        if (earlier := own or (None if error.cause == MISSING and not lineage(run) else shared)) is None:
+        if (
+            earlier := own or (None if error.cause == Cause.MISSING_INPUT and not lineage(run) else shared)
+        ) is None:
             raise
         return Seen(earlier, name, own, shared, error)

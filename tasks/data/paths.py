@@ -12,8 +12,6 @@ from blocks.cluster import FileInfo, Files
 from jobs.contract.shards import SourceFile
 from jobs.contract.suggest import did_you_mean
 
-MISSING = "missing_input"
-"""The cause of the error for a file that isn't there."""
 _WILDCARD = re.compile(r"[*?[]")
 _BESIDE_DATA = re.compile(r"[._].*|(readme|licen[cs]e)([.]\w+)?|dataset_(info|dict)\.json|state\.json", re.I)
 _HALVES = (".bin", ".idx")

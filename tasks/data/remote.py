@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 from jobs.contract import remote
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import SourceFile
 from tasks.data.paths import has_wildcard, is_data
@@ -120,7 +121,9 @@ def list_s3(addresses: list[str], environment: Mapping[str, str]) -> list[list[S
                 continue
         except ClientError as error:
             if (code := error.response["Error"]["Code"]) == "NoSuchBucket":
-                raise Mistake(f"data.source: the bucket of {address} doesn't exist.", "not_found") from error
+                raise Mistake(
+                    f"data.source: the bucket of {address} doesn't exist.", Cause.NOT_FOUND
+                ) from error
             trouble = f"S3 answered {code}"
         except BotoCoreError as error:
             trouble = type(error).__name__
@@ -156,5 +159,5 @@ def _objects(client: Any, address: str) -> list[SourceFile]:
         and is_data(entry["Key"].rpartition("/")[2])
     ]
     if not found:
-        raise Mistake(f"data.source: no object matches {address}.", "not_found")
+        raise Mistake(f"data.source: no object matches {address}.", Cause.NOT_FOUND)
     return found

@@ -8,13 +8,14 @@ from urllib.parse import urlsplit
 
 from jobs.contract.data import PILE_SUBSETS, DataSettings, expand_ranges, parse_shards
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.records import Record
 from jobs.contract.remote import HUB_DATASETS, split_hub
 from jobs.contract.shards import ANY_NAME, SourceFile
 from jobs.contract.suggest import did_you_mean
 from tasks.data import remote
-from tasks.data.paths import MISSING, find_files, missing
+from tasks.data.paths import find_files, missing
 from tasks.runtime.job_variables import environment
 from tasks.runtime.run import Run
 
@@ -190,10 +191,10 @@ def _without_files(run: Run, name: str, exists: bool) -> list[SourceFile]:
         listed = _list_local(run, [part.strip() for part in name.split(",") if part.strip()])
         return [file for files in listed.values() for file in files]
     if name.isalpha() and (suggestion := did_you_mean(name, [SAMPLE, SYNTHETIC, PILE])):
-        raise Mistake(f'data.source: "{name}" is no source or file.{suggestion}', MISSING)
+        raise Mistake(f'data.source: "{name}" is no source or file.{suggestion}', Cause.MISSING_INPUT)
     path = run.cluster.locate(name)
     problem = f"{path} holds no data files." if exists else missing(run.files, path)
-    raise Mistake(f"data.source: {problem}", MISSING)
+    raise Mistake(f"data.source: {problem}", Cause.MISSING_INPUT)
 
 
 def _units(files: list[SourceFile]) -> list[Shard]:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from jobs.contract.data import PILE_MIRROR, Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import Drops, ShardFiles, StoredTokenizer, TokenizedShard
 from tasks.data.arrays import Inputs
@@ -197,7 +198,7 @@ def _require_the_models_own(ctx: Context, plan: DataPlan, tokenizer: StoredToken
         if own.digest != tokenizer.digest:
             raise Mistake(
                 "train.init_from brings its own tokenizer, and data.tokenizer gives another. Leave that out.",
-                "tokenizer_changed",
+                Cause.TOKENIZER_CHANGED,
             )
 
 

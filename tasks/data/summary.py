@@ -5,6 +5,7 @@ from typing import Any
 
 from jobs.contract.data import DataSettings
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.shards import Counts, Irregularities, TokenizedShard
 from jobs.contract.suggest import did_you_mean
 from tasks.reporting.views import Table
@@ -84,7 +85,7 @@ def refuse_bad_records(data: DataSettings, shards: dict[str, Irregularities]) ->
             raise Mistake(
                 f"{name} has {irregular.bad:,} bad records, the first in {irregular.first_bad}.\n"
                 "Fix the file, or raise data.max_bad_records to skip such records.",
-                "bad_record",
+                Cause.BAD_RECORD,
             )
 
 

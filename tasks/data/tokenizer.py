@@ -7,11 +7,12 @@ from pydantic import Field
 
 from jobs.contract.data import GPT2, DataSettings
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.records import Record
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.tokenizer_files import choose_files, is_hub_id
-from tasks.data.paths import MISSING, missing
+from tasks.data.paths import missing
 from tasks.data.sources import SAMPLE, kind_of
 from tasks.lineage.base_model import Base, base_model
 from tasks.runtime.run import Run
@@ -79,4 +80,4 @@ def _named(run: Run, name: str) -> TokenizerSource:
         return TokenizerSource(identity=name, hub_id=name)
     if run.dry:
         return TokenizerSource(identity=path, files=[path])
-    raise Mistake(f"data.tokenizer: {missing(run.files, path)}", MISSING)
+    raise Mistake(f"data.tokenizer: {missing(run.files, path)}", Cause.MISSING_INPUT)

@@ -11,6 +11,7 @@ from blocks.cluster import Files
 from blocks.job import SETTINGS_FILE
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.mirror import MIRRORED
 from jobs.contract.recipe import Recipe
@@ -22,7 +23,6 @@ from tasks.runtime.run import Run
 
 IDENTITY_FILE = "identity.json"
 """Among each attempt's inputs, so that it is claimed with the attempt and no rival can replace it."""
-IDENTITY_CHANGED = "identity_changed"
 DECAY = "train.optimizer.decay_steps"
 
 
@@ -130,7 +130,7 @@ def identity_changed(run: Run, changes: list[str]) -> Mistake:
     return Mistake(
         f'run "{run.settings.name}" has begun training, and {"; ".join(changes)}.\nNothing was changed. '
         "Put that back, or choose another name (train.resume_from forks from a checkpoint).",
-        IDENTITY_CHANGED,
+        Cause.IDENTITY_CHANGED,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from blocks.job import JobSpec
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.limits import check_gguf_model, check_onnx_model, gguf_pre_tokenizer
 from jobs.contract.model import (
@@ -125,7 +126,7 @@ def _has_thresholds(run: Run) -> bool:
 
 def _not_evaluated() -> Mistake:
     return Mistake(
-        "the run has thresholds, which need an evaluation.\nAdd evaluate to the stages.", "missing_input"
+        "the run has thresholds, which need an evaluation.\nAdd evaluate to the stages.", Cause.MISSING_INPUT
     )
 
 
@@ -136,7 +137,9 @@ def _enforce_thresholds(run: Run, evaluation: Evaluation | None) -> None:
         raise _not_evaluated()
     if misses := missed_thresholds(run.settings.evaluate, evaluation):
         advice = "Train it further or change the thresholds. The converted model is kept."
-        raise Mistake("\n".join([f"the model isn't exported: {misses[0]}", *misses[1:], advice]), "threshold")
+        raise Mistake(
+            "\n".join([f"the model isn't exported: {misses[0]}", *misses[1:], advice]), Cause.THRESHOLD
+        )
 
 
 def _export(ctx: Context, model: ConvertedModel, name: Format, results: dict[str, float]) -> Exported:

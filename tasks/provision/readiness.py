@@ -9,6 +9,7 @@ from blocks.provision.waiting import Pending, wait
 from blocks.slurm.scheduler import SlurmScheduler
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 
 STARTUP_SECONDS = 1200.0
 FINISHING_SECONDS = 120.0
@@ -24,7 +25,7 @@ def await_slurm(cluster: SlurmSettings, count: int, report: ProvisionReport) -> 
             with connected(cluster) as connection:
                 up[:] = [node for node in connection.nodes.list() if node.state != "down"]
         except Mistake as mistake:
-            if mistake.cause == "host_key":
+            if mistake.cause == Cause.HOST_KEY:
                 raise
             return Pending(str(mistake))
         return None if len(up) >= count else Pending(f"{len(up)} of {count} nodes are up")
@@ -67,7 +68,7 @@ def _timeout_of(waiting: Callable[[], None]) -> PretrainError | None:
     try:
         waiting()
     except Mistake as mistake:
-        if mistake.cause != "timeout":
+        if mistake.cause != Cause.TIMEOUT:
             raise
         return mistake
     return None

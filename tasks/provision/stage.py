@@ -9,6 +9,7 @@ from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.validation import Health
 from tasks.provision import readiness
 from tasks.provision.image import build_image, for_training, with_image
@@ -154,13 +155,13 @@ def _require_idle(cluster: SlurmSettings, provisioner: Provisioner, report: Prov
     try:
         access = provisioner.find()
     except Mistake as mistake:
-        if mistake.cause != "not_provisioned":
+        if mistake.cause != Cause.NOT_PROVISIONED:
             raise
         return
     if busy := readiness.unfinished_jobs(_reached(cluster, access), report):
         raise Mistake(
             f"The cluster wasn't torn down, as other jobs are running or waiting: {len(busy)} of them.",
-            "busy",
+            Cause.BUSY,
         )
 
 
@@ -170,7 +171,7 @@ def _with_costs(provisioner: Provisioner) -> Iterator[None]:
     try:
         yield
     except PretrainError as error:
-        if error.cause != "missing_tool":
+        if error.cause != Cause.MISSING_TOOL:
             error.args = (f"{error}\n{_left_behind(provisioner)}",)
         raise
 

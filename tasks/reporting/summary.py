@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from jobs.contract.failures import Cause
 from jobs.contract.settings import format_duration
 from tasks.reporting.state import RunState, StageState
 
@@ -100,7 +101,7 @@ def _node_failures(state: RunState) -> str:
     if nodes := lost_nodes(state):
         return f"{', '.join(nodes)} failed in training"
     rows = outputs_of(state, "train").get("interruptions", [])
-    count = sum(row.get("cause") == "node_failed" for row in rows)
+    count = sum(row.get("cause") == Cause.NODE_FAILED for row in rows)
     return f"{count} node failure{'s' * (count > 1)} in training" if count else ""
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from blocks.cluster import Connection
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.model import HELD_OUT_METRICS
 from tasks.reporting.charts import draw
 from tasks.reporting.report import Report
@@ -49,7 +50,7 @@ def compare_runs(
         try:
             rows.append(_look_at(connection, f"{workdir}/{name}"))
         except Mistake as error:
-            if error.cause != "no_run" or name not in (errors or {}):
+            if error.cause != Cause.NO_RUN or name not in (errors or {}):
                 raise
             rows.append(Compared(name=name, status="failed"))
         if errors and name in errors:

@@ -17,10 +17,11 @@ from pydantic import SecretStr
 from blocks.cluster import Connection
 from blocks.job import JobRef, JobSpec, Status
 from jobs.contract.errors import PretrainError
+from jobs.contract.failures import Cause, Failure
 from jobs.contract.records import Record
 from tasks.runtime import submission
 from tasks.runtime.ledger import Ledger
-from tasks.runtime.work import Attempt, Ending, Outcome
+from tasks.runtime.work import Attempt, Outcome
 
 CARRIED = "PF_CARRIED"
 """The job's one secret variable, which holds `Carried`."""
@@ -94,7 +95,7 @@ class Controller:
     def close(self, job: Job) -> None:
         """Remove what a job that has ended left behind."""
         submission.tidy(self.connection, job.attempt)
-        ending = Ending(kind="fault", cause=job.status.state, nodes=job.status.nodes)
+        ending = Failure(kind="fault", cause=Cause(job.status.state), nodes=job.status.nodes)
         self.ledger.close(job.attempt, Outcome(endings={0: ending}, ended=time.time()))
 
     def dismiss(self, error: str = "", but: str = "") -> list[str]:

@@ -9,12 +9,12 @@ from blocks.cluster import Files, Unreachable
 from blocks.job import SETTINGS_FILE, JobSpec, Resources
 from jobs.contract.buckets import store_client
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.mirror import MIRRORED, SETTINGS, Mirror, Mirrored, MirrorJob, MirrorManifest, RestoreJob
 from jobs.contract.shards import TOKENIZER_FILES
 from jobs.contract.train import Checkpoint, pin_path
 from tasks.lineage.training_state import (
-    IDENTITY_CHANGED,
     IDENTITY_FILE,
     Identity,
     bound_identity,
@@ -76,7 +76,7 @@ def _admit(run: Run, mirror: Mirror) -> tuple[str, list[MirrorManifest]]:
                 raise Mistake(
                     f"train.mirror: {mirror.address} holds another run: {told}."
                     "\nNothing was changed. Put that back, or give this run another name or mirror.",
-                    IDENTITY_CHANGED,
+                    Cause.IDENTITY_CHANGED,
                 )
         mirror_lease.await_silence(run, mirror, token := mirror_lease.writer_token(run))
         return token, mirror.manifests()
@@ -109,7 +109,7 @@ def _restore(ctx: Context, mirror: Mirror, held: list[MirrorManifest]) -> None:
             ctx.execute(work)
             break
         except Mistake as error:
-            if error.cause != "damaged" or manifest is ahead[0]:
+            if error.cause != Cause.DAMAGED or manifest is ahead[0]:
                 raise
             ctx.report.note(str(error).partition("\n")[0])
     run.write(f"{run.dir}/{_HELD}", Mirrored(ids=[each.id for each in held]))

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
-from jobs.contract.mirror import TAKEN, Mirror, Writer
+from jobs.contract.mirror import Mirror, Writer
 from jobs.contract.records import Record
 from tasks.runtime.run import Run
 
@@ -39,7 +40,7 @@ def await_silence(run: Run, mirror: Mirror, token: str) -> None:
             raise Mistake(
                 f"train.mirror: {mirror.address} is being written by {writer.where}.\n"
                 "Stop that run first, or give this one another name or mirror.",
-                TAKEN,
+                Cause.MIRROR_TAKEN,
             )
         if not told:
             run.report.of("mirror").note(f"Waiting to see whether {writer.where} still writes there.")

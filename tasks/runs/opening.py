@@ -11,13 +11,12 @@ from blocks.cluster import Connection
 from blocks.connecting import connected, no_connection, reconnecting
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
-from tasks.lineage.training_state import IDENTITY_CHANGED
+from jobs.contract.failures import Cause
 from tasks.reporting.report import Report, in_flow
 from tasks.reporting.state import Follower, RunState, StageState
 from tasks.runs.control import cancel_run
 from tasks.runs.state_updates import FreshReport, publish_report, sum_up_training
 from tasks.runs.stored import StoredDisplay
-from tasks.runtime.executor import OTHER_REQUEST
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
 from tasks.settings import STAGES, RunSettings
@@ -158,7 +157,7 @@ def _fail(run: Run, connection: Connection, stored: StoredDisplay, error: BaseEx
     report, state = run.report, run.report.state
     run.dispatcher.halt(error)
     status, text = "cancelled" if isinstance(error, Cancelled) else "failed", report.redact(str(error))
-    rival = getattr(error, "cause", "") == OTHER_REQUEST
+    rival = getattr(error, "cause", "") == Cause.OTHER_REQUEST
     if not rival:
         run.notify(f"{state.name}: {status}", text)
     if others := [name for name, stage in list(state.stages.items()) if stage.status == "running"]:
@@ -171,7 +170,7 @@ def _fail(run: Run, connection: Connection, stored: StoredDisplay, error: BaseEx
     state.status, state.error = status, text  # type: ignore[assignment]
     # Changed data shows only once it is tokenized, which does nothing to the run itself.
     untouched = isinstance(error, Mistake) and (
-        error.cause == IDENTITY_CHANGED or not run.dispatcher.has_followed
+        error.cause == Cause.IDENTITY_CHANGED or not run.dispatcher.has_followed
     )
     return rival or (untouched and stored.found is not None and stored.found.status != "failed")
 

@@ -126,8 +126,8 @@ def standing(connection: Connection, run_dir: str) -> Standing:
     if kept := checkpoints_in(connection.files, run_dir):
         state.step = state.checkpoint_step = kept[-1].step
         state.checkpoint, state.loss = kept[-1].path, next(reversed(kept[-1].recent_losses), None)
-    if chapters := read_attempts(connection.files, Ledger(connection.files, f"{run_dir}/train/ledger")):
-        _add_training(state, connection.files, chapters, outcomes)
+    if history := read_attempts(connection.files, Ledger(connection.files, f"{run_dir}/train/ledger")):
+        _add_training(state, connection.files, history, outcomes)
     trained = state.stages.get("train", StageState()).outputs
     for key in trained.keys() & _GOODPUT_KEYS:
         setattr(state, key, trained[key])
@@ -219,25 +219,29 @@ def _advice(state: Standing) -> str:
 
 
 def _add_training(
-    state: Standing, files: Files, chapters: list[AttemptHistory], outcomes: dict[str, Outcome]
+    state: Standing, files: Files, history: list[AttemptHistory], outcomes: dict[str, Outcome]
 ) -> None:
-    """A story is as old as the last flow that followed the job, so the job's own log completes it."""
+    """A metrics is as old as the last flow that followed the job, so the job's own log completes it."""
     engine = engine_named(state.settings.get("train", {}).get("engine", "torch"))
     steps: list[Event] = []
-    for place, (attempt, outcome, story) in enumerate(chapters):
-        if outcome and place < len(chapters) - 2:
+    for place, (attempt, outcome, metrics) in enumerate(history):
+        if outcome and place < len(history) - 2:
             continue
         events = [event for line in _log_end(files, attempt) if (event := engine.translate(line))]
-        story.resumed = next((each["step"] for each in events if each["kind"] == "resumed"), story.resumed)
-        story.saved = max([story.saved, *(each["step"] for each in events if each["kind"] == "checkpoint")])
+        metrics.resumed = next(
+            (each["step"] for each in events if each["kind"] == "resumed"), metrics.resumed
+        )
+        metrics.saved = max(
+            [metrics.saved, *(each["step"] for each in events if each["kind"] == "checkpoint")]
+        )
         if own := [each for each in events if each["kind"] == "step"]:
-            steps, story.step = own, max(story.step, own[-1]["step"])
-        if place == len(chapters) - 1:
-            story.saved = max(story.saved, state.checkpoint_step or 0)
-        elif not chapters[place + 1].story.resumed:
-            chapters[place + 1].story.resumed = story.saved or story.resumed
-        chapters[place] = AttemptHistory(attempt, outcome or outcomes.get(attempt.job.id), story)
-    state.interruptions = interruptions(chapters)
+            steps, metrics.step = own, max(metrics.step, own[-1]["step"])
+        if place == len(history) - 1:
+            metrics.saved = max(metrics.saved, state.checkpoint_step or 0)
+        elif not history[place + 1].metrics.resumed:
+            history[place + 1].metrics.resumed = metrics.saved or metrics.resumed
+        history[place] = AttemptHistory(attempt, outcome or outcomes.get(attempt.job.id), metrics)
+    state.interruptions = interruptions(history)
     if steps:
         state.step, state.loss, state.max_steps = steps[-1]["step"], steps[-1]["loss"], steps[-1].get("total")
         if state.max_steps and (seconds := [each["seconds"] for each in steps if each.get("seconds")]):

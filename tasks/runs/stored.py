@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from blocks.cluster import Connection, Files
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.suggest import did_you_mean
 from tasks.reporting.report import Display
 from tasks.reporting.state import HEARTBEAT_SECONDS, RUN_FILE, RunState, StageState
@@ -33,7 +34,7 @@ def last_account(connection: Connection, run_dir: str) -> RunState:
     others = [
         other for other in connection.files.list(workdir) if not other.startswith(".") and other != "data"
     ]
-    raise Mistake(f'There is no run "{name}" in {workdir}.{did_you_mean(name, others)}', "no_run")
+    raise Mistake(f'There is no run "{name}" in {workdir}.{did_you_mean(name, others)}', Cause.NO_RUN)
 
 
 class ViewsDisplay(Display):

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from blocks.job import JobSpec, Resources
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.records import R
 from tasks.reporting.report import Report
 from tasks.runtime.run import Run
@@ -17,7 +18,7 @@ from tasks.settings import STAGES, RunSettings
 class NotDone(Mistake):
     """What a stage needs of an earlier one isn't there."""
 
-    def __init__(self, message: str = "", cause: str = "missing_input") -> None:
+    def __init__(self, message: str = "", cause: Cause = Cause.MISSING_INPUT) -> None:
         super().__init__(message, cause)
 
 

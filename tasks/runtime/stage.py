@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar,
 from blocks.parsing import parse_settings
 from tasks.reporting.report import in_flow
 from tasks.runtime.context import Context, NotDone, named_errors
-from tasks.runtime.dry import DryExecutor
-from tasks.runtime.executor import ClusterExecutor, LookUpExecutor
+from tasks.runtime.executor import ClusterExecutor, DryExecutor, LookUpExecutor
 from tasks.runtime.job_code import check_extras
 from tasks.runtime.retries import with_retries
 from tasks.runtime.run import Run

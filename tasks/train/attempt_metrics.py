@@ -2,9 +2,9 @@
 
 import posixpath
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field, SerializerFunctionWrapHandler, model_serializer
 
 from blocks.cluster import Files
 from jobs.contract.pace import RoundTiming
@@ -13,6 +13,9 @@ from jobs.contract.rounds import Restart
 from jobs.contract.train import is_checkpoint_name
 from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.work import Attempt, Outcome
+
+_TIMINGS_KEY = "stints"
+"""The key under which `AttemptMetrics.timings` is stored."""
 
 
 class RoundMetrics(BaseModel):
@@ -36,9 +39,6 @@ class AttemptMetrics(Record):
     """The furthest step that the run had saved before it."""
     spiked: int = 0
     """The first step of the last spike that was told of."""
-    timed_steps: int = 0
-    timed_seconds: float = 0
-    """Over the steps that a flow saw, without the first, which includes compiling."""
     best_rate: float = 0
     """Tokens a second on each node, over the run's best stretch."""
     losses: dict[int, float] = {}
@@ -46,9 +46,18 @@ class AttemptMetrics(Record):
     rates: dict[int, float] = {}
     """Tokens a second, at the steps that `losses` has."""
     started: float = 0
-    stints: dict[int, RoundTiming] = {}
-    """By round."""
+    timings: dict[int, RoundTiming] = Field({}, validation_alias=AliasChoices(_TIMINGS_KEY, "timings"))
+    """The leading rank's timing of each round, by the round's number."""
     rounds: list[RoundMetrics] = []
+
+    @model_serializer(mode="wrap")
+    def _with_stored_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {_TIMINGS_KEY if key == "timings" else key: value for key, value in serialize(self).items()}
+
+    @property
+    def lacks_timings(self) -> bool:
+        """Whether the attempt took steps without reporting how long they took."""
+        return self.step > self.resumed and not self.timings
 
     @property
     def restarts(self) -> dict[int, Restart]:
@@ -58,46 +67,46 @@ class AttemptMetrics(Record):
         }
 
     def kept_by_round(self, kept: int) -> dict[int, int]:
-        """The last step of each stint that still counts, given that of the attempt."""
+        """The last step of each timing that still counts, given that of the attempt."""
         found = {}
-        for number, stint in sorted(self.stints.items(), reverse=True):
-            found[number], kept = min(kept, stint.step), min(kept, stint.resumed)
+        for number, timing in sorted(self.timings.items(), reverse=True):
+            found[number], kept = min(kept, timing.step), min(kept, timing.resumed)
         return found
 
 
 class AttemptHistory(NamedTuple):
     attempt: Attempt
     outcome: Outcome | None
-    story: AttemptMetrics
+    metrics: AttemptMetrics
 
 
-def story_path(attempt: Attempt) -> str:
+def metrics_path(attempt: Attempt) -> str:
     return f"{attempt.job.folder}/story.json"
 
 
 def read_attempts(files: Files, ledger: Ledger) -> list[AttemptHistory]:
-    """A story is only an account, so one that is lost or damaged is taken for empty."""
-    history = ledger.history()
-    stories = read_whole(files, [story_path(attempt) for attempt, _ in history], AttemptMetrics)
-    chapters = [
-        AttemptHistory(each, outcome, stories.get(story_path(each)) or AttemptMetrics())
-        for each, outcome in history
+    """A metrics is only an account, so one that is lost or damaged is taken for empty."""
+    attempts = ledger.history()
+    all_metrics = read_whole(files, [metrics_path(attempt) for attempt, _ in attempts], AttemptMetrics)
+    history = [
+        AttemptHistory(each, outcome, all_metrics.get(metrics_path(each)) or AttemptMetrics())
+        for each, outcome in attempts
     ]
-    if chapters and (outcome := chapters[-1].outcome) and outcome.failure:
-        _count_unseen_save(files, ledger, chapters[-1].story)
-    return chapters
+    if history and (outcome := history[-1].outcome) and outcome.failure:
+        _count_unseen_save(files, ledger, history[-1].metrics)
+    return history
 
 
-def _count_unseen_save(files: Files, ledger: Ledger, story: AttemptMetrics) -> None:
+def _count_unseen_save(files: Files, ledger: Ledger, metrics: AttemptMetrics) -> None:
     """A job that is cancelled saves as it ends, when its flow may be gone."""
     names = filter(is_checkpoint_name, files.list(posixpath.normpath(f"{ledger.folder}/../../checkpoints")))
-    if (newest := max((int(name.removeprefix("step-")) for name in names), default=0)) > story.best:
-        story.saved, story.step = max(story.saved, newest), max(story.step, newest)
+    if (newest := max((int(name.removeprefix("step-")) for name in names), default=0)) > metrics.best:
+        metrics.saved, metrics.step = max(metrics.saved, newest), max(metrics.step, newest)
 
 
-def kept_steps(stories: list[AttemptMetrics]) -> list[int]:
+def kept_steps(all_metrics: list[AttemptMetrics]) -> list[int]:
     """The last step of each attempt that still counts."""
-    kept = [max(stories[-1].saved, stories[-1].resumed)]
-    for story, following in reversed(list(pairwise(stories))):
-        kept.insert(0, min(max(story.step, story.resumed), following.resumed, kept[0]))
+    kept = [max(all_metrics[-1].saved, all_metrics[-1].resumed)]
+    for metrics, following in reversed(list(pairwise(all_metrics))):
+        kept.insert(0, min(max(metrics.step, metrics.resumed), following.resumed, kept[0]))
     return kept

@@ -8,6 +8,10 @@ from jobs.contract.pace import RoundTiming
 from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, kept_steps
 
 KINDS = ("queue", "start_up", "compile", "saves", "validation", "detection", "restart", "repeated_steps")
+UNKNOWN_OUTPUTS = dict.fromkeys(("goodput", "seconds", "useful_seconds", "spare_node_hours")) | {
+    "lost_seconds": {}
+}
+"""What stands in for `Account.outputs()` when the goodput isn't known."""
 
 
 @dataclass
@@ -38,27 +42,29 @@ class Account:
             "spare_node_hours": round(self.spare_seconds / 3600, 6),
         }
 
-    def add(self, chapter: AttemptHistory, kept: int, end: float, follows_a_failure: bool) -> None:
-        attempt, outcome, story = chapter
+    def add(self, entry: AttemptHistory, kept: int, end: float, follows_a_failure: bool) -> None:
+        attempt, outcome, metrics = entry
         self._cursor = self._cursor if follows_a_failure else attempt.submitted
         self._end = end = max(end, self._cursor)
         self._until(attempt.submitted, "restart")
-        stints = story.stints or _guessed(story, end)
-        has_run = stints or story.rounds or (outcome and any(each.nodes for each in outcome.endings.values()))
-        started = (outcome and outcome.started) or story.started or (attempt.submitted if has_run else end)
+        timings = metrics.timings
+        has_run = (
+            timings or metrics.rounds or (outcome and any(each.nodes for each in outcome.endings.values()))
+        )
+        started = (outcome and outcome.started) or metrics.started or (attempt.submitted if has_run else end)
         self._until(started, "queue")
-        waiting, kept_of = "start_up", story.model_copy(update={"stints": stints}).kept_by_round(kept)
-        for number in range(1 + max([*stints, *story.restarts], default=0)):
-            if stint := stints.get(number):
-                self._until(stint.ready, waiting)
-                self._train(stint, kept_of[number])
+        waiting, kept_of = "start_up", metrics.kept_by_round(kept)
+        for number in range(1 + max([*timings, *metrics.restarts], default=0)):
+            if timing := timings.get(number):
+                self._until(timing.ready, waiting)
+                self._train(timing, kept_of[number])
                 waiting = "detection"
-            if restart := story.restarts.get(number):
+            if restart := metrics.restarts.get(number):
                 self._until(restart.noticed, "restart" if restart.failure.cause.is_blameless else waiting)
                 waiting = "restart"
-        self._until(end, _last_kind(chapter) if waiting == "detection" else waiting)
-        times = [*(each.began for each in story.rounds), end]
-        for each, (first, last) in zip(story.rounds, pairwise(times), strict=True):
+        self._until(end, _last_kind(entry) if waiting == "detection" else waiting)
+        times = [*(each.began for each in metrics.rounds), end]
+        for each, (first, last) in zip(metrics.rounds, pairwise(times), strict=True):
             self.spare_seconds += each.spares * max(0.0, last - first)
 
     def _advance(self, moment: float) -> float:
@@ -68,55 +74,57 @@ class Account:
     def _until(self, moment: float, kind: str) -> None:
         self.lost[kind] += self._advance(moment)
 
-    def _train(self, stint: RoundTiming, kept: int) -> None:
-        left = self._advance(stint.time)
-        steps, later = stint.step - stint.resumed, stint.step - stint.first_step
-        stepping = stint.time - stint.ready - stint.saves - stint.validation - stint.first_seconds
-        usual = stepping / later * (stint.first_step - stint.resumed) if later > 0 else stint.first_seconds
-        compiling = max(0.0, stint.first_seconds - usual) if stint.first_step else 0.0
+    def _train(self, timing: RoundTiming, kept: int) -> None:
+        left = self._advance(timing.time)
+        steps, later = timing.step - timing.resumed, timing.step - timing.first_step
+        stepping = timing.time - timing.ready - timing.saves - timing.validation - timing.first_seconds
+        usual = stepping / later * (timing.first_step - timing.resumed) if later > 0 else timing.first_seconds
+        compiling = max(0.0, timing.first_seconds - usual) if timing.first_step else 0.0
         for kind, seconds in (
-            ("saves", stint.saves),
-            ("validation", stint.validation),
+            ("saves", timing.saves),
+            ("validation", timing.validation),
             ("compile", compiling),
         ):
             self.lost[kind] += (taken := min(left, seconds))
             left -= taken
-        share = min(1.0, max(0, kept - stint.resumed) / steps) if steps > 0 else 0.0
+        share = min(1.0, max(0, kept - timing.resumed) / steps) if steps > 0 else 0.0
         self.useful += left * share
         self.lost["repeated_steps"] += left * (1 - share)
 
 
-def account_for(chapters: list[AttemptHistory], now: float) -> Account:
-    """The time between a run's stop and someone starting it again isn't the run's."""
-    account, healed = Account(), False
-    stories = [chapter.story for chapter in chapters]
-    if stories and not chapters[-1].outcome:
-        stories[-1] = stories[-1].model_copy(update={"saved": stories[-1].step})
-    for chapter, kept in zip(chapters, kept_steps(stories) if stories else [], strict=True):
-        outcome = chapter.outcome
-        account.add(chapter, kept, outcome.ended if outcome else _seen_until(chapter.story, now), healed)
-        healed = bool(outcome and outcome.failure and outcome.failure.kind == "fault" and not outcome.final)
+def account_for(history: list[AttemptHistory], now: float) -> Account | None:
+    """Add up a run's attempts. The time between a run's stop and someone starting it again is left out.
+
+    So is a job that took steps without reporting its timings, as those of the first release did. If no other
+    job has reported any, the goodput isn't known, and the result is None.
+    """
+    all_metrics = [each.metrics for each in history]
+    if any(each.lacks_timings for each in all_metrics) and not any(each.timings for each in all_metrics):
+        return None
+    if history and not history[-1].outcome:
+        all_metrics[-1] = all_metrics[-1].model_copy(update={"saved": all_metrics[-1].step})
+    account, follows_a_failure = Account(), False
+    for entry, kept in zip(history, kept_steps(all_metrics) if history else [], strict=True):
+        _, outcome, metrics = entry
+        if metrics.lacks_timings:
+            follows_a_failure = False
+            continue
+        account.add(entry, kept, outcome.ended if outcome else _seen_until(metrics, now), follows_a_failure)
+        follows_a_failure = bool(
+            outcome and outcome.failure and outcome.failure.is_transient and not outcome.final
+        )
     return account
 
 
-def _seen_until(story: AttemptMetrics, now: float) -> float:
+def _seen_until(metrics: AttemptMetrics, now: float) -> float:
     """Whether the time since a live job's last step is useful will show only later."""
-    current = story.stints.get(max(0, len(story.rounds) - 1))
+    current = metrics.timings.get(max(0, len(metrics.rounds) - 1))
     return current.time if current else now
 
 
-def _last_kind(chapter: AttemptHistory) -> str:
+def _last_kind(entry: AttemptHistory) -> str:
     """Of the time from the end of training to that of its job."""
-    failure = chapter.outcome and chapter.outcome.failure
+    failure = entry.outcome and entry.outcome.failure
     if not failure:
         return "saves"
     return "restart" if failure.cause.is_blameless or failure.kind == "cancelled" else "detection"
-
-
-def _guessed(story: AttemptMetrics, end: float) -> dict[int, RoundTiming]:
-    """For a job of an older release, which gave the steps' times alone."""
-    if not story.timed_steps:
-        return {}
-    each = story.timed_seconds / story.timed_steps
-    ready = end - each * (story.step - story.resumed)
-    return {0: RoundTiming(resumed=story.resumed, step=story.step, ready=ready, time=end)}

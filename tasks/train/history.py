@@ -1,4 +1,4 @@
-"""The summary that follows from the attempts' stories."""
+"""The summary that follows from the attempts' all_metrics."""
 
 import time
 
@@ -10,59 +10,58 @@ from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, kept_steps, read_attempts
-from tasks.train.goodput import Account, account_for
+from tasks.train.goodput import UNKNOWN_OUTPUTS, Account, account_for
 
 _LISTED = 200
 _PLOTTED = 2000
 
 
 def furthest_save(run: Run, ledger: Ledger) -> int:
-    return max((max(story.saved, story.best) for _, _, story in read_attempts(run.files, ledger)), default=0)
+    return max(
+        (max(metrics.saved, metrics.best) for _, _, metrics in read_attempts(run.files, ledger)), default=0
+    )
 
 
-def publish_charts(ctx: Context, stories: list[AttemptMetrics]) -> None:
-    losses = {"training": _line(stories, "losses"), "validation": _line(stories, "validation_losses")}
-    rates = {"training": _line(stories, "rates")}
+def publish_charts(ctx: Context, all_metrics: list[AttemptMetrics]) -> None:
+    losses = {"training": _line(all_metrics, "losses"), "validation": _line(all_metrics, "validation_losses")}
+    rates = {"training": _line(all_metrics, "rates")}
     for title, unit, lines in (("Loss", "loss", losses), ("Throughput", "tokens/s", rates)):
         if series := {name: line for name, line in lines.items() if line}:
             key = f"train-{title.lower()}"
             ctx.report.publish(LineChart(key=key, title=title, x_label="step", y_label=unit, series=series))
 
 
-def _line(stories: list[AttemptMetrics], field: str) -> list[tuple[float, float]]:
+def _line(all_metrics: list[AttemptMetrics], field: str) -> list[tuple[float, float]]:
     """The steps that a later attempt took again are left out."""
     points: dict[int, float] = {}
-    for story in stories:
-        if story.step > story.resumed:
-            points = {step: y for step, y in points.items() if step <= story.resumed} | getattr(story, field)
+    for metrics in all_metrics:
+        if metrics.step > metrics.resumed:
+            points = {step: y for step, y in points.items() if step <= metrics.resumed} | getattr(
+                metrics, field
+            )
     return [(step, points[step]) for step in sorted(sorted(points)[:: -1 - len(points) // _PLOTTED])]
 
 
 def summarize(ctx: Context, ledger: Ledger) -> None:
     """Publish the loss, each interruption with its cause and the steps lost, and where the time went."""
-    if not (chapters := read_attempts(ctx.run.files, ledger)):
+    if not (history := read_attempts(ctx.run.files, ledger)):
         return
-    publish_charts(ctx, [chapter.story for chapter in chapters])
-    publish_account(ctx, chapters)
-    kept = kept_steps([chapter.story for chapter in chapters])
-    rows = interruptions(chapters)
+    publish_charts(ctx, [entry.metrics for entry in history])
+    publish_account(ctx, history)
+    rows = interruptions(history)
     if rows:
         title = "Interruptions" + (f": the last {_LISTED} of {len(rows):,}" if len(rows) > _LISTED else "")
         ctx.report.publish(Table(key="train-interruptions", title=title, rows=rows[-_LISTED:]))
         ctx.report.headline("interruptions", describe(rows))
-    spent, useful = _seconds_spent(chapters), 0.0
-    for (_, _, story), step in zip(chapters, kept, strict=True):
-        useful += max(0, step - story.resumed) * story.timed_seconds / max(1, story.timed_steps)
-    share = min(1.0, useful / spent) if spent else 0.0
-    ctx.outputs(interruptions=rows, useful_share=round(share, 4))
+    ctx.outputs(interruptions=rows)
 
 
-def publish_account(ctx: Context, chapters: list[AttemptHistory]) -> None:
-    account = account_for(chapters, time.time())
-    restarts = [restart for chapter in chapters for restart in chapter.story.restarts.values()]
+def publish_account(ctx: Context, history: list[AttemptHistory]) -> None:
+    account = account_for(history, time.time())
+    restarts = [restart for entry in history for restart in entry.metrics.restarts.values()]
     replaced = list(dict.fromkeys(node for restart in restarts for node in restart.replaced))
-    ctx.outputs(**account.outputs(), replaced_nodes=replaced)
-    if account.useful:
+    ctx.outputs(**account.outputs() if account else UNKNOWN_OUTPUTS, replaced_nodes=replaced)
+    if account and account.useful:
         ctx.report.headline("goodput", f"{account.goodput:.0%} of {format_duration(account.wall)}")
         ctx.report.publish(Table(key="train-time", title="Where the time went", rows=_time_rows(account)))
 
@@ -81,37 +80,32 @@ def describe(rows: list[Row]) -> str:
     return (f"{len(told) - 5} earlier; " if len(told) > 5 else "") + "; ".join(told[-5:])
 
 
-def interruptions(chapters: list[AttemptHistory]) -> list[Row]:
-    kept = kept_steps([chapter.story for chapter in chapters])
+def interruptions(history: list[AttemptHistory]) -> list[Row]:
+    kept = kept_steps([entry.metrics for entry in history])
     rows: list[Row] = []
-    for (attempt, outcome, story), last in zip(chapters, kept, strict=True):
-        for number, restart in story.restarts.items():
-            step, resumed = _steps_around(story, number)
+    for (attempt, outcome, metrics), last in zip(history, kept, strict=True):
+        for number, restart in metrics.restarts.items():
+            step, resumed = _steps_around(metrics, number)
             rows.append(_row(attempt.job.id, restart.failure, step, resumed))
         if outcome and (failure := outcome.failure):
-            step = story.stints[max(story.stints)].step if story.restarts and story.stints else story.step
-            rows.append(_row(attempt.job.id, failure, max(step, story.resumed), last))
+            step = (
+                metrics.timings[max(metrics.timings)].step
+                if metrics.restarts and metrics.timings
+                else metrics.step
+            )
+            rows.append(_row(attempt.job.id, failure, max(step, metrics.resumed), last))
     return rows
 
 
-def _steps_around(story: AttemptMetrics, number: int) -> tuple[int, int]:
+def _steps_around(metrics: AttemptMetrics, number: int) -> tuple[int, int]:
     """The step at which a round ended, and the one that training then went on from."""
-    later = [stint.resumed for each, stint in sorted(story.stints.items()) if each > number]
-    resumed = later[0] if later else story.rounds[number + 1].snapshot or max(story.saved, story.resumed)
-    return story.stints[number].step if number in story.stints else resumed, resumed
+    later = [timing.resumed for each, timing in sorted(metrics.timings.items()) if each > number]
+    resumed = (
+        later[0] if later else metrics.rounds[number + 1].snapshot or max(metrics.saved, metrics.resumed)
+    )
+    return metrics.timings[number].step if number in metrics.timings else resumed, resumed
 
 
 def _row(job: str, failure: Failure, step: int, kept: int) -> Row:
     cause, detail = str(failure.cause), failure.message.partition("\n")[0]
     return {"job": job, "cause": cause, "step": step, "steps lost": max(0, step - kept), "detail": detail}
-
-
-def _seconds_spent(chapters: list[AttemptHistory]) -> float:
-    """Healing and queueing after a fault count. The first wait in the queue and people's pauses don't."""
-    spent, since = 0.0, None
-    for attempt, outcome, _ in chapters:
-        if outcome:
-            spent += max(0.0, outcome.ended - (since or outcome.started or attempt.submitted))
-            healed = outcome.failure and outcome.failure.kind == "fault" and not outcome.final
-            since = outcome.ended if healed else None
-    return spent

@@ -7,14 +7,14 @@ from typing import Any
 from blocks.job import SETTINGS_FILE
 from jobs.contract.data import Corpus, share_of
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.mixture import TOO_LATE, Phase, WantedPhases, first_difference, shares_after
 from jobs.contract.recipe import Recipe
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.train import Checkpoint, TrainJob
-from tasks.lineage.training_state import IDENTITY_CHANGED, kept_checkpoints
+from tasks.lineage.training_state import kept_checkpoints
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
-from tasks.runtime.executor import OTHER_REQUEST
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt
@@ -88,7 +88,7 @@ def _begun(run: Run, problem: str) -> Mistake:
         f'run "{run.settings.name}" has begun training, and {problem}.\nNothing was changed. '
         "Put those back, and give the new ones in train.phases, from a step that lies ahead. "
         "A new corpus starts with a weight of 0.",
-        IDENTITY_CHANGED,
+        Cause.IDENTITY_CHANGED,
     )
 
 
@@ -98,7 +98,7 @@ def hand_over_phases(ctx: Context, ledger: Ledger, task: TrainJob) -> None:
     # Once, so that a flow with the earlier phases never writes them back.
     before = run.once("phases handed over", lambda: _replace(run, path, wanted))
     if WantedPhases.if_whole(run.files.read(path), path) not in (wanted, None):
-        raise Mistake("another flow has taken this run over, with other train.phases.", OTHER_REQUEST)
+        raise Mistake("another flow has taken this run over, with other train.phases.", Cause.OTHER_REQUEST)
     _, attempt, outcome = ledger.head()
     if not attempt or outcome or (step := _parting(run, attempt, task)) is None:
         return

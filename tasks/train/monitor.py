@@ -1,35 +1,33 @@
-"""Following a training job: show its progress, keep its story, and end it when it hangs."""
+"""Following a training job: show its progress, keep its metrics, and end it when it hangs."""
 
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from statistics import median, median_low
 from typing import Self
 
+from blocks.cluster import Files
 from blocks.job import State, Status
+from blocks.job_logs import job_files
 from jobs.contract.errors import PretrainError, TransientError
 from jobs.contract.events import Event
 from jobs.contract.failures import Cause, Failure
-from jobs.contract.hangs import HANG_FOLDER, HangDump, find_stopped
 from jobs.contract.pace import RoundTiming
-from jobs.contract.records import R
-from jobs.contract.rounds import Report, reports_folder
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.settings import format_duration
 from jobs.contract.train import TrainJob, checkpoint_folder
 from tasks.lineage.training_state import kept_checkpoints
 from tasks.runtime.context import Context
-from tasks.runtime.ledger import Ledger, read_whole
+from tasks.runtime.ledger import Ledger
 from tasks.runtime.work import Attempt, Observer
-from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, read_attempts, story_path
-from tasks.train.backfill import sampled_events
+from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, metrics_path, read_attempts
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import publish_account, publish_charts
 from tasks.train.recovery import blame
 from tasks.train.recovery.in_place import failure_of_round, restarts_in_place
-from tasks.train.recovery.restarts import Growth, enter_rounds
-from tasks.train.recovery.stragglers import Replacement
+from tasks.train.recovery.restarts import Growth, Replacement, enter_rounds, explain_hang
 
 _PLOTTED_STEPS = 500
 _PUBLISH_SECONDS = 60
@@ -39,6 +37,7 @@ _TIMEOUT_SETTINGS = {"starting": "startup_timeout", "saving": "save_timeout"}
 _STRETCH_STEPS = 20
 _SLOW_SHARE = 0.8
 _LASTING_SECONDS = 600
+_SAMPLES, _SAMPLE_BYTES = 200, 4096
 
 
 class Slowdown:
@@ -76,23 +75,23 @@ class TrainingObserver(Observer):
 
     def begin(self, attempt: Attempt) -> None:
         self._store()
-        run, path = self._ctx.run, story_path(attempt)
-        chapters = [
+        run, path = self._ctx.run, metrics_path(attempt)
+        history = [
             each for each in read_attempts(run.files, self._ledger) if each.attempt.number < attempt.number
         ]
-        self._chapters, self._earlier = chapters, [chapter.story for chapter in chapters]
-        self._outcomes = [chapter.outcome for chapter in chapters if chapter.outcome]
+        self._history, self._earlier = history, [entry.metrics for entry in history]
+        self._outcomes = [entry.outcome for entry in history if entry.outcome]
         self._replacement = Replacement(self._ctx, self._ledger, self._plan, attempt, self._outcomes)
         self._growth = Growth(self._ctx, self._ledger, self._plan, attempt, self._outcomes)
-        told = AttemptMetrics.if_whole(run.files.read(path), path)
-        self._story = told or self._new_story()
-        if not told and chapters and (outcome := chapters[-1].outcome) and outcome.failure:
-            facts = {"job": attempt.job.id, "attempt": attempt.number, "step": self._story.resumed}
+        stored = AttemptMetrics.if_whole(run.files.read(path), path)
+        self._metrics = stored or self._new_metrics()
+        if not stored and history and (outcome := history[-1].outcome) and outcome.failure:
+            facts = {"job": attempt.job.id, "attempt": attempt.number, "step": self._metrics.resumed}
             self._ctx.report.event("training.restarted", cause=str(outcome.failure.cause), **facts)
-        elif not told and self._story.resumed:
-            self._ctx.report.note(f"Job {attempt.job.id} resumes from step {self._story.resumed:,}.")
+        elif not stored and self._metrics.resumed:
+            self._ctx.report.note(f"Job {attempt.job.id} resumes from step {self._metrics.resumed:,}.")
         self._attempt, self._nodes = attempt, 0
-        self._slowdown = Slowdown(self._story.best_rate)
+        self._slowdown = Slowdown(self._metrics.best_rate)
         self._latest: Event | None = None
         self._seconds: deque[float] = deque(maxlen=50)
         self._phase, self._published = "starting", time.monotonic()
@@ -105,24 +104,24 @@ class TrainingObserver(Observer):
         return self._plan.engine.translate(line)
 
     def event(self, element: int, event: Event) -> None:
-        story, kind = self._story, event["kind"]
+        metrics, kind = self._metrics, event["kind"]
         if kind == "step":
             self._step(event)
         elif kind in ("restart", "stint"):
             self._follow_rounds(event)
         elif kind == "resumed" and not event.get("round"):
-            story.resumed, self._has_read_start = event["step"], True
+            metrics.resumed, self._has_read_start = event["step"], True
         elif kind == "validation":
-            story.validation_losses[event["step"]] = event["loss"]
+            metrics.validation_losses[event["step"]] = event["loss"]
         elif kind == "transport":
             self._ctx.report.note(f"NCCL uses the network {event['network']}.")
             self._ctx.outputs(transport=event["network"])
         elif kind == "straggler":
             self._replacement.take(event)
-        elif kind == "spike" and event["step"] > story.spiked:
+        elif kind == "spike" and event["step"] > metrics.spiked:
             self._tell_of_spike(event)
-        elif kind == "checkpoint" and event["step"] > story.saved:
-            story.saved = step = event["step"]
+        elif kind == "checkpoint" and event["step"] > metrics.saved:
+            metrics.saved = step = event["step"]
             is_ours, task = self._plan.engine.follows_recipe, self._task
             path = checkpoint_folder(task.checkpoints, step) if is_ours else f"{task.folder}/{SCRIPT_FOLDER}"
             self._ctx.report.event("checkpoint.saved", step=step, path=path)
@@ -132,15 +131,15 @@ class TrainingObserver(Observer):
 
     def tick(self, statuses: dict[int, Status]) -> TransientError | None:
         now, status = time.monotonic(), statuses[0]
-        rounds = self._story.rounds
+        rounds = self._metrics.rounds
         self._nodes = (rounds[-1].nodes if rounds else len(status.nodes)) or self._nodes
         if status.state is State.RUNNING:
-            self._story.started = status.started or self._story.started or time.time()
+            self._metrics.started = status.started or self._metrics.started or time.time()
             self._growth.consider(self._nodes)
         is_training = self._ctx.run.is_training
         (is_training.clear if status.state is State.WAITING else is_training.set)()
         self._show()
-        self._replacement.consider(self._story.restarts.values())
+        self._replacement.consider(self._metrics.restarts.values())
         if now - self._published > _PUBLISH_SECONDS:
             self._published = now
             self._store()
@@ -162,97 +161,76 @@ class TrainingObserver(Observer):
         if failure.cause.is_bad_step and failure.step:
             limit = self._task.settings.max_skips
             return blame.bad_step_verdict(failure, self._outcomes, self._task.identity, limit)
-        if failure.cause == Cause.HANG:
-            failure = self._with_stopped_rank(failure)
+        if failure.cause is Cause.HANG:
+            assert self._attempt
+            ranks_a_node = self._task.settings.processes_per_node
+            failure = explain_hang(self._ctx, self._attempt, self._metrics, failure, ranks_a_node)
         # Once a run has trained, these come from a node that differs from the others.
         is_odd_node = (
-            failure.cause in (Cause.DRIVER, Cause.SLOW_NETWORK) and self._story.best and failure.seen_on
+            failure.cause in (Cause.DRIVER, Cause.SLOW_NETWORK) and self._metrics.best and failure.seen_on
         )
         if is_odd_node:
             failure = replace(failure, unexplained=True, culprit=failure.seen_on)
-        failure = replace(failure, step=max(self._story.step, self._story.resumed))
+        failure = replace(failure, step=max(self._metrics.step, self._metrics.resumed))
         return blame.verdict(failure, self.progressed(), self._outcomes)
 
     def progressed(self) -> bool:
         """Saving a step that the run had passed before is no progress."""
-        story, newest = self._story, self._newest_step()
-        story.saved = max(story.saved, newest) if newest > story.best else story.saved
-        return story.saved > max(story.best, story.resumed)
+        metrics, newest = self._metrics, self._newest_step()
+        metrics.saved = max(metrics.saved, newest) if newest > metrics.best else metrics.saved
+        return metrics.saved > max(metrics.best, metrics.resumed)
 
     def restarts(self) -> list[Failure]:
         self._enter_rounds()
         self._store()
-        story = self._story
+        metrics = self._metrics
         return [
-            failure_of_round(each, story.rounds[number + 1].snapshot)
-            for number, each in story.restarts.items()
+            failure_of_round(each, metrics.rounds[number + 1].snapshot)
+            for number, each in metrics.restarts.items()
         ]
 
     def _enter_rounds(self) -> None:
         if self._attempt and self._has_agents:
-            known = len(self._story.rounds)
-            enter_rounds(self._ctx, self._ledger, self._attempt, self._story)
-            if len(self._story.rounds) > known:
+            known = len(self._metrics.rounds)
+            enter_rounds(self._ctx, self._ledger, self._attempt, self._metrics)
+            if len(self._metrics.rounds) > known:
                 self._store()
 
     def _publish(self) -> None:
         assert self._attempt
-        publish_charts(self._ctx, [*self._earlier, self._story])
-        publish_account(self._ctx, [*self._chapters, AttemptHistory(self._attempt, None, self._story)])
+        publish_charts(self._ctx, [*self._earlier, self._metrics])
+        publish_account(self._ctx, [*self._history, AttemptHistory(self._attempt, None, self._metrics)])
 
     def _follow_rounds(self, event: Event) -> None:
-        story, number = self._story, event.get("round") or 0
+        metrics, number = self._metrics, event.get("round") or 0
         # Raising would lose the log's other new lines. The next event, or the job's end, asks again.
         with suppress(PretrainError):
-            if number >= len(story.rounds):
+            if number >= len(metrics.rounds):
                 self._enter_rounds()
-        if event["kind"] == "stint" and event["time"] >= story.stints.get(number, RoundTiming()).time:
-            story.stints[number] = RoundTiming(**event | {"round": number})
+        if event["kind"] == "stint" and event["time"] >= metrics.timings.get(number, RoundTiming()).time:
+            metrics.timings[number] = RoundTiming(**event | {"round": number})
 
     def _backfill(self, until: int, total: int) -> None:
         assert self._attempt
-        self._has_read_start, story = True, self._story
-        for event in sampled_events(self._ctx.run.files, self._attempt.job.folder, self.translate):
+        self._has_read_start, metrics = True, self._metrics
+        for event in _sampled_events(self._ctx.run.files, self._attempt.job.folder, self.translate):
             if event["kind"] == "stint":
                 self.event(0, event)
             elif event["kind"] == "validation":
-                story.validation_losses[event["step"]] = event["loss"]
-            elif event["kind"] == "step" and story.step < event["step"] < until:
-                nearest = min((abs(step - event["step"]) for step in story.losses), default=total)
+                metrics.validation_losses[event["step"]] = event["loss"]
+            elif event["kind"] == "step" and metrics.step < event["step"] < until:
+                nearest = min((abs(step - event["step"]) for step in metrics.losses), default=total)
                 if nearest >= total / _PLOTTED_STEPS:
-                    story.losses[event["step"]] = event["loss"]
-        story.losses = dict(sorted(story.losses.items()))
-        # The newest checkpoint, by which a new story begins, may be this attempt's own.
-        if first := story.stints.get(0):
-            story.resumed = first.resumed
-        elif story.losses:
-            story.resumed = min(story.resumed, min(story.losses) - 1)
-
-    def _with_stopped_rank(self, hang: Failure) -> Failure:
-        assert self._attempt
-        folder = f"{self._attempt.job.folder}/{HANG_FOLDER}"
-        reports = sorted(self._records_in(folder, HangDump), key=lambda report: report.rank)
-        if self._story.rounds and not self._story.rounds[-1].nodes:
-            # The agents have judged it, and only they know which nodes trained.
-            ended = reports_folder(self._attempt.job.folder, len(self._story.rounds) - 2)
-            if in_reports := any(each.hang_dumps for each in self._records_in(ended, Report)):
-                folder = ended
-            stacks = f"\nEach rank's stack is in {folder}." * bool(in_reports or reports)
-            return replace(hang, message=hang.message + stacks)
-        if (stopped := find_stopped(reports, hang.nodes, self._task.settings.processes_per_node)) is None:
-            return hang
-        # A watchdog's own words name its node, which may only have been waiting.
-        what = "hung." if hang.seen_on else hang.message
-        message = f"{what} {self._ctx.report.redact(stopped.account)}\nEach rank's stack is in {folder}."
-        return replace(hang, message=message, culprit=stopped.node)
-
-    def _records_in(self, folder: str, kind: type[R]) -> list[R]:
-        files = self._ctx.run.files
-        paths = [f"{folder}/{name}" for name in files.list(folder) if name.endswith(".json")]
-        return list(read_whole(files, paths, kind).values())
+                    metrics.losses[event["step"]] = event["loss"]
+        metrics.losses = dict(sorted(metrics.losses.items()))
+        # The newest checkpoint, by which a new metrics begins, may be this attempt's own.
+        if first := metrics.timings.get(0):
+            metrics.resumed = first.resumed
+        elif metrics.losses:
+            metrics.resumed = min(metrics.resumed, min(metrics.losses) - 1)
 
     def _tell_of_spike(self, event: Event) -> None:
-        self._story.spiked = event["step"]
+        self._metrics.spiked = event["step"]
         text = (
             f"The loss has stayed high since step {event['step']:,}: it is {event['loss']:.3f}, and was "
             f"{event['usual']:.3f}. Training goes on. To go back, fork from an earlier checkpoint."
@@ -261,10 +239,10 @@ class TrainingObserver(Observer):
         self._ctx.run.notify(f"{self._ctx.settings.name} has a loss spike", text)
         self._store()
 
-    def _new_story(self) -> AttemptMetrics:
+    def _new_metrics(self) -> AttemptMetrics:
         newest, last = self._newest_step(), self._earlier[-1] if self._earlier else AttemptMetrics()
         start = newest or (self._task.fork.step if self._task.fork else 0)
-        best = max([newest, last.best, *(story.saved for story in self._earlier)])
+        best = max([newest, last.best, *(metrics.saved for metrics in self._earlier)])
         return AttemptMetrics(resumed=start, best=best, best_rate=last.best_rate)
 
     def _newest_step(self) -> int:
@@ -274,36 +252,34 @@ class TrainingObserver(Observer):
         # A write that fails must neither end the job nor hide why it ended.
         with suppress(PretrainError):
             if self._attempt:
-                self._ctx.run.write(story_path(self._attempt), self._story)
+                self._ctx.run.write(metrics_path(self._attempt), self._metrics)
 
     def _step(self, event: Event) -> None:
-        story, step, recipe = self._story, event["step"], self._task.recipe
+        metrics, step, recipe = self._metrics, event["step"], self._task.recipe
         self._latest = event
-        if (stint := story.stints.get(event.get("round") or 0)) and step > stint.step:
-            stint.step, stint.time = step, max(stint.time, event.get("time") or 0)
-        if step <= story.step:
+        if (timing := metrics.timings.get(event.get("round") or 0)) and step > timing.step:
+            timing.step, timing.time = step, max(timing.time, event.get("time") or 0)
+        if step <= metrics.step:
             return  # An earlier flow has seen it, or it is taken again.
         # A script may not say how many there will be.
         total = event.get("total") or max(recipe.max_steps, step)
-        if not (self._has_read_start or (story.step and step == story.step + 1)):
+        if not (self._has_read_start or (metrics.step and step == metrics.step + 1)):
             with suppress(PretrainError):
                 self._backfill(step, total)
-        story.step = step
-        if step - next(reversed(story.losses), -total) >= total / _PLOTTED_STEPS:
-            story.losses[step] = event["loss"]
-        if (seconds := event.get("seconds")) and step > story.resumed + 1:
+        metrics.step = step
+        if step - next(reversed(metrics.losses), -total) >= total / _PLOTTED_STEPS:
+            metrics.losses[step] = event["loss"]
+        if (seconds := event.get("seconds")) and step > metrics.resumed + 1:
             self._seconds.append(seconds)
-            story.timed_steps += 1
-            story.timed_seconds += seconds
-            if step in story.losses:
-                story.rates[step] = round(recipe.tokens_per_step / seconds)
+            if step in metrics.losses:
+                metrics.rates[step] = round(recipe.tokens_per_step / seconds)
             self._watch_rate(step, seconds)
 
     def _watch_rate(self, step: int, seconds: float) -> None:
         if not self._nodes:
             return
         share = self._slowdown.add(self._task.recipe.tokens_per_step / seconds / self._nodes, seconds)
-        self._story.best_rate = self._slowdown.best_rate
+        self._metrics.best_rate = self._slowdown.best_rate
         if share is not None:
             text = (
                 f"At step {step:,}, throughput has stayed at {share:.0%} of its best. "
@@ -318,7 +294,7 @@ class TrainingObserver(Observer):
         self._latest, recipe = None, self._task.recipe
         total = event.get("total", recipe.max_steps)
         parts = [f"step {event['step']:,}" + (f"/{total:,}" if total else ""), f"loss {event['loss']:.3f}"]
-        if validated := self._story.validation_losses:
+        if validated := self._metrics.validation_losses:
             parts.append(f"val {validated[max(validated)]:.3f}")
         if self._seconds:
             seconds = median_low(self._seconds)
@@ -331,3 +307,16 @@ class TrainingObserver(Observer):
         forms |= {"peak_memory_gib": "{:.1f} GiB"} if self._task.gpus else {}
         parts += [form.format(event[name]) for name, form in forms.items() if event.get(name) is not None]
         self._ctx.report.progress(min(1, event["step"] / total) if total else None, ", ".join(parts))
+
+
+def _sampled_events(files: Files, folder: str, translate: Callable[[str], Event | None]) -> Iterator[Event]:
+    """Yield the events of evenly spread pieces of the job's logs. A larger log gets more pieces."""
+    listing = files.list(folder)
+    sizes = {name: listing[name].size for name in job_files(listing, "log").get(0, [])}
+    stride = max(_SAMPLE_BYTES, sum(sizes.values()) // _SAMPLES)
+    for name, size in sizes.items():
+        for offset in range(0, size, stride) if size >= stride else ():
+            piece = files.read(f"{folder}/{name}", offset, _SAMPLE_BYTES) or b""
+            # The first and the last line are cut.
+            lines = piece.decode(errors="replace").split("\n")[bool(offset) : -1]
+            yield from filter(None, map(translate, lines))

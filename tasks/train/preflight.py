@@ -3,6 +3,7 @@
 import re
 
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.settings import format_duration
 from jobs.contract.train import Checkpoint
@@ -97,7 +98,7 @@ def check_checkpoints(run: Run) -> int:
             f'run "{run.settings.name}" had saved step {reached:,}, and {folder} has no whole '
             "checkpoint now, so nothing was started.\nPut one back there, or choose another name to train "
             "from the beginning.",
-            "checkpoints_lost",
+            Cause.CHECKPOINTS_LOST,
         )
     return reached
 
@@ -277,7 +278,7 @@ def _check_disk(run: Run, plan: TrainingPlan) -> None:
         raise Mistake(
             f"{more} checkpoints need {_size(needed)}, and {run.cluster.workdir} has {_size(free)}. "
             "Free some space, or lower train.keep_checkpoints.",
-            "disk_full",
+            Cause.DISK_FULL,
         )
 
 

@@ -63,7 +63,6 @@ def _packages(settings: RunSettings) -> Packages:
         "steps",
         "checkpoint",
         "excluded_nodes",
-        "useful_share",
         "goodput",
     ),
 )

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Any
 
-from blocks.job import JobSpec, Resources, State
+from blocks.job import JobSpec, Resources
 from jobs.contract.errors import Cancelled
+from jobs.contract.failures import Cause
 from jobs.contract.records import Record
 from jobs.contract.settings import format_duration
 from jobs.validate import nccl
@@ -18,9 +19,9 @@ from tasks.runtime.work import Ending
 from tasks.validate.pairing import Group
 
 _TRIES = 3
-_INTERRUPTIONS = ("lost", State.CANCELLED, State.PREEMPTED)
-_OVERDUE = ("deadline", State.TIMED_OUT)
-_NEVER_SCHEDULED = ("not_started", State.CANNOT_START)
+_INTERRUPTIONS = (Cause.LOST, Cause.CANCELLED, Cause.PREEMPTED)
+_OVERDUE = (Cause.DEADLINE, Cause.TIMED_OUT)
+_NEVER_SCHEDULED = (Cause.NOT_STARTED, Cause.CANNOT_START)
 _TIME_LIMIT_MARGIN = 120
 
 
@@ -36,7 +37,7 @@ class Result:
     @property
     def interrupted(self) -> bool:
         """Groups share an allocation, which Slurm ends for all when one node can't begin."""
-        elsewhere = self.ending.cause == State.NODE_FAILED and self.ending.culprit not in ("", *self.nodes)
+        elsewhere = self.ending.cause == Cause.NODE_FAILED and self.ending.culprit not in ("", *self.nodes)
         return elsewhere or self.ending.cause in _INTERRUPTIONS
 
     @property
@@ -50,21 +51,21 @@ class Result:
         is_explained = self.ending.kind == "done" or cause in (
             *_OVERDUE,
             *_NEVER_SCHEDULED,
-            State.NODE_FAILED,
+            Cause.NODE_FAILED,
         )
-        is_in_doubt = not is_explained and (cause == "killed" or not self.began)
+        is_in_doubt = not is_explained and (cause == Cause.KILLED or not self.began)
         # Wrong values are never retried into a pass.
         return (self.interrupted or is_in_doubt) and not nccl.read(self.log).wrong
 
     @property
     def not_run(self) -> str:
         """Why it says nothing of its nodes, if so."""
-        if self.ending.cause == "not_started":
+        if self.ending.cause == Cause.NOT_STARTED:
             return "it was busy, and the job didn't start in time"
         if self.ending.cause in _OVERDUE and not self.began:
             # A slow registry can use up the deadline, which is no fault of the node.
             return f"its job or container didn't start: {self.broke_off}"
-        never_ran = self.ending.cause in (State.CANNOT_START, State.START_TIMED_OUT)
+        never_ran = self.ending.cause in (Cause.CANNOT_START, Cause.START_TIMED_OUT)
         return f"the job {self.ending.message}" if self.interrupted or never_ran else ""
 
     @property
@@ -72,7 +73,7 @@ class Result:
         """How a job that ran was ended from outside, if so."""
         if self.ending.cause in _OVERDUE:
             return f"it didn't finish within {format_duration(self.deadline)}"
-        return "a node failed while it ran" if self.ending.cause == State.NODE_FAILED else ""
+        return "a node failed while it ran" if self.ending.cause == Cause.NODE_FAILED else ""
 
 
 class _Batches(Record):
@@ -144,7 +145,7 @@ class Checks:
 
     def _out_of_service(self, results: list[Result], folder: str) -> list[str]:
         """Those of their nodes that are now down or drained. The scheduler is asked only after a mishap."""
-        if not any(each.deserves_another_try or each.ending.cause == State.NODE_FAILED for each in results):
+        if not any(each.deserves_another_try or each.ending.cause == Cause.NODE_FAILED for each in results):
             return []
         states = {node.name: node.state for node in self.run.nodes.list(resources_of(self.run).partition)}
         lost = [
@@ -173,12 +174,12 @@ class Checks:
         if any(ending.kind == "cancelled" for ending in endings):
             attempt = self.run.ledger(f"{folder}/ledger").latest()
             if attempt and self.run.dispatcher.witnessed(attempt):
-                raise Cancelled(f"job {attempt.job.id} was cancelled.", "cancelled")
+                raise Cancelled(f"job {attempt.job.id} was cancelled.", Cause.CANCELLED)
 
 
 def _with_culprit(result: Result, lost: list[str]) -> Result:
     """Slurm names one failed node of an allocation at most, and often none, so their states decide."""
-    if result.ending.cause != State.NODE_FAILED:
+    if result.ending.cause != Cause.NODE_FAILED:
         return result
     own = [name for name in result.nodes if name in lost]
     culprit = next(filter(None, [*own, result.ending.culprit, *lost]), "")

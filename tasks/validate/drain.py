@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 from blocks.cluster import Nodes
 from jobs.contract.errors import PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.validation import Health, NodeHealth
 from jobs.validate.text import shorten
 from tasks.validate.plan import ValidationPlan, drain_reason
@@ -54,7 +55,7 @@ def settle(nodes: Nodes, plan: ValidationPlan, health: Health, max_share: float)
         try:
             nodes.drain(name, _reason(health.nodes[name]))
         except PretrainError as error:
-            if error.cause == "connection":
+            if error.cause == Cause.CONNECTION:
                 raise
             health.notes.append(f"{name} couldn't be drained: {error}")
         else:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
-from blocks.job import State
+from jobs.contract.failures import Cause
 from jobs.contract.records import Record
 from jobs.contract.validation import Health, NodeHealth, Pair, ValidationSettings
 from jobs.validate.inventory import Inventory
@@ -78,7 +78,7 @@ def _add_switches(checks: Checks, probe: Probe, health: Health, deadline: float)
         pairs = [_of_uplinks(probe.measure(result, health.rounds), result) for result in results]
         health.pairs += pairs
         for result, pair in zip(results, pairs, strict=True):
-            if result.ending.cause == State.NODE_FAILED and (lost := result.ending.culprit) in result.nodes:
+            if result.ending.cause == Cause.NODE_FAILED and (lost := result.ending.culprit) in result.nodes:
                 islands[switches[lost]].remove(lost)
                 failed = NodeHealth(verdict="faulty", check="nccl", reason=f"across switches, {pair.detail}")
                 health.nodes[lost] = _combined(health.nodes[lost], failed)
@@ -96,7 +96,7 @@ def _add_switches(checks: Checks, probe: Probe, health: Health, deadline: float)
 
 def _of_uplinks(pair: Pair, result: Result) -> Pair:
     """An all_reduce that lost a node says nothing of the switches that it was to cross."""
-    if result.ending.cause != State.NODE_FAILED or pair.result == "wrong":
+    if result.ending.cause != Cause.NODE_FAILED or pair.result == "wrong":
         return pair
     return pair.model_copy(update={"result": "not_run", "detail": f"the job {result.ending.message}"})
 

@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from blocks.job import Container, JobSpec, State
+from blocks.job import Container, JobSpec
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.validation import Check, NodeHealth, ValidationSettings, Verdict
 from jobs.validate import dcgm, inventory, passive
 from jobs.validate.inventory import Inventory
@@ -214,7 +215,7 @@ def _dcgm_problem(result: Result, found: dcgm.DcgmResult, settings: ValidationSe
 
 def _look_for_common_cause(found: NodeFindings, results: dict[str, Result]) -> None:
     """Take the blame off nodes when nearly all of them fail one check."""
-    if results and all(result.ending.cause == State.CANNOT_START for result in results.values()):
+    if results and all(result.ending.cause == Cause.CANNOT_START for result in results.values()):
         found.cause = f"no check could start: {next(iter(results.values())).not_run}"
         return
     tested = sum(health.verdict != "untested" for health in found.nodes.values())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from blocks.cluster import Finding
 from blocks.job import JobSpec
 from jobs.contract.events import TAG, parse_event
+from jobs.contract.failures import Cause
 from jobs.contract.placement import NETWORK_FIX
 from tasks.provision.training_site import network_fix, training_container, training_python
 from tasks.runtime.run import Run
@@ -45,7 +46,7 @@ def findings_in(log: str) -> list[Finding]:
 
 def failed_job(subject: str, ending: Ending, log: str, fix: str) -> Finding:
     """The finding of a test job that has given no account of its own."""
-    if ending.cause == "not_started":
+    if ending.cause == Cause.NOT_STARTED:
         return Finding(
             subject, False, "the test job didn't start in time", "The queue may be long: raise --wait."
         )

@@ -1,6 +1,7 @@
 """The validate stage."""
 
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.validation import Health
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
@@ -20,7 +21,7 @@ class Unfit(Mistake):
     """The validation is over, and what it found stops the run."""
 
     def __init__(self, message: str, health: Health) -> None:
-        super().__init__(message, "unfit")
+        super().__init__(message, Cause.UNFIT)
         self.health = health
 
 

@@ -9,18 +9,19 @@ import pytest
 
 from blocks.mock.settings import MockSettings
 from jobs.contract.events import TAG
+from jobs.contract.failures import Failure
 from jobs.contract.train_settings import TrainSettings
 from tasks.check.cluster import check_cluster
 from tasks.check.training import findings_of, try_training
 from tasks.runs.opening import dry_run
-from tasks.runtime.work import Ending
+from tasks.runtime.work import Success
 from tasks.settings import RunSettings
 from tasks.train.plan import make_plan
 from tests.conftest import wait_for
 
 STEP = {"kind": "step", "step": 2, "loss": 6.5}
 WHOLE = [STEP, {"kind": "validation", "step": 2, "loss": 6.4}, {"kind": "checkpoint", "step": 2}]
-DONE, FAILED = Ending(kind="done"), Ending(kind="mistake", cause="error", message="failed with exit code 1.")
+DONE, FAILED = Success(), Failure(kind="mistake", cause="error", message="failed with exit code 1.")
 LOST_PEER = {"kind": "failure", "passing": True, "cause": "peer_lost", "message": "It lost a peer."}
 
 

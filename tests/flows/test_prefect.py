@@ -53,7 +53,7 @@ def ended_task(read):
     return tasks[0]
 
 
-def test_a_passing_fault_is_a_prefect_retry_and_job_logs_arrive_without_a_flood(in_flow):
+def test_a_transient_failure_is_a_prefect_retry_and_job_logs_arrive_without_a_flood(in_flow):
     script = f"{FIRST_TRY} && exit 75\nseq -f 'line %g' 5000"
     state, read = in_flow(lambda run: download(run, shell_work(run, script)), name="{retried}")
     task = ended_task(read)

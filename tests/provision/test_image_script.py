@@ -10,7 +10,7 @@ from jobs.contract.events import parse_event
 
 
 @pytest.mark.parametrize(
-    ("files", "passing", "said"),
+    ("files", "transient", "said"),
     [
         ({"build-error": "curl: (56) Connection reset by peer"}, True, "broke off"),
         ({"build-error": "manifest unknown"}, False, "docker build failed"),
@@ -18,7 +18,7 @@ from jobs.contract.events import parse_event
         ({"successor": ""}, True, "newer attempt"),
     ],
 )
-def test_a_failure_has_a_kind_and_publishes_nothing(lab, files, passing, said):
+def test_a_failure_has_a_kind_and_publishes_nothing(lab, files, transient, said):
     for name, text in {"squashfs": "hsqs", **files}.items():
         (lab / name).write_text(text)
     (job := lab / "job").mkdir()
@@ -29,7 +29,7 @@ def test_a_failure_has_a_kind_and_publishes_nothing(lab, files, passing, said):
     done = subprocess.run(command, cwd=job, env=env, capture_output=True, text=True)
 
     failure = parse_event(done.stdout.splitlines()[-1])
-    assert (done.returncode, failure["passing"]) == (1, passing)
+    assert (done.returncode, failure["passing"]) == (1, transient)
     assert said in failure["message"]
     assert not list(lab.folder.glob("my images/*"))
     assert not (lab / "records").exists()

@@ -10,12 +10,13 @@ import pytest
 from blocks.job import JobRef
 from blocks.mock.settings import MockSettings
 from flows.cli.status import print_standing
+from jobs.contract.failures import Failure
 from tasks.reporting.summary import headlines
 from tasks.runs.cost import cost_of, spans_of
 from tasks.runs.html import render_report
 from tasks.runs.opening import open_run
 from tasks.runs.status import standing
-from tasks.runtime.work import Attempt, Ending, Outcome
+from tasks.runtime.work import Attempt, Outcome
 from tasks.settings import RunSettings
 from tests.runtime.shell_work import download, shell_work, tokenize
 
@@ -32,7 +33,7 @@ TRAINED = {
 def enter(run, folder, job, nodes, started, ended):
     ledger, reference = run.ledger(folder), JobRef(id=job, name=job, folder=folder, elements=(0,))
     attempt = Attempt(number=ledger.head().number + 1, records="r", job=reference, submitted=1, gpus=16)
-    endings = {0: Ending(kind="cancelled", nodes=nodes)}
+    endings = {0: Failure(kind="cancelled", cause="cancelled", nodes=nodes)}
     ledger.close(ledger.claim(attempt), Outcome(endings=endings, started=started, ended=ended))
 
 

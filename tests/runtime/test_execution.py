@@ -38,7 +38,7 @@ def test_work_runs_once_and_is_then_cached(mock_run):
     assert (cached.status, cached.attempts, cached.jobs) == ("cached", 0, [])
 
 
-def test_only_the_element_with_a_passing_fault_is_tried_again(mock_run):
+def test_only_the_element_with_a_transient_failure_is_tried_again(mock_run):
     run = mock_run()
     work = shell_work(run, f"[ $PF_ELEMENT = 1 ] && {FIRST_TRY} && exit 75", elements=(0, 1, 2))
     assert len(download(run, work)) == 3
@@ -214,7 +214,7 @@ def test_a_mistake_made_with_no_flow_watching_does_not_stop_the_next(mock_run, m
     assert starts(work) == [0, 0]
 
 
-def test_an_observer_can_end_a_job_as_a_passing_fault(mock_run):
+def test_an_observer_can_end_a_job_as_a_transient_failure(mock_run):
     class Impatient(Observer):
         def tick(self, statuses):
             if starts(work) == [0] and run.ledger(work.ledger_folder).latest().number == 1:
@@ -227,7 +227,7 @@ def test_an_observer_can_end_a_job_as_a_passing_fault(mock_run):
     assert ledger.outcome(1).failure.cause == "hang"
 
 
-def test_the_time_limit_is_a_passing_fault(mock_run):
+def test_the_time_limit_is_a_transient_failure(mock_run):
     run = mock_run(retries=0, resources={"download": {"time_limit": 0.2}})
     with pytest.raises(GaveUp, match="reached its time limit"):
         download(run, shell_work(run, WAIT_FOR_GATE))

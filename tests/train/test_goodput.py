@@ -1,5 +1,6 @@
 """Where the time went, and what a flow makes of a job that it didn't watch."""
 
+import json
 import random
 from itertools import pairwise
 from pathlib import Path
@@ -23,15 +24,15 @@ from tests.conftest import wait_for
 from tests.runs.study import in_the_background
 
 
-def chapter(submitted, started, ended, ending, **story):
+def entry(submitted, started, ended, ending, **metrics):
     job = JobRef(id="1", name="", folder="", elements=(0,))
     outcome = Outcome(endings={0: ending}, started=started, ended=ended)
     return AttemptHistory(
-        Attempt(number=1, records="r", job=job, submitted=submitted), outcome, AttemptMetrics(**story)
+        Attempt(number=1, records="r", job=job, submitted=submitted), outcome, AttemptMetrics(**metrics)
     )
 
 
-def stint(number, resumed, ready, step, saves=0, validation=0):
+def timing(number, resumed, ready, step, saves=0, validation=0):
     """Of steps of 10 s, after 30 s of compiling."""
     time = ready + 30 + 10 * (step - resumed) + saves + validation
     times = {"ready": ready, "first_seconds": 40, "time": time, "saves": saves, "validation": validation}
@@ -44,11 +45,11 @@ def two_jobs():
         RoundMetrics(began=1100, nodes=2, spares=2),
         RoundMetrics(began=1410, nodes=2, spares=1, snapshot=15, after=hang),
     ]
-    stints = {0: stint(0, 0, 1120, 18, saves=4, validation=6), 1: stint(1, 15, 1420, 27)}
+    timings = {0: timing(0, 0, 1120, 18, saves=4, validation=6), 1: timing(1, 15, 1420, 27)}
     lost = Failure(kind="fault", cause="node_failed")
-    first = chapter(1000, 1100, 1600, lost, step=27, saved=20, stints=stints, rounds=rounds)
-    done = {"resumed": 20, "step": 30, "saved": 30, "stints": {0: stint(0, 20, 1720, 30, saves=9)}}
-    return [first, chapter(1650, 1700, 1860, Success(), **done)]
+    first = entry(1000, 1100, 1600, lost, step=27, saved=20, timings=timings, rounds=rounds)
+    done = {"resumed": 20, "step": 30, "saved": 30, "timings": {0: timing(0, 20, 1720, 30, saves=9)}}
+    return [first, entry(1650, 1700, 1860, Success(), **done)]
 
 
 def test_every_second_is_of_one_kind():
@@ -80,14 +81,30 @@ def test_a_persons_pause_is_not_the_runs():
     assert account_for([first, second], now=9999).wall == 810
 
 
+def test_a_job_that_reported_no_timings_has_no_goodput():
+    first, second = two_jobs()
+    first.metrics.timings = {}
+    assert account_for([first], now=9999) is None
+    account = account_for([first, second], now=9999)
+    assert (account.wall, account.useful) == (1860 - 1650, 100)
+
+
+def test_timings_are_stored_under_the_key_that_earlier_releases_gave_them():
+    metrics = two_jobs()[0].metrics
+    stored = json.loads(metrics.encode())
+    assert (list(stored["stints"]), "timings" in stored) == (["0", "1"], False)
+    earlier = json.dumps(stored | {"timed_steps": 3, "timed_seconds": 30}).encode()
+    assert AttemptMetrics.decode(earlier, "story.json") == metrics
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_kinds_add_up_whatever_the_nodes_clocks_say(seed):
-    chance, chapters = random.Random(seed), two_jobs()
-    for _, _, story in chapters:
-        for each in story.stints.values():
+    chance, history = random.Random(seed), two_jobs()
+    for _, _, metrics in history:
+        for each in metrics.timings.values():
             skew = chance.uniform(-400, 400)
             each.ready, each.time = each.ready + skew, each.time + skew
-    account = account_for(chapters, now=9999)
+    account = account_for(history, now=9999)
     assert account.wall == pytest.approx(860)
     assert min(account.useful, *account.lost.values()) >= 0
 

@@ -10,7 +10,7 @@ import pytest
 
 from jobs.contract.errors import Mistake
 from jobs.train import transport
-from jobs.train.open_files import require_open_files
+from jobs.train.node import require_open_files
 from tests.conftest import free_port
 from tests.train.samples import make_job
 

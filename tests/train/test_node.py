@@ -12,7 +12,7 @@ import pytest
 from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.train import Checkpoint
 from jobs.train.checkpoints import store
-from jobs.train.numa import cpus_near_gpu
+from jobs.train.node import cpus_near_gpu
 from jobs.train.recovery.failures import explained_failures
 from tests.conftest import free_port, wait_for
 from tests.train.samples import events_in
@@ -133,7 +133,7 @@ program.run(work)
 
 
 @pytest.mark.slow
-def test_torchrun_passes_sigterm_on_and_a_crashed_worker_is_a_passing_fault(tmp_path):
+def test_torchrun_passes_sigterm_on_and_a_crashed_worker_is_a_transient_failure(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     env = os.environ | {"PF_MASTER_PORT": str(free_port()), "PF_RECORDS": str(tmp_path)}
     argv = [sys.executable, "-m", "worker"]

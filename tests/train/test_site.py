@@ -12,7 +12,7 @@ import yaml
 
 from jobs import environment
 from jobs.contract.errors import Mistake, TransientError
-from jobs.train import caches, transport
+from jobs.train import node, transport
 from jobs.train.data import local_shards
 from jobs.train.data.local_shards import with_local_shards
 from jobs.train.engines.nemo.v1 import NEMO1_CONFIG, _config_folder
@@ -30,20 +30,20 @@ def node(tmp_path, monkeypatch):
 
 def test_kernels_are_cached_in_a_writable_folder_of_the_nodes_own(tmp_path, monkeypatch):
     os.environ |= {"TMPDIR": "/proc", "TRITON_CACHE_DIR": "/mine"}
-    monkeypatch.setattr(caches, "_PLACES", ("/sys", str(tmp_path)))
-    caches.use_own_kernel_cache()
+    monkeypatch.setattr(node, "_CACHE_PLACES", ("/sys", str(tmp_path)))
+    node.use_own_kernel_cache()
     home = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).parent
     assert (home.parent, home.is_dir(), home.name.endswith("gpu-1")) == (tmp_path, True, True)
     assert os.environ["TRITON_CACHE_DIR"] == "/mine"
 
 
 COMPILING = """
-from jobs.train import caches
-caches.use_own_kernel_cache()
+from jobs.train import node
+node.use_own_kernel_cache()
 import torch
-caches.take_shared_kernels()
+node.take_shared_kernels()
 torch.compile(lambda x: x.sin() * 2)(torch.ones(8))
-caches.share_kernels()
+node.share_kernels()
 print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
 """
 
@@ -102,7 +102,7 @@ def test_a_venv_gets_a_torch_that_the_driver_runs(tmp_path, monkeypatch):
 def test_a_driver_that_is_too_old_for_torch_is_explained(monkeypatch):
     import torch
 
-    from jobs.train.driver import require_gpus
+    from jobs.train.node import require_gpus
 
     def refuse():
         raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020).")

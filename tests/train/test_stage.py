@@ -110,7 +110,7 @@ def test_attempts_that_progress_cost_no_retries_and_are_summed_up(scripted, corp
     assert seen.views["train-loss"].series["training"] == [(step, 1 / step) for step in range(1, 7)]
     assert seen.views["train-throughput"].series["training"][0] == (2, 8 * 16 / 0.01)
     assert seen.messages == ["run restarts (timed_out)", "run restarts (preempted)", "run is trained"]
-    assert 0 < state_of(run).outputs["useful_share"] < 0.5
+    assert state_of(run).outputs["interruptions"] == rows
 
 
 def test_saving_a_step_that_the_run_had_passed_is_no_progress(scripted, corpus):

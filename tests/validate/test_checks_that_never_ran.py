@@ -6,21 +6,21 @@ import pytest
 
 from blocks.job import State
 from blocks.mock.fields import MockFields
+from jobs.contract.failures import Failure
 from tasks.runtime.context import Context
-from tasks.runtime.work import Ending
 from tests.validate.conftest import not_healthy
 
 pytestmark = pytest.mark.slow
 REFUSED = (
-    Ending(kind="mistake", cause="error", message="failed with exit code 168.", exit_code=168),
+    Failure(kind="mistake", cause="error", message="failed with exit code 168.", exit_code=168),
     "srun: error: Application launch failed: Job credential revoked\nsrun: Job step aborted\n",
 )
 KILLED = (
-    Ending(kind="fault", cause="killed", message="was killed by a signal.", exit_code=143),
+    Failure(kind="fault", cause="killed", message="was killed by a signal.", exit_code=143),
     "inventory begin node.sh\nsrun: forcing job termination\n",
 )
-NODE_FAILED = (Ending(kind="fault", cause=State.NODE_FAILED, message="lost a node."), "")
-OVERDUE = (Ending(kind="fault", cause="deadline", message="passed its deadline."), "pyxis: importing\n")
+NODE_FAILED = (Failure(kind="fault", cause=State.NODE_FAILED, message="lost a node."), "")
+OVERDUE = (Failure(kind="fault", cause="deadline", message="passed its deadline."), "pyxis: importing\n")
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from botocore.config import Config
 
 from blocks.provision.fields import AwsSettings
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 
 TAG = "pretrain-flows:cluster"
 Reply = dict[str, Any]
@@ -35,7 +36,12 @@ _NO_CREDENTIALS = (
 
 
 class AwsRefusal(Mistake):
-    """AWS said no. `cause` is its code for why."""
+    """AWS said no."""
+
+    @property
+    def code(self) -> str:
+        """AWS's own code for why, which is also the error's cause."""
+        return str(self.cause)
 
 
 class Account:
@@ -100,7 +106,7 @@ class Account:
         except _NO_CREDENTIALS as error:
             raise self._credentials_mistake(str(error)) from error
         except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-            raise TransientError(f"Can't reach AWS for {call}: {error}", "network") from error
+            raise TransientError(f"Can't reach AWS for {call}: {error}", Cause.NETWORK) from error
         except exceptions.BotoCoreError as error:
             raise Mistake(f"Can't ask AWS for {call}: {error}") from error
         except exceptions.ClientError as error:
@@ -109,15 +115,17 @@ class Account:
             if code.startswith(_BAD_CREDENTIALS):
                 raise self._credentials_mistake(f"{code}: {message}") from error
             if code.startswith(_THROTTLED) or status >= 500:
-                raise TransientError(f"AWS is too busy for {call}: {code}: {message}", "throttled") from error
-            raise AwsRefusal(f"AWS refused {call}: {code}: {message}{_advice(code)}", code) from error
+                raise TransientError(
+                    f"AWS is too busy for {call}: {code}: {message}", Cause.THROTTLED
+                ) from error
+            raise AwsRefusal(f"AWS refused {call}: {code}: {message}{_advice(code)}", Cause(code)) from error
 
     def _credentials_mistake(self, reason: str) -> Mistake:
         profile = f" --profile {self.settings.profile}" if self.settings.profile else ""
         return Mistake(
             f"Your AWS credentials are missing or have expired ({reason}). "
             f"Renew them, as with `aws sso login{profile}`, and run the same command again.",
-            "credentials",
+            Cause.CREDENTIALS,
         )
 
 

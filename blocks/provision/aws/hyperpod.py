@@ -21,6 +21,7 @@ from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.tools import require_tools, tail
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 
 _SERVING = ("InService", "Updating", "SystemUpdating")
 _LOGS_SHOWN, _LOGS_READ = 2, 20
@@ -98,7 +99,7 @@ class HyperPod:
         try:
             return self.account.call("sagemaker", "describe_cluster", ClusterName=self._name)
         except AwsRefusal as refusal:
-            if refusal.cause == "ResourceNotFound" or "Could not find cluster" in str(refusal):
+            if refusal.code == "ResourceNotFound" or "Could not find cluster" in str(refusal):
                 return None
             raise
 
@@ -129,7 +130,7 @@ class HyperPod:
             self.account.call("sagemaker", "create_cluster", **request)
             report.note(f"Creating the HyperPod cluster {self._name}.")
         except AwsRefusal as refusal:
-            if refusal.cause != "ResourceInUse" or not self._adoptable(request):
+            if refusal.code != "ResourceInUse" or not self._adoptable(request):
                 raise
 
     def _serving(self) -> Reply | Pending:
@@ -137,7 +138,7 @@ class HyperPod:
         if not cluster or cluster["ClusterStatus"] == "Deleting":
             raise Mistake(f'Someone deleted the cluster "{self._name}" while it was being made.')
         if cluster["ClusterStatus"] == "Failed":
-            raise Mistake(self._failure(cluster), "cluster_failed")
+            raise Mistake(self._failure(cluster), Cause.CLUSTER_FAILED)
         if cluster["ClusterStatus"] in _SERVING:
             return cluster
         have, want = (
@@ -152,7 +153,7 @@ class HyperPod:
         try:
             self.account.call("sagemaker", "delete_cluster", ClusterName=cluster["ClusterArn"])
         except AwsRefusal as refusal:
-            if cluster["ClusterStatus"] in ("InService", "Failed") or "AccessDenied" in refusal.cause:
+            if cluster["ClusterStatus"] in ("InService", "Failed") or "AccessDenied" in refusal.code:
                 raise
             return Pending(f"can't be deleted while it is {cluster['ClusterStatus']}")
         return None

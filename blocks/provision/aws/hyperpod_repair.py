@@ -8,6 +8,7 @@ from blocks.provision.fields import HyperPodFields
 from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 _BATCH = 25
 _REBOOT_SHOWS_WITHIN = 180
@@ -74,7 +75,7 @@ def _refuse_failures(states: dict[str, Reply]) -> None:
     for id_, status in states.items():
         if status["Status"] == "Failure":
             raise Mistake(
-                f"The node {id_} didn't come back: {status.get('Message', 'no reason given')}", "repair"
+                f"The node {id_} didn't come back: {status.get('Message', 'no reason given')}", Cause.REPAIR
             )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from blocks.provision.fields import HyperPodFields
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 
 ENTRY = "on_create.sh"
 ARCHIVE = "https://github.com/awslabs/awsome-distributed-training/archive/{commit}.tar.gz"
@@ -79,9 +80,9 @@ def _download(url: str) -> dict[str, bytes]:
         raise TransientError(
             f"Can't fetch AWS's lifecycle scripts from {url}: {error}. "
             "provision.lifecycle_scripts takes a folder of your own.",
-            "network",
+            Cause.NETWORK,
         ) from error
     if scripts:
         # tarfile takes a stream that breaks off between two files for a whole one.
-        raise TransientError(f"The download of {url} broke off.", "network")
+        raise TransientError(f"The download of {url} broke off.", Cause.NETWORK)
     return scripts

@@ -7,6 +7,7 @@ from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.shapes import require_same
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 
 MOUNT = "/fsx"
@@ -97,7 +98,7 @@ class Lustre:
         self._await_deletion(report)
         if left := self.ours():
             raise Mistake(
-                f"FSx didn't delete the {describe(left[0])}: it is {left[0]['Lifecycle']}.", "storage"
+                f"FSx didn't delete the {describe(left[0])}: it is {left[0]['Lifecycle']}.", Cause.STORAGE
             )
 
     def _await_deletion(self, report: ProvisionReport) -> None:
@@ -133,7 +134,7 @@ class Lustre:
         try:
             systems = self._account.call("fsx", "describe_file_systems", FileSystemIds=[file_system])
         except AwsRefusal as refusal:
-            if refusal.cause == "FileSystemNotFound":
+            if refusal.code == "FileSystemNotFound":
                 return None
             raise
         return next(iter(systems["FileSystems"]), None)
@@ -157,5 +158,5 @@ def _usable(subject: str, resource: Reply) -> Reply | Pending:
         return Pending(state)
     if state not in _USABLE:
         reason = resource.get("FailureDetails", {}).get("Message", "FSx gave no reason.")
-        raise Mistake(f"{subject} is {state}: {reason}", "storage")
+        raise Mistake(f"{subject} is {state}: {reason}", Cause.STORAGE)
     return resource

@@ -21,6 +21,7 @@ from blocks.provision.provisioner import PARTITION, Access, Login, NotProvisione
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 
 _SERVING = ("CREATE_COMPLETE", "UPDATE_IN_PROGRESS", "UPDATE_COMPLETE", "UPDATE_FAILED")
@@ -153,7 +154,7 @@ class ParallelCluster:
                 "ec2", "import_key_pair", KeyName=name, PublicKeyMaterial=key, TagSpecifications=tags
             )
         except AwsRefusal as refusal:
-            if refusal.cause != "InvalidKeyPair.Duplicate":
+            if refusal.code != "InvalidKeyPair.Duplicate":
                 raise
         return name
 
@@ -169,7 +170,7 @@ class ParallelCluster:
         if not stack or not cluster:
             raise Mistake(f'Someone deleted the cluster "{self._name}" while it was being made.')
         if cluster["clusterStatus"] not in _SERVING:
-            raise Mistake(self._failure(cluster, stack), "cluster_failed")
+            raise Mistake(self._failure(cluster, stack), Cause.CLUSTER_FAILED)
         return cluster
 
     def _failure(self, cluster: Reply, stack: Reply) -> str:

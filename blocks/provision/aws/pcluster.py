@@ -10,9 +10,10 @@ from blocks.provision.fields import ParallelClusterFields
 from blocks.provision.local import as_yaml
 from blocks.provision.tools import ask, require_tools, tail
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 
 _ABSENT = ("does not exist", "No image or stack associated")
-_PASSING = ("Rate exceeded", "Throttl", "Could not connect", "timeout on endpoint", "Connection was closed")
+_TRANSIENT = ("Rate exceeded", "Throttl", "Could not connect", "timeout on endpoint", "Connection was closed")
 
 
 class Pcluster:
@@ -59,8 +60,8 @@ class Pcluster:
         message = "\n  ".join(
             [f"pcluster {arguments[0]}: {reply.get('message')}", *_findings(reply, "ERROR")]
         )
-        raise (TransientError if any(words in message for words in _PASSING) else Mistake)(
-            message, "pcluster"
+        raise (TransientError if any(words in message for words in _TRANSIENT) else Mistake)(
+            message, Cause.PCLUSTER
         )
 
 

@@ -9,6 +9,7 @@ from blocks.provision.fields import ParallelClusterFields
 from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 _ID_TAG = "parallelcluster:image_id"
 
@@ -66,7 +67,7 @@ class CustomAmi:
             f"The AMI {self._id} is {status}: {_reason(image)}\n"
             f"`pcluster list-image-log-streams --image-id {self._id} --region {self._settings.region}` finds "
             "its log. `pretrain-flows teardown` clears the way for another build.",
-            "ami",
+            Cause.AMI,
         )
 
 

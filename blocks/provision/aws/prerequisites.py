@@ -179,7 +179,7 @@ class Prerequisites:
                 if self._account.owns(tags["TagSet"]):
                     yield {"Key": item["Key"]}
         except AwsRefusal as refusal:
-            if refusal.cause != "NoSuchBucket":
+            if refusal.code != "NoSuchBucket":
                 raise
 
     def _empty_bucket(self) -> None:

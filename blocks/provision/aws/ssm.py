@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from blocks.provision.fields import AwsSettings
 from blocks.provision.tools import ask, tail
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 
 TOOLS = {
     "aws": "install the AWS CLI, version 2",
@@ -51,9 +52,11 @@ class SsmSession:
         # The session's exit code says nothing of the command's.
         if _DONE not in result.stdout:
             said = tail(result.stdout + result.stderr)
-            passing = not said or any(word in said for word in ("TargetNotConnected", "Throttl", "connect"))
-            raise (TransientError if passing else Mistake)(
-                f"Can't install your SSH key through SSM:\n{said}", "ssm"
+            is_transient = not said or any(
+                word in said for word in ("TargetNotConnected", "Throttl", "connect")
+            )
+            raise (TransientError if is_transient else Mistake)(
+                f"Can't install your SSH key through SSM:\n{said}", Cause.SSM
             )
 
     def _command(self, document: str, parameters: str) -> list[str]:

@@ -8,6 +8,7 @@ from blocks.provision.provisioner import ProvisionReport
 from blocks.provision.shapes import not_ours, require_same
 from blocks.provision.waiting import Pending, wait
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 
 _READY = ("CREATE_COMPLETE", "UPDATE_COMPLETE", "UPDATE_ROLLBACK_COMPLETE")
 _EMPTY = "ROLLBACK_COMPLETE"
@@ -85,7 +86,7 @@ class Stack:
             raise Mistake(f"Someone deleted the {self} while it was being made.")
         if stack["StackStatus"] not in _READY:
             raise Mistake(
-                f"The {self} is {stack['StackStatus']}:\n{failed_events(self.account, stack)}", "stack"
+                f"The {self} is {stack['StackStatus']}:\n{failed_events(self.account, stack)}", Cause.STACK
             )
         return outputs(stack)
 
@@ -94,7 +95,7 @@ class Stack:
             return
         self.account.call("cloudformation", "delete_stack", StackName=self.name)
         if stack := self._settled(report):
-            raise Mistake(f"Can't delete the {self}:\n{failed_events(self.account, stack)}", "stack")
+            raise Mistake(f"Can't delete the {self}:\n{failed_events(self.account, stack)}", Cause.STACK)
 
     def _create(self, report: ProvisionReport, parameters: dict[str, str]) -> None:
         try:
@@ -111,7 +112,7 @@ class Stack:
             )
             report.note(f"Creating the {self}.")
         except AwsRefusal as refusal:
-            if refusal.cause != "AlreadyExistsException":
+            if refusal.code != "AlreadyExistsException":
                 raise
             self.check(**parameters)
 

@@ -12,6 +12,7 @@ from jobs.contract.atomic import output_file
 from jobs.contract.curation import BenchmarkRequest, Benchmarks
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import NO_NETWORK, Mistake, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.suggest import did_you_mean
 from jobs.data.curation.characters import Characters
 from jobs.data.curation.words import folded, ngrams, words
@@ -106,7 +107,7 @@ def _load_tasks(name: str, task_dir: str) -> list[Any]:
         return list(manager.load([name])["tasks"].values())
     except ConnectionError as error:
         raise TransientError(
-            f"The data of the task {name} can't be reached. {NO_NETWORK}", "network"
+            f"The data of the task {name} can't be reached. {NO_NETWORK}", Cause.NETWORK
         ) from error
 
 

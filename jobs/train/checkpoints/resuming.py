@@ -78,12 +78,12 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
     if job.fork is None:
         return Checkpoint(path="", id="", step=0, identity=job.identity, engine=job.settings.engine)
     skipped = job.fork.skipped_batches + job.settings.skip_batches
-    own_story = {"seconds": 0, "skipped_batches": skipped, "skips": {}, "trend": LossTrend()}
+    own_history = {"seconds": 0, "skipped_batches": skipped, "skips": {}, "trend": LossTrend()}
     # Each corpus is read on from where the parent stood, and `skip_batches` counts from there.
     position = (job.fork.step + job.fork.skipped_batches) * job.recipe.global_batch_size
     mixing = Mixing(position=position, drawn=job.fork.mixing.drawn if job.fork.mixing else {})
     start = job.fork.model_copy(
-        update={"identity": job.identity, "mixing": mixing if job.phases else None, **own_story}
+        update={"identity": job.identity, "mixing": mixing if job.phases else None, **own_history}
     )
     return _since_the_fork(start, start.step)
 

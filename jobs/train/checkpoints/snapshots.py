@@ -51,10 +51,10 @@ class Snapshots:
 
     def __init__(self, job: TrainJob, world: World) -> None:
         self._job, self._world = job, world
-        board, here = RendezvousStore(os.environ[ATTEMPT]), Placement()
-        self._key = board.key()
+        rendezvous, here = RendezvousStore(os.environ[ATTEMPT]), Placement()
+        self._key = rendezvous.key()
         # Only one rank reads the round's file, which grows with the job.
-        self._round = world.from_leader(board.round(here.round) if world.leads else Round())
+        self._round = world.from_leader(rendezvous.round(here.round) if world.leads else Round())
         members = self._round.members
         self._keepers = [members[rank] for rank in {here.node_rank, (here.node_rank + 1) % len(members)}]
         self._sender = ThreadPoolExecutor(1)

@@ -13,6 +13,7 @@ from typing import TypeVar
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import Placement
 from jobs.contract.train import TrainJob
@@ -91,7 +92,7 @@ def _copy(source: Path, copy: Path) -> Iterator[None]:
             # Or the check would read the page cache, and not the disk.
             os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if checksum(copy) != (size, crc):
-        raise TransientError(f"The disk of {Placement().node} gave {copy} back changed.", "disk_error")
+        raise TransientError(f"The disk of {Placement().node} gave {copy} back changed.", Cause.DISK_ERROR)
     write_atomically(_stamp_path(copy), _stamp(copy, source))
 
 
@@ -120,7 +121,7 @@ def _make_room(folder: Path, size: int) -> None:
         raise Mistake(
             f"local_disk: the tokens need {size / 1e9:,.1f} GB more in {folder} on {Placement().node}, which "
             f"has {free / 1e9:,.1f} GB free. Free some space, or leave local_disk out.",
-            "disk_full",
+            Cause.DISK_FULL,
         )
 
 

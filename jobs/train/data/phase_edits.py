@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.mixture import TOO_LATE, WantedPhases, first_difference
 from jobs.contract.placement import ATTEMPT
 from jobs.contract.train import TrainJob
@@ -43,4 +44,6 @@ class PhaseWatch:
 
 
 def rephased(step: int) -> TransientError:
-    return TransientError(f"It stopped at step {step}, to go on with the edited train.phases.", "rephased")
+    return TransientError(
+        f"It stopped at step {step}, to go on with the edited train.phases.", Cause.REPHASED
+    )

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
 from jobs.train import transport
 from jobs.train.recovery.failures import explained_failures
@@ -73,7 +74,7 @@ class Supervised:
         if code < 0:
             raise TransientError(
                 f"{self._name} on {Placement().node} was ended by {signal.Signals(-code).name}.",
-                "killed",
+                Cause.KILLED,
                 culprit=Placement().node,
             )
         if code:

@@ -7,6 +7,7 @@ from safetensors import safe_open
 from torch import nn
 
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.train import StartingWeights, TrainJob
 from jobs.train.model.logits import FULL_PRECISION, logit_error
 
@@ -45,5 +46,5 @@ def require_same_logits(
         raise Mistake(
             f"train.init_from: as it was loaded, the model's logits are off by {error:.2g} of their spread, "
             "so nothing was trained. Try train.precision=fp32 and train.tensor_parallel=1 to find the cause.",
-            "mismatch",
+            Cause.MISMATCH,
         )

@@ -1,5 +1,9 @@
-"""A node's agent. It imports no torch, so that it answers whatever its workers do."""
+"""The agent that runs on each node, outlives its workers, and starts them again after a failure.
 
+It imports no torch, so that it keeps answering whatever its workers do.
+"""
+
+import io
 import os
 import secrets
 import signal
@@ -11,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
+from typing import Any
 
 from jobs.contract import program
 from jobs.contract.errors import DISK_FULL_ERRORS
@@ -21,11 +26,9 @@ from jobs.contract.placement import ATTEMPT, FENCE, ROUND, Placement
 from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Participant, Round, round_path
 from jobs.contract.train import REPLACE_MARKER
 from jobs.train.recovery import forks
-from jobs.train.recovery.findings import check_node
 from jobs.train.recovery.hang_dumps import NODE_DUMPS
 from jobs.train.recovery.heartbeat import Ring, own_address
-from jobs.train.recovery.node_log import BackloggedLog
-from jobs.train.recovery.rendezvous import Rendezvous, exit_code
+from jobs.train.recovery.rendezvous import Rendezvous, check_node, exit_code
 from jobs.train.recovery.rendezvous_store import RendezvousStore
 from jobs.train.recovery.snapshot_server import SnapshotServer
 from jobs.train.recovery.workers import Workers
@@ -36,6 +39,8 @@ _KILL_SECONDS = 60
 _OFFER_SECONDS = 1.0
 _FAREWELL_SECONDS = 3.0
 """Long enough for several pings of the agent before this one."""
+_MOST_HELD_BYTES = 16 << 20
+_DRAIN_SECONDS, _RETRY_SECONDS = 10.0, 0.2
 
 
 def stand_by(settings: InPlace, warm_up: Callable[[], None]) -> None:
@@ -63,13 +68,13 @@ def stand_by(settings: InPlace, warm_up: Callable[[], None]) -> None:
 class Agent:
     def __init__(self, settings: InPlace, workers: Workers) -> None:
         self._settings, self._workers, self._placement = settings, workers, Placement()
-        self._board = RendezvousStore(os.environ[ATTEMPT])
+        self._store = RendezvousStore(os.environ[ATTEMPT])
         # The shared disk gets about as many looks a second from a job of any size.
         self._pause = max(0.04, self._placement.nodes / 500)
         self._terminated = self._told_workers = self._is_ready = False
         self._offered = 0.0
         signal.signal(signal.SIGTERM, self._on_termination)
-        self._take_seat()
+        self._join()
 
     def run(self) -> int:
         """Returns the exit code."""
@@ -78,32 +83,32 @@ class Agent:
         except OSError as error:
             # Otherwise its silence would be taken for its node's failure once the disk has room again.
             if error.errno in DISK_FULL_ERRORS:
-                self._vault.farewell = Cause.DISK_FULL
+                self._server.farewell = Cause.DISK_FULL
                 time.sleep(_FAREWELL_SECONDS)
             raise
 
     def _run_rounds(self) -> int:
-        first = Rendezvous(self._board, self._settings, self._seat.id)
+        first = Rendezvous(self._store, self._settings, self._own.id)
         current = self._await_round(0, lambda: first.towards_first(self._placement))
         while current and current.members:
             current = self._take_part(current)
         if current:
-            return self._board.close(exit_code(current))
-        self._board.lose(self._seat.id, Cause.PREEMPTED)
+            return self._store.close(exit_code(current))
+        self._store.lose(self._own.id, Cause.PREEMPTED)
         report = self._workers.report
         return 0 if report.finished else os.EX_TEMPFAIL if report.failures else 128 + signal.SIGTERM
 
-    def _take_seat(self) -> None:
-        here, key = self._placement, self._board.key()
+    def _join(self) -> None:
+        here, key = self._placement, self._store.key()
         address, bound = own_address(here)
-        self._vault = SnapshotServer(bound, key)
+        self._server = SnapshotServer(bound, key)
         # The loss of a batch host ends the job in any case, so it is the first to stand by.
         is_last = here.node == here.batch_host and here.nodes > max(self._settings.files)
         name = f"{here.nodes if is_last else here.node_rank:05d}-{secrets.token_hex(3)}"
-        port, first_round = self._vault.server_address[1], self._board.newest() + 1
-        self._seat = Participant(id=name, node=here.node, address=address, port=port, first_round=first_round)
-        self._board.sit(self._seat)
-        self._ring = Ring(self._board, name, key, self._settings.outlives_nodes)
+        port, first_round = self._server.server_address[1], self._store.newest() + 1
+        self._own = Participant(id=name, node=here.node, address=address, port=port, first_round=first_round)
+        self._store.join(self._own)
+        self._ring = Ring(self._store, name, key, self._settings.outlives_nodes)
         threading.Thread(target=self._ring.watch, daemon=True).start()
 
     def _follow_workers(self) -> None:
@@ -113,21 +118,21 @@ class Agent:
 
     def _await_round(self, number: int, decide: Callable[[], None]) -> Round | None:
         """None once the agent is told to stop."""
-        while (newest := self._board.newest()) < number:
+        while (newest := self._store.newest()) < number:
             if self._terminated:
                 return None
             if self._workers.is_ready and not self._is_ready:
                 self._is_ready = True
-                self._board.get_ready(self._seat.id)
+                self._store.get_ready(self._own.id)
             decide()
             self._follow_workers()
-        return self._board.round(newest)
+        return self._store.round(newest)
 
     def _take_part(self, current: Round) -> Round | None:
         """As a member or a spare. Returns the round after it."""
         os.environ[ROUND] = str(current.number)
-        self._vault.keep_only(current.snapshot, current.number)
-        is_member = self._seat in current.members
+        self._server.keep_only(current.snapshot, current.number)
+        is_member = self._own in current.members
         self._workers.start(self._start(current) if is_member else forks.Start("", []))
         if (alarm := self._await_alarm(current)) is None:
             return None
@@ -136,21 +141,21 @@ class Agent:
         report.hang_dumps = self._workers.dumps.collect()
         if alarm.cause and not alarm.cause.stops_all_ranks and not (self._terminated or report.flaw):
             check_node(self._settings, report)
-        report.leaving, report.parts, report.free_port = self._terminated, self._vault.parts(), _free_port()
-        self._board.hand_in(current.number, self._seat.id, report)
-        rendezvous = Rendezvous(self._board, self._settings, self._seat.id)
+        report.leaving, report.parts, report.free_port = self._terminated, self._server.parts(), _free_port()
+        self._store.hand_in(current.number, self._own.id, report)
+        rendezvous = Rendezvous(self._store, self._settings, self._own.id)
         return self._await_round(current.number + 1, lambda: rendezvous.towards_next(current, alarm))
 
     def _await_alarm(self, current: Round) -> Alarm | None:
         """None for a spare that is told to stop."""
-        is_member, leads = self._seat in current.members, self._seat == current.members[0]
-        while not (alarm := self._board.alarm(current.number)):
+        is_member, leads = self._own in current.members, self._own == current.members[0]
+        while not (alarm := self._store.alarm(current.number)):
             if self._terminated and not is_member:
                 return None
             self._pass_on_termination()
             self._follow_workers()
             if (cause := self._cause_for_alarm(current, leads)) is not None:
-                self._board.raise_alarm(current.number, Alarm(time=time.time(), cause=cause))
+                self._store.raise_alarm(current.number, Alarm(time=time.time(), cause=cause))
             elif leads:
                 self._offer_spares(current)
         if leads and alarm.cause:
@@ -165,8 +170,12 @@ class Agent:
             return Cause.NONE
         if self._terminated and not self._workers.running:
             return Cause.PREEMPTED
-        lost = self._board.lost()
-        return Cause.NODE_FAILED if lost and any(seat.id in lost for seat in current.members) else None
+        lost = self._store.lost()
+        return (
+            Cause.NODE_FAILED
+            if lost and any(participant.id in lost for participant in current.members)
+            else None
+        )
 
     def _end_workers(self, alarm: Alarm) -> None:
         workers, began = self._workers, time.monotonic()
@@ -196,8 +205,8 @@ class Agent:
         if not (is_slow or size < max(sizes)) or time.monotonic() - self._offered < _OFFER_SECONDS:
             return
         self._offered = time.monotonic()
-        fit = set(self._board.seated()).difference(current.barred, current.suspects)
-        idle = len(fit.difference(seat.id for seat in current.members))
+        fit = set(self._store.present()).difference(current.barred, current.suspects)
+        idle = len(fit.difference(participant.id for participant in current.members))
         if any(size < each <= size + idle for each in sizes):
             self._offer(GROW_MARKER)
         if is_slow and idle and may_replace_straggler(current.stragglers, time.time()):
@@ -206,19 +215,19 @@ class Agent:
     def _offer(self, marker: str) -> None:
         # An offer that the disk refuses is made again a second later.
         with suppress(OSError):
-            Path(self._board.attempt, marker).touch()
+            Path(self._store.attempt, marker).touch()
 
     def _start(self, current: Round) -> forks.Start:
-        settings, size, node_rank = self._settings, len(current.members), current.members.index(self._seat)
+        settings, size, node_rank = self._settings, len(current.members), current.members.index(self._own)
         first, count = current.members[0], settings.workers
         shared = {
-            FENCE: round_path(self._board.attempt, current.number + 1),
+            FENCE: round_path(self._store.attempt, current.number + 1),
             ROUND: current.number,
             NODE_DUMPS: self._workers.dumps.folder,
             "PF_ROUNDS_FROM_DISK": current.from_disk,
             "PF_NODES": size,
             "PF_NODE_RANK": node_rank,
-            "PF_NODELIST": ",".join(seat.node for seat in current.members),
+            "PF_NODELIST": ",".join(participant.node for participant in current.members),
             "PF_MASTER_ADDR": first.address,
             "PF_MASTER_PORT": current.port,
         }
@@ -239,3 +248,40 @@ def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
+
+
+class BackloggedLog(io.BufferedIOBase):
+    """Keeps what the disk refuses and writes it later, so a full disk ends no agent and loses no event."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._backlog = descriptor, bytearray()
+
+    def install(self) -> None:
+        """Make it this process's standard output and standard error."""
+        stream: Any = self
+        sys.stdout = sys.stderr = io.TextIOWrapper(stream, "utf-8", "backslashreplace", line_buffering=True)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def write(self, content: Any) -> int:
+        self._backlog += content
+        # The oldest lines go, since the newest say why the job ends.
+        del self._backlog[:-_MOST_HELD_BYTES]
+        return len(content)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            while self._backlog:
+                del self._backlog[: os.write(self._descriptor, bytes(self._backlog[: 1 << 16]))]
+
+    def drain(self) -> None:
+        """Before the process ends, wait a little for the disk to take the rest."""
+        end = time.monotonic() + _DRAIN_SECONDS
+        self.flush()
+        while self._backlog and time.monotonic() < end:
+            time.sleep(_RETRY_SECONDS)
+            self.flush()

@@ -34,8 +34,8 @@ def own_address(placement: Placement) -> tuple[str, str]:
 
 
 class Ring:
-    def __init__(self, board: RendezvousStore, own: str, key: bytes, outlives_nodes: bool) -> None:
-        self._board, self._own, self._key, self._outlives_nodes = board, own, key, outlives_nodes
+    def __init__(self, store: RendezvousStore, own: str, key: bytes, outlives_nodes: bool) -> None:
+        self._store, self._own, self._key, self._outlives_nodes = store, own, key, outlives_nodes
         # Until one has answered, silence may be a firewall's, which a job with no spares can live with.
         self._may_accuse = outlives_nodes
         self._misses: dict[str, int] = {}
@@ -47,48 +47,55 @@ class Ring:
         while True:
             time.sleep(_PAUSE_SECONDS)
             try:
-                if self._own in (seats := self._board.seated()) and len(seats) > 1:
+                if self._own in (participants := self._store.present()) and len(participants) > 1:
                     self._follow(
-                        self._board.seat(seats[(seats.index(self._own) + 1) % len(seats)]), len(seats)
+                        self._store.participant(
+                            participants[(participants.index(self._own) + 1) % len(participants)]
+                        ),
+                        len(participants),
                     )
             except OSError as error:
                 if error.errno in DISK_FULL_ERRORS:
                     self.full_disk = error
 
-    def _follow(self, seat: Participant, nodes: int) -> None:
+    def _follow(self, participant: Participant, nodes: int) -> None:
         seconds = _LOOK_SECONDS_A_NODE * nodes
         until = time.monotonic() + max(0.5, seconds)
-        # The agents of a large job read the board less often, so quicker pings would gain nothing.
+        # The agents of a large job read the store less often, so quicker pings would gain nothing.
         pause = min(max(_PAUSE_SECONDS, seconds / 2), _LONGEST_PAUSE_SECONDS)
         while time.monotonic() < until:
-            if (cause := self._ping(seat)) and self._may_accuse and self._own not in self._board.lost():
+            if (
+                (cause := self._ping(participant))
+                and self._may_accuse
+                and self._own not in self._store.lost()
+            ):
                 # The agents behind one that gave up on a full disk may have done so too, unheard.
-                self._board.lose(seat.id, Cause.DISK_FULL if self._heard_of_full_disk else cause)
+                self._store.lose(participant.id, Cause.DISK_FULL if self._heard_of_full_disk else cause)
                 return
             time.sleep(_PAUSE_SECONDS if self._misses else pause)
 
-    def _ping(self, seat: Participant) -> Cause:
+    def _ping(self, participant: Participant) -> Cause:
         """The cause of its loss, once there is no doubt."""
         began, is_refused = time.monotonic(), False
         try:
-            cause = snapshot_server.ping(seat, self._key, timeout=1)
+            cause = snapshot_server.ping(participant, self._key, timeout=1)
         except OSError as error:
             cause, is_refused = Cause.NODE_FAILED, isinstance(error, ConnectionRefusedError)
         if cause in (Cause.NONE, Cause.DISK_FULL):
             self._may_accuse, self._misses, self._heard_of_full_disk = True, {}, bool(cause)
             return cause
-        misses = self._misses[seat.id] = self._misses.get(seat.id, 0) + 1
+        misses = self._misses[participant.id] = self._misses.get(participant.id, 0) + 1
         # Where a lost node ends the job, the scheduler is given the time to say so first.
         if is_refused and self._outlives_nodes:
             return cause if misses >= _REFUSED_PINGS else Cause.NONE
         time.sleep(max(0.0, began + 1 - time.monotonic()))
-        return cause if misses >= SILENT_PINGS and not self._is_cut_off(seat) else Cause.NONE
+        return cause if misses >= SILENT_PINGS and not self._is_cut_off(participant) else Cause.NONE
 
     def _is_cut_off(self, silent: Participant) -> bool:
         """A node that reaches nobody would take a healthy one with it."""
-        others = [name for name in self._board.seated() if name not in (self._own, silent.id)]
+        others = [name for name in self._store.present() if name not in (self._own, silent.id)]
         for name in random.sample(others, min(len(others), _WITNESSES)):
             with suppress(OSError):
-                snapshot_server.ping(self._board.seat(name), self._key, timeout=1)
+                snapshot_server.ping(self._store.participant(name), self._key, timeout=1)
                 return False
         return bool(others)

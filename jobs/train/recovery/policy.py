@@ -17,20 +17,20 @@ class Findings:
     """All that is known once a round has ended."""
 
     noticed: float
-    seats: Sequence[Participant]
+    participants: Sequence[Participant]
     """Those that aren't lost, in order."""
     reports: Mapping[str, Report]
     lost: Mapping[str, Cause] = field(default_factory=dict)
-    """By seat, the cause."""
+    """By participant, the cause."""
     flaws: Mapping[str, str] = field(default_factory=dict)
-    """By seat, what its checks found."""
+    """By participant, what its checks found."""
     stopped: Stopped | None = None
     """In a hang, the node that the others wait for."""
 
 
-def first_round(settings: InPlace, seats: Sequence[Participant], port: int, now: float) -> Round:
-    size = max(each for each in settings.files if each <= len(seats))
-    return Round(began=now, members=list(seats[:size]), port=port, spares=len(seats) - size)
+def first_round(settings: InPlace, participants: Sequence[Participant], port: int, now: float) -> Round:
+    size = max(each for each in settings.files if each <= len(participants))
+    return Round(began=now, members=list(participants[:size]), port=port, spares=len(participants) - size)
 
 
 def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> Round:
@@ -41,15 +41,17 @@ def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> R
     failure = _first_cause(last, found)
     following.barred, following.suspects = _blame(last, found, failure)
     following.after = Restart(failure=failure, noticed=found.noticed, excluded=_excluded(last, found))
-    usable = [seat for seat in found.seats if seat.id not in following.barred]
-    members = _seating(settings, last.members, usable, following.suspects)
+    usable = [participant for participant in found.participants if participant.id not in following.barred]
+    members = _choose_members(settings, last.members, usable, following.suspects)
     snapshot, holders = _newest_whole(found, len(last.members) * settings.workers)
     _count_progress(last, following, found, snapshot)
     if members and _is_worth_a_restart(last, following, found, len(members)):
         following.members, following.spares = members, len(usable) - len(members)
         following.port = found.reports[members[0].id].free_port
-        seated = {seat.id for seat in members}
-        following.after.replaced = [seat.node for seat in last.members if seat.id not in seated]
+        training = {participant.id for participant in members}
+        following.after.replaced = [
+            participant.node for participant in last.members if participant.id not in training
+        ]
         if len(members) == len(last.members):
             following.snapshot, following.holders = snapshot, holders
         following.stragglers = last.stragglers + [now] * (failure.cause == Cause.STRAGGLER)
@@ -67,16 +69,18 @@ def _count_progress(last: Round, following: Round, found: Findings, snapshot: Pa
 
 
 def _first_cause(last: Round, found: Findings) -> Failure:
-    for seat in last.members:
-        if found.reports.get(seat.id, Report()).leaving:
-            return Failure.of(Cause.PREEMPTED, f"{seat.node} was told to stop.")
-        if (cause := found.lost.get(seat.id)) == Cause.DISK_FULL:
+    for participant in last.members:
+        if found.reports.get(participant.id, Report()).leaving:
+            return Failure.of(Cause.PREEMPTED, f"{participant.node} was told to stop.")
+        if (cause := found.lost.get(participant.id)) == Cause.DISK_FULL:
             # It has taken the reports since, so the disk may have room for another try.
             return Failure(kind="fault", cause=Cause.DISK_FULL, message=DISK_IS_FULL)
         if cause:
-            is_named = found.stopped and found.stopped.node == seat.node
-            account = found.stopped.account if found.stopped and is_named else f"{seat.node} doesn't answer."
-            return Failure(kind="fault", cause=cause, message=account, culprit=seat.node)
+            is_named = found.stopped and found.stopped.node == participant.node
+            account = (
+                found.stopped.account if found.stopped and is_named else f"{participant.node} doesn't answer."
+            )
+            return Failure(kind="fault", cause=cause, message=account, culprit=participant.node)
     failures = [failure for report in found.reports.values() for failure in report.failures]
     first = _first_reported(failures)
     if first.cause == Cause.HANG and found.stopped:
@@ -94,42 +98,57 @@ def _first_reported(failures: Sequence[Failure]) -> Failure:
 
 
 def _blame(last: Round, found: Findings, failure: Failure) -> tuple[list[str], list[str]]:
-    """The seats that are barred, and the suspects. A node that is named twice is no longer a suspect."""
+    """The participants that are barred, and the suspects. A node that is named twice is no longer a suspect."""
     leaving = [name for name, report in found.reports.items() if report.leaving]
     barred, suspects = {*last.barred, *found.flaws, *leaving}, set(last.suspects)
-    for seat in last.members:
-        if seat.node == failure.culprit:
-            (barred if failure.cause.blames_node or seat.id in suspects else suspects).add(seat.id)
+    for participant in last.members:
+        if participant.node == failure.culprit:
+            (barred if failure.cause.blames_node or participant.id in suspects else suspects).add(
+                participant.id
+            )
     return sorted(barred), sorted(suspects)
 
 
 def _excluded(last: Round, found: Findings) -> dict[str, str]:
     silent = {name for name, cause in found.lost.items() if cause in (Cause.NODE_FAILED, Cause.HANG)}
-    lost = {seat.node: "it stopped answering" for seat in last.members if seat.id in silent}
-    return lost | {seat.node: found.flaws[seat.id] for seat in found.seats if seat.id in found.flaws}
+    lost = {
+        participant.node: "it stopped answering" for participant in last.members if participant.id in silent
+    }
+    return lost | {
+        participant.node: found.flaws[participant.id]
+        for participant in found.participants
+        if participant.id in found.flaws
+    }
 
 
-def _seating(
+def _choose_members(
     settings: InPlace, before: list[Participant], usable: list[Participant], suspects: list[str]
 ) -> list[Participant]:
     """As many as may train. Those that go on keep their ranks, for which their kernels were compiled."""
     size = max((each for each in settings.files if each <= len(usable)), default=0)
-    ranks = {seat.id: rank for rank, seat in enumerate(before)}
+    ranks = {participant.id: rank for rank, participant in enumerate(before)}
     # The spare that has stood by longest is warm, and a node that has just come may still be starting.
-    chosen = sorted(usable, key=lambda seat: (seat.id in suspects, seat.id not in ranks, seat.first_round))[
-        :size
-    ]
-    staying = {ranks[seat.id]: seat for seat in chosen if ranks.get(seat.id, size) < size}
-    others = (seat for seat in chosen if ranks.get(seat.id, size) >= size)
+    chosen = sorted(
+        usable,
+        key=lambda participant: (
+            participant.id in suspects,
+            participant.id not in ranks,
+            participant.first_round,
+        ),
+    )[:size]
+    staying = {
+        ranks[participant.id]: participant for participant in chosen if ranks.get(participant.id, size) < size
+    }
+    others = (participant for participant in chosen if ranks.get(participant.id, size) >= size)
     return [staying.get(rank) or next(others) for rank in range(size)]
 
 
 def _newest_whole(found: Findings, ranks: int) -> tuple[Part | None, list[Participant]]:
     holders: defaultdict[tuple[int, int], dict[int, Participant]] = defaultdict(dict)
-    for seat in found.seats:
-        report = found.reports[seat.id]
-        for part in [] if report.leaving or seat.id in found.flaws else report.parts:
-            holders[part.round, part.step].setdefault(part.rank, seat)
+    for participant in found.participants:
+        report = found.reports[participant.id]
+        for part in [] if report.leaving or participant.id in found.flaws else report.parts:
+            holders[part.round, part.step].setdefault(part.rank, participant)
     whole = [taken for taken, by_rank in holders.items() if by_rank.keys() == set(range(ranks))]
     if not whole:
         return None, []
@@ -148,7 +167,9 @@ def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: in
         return has_stepped and _may_have_room_again(last, found)
     if failure.cause.needs_new_job or not (failure.is_transient or failure.unexplained):
         return False
-    if any(seat.id in found.lost or seat.id in following.barred for seat in last.members):
+    if any(
+        participant.id in found.lost or participant.id in following.barred for participant in last.members
+    ):
         # Each such restart uses a node up, so they can't go on for ever.
         return not failure.unexplained
     recurs = failure.unexplained and following.fruitless and last.after and last.after.failure.unexplained

@@ -1,6 +1,11 @@
-"""How the agents agree on a round: the first of them decides, and the next ones step in if it doesn't."""
+"""How the agents agree on the next round.
+
+Each agent checks its node and hands in a report. The first agent gathers the reports and decides, and the
+later ones step in if it doesn't.
+"""
 
 import os
+import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -8,17 +13,20 @@ from pathlib import Path
 from jobs.contract.errors import TransientError
 from jobs.contract.events import emit
 from jobs.contract.failures import Cause
+from jobs.contract.hangs import Stopped, find_stopped
 from jobs.contract.placement import Placement
-from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Round
+from jobs.contract.rounds import CHECK_SCRIPT, GROW_MARKER, Alarm, InPlace, Report, Round
 from jobs.contract.train import REPLACE_MARKER
 from jobs.train.recovery import policy
-from jobs.train.recovery.findings import gather
+from jobs.train.recovery.policy import Findings
 from jobs.train.recovery.rendezvous_store import RendezvousStore
+from jobs.validate import inventory, passive
 
 _TURN_SECONDS = 3.0
 _LATE_SPARE_SECONDS, _WARM_UP_SECONDS = 60.0, 3600.0
 _REPORT_SECONDS, _LONGEST_LOOK_SECONDS = 170.0, 10.0
 """More than it may take to end the workers and check a node."""
+_CHECK_SECONDS = 60
 
 
 class Rendezvous:
@@ -27,51 +35,55 @@ class Rendezvous:
     A look lists a file for each node, so the later an agent's turn is, the more rarely it looks.
     """
 
-    def __init__(self, board: RendezvousStore, settings: InPlace, own: str) -> None:
-        self._board, self._settings, self._own = board, settings, own
+    def __init__(self, store: RendezvousStore, settings: InPlace, own: str) -> None:
+        self._store, self._settings, self._own = store, settings, own
         self._present: set[str] = set()
         self._began = self._changed = self._looked = self._listed = time.monotonic()
         self._watched = 0.0
 
     def towards_first(self, placement: Placement) -> None:
-        if not self._is_time_to_look(sorted(self._present - self._board.lost())):
+        if not self._is_time_to_look(sorted(self._present - self._store.lost())):
             return
-        seated, wanted = self._board.seated(), max(self._settings.files)
-        waited = self._waited(set(seated), seated)
-        if len(seated) >= placement.nodes:
+        present, wanted = self._store.present(), max(self._settings.files)
+        waited = self._waited(set(present), present)
+        if len(present) >= placement.nodes:
             patience = 0.0
-        elif len(seated) >= wanted:
+        elif len(present) >= wanted:
             patience = _LATE_SPARE_SECONDS
         elif self._settings.outlives_nodes:
             patience = self._settings.start_seconds
         else:
             return
         # A node that still copies its tokens would use up the others' allowance for starting.
-        if waited < patience or (waited < _WARM_UP_SECONDS and not self._board.ready().issuperset(seated)):
+        if waited < patience or (waited < _WARM_UP_SECONDS and not self._store.ready().issuperset(present)):
             return
-        if len(seated) < min(self._settings.files):
-            self._board.close(os.EX_TEMPFAIL)
+        if len(present) < min(self._settings.files):
+            self._store.close(os.EX_TEMPFAIL)
             raise TransientError(
-                f"Only {len(seated)} of its {placement.nodes} nodes started.", Cause.NODE_FAILED
+                f"Only {len(present)} of its {placement.nodes} nodes started.", Cause.NODE_FAILED
             )
-        seats = [self._board.seat(name) for name in seated]
-        self._board.open(policy.first_round(self._settings, seats, placement.master_port, time.time()))
+        participants = [self._store.participant(name) for name in present]
+        self._store.open(policy.first_round(self._settings, participants, placement.master_port, time.time()))
 
     def towards_next(self, last: Round, alarm: Alarm) -> None:
         self._count_watching()
-        if not self._is_time_to_look(seated := self._board.seated()):
+        if not self._is_time_to_look(present := self._store.present()):
             return
-        reported = self._board.reported(last.number)
-        self._give_up_on(set(seated) - reported, self._settings.save_seconds * (not alarm.cause))
-        if not reported.issuperset(seated) or self._waited(set(seated), seated) < 0:
+        reported = self._store.reported(last.number)
+        self._give_up_on(set(present) - reported, self._settings.save_seconds * (not alarm.cause))
+        if not reported.issuperset(present) or self._waited(set(present), present) < 0:
             return
-        found = gather(self._board, self._settings, last, alarm.time, reported)
+        found = gather(self._store, self._settings, last, alarm.time, reported)
         following = policy.next_round(self._settings, last, found, time.time())
-        lacks_nodes = sum(name not in following.barred for name in seated) < min(self._settings.files)
-        may_come = lacks_nodes and following.after and any(seat.id in found.lost for seat in last.members)
+        lacks_nodes = sum(name not in following.barred for name in present) < min(self._settings.files)
+        may_come = (
+            lacks_nodes
+            and following.after
+            and any(participant.id in found.lost for participant in last.members)
+        )
         if may_come and time.monotonic() - self._began < self._settings.replacement_seconds:
             return
-        if self._board.open(following):
+        if self._store.open(following):
             self._announce(following)
 
     def _is_time_to_look(self, order: list[str]) -> bool:
@@ -88,7 +100,7 @@ class Rendezvous:
     def _give_up_on(self, silent: set[str], grace: float) -> None:
         """An agent whose mount hangs still answers the ring."""
         for name in silent if self._watched > grace + _REPORT_SECONDS else ():
-            self._board.lose(name, Cause.HANG)
+            self._store.lose(name, Cause.HANG)
 
     def _waited(self, present: set[str], order: list[str]) -> float:
         """For how long it has been this agent's turn with nobody coming or going. Below 0 until it is."""
@@ -101,7 +113,7 @@ class Rendezvous:
         return _TURN_SECONDS * (order.index(self._own) if self._own in order else len(order))
 
     def _announce(self, following: Round) -> None:
-        attempt, after = Path(self._board.attempt), following.after
+        attempt, after = Path(self._store.attempt), following.after
         if following.members:
             for marker in (GROW_MARKER, REPLACE_MARKER):
                 with suppress(OSError):
@@ -115,3 +127,43 @@ class Rendezvous:
 
 def exit_code(end: Round) -> int:
     return 0 if end.after is None else os.EX_TEMPFAIL if end.after.failure.is_transient else 1
+
+
+def check_node(settings: InPlace, report: Report) -> None:
+    command = ["sh", CHECK_SCRIPT, *settings.checks]
+    # Not `run`, which after its timeout waits for a process that a dead GPU never lets go.
+    script = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, errors="replace")
+    try:
+        report.inventory = script.communicate(timeout=_CHECK_SECONDS)[0]
+    except subprocess.TimeoutExpired:
+        script.kill()
+        report.flaw = f"its checks didn't end within {_CHECK_SECONDS} s"
+
+
+def gather(
+    store: RendezvousStore, settings: InPlace, last: Round, noticed: float, reported: set[str]
+) -> Findings:
+    reports = {name: store.report(last.number, name) for name in reported}
+    participants = [store.participant(name) for name in store.present() if name in reports]
+    lost = {name: store.why_lost(name) for name in store.lost()}
+    ranks_a_node = settings.workers if settings.are_ranks else 0
+    stopped = _stopped(reports, last, ranks_a_node) if ranks_a_node else None
+    return Findings(noticed, participants, reports, lost, _flaws(reports, settings), stopped)
+
+
+def _flaws(reports: dict[str, Report], settings: InPlace) -> dict[str, str]:
+    read = {name: inventory.read(report.inventory) for name, report in reports.items()}
+    whole = {name: each for name, each in read.items() if each.complete}
+    flaws = {flaw.node: flaw.text for flaw in passive.flaws(whole) if flaw.severity == "faulty"}
+    wanted = Placement().gpus if settings.gpus else 0
+    for name, each in whole.items():
+        if "nvidia-smi" in each.tools and len(each.gpu_ids) < wanted:
+            flaws[name] = f"it shows {len(each.gpu_ids)} of its {wanted} GPUs. {each.problem}".strip()
+    return flaws | {name: report.flaw for name, report in reports.items() if report.flaw}
+
+
+def _stopped(reports: dict[str, Report], last: Round, ranks_a_node: int) -> Stopped | None:
+    dumps = sorted(
+        (dump for each in reports.values() for dump in each.hang_dumps), key=lambda dump: dump.rank
+    )
+    return find_stopped(dumps, [participant.node for participant in last.members], ranks_a_node)

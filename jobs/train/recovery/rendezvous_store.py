@@ -27,6 +27,7 @@ from jobs.contract.rounds import (
 
 T = TypeVar("T")
 _LOST, _JOINED = ".lost", ".joined"
+_PARTICIPANTS = "seats"
 _TRIES = 60
 
 
@@ -38,10 +39,10 @@ class RendezvousStore:
 
     def __init__(self, attempt: str) -> None:
         self.attempt, self._folder = attempt, Path(attempt, ROUNDS_FOLDER)
-        _patiently(lambda: (self._folder / "seats").mkdir(parents=True, exist_ok=True))
-        self._seats: dict[str, Participant] = {}
+        _patiently(lambda: (self._folder / _PARTICIPANTS).mkdir(parents=True, exist_ok=True))
+        self._participants: dict[str, Participant] = {}
         self._listed: tuple[set[str], set[str]] | None = None
-        """The seats that had joined late when all were last listed, and that listing."""
+        """The participants that had joined late when all were last listed, and that listing."""
 
     def key(self) -> bytes:
         """What the job's processes show each other. Only its owner can read it."""
@@ -49,32 +50,36 @@ class RendezvousStore:
         _patiently(lambda: path.exists() or create_exclusively(path, secrets.token_bytes(32), PRIVATE))
         return _patiently(path.read_bytes)
 
-    def sit(self, seat: Participant) -> None:
-        _patiently(lambda: write_atomically(self._folder / "seats" / f"{seat.id}.json", seat.encode()))
+    def join(self, participant: Participant) -> None:
+        _patiently(
+            lambda: write_atomically(
+                self._folder / _PARTICIPANTS / f"{participant.id}.json", participant.encode()
+            )
+        )
         if self.newest() >= 0:
-            _patiently((self._folder / f"{seat.id}{_JOINED}").touch)
+            _patiently((self._folder / f"{participant.id}{_JOINED}").touch)
 
     def get_ready(self, name: str) -> None:
-        _patiently(lambda: (self._folder / "seats" / f"{name}.ready").touch())
+        _patiently(lambda: (self._folder / _PARTICIPANTS / f"{name}.ready").touch())
 
     def ready(self) -> set[str]:
-        return _stems(self._folder / "seats", ".ready")
+        return _stems(self._folder / _PARTICIPANTS, ".ready")
 
     def close(self, exit_code: int) -> int:
         _create(Path(self.attempt, OVER), b"%d\n" % exit_code)
         return exit_code
 
-    def seat(self, name: str) -> Participant:
-        if name not in self._seats:
-            self._seats[name] = _read(Participant, self._folder / "seats" / f"{name}.json")
-        return self._seats[name]
+    def participant(self, name: str) -> Participant:
+        if name not in self._participants:
+            self._participants[name] = _read(Participant, self._folder / _PARTICIPANTS / f"{name}.json")
+        return self._participants[name]
 
-    def seated(self) -> list[str]:
-        """The seats that aren't lost, in order. After the start, they are listed only when one has joined."""
+    def present(self) -> list[str]:
+        """The participants that aren't lost, in order. After the start, they are listed only when one has joined."""
         names = _names(self._folder)
         joined, listed = _without(names, _JOINED), self._listed
         if listed is None or listed[0] != joined:
-            listed = joined, _stems(self._folder / "seats", ".json")
+            listed = joined, _stems(self._folder / _PARTICIPANTS, ".json")
             self._listed = listed if _without(names, ".json") else None
         return sorted(listed[1] - _without(names, _LOST))
 

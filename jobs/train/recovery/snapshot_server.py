@@ -71,29 +71,29 @@ class SnapshotServer(socketserver.ThreadingTCPServer):
         return reused or mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
-def ping(seat: Participant, key: bytes, timeout: float) -> Cause:
+def ping(participant: Participant, key: bytes, timeout: float) -> Cause:
     """Returns what is wrong with the agent, if anything: its farewell, or `hang` if it says nothing.
 
     Raises if its node doesn't take the connection.
     """
-    with _connect(seat, timeout) as connection, suppress(TimeoutError):
+    with _connect(participant, timeout) as connection, suppress(TimeoutError):
         return Cause(_ask(connection, key, _PING, _NO_PART).decode())
     return Cause.HANG
 
 
-def put(seat: Participant, key: bytes, part: Part, content: memoryview) -> None:
-    with _connect(seat) as connection:
+def put(participant: Participant, key: bytes, part: Part, content: memoryview) -> None:
+    with _connect(participant) as connection:
         _ask(connection, key, _PUT, part, content)
 
 
-def get(seat: Participant, key: bytes, part: Part) -> bytearray:
-    """Empty if the seat doesn't have it."""
-    with _connect(seat) as connection:
+def get(participant: Participant, key: bytes, part: Part) -> bytearray:
+    """Empty if the participant doesn't have it."""
+    with _connect(participant) as connection:
         return _ask(connection, key, _GET, part)
 
 
-def _connect(seat: Participant, timeout: float = _SILENT_SECONDS) -> socket.socket:
-    return socket.create_connection((seat.address, seat.port), timeout)
+def _connect(participant: Participant, timeout: float = _SILENT_SECONDS) -> socket.socket:
+    return socket.create_connection((participant.address, participant.port), timeout)
 
 
 def _ask(

@@ -35,8 +35,8 @@ def heal(
     if last:
         _look_back(ctx, ledger, plan, last, fault, outcomes)
     excluded = ledger.excluded()
-    doubts = Suspects.of(ctx.run, ledger, outcomes, excluded)
-    if not (excluded or plan.settings.min_nodes or any(doubts) or plan.settings.spares):
+    suspects = Suspects.of(ctx.run, ledger, outcomes, excluded)
+    if not (excluded or plan.settings.min_nodes or any(suspects) or plan.settings.spares):
         return plan, []
     waiting = _Waiting(ctx, ledger)
     while True:
@@ -44,7 +44,7 @@ def heal(
         # A scheduler refuses to exclude a node that it doesn't know.
         avoided = [node.name for node in nodes if node.name in excluded]
         healthy = [node for node in nodes if node.state in ("idle", "busy") and node.name not in excluded]
-        suspected = doubts.to_avoid(healthy, plan, fault)
+        suspected = suspects.to_avoid(healthy, plan, fault)
         if last and not outcome:
             return plan, avoided + suspected
         if smaller := _with_fewer(ctx.run, plan, [n for n in healthy if n.name not in suspected], fault):
@@ -116,8 +116,8 @@ def _investigate(
     # A straggler has been measured, so checks would add nothing.
     is_explained = fault.cause.is_blameless or fault.cause is Cause.STRAGGLER
     if not is_explained and fault.nodes and not fault.skips_under:
-        suspects = _worth_long_checks(fault, outcomes, ledger)
-        health = check_nodes(ctx, fault.nodes, f"{attempt.job.folder}/check", suspects)
+        likeliest = _worth_long_checks(fault, outcomes, ledger)
+        health = check_nodes(ctx, fault.nodes, f"{attempt.job.folder}/check", likeliest)
         excluded = health.avoid
         for node, reason in excluded.items():
             ledger.exclude(node, reason)

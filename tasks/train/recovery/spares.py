@@ -31,8 +31,8 @@ def kept_off(ledger: Ledger, outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def has_spare(run: Run, ledger: Ledger, plan: TrainingPlan, outcomes: Sequence[Outcome]) -> bool:
-    doubted = kept_off(ledger, outcomes)
-    return any(node.state == "idle" and node.name not in doubted for node in capable_nodes(run, plan))
+    suspected = kept_off(ledger, outcomes)
+    return any(node.state == "idle" and node.name not in suspected for node in capable_nodes(run, plan))
 
 
 class Suspects(NamedTuple):

@@ -66,7 +66,7 @@ def test_flows_dont_disturb_each_other_and_a_dead_flows_pod_expires(kubernetes, 
     assert kubernetes.leftovers() == []
 
 
-def test_a_broken_connection_is_a_passing_fault_and_mends_itself(kubernetes, drive):
+def test_a_broken_connection_is_a_transient_failure_and_mends_itself(kubernetes, drive):
     port, path = free_port(), str(kubernetes.volume / "file")
     kubernetes.write_kubeconfig(kubernetes.kubeconfig, port=port)
     with kubernetes.lab.relay(port):

@@ -20,7 +20,7 @@ SAVES = "trap 'sleep 1; echo saved; exit 1' TERM; echo started; sleep 3600 & wai
 WHOLE_NODE = {"uses_gpus": True, "resources": Resources(gpus_per_node=8)}
 
 
-def test_a_lost_pod_is_a_passing_fault_and_a_deleted_job_is_cancelled(kubernetes, drive):
+def test_a_lost_pod_is_a_transient_failure_and_a_deleted_job_is_cancelled(kubernetes, drive):
     driver = drive(grace_period=60)
     evicted, deleted, removed = (driver.running(SAVES, nodes=2) for _ in range(3))
     array = driver.running(SAVES, elements=(3, 7))

@@ -67,7 +67,7 @@ def play(slurm, name):
 
 
 @pytest.fixture(scope="module")
-def stories():
+def scenarios():
     with ExitStack() as stack, ThreadPoolExecutor(2 * len(SCENARIOS)) as pool:
         playing = {}
         for accounting in (False, True):
@@ -77,37 +77,37 @@ def stories():
 
 
 @pytest.fixture(params=[True, False], ids=["accounting", "no-accounting"])
-def story(request, stories):
-    return lambda name: stories[request.param, name].result()
+def scenario(request, scenarios):
+    return lambda name: scenarios[request.param, name].result()
 
 
 @pytest.mark.parametrize("name", ["node_failed", "preempted", "timed_out"])
-def test_a_passing_fault_is_retried_by_the_flow_alone(story, name):
-    told = story(name)
-    assert told.outcome.failure.cause == name
-    assert told.result.attempts == 2
-    assert [job for job, _, _ in told.starts] == told.result.jobs
-    assert told.forgotten.state is State(name)
+def test_a_transient_failure_is_retried_by_the_flow_alone(scenario, name):
+    observed = scenario(name)
+    assert observed.outcome.failure.cause == name
+    assert observed.result.attempts == 2
+    assert [job for job, _, _ in observed.starts] == observed.result.jobs
+    assert observed.forgotten.state is State(name)
 
 
 @pytest.mark.parametrize(("name", "error"), [("cancelled", Cancelled), ("out_of_memory", Mistake)])
-def test_scancel_and_out_of_memory_are_not_retried(story, name, error):
-    told = story(name)
-    assert (type(told.result), told.result.cause, len(told.starts)) == (error, name, 1)
-    assert told.forgotten.state is State(name)
+def test_scancel_and_out_of_memory_are_not_retried(scenario, name, error):
+    observed = scenario(name)
+    assert (type(observed.result), observed.result.cause, len(observed.starts)) == (error, name, 1)
+    assert observed.forgotten.state is State(name)
 
 
-def test_a_programs_own_error_is_not_retried(story):
-    told = story("error")
-    assert isinstance(told.result, Mistake)
-    assert f"job {told.starts[0][0]} failed with exit code 7" in str(told.result)
-    assert "its own words" in str(told.result)
-    assert len(told.starts) == 1
+def test_a_programs_own_error_is_not_retried(scenario):
+    observed = scenario("error")
+    assert isinstance(observed.result, Mistake)
+    assert f"job {observed.starts[0][0]} failed with exit code 7" in str(observed.result)
+    assert "its own words" in str(observed.result)
+    assert len(observed.starts) == 1
 
 
-def test_only_accounting_remembers_a_plain_exit(stories):
-    assert stories[True, "error"].result().forgotten.exit_code == 7
-    assert stories[True, "done"].result().forgotten.exit_code == 0
+def test_only_accounting_remembers_a_plain_exit(scenarios):
+    assert scenarios[True, "error"].result().forgotten.exit_code == 7
+    assert scenarios[True, "done"].result().forgotten.exit_code == 0
     # Here the record and the wrapper's exit file decide.
-    assert {stories[False, name].result().forgotten.state for name in ("error", "done")} == {State.GONE}
-    assert stories[False, "done"].result().result.attempts == 1
+    assert {scenarios[False, name].result().forgotten.state for name in ("error", "done")} == {State.GONE}
+    assert scenarios[False, "done"].result().result.attempts == 1

@@ -127,7 +127,7 @@ def test_a_folder_that_the_node_lacks_and_a_missing_pyxis_are_explained(drive):
     assert (status.exit_code, "This Slurm has no Pyxis" in status.reason) == (255, True)
 
 
-def test_an_srun_that_cannot_reach_the_controller_is_a_passing_fault(slurm, drive):
+def test_an_srun_that_cannot_reach_the_controller_is_a_transient_failure(slurm, drive):
     conf = (slurm.folder / "slurm.conf").read_text().replace("Port=6817", "Port=6816")
     (slurm.folder / "away.conf").write_text(conf.replace("MessageTimeout=5", "MessageTimeout=1"))
     driver = drive(env={"SLURM_CONF": str(slurm.folder / "away.conf")})

@@ -24,7 +24,7 @@ class LightJob:
         self.attempt.mkdir()
         (home / "dumps").mkdir()
         (self.attempt / CHECK_SCRIPT).write_text("")
-        self.board = RendezvousStore(str(self.attempt))
+        self.store = RendezvousStore(str(self.attempt))
 
     def __enter__(self):
         return self
@@ -65,8 +65,8 @@ class LightJob:
         return events_in((self.attempt / f"{node}.log").read_text(), kind)
 
     def round(self, number):
-        wait_for(lambda: self.board.newest() >= number, 120)
-        return self.board.round(number)
+        wait_for(lambda: self.store.newest() >= number, 120)
+        return self.store.round(number)
 
     def finish(self, number):
         """Lets that round's training reach its end, and returns the nodes' exit codes."""
@@ -78,4 +78,4 @@ class LightJob:
 
 
 def nodes_of(found):
-    return [seat.node for seat in found.members]
+    return [participant.node for participant in found.members]

@@ -17,7 +17,7 @@ from jobs.contract.placement import Placement
 from jobs.contract.rounds import InPlace
 from jobs.contract.train_settings import TrainSettings
 from jobs.train import launch
-from jobs.train.recovery import agent, hang_dumps, node_log, rendezvous_store, watchdog
+from jobs.train.recovery import agent, hang_dumps, rendezvous_store, watchdog
 
 TIMEOUT = (
     "[E ProcessGroupNCCL.cpp:1899] Process group watchdog thread terminated with exception: "
@@ -89,7 +89,7 @@ def train():
 def main():
     pace._LEAST_ON_CPUS = float(os.environ.get("LEAST_ALLOWANCE", 600))
     rendezvous_store._TRIES = int(os.environ.get("TRIES", rendezvous_store._TRIES))
-    watchdog._LOOK_SECONDS, node_log._DRAIN_SECONDS = 0.5, 0.5
+    watchdog._LOOK_SECONDS, agent._DRAIN_SECONDS = 0.5, 0.5
     hang_dumps._IN_MEMORY = str(ORDERS / "dumps")
     if "RANK" in os.environ:
         program.run(train)

@@ -7,12 +7,12 @@ from jobs.contract.failures import Failure
 from jobs.contract.rounds import InPlace, Participant, Report
 from jobs.train import transport
 from jobs.train.recovery import policy
-from jobs.train.recovery.aborts import AbortEvidence
+from jobs.train.recovery.workers import AbortEvidence
 from tasks.runtime.failures import Remains, judge, reported_failure
 from tests.train.recovery.light_job import LightJob, nodes_of
 from tests.train.recovery.light_worker import TIMEOUT
 
-SEATS = [Participant(id=name, node=name, address="", port=0) for name in ("n0", "n1", "n2", "n3")]
+PARTICIPANTS = [Participant(id=name, node=name, address="", port=0) for name in ("n0", "n1", "n2", "n3")]
 
 
 def failure(node, cause, time, message="", kind="fault", **more):
@@ -25,9 +25,12 @@ def ended_by(name, node, time):
 
 def first_cause_for_the_agents(failures):
     settings = InPlace(files={3: ""})
-    reports = {seat.id: Report(failures=[f for f in failures if f.seen_on == seat.node]) for seat in SEATS}
-    last = policy.first_round(settings, SEATS, 0, 0)
-    return policy.next_round(settings, last, policy.Findings(0, SEATS, reports), 0).after.failure
+    reports = {
+        participant.id: Report(failures=[f for f in failures if f.seen_on == participant.node])
+        for participant in PARTICIPANTS
+    }
+    last = policy.first_round(settings, PARTICIPANTS, 0, 0)
+    return policy.next_round(settings, last, policy.Findings(0, PARTICIPANTS, reports), 0).after.failure
 
 
 def first_cause_for_the_flow(failures, words=()):

@@ -89,7 +89,7 @@ def test_a_save_that_meets_four_seconds_of_a_full_disk_costs_one_restart_and_no_
     job.order(1, "save")
     wait_for(lambda: (job.home / "failed-1").exists())
     time.sleep(4)
-    assert (job.board.alarm(0), job.events(1, "failure")) == (None, [])
+    assert (job.store.alarm(0), job.events(1, "failure")) == (None, [])
     full.unlink()
 
     following = job.round(1)

@@ -132,8 +132,8 @@ def test_from_four_nodes_to_three_stays_within_rounding(mock, corpus, undisturbe
     cluster = mock(nodes=4, faults=[{"kind": "dies", "at_step": 20}])
     with opened(cluster, nodes=4, min_nodes=3, data_parallel="sharded") as run:
         trained = train(run, corpus, None)
-        [(_, _, story)] = read_attempts(run.files, training_ledger(run))
-        assert [each.nodes for each in story.rounds] == [4, 3, 0]
+        [(_, _, metrics)] = read_attempts(run.files, training_ledger(run))
+        assert [each.nodes for each in metrics.rounds] == [4, 3, 0]
     assert trained.final_loss == pytest.approx(undisturbed.final_loss, abs=1e-4)
     assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) < 1e-3
 

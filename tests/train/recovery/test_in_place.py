@@ -28,7 +28,7 @@ import os, runpy, signal, sys, time
 from pathlib import Path
 from jobs.contract import pace
 from jobs.contract.placement import Placement
-from jobs.train.recovery import vault
+from jobs.train.recovery import snapshot_server
 from jobs.train.data.batches import Batches
 from jobs.train.checkpoints import store
 from jobs.train.engines.torch.learner import Learner
@@ -67,7 +67,7 @@ around(Learner, "learn", "step", lambda self, step, *rest: step)
 around(Learner, "__init__", "start", lambda *rest: 0)
 around(Batches, "_read", "disk", lambda self, index: index + 1)
 around(store, "_sync_folder", "commit", lambda folder: store.read(folder).step if store.read(folder) else 0)
-around(vault, "put", "snapshot", lambda seat, key, part, content: part.step)
+around(snapshot_server, "put", "snapshot", lambda participant, key, part, content: part.step)
 sys.argv = sys.argv[1:]
 runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 """
@@ -153,7 +153,7 @@ def test_one_spare_outlasts_the_loss_of_rank_0_of_another_node_and_a_hang(mock, 
         assert causes == ["node_failed", "node_failed", "hang"]
         assert most_lost <= 5
         assert [each.cause for each in ledger.outcome(1).restarts] == causes
-        assert [[seat.node[-1] for seat in each.members] for each in rounds] == [
+        assert [[participant.node[-1] for participant in each.members] for each in rounds] == [
             *map(list, ["01", "21", "23", "24", ""])
         ]
         assert list(ledger.excluded()) == outputs["excluded_nodes"] == outputs["replaced_nodes"]
@@ -212,10 +212,10 @@ def test_a_node_that_was_given_up_for_dead_wakes_and_writes_no_checkpoint(mock, 
         _, process = held_at(tmp_path, future)
         agent = psutil.Process(process).parent().parent()
         [attempt] = training_ledger(run).attempts()
-        [seat] = Path(attempt.job.folder).glob("rounds/seats/00000-*.json")
+        [participant] = Path(attempt.job.folder).glob("rounds/seats/00000-*.json")
         # Its agent is frozen, so nobody ends its worker, which has all but committed step 8.
         agent.suspend()
-        RendezvousStore(attempt.job.folder).lose(seat.stem, "hang")
+        RendezvousStore(attempt.job.folder).lose(participant.stem, "hang")
         wait_for(lambda: future.done() or Path(attempt.job.folder, "rounds/0001.json").exists())
         (tmp_path / "waiting").unlink()
         wait_for(

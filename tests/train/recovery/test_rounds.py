@@ -17,32 +17,32 @@ from jobs.contract.placement import Placement
 from jobs.contract.rounds import Alarm, InPlace, Part, Participant, Report
 from jobs.contract.train_settings import TrainSettings
 from jobs.train.recovery import policy, snapshot_server
-from jobs.train.recovery.findings import _flaws
 from jobs.train.recovery.heartbeat import Ring, own_address
-from jobs.train.recovery.rendezvous import Rendezvous
+from jobs.train.recovery.rendezvous import Rendezvous, _flaws
 from jobs.train.recovery.rendezvous_store import RendezvousStore
 from tasks.runtime.failures import Remains, judge
 from tasks.train.plan import make_plan
 from tasks.train.preflight import check_training
 from tests.conftest import wait_for
 
-SEATS = [Participant(id=name, node=name, address="", port=0) for name in "abcde"]
+PARTICIPANTS = [Participant(id=name, node=name, address="", port=0) for name in "abcde"]
 ECHO = Failure(kind="fault", cause="peer_lost", message="", seen_at=1)
 
 
-def decided(seats=4, sizes=(3,), last=None, lost=(), flaws=(), step=7, **reports):
+def decided(participants=4, sizes=(3,), last=None, lost=(), flaws=(), step=7, **reports):
     settings = InPlace(files=dict.fromkeys(sizes, ""))
-    last = last or policy.first_round(settings, SEATS[:seats], 0, 0)
-    living = [seat for seat in SEATS[:seats] if seat.id not in lost]
+    last = last or policy.first_round(settings, PARTICIPANTS[:participants], 0, 0)
+    living = [participant for participant in PARTICIPANTS[:participants] if participant.id not in lost]
     told = {
-        seat.id: Report(**{"step": step, "failures": [ECHO]} | reports.get(seat.id, {})) for seat in living
+        participant.id: Report(**{"step": step, "failures": [ECHO]} | reports.get(participant.id, {}))
+        for participant in living
     }
     found = policy.Findings(0, living, told, dict.fromkeys(lost, "node_failed"), dict.fromkeys(flaws, "bad"))
     return policy.next_round(settings, last, found, 0)
 
 
 def members(following):
-    return "".join(seat.id for seat in following.members)
+    return "".join(participant.id for participant in following.members)
 
 
 def failing(cause, culprit="", kind="fault", **more):
@@ -78,8 +78,10 @@ def test_a_spare_that_has_stood_by_comes_before_a_node_that_has_just_come():
         InPlace(files={2: ""}),
         Participant(id="a2", node="new", address="", port=0, first_round=1),
     )
-    last, living = policy.first_round(settings, SEATS[:3], 0, 0), [newcomer, *SEATS[1:3]]
-    found = policy.Findings(0, living, {seat.id: Report(step=7) for seat in living}, {"a": "node_failed"})
+    last, living = policy.first_round(settings, PARTICIPANTS[:3], 0, 0), [newcomer, *PARTICIPANTS[1:3]]
+    found = policy.Findings(
+        0, living, {participant.id: Report(step=7) for participant in living}, {"a": "node_failed"}
+    )
     assert members(policy.next_round(settings, last, found, 0)) == "cb"
 
 
@@ -114,37 +116,37 @@ def test_snapshots_dont_keep_a_job_going_whose_saves_all_fail():
 
 def test_an_agent_that_answers_and_never_reports_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr("jobs.train.recovery.rendezvous._REPORT_SECONDS", 0.2)
-    board, settings = RendezvousStore(str(tmp_path)), InPlace(files={2: ""})
-    for seat in SEATS[:3]:
-        board.sit(seat)
-    board.open(first := policy.first_round(settings, SEATS[:3], 0, 0))
+    store, settings = RendezvousStore(str(tmp_path)), InPlace(files={2: ""})
+    for participant in PARTICIPANTS[:3]:
+        store.join(participant)
+    store.open(first := policy.first_round(settings, PARTICIPANTS[:3], 0, 0))
     for name in "ac":
-        board.hand_in(0, name, Report())
-    rendezvous = Rendezvous(board, settings, "a")
-    wait_for(lambda: rendezvous.towards_next(first, Alarm(time=0, cause="hang")) or board.newest())
-    assert (members(board.round(1)), board.round(1).after.excluded) == ("ac", {"b": "it stopped answering"})
+        store.hand_in(0, name, Report())
+    rendezvous = Rendezvous(store, settings, "a")
+    wait_for(lambda: rendezvous.towards_next(first, Alarm(time=0, cause="hang")) or store.newest())
+    assert (members(store.round(1)), store.round(1).after.excluded) == ("ac", {"b": "it stopped answering"})
 
 
 @pytest.mark.parametrize(("reaches_a_third", "verdict"), [(True, "node_failed"), (False, "")])
 def test_a_node_that_reaches_nobody_accuses_nobody(tmp_path, monkeypatch, reaches_a_third, verdict):
     monkeypatch.setattr("jobs.train.recovery.heartbeat.SILENT_PINGS", 1)
-    board = RendezvousStore(str(tmp_path))
-    with snapshot_server.SnapshotServer("127.0.0.1", board.key()) as server, socket.socket() as deaf:
+    store = RendezvousStore(str(tmp_path))
+    with snapshot_server.SnapshotServer("127.0.0.1", store.key()) as server, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         answers, refuses = server.server_address[1], deaf.getsockname()[1]
         for name, port in {"a": answers, "b": refuses, "c": answers if reaches_a_third else refuses}.items():
-            board.sit(Participant(id=name, node=name, address="127.0.0.1", port=port))
-        assert Ring(board, "a", board.key(), outlives_nodes=False)._ping(board.seat("b")) == verdict
+            store.join(Participant(id=name, node=name, address="127.0.0.1", port=port))
+        assert Ring(store, "a", store.key(), outlives_nodes=False)._ping(store.participant("b")) == verdict
         server.shutdown()
 
 
 def test_a_hiccup_of_the_shared_disk_doesnt_end_an_agent(tmp_path, monkeypatch):
-    (board := RendezvousStore(str(tmp_path))).open(
-        policy.first_round(InPlace(files={2: ""}), SEATS[:2], 0, 0)
+    (store := RendezvousStore(str(tmp_path))).open(
+        policy.first_round(InPlace(files={2: ""}), PARTICIPANTS[:2], 0, 0)
     )
     listings = [OSError(errno.ESTALE, "Stale file handle"), os.listdir(tmp_path / "rounds")]
     monkeypatch.setattr("jobs.train.recovery.rendezvous_store.os", Mock(listdir=Mock(side_effect=listings)))
-    assert board.newest() == 0
+    assert store.newest() == 0
 
 
 def test_a_name_that_stands_for_loopback_on_its_own_node_is_left_to_the_others_to_resolve():
@@ -165,8 +167,11 @@ def test_the_newest_snapshot_that_is_whole_is_taken_and_never_mixed_across_round
 
     b = holding((0, 5, 0), (0, 5, 1), (0, 10, 0), (1, 10, 1))
     following = decided(lost="a", b=b, c=holding((0, 5, 1), (0, 5, 2), (1, 10, 2)))
-    assert (following.snapshot.step, [seat.id for seat in following.holders]) == (5, ["b", "b", "c"])
-    assert decided(seats=5, lost="a", flaws="b", b=b, c=holding((0, 5, 1), (0, 5, 2))).snapshot is None
+    assert (following.snapshot.step, [participant.id for participant in following.holders]) == (
+        5,
+        ["b", "b", "c"],
+    )
+    assert decided(participants=5, lost="a", flaws="b", b=b, c=holding((0, 5, 1), (0, 5, 2))).snapshot is None
 
 
 def test_the_passive_checks_name_the_odd_node():
@@ -178,15 +183,15 @@ def test_the_passive_checks_name_the_odd_node():
     assert found == {"b": "a GPU failed to remap a row of its memory, and must be replaced", "c": "stuck"}
 
 
-def test_a_vault_keeps_each_ranks_last_two_parts_for_those_who_have_the_key():
+def test_a_snapshot_server_keeps_each_ranks_last_two_parts_for_those_who_have_the_key():
     key, parts = b"k" * 32, [Part(round=0, step=step, rank=0) for step in (5, 10, 15)]
     with snapshot_server.SnapshotServer("127.0.0.1", key) as server:
-        seat = Participant(id="a", node="a", address="127.0.0.1", port=server.server_address[1])
+        participant = Participant(id="a", node="a", address="127.0.0.1", port=server.server_address[1])
         for part in parts:
-            snapshot_server.put(seat, key, part, memoryview(bytes([part.step]) * 3_000_000))
-        assert [set(snapshot_server.get(seat, key, part)) for part in parts] == [set(), {10}, {15}]
+            snapshot_server.put(participant, key, part, memoryview(bytes([part.step]) * 3_000_000))
+        assert [set(snapshot_server.get(participant, key, part)) for part in parts] == [set(), {10}, {15}]
         with pytest.raises(ConnectionError):
-            snapshot_server.get(seat, b"x" * 32, parts[1])
+            snapshot_server.get(participant, b"x" * 32, parts[1])
         server.keep_only(parts[1], before_round=1)
         assert server.parts() == [parts[1]]
         server.shutdown()

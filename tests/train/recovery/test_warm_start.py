@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs.train.recovery import gpu_memory
+from jobs.train.recovery import forks
 from tasks.train.stage import train
 from tests.conftest import unavailable
 from tests.train.recovery.healing import opened
@@ -35,7 +35,7 @@ def notes_in(output):
 BESIDE_AN_H100 = """
 import json, sys, types, torch
 from jobs.contract.train import TrainJob
-from jobs.train import pretrain
+from jobs.train.engines.torch import pretrain
 
 asked = []
 def spy(name, answer):
@@ -175,25 +175,25 @@ def test_a_fork_that_cant_start_cuda_leads_to_cold_starts_and_says_why(
 
 
 def test_memory_that_is_never_freed_is_waited_for_only_so_long(card, monkeypatch, capsys):
-    monkeypatch.setattr(gpu_memory, "_WAIT_SECONDS", 0.3)
+    monkeypatch.setattr(forks, "_FREEING_SECONDS", 0.3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
-    idle = gpu_memory.used_mib()
+    idle = forks.used_gpu_mib()
     assert idle == {"GPU-a": 3}
     assert "--id=2,3" in (card.parent / "asked").read_text()
     card.write_text("70003\n")
-    gpu_memory.wait_until_freed(idle)
+    forks.await_gpu_memory(idle)
     [note] = notes_in(capsys.readouterr().out)
     assert "still holds 70,000 MiB" in note
 
 
 def test_a_stuck_or_missing_nvidia_smi_holds_nothing_up(card, monkeypatch):
-    monkeypatch.setattr(gpu_memory, "_QUERY_SECONDS", 0.2)
+    monkeypatch.setattr(forks, "_QUERY_SECONDS", 0.2)
     (card.parent / "nvidia-smi").write_text("#!/bin/sh\nexec sleep 600\n")
     began = time.monotonic()
-    gpu_memory.wait_until_freed({"GPU-a": 3})
+    forks.await_gpu_memory({"GPU-a": 3})
     assert time.monotonic() - began < 20
     monkeypatch.setenv("PATH", str(card.parent / "nowhere"))
-    assert gpu_memory.used_mib() == {}
+    assert forks.used_gpu_mib() == {}
 
 
 SPOILT_WARM_UP = """

@@ -16,11 +16,11 @@ from jobs.contract.atomic import write_atomically
 from jobs.contract.engines import NEMO1_CONFIG, NEMO1_RESULTS, NEMO1_RESUME, Nemo1Job
 from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.train import Checkpoint, TrainedModel
 from jobs.train import transport
-from jobs.train.caches import use_own_kernel_cache
 from jobs.train.checkpoints import store
 from jobs.train.checkpoints.resuming import Alone, going_on_from, starting_point
 from jobs.train.data.local_shards import with_local_shards
@@ -28,7 +28,7 @@ from jobs.train.engines.nemo import v1_saves
 from jobs.train.engines.nemo.progress import Step, is_validating, read_step
 from jobs.train.engines.nemo.script import Script, rank_variables
 from jobs.train.launch import run_and_exit
-from jobs.train.open_files import raise_open_files_limit
+from jobs.train.node import raise_open_files_limit, use_own_kernel_cache
 from jobs.train.pacing import Pacing, has_ended
 from jobs.train.recovery.watchdog import Watchdog
 
@@ -93,7 +93,7 @@ def _starting_point(job: Nemo1Job, leads: bool) -> Checkpoint:
     # The ranks can't talk before NeMo runs, so if the leader finds damage, all must begin again.
     if leads and starting_point(job, Alone()).id != standing.id:
         raise TransientError(
-            f"{standing.path} was damaged, so the one before it is next.", "damaged_checkpoint"
+            f"{standing.path} was damaged, so the one before it is next.", Cause.DAMAGED_CHECKPOINT
         )
     if job.start and not standing.path:
         standing.first_step = v1_saves.step_of(job.start)
@@ -123,7 +123,7 @@ class _Follower:
         state_bytes = 14 * job.recipe.model.parameters(job.vocab_size)
         self._pacing = Pacing(job, time.monotonic(), standing.seconds, state_bytes)
         self._saving_since = self._longest_save = 0.0
-        self._why_stopped, self._has_stepped = "preempted", False
+        self._why_stopped, self._has_stepped = Cause.PREEMPTED, False
         signal.signal(signal.SIGTERM, lambda number, frame: script.stop())
 
     def follow(self) -> TrainedModel:
@@ -146,7 +146,7 @@ class _Follower:
             raise TransientError(f"It was told to stop. {kept}", self._why_stopped)
         self._script.raise_if_failed()
         raise TransientError(
-            f"NeMo ended at step {self._standing.step}, before the last. {kept}", "ended_early"
+            f"NeMo ended at step {self._standing.step}, before the last. {kept}", Cause.ENDED_EARLY
         )
 
     def _count(self, step: Step) -> None:
@@ -157,7 +157,7 @@ class _Follower:
             raise Mistake(
                 f"The loss isn't finite at step {step.number}. The checkpoints up to step "
                 f"{self._saved.step} are kept. Fork from one under a new name, with train.resume_from.",
-                "not_finite",
+                Cause.NOT_FINITE,
                 step=step.number,
             )
         if not self._has_stepped:
@@ -172,7 +172,7 @@ class _Follower:
             self._watchdog.expect("saving", pauses=False)
         votes = self._pacing.vote(step.number, self._longest_save)
         if (votes.near_limit or votes.out_of_time) and not self._script.stopped:
-            self._why_stopped = "timed_out"
+            self._why_stopped = Cause.TIMED_OUT
             self._script.stop()
 
     def _report_transport(self) -> None:

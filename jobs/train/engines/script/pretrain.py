@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jobs.contract.errors import Mistake, TransientError
+from jobs.contract.failures import Cause
 from jobs.contract.placement import ATTEMPT, Placement
 from jobs.contract.script import PLACEHOLDER, SCRIPT_FOLDER, Progress, Reading
 from jobs.contract.train import TrainedModel, TrainJob
@@ -95,7 +96,7 @@ def _describe_data(job: TrainJob) -> list[dict[str, object]]:
 def _require_success(script: Supervised) -> None:
     # Many trainers save and exit with 0 when they are told to stop.
     if script.stopped:
-        raise TransientError("It was told to stop.", "preempted")
+        raise TransientError("It was told to stop.", Cause.PREEMPTED)
     if script.wait() == os.EX_TEMPFAIL:
         # Its launcher has said why.
         sys.exit(os.EX_TEMPFAIL)

@@ -9,13 +9,13 @@ import torch
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.train import TrainedModel, TrainJob
-from jobs.train.caches import share_kernels, take_shared_kernels
 from jobs.train.checkpoints.saving import PROBE_ROWS, PROBE_TOKENS, Probe
 from jobs.train.data.batches import Batches, as_rows, stops_at_borders
 from jobs.train.data.sequences import Sequences
 from jobs.train.engines.torch.checkpoint_files import DistributedFiles
 from jobs.train.engines.torch.learner import Learner
 from jobs.train.model.first_weights import require_same_logits
+from jobs.train.node import share_kernels, take_shared_kernels
 from jobs.train.profiling import profiled
 from jobs.train.recovery.stragglers import time_ranks
 from jobs.train.recovery.watchdog import Watchdog
