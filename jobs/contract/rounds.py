@@ -1,18 +1,21 @@
 """What a job that restarts in place keeps in `rounds/` of its attempt's folder.
 
-A round is one start of the workers. A seat is one agent's life on one node.
+A round is one start of the workers. A participant is one agent's life on one node.
 
-    seats/<seat>.json        where an agent answers
-    seats/<seat>.ready       its imports are done, and its tokens copied
-    <seat>.joined            it came after the first round began, so the seats must be listed again
-    <seat>.lost              it has stopped answering
+    seats/<participant>.json        where an agent answers
+    seats/<participant>.ready       its imports are done, and its tokens copied
+    <participant>.joined            it came after the first round began, so the participants must be listed again
+    <participant>.lost              it has stopped answering
     0001.json                the round: created exclusively, and the fence of the one before
     0001.alarm               the first sign of the round's end
-    0001/<seat>.json         what each agent then found, with its ranks' hang dumps
+    0001/<participant>.json         what each agent then found, with its ranks' hang dumps
 """
 
-from pydantic import BaseModel
+from typing import Annotated
 
+from pydantic import BaseModel, BeforeValidator, PlainSerializer
+
+from jobs.contract.failures import Cause, Failure, fields_of_event
 from jobs.contract.hangs import HangDump
 from jobs.contract.records import Record
 
@@ -54,7 +57,7 @@ class InPlace(Record):
 
 class Participant(Record):
     id: str
-    """Sorts in the order in which seats are given ranks."""
+    """Sorts in the order in which participants are given ranks."""
     node: str
     address: str
     port: int
@@ -70,28 +73,24 @@ class Part(BaseModel, frozen=True):
     rank: int
 
 
-class Failure(BaseModel):
-    """The fields of a `failure` event."""
+def _from_event_form(stored: object) -> object:
+    return fields_of_event(stored) if isinstance(stored, dict) else stored
 
-    cause: str
-    message: str
-    passing: bool = True
-    node: str = ""
-    time: float = 0
-    culprit: str = ""
-    unexplained: bool = False
+
+_ReportedFailure = Annotated[Failure, BeforeValidator(_from_event_form), PlainSerializer(Failure.to_event)]
+"""A failure that is stored with the keys of the `failure` event that reported it."""
 
 
 class Alarm(Record):
     time: float
-    cause: str
-    """Empty when training has reached its end."""
+    cause: Cause
+    """`Cause.NONE` when training has reached its end."""
 
 
 class Report(Record):
     """An agent's, once its workers have ended."""
 
-    failures: list[Failure] = []
+    failures: list[_ReportedFailure] = []
     finished: bool = False
     leaving: bool = False
     """The scheduler has told it to stop."""
@@ -111,7 +110,7 @@ class Report(Record):
 class Restart(BaseModel):
     """Why a round ended."""
 
-    failure: Failure
+    failure: _ReportedFailure
     noticed: float
     excluded: dict[str, str] = {}
     """The nodes that are lost or failed their checks, and why."""
@@ -128,7 +127,7 @@ class Round(Record):
     """Of torch's store, on the first member."""
     spares: int = 0
     barred: list[str] = []
-    """The seats that may not train again."""
+    """The participants that may not train again."""
     suspects: list[str] = []
     """Those that train only when no other can."""
     snapshot: Part | None = None

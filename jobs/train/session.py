@@ -13,6 +13,7 @@ import torch.distributed as dist
 from jobs.contract import retention
 from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.mixture import shares_after
 from jobs.contract.placement import ATTEMPT, Placement
 from jobs.contract.rounds import GROW_MARKER
@@ -28,7 +29,7 @@ from jobs.train.data.phase_edits import PhaseWatch, rephased
 from jobs.train.data.sequences import Sequences, WithoutSkipped, open_corpora, open_sequences
 from jobs.train.metrics import Metrics, peak_tflops
 from jobs.train.pacing import Pacing, Votes, has_ended
-from jobs.train.recovery import bad_steps
+from jobs.train.recovery.failures import not_finite_error, spike_error
 from jobs.train.recovery.simulated import simulate_defects
 from jobs.train.recovery.stragglers import StragglerWatch
 from jobs.train.recovery.watchdog import Watchdog
@@ -145,14 +146,14 @@ class TrainingSession:
         step = self.standing.step
         last = step >= recipe.max_steps or votes.out_of_time
         cut_short = not last and (votes.terminated or votes.near_limit or votes.leave or votes.rephase)
-        in_doubt = self._follow_spike()
+        may_roll_back = self._follow_spike()
         # The grace before a kill is for saving alone.
         if validates := (last or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
             self._validate()
-        wanted = (votes.save or self._owes_save) and not in_doubt
+        wanted = (votes.save or self._owes_save) and not may_roll_back
         due = last or cut_short or self.job.must_save(step) or wanted
         grows = wanted and not (last or cut_short) and self._may_grow()
-        if saves := (self._is_best() and not in_doubt) or due:
+        if saves := (self._is_best() and not may_roll_back) or due:
             self.standing.only_as_best = not due
             self._save()
         if last:
@@ -191,13 +192,13 @@ class TrainingSession:
     def _why_cut_short(self, votes: Votes) -> TransientError:
         saved = f"saved step {self.standing.step}"
         if votes.terminated:
-            return TransientError(f"It was told to stop, and {saved}.", "preempted")
+            return TransientError(f"It was told to stop, and {saved}.", Cause.PREEMPTED)
         if votes.rephase:
             return rephased(self.standing.step)
         if votes.leave and (slow := self._stragglers.last_named):
             message = f"Rank {slow.rank} on {slow.node} computes {slow.ratio:g} times as long, so it {saved}."
-            return TransientError(message, "straggler", culprit=slow.node)
-        return TransientError(f"It came near its time limit, and {saved}.", "timed_out")
+            return TransientError(message, Cause.STRAGGLER, culprit=slow.node)
+        return TransientError(f"It came near its time limit, and {saved}.", Cause.TIMED_OUT)
 
     def _follow_spike(self) -> bool:
         """Whether this step may yet be rolled back. Saving it could push out the checkpoint to go back to."""
@@ -207,7 +208,7 @@ class TrainingSession:
             return rolls_back and high > 0
         if rolls_back:
             self._finish_saving()
-            error = bad_steps.spike(self.job, self._kept_steps(), standing) if self.world.leads else None
+            error = spike_error(self.job, self._kept_steps(), standing) if self.world.leads else None
             if error := self.world.from_leader(error):
                 raise error
         if self.world.leads:
@@ -331,7 +332,7 @@ class TrainingSession:
             origins = self.world.gather(Placement().node if is_origin else "")
             # Its advice reads the checkpoints' records, which one rank does for all.
             error = (
-                bad_steps.not_finite(self.job, self._kept_steps(), step, set(origins) - {""})
+                not_finite_error(self.job, self._kept_steps(), step, set(origins) - {""})
                 if self.world.leads
                 else None
             )
@@ -368,4 +369,4 @@ def _add_up(numbers: list[Any], *others: Sequence[float]) -> list[list[float]]:
 
 
 def _grown(step: int) -> TransientError:
-    return TransientError(f"It saved step {step}, to go on with more nodes.", "grown")
+    return TransientError(f"It saved step {step}, to go on with more nodes.", Cause.GROWN)

@@ -9,18 +9,17 @@ from typing import Generic
 from blocks.job import JobSpec
 from blocks.job_logs import last_lines
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause, Failure
 from jobs.contract.records import R
 from tasks.runtime.context import Context, NotDone
-from tasks.runtime.failures import WITHDRAWN, JobFault, error_of
+from tasks.runtime.failures import JobFault, error_of
 from tasks.runtime.handover import Successor
 from tasks.runtime.ledger import Head
 from tasks.runtime.packages import prepare
 from tasks.runtime.run import Producer
-from tasks.runtime.submission import NAME_PREFIX
+from tasks.runtime.submission import NAME_PREFIX, place
 from tasks.runtime.survey import take_survey
 from tasks.runtime.work import Attempt, Observer, Outcome, Survey, Work
-
-OTHER_REQUEST = "other_request"
 
 
 class ClusterExecutor:
@@ -45,6 +44,30 @@ class LookUpExecutor:
 
     def survey(self, ctx: Context, job: JobSpec, folder: str, deadline: float, wait: float) -> Survey:
         raise NotDone
+
+
+class DryExecutor:
+    """Shows each job instead of submitting it, and never reaches the cluster."""
+
+    def execute(self, ctx: Context, work: Work[R]) -> list[R]:
+        job = work.job_for(work.job.elements)
+        ctx.run.once(("shown", work.folder), lambda: _show(ctx, job, work.ledger_folder, work.records_folder))
+        return [work.preview(element) for element in job.elements]
+
+    def survey(self, ctx: Context, job: JobSpec, folder: str, deadline: float, wait: float) -> Survey:
+        _show(ctx, job, f"{folder}/ledger", records="")
+        ending = Failure.of(Cause.NOT_STARTED, "wasn't submitted in a dry run.")
+        return Survey(dict.fromkeys(job.elements, ending), dict.fromkeys(job.elements, ""))
+
+
+def _show(ctx: Context, job: JobSpec, ledger_folder: str, records: str) -> None:
+    if not ctx.run.selected(ctx.stage):
+        return
+    ledger = ctx.run.ledger(ledger_folder)
+    job = place(prepare(ctx, job, ledger), ledger, 1, records, token="dryrun")
+    ctx.report.show(f"{ctx.stage}: job {job.name}", ctx.run.cluster.render(job))
+    for name, text in job.inputs.items():
+        ctx.report.show(f"{ctx.stage}: {name}", text if isinstance(text, str) else f"({len(text):,} bytes)")
 
 
 def lookup(ctx: Context, work: Work[R]) -> dict[int, R]:
@@ -151,7 +174,7 @@ class Handle(Generic[R]):
         if (failure := outcome.failure) is None:
             return
         report = self._ctx.report
-        if failure.cause == WITHDRAWN.cause:
+        if failure.cause is Cause.WITHDRAWN:
             self._dispatcher.raise_if_stopping()
         elif failure.kind != "fault" and not self._dispatcher.witnessed(attempt):
             # The user has started the run again since, perhaps with the error fixed.
@@ -226,10 +249,10 @@ class Handle(Generic[R]):
         producers: defaultdict[int, list[Producer]] = defaultdict(list)
         for path in paths:
             if (producer := self._run.producers.get(path)) is None:
-                raise Mistake(f"{path} is missing.", "missing_input")
+                raise Mistake(f"{path} is missing.", Cause.MISSING_INPUT)
             if not self._run.selected(producer.stage):
                 advice = f"Add {producer.stage} to the stages, to make it again."
-                raise Mistake(f"{path} is missing or damaged. {advice}", "missing_input")
+                raise Mistake(f"{path} is missing or damaged. {advice}", Cause.MISSING_INPUT)
             producers[id(producer.work)].append(producer)
         for parts in producers.values():
             work = parts[0].work.of(sorted({part.element for part in parts}))
@@ -247,7 +270,7 @@ class Handle(Generic[R]):
             raise Mistake(
                 f"job {attempt.job.id} is still at work on this stage with other settings. "
                 "Wait for it, or stop it with `pretrain-flows cancel`.",
-                OTHER_REQUEST,
+                Cause.OTHER_REQUEST,
             )
 
     def _refuse_if_unlisted(self, number: int) -> None:
@@ -256,5 +279,5 @@ class Handle(Generic[R]):
                 raise Mistake(
                     f"{self._ledger.entry_path(number)} is damaged or missing, and its job {job.id} is still "
                     "at work. Wait for it, or stop it with `pretrain-flows cancel`. Then run again.",
-                    OTHER_REQUEST,
+                    Cause.OTHER_REQUEST,
                 )

@@ -2,17 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from jobs.contract.echoes import find_echoes
+from jobs.contract.failures import Cause, Failure, find_echoes
 from jobs.contract.hangs import Stopped
-from jobs.contract.rounds import Failure, InPlace, Part, Participant, Report, Restart, Round
-from jobs.contract.symptoms import DISK_IS_FULL, SYMPTOMS
+from jobs.contract.rounds import InPlace, Part, Participant, Report, Restart, Round
+from jobs.contract.symptoms import DISK_IS_FULL
 
-_NODES_OWN = {each.cause for each in SYMPTOMS if each.blame == "node"} | {"straggler", "disk_error"}
-"""The node that such a failure names would only fail again."""
-_FOR_THE_FLOW = ("timed_out", "rephased", "superseded")
-_GONE = ("node_failed", "hang")
 _MOST_FRUITLESS = 2
 
 
@@ -21,20 +17,20 @@ class Findings:
     """All that is known once a round has ended."""
 
     noticed: float
-    seats: Sequence[Participant]
+    participants: Sequence[Participant]
     """Those that aren't lost, in order."""
     reports: Mapping[str, Report]
-    lost: Mapping[str, str] = field(default_factory=dict)
-    """By seat, the cause."""
+    lost: Mapping[str, Cause] = field(default_factory=dict)
+    """By participant, the cause."""
     flaws: Mapping[str, str] = field(default_factory=dict)
-    """By seat, what its checks found."""
+    """By participant, what its checks found."""
     stopped: Stopped | None = None
     """In a hang, the node that the others wait for."""
 
 
-def first_round(settings: InPlace, seats: Sequence[Participant], port: int, now: float) -> Round:
-    size = max(each for each in settings.files if each <= len(seats))
-    return Round(began=now, members=list(seats[:size]), port=port, spares=len(seats) - size)
+def first_round(settings: InPlace, participants: Sequence[Participant], port: int, now: float) -> Round:
+    size = max(each for each in settings.files if each <= len(participants))
+    return Round(began=now, members=list(participants[:size]), port=port, spares=len(participants) - size)
 
 
 def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> Round:
@@ -45,19 +41,21 @@ def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> R
     failure = _first_cause(last, found)
     following.barred, following.suspects = _blame(last, found, failure)
     following.after = Restart(failure=failure, noticed=found.noticed, excluded=_excluded(last, found))
-    usable = [seat for seat in found.seats if seat.id not in following.barred]
-    members = _seating(settings, last.members, usable, following.suspects)
+    usable = [participant for participant in found.participants if participant.id not in following.barred]
+    members = _choose_members(settings, last.members, usable, following.suspects)
     snapshot, holders = _newest_whole(found, len(last.members) * settings.workers)
     _count_progress(last, following, found, snapshot)
     if members and _is_worth_a_restart(last, following, found, len(members)):
         following.members, following.spares = members, len(usable) - len(members)
         following.port = found.reports[members[0].id].free_port
-        seated = {seat.id for seat in members}
-        following.after.replaced = [seat.node for seat in last.members if seat.id not in seated]
+        training = {participant.id for participant in members}
+        following.after.replaced = [
+            participant.node for participant in last.members if participant.id not in training
+        ]
         if len(members) == len(last.members):
             following.snapshot, following.holders = snapshot, holders
-        following.stragglers = last.stragglers + [now] * (failure.cause == "straggler")
-        following.from_disk = last.from_disk + (not following.snapshot and failure.cause != "grown")
+        following.stragglers = last.stragglers + [now] * (failure.cause == Cause.STRAGGLER)
+        following.from_disk = last.from_disk + (not following.snapshot and failure.cause != Cause.GROWN)
     return following
 
 
@@ -71,21 +69,22 @@ def _count_progress(last: Round, following: Round, found: Findings, snapshot: Pa
 
 
 def _first_cause(last: Round, found: Findings) -> Failure:
-    for seat in last.members:
-        if found.reports.get(seat.id, Report()).leaving:
-            return Failure(cause="preempted", message=f"{seat.node} was told to stop.")
-        if (cause := found.lost.get(seat.id)) == "disk_full":
-            return Failure(cause=cause, message=DISK_IS_FULL)
+    for participant in last.members:
+        if found.reports.get(participant.id, Report()).leaving:
+            return Failure.of(Cause.PREEMPTED, f"{participant.node} was told to stop.")
+        if (cause := found.lost.get(participant.id)) == Cause.DISK_FULL:
+            # It has taken the reports since, so the disk may have room for another try.
+            return Failure(kind="fault", cause=Cause.DISK_FULL, message=DISK_IS_FULL)
         if cause:
-            is_named = found.stopped and found.stopped.node == seat.node
-            account = found.stopped.account if found.stopped and is_named else f"{seat.node} doesn't answer."
-            return Failure(cause=cause, message=account, culprit=seat.node)
+            is_named = found.stopped and found.stopped.node == participant.node
+            account = (
+                found.stopped.account if found.stopped and is_named else f"{participant.node} doesn't answer."
+            )
+            return Failure(kind="fault", cause=cause, message=account, culprit=participant.node)
     failures = [failure for report in found.reports.values() for failure in report.failures]
     first = _first_reported(failures)
-    if first.cause == "hang" and found.stopped:
-        return first.model_copy(
-            update={"culprit": found.stopped.node, "message": found.stopped.account, "node": ""}
-        )
+    if first.cause == Cause.HANG and found.stopped:
+        return replace(first, culprit=found.stopped.node, message=found.stopped.account, seen_on="")
     return first
 
 
@@ -93,47 +92,63 @@ def _first_reported(failures: Sequence[Failure]) -> Failure:
     """The earliest specific failure comes first, and what another failure set off comes last."""
     causes = [each for each, is_echo in zip(failures, find_echoes(failures), strict=True) if not is_echo]
     if causes:
-        return min(causes, key=lambda each: (each.passing and not each.culprit, each.time))
-    unsaid = Failure(cause="error", message="Its workers ended before training did.")
-    return min(failures, key=lambda each: each.time, default=unsaid)
+        return min(causes, key=lambda each: (each.is_transient and not each.culprit, each.seen_at))
+    unsaid = Failure(kind="fault", cause=Cause.ERROR, message="Its workers ended before training did.")
+    return min(failures, key=lambda each: each.seen_at, default=unsaid)
 
 
 def _blame(last: Round, found: Findings, failure: Failure) -> tuple[list[str], list[str]]:
-    """The seats that are barred, and the suspects. A node that is named twice is no longer a suspect."""
+    """The participants that are barred, and the suspects. A node that is named twice is no longer a suspect."""
     leaving = [name for name, report in found.reports.items() if report.leaving]
     barred, suspects = {*last.barred, *found.flaws, *leaving}, set(last.suspects)
-    for seat in last.members:
-        if seat.node == failure.culprit:
-            (barred if failure.cause in _NODES_OWN or seat.id in suspects else suspects).add(seat.id)
+    for participant in last.members:
+        if participant.node == failure.culprit:
+            (barred if failure.cause.blames_node or participant.id in suspects else suspects).add(
+                participant.id
+            )
     return sorted(barred), sorted(suspects)
 
 
 def _excluded(last: Round, found: Findings) -> dict[str, str]:
-    lost = {seat.node: "it stopped answering" for seat in last.members if found.lost.get(seat.id) in _GONE}
-    return lost | {seat.node: found.flaws[seat.id] for seat in found.seats if seat.id in found.flaws}
+    silent = {name for name, cause in found.lost.items() if cause in (Cause.NODE_FAILED, Cause.HANG)}
+    lost = {
+        participant.node: "it stopped answering" for participant in last.members if participant.id in silent
+    }
+    return lost | {
+        participant.node: found.flaws[participant.id]
+        for participant in found.participants
+        if participant.id in found.flaws
+    }
 
 
-def _seating(
+def _choose_members(
     settings: InPlace, before: list[Participant], usable: list[Participant], suspects: list[str]
 ) -> list[Participant]:
     """As many as may train. Those that go on keep their ranks, for which their kernels were compiled."""
     size = max((each for each in settings.files if each <= len(usable)), default=0)
-    ranks = {seat.id: rank for rank, seat in enumerate(before)}
+    ranks = {participant.id: rank for rank, participant in enumerate(before)}
     # The spare that has stood by longest is warm, and a node that has just come may still be starting.
-    chosen = sorted(usable, key=lambda seat: (seat.id in suspects, seat.id not in ranks, seat.first_round))[
-        :size
-    ]
-    staying = {ranks[seat.id]: seat for seat in chosen if ranks.get(seat.id, size) < size}
-    others = (seat for seat in chosen if ranks.get(seat.id, size) >= size)
+    chosen = sorted(
+        usable,
+        key=lambda participant: (
+            participant.id in suspects,
+            participant.id not in ranks,
+            participant.first_round,
+        ),
+    )[:size]
+    staying = {
+        ranks[participant.id]: participant for participant in chosen if ranks.get(participant.id, size) < size
+    }
+    others = (participant for participant in chosen if ranks.get(participant.id, size) >= size)
     return [staying.get(rank) or next(others) for rank in range(size)]
 
 
 def _newest_whole(found: Findings, ranks: int) -> tuple[Part | None, list[Participant]]:
     holders: defaultdict[tuple[int, int], dict[int, Participant]] = defaultdict(dict)
-    for seat in found.seats:
-        report = found.reports[seat.id]
-        for part in [] if report.leaving or seat.id in found.flaws else report.parts:
-            holders[part.round, part.step].setdefault(part.rank, seat)
+    for participant in found.participants:
+        report = found.reports[participant.id]
+        for part in [] if report.leaving or participant.id in found.flaws else report.parts:
+            holders[part.round, part.step].setdefault(part.rank, participant)
     whole = [taken for taken, by_rank in holders.items() if by_rank.keys() == set(range(ranks))]
     if not whole:
         return None, []
@@ -145,19 +160,21 @@ def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: in
     """Otherwise the flow judges it, which has other nodes to try and the run's whole history."""
     assert following.after
     failure = following.after.failure
-    if failure.cause == "grown":
+    if failure.cause == Cause.GROWN:
         return size > len(last.members)
     has_stepped = bool(last.number) or any(report.step for report in found.reports.values())
-    if failure.cause == "disk_full":
+    if failure.cause == Cause.DISK_FULL:
         return has_stepped and _may_have_room_again(last, found)
-    if failure.cause in _FOR_THE_FLOW or not (failure.passing or failure.unexplained):
+    if failure.cause.needs_new_job or not (failure.is_transient or failure.unexplained):
         return False
-    if any(seat.id in found.lost or seat.id in following.barred for seat in last.members):
+    if any(
+        participant.id in found.lost or participant.id in following.barred for participant in last.members
+    ):
         # Each such restart uses a node up, so they can't go on for ever.
         return not failure.unexplained
     recurs = failure.unexplained and following.fruitless and last.after and last.after.failure.unexplained
-    is_slow_start = failure.cause == "hang" and not any(report.step for report in found.reports.values())
-    is_hopeless = recurs or is_slow_start or failure.cause == "preempted"
+    is_slow_start = failure.cause == Cause.HANG and not any(report.step for report in found.reports.values())
+    is_hopeless = recurs or is_slow_start or failure.cause == Cause.PREEMPTED
     return bool(
         has_stepped
         and not is_hopeless
@@ -167,5 +184,5 @@ def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: in
 
 def _may_have_room_again(last: Round, found: Findings) -> bool:
     """The disk has taken the agents' reports. Only a save shows whether it has room for more than those."""
-    was_full_before = last.after is not None and last.after.failure.cause == "disk_full"
+    was_full_before = last.after is not None and last.after.failure.cause == Cause.DISK_FULL
     return not was_full_before or any(report.saved for report in found.reports.values())

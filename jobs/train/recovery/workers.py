@@ -1,22 +1,59 @@
-"""A node's workers, as its agent sees them: started, followed through their output, and ended."""
+"""A node's workers as its agent sees them: how they are started, what they print, and why they end."""
 
+import io
 import os
 import select
 import signal
 import sys
 import time
+from collections.abc import Iterable
+from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from jobs.contract.echoes import is_abort
 from jobs.contract.errors import TransientError
 from jobs.contract.events import Event, emit, parse_event
+from jobs.contract.failures import WATCHDOG_WORDS, Cause, Failure
 from jobs.contract.placement import Placement
-from jobs.contract.rounds import Failure, Report
-from jobs.train.recovery.aborts import AbortEvidence
+from jobs.contract.rounds import Report
+from jobs.contract.symptoms import symptom_of
+from jobs.train import transport
 from jobs.train.recovery.forks import READY, Start
 from jobs.train.recovery.hang_dumps import NodeDumps
 
 _CHUNK = 1 << 16
+
+
+class AbortEvidence:
+    """What NCCL has printed on one node about its collectives."""
+
+    def __init__(self) -> None:
+        self._is_own = self._lost_touch = False
+
+    def read(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            is_watchdogs = bool(WATCHDOG_WORDS.search(line[:2000]))
+            if (is_watchdogs or "NCCL WARN" in line) and (symptom := symptom_of(line)):
+                self._is_own |= symptom.blame != "peer"
+                self._lost_touch |= is_watchdogs
+
+    def show_warnings(self) -> None:
+        """Print the warnings of NCCL's log files, and count them as evidence."""
+        with redirect_stdout(shown := io.StringIO()), suppress(OSError):
+            transport.show_warnings()
+        self.read(shown.getvalue().splitlines())
+        print(shown.getvalue(), end="", flush=True)
+
+    def cause(self, was_stalled: bool) -> Cause:
+        """The cause of an abort, given whether its rank had long been waiting in one collective.
+
+        Only `killed` is the node's own failure.
+        """
+        if self._is_own:
+            return Cause.KILLED
+        if was_stalled:
+            return Cause.HANG
+        return Cause.PEER_LOST if self._lost_touch else Cause.KILLED
 
 
 class Workers:
@@ -90,7 +127,7 @@ class Workers:
         elif kind == "straggler":
             self.has_straggler = event["pays"]
         elif kind == "failure":
-            failure = Failure(**{k: v for k, v in event.items() if v is not None})
+            failure = Failure.from_event(event)
             self.report.failures.append(self._with_cause_of_abort(failure, was_stalled=False))
 
     def _hear(self) -> None:
@@ -108,31 +145,41 @@ class Workers:
             # Its peers on the node may have said that they lost touch with it.
             if message.code < 0 or not self.report.failures:
                 was_stalled = self.dumps.is_stalled(self._ranks[message.worker])
-                failure = self._with_cause_of_abort(_unsaid(message.worker, message.code), was_stalled)
+                failure = self._with_cause_of_abort(
+                    _failure_of_exit(message.worker, message.code), was_stalled
+                )
                 self.report.failures.append(failure)
-                emit("failure", **failure.model_dump())
+                emit("failure", **failure.to_event())
 
     def _with_cause_of_abort(self, failure: Failure, was_stalled: bool) -> Failure:
         """A process that was aborted while it waited for a peer is no evidence against its node."""
-        if failure.cause != "killed" or not is_abort(failure.message):
+        if failure.cause != Cause.KILLED or not failure.is_abort:
             return failure
         cause = self._evidence.cause(was_stalled)
-        return failure if cause == "killed" else failure.model_copy(update={"cause": cause, "culprit": ""})
+        return failure if cause == Cause.KILLED else replace(failure, cause=cause, culprit="")
 
 
-def _unsaid(worker: int, code: int) -> Failure:
+def _failure_of_exit(worker: int, code: int) -> Failure:
+    """Return the failure of a worker that ended without reporting one. A negative `code` is a signal."""
     node = Placement().node
-    failure = Failure(cause="killed", message="", node=node, culprit=node, time=time.time())
     if code > 0:
-        failure.message = f"Process {worker} of {node} ended with exit code {code}."
-        return failure.model_copy(update={"cause": "error", "passing": False, "unexplained": True})
-    hint = " The node may be short of memory." if code == -signal.SIGKILL else ""
-    failure.message = f"Process {worker} of {node} was ended by {signal.Signals(-code).name}.{hint}"
-    return failure.model_copy(update={"cause": "hang", "culprit": ""} if code == -signal.SIGALRM else {})
+        failure = Failure.of(Cause.ERROR, f"Process {worker} of {node} ended with exit code {code}.", node)
+    else:
+        cause = Cause.HANG if code == -signal.SIGALRM else Cause.KILLED
+        failure = failure_of_signal(worker, signal.Signals(-code), cause)
+    return replace(failure, seen_on=node, seen_at=time.time(), unexplained=code > 0)
+
+
+def failure_of_signal(worker: int, number: signal.Signals, cause: Cause) -> Failure:
+    """Return the failure of a worker that a signal ended. Its node is the culprit only if it was killed."""
+    node = Placement().node
+    hint = " The node may be short of memory." if number == signal.SIGKILL else ""
+    message = f"Process {worker} of {node} was ended by {number.name}.{hint}"
+    return Failure.of(cause, message, culprit=node if cause is Cause.KILLED else "")
 
 
 def _forks_lost() -> TransientError:
     node = Placement().node
     return TransientError(
-        f"The process that starts the workers of {node} was killed.", "killed", culprit=node
+        f"The process that starts the workers of {node} was killed.", Cause.KILLED, culprit=node
     )
