@@ -92,12 +92,17 @@ def refuse_unless_text(head: bytes, label: str) -> None:
     if _WARC_RECORD.search(head):
         raise Mistake(f"{label} is a WARC or WET file that doesn't begin with a record. Fetch it again.")
     if _is_binary(head):
-        if _NAMED_BROTLI.search(label):
-            raise Mistake(f"{label} is compressed with Brotli. {_REPACK}")
-        raise Mistake(
-            f"{label} is not JSON, CSV, Parquet, WARC or text: it has NUL bytes or other control characters. "
-            "If it is text, remove them. If it holds tokens, its .idx is missing."
-        )
+        raise binary_file_error(label)
+
+
+def binary_file_error(label: str) -> Mistake:
+    if _NAMED_BROTLI.search(label):
+        return Mistake(f"{label} is compressed with Brotli. {_REPACK}")
+    return Mistake(
+        f"{label} is not JSON, CSV, Parquet, WARC or text: it has NUL bytes or other control characters. "
+        "If it is text, remove them, or if it is UTF-16 with no byte order mark, save it as UTF-8. "
+        "If it holds tokens, its .idx is missing."
+    )
 
 
 def _is_binary(head: bytes) -> bool:

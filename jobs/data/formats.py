@@ -1,17 +1,25 @@
 """Tell a file's format by its content, and give its records, good or bad, in order."""
 
 import io
+import json
 import re
 from collections.abc import Iterator
 
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.data.archives import Member
-from jobs.data.foreign import HEAD_BYTES, NAMED_TEXT, PACKING, refuse_known_formats, refuse_unless_text
+from jobs.data.foreign import (
+    HEAD_BYTES,
+    NAMED_TEXT,
+    PACKING,
+    binary_file_error,
+    refuse_known_formats,
+    refuse_unless_text,
+)
 from jobs.data.json_rows import json_array, json_lines
 from jobs.data.lines import as_utf8, read_lines
 from jobs.data.rows import Row, decode, most_bytes, too_long
-from jobs.data.tables import COLUMNAR, columnar_rows, delimited_rows, delimiter_of
+from jobs.data.tables import COLUMNAR, columnar_rows, delimited_rows, table_dialect
 from jobs.data.warc import read_pages
 
 _NAMED_RECORDS = re.compile(r"[.](jsonl?|ndjson|parquet|arrow)" + PACKING, re.IGNORECASE)
@@ -36,7 +44,7 @@ def read_rows(member: Member, settings: ReadingSettings, cores: int) -> tuple[st
         return "row", columnar_rows(member, settings)
     if _WARC.match(head) and settings.format == "text":
         return "record", _page_rows(member, settings)
-    stream = as_utf8(member.stream)
+    stream = as_utf8(member.stream, _encoding_of(head, member.label))
     head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
     if _JSON_RECORD.match(head):
         return "line", json_lines(stream, settings, cores)
@@ -44,13 +52,26 @@ def read_rows(member: Member, settings: ReadingSettings, cores: int) -> tuple[st
     if _JSON_ARRAY.match(head):
         return "element", json_array(stream, settings)
     refuse_unless_text(head, member.label)
-    if delimiter := delimiter_of(head, member.label):
-        return "row", delimited_rows(stream, delimiter, settings, member.label)
+    if dialect := table_dialect(head, member.label):
+        return "row", delimited_rows(stream, dialect, settings, member.label)
     if _holds_records(head[:4096], member.label):
         return "line", json_lines(stream, settings, cores)
     if settings.format == "chat":
         raise Mistake(f"{member.label} is plain text, and data.format is chat. Give JSONL, Parquet or Arrow.")
     return "line", _text_rows(stream, settings)
+
+
+def _encoding_of(head: bytes, label: str) -> str:
+    """Name the file's encoding, and refuse a wide one that has no byte order mark unless the file is JSON.
+
+    Without the mark, UTF-16 and UTF-32 show only in their NUL bytes, which a file of token ids has too.
+    """
+    encoding = json.detect_encoding(head)
+    if encoding.endswith(("-le", "-be")):
+        text = head.decode(encoding, "replace").encode()
+        if not (_JSON_RECORD.match(text) or _JSON_ARRAY.match(text)):
+            raise binary_file_error(label)
+    return encoding
 
 
 def _holds_records(head: bytes, label: str) -> bool:

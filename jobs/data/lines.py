@@ -2,25 +2,16 @@
 
 import codecs
 import io
-import re
 from collections.abc import Iterator
 
 from jobs.data.archives import CHUNK, Chunks, Damaged, as_stream
 
-_ENCODINGS = [
-    (rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-32"),
-    (rb"\xff\xfe|\xfe\xff", "utf-16"),
-    (rb"([\t\n\r -~]\0){2}", "utf-16-le"),
-    (rb"(\0[\t\n\r -~]){2}", "utf-16-be"),
-]
 
-
-def as_utf8(stream: io.BufferedReader) -> io.BufferedReader:
-    """The same text with no byte order mark, and with a line feed at the end of each line."""
-    head = stream.peek(4)[:4]
-    if head.startswith(codecs.BOM_UTF8):
+def as_utf8(stream: io.BufferedReader, encoding: str) -> io.BufferedReader:
+    """Stream the same text as UTF-8, with no byte order mark and with a line feed at the end of each line."""
+    if encoding == "utf-8-sig":
         stream.read(len(codecs.BOM_UTF8))
-    elif encoding := next((name for start, name in _ENCODINGS if re.match(start, head)), None):
+    elif encoding != "utf-8":
         stream = as_stream(_transcoded(stream, encoding))
     head = stream.peek(CHUNK)
     if b"\n" not in head and b"\r" in head[:-1]:
@@ -31,10 +22,14 @@ def as_utf8(stream: io.BufferedReader) -> io.BufferedReader:
 def _transcoded(stream: io.BufferedReader, encoding: str) -> Chunks:
     decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
     while chunk := stream.read1(CHUNK):
-        if text := decoder.decode(chunk):
+        try:
+            text = decoder.decode(chunk)
+        except UnicodeDecodeError as error:
+            raise Damaged(f"the file begins as {encoding.upper()}, but isn't ({error.reason})") from error
+        if text:
             yield text.encode("utf-8", "surrogatepass")
     if decoder.getstate()[0]:
-        # Half a character is left over. As a byte that UTF-8 never has, it spoils only the last line.
+        # The file ends in half a character. A byte that UTF-8 never has makes only the last line bad.
         yield b"\xff"
 
 

@@ -1,10 +1,11 @@
 """Judge a saved output without being told which tool wrote it."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
 from jobs.validate import dcgm, nccl
-from jobs.validate.text import BY_SEVERITY, decode
+from jobs.validate.text import BY_SEVERITY
 
 MAX_BYTES = 64 * 2**20
 
@@ -13,7 +14,7 @@ def read_log(content: bytes) -> dict[str, Any]:
     """`tool`, `verdict`, `reason`, and the fields of the tool's own result."""
     if len(content) > MAX_BYTES:
         return _unreadable(f"the file is larger than {MAX_BYTES // 2**20} MiB")
-    text = decode(content)
+    text = content.decode(json.detect_encoding(content), errors="replace")
     if "\0" in text:
         return _unreadable("the file is binary")
     if not text.strip():

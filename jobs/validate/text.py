@@ -1,6 +1,5 @@
 """Undo what terminals, editors and launchers do to a tool's output."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -15,11 +14,6 @@ _TIMESTAMP = re.compile(r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d
 _LABEL = re.compile(r" *(\d+):(?: |$)|\[([\w,@.:-]+)\]<std\w+>: ?|\[(\w+\d|pod/\S+)\][: ]")
 # pdsh and clush put "host: " in front, which looks like "Error: " unless a table or comment follows.
 _HOST_LABEL = re.compile(r"([\w.-]{1,253}): (?=[|#{]|\+-)")
-
-
-def decode(content: bytes) -> str:
-    utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if utf_16 else "utf-8-sig", errors="replace")
 
 
 def labelled_lines(text: str) -> Iterator[tuple[str, str]]:

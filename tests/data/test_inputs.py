@@ -82,6 +82,16 @@ def test_a_table_that_was_typed_by_hand(tmp_path):
     assert read(save(tmp_path / "a.csv", content))[0] == ["One, two", "Three"]
 
 
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("column", ["price, net", "two\nlines", "user's 'own' name", 'the "best" one'])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_punctuation_in_names_and_texts_is_not_taken_for_the_delimiter(tmp_path, delimiter, column, quoting):
+    texts = ["He said, 'no', and; 'yes'; or|'maybe'|", " a space, first", *TEXTS]
+    writer = csv.writer(content := io.StringIO(), delimiter=delimiter, quoting=quoting)
+    writer.writerows([(column, "text"), *enumerate(texts)])
+    assert read(save(tmp_path / "a.csv", content.getvalue().encode()))[0] == texts
+
+
 def test_a_table_of_one_column_is_known_by_its_name(tmp_path):
     assert read(save(tmp_path / "a.csv", b'text\n"One, two"\nThree\n'))[0] == ["One, two", "Three"]
 
@@ -94,6 +104,10 @@ def test_a_table_of_one_column_is_known_by_its_name(tmp_path):
         ("a.csv", b"id,text\n1,a\n2,caf\xe9\n", "row 3: byte 6 is not UTF-8"),
         ("a.csv", b"Report,\n,\nid,text\n1,a\n", "first row must name the columns, with no title"),
         ("a.csv", b"id,text\n1,a\0\n", "it has NUL bytes"),
+        ("a.csv", b"id,text,a;b\n1,a,b\n", 'no field "text".*"id,text,a", "b"'),
+        ("a.csv", "id,text\n1,a\n".encode("utf-16-le"), "UTF-16 with no byte order mark"),
+        ("a.txt", "Some text".encode("utf-16-be"), "UTF-16 with no byte order mark"),
+        ("a.txt", "Some text".encode("utf-32") + b"\xff" * 4, "begins as UTF-32, but isn't"),
         ("a.json", b'[{"text": "a"}, {"text": "b"', "element 2: .*cut short"),
         ("a.json", b'[{"text": "a"}, {"text": "b"}', "element 3: .*cut short"),
         ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "element 2: something follows"),
@@ -107,6 +121,13 @@ def test_a_table_of_one_column_is_known_by_its_name(tmp_path):
 def test_a_bad_record_is_named(tmp_path, name, content, problem):
     with pytest.raises(Mistake, match=problem):
         read(save(tmp_path / name, content), max_document_mb=1)
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_token_ids_are_not_taken_for_wide_text(tmp_path, width):
+    content = b"".join(token.to_bytes(width, "little") for token in [65, 66, *range(20_000, 21_000)])
+    with pytest.raises(Mistake, match=r"its \.idx is missing"):
+        read(save(tmp_path / "a.bin", content), max_bad_records=9)
 
 
 def chats_in(path):
