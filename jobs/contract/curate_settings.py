@@ -1,35 +1,20 @@
 """The `data.curate` section of a run file."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from jobs.contract.filters import check_filter, describe_filters
 from jobs.contract.settings import CommaSeparated, Settings
-from jobs.contract.suggest import did_you_mean
 
-GOPHER_FILTERS = ("gopher", "gopher_quality", "gopher_repetition")
-LENGTH_FILTER = re.compile(r"length:(\d{0,12})-(\d{0,12})")
-OWN_FILTER = re.compile(r"(.+\.py):([^\W\d]\w*)")
 _MOST_HASHES = 1024
-
-
-def _check_filter(name: str) -> str:
-    if (length := LENGTH_FILTER.fullmatch(name)) and length[2] and int(length[1] or 0) > int(length[2]):
-        raise ValueError(f"{name} keeps nothing: the least length comes first")
-    if not (length or name in GOPHER_FILTERS or OWN_FILTER.fullmatch(name)):
-        raise ValueError(
-            f'"{name:.80}" is not one of {", ".join(GOPHER_FILTERS)}, length:MIN-MAX or FILE.py:FUNCTION.'
-            + did_you_mean(name, GOPHER_FILTERS)
-        )
-    return name
 
 
 def _none_if_off(value: Any) -> Any:
     return "none" if value is None or value is False else value
 
 
-Filters = Annotated[list[Annotated[str, AfterValidator(_check_filter)]], CommaSeparated]
+Filters = Annotated[list[Annotated[str, AfterValidator(check_filter)]], CommaSeparated]
 
 
 class MinHashSettings(Settings):
@@ -58,11 +43,7 @@ class CurateSettings(Settings):
         "near", description="near also removes exact duplicates. Both ignore case and spacing."
     )
     minhash: MinHashSettings = Field(MinHashSettings(), description="For near duplicates.")
-    filters: Filters = Field(
-        [],
-        description="gopher, gopher_quality, gopher_repetition, length:MIN-MAX in characters, or "
-        "FILE.py:FUNCTION of this machine, which is given a text and returns whether to keep it.",
-    )
+    filters: Filters = Field([], description=describe_filters())
     decontaminate: Annotated[list[str], CommaSeparated] = Field(
         [], description="Files on the cluster, or names of harness tasks. Documents that share a 13-gram go."
     )

@@ -4,8 +4,9 @@ import re
 from importlib.util import decode_source
 from pathlib import Path
 
-from jobs.contract.curate_settings import OWN_FILTER, CurateSettings
+from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.errors import Mistake
+from jobs.contract.filters import OWN_FILTER
 from jobs.contract.records import Record
 from jobs.contract.shards import SourceFile
 from tasks.data.harness_tasks import check_task_names

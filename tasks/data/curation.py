@@ -11,8 +11,8 @@ from functools import cached_property
 
 from blocks.job import JobSpec
 from jobs.contract import curation as contract
-from jobs.contract.curate_settings import OWN_FILTER
 from jobs.contract.curation import Benchmarks, Confirmed, Scanned, Written, shard_file
+from jobs.contract.filters import OWN_FILTER
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import Drops, Input
 from tasks.data.arrays import Inputs, array_work, job_needs

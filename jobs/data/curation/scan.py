@@ -22,10 +22,10 @@ import pyarrow.parquet as pq
 from jobs.contract import program
 from jobs.contract.atomic import output_file
 from jobs.contract.curation import EXAMPLES_A_RULE, Example, Scanned, ScanRequest, shard_file
+from jobs.contract.filters import build_filters
 from jobs.contract.placement import Placement
 from jobs.data.curation import minhash
 from jobs.data.curation.benchmarks import Overlaps
-from jobs.data.curation.filters import Filters
 from jobs.data.curation.pieces import excerpt, handfuls, pieces_of
 from jobs.data.curation.words import folded, ngrams, words
 from jobs.data.documents import Reader
@@ -54,7 +54,7 @@ class Judged(NamedTuple):
 class Judge:
     def __init__(self, request: ScanRequest) -> None:
         self._settings = request.settings
-        self._filters = Filters(request.settings.filters, request.filter_files)
+        self._filters = build_filters(request.settings.filters, request.filter_files)
         self._overlaps = Overlaps(request.benchmarks) if request.benchmarks else None
 
     def __call__(self, texts: list[bytes]) -> Judged:

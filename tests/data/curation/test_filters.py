@@ -1,12 +1,17 @@
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 
+from jobs.contract import filters
+from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.curation import BenchmarkRequest
 from jobs.contract.errors import Mistake
+from jobs.contract.filters import build_filters, register_filter
 from jobs.data.curation.benchmarks import index_benchmarks
-from jobs.data.curation.filters import Filters
+from tasks.runtime.job_code import code_archive
 from tests.data.curation.support import PROSE, Curated, index
 from tests.data.support import save
 
@@ -31,7 +36,7 @@ BROKEN = {
 
 
 def gopher(texts, which="gopher"):
-    return Filters([which], {})(texts)
+    return build_filters([which], {})(texts)
 
 
 def test_each_of_gophers_rules_removes_its_own_text_in_any_company():
@@ -48,6 +53,30 @@ def test_a_verdict_never_depends_on_the_neighbours():
     texts = ["".join(chance.choices(marks, k=chance.choice([1, 2, 5, 30]))).encode() for _ in range(150)]
     for which in ("gopher_quality", "gopher_repetition"):
         assert gopher(texts, which) == [gopher([text], which)[0] for text in texts]
+
+
+def test_a_filter_that_registers_itself_can_be_named_and_is_applied(tmp_path, monkeypatch):
+    monkeypatch.setattr(filters, "_registry", list(filters._registry))
+    with pytest.raises(ValueError, match="is not one of gopher, "):
+        CurateSettings(filters=["no_shouting"])
+
+    @register_filter("no_shouting")
+    def no_shouting(name, files):
+        return lambda texts: ["shouting" if text.isupper() else "" for text in texts]
+
+    found = Curated(tmp_path, ["quiet", "LOUD"], filters=["no_shouting"])
+    assert (found.dropped, found.scanned[0]["rules"]) == ([[1]], {"filtered": {"shouting": 1}})
+
+
+def test_filters_are_found_in_the_jobs_archive_without_numpy(tmp_path):
+    program = (
+        "import sys; sys.modules['numpy'] = None; sys.path.insert(0, sys.argv[1]);"
+        "from jobs.contract import curate_settings as module;"
+        "print(module.__file__, module.CurateSettings(filters='gopher,length:1-').filters)"
+    )
+    archive = save(tmp_path / "jobs.zip", code_archive())
+    shown = subprocess.check_output([sys.executable, "-c", program, archive], text=True)
+    assert shown == f"{archive}/jobs/contract/curate_settings.py ['gopher', 'length:1-']\n"
 
 
 def test_length_and_a_users_function_filter_before_duplicates_are_sought(tmp_path):

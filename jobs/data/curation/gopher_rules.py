@@ -3,7 +3,7 @@
 They are for English prose.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ _TOP_NGRAMS = {2: 0.20, 3: 0.18, 4: 0.16}
 _REPEATED_NGRAMS = {5: 0.15, 6: 0.14, 7: 0.13, 8: 0.12, 9: 0.11, 10: 0.10}
 _BULLET, _ELLIPSIS = "•".encode(), "…".encode()
 _LINE_FEED = ord("\n")
+_JUDGED_BYTES = 2 << 20
+"""The rules read this much of a document, which is far more than the words that they allow."""
 
 
 class _Repeats(NamedTuple):
@@ -163,3 +165,14 @@ class Prose:
         begins = np.where(np.diff(places, prepend=-size) >= size, places, 0)
         counted = places[(places - np.maximum.accumulate(begins)) % size == 0]
         return self._sum(reach[counted + size] - reach[counted], self._owners[counted])
+
+
+def first_broken_rules(rules_of: Callable[[Prose], Rules], texts: list[bytes]) -> list[str]:
+    """Return for each text the name of the first rule that it breaks, or "" if it breaks none."""
+    judged = [
+        t if len(t) <= _JUDGED_BYTES else t[:_JUDGED_BYTES].decode(errors="ignore").encode() for t in texts
+    ]
+    rules = list(rules_of(Prose(judged)))
+    names = [*(f"gopher: {name}" for name, _ in rules), ""]
+    first = np.argmax([*(broken for _, broken in rules), np.ones(len(texts), bool)], axis=0)
+    return [names[number] for number in first.tolist()]
