@@ -11,11 +11,9 @@ _LARGEST_TEMPLATE = 1 << 20
 
 
 def given_template(run: Run) -> str:
-    """That of `data.chat_template`, if any."""
+    """Return the template that `data.chat_template` holds or names, or nothing if that isn't set."""
     given = run.settings.data.chat_template
-    if given and run.settings.data.format != "chat":
-        raise Mistake("data.chat_template is for data.format: chat. Set that as well.")
-    if not given or "{{" in given or run.dry:
+    if not given or "{{" in given:
         return given
     content = run.files.read(path := run.cluster.locate(given), 0, _LARGEST_TEMPLATE) or b""
     if b"{{" not in content or len(content) == _LARGEST_TEMPLATE:
@@ -27,14 +25,14 @@ def chat_template(run: Run, tokenizer: StoredTokenizer) -> str:
     """Empty for data that isn't chats."""
     if run.settings.data.format != "chat":
         return ""
+    if run.dry:
+        return run.settings.data.chat_template or "<the tokenizer's template>"
     return run.once(
         ("chat template", tokenizer.folder), lambda: given_template(run) or _inherited(run, tokenizer)
     )
 
 
 def _inherited(run: Run, tokenizer: StoredTokenizer) -> str:
-    if run.dry:
-        return "<the tokenizer's template>"
     if (base := base_model(run)) and base.corpus and base.corpus.chat_template:
         return base.corpus.chat_template
     config = json.loads(run.files.read(f"{tokenizer.folder}/tokenizer_config.json") or b"{}")

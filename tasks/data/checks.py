@@ -31,13 +31,16 @@ def check_data(run: Run) -> None:
 def _check_data(run: Run) -> None:
     if kind_of(run.settings.data) == SYNTHETIC:
         return
-    given_template(run)
+    if run.settings.data.chat_template and run.settings.data.format != "chat":
+        raise Mistake("data.chat_template is for data.format: chat. Set that as well.")
     plans = data_plans(run)
     for plan in plans:
         with errors_of(plan.name):
             _check_source(run, plan)
             _check_tokenizer(plan)
         _check_curation(plan)
+    if not run.dry:
+        _check_named_files(run, plans)
     check_disk(run, plans)
     run.packages["data"] = _what_the_files_need(plans)
     check_extras(run.cluster, run.packages["data"].extras)
@@ -53,11 +56,19 @@ def _check_source(run: Run, plan: DataPlan) -> None:
         )
     if listing.error and listing.error.cause == MISSING and _lacks_files(run, plan):
         raise listing.error
-    downloads = {file.name for file in listing.record.files if not is_local(file.location)}
-    for name in data.sha256.keys() - downloads if kind_of(data) != PILE and not run.dry else ():
-        raise Mistake(
-            f'data.sha256 names "{name}", which is none of the downloads.{did_you_mean(name, downloads)}'
-        )
+
+
+def _check_named_files(run: Run, plans: list[DataPlan]) -> None:
+    """Refuse a chat template or a checksum whose file isn't there. A dry run sees no files to judge by."""
+    given_template(run)
+    for plan in plans:
+        downloads = {file.name for file in plan.origins.listing.record.files if not is_local(file.location)}
+        if kind_of(plan.data) != PILE and (unknown := plan.data.sha256.keys() - downloads):
+            with errors_of(plan.name):
+                raise Mistake(
+                    f'data.sha256 names "{min(unknown)}", which is none of the downloads.'
+                    + did_you_mean(min(unknown), downloads)
+                )
 
 
 def _lacks_files(run: Run, plan: DataPlan) -> bool:

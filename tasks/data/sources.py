@@ -1,7 +1,7 @@
 """From `data.source` to files, and from files to shards."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import urlsplit
@@ -129,14 +129,41 @@ def hub_revision(data: DataSettings) -> str:
 
 
 def list_source(run: Run, data: DataSettings) -> Listing:
+    """Find the source's files. A dry run asks no disk or server, and takes each name for one file."""
     kind, names = kind_of(data), addresses(data)
     if kind == SAMPLE:
         parts = (f"{SAMPLE}://{SAMPLE}/{number:02d}.jsonl.zst" for number in range(_SAMPLE_SHARDS))
         return Listing(files=[SourceFile(location=part, size=400_000, version="1") for part in parts])
-    if kind == "hub":
-        return _list_hub(run, data, names[0])
-    files = list({file.location + file.key: file for file in _list_files(run, names)}.values())
-    if kind != PILE and data.shards and not run.dry:
+    if kind != "hub":
+        _refuse_unknown_schemes(names)
+    return _listing_as_named(run, data, names) if run.dry else _listing_as_found(run, data, names)
+
+
+def _refuse_unknown_schemes(names: list[str]) -> None:
+    for name in names:
+        if not (is_local(name) or is_web(name) or name.startswith("s3://")):
+            raise Mistake(
+                f"data.source: {urlsplit(name).scheme}:// isn't known here. "
+                f"Use a path, https://, s3:// or {HUB_DATASETS}."
+            )
+
+
+def _listing_as_named(run: Run, data: DataSettings, names: list[str]) -> Listing:
+    if kind_of(data) == "hub":
+        return _hub_listing(data, names[0], version="")
+    files = (
+        SourceFile(location=run.cluster.locate(name)) if is_local(name) else remote.unseen(name)
+        for name in names
+    )
+    return Listing(files=_without_repeats(files))
+
+
+def _listing_as_found(run: Run, data: DataSettings, names: list[str]) -> Listing:
+    if kind_of(data) == "hub":
+        version = remote.probe_hub(names[0], hub_revision(data), environment(run)).version
+        return _hub_listing(data, names[0], version)
+    files = _without_repeats(_list_files(run, names))
+    if kind_of(data) != PILE and data.shards:
         units = _units(files)
         files = [
             file for number in _chosen(data.shards, len(units), "the source") for file in units[number].files
@@ -144,32 +171,29 @@ def list_source(run: Run, data: DataSettings) -> Listing:
     return Listing(files=files)
 
 
-def _list_hub(run: Run, data: DataSettings, address: str) -> Listing:
-    revision = hub_revision(data)
-    seen = SourceFile(location=address) if run.dry else remote.probe_hub(address, revision, environment(run))
+def _without_repeats(files: Iterable[SourceFile]) -> list[SourceFile]:
+    return list({file.location + file.key: file for file in files}.values())
+
+
+def _hub_listing(data: DataSettings, address: str, version: str) -> Listing:
+    """`version` is the data set's commit, or empty if the hub hasn't told it."""
     numbers = _chosen(data.shards, data.hub.jobs, "data.hub.jobs")
     # Each job's part is a file of its own, and all that decides its content is in its key.
     read = data.text_field if data.format == "text" else "(chats)"
     read += f"/{data.subset_field}" * (data.subset_field != PILE_SUBSETS)
-    key = f"{data.hub.config}/{data.hub.split}/{data.hub.jobs}/{seen.version or revision}/{read}"
+    key = f"{data.hub.config}/{data.hub.split}/{data.hub.jobs}/{version or hub_revision(data)}/{read}"
     parts = (f"{address.rstrip('/')}/{number:05d}.jsonl.zst" for number in numbers)
-    return Listing(files=[SourceFile(location=part, key=key, version=seen.version) for part in parts])
+    return Listing(files=[SourceFile(location=part, key=key, version=version) for part in parts])
 
 
 def _list_files(run: Run, names: list[str]) -> Iterator[SourceFile]:
     web, s3 = list(filter(is_web, names)), [name for name in names if name.startswith("s3://")]
-    for name in names:
-        if not (is_local(name) or is_web(name) or name.startswith("s3://")):
-            raise Mistake(
-                f"data.source: {urlsplit(name).scheme}:// isn't known here. "
-                f"Use a path, https://, s3:// or {HUB_DATASETS}."
-            )
     seen: dict[str, list[SourceFile]] = {}
-    if web and not run.dry:
+    if web:
         seen |= {
             name: [file] for name, file in zip(web, remote.probe_web(web, environment(run)), strict=True)
         }
-    if s3 and not run.dry:
+    if s3:
         seen |= dict(zip(s3, remote.list_s3(s3, environment(run)), strict=True))
     seen |= _list_local(run, list(filter(is_local, names)))
     for name in names:
@@ -178,8 +202,8 @@ def _list_files(run: Run, names: list[str]) -> Iterator[SourceFile]:
 
 def _list_local(run: Run, names: list[str]) -> dict[str, list[SourceFile]]:
     paths = {name: run.cluster.locate(name) for name in names}
-    if run.dry or not names:
-        return {name: [SourceFile(location=path)] for name, path in paths.items()}
+    if not names:
+        return {}
     found = find_files(run.files, list(paths.values()), run.cluster.workdir)
     return {name: found.get(path) or _without_files(run, name, path in found) for name, path in paths.items()}
 

@@ -115,7 +115,7 @@ def _remove_archives(ctx: Context, plan: DataPlan, texts: Inputs) -> None:
     archives = {each.path for number in texts for each in plan.fetched(number)}
     archives -= {file.path for files in texts.values() for file in files}
     data_dir = ctx.run.data_dir
-    for job in ctx.run.scheduler.live_jobs(NAME_PREFIX) if archives and not ctx.run.dry else ():
+    for job in ctx.run.scheduler.live_jobs(NAME_PREFIX) if archives else ():
         tokenizes = job.folder.startswith(f"{data_dir}/tokens/") and f"/{plan.source}" in job.folder
         if tokenizes or job.folder.startswith(
             tuple(f"{data_dir}/{n}/" for n in ("tokenizers", "signatures", "drops"))

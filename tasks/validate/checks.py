@@ -110,6 +110,9 @@ class Checks:
     def run(self) -> Run:
         return self.ctx.run
 
+    def has_file(self, path: str) -> bool:
+        return self.run.files.stat(path) is not None
+
     def on(
         self,
         groups: Sequence[Group],
@@ -135,7 +138,7 @@ class Checks:
             if pending:
                 folder = f"{self.folder}/{name}" + (f"-try-{attempt}" if attempt > 1 else "")
                 tried = self._in_batches(pending, folder, job, deadline)
-                tried = [replace(result, began=self.run.dry or began(result)) for result in tried]
+                tried = [replace(result, began=began(result)) for result in tried]
                 lost = self._out_of_service(tried, folder)
                 results |= {result.nodes: _with_culprit(result, lost) for result in tried}
                 # One node that is out of service would keep the whole allocation from starting.
@@ -156,7 +159,7 @@ class Checks:
         return self.run.create(f"{folder}/out-of-service.json", _OutOfService(nodes=lost)).nodes
 
     def _in_batches(self, groups: list[Group], folder: str, job: JobSpec, deadline: float) -> list[Result]:
-        room = len(groups) if self.run.dry else self.run.scheduler.room(_pinned(job, groups))
+        room = self.run.scheduler.room(_pinned(job, groups))
         size = self.run.create(f"{folder}/batches.json", _Batches(size=room)).size
         results = []
         for start in range(0, len(groups), size):
@@ -174,6 +177,17 @@ class Checks:
             attempt = self.run.ledger(f"{folder}/ledger").latest()
             if attempt and self.run.dispatcher.witnessed(attempt):
                 raise Cancelled(f"job {attempt.job.id} was cancelled.", "cancelled")
+
+
+class DryChecks(Checks):
+    """The checks of a dry run. Each job is shown and then counts as done, and every file counts as there."""
+
+    def has_file(self, path: str) -> bool:
+        return True
+
+    def _in_batches(self, groups: list[Group], folder: str, job: JobSpec, deadline: float) -> list[Result]:
+        self.ctx.survey(_pinned(job, groups), folder, deadline, self.start_within)
+        return [Result(group, Ending(kind="done"), "", deadline) for group in groups]
 
 
 def _with_culprit(result: Result, lost: list[str]) -> Result:

@@ -36,7 +36,7 @@ def find_or_build(checks: Checks, source: str, nodes: dict[str, Inventory]) -> s
     def step(name: str, job: JobSpec) -> None:
         checks.ctx.report.progress(None, f"{name} of nccl-tests")
         [result] = checks.on([(builder,)], name, job, _DEADLINE)
-        if not run.dry and result.ending.kind != "done":
+        if result.ending.kind != "done":
             why = result.not_run or result.broke_off or last_line(result.log)
             raise NotBuilt(f"The {name} of nccl-tests failed ({why}). Its log is in {checks.folder}/{name}.")
 

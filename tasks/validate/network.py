@@ -7,7 +7,6 @@ from statistics import median
 from blocks.job import State
 from jobs.contract.records import Record
 from jobs.contract.validation import Health, NodeHealth, Pair, ValidationSettings
-from jobs.validate.inventory import Inventory
 from tasks.validate.checks import Checks, Result
 from tasks.validate.node_checks import NodeFindings
 from tasks.validate.pairing import Evidence, Group, Rules, by_switch, next_round, verdicts
@@ -29,15 +28,12 @@ class _Round(Record):
 def add_sweep(
     checks: Checks, settings: ValidationSettings, plan: ValidationPlan, found: NodeFindings, health: Health
 ) -> None:
-    if checks.run.dry:
-        entrants = dict.fromkeys(plan.nodes, Inventory())
-    else:
-        # Where DCGM fails everywhere, the network can still be tested.
-        entrants = {
-            name: contents
-            for name, contents in found.inventories.items()
-            if (node := found.nodes[name]).verdict == "healthy" or (node.suspect and node.check == "dcgm")
-        }
+    # Where DCGM fails everywhere, the network can still be tested.
+    entrants = {
+        name: contents
+        for name, contents in found.inventories.items()
+        if (node := found.nodes[name]).verdict == "healthy" or (node.suspect and node.check == "dcgm")
+    }
     measured: list[Pair] = []
     gone: dict[str, NodeHealth] = {}
     probe = choose_probe(checks, settings, entrants, plan.gpus) if len(entrants) >= 2 else None
@@ -135,7 +131,7 @@ def _sweep(
             groups = next_round(nodes, set(nodes) - gone.keys() - lost.keys(), measured, probe.rules)
             planned = run.create(path, _Round(groups=groups, gone=lost))
         gone |= planned.gone
-        if not planned.groups or (run.dry and measured):
+        if not planned.groups:
             return measured, gone
         checks.ctx.report.progress(
             None, f"all_reduce round {number}, on {sum(map(len, planned.groups))} nodes"

@@ -10,7 +10,6 @@ from jobs.validate import dcgm, inventory, passive
 from jobs.validate.inventory import Inventory
 from jobs.validate.text import last_line
 from tasks.provision.training_site import training_container, training_python
-from tasks.runtime.run import Run
 from tasks.validate.checks import Checks, Result, script_job
 from tasks.validate.pairing import NEARLY_ALL
 from tasks.validate.used_paths import host_parts
@@ -123,22 +122,23 @@ def _run_jobs(
     python = "simulated-compute" if cluster.simulated else training_python(checks.run)
     first = [*listing, "compute", python] if settings.compute and gpus else listing
     level, env = f"dcgm={settings.dcgm_level}", {"PF_LOCAL_DISK": cluster.local_disk}
-    container = _dcgm_container(checks.run, settings) if settings.dcgm else None
+    container = _dcgm_container(checks, settings) if settings.dcgm else None
     if settings.dcgm and container is None:
         both = run_on(nodes, "dcgm", script_job("node.sh", *first, level, env=env), dcgm_deadline(settings))
         return both, both
     listed = run_on(nodes, "inventory", script_job("node.sh", *first, env=env), _INVENTORY_DEADLINE)
     diagnosis = script_job("node.sh", *listing, level, container=container, env=env)
-    answered = [node for node in nodes if checks.run.dry or listed[node].ending.kind == "done"]
+    answered = [node for node in nodes if listed[node].ending.kind == "done"]
     return listed, run_on(answered, "dcgm", diagnosis, dcgm_deadline(settings)) if settings.dcgm else {}
 
 
-def _dcgm_container(run: Run, settings: ValidationSettings) -> Container | None:
-    """Where DCGM runs, or None for where other jobs do."""
+def _dcgm_container(checks: Checks, settings: ValidationSettings) -> Container | None:
+    """Return the container that DCGM runs in, or None if it runs where the other checks do."""
+    run = checks.run
     image, usual = settings.dcgm_image, training_container(run) or run.cluster.container
     if image.endswith((".sqsh", ".sif")):
         image = run.cluster.locate(image)
-        if not run.dry and run.files.stat(image) is None:
+        if not checks.has_file(image):
             raise Mistake(f"validation.dcgm_image: there is no {image} on the cluster.")
     if run.cluster.simulated or image == usual.image or not (image or run.cluster.runs_on_host):
         return None

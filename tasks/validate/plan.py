@@ -107,9 +107,6 @@ def expected_gpus(run: Run, fleet: dict[str, Node]) -> int:
 def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str]) -> ValidationPlan:
     """`forgotten` are the drained nodes that an interrupted validation let back in."""
     named = named_nodes(settings)
-    if run.dry:
-        gpus = resources_of(run).gpus_per_node or int(run.cluster.simulated)
-        return ValidationPlan(nodes=named or ["first-node", "second-node"], gpus=gpus)
     fleet = list_fleet(run)
     gpus = expected_gpus(run, fleet)
     # Some sites don't tell the scheduler of their GPUs.

@@ -20,7 +20,7 @@ def retest(checks: Checks, settings: ValidationSettings, plan: ValidationPlan, f
     faulty = [
         name for name, node in found.nodes.items() if node.verdict == "faulty" and name not in plan.drained
     ]
-    doomed = faulty if settings.drain and not checks.run.dry else []
+    doomed = faulty if settings.drain else []
     if not (busy or doomed):
         return checks.reserved
     second = _closed_to_others(replace(checks, folder=f"{checks.folder}/retest"), doomed)

@@ -47,7 +47,7 @@ def open_validation(run: Run, settings: ValidationSettings) -> tuple[str, Valida
                 forgotten |= {} if settled else plan.on_trial | plan.escaped
         plan = make_plan(run, settings, forgotten)
         plan.request, plan.fresh_until = request, time.time() + _longest(settings)
-        folder = _next_folder(run, folders)
+        folder = next_folder(run, folders)
         if (plan := run.create(f"{folder}/plan.json", plan)).request == request:
             return folder, plan
 
@@ -67,7 +67,7 @@ def _folders(run: Run) -> list[str]:
     return [f"{run.dir}/validate/{name}" for name in names]
 
 
-def _next_folder(run: Run, folders: list[str]) -> str:
+def next_folder(run: Run, folders: list[str]) -> str:
     return f"{run.dir}/validate/{1 + (int(folders[0].rpartition('/')[2]) if folders else 0):04d}"
 
 

@@ -2,15 +2,19 @@
 
 from jobs.contract.errors import Mistake
 from jobs.contract.validation import Health
+from jobs.validate.inventory import Inventory
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages
 from tasks.validate import drain, views
-from tasks.validate.checks import Checks
+from tasks.validate.checks import Checks, DryChecks, resources_of
 from tasks.validate.examination import ENOUGH_TO_TELL, examine
+from tasks.validate.node_checks import check_each_node
+from tasks.validate.pairing import next_round
 from tasks.validate.plan import fold, named_nodes
-from tasks.validate.series import Conclusion, latest_conclusion, open_validation
+from tasks.validate.probes import choose_probe
+from tasks.validate.series import Conclusion, latest_conclusion, next_folder, open_validation
 from tasks.validate.smoke_test import obstacle_to_training
 
 _LINES_A_MESSAGE = 40
@@ -42,15 +46,13 @@ def validate(ctx: Context, anew: bool = True) -> Health:
     if not anew:
         return latest_conclusion(run).health
     settings = ctx.settings.validation
-    folder, plan = open_validation(run, settings)
     real_gpus = run.resources("train").gpus_per_node and not run.cluster.simulated
-    tries_training = real_gpus and settings.nccl and run.selected("train")
-    checks = Checks(ctx, folder, settings.start_within)
+    tries_training = bool(real_gpus and settings.nccl and run.selected("train"))
     if run.dry:
-        examine(ctx, settings, plan, folder)
-        if tries_training:
-            obstacle_to_training(checks, plan.nodes)
+        _show_jobs(ctx, tries_training)
         return Health()
+    folder, plan = open_validation(run, settings)
+    checks = Checks(ctx, folder, settings.start_within)
     with drain.on_trial(run.nodes, plan, settings.drain):
         health = examine(ctx, settings, plan, folder)
         if settings.drain:
@@ -65,6 +67,20 @@ def validate(ctx: Context, anew: bool = True) -> Health:
     elif health.status == "error":
         raise Unfit(f"{health.cause or 'no node could be tested'}.", health)
     return health
+
+
+def _show_jobs(ctx: Context, tries_training: bool) -> None:
+    """For a dry run, show the jobs that a validation begins with, on the named nodes or on two stand-ins."""
+    run, settings = ctx.run, ctx.settings.validation
+    nodes = named_nodes(settings) or ["first-node", "second-node"]
+    gpus = resources_of(run).gpus_per_node or int(run.cluster.simulated)
+    checks = DryChecks(ctx, next_folder(run, []), settings.start_within)
+    check_each_node(checks, settings, nodes, gpus)
+    if settings.nccl and len(nodes) >= 2:
+        probe = choose_probe(checks, settings, dict.fromkeys(nodes, Inventory()), gpus)
+        probe.run(checks, next_round(nodes, set(nodes), [], probe.rules), "round-1", settings.nccl_timeout)
+    if tries_training:
+        obstacle_to_training(checks, nodes)
 
 
 def _conclude(ctx: Context, health: Health) -> Health:
