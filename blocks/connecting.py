@@ -60,6 +60,6 @@ class _Answers:
 
 
 def no_connection() -> Connection:
-    """To a cluster with no nodes, and an empty disk that keeps nothing."""
+    """To a cluster with no nodes, no jobs and an empty disk that keeps nothing."""
     disk = _Answers(create=True, free_bytes=1 << 62, **{name: {} for name in _LISTINGS})
-    return Connection(cast(Any, None), cast(Any, disk), cast(Any, _Answers(list=[])))
+    return Connection(cast(Any, _Answers(live_jobs=[])), cast(Any, disk), cast(Any, _Answers(list=[])))

@@ -8,7 +8,7 @@ from typing import Any
 from blocks.local_paths import with_paths_beside, with_secrets_beside
 from blocks.parsing import parse_settings, with_assignments
 from blocks.yaml_file import read_yaml
-from jobs.contract.curate_settings import OWN_FILTER
+from jobs.contract.filters import OWN_FILTER
 from jobs.contract.script import ScriptSettings
 from tasks.lineage.recipe_files import recipe_names
 from tasks.settings import CustomStage, RunSettings

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import zstandard
 
-from jobs.data.foreign import HEAD_BYTES, refuse_zipped_formats
+from jobs.data.unsupported import HEAD_BYTES, refuse_zipped_formats
 
 CHUNK = 1 << 20
 _ZSTD = b"\x28\xb5\x2f\xfd"

@@ -17,7 +17,7 @@ from jobs.data.conversations import BadChat, Template
 from jobs.data.digest import new_digest
 from jobs.data.documents import Reader, replace_surrogates
 from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW, write_indexed
-from jobs.data.planned import as_planned
+from jobs.data.input_checks import inputs_unchanged
 from jobs.data.progress import ByteProgress, note
 from jobs.data.rows import Problem
 from jobs.data.vocabulary import Vocabulary
@@ -37,7 +37,7 @@ def tokenize_chats(shard: ShardRequest, request: TokenizeRequest) -> TokenizedSh
     with (
         write_indexed(shard.prefix, vocabulary.size) as writer,
         output_file(Path(f"{shard.prefix}.mask")) as mask,
-        as_planned(shard.inputs),
+        inputs_unchanged(shard.inputs),
     ):
         for batch in reader.batches():
             rendered = list(map(json.loads, batch.texts))

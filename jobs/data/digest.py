@@ -6,7 +6,7 @@ from jobs.contract import program
 from jobs.contract.placement import Placement
 from jobs.contract.shards import DigestRequest, TokenDigest
 from jobs.data.archives import CHUNK
-from jobs.data.planned import as_planned
+from jobs.data.input_checks import inputs_unchanged
 
 new_digest = xxhash.xxh3_128
 """Of a `.bin`'s bytes. It keeps up with any disk, and need only tell accidents apart."""
@@ -23,7 +23,7 @@ def digest_of(path: str) -> str:
 def digest_shard(request: DigestRequest) -> TokenDigest:
     """Hash the `.bin` that this array element stands for."""
     file = request.shards[Placement().element]
-    with as_planned([file]):
+    with inputs_unchanged([file]):
         return TokenDigest(digest=digest_of(file.path))
 
 

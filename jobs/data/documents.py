@@ -1,19 +1,24 @@
-"""Turn files into batches of documents, and count or refuse the records that aren't any."""
+"""Turn files into batches of documents, count or refuse bad records, and leave out what curation dropped."""
 
 import os
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import numpy as np
+
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
-from jobs.contract.shards import Input, Irregularities
+from jobs.contract.shards import SOURCE_CHANGED, Drops, Input, Irregularities
 from jobs.data.archives import Damaged, Member, members, open_file
+from jobs.data.digest import digest_of
 from jobs.data.formats import read_rows
 from jobs.data.rows import DocumentBatch, Problem, takes_records
 
 BATCH_BYTES = 2 << 20
 _BATCH_DOCUMENTS = 16384
 _REPORTED_PROBLEMS = 5
+NUMBER = np.dtype("<u4")
+"""How a drop list stores the numbers of the documents that curation removes, from 0 and in order."""
 
 
 def total_size(inputs: list[Input]) -> int:
@@ -134,3 +139,25 @@ class Reader:
 def replace_surrogates(text: str) -> str:
     """Pairs are joined, and lone ones become U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def without_dropped(batches: Iterator[DocumentBatch], drops: Drops | None) -> Iterator[DocumentBatch]:
+    if drops is None:
+        yield from batches
+        return
+    if digest_of(drops.path) != drops.digest:
+        raise Mistake(f"{drops.path} is damaged. Remove it, and run again.", SOURCE_CHANGED)
+    numbers, first = np.fromfile(drops.path, NUMBER), 0
+    for batch in batches:
+        kept = np.ones(len(batch.texts), bool)
+        start, stop = numbers.searchsorted(np.array([first, first + len(kept)], NUMBER))
+        kept[numbers[start:stop] - first] = False
+        first += len(kept)
+        if kept.any():
+            yield batch.only(kept.tolist())
+    if first != drops.documents:
+        raise Mistake(
+            f"The shard has {first:,} documents, and had {drops.documents:,} when it was curated. Remove "
+            f"the folder of {drops.path}, and run again.",
+            SOURCE_CHANGED,
+        )

@@ -10,10 +10,10 @@ from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.shards import Download, DownloadRequest, Input, ShardFiles, SourceFile
 from jobs.data.archives import CHUNK
-from jobs.data.foreign import is_web_page
 from jobs.data.progress import ByteProgress
 from jobs.data.servers import S3Server, Server, WebServer
 from jobs.data.transfer import Changed, Transfer
+from jobs.data.unsupported import is_web_page
 
 _SMALL = 4096
 _JSON_ERROR = re.compile(

@@ -12,9 +12,9 @@ from jobs.contract.placement import Placement
 from jobs.contract.shards import ExtractRequest, Input, ShardFiles
 from jobs.data.archives import CHUNK, Damaged, Member, members, open_file
 from jobs.data.documents import total_size
-from jobs.data.foreign import PACKING
-from jobs.data.planned import as_planned
+from jobs.data.input_checks import inputs_unchanged
 from jobs.data.progress import ByteProgress
+from jobs.data.unsupported import PACKING
 
 _PACKING = re.compile(PACKING, re.IGNORECASE)
 
@@ -32,7 +32,7 @@ class _Extraction:
     def unpack(self, file: Input) -> list[Input]:
         made: list[Input] = []
         self._lines = 0
-        with as_planned([file]) as check, open_file(file.path) as stream:
+        with inputs_unchanged([file]) as check, open_file(file.path) as stream:
             try:
                 # A tar archive may hold millions of files, and is as quick to read as they would be.
                 for member in members(stream, file.label, tars=False):

@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.data.archives import Member
-from jobs.data.foreign import (
+from jobs.data.json_rows import json_array, json_lines
+from jobs.data.lines import as_utf8, read_lines
+from jobs.data.rows import Row, decode, most_bytes, too_long
+from jobs.data.tables import COLUMNAR, columnar_rows, delimited_rows, table_dialect
+from jobs.data.unsupported import (
     HEAD_BYTES,
     NAMED_TEXT,
     PACKING,
@@ -16,10 +20,6 @@ from jobs.data.foreign import (
     refuse_known_formats,
     refuse_unless_text,
 )
-from jobs.data.json_rows import json_array, json_lines
-from jobs.data.lines import as_utf8, read_lines
-from jobs.data.rows import Row, decode, most_bytes, too_long
-from jobs.data.tables import COLUMNAR, columnar_rows, delimited_rows, table_dialect
 from jobs.data.warc import read_pages
 
 _NAMED_RECORDS = re.compile(r"[.](jsonl?|ndjson|parquet|arrow)" + PACKING, re.IGNORECASE)

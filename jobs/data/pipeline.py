@@ -15,11 +15,10 @@ from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import Counts, Drops, ShardRequest, TokenizedShard
 from jobs.data.digest import new_digest
-from jobs.data.documents import Reader
-from jobs.data.drops import without_dropped
+from jobs.data.documents import Reader, without_dropped
 from jobs.data.encoders import Encoded, FastEncoder, ReferenceEncoder, Unsuitable
 from jobs.data.indexed import IndexedWriter, token_dtype, write_indexed
-from jobs.data.planned import as_planned
+from jobs.data.input_checks import inputs_unchanged
 from jobs.data.progress import ByteProgress, note
 from jobs.data.rows import DocumentBatch
 from jobs.data.vocabulary import Vocabulary
@@ -75,7 +74,7 @@ class _Pass:
         gc.freeze()
         gc.enable()
         reader = Reader(shard.inputs, reading, cores=self._cores)
-        with write_indexed(shard.prefix, self._vocabulary.size) as writer, as_planned(shard.inputs):
+        with write_indexed(shard.prefix, self._vocabulary.size) as writer, inputs_unchanged(shard.inputs):
             self._pump(reader, shard.drops, writer)
             if not (self._subsets or shard.may_be_empty):
                 raise Mistake(f"{shard.inputs[0].label} holds no documents, so nothing was written.")

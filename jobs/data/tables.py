@@ -13,7 +13,6 @@ from typing import IO, Any, NamedTuple
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.data.archives import CHUNK, Damaged, Member
-from jobs.data.foreign import HEAD_BYTES, NAMED_TEXT, PACKING
 from jobs.data.lines import read_lines, with_line_feeds
 from jobs.data.rows import (
     Problem,
@@ -27,6 +26,7 @@ from jobs.data.rows import (
     takes_records,
     too_long,
 )
+from jobs.data.unsupported import HEAD_BYTES, NAMED_TEXT, PACKING
 
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 COLUMNAR = (b"PAR1", b"ARROW1", _ARROW_STREAM)

@@ -7,8 +7,8 @@ from jobs.contract.shards import Counts, ShardRequest, TokenizedShard, TokenizeR
 from jobs.data.chats import tokenize_chats
 from jobs.data.digest import digest_of
 from jobs.data.indexed import read_index, read_tokens
+from jobs.data.input_checks import inputs_unchanged
 from jobs.data.pipeline import tokenize_shard
-from jobs.data.planned import as_planned
 from jobs.data.vocabulary import Vocabulary
 
 _CHECKED_PLACES = 64
@@ -20,7 +20,7 @@ def tokenize_element(request: TokenizeRequest) -> TokenizedShard:
     placement = Placement()
     shard = request.shards[placement.element]
     if not shard.inputs:
-        with as_planned(shard.own_files):
+        with inputs_unchanged(shard.own_files):
             return _inspect(shard, request.tokenizer.vocab_size)
     if request.reading.format == "chat":
         return tokenize_chats(shard, request)

@@ -27,7 +27,7 @@ from jobs.contract.tokenizer_files import (
 )
 from jobs.data.converters import convert_model
 from jobs.data.documents import Reader
-from jobs.data.planned import as_planned, changed
+from jobs.data.input_checks import changed, inputs_unchanged
 
 _END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -259,7 +259,7 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
     published: dict[str, Any] = {}
     files: list[str] = []
     if request.vocab_size:
-        with as_planned(request.inputs):
+        with inputs_unchanged(request.inputs):
             tokenizer, eod_token = _train(request)
     else:
         _check_digests(request)

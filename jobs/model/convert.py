@@ -1,12 +1,14 @@
 """Turns a checkpoint into a Hugging Face folder, a tensor at a time, and checks the result."""
 
 import copy
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import safetensors.torch
 import torch
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, GPT2Config, PretrainedConfig
 
 from jobs.contract.atomic import output_folder
 from jobs.contract.errors import Mistake
@@ -15,21 +17,37 @@ from jobs.contract.model import ADAPTER, STARTED_FROM, ConvertedModel, ConvertJo
 from jobs.contract.program import main
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import measure
-from jobs.contract.tokenizer_files import CHAT_TEMPLATE
+from jobs.contract.tokenizer_files import CHAT_TEMPLATE, is_hub_id
 from jobs.contract.train import Checkpoint
-from jobs.model.adapter import write_adapter
 from jobs.model.card import CARD, model_card
 from jobs.model.folders import file_names
-from jobs.model.gpt2 import as_gpt2
 from jobs.model.loading import load_tokenizer, prepare_process, skeleton
 from jobs.model.reference import Reference
 from jobs.model.shards import without_tied_copies, write_shards
-from jobs.model.sources.adapted import Adapter
 from jobs.model.sources.base import Source, open_source
+from jobs.model.sources.torch import Adapter
 from jobs.train.checkpoints.store import damage
 from jobs.train.model.logits import FULL_PRECISION, HALF_PRECISION
 
 _READERS = 8
+_GPT2_CONFIG_KEYS = (
+    "vocab_size",
+    "n_positions",
+    "n_embd",
+    "n_layer",
+    "n_head",
+    "n_inner",
+    "activation_function",
+    "resid_pdrop",
+    "embd_pdrop",
+    "attn_pdrop",
+    "layer_norm_epsilon",
+    "initializer_range",
+    "scale_attn_weights",
+    "tie_word_embeddings",
+    "bos_token_id",
+    "eos_token_id",
+)
 
 
 def convert(job: ConvertJob) -> ConvertedModel:
@@ -46,7 +64,7 @@ def convert(job: ConvertJob) -> ConvertedModel:
         if job.corpus.chat_template:
             (folder / CHAT_TEMPLATE).write_text(job.corpus.chat_template, encoding="utf-8")
         if adapter := Adapter.of(job.checkpoint.path):
-            write_adapter(adapter, folder / ADAPTER, job.data.get(STARTED_FROM, ""))
+            _write_adapter(adapter, folder / ADAPTER, job.data.get(STARTED_FROM, ""))
         emit("progress", done=0, total=0, unit="", text="checking the logits")
         model = ConvertedModel(
             path=job.output,
@@ -84,7 +102,7 @@ def _check_whole(checkpoint: Checkpoint) -> None:
 
 def write_model(job: ConvertJob, folder: Path, dtype: torch.dtype) -> tuple[PretrainedConfig, int]:
     """Write the weights and their config. Returns that config and the number of parameters."""
-    source = as_gpt2(open_source(job))
+    source = _as_gpt2(open_source(job))
     model = skeleton(_published_config(job, source), dtype)
     layout = without_tied_copies(model.state_dict(keep_vars=True))
     _check_room(folder, sum(tensor.nbytes for tensor in layout.values()))
@@ -170,6 +188,55 @@ def _judge(job: ConvertJob, model: ConvertedModel, reference: Reference) -> None
             "float32 or raise convert.tolerance. For more, convert with the transformers that trained it.",
             "mismatch",
         )
+
+
+def _is_gpt2(config: PretrainedConfig) -> bool:
+    return bool(config.model_type == "gpt_bigcode" and not config.multi_query)
+
+
+def _by_projection(tensor: torch.Tensor, heads: int) -> torch.Tensor:
+    """From q, k and v for each head in turn, to all of q, all of k and all of v."""
+    return tensor.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+
+
+def _as_gpt2(source: Source) -> Source:
+    """The same model as GPT-2, if it is one."""
+    if not _is_gpt2(source.config):
+        return source
+    config = GPT2Config(**{key: getattr(source.config, key) for key in _GPT2_CONFIG_KEYS})
+
+    def read(name: str) -> torch.Tensor:
+        tensor = source.read(name)
+        if ".c_attn." in name:
+            tensor = _by_projection(tensor, config.n_head)
+        return tensor.T if name.startswith("transformer.h.") and tensor.ndim == 2 else tensor
+
+    return Source(config, read)
+
+
+def _write_adapter(adapter: Adapter, folder: Path, base: str) -> None:
+    """For the model of `base` as it is published."""
+    settings, layers, tensors = adapter.settings, adapter.layers, {}
+    becomes_gpt2 = _is_gpt2(adapter.model.config)
+    for layer in layers:
+        first, second = adapter.factors(layer)
+        if becomes_gpt2 and layer.endswith(".c_attn"):
+            second = _by_projection(second, adapter.model.config.n_head)
+        tensors[f"base_model.model.{layer}.lora_A.weight"] = first
+        tensors[f"base_model.model.{layer}.lora_B.weight"] = second.contiguous()
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.partition("@")[0] if is_hub_id(base) and "/" in base else None,
+        "r": settings.rank,
+        "lora_alpha": settings.alpha,
+        "lora_dropout": settings.dropout,
+        "target_modules": settings.targets or sorted({layer.rpartition(".")[2] for layer in layers}),
+        "fan_in_fan_out": becomes_gpt2 or adapter.is_transposed(layers[0]),
+    }
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))
+    (folder / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
 
 
 if __name__ == "__main__":

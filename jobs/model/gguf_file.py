@@ -13,11 +13,10 @@ from safetensors import safe_open
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
-from jobs.contract.limits import check_gguf_model
+from jobs.contract.limits import check_gguf_model, gguf_pre_tokenizer
 from jobs.contract.model import Exported, ExportJob
 from jobs.contract.program import main
 from jobs.model.folders import export_with
-from jobs.model.gguf_metadata import describe_model, describe_tokenizer, layer_count
 
 _ARCHITECTURES = {
     "gpt2": gguf.MODEL_ARCH.GPT2,
@@ -64,8 +63,8 @@ def export(job: ExportJob) -> Exported:
         writer.add_name(job.name)
         writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        describe_model(writer, config)
-        describe_tokenizer(writer, json.loads((source / "tokenizer.json").read_bytes()), config)
+        _describe_model(writer, config)
+        _describe_tokenizer(writer, json.loads((source / "tokenizer.json").read_bytes()), config)
         _write_tensors(writer, tensors, wanted)
         _read_back(folder / "model.gguf", tensors)
         return f"all {len(tensors)} tensors read back as the model's"
@@ -75,7 +74,7 @@ def export(job: ExportJob) -> Exported:
 
 def _plan(folder: Path, config: dict[str, Any]) -> dict[str, _Tensor]:
     kind = config["model_type"]
-    names = gguf.get_tensor_name_map(_ARCHITECTURES[kind], layer_count(config))
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[kind], _layer_count(config))
     rotary = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"} if kind == "llama" else {}
     tensors = {}
     for path in sorted(folder.glob("*.safetensors")):
@@ -124,6 +123,66 @@ def _read_back(path: Path, tensors: dict[str, _Tensor]) -> None:
                 "Set export.gguf_dtype to bfloat16 or float32.",
                 "mismatch",
             )
+
+
+def _layer_count(config: dict[str, Any]) -> int:
+    return config["n_layer" if config["model_type"] == "gpt2" else "num_hidden_layers"]
+
+
+def _describe_model(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_block_count(_layer_count(config))
+    writer.add_vocab_size(config["vocab_size"])
+    if config["model_type"] == "gpt2":
+        _describe_gpt2(writer, config)
+    else:
+        _describe_rotary(writer, config)
+
+
+def _describe_gpt2(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_context_length(config["n_positions"])
+    writer.add_embedding_length(config["n_embd"])
+    writer.add_feed_forward_length(config["n_inner"] or 4 * config["n_embd"])
+    writer.add_head_count(config["n_head"])
+    writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+
+
+def _describe_rotary(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    rope = config["rope_parameters"]
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if config["model_type"] == "llama":
+        writer.add_rope_dimension_count(head_size)
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    else:
+        writer.add_rope_dimension_count(int(head_size * rope["partial_rotary_factor"]))
+        writer.add_layer_norm_eps(config["layer_norm_eps"])
+        writer.add_parallel_residual(False)
+
+
+def _describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], config: dict[str, Any]) -> None:
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(gguf_pre_tokenizer(tokenizer))
+    known = {number: (text, gguf.TokenType.NORMAL) for text, number in tokenizer["model"]["vocab"].items()}
+    for added in tokenizer["added_tokens"]:
+        known[added["id"]] = (
+            added["content"],
+            gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED,
+        )
+    tokens = [known.get(n, (f"[PAD{n}]", gguf.TokenType.UNUSED)) for n in range(config["vocab_size"])]
+    writer.add_token_list([text for text, _ in tokens])
+    writer.add_token_types([kind for _, kind in tokens])
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    # The stored tokenizer has a template only if training put a token in front of each document.
+    writer.add_add_bos_token((tokenizer["post_processor"] or {}).get("type") == "TemplateProcessing")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from jobs.model.loading import (
     prepare_process,
     usable_context,
 )
-from jobs.model.tensorboard import plotted
+from jobs.model.tensorboard import log_to_tensorboard
 
 
 def evaluate(job: HarnessJob) -> Evaluation:
@@ -59,7 +59,7 @@ def evaluate(job: HarnessJob) -> Evaluation:
     content = json.dumps(report, indent=1, default=handle_non_serializable).encode()
     write_atomically(Path(job.output), content)
     kept = {"report": job.output, "report_size": len(content)}
-    return plotted(_summarize(report["results"]).model_copy(update=kept), job.board)
+    return log_to_tensorboard(_summarize(report["results"]).model_copy(update=kept), job.board)
 
 
 def _find_tasks(settings: HarnessSettings) -> TaskManager:

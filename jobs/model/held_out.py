@@ -23,7 +23,7 @@ from jobs.model.loading import (
     prepare_process,
     usable_context,
 )
-from jobs.model.tensorboard import plotted
+from jobs.model.tensorboard import log_to_tensorboard
 from jobs.train.data.chat_rows import IGNORED, ChatShard
 from jobs.train.data.sequences import token_ranges
 
@@ -54,7 +54,9 @@ def evaluate(job: HeldOutJob) -> Evaluation:
     results = {"loss": loss, "perplexity": math.exp(loss)}
     if tokenizer and (size := count_bytes(tokenizer, scored)):
         results["bits_per_byte"] = nats / math.log(2) / size
-    return plotted(Evaluation(results=results, tokens=tokens, source=source, sample=sample), job.board)
+    return log_to_tensorboard(
+        Evaluation(results=results, tokens=tokens, source=source, sample=sample), job.board
+    )
 
 
 def _require_same_tokens(tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> None:

@@ -1,4 +1,4 @@
-"""Loads a Hugging Face folder as its users will, onto whatever this node has."""
+"""Load a Hugging Face folder as its users will, within the GPUs and the memory that the job has."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from transformers import (
@@ -18,10 +19,10 @@ from transformers import (
 
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
-from jobs.model.memory import available_memory
 
 _SHARE_FOR_WEIGHTS = 0.6
 """The rest of a device's memory is left to activations, and to layers that pass through from the disk."""
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def prepare_process() -> None:
@@ -83,3 +84,26 @@ def usable_context(folder: str, wanted: int) -> int:
         AutoConfig.from_pretrained(folder).get_text_config(), "max_position_embeddings", wanted
     )
     return min(wanted or longest, longest)
+
+
+def available_memory() -> int:
+    taken = psutil.Process().memory_info().rss
+    return max(0, min([psutil.virtual_memory().available, *(limit - taken for limit in _cgroup_limits())]))
+
+
+def _cgroup_limits() -> list[int]:
+    """Those of this process's control group and the ones above it, in either version of cgroups."""
+    limits = []
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for level in (group, *group.parents):
+            limits.append(_read(_CGROUPS / level / "memory.max"))
+            limits.append(_read(_CGROUPS / "memory" / level / "memory.limit_in_bytes"))
+    return [int(limit) for limit in limits if limit.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -4,7 +4,7 @@ from jobs.contract.events import emit
 from jobs.contract.model import Evaluation, TensorBoardTarget
 
 
-def plotted(evaluation: Evaluation, board: TensorBoardTarget | None) -> Evaluation:
+def log_to_tensorboard(evaluation: Evaluation, board: TensorBoardTarget | None) -> Evaluation:
     try:
         if board and evaluation.results:
             from torch.utils.tensorboard import SummaryWriter

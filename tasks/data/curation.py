@@ -8,21 +8,31 @@ data/drops/<the same, and the similarity>/
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 from blocks.job import JobSpec
 from jobs.contract import curation as contract
-from jobs.contract.curation import Benchmarks, Confirmed, Scanned, Written, shard_file
+from jobs.contract.curation import KEYS_A_RANGE, Benchmarks, Confirmed, Scanned, Written, shard_file
 from jobs.contract.filters import OWN_FILTER
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import Drops, Input
 from tasks.data.arrays import Inputs, array_work, job_needs
 from tasks.data.identity import reading_identity, reading_of
 from tasks.data.origins import origins
+from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
 
 VERSION = 1
 """Of the hashes and rules. Signatures of different versions must never meet."""
+
+
+class Curated(NamedTuple):
+    """A corpus's shards, in order."""
+
+    names: list[str]
+    scanned: list[Scanned]
+    confirmed: list[Confirmed]
 
 
 class CurationPlan:
@@ -56,6 +66,22 @@ class CurationPlan:
         hashing = settings.dedup == "near" and settings.minhash.model_dump(exclude={"similarity"})
         text = [self._origins.source, reading_identity(self._data)]
         return fingerprint(VERSION, text, settings.dedup, hashing, filters, self._benchmarks_identity)
+
+    def scan(self, ctx: Context, texts: Inputs) -> list[Scanned]:
+        """Index the benchmarks, if there are any, and then filter and sign each shard's documents."""
+        benchmarks = None
+        if work := self.benchmarks_work():
+            [benchmarks] = ctx.execute(work)
+        return ctx.execute(self.scan_work(texts, benchmarks))
+
+    def confirm(
+        self, ctx: Context, texts: Inputs, scanned: list[Scanned], earlier: list[Scanned]
+    ) -> list[Confirmed]:
+        """Match its keys with each other and the `earlier` corpora's, and write each shard's drop list."""
+        ranges = -(-sum(shard.keys for shard in earlier + scanned) // KEYS_A_RANGE)
+        if ranges and len(self.confirmed()) < len(scanned):
+            ctx.execute(self.match_work(ranges))
+        return ctx.execute(self.confirm_work(texts, scanned, ranges))
 
     def unfinished(self) -> set[int]:
         """The shards whose text it still needs."""

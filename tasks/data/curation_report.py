@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jobs.contract.curation import EXAMPLES_A_RULE, REASONS
-from tasks.data.curating import Curated
+from tasks.data.curation import Curated
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 

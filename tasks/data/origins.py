@@ -117,10 +117,10 @@ def _listing(run: Run, data: DataSettings) -> Seen[Listing]:
     hub += [data.subset_field] * (bool(hub) and data.subset_field != PILE_SUBSETS)
     name = f"text-{fingerprint(named, data.shards, *hub)}"
     seen = _look(run, name, Listing, lambda run: list_source(run, data))
-    if seen.own and seen.own.blind:
+    if seen.own and seen.own.has_unseen_files:
         # The run was built on files that it never saw, and learning their versions doesn't change them.
         return replace(seen, record=seen.own, error=None)
-    if seen.record.blind:
+    if seen.record.has_unseen_files:
         return replace(seen, record=seen.own or seen.shared or seen.record, error=None)
     return _with_files_that_are_gone(run, seen)
 

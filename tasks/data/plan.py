@@ -27,16 +27,16 @@ from jobs.contract.shards import (
     SourceFile,
     StoredTokenizer,
     TokenizedShard,
+    TokenizerRequest,
 )
 from tasks.data.arrays import Inputs, array_work, job_needs
-from tasks.data.chats import chat_template
 from tasks.data.curation import curation_plan
 from tasks.data.identity import reading_identity, reading_of
 from tasks.data.lineage import inherited_tokenizer, lineage
-from tasks.data.origins import origins
+from tasks.data.origins import origins, tokenizer_origin
 from tasks.data.sources import SAMPLE, addresses, hub_revision, is_local, kind_of, whole_addresses
-from tasks.data.vocabulary import tokenizer_work
-from tasks.lineage.base_model import training_context
+from tasks.data.tokenizer import TokenizerSource, chat_template
+from tasks.lineage.base_model import base_model, training_context
 from tasks.runtime.ledger import read_whole
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
@@ -51,6 +51,7 @@ _CONTAINER = re.compile(
     re.IGNORECASE,
 )
 """The names of files that a record without `format_checked` may have taken for plain text."""
+_TRAINING_FILES = 4096
 
 
 class DataPlan:
@@ -289,3 +290,54 @@ class DataPlan:
 
 def data_plans(run: Run) -> list[DataPlan]:
     return [DataPlan(run, name) for name in run.settings.data.by_corpus()]
+
+
+def tokenizer_work(
+    run: Run, texts: dict[str, Inputs], source: TokenizerSource | None = None
+) -> Work[StoredTokenizer]:
+    """`texts` is by corpus, and is read only to train a tokenizer."""
+    data, source = run.settings.data, source or tokenizer_origin(run).record
+    corpora = data.by_corpus() if source.vocab_size else {}
+    as_published, start_token = bool(run.settings.train.init_from or data.format == "chat"), _start_token(run)
+    trained_on = [
+        part for n, own in corpora.items() for part in (origins(run, n).source, reading_identity(own))
+    ]
+    more = ["as published"] * as_published + [f"starts with {start_token}"] * bool(start_token)
+    folder = f"{run.data_dir}/tokenizers/{fingerprint(source.identity, data.eod_token, *trained_on, *more)}"
+    inputs = [(name, file) for name in corpora for files in texts.get(name, {}).values() for file in files]
+    inputs = inputs[:: len(inputs) // _TRAINING_FILES + 1]
+    request = TokenizerRequest(
+        folder=f"{folder}/files",
+        files=source.files,
+        digests=dict(zip(source.files, source.digests, strict=False)),
+        hub_id=source.hub_id,
+        vocab_size=source.vocab_size,
+        eod_token=data.eod_token,
+        start_token=start_token,
+        inputs=[file for _, file in inputs],
+        reading=reading_of(data),
+        readings={file.path: reading_of(corpora[name]) for name, file in inputs if name},
+        as_published=as_published,
+    )
+    preview = StoredTokenizer(
+        folder=request.folder, digest="<digest>", vocab_size=source.vocab_size or 50257, eod_id=0
+    )
+    needs = job_needs(
+        run, (file for n in corpora for file in origins(run, n).listing.record.files), [0], cores=4
+    )
+    return Work(
+        JobSpec.module(
+            "jobs.data.vocabulary", request, resources=needs.resources, needs_internet=bool(source.hub_id)
+        ),
+        folder,
+        StoredTokenizer,
+        lambda _: preview,
+        inputs=lambda _: [file.path for file in request.inputs],
+    )
+
+
+def _start_token(run: Run) -> str:
+    """A run of ours that had one passes it on with its weights."""
+    data, base = run.settings.data, base_model(run)
+    inherits = base and base.corpus and base.corpus.start_id is not None and data.format == "text"
+    return data.start_token or ("auto" if inherits else "")

@@ -31,7 +31,7 @@ class Listing(Record):
     files: list[SourceFile]
 
     @property
-    def blind(self) -> bool:
+    def has_unseen_files(self) -> bool:
         """Some of them couldn't be seen from the flow's machine."""
         return any(file.size is None and not file.version for file in self.files)
 

@@ -12,17 +12,15 @@ from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import Drops, ShardFiles, StoredTokenizer, TokenizedShard
 from tasks.data.arrays import Inputs
-from tasks.data.chats import chat_template
 from tasks.data.checks import check_data, data_packages
-from tasks.data.curating import Curated, curate_corpora
+from tasks.data.curation import Curated
 from tasks.data.curation_report import report_curation
 from tasks.data.lineage import check_tokenizer_fits, difference, lineage
 from tasks.data.origins import errors_of
-from tasks.data.plan import DataPlan, data_plans
+from tasks.data.plan import DataPlan, data_plans, tokenizer_work
 from tasks.data.sources import PILE, SYNTHETIC, kind_of, shard_names
 from tasks.data.summary import refuse_bad_records, summarize
-from tasks.data.tokenizer import tokenizer_of
-from tasks.data.vocabulary import tokenizer_work
+from tasks.data.tokenizer import chat_template, tokenizer_of
 from tasks.lineage.base_model import base_model, keep_base_model
 from tasks.lineage.training_state import identity_changed
 from tasks.runtime.context import Context
@@ -55,7 +53,7 @@ def _begin(ctx: Context) -> list[DataPlan]:
     plans, trained = data_plans(ctx.run), lineage(ctx.run)
     # A run that has begun training holds on to its last listing until the new one's tokens prove the same.
     for plan in plans if ctx.run.selected(ctx.stage) and not (trained and trained.is_own) else ():
-        if not plan.origins.listing.record.blind:
+        if not plan.origins.listing.record.has_unseen_files:
             plan.origins.keep(ctx.run)
     return plans
 
@@ -138,10 +136,29 @@ def curate(ctx: Context, texts: Shards) -> Shards:
 def _curate(ctx: Context, texts: Shards) -> Shards:
     plans = _begin(ctx)
     files = _with_extracted(plans, texts)
-    curated: dict[str, Curated] = curate_corpora(ctx, plans, files)
+    curated = _curate_corpora(ctx, plans, files)
     report_curation(ctx, curated)
     drops = {name: {n: shard.drops for n, shard in enumerate(own.confirmed)} for name, own in curated.items()}
     return Shards(source=texts.source, files=files, drops=drops)
+
+
+def _curate_corpora(ctx: Context, plans: list[DataPlan], texts: dict[str, Inputs]) -> dict[str, Curated]:
+    done: dict[str, Curated] = {}
+    for plan in plans:
+        if not (curation := plan.curation):
+            continue
+        if plan.origins.criteria and (error := plan.origins.criteria.error):
+            ctx.report.note(f"Going by the filters and benchmarks as they were last seen. {error}")
+        # A shard that counted as finished may have to be done again, so all are given their files.
+        files, names = plan.archives(range(len(plan.shards))) | texts[plan.name], shard_names(plan.shards)
+        with errors_of(plan.name):
+            scanned = curation.scan(ctx, files)
+            refuse_bad_records(
+                plan.data, {name: each.irregular for name, each in zip(names, scanned, strict=True)}
+            )
+        earlier = [shard for each in curation.compared[:-1] for shard in done[each.corpus].scanned]
+        done[plan.name] = Curated(names, scanned, curation.confirm(ctx, files, scanned, earlier))
+    return done
 
 
 @stage(**_DECLARED, outputs=("prefixes", "documents", "tokens"))

@@ -1,6 +1,7 @@
-"""From `data.tokenizer` to the place that a tokenizer comes from."""
+"""Find the tokenizer that `data.tokenizer` names, and the template that turns a run's chats into text."""
 
 import hashlib
+import json
 import posixpath
 
 from pydantic import Field
@@ -9,6 +10,7 @@ from jobs.contract.data import GPT2, DataSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.records import Record
+from jobs.contract.shards import StoredTokenizer
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.tokenizer_files import choose_files, is_hub_id
 from tasks.data.paths import MISSING, missing
@@ -19,6 +21,7 @@ from tasks.runtime.run import Run
 _TRAIN = "train"
 _SAMPLE_VOCABULARY, _USUAL_VOCABULARY = 2048, 32768
 _LARGEST_FILE = 200_000_000
+_LARGEST_TEMPLATE = 1 << 20
 
 
 class TokenizerSource(Record):
@@ -80,3 +83,34 @@ def _named(run: Run, name: str) -> TokenizerSource:
     if run.dry:
         return TokenizerSource(identity=path, files=[path])
     raise Mistake(f"data.tokenizer: {missing(run.files, path)}", MISSING)
+
+
+def given_template(run: Run) -> str:
+    """Return the template that `data.chat_template` holds or names, or nothing if that isn't set."""
+    given = run.settings.data.chat_template
+    if not given or "{{" in given:
+        return given
+    content = run.files.read(path := run.cluster.locate(given), 0, _LARGEST_TEMPLATE) or b""
+    if b"{{" not in content or len(content) == _LARGEST_TEMPLATE:
+        raise Mistake(f"data.chat_template: {path} is no Jinja template on the cluster.")
+    return content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+
+
+def chat_template(run: Run, tokenizer: StoredTokenizer) -> str:
+    """Empty for data that isn't chats."""
+    if run.settings.data.format != "chat":
+        return ""
+    if run.dry:
+        return run.settings.data.chat_template or "<the tokenizer's template>"
+    return run.once(
+        ("chat template", tokenizer.folder), lambda: given_template(run) or _inherited(run, tokenizer)
+    )
+
+
+def _inherited(run: Run, tokenizer: StoredTokenizer) -> str:
+    if (base := base_model(run)) and base.corpus and base.corpus.chat_template:
+        return base.corpus.chat_template
+    config = json.loads(run.files.read(f"{tokenizer.folder}/tokenizer_config.json") or b"{}")
+    if not (template := config.get("chat_template")):
+        raise Mistake("the tokenizer has no chat template. Give one in data.chat_template.")
+    return str(template)

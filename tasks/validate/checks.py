@@ -63,12 +63,12 @@ class Result:
             return "it was busy, and the job didn't start in time"
         if self.ending.cause in _OVERDUE and not self.began:
             # A slow registry can use up the deadline, which is no fault of the node.
-            return f"its job or container didn't start: {self.broke_off}"
+            return f"its job or container didn't start: {self.ended_early}"
         never_ran = self.ending.cause in (State.CANNOT_START, State.START_TIMED_OUT)
         return f"the job {self.ending.message}" if self.interrupted or never_ran else ""
 
     @property
-    def broke_off(self) -> str:
+    def ended_early(self) -> str:
         """How a job that ran was ended from outside, if so."""
         if self.ending.cause in _OVERDUE:
             return f"it didn't finish within {format_duration(self.deadline)}"

@@ -15,18 +15,18 @@ def _reason(node: NodeHealth) -> str:
 
 
 @contextmanager
-def on_trial(nodes: Nodes, plan: ValidationPlan, drains: bool) -> Iterator[None]:
+def reopening_drained(nodes: Nodes, plan: ValidationPlan, drains: bool) -> Iterator[None]:
     """Open drained nodes to the validation's jobs alone, and leave them drained if it breaks off."""
     for name, reason in plan.escaped.items():
         nodes.drain(name, reason)
     try:
-        if plan.on_trial:
-            nodes.reserve(list(plan.on_trial))
+        if plan.reopened:
+            nodes.reserve(list(plan.reopened))
         yield
     except BaseException:
         # If this fails too, they stay reserved, and the next validation finds them so.
         with suppress(PretrainError):
-            for name, reason in plan.on_trial.items():
+            for name, reason in plan.reopened.items():
                 nodes.drain(name, reason)
             nodes.unreserve(plan.nodes if drains else [])
         raise
@@ -34,9 +34,9 @@ def on_trial(nodes: Nodes, plan: ValidationPlan, drains: bool) -> Iterator[None]
         nodes.unreserve([*plan.nodes, *plan.escaped])
 
 
-def settle(nodes: Nodes, plan: ValidationPlan, health: Health, max_share: float) -> None:
+def apply_verdicts(nodes: Nodes, plan: ValidationPlan, health: Health, max_share: float) -> None:
     """Drain and resume as the verdicts say, and enter in `health` what was done. Safe to repeat."""
-    for name, old_reason in plan.on_trial.items():
+    for name, old_reason in plan.reopened.items():
         node = health.nodes[name]
         if node.verdict == "healthy":
             nodes.resume(name)

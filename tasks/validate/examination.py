@@ -1,26 +1,33 @@
-"""One examination of nodes, from its plan to a verdict for each: in a validation, or after a failure."""
+"""Examine nodes, from a plan to a verdict for each, in a validation or after a training failure.
 
+Nodes that were found busy, or that would be drained, are tested a second time before the verdict stands.
+"""
+
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jobs.contract.validation import Health, Status, ValidationSettings
+from jobs.contract.errors import Mistake
+from jobs.contract.validation import Health, NodeHealth, Status, ValidationSettings
 from tasks.runtime.context import Context
 from tasks.validate.checks import Checks
 from tasks.validate.network import add_sweep
-from tasks.validate.node_checks import check_each_node
+from tasks.validate.node_checks import FOUND_BUSY, NodeFindings, check_each_node
+from tasks.validate.pairing import Group
 from tasks.validate.plan import ValidationPlan, plan_after_failure
-from tasks.validate.retests import retest
 
 _QUICK_DCGM_LEVEL = 2
 _QUICK_START_WITHIN = 300
 ENOUGH_TO_TELL = 4
 """With fewer nodes than this, a failure of them all says little of the rest of the cluster."""
+_CORRUPTION = re.compile(r"answer|mismatch|ECC|\bmemory failed|memtest|faulty element|\bXID", re.IGNORECASE)
+"""A second test that passes doesn't clear a node of these."""
 
 
 def examine(ctx: Context, settings: ValidationSettings, plan: ValidationPlan, folder: str) -> Health:
-    checks = Checks(ctx, folder, settings.start_within, tuple(plan.on_trial))
+    checks = Checks(ctx, folder, settings.start_within, tuple(plan.reopened))
     found = check_each_node(checks, settings, plan.nodes, plan.gpus)
-    checks = replace(checks, reserved=retest(checks, settings, plan, found))
+    checks = replace(checks, reserved=_retest(checks, settings, plan, found))
     health = Health(simulated=ctx.run.cluster.simulated, folder=folder, notes=plan.notes + found.notes)
     health.nodes, health.cause = dict(found.nodes), found.cause
     if settings.nccl:
@@ -76,3 +83,47 @@ def _status(health: Health, tested: bool) -> Status:
     if health.cause or not tested:
         return "error"
     return "pass" if all(node.verdict == "healthy" for node in health.nodes.values()) else "incomplete"
+
+
+def _retest(checks: Checks, settings: ValidationSettings, plan: ValidationPlan, found: NodeFindings) -> Group:
+    """Corrects what was `found`. Returns the nodes that are now reserved."""
+    busy = [name for name, node in found.nodes.items() if node.reason.startswith(FOUND_BUSY)]
+    faulty = [
+        name for name, node in found.nodes.items() if node.verdict == "faulty" and name not in plan.drained
+    ]
+    to_drain = faulty if settings.drain else []
+    if not (busy or to_drain):
+        return checks.reserved
+    second = _reserved_for_retest(replace(checks, folder=f"{checks.folder}/retest"), to_drain)
+    again = check_each_node(second, settings, busy + to_drain, plan.gpus, found.inventories, found.diagnosed)
+    found.diagnosed |= again.diagnosed
+    for name in busy + to_drain:
+        found.nodes[name] = _after_two_tests(found.nodes[name], again.nodes[name])
+    found.inventories |= again.inventories
+    return second.reserved
+
+
+def _reserved_for_retest(checks: Checks, nodes: list[str]) -> Checks:
+    """They stay closed until the validation has drained them or let them go."""
+    # A job is in one reservation only, so this one has the reopened nodes as well.
+    both = (*checks.reserved, *nodes)
+    try:
+        if nodes:
+            checks.run.nodes.reserve(both)
+    except Mistake as error:
+        checks.ctx.report.note(f"{error} They are tested again all the same.")
+        return checks
+    return replace(checks, reserved=both)
+
+
+def _after_two_tests(first: NodeHealth, second: NodeHealth) -> NodeHealth:
+    if first.verdict != "faulty" or second.verdict == "faulty":
+        return second
+    if second.verdict != "healthy" or _CORRUPTION.search(first.reason):
+        outcome = (
+            "It didn't recur" if second.verdict == "healthy" else f"A second test left it {second.verdict}"
+        )
+        return first.model_copy(update={"suspect": True, "reason": f"{first.reason.rstrip('.')}. {outcome}"})
+    return second.model_copy(
+        update={"warnings": [*second.warnings, f"it passed a second test, after: {first.reason}"]}
+    )

@@ -1,17 +1,34 @@
-"""What earlier validations knew, and what is new. It follows GPUs, since clouds reuse a node's name."""
+"""A run's numbered validations, and what has changed from one to the next.
 
+    0007/plan.json       created exclusively, and so the same for every flow that joins
+    0007/dcgm/ ...       each check's ledger and logs
+    0007/result.json     the verdicts, and the history up to them
+
+A finished validation is never reused, but one that is still open is joined. The history follows a node's GPUs
+and not its name, since clouds reuse names.
+"""
+
+import time
 from statistics import median
 
 from pydantic import BaseModel
 
+from jobs.contract.fingerprints import fingerprint
+from jobs.contract.records import Record
 from jobs.contract.validation import Check, Health, NodeHealth, ValidationSettings, Verdict
+from tasks.runtime.run import Run
+from tasks.validate.checks import resources_of
+from tasks.validate.node_checks import dcgm_deadline
+from tasks.validate.plan import ValidationPlan, make_plan
 
 _KEPT_BANDWIDTHS = 30
 _BASELINE_NEEDS = 3
 _SLOWED = 0.9
+_RECENT = 5
+"""Validations with other settings may have begun since the one that a restarted flow looks for."""
 
 
-class _Track(BaseModel):
+class _HardwareHistory(BaseModel):
     """One set of GPUs, as of the last validation that tested it."""
 
     verdict: Verdict = "healthy"
@@ -24,7 +41,7 @@ class _Track(BaseModel):
 
 
 class History(BaseModel):
-    tracks: dict[str, _Track] = {}
+    tracks: dict[str, _HardwareHistory] = {}
     """By hardware, or by name for nodes without GPUs."""
     hardware: dict[str, str] = {}
     """What each name last stood for."""
@@ -46,7 +63,7 @@ class History(BaseModel):
             if node.verdict == "untested":
                 self._recall_fault(name, node)
             else:
-                track = self.tracks.setdefault(self.hardware.get(name, name), _Track())
+                track = self.tracks.setdefault(self.hardware.get(name, name), _HardwareHistory())
                 news += _new_verdict(track, node, settings) + _new_warnings(track, node)
                 news += _slowing(track, node, health.method)
                 if track.gave_wrong_values and not node.bad:
@@ -90,7 +107,7 @@ class History(BaseModel):
         return [f"has gone untested {count} times in a row: {node.reason}"] if count % nights == 0 else []
 
 
-def _new_verdict(track: _Track, node: NodeHealth, settings: ValidationSettings) -> list[str]:
+def _new_verdict(track: _HardwareHistory, node: NodeHealth, settings: ValidationSettings) -> list[str]:
     if node.verdict == "healthy" and not settings.runs(track.check):
         node.warnings.append(f"it was {track.verdict} in the {track.check} check, which didn't run this time")
         return []
@@ -101,7 +118,7 @@ def _new_verdict(track: _Track, node: NodeHealth, settings: ValidationSettings) 
     return [f"is {node.verdict}: {node.reason}" if node.bad else "is healthy again"]
 
 
-def _new_warnings(track: _Track, node: NodeHealth) -> list[str]:
+def _new_warnings(track: _HardwareHistory, node: NodeHealth) -> list[str]:
     new, track.warnings = (
         [warning for warning in node.warnings if warning not in track.warnings],
         list(node.warnings),
@@ -109,7 +126,7 @@ def _new_warnings(track: _Track, node: NodeHealth) -> list[str]:
     return [f"has a warning: {warning}" for warning in new]
 
 
-def _slowing(track: _Track, node: NodeHealth, method: str) -> list[str]:
+def _slowing(track: _HardwareHistory, node: NodeHealth, method: str) -> list[str]:
     if not method or node.bandwidth is None or node.bad:
         return []
     if method != track.method:
@@ -123,3 +140,60 @@ def _slowing(track: _Track, node: NodeHealth, method: str) -> list[str]:
     warning = f"has slowed to {node.bandwidth:.4g} GB/s, from its usual {usual:.4g}"
     node.warnings.append(f"it {warning}")
     return [] if known else [warning]
+
+
+class Conclusion(Record):
+    health: Health
+    history: History = History()
+    cluster: str = ""
+    """The name of its cluster, where that was known. Several may share a workdir."""
+
+
+def open_validation(run: Run, settings: ValidationSettings) -> tuple[str, ValidationPlan]:
+    """The folder and plan of the validation to carry on with: an open one that is fresh, or a new one."""
+    cluster = {name: getattr(run.cluster, name) for name in type(run.cluster).model_fields}
+    request = fingerprint(settings, resources_of(run), cluster)
+    while True:
+        folders = _folders(run)
+        # A rival's folder appears a moment before its plan does, and is then still to be won.
+        if folders and not any(not name.startswith(".") for name in run.files.list(folders[0])):
+            del folders[0]
+        forgotten: dict[str, str] = {}
+        settled = False
+        for folder in folders[:_RECENT]:
+            if run.files.stat(f"{folder}/result.json"):
+                settled = True
+            elif plan := run.read(f"{folder}/plan.json", ValidationPlan):
+                if plan.request == request and time.time() < plan.fresh_until:
+                    return folder, plan
+                forgotten |= {} if settled else plan.reopened | plan.escaped
+        plan = make_plan(run, settings, forgotten)
+        plan.request, plan.fresh_until = request, time.time() + _longest(settings)
+        folder = next_folder(run, folders)
+        if (plan := run.create(f"{folder}/plan.json", plan)).request == request:
+            return folder, plan
+
+
+def latest_conclusion(run: Run) -> Conclusion:
+    """Of the cluster's newest validation that was finished, or one that knows nothing."""
+    found = (run.read(f"{folder}/result.json", Conclusion) for folder in _folders(run))
+    own = (
+        each for each in found if each and (not run.cluster_name or each.cluster in ("", run.cluster_name))
+    )
+    return next(own, Conclusion(health=Health()))
+
+
+def _folders(run: Run) -> list[str]:
+    """Newest first."""
+    names = sorted(filter(str.isdecimal, run.files.list(f"{run.dir}/validate")), key=int, reverse=True)
+    return [f"{run.dir}/validate/{name}" for name in names]
+
+
+def next_folder(run: Run, folders: list[str]) -> str:
+    return f"{run.dir}/validate/{1 + (int(folders[0].rpartition('/')[2]) if folders else 0):04d}"
+
+
+def _longest(settings: ValidationSettings) -> float:
+    """About the longest that a validation takes."""
+    diagnosis = settings.start_within + dcgm_deadline(settings) * settings.dcgm
+    return diagnosis + 3 * (settings.start_within + settings.nccl_timeout) * settings.nccl

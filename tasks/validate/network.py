@@ -1,20 +1,25 @@
-"""Running the rounds of all_reduce: between neighbours, across switches, and over the whole fleet."""
+"""Run the rounds of all_reduce: between neighbours, across switches, and over the whole fleet.
 
-from collections.abc import Sequence
+Switches are paired and blamed by the same rules as nodes, through all_reduces between their nodes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
 from blocks.job import State
 from jobs.contract.records import Record
-from jobs.contract.validation import Health, NodeHealth, Pair, ValidationSettings
+from jobs.contract.validation import BadSwitch, Health, NodeHealth, Pair, ValidationSettings
 from tasks.validate.checks import Checks, Result
 from tasks.validate.node_checks import NodeFindings
 from tasks.validate.pairing import Evidence, Group, Rules, by_switch, next_round, verdicts
 from tasks.validate.plan import ValidationPlan, list_fleet, unavailable
 from tasks.validate.probes import Probe, choose_probe
-from tasks.validate.uplinks import failed_as_a_whole, missed_crossings, sweep_uplinks
 
 _FLEET_SHARE = 0.5
+_SHARE_OF_MEDIAN = 0.7
+_SHARE_OF_NEIGHBOURS = 0.6
+_WORST_FIRST = ("wrong", "error", "pass", "not_run")
 
 
 class _Round(Record):
@@ -29,21 +34,21 @@ def add_sweep(
     checks: Checks, settings: ValidationSettings, plan: ValidationPlan, found: NodeFindings, health: Health
 ) -> None:
     # Where DCGM fails everywhere, the network can still be tested.
-    entrants = {
+    participants = {
         name: contents
         for name, contents in found.inventories.items()
         if (node := found.nodes[name]).verdict == "healthy" or (node.suspect and node.check == "dcgm")
     }
     measured: list[Pair] = []
     gone: dict[str, NodeHealth] = {}
-    probe = choose_probe(checks, settings, entrants, plan.gpus) if len(entrants) >= 2 else None
+    probe = choose_probe(checks, settings, participants, plan.gpus) if len(participants) >= 2 else None
     if probe:
         probe = replace(probe, rules=replace(probe.rules, switches=plan.switches))
-        measured, gone = _sweep(checks, probe, list(entrants), settings.nccl_timeout)
+        measured, gone = _sweep(checks, probe, list(participants), settings.nccl_timeout)
         evidence, health.method = Evidence(measured, probe.rules), probe.method
     else:
         evidence = Evidence([], Rules())
-    judged, cause = verdicts(list(entrants), evidence)
+    judged, cause = verdicts(list(participants), evidence)
     if cause and probe and probe.job.mpi and all(pair.result == "error" for pair in measured):
         health.notes.append("No all_reduce_perf ran to its end. validation.probe: torch needs no MPI.")
     health.pairs, health.cause = evidence.pairs, "; ".join(filter(None, [health.cause, cause]))
@@ -64,18 +69,18 @@ def _add_switches(checks: Checks, probe: Probe, health: Health, deadline: float)
         for node in (health.nodes[each] for each in switch.nodes):
             node.verdict, node.suspect, node.reason = "untested", True, f"its switch {name} is at fault"
     healthy = [name for name, node in health.nodes.items() if node.verdict == "healthy" and name in switches]
-    if len(islands := by_switch(healthy, switches)) < 2:
+    if len(switch_nodes := by_switch(healthy, switches)) < 2:
         return
 
     def run(groups: list[Group]) -> list[Pair]:
         health.rounds += 1
         checks.ctx.report.progress(None, f"all_reduce round {health.rounds}, across switches")
         results = probe.run(checks, groups, f"round-{health.rounds}", deadline)
-        pairs = [_of_uplinks(probe.measure(result, health.rounds), result) for result in results]
+        pairs = [_ignoring_lost_nodes(probe.measure(result, health.rounds), result) for result in results]
         health.pairs += pairs
         for result, pair in zip(results, pairs, strict=True):
             if result.ending.cause == State.NODE_FAILED and (lost := result.ending.culprit) in result.nodes:
-                islands[switches[lost]].remove(lost)
+                switch_nodes[switches[lost]].remove(lost)
                 failed = NodeHealth(verdict="faulty", check="nccl", reason=f"across switches, {pair.detail}")
                 health.nodes[lost] = _combined(health.nodes[lost], failed)
         return pairs
@@ -83,14 +88,16 @@ def _add_switches(checks: Checks, probe: Probe, health: Health, deadline: float)
     # The speed of CPUs is noise.
     neighbours = median(health.nodes[name].bandwidth or 0 for name in healthy) if probe.method else 0
     within_switches = len(health.pairs)
-    health.switches |= sweep_uplinks(islands, neighbours, run)
+    health.switches |= sweep_uplinks(switch_nodes, neighbours, run)
     health.notes += missed_crossings(health.pairs[within_switches:], switches)
-    sound = tuple(node for name, island in islands.items() if name not in health.switches for node in island)
+    sound = tuple(
+        node for name, members in switch_nodes.items() if name not in health.switches for node in members
+    )
     if len({switches[node] for node in sound}) > 1:
         _add_fleet(checks, probe, health, sound, deadline, neighbours)
 
 
-def _of_uplinks(pair: Pair, result: Result) -> Pair:
+def _ignoring_lost_nodes(pair: Pair, result: Result) -> Pair:
     """An all_reduce that lost a node says nothing of the switches that it was to cross."""
     if result.ending.cause != State.NODE_FAILED or pair.result == "wrong":
         return pair
@@ -163,3 +170,78 @@ def _combined(alone: NodeHealth, paired: NodeHealth) -> NodeHealth:
     decides = paired if alone.verdict == "healthy" or paired.bad else alone
     facts = {"hardware": alone.hardware, "inventory": alone.inventory, "bandwidth": paired.bandwidth}
     return decides.model_copy(update=facts | {"warnings": alone.warnings + paired.warnings})
+
+
+def failed_as_a_whole(nodes: Mapping[str, NodeHealth], switches: Mapping[str, str]) -> dict[str, BadSwitch]:
+    """Switches of which every node fails its all_reduces, while nodes elsewhere pass."""
+    found = {}
+    for name, members in by_switch([node for node in nodes if node in switches], switches).items():
+        if len(members) > 1 and all(
+            nodes[n].verdict == "faulty" and nodes[n].check == "nccl" for n in members
+        ):
+            reason = f"all of its {len(members)} nodes fail, such as {members[0]}: {nodes[members[0]].reason}"
+            found[name] = BadSwitch(reason=reason, nodes=members)
+    return found
+
+
+def sweep_uplinks(
+    switch_nodes: Mapping[str, list[str]], neighbours: float, run: Callable[[list[Group]], list[Pair]]
+) -> dict[str, BadSwitch]:
+    """The switches that are at fault.
+
+    `switch_nodes` has each switch's healthy nodes, and `run` takes out those that fail meanwhile. `neighbours` is
+    their usual bandwidth within a switch.
+    """
+    names = list(switch_nodes)
+    # All nodes at once fill an uplink. Two switches have no third to compare with, so there one pair is held
+    # to the speed of neighbours, which it reaches however oversubscribed the uplink is.
+    width = 1 if len(names) == 2 else max(map(len, switch_nodes.values()))
+    floor = _SHARE_OF_NEIGHBOURS * neighbours if width == 1 else 0
+    rules = Rules(floor=floor, share_of_median=_SHARE_OF_MEDIAN if neighbours else 0)
+    measured: list[Pair] = []
+    while crossings := next_round(names, [name for name in names if switch_nodes[name]], measured, rules):
+        number = 1 + max((pair.round for pair in measured), default=0)
+        groups = {
+            (a, b): list(zip(switch_nodes[a][:width], switch_nodes[b], strict=False)) for a, b in crossings
+        }
+        results = {pair.nodes: pair for pair in run([group for each in groups.values() for group in each])}
+        measured += [
+            _as_switch_pair(ends, [results[g] for g in each], number) for ends, each in groups.items()
+        ]
+    judged, cause = verdicts(names, Evidence(measured, rules))
+    # A crossing that never ran might have cleared a switch that is only a suspect.
+    undecided = {name for ends in _never_ran(measured) for name in ends}
+    return {
+        name: BadSwitch(reason=_describe_failure(health, cause), nodes=switch_nodes[name])
+        for name, health in judged.items()
+        if health.bad or (health.suspect and name not in undecided)
+    }
+
+
+def missed_crossings(pairs: Sequence[Pair], switches: Mapping[str, str]) -> list[str]:
+    """A note for each two switches between whose nodes no all_reduce ran, though one was tried."""
+    crossings = [p.model_copy(update={"nodes": tuple(switches[node] for node in p.nodes)}) for p in pairs]
+    return [
+        f"The all_reduce between switches {' and '.join(sorted(ends))} didn't run: {why.rstrip('.')}."
+        for ends, why in _never_ran(crossings).items()
+    ]
+
+
+def _never_ran(crossings: Sequence[Pair]) -> dict[frozenset[str], str]:
+    ran = {frozenset(pair.nodes) for pair in crossings if pair.result != "not_run"}
+    return {frozenset(pair.nodes): pair.detail for pair in crossings if frozenset(pair.nodes) not in ran}
+
+
+def _as_switch_pair(switches: Group, pairs: Sequence[Pair], number: int) -> Pair:
+    worst = min(pairs, key=lambda pair: _WORST_FIRST.index(pair.result))
+    speeds = [pair.bandwidth for pair in pairs if pair.bandwidth]
+    # The slower half, since one bad cable of an uplink carries only some of the pairs.
+    bandwidth = (
+        median(sorted(speeds)[: (len(speeds) + 1) // 2]) if speeds and worst.result == "pass" else None
+    )
+    return Pair(nodes=switches, round=number, result=worst.result, bandwidth=bandwidth, detail=worst.detail)
+
+
+def _describe_failure(health: NodeHealth, cause: str) -> str:
+    reason = health.reason.replace("good nodes", "good switches").replace(" nodes,", " switches,")
+    return reason if cause else f"across it, {reason}"

@@ -157,8 +157,8 @@ def _judge_inventory(result: Result, contents: Inventory, gpus: int) -> NodeHeal
     if result.not_run:
         return _failed("inventory", "untested", result.not_run)
     if not inventory.read(result.log).complete:
-        if result.broke_off:
-            return _failed("inventory", "faulty", f"the inventory failed: {result.broke_off}")
+        if result.ended_early:
+            return _failed("inventory", "faulty", f"the inventory failed: {result.ended_early}")
         said = last_line(result.log) or result.ending.message
         return _failed("inventory", "misconfigured", f"a job can't run on it: {said}")
     seen = len(contents.gpu_ids)
@@ -187,8 +187,8 @@ def _judge_dcgm(result: Result, settings: ValidationSettings, gpus: int) -> Node
         return _failed("dcgm", "faulty", f"DCGM: {found.reason}")
     if result.not_run:
         return _failed("dcgm", "untested", result.not_run)
-    if result.broke_off:
-        return _failed("dcgm", "faulty", f"DCGM: {result.broke_off}")
+    if result.ended_early:
+        return _failed("dcgm", "faulty", f"DCGM: {result.ended_early}")
     if result.ending.exit_code == _DCGM_ALREADY_RUNNING:
         return _failed("dcgm", "untested", "it is busy with another DCGM diagnostic")
     if problem := _dcgm_problem(result, found, settings):

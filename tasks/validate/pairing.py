@@ -47,12 +47,12 @@ class Evidence:
         self.blamed = {
             node
             for node, failures in self.failures.items()
-            if node not in self.passed and len(failures) >= 2 and self.telling(node)
+            if node not in self.passed and len(failures) >= 2 and self.failures_with_good_nodes(node)
             if not self._is_explained_by_an_uplink(node, rules.switches)
         }
         self.unexplained = self._trace_wrong_values()
 
-    def telling(self, node: str) -> list[Pair]:
+    def failures_with_good_nodes(self, node: str) -> list[Pair]:
         """Its failures beside nodes that have all passed."""
         return [pair for pair in self.failures.get(node, []) if set(pair.nodes) - {node} <= self.passed]
 
@@ -69,7 +69,9 @@ class Evidence:
         wrong = [pair for pair in self.pairs if pair.result == "wrong"]
         counts = Counter(node for pair in wrong for node in pair.nodes)
         wrong = [pair for pair in wrong if not any(counts[n] >= 2 and n in self.blamed for n in pair.nodes)]
-        counts = Counter(node for pair in wrong for node in pair.nodes if pair in self.telling(node))
+        counts = Counter(
+            node for pair in wrong for node in pair.nodes if pair in self.failures_with_good_nodes(node)
+        )
         repeaters = {node for node, count in counts.items() if count >= 2}
         self.blamed |= repeaters
         return {node: pair for pair in wrong if repeaters.isdisjoint(pair.nodes) for node in pair.nodes}
@@ -121,17 +123,17 @@ def next_round(
 
 
 def by_switch(nodes: Sequence[str], switches: Mapping[str, str]) -> dict[str, list[str]]:
-    islands: dict[str, list[str]] = defaultdict(list)
+    switch_nodes: dict[str, list[str]] = defaultdict(list)
     for node in nodes:
-        islands[switches.get(node, "")].append(node)
-    return islands
+        switch_nodes[switches.get(node, "")].append(node)
+    return switch_nodes
 
 
 def _first_groups(nodes: Sequence[str], size: int, switches: Mapping[str, str]) -> list[Group]:
     return [
-        tuple(island[start : start + size])
-        for island in by_switch(nodes, switches).values()
-        for start in range(0, len(island) - size + 1, size)
+        tuple(members[start : start + size])
+        for members in by_switch(nodes, switches).values()
+        for start in range(0, len(members) - size + 1, size)
     ]
 
 
@@ -194,7 +196,7 @@ def _retests(
 
 def _in_doubt(node: str, evidence: Evidence, confirm: bool) -> bool:
     if node in evidence.blamed:
-        return confirm and (len(evidence.telling(node)) < 2 or node in evidence.unexplained)
+        return confirm and (len(evidence.failures_with_good_nodes(node)) < 2 or node in evidence.unexplained)
     return confirm or node not in evidence.passed
 
 
@@ -238,17 +240,17 @@ def _verdict(node: str, evidence: Evidence, pairs: list[Pair]) -> NodeHealth:
     if node in evidence.blamed:
         return _blame(node, evidence)
     if node in evidence.passed and (pair := evidence.unexplained.get(node)):
-        reason = f"all_reduce {_told(node, pair)}. It didn't recur, so any of these nodes may be the cause"
+        reason = f"all_reduce {_describe_failure(node, pair)}. It didn't recur, so any of these nodes may be the cause"
         return NodeHealth(verdict="faulty", check="nccl", reason=reason, suspect=True)
     if node in evidence.passed:
         odd = [pair for pair in failures if set(pair.nodes) <= evidence.passed - evidence.blamed]
-        warnings = [f"it passed, but all_reduce {_told(node, pair)}" for pair in odd[:3]]
+        warnings = [f"it passed, but all_reduce {_describe_failure(node, pair)}" for pair in odd[:3]]
         return NodeHealth(verdict="healthy", warnings=warnings)
     missed = [pair for pair in pairs if pair.result == "not_run"]
     # If its own retests never ran, failures beside nodes that are to blame are all that is known of it.
     is_excused = missed and all(p.result != "wrong" and evidence.blamed & set(p.nodes) for p in failures)
     if failures and not is_excused:
-        reason = f"too few good nodes to tell if it is at fault: all_reduce {_told(node, failures[-1])}"
+        reason = f"too few good nodes to tell if it is at fault: all_reduce {_describe_failure(node, failures[-1])}"
         return NodeHealth(verdict="untested", check="nccl", reason=reason, suspect=True)
     reason = (
         f"all_reduce didn't run: {missed[-1].detail}"
@@ -259,9 +261,9 @@ def _verdict(node: str, evidence: Evidence, pairs: list[Pair]) -> NodeHealth:
 
 
 def _blame(node: str, evidence: Evidence) -> NodeHealth:
-    telling = evidence.telling(node)
-    worst = max(reversed(telling), key=lambda pair: pair.result == "wrong")
-    reason = f"all_reduce {_told(node, worst)}; it failed in {len(evidence.failures[node])} tests"
+    failures = evidence.failures_with_good_nodes(node)
+    worst = max(reversed(failures), key=lambda pair: pair.result == "wrong")
+    reason = f"all_reduce {_describe_failure(node, worst)}; it failed in {len(evidence.failures[node])} tests"
     sockets_are_usual = any(pair.on_sockets for pair in evidence.pairs if pair.result == "pass")
     if worst.result != "wrong" and node in worst.on_sockets and not sockets_are_usual:
         return NodeHealth(verdict="misconfigured", check="nccl", reason=f"{reason}. {_SOCKET_FIX}")
@@ -270,7 +272,7 @@ def _blame(node: str, evidence: Evidence) -> NodeHealth:
     return NodeHealth(verdict="faulty", check="nccl", reason=reason)
 
 
-def _told(node: str, pair: Pair) -> str:
+def _describe_failure(node: str, pair: Pair) -> str:
     others = [other for other in pair.nodes if other != node]
     partners = others[0] if len(others) == 1 else f"{len(others)} nodes from {others[0]} to {others[-1]}"
     return f"{'was slow' if pair.result == 'slow' else 'failed'} with {partners}: {pair.detail}"

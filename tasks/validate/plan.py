@@ -40,7 +40,7 @@ class ValidationPlan(Record):
     """By node."""
 
     @property
-    def on_trial(self) -> dict[str, str]:
+    def reopened(self) -> dict[str, str]:
         """Drained nodes that are opened to this validation's jobs, to be tested."""
         return {node: self.drained[node] for node in self.nodes if node in self.drained}
 

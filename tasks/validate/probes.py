@@ -1,4 +1,7 @@
-"""The two all_reduce probes: which to use, its job, its limits, and what its log says of a pair."""
+"""The two all_reduce probes: nccl-tests' `all_reduce_perf`, which is built if it is missing, and torch's.
+
+This module chooses one, describes its job and its limits, and reads a group's result from its log.
+"""
 
 import re
 from collections.abc import Sequence
@@ -14,15 +17,15 @@ from jobs.contract.validation import Pair, ValidationSettings
 from jobs.validate import nccl
 from jobs.validate.inventory import Inventory
 from jobs.validate.text import last_line
-from tasks.provision.training_site import training_python
+from tasks.provision.training_site import training_container, training_python
 from tasks.runtime.run import Run
 from tasks.validate.checks import Checks, Result, resources_of, script_job
-from tasks.validate.nccl_tests import NotBuilt, find_or_build
 from tasks.validate.pairing import Group, Rules
 
 _GPU_MIB, _CPU_MIB = 1024, 4
 _GPUS_OF_PUBLISHED_FLOORS = 8
 _MARK = re.compile(r"probe\.sh (began|ended by itself) on (\S+)\n?")
+_BUILD_DEADLINE = 1800
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,8 @@ class Probe:
         if not result.began:
             said = last_line(_MARK.sub("", result.log)) or f"the job {result.ending.message}"
             return "not_run", f"it wasn't launched on every node: {said}"
-        if result.broke_off or found.verdict != "pass":
-            return "error", result.broke_off or found.reason
+        if result.ended_early or found.verdict != "pass":
+            return "error", result.ended_early or found.reason
         if ranks < nodes * self.ranks_per_node or len(found.hosts) != nodes:
             return (
                 "error",
@@ -131,10 +134,48 @@ def _sizes(mib: int) -> Sequence[str]:
 def _all_reduce_perf(checks: Checks, settings: ValidationSettings, nodes: dict[str, Inventory]) -> str:
     """Its path, or nothing if the torch probe stands in."""
     try:
-        return find_or_build(checks, settings.nccl_tests_source, nodes)
-    except NotBuilt as error:
+        return _find_or_build(checks, settings.nccl_tests_source, nodes)
+    except BuildFailed as error:
         if settings.probe == "nccl-tests":
             advice = "Put all_reduce_perf on the nodes' PATH, or set validation.probe to torch."
             raise Mistake(f"{error}\n{advice}") from error
         checks.ctx.report.note(f"{error} The torch probe is used instead.")
         return ""
+
+
+class BuildFailed(Mistake):
+    """The program is missing, and couldn't be built."""
+
+
+def _find_or_build(checks: Checks, source: str, nodes: dict[str, Inventory]) -> str:
+    """The program, as the nodes can run it."""
+    run = checks.run
+    if run.cluster.simulated:
+        return "all_reduce_perf"
+    # NGC's images have both, and only the first spans nodes.
+    for name in ("all_reduce_perf_mpi", "all_reduce_perf"):
+        if all(name in node.tools for node in nodes.values()):
+            return name
+    builder, contents = next(iter(nodes.items()))
+    # A binary fits the GPUs and libraries that it was built with.
+    image = (training_container(run) or run.cluster.container).image
+    setting = [image, *(contents.facts.get(key) for key in ("gpu", "nccl", "mpi"))]
+    folder = f"{run.cluster.workdir}/tools/nccl-tests-{fingerprint(source, setting)}"
+    program = f"{folder}/all_reduce_perf"
+    if run.files.stat(program):
+        return program
+
+    def step(name: str, job: JobSpec) -> None:
+        checks.ctx.report.progress(None, f"{name} of nccl-tests")
+        [result] = checks.on([(builder,)], name, job, _BUILD_DEADLINE)
+        if result.ending.kind != "done":
+            why = result.not_run or result.ended_early or last_line(result.log)
+            raise BuildFailed(
+                f"The {name} of nccl-tests failed ({why}). Its log is in {checks.folder}/{name}."
+            )
+
+    local = f"{folder}/source.tar.gz" if "://" in source else run.cluster.locate(source)
+    if "://" in source:
+        step("download", script_job("download.sh", source, local, needs_internet=True))
+    step("build", script_job("build.sh", local, program))
+    return program

@@ -10,11 +10,11 @@ from tasks.runtime.work import Packages
 from tasks.validate import drain, views
 from tasks.validate.checks import Checks, DryChecks, resources_of
 from tasks.validate.examination import ENOUGH_TO_TELL, examine
+from tasks.validate.history import Conclusion, latest_conclusion, next_folder, open_validation
 from tasks.validate.node_checks import check_each_node
 from tasks.validate.pairing import next_round
 from tasks.validate.plan import fold, named_nodes
 from tasks.validate.probes import choose_probe
-from tasks.validate.series import Conclusion, latest_conclusion, next_folder, open_validation
 from tasks.validate.smoke_test import obstacle_to_training
 
 _LINES_A_MESSAGE = 40
@@ -53,10 +53,10 @@ def validate(ctx: Context, anew: bool = True) -> Health:
         return Health()
     folder, plan = open_validation(run, settings)
     checks = Checks(ctx, folder, settings.start_within)
-    with drain.on_trial(run.nodes, plan, settings.drain):
+    with drain.reopening_drained(run.nodes, plan, settings.drain):
         health = examine(ctx, settings, plan, folder)
         if settings.drain:
-            drain.settle(run.nodes, plan, health, settings.max_drained_share)
+            drain.apply_verdicts(run.nodes, plan, health, settings.max_drained_share)
     if tries_training and not health.cause:
         healthy = [name for name, node in health.nodes.items() if node.verdict == "healthy"]
         health.cause = obstacle_to_training(checks, healthy)

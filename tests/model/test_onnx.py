@@ -79,7 +79,7 @@ def test_the_manifest_has_every_files_checksum(onnx_export):
 def test_a_graph_of_another_model_is_caught(onnx_export, converted):
     from transformers import AutoModelForCausalLM
 
-    from jobs.model.onnx_check import check_graph, expectations
+    from jobs.model.onnx_graph import check_graph, expectations
 
     other = AutoModelForCausalLM.from_pretrained(converted("llama")[1].path)
     other.model.layers[1].mlp.up_proj.weight.data *= 1.05

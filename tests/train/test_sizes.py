@@ -117,7 +117,6 @@ def test_a_compiled_block_keeps_what_the_estimate_says_and_no_joined_weights(rec
 
     from benchmarks.counting import counting
     from jobs.train.model.build import blocks_of, build_on_meta
-    from jobs.train.model.tuning import tune
     from tasks.train.estimates import activation_bytes
 
     shape = {"layers": 1, "hidden": 256, "heads": 4, "kv_heads": 2, "ffn": 896, "context": 64}

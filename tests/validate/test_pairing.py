@@ -6,8 +6,8 @@ from itertools import combinations
 import pytest
 
 from jobs.contract.validation import Pair
+from tasks.validate.network import failed_as_a_whole, missed_crossings, sweep_uplinks
 from tasks.validate.pairing import Evidence, Rules, by_switch, next_round, verdicts
-from tasks.validate.uplinks import failed_as_a_whole, missed_crossings, sweep_uplinks
 
 SPEED = 180.0
 

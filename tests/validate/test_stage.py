@@ -11,7 +11,7 @@ from jobs.contract.errors import Cancelled
 from jobs.contract.validation import Health, NodeHealth
 from tasks.runtime.packages import prepare
 from tasks.runtime.stage import context_of
-from tasks.validate import series
+from tasks.validate import history
 from tasks.validate.examination import check_nodes
 from tasks.validate.probes import Probe
 from tasks.validate.stage import Unfit, validate
@@ -55,7 +55,7 @@ def test_a_faulty_node_that_is_now_busy_is_still_avoided(mock_run, validated):
 
 def test_a_node_taken_after_the_plan_is_not_waited_for(mock_run):
     run = mock_run(stages=["validate"], validation={"nccl": False, "start_within": 3})
-    series.open_validation(run, run.settings.validation)
+    history.open_validation(run, run.settings.validation)
     occupy(mock_run(name="neighbour"), ["node-02"])
     health = validate(run)
     assert not_healthy(health) == {"node-02": "untested"}
@@ -85,7 +85,7 @@ def test_an_interrupted_validation_is_taken_up_only_while_fresh(mock_run, monkey
     with monkeypatch.context() as patch:
         patch.setattr(Probe, "measure", lambda *_: 1 / 0)
         if stale:
-            patch.setattr(series, "_longest", lambda settings: 0)
+            patch.setattr(history, "_longest", lambda settings: 0)
         with pytest.raises(ZeroDivisionError):
             validate(first)
     assert validate(second).status == "pass"

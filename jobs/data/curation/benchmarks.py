@@ -13,10 +13,9 @@ from jobs.contract.curation import BenchmarkRequest, Benchmarks
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import NO_NETWORK, Mistake, TransientError
 from jobs.contract.suggest import did_you_mean
-from jobs.data.curation.characters import Characters
-from jobs.data.curation.words import folded, ngrams, words
+from jobs.data.curation.words import Characters, folded, ngrams, words
 from jobs.data.documents import Reader, replace_surrogates, values_of
-from jobs.data.planned import as_planned
+from jobs.data.input_checks import inputs_unchanged
 from jobs.data.progress import note
 from jobs.data.rows import WHOLE_RECORD
 
@@ -58,7 +57,7 @@ def _top_bits(grams: np.ndarray) -> np.ndarray:
 def index_benchmarks(request: BenchmarkRequest) -> Benchmarks:
     """Store the sorted n-grams of files and harness tasks."""
     reading = ReadingSettings(text_field=WHOLE_RECORD)
-    with as_planned(request.files):
+    with inputs_unchanged(request.files):
         found = {
             f.label: _grams(batch.texts for batch in Reader([f], reading).batches()) for f in request.files
         }

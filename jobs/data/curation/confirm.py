@@ -15,12 +15,11 @@ from jobs.contract.atomic import output_file
 from jobs.contract.curation import EXAMPLES_A_RULE, Confirmed, ConfirmRequest, Example, shard_file
 from jobs.contract.placement import Placement
 from jobs.contract.shards import Drops
-from jobs.data.curation.database import database, listed
+from jobs.data.curation.match import database, listed
 from jobs.data.curation.minhash import signature_type
-from jobs.data.curation.pieces import excerpt
+from jobs.data.curation.words import excerpt
 from jobs.data.digest import digest_of
-from jobs.data.documents import Reader
-from jobs.data.drops import NUMBER
+from jobs.data.documents import NUMBER, Reader
 
 _KEPT, _REMOVED, _NEAR, _EXACT = range(4)
 _PAIRS_AT_ONCE = 1 << 16

@@ -3,14 +3,20 @@
 NNNNN.pairs is Parquet, in the order of `id`. An id is a shard's number times 2**32, plus the document's.
 """
 
+import glob
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import duckdb
 
 from jobs.contract import program
 from jobs.contract.atomic import output_file
 from jobs.contract.curation import MatchRequest, Written, shard_file
 from jobs.contract.placement import Placement
-from jobs.data.curation.database import database, listed, quoted
 
 _PAIRS = """
     WITH keys AS NOT MATERIALIZED (
@@ -21,6 +27,9 @@ _PAIRS = """
     )
     SELECT DISTINCT id, first FROM keys JOIN shared USING (key) WHERE id > first AND id >= {own} ORDER BY id
 """
+_MEMORY = "400MB"
+_MOST_THREADS = 4
+"""Each needs a share of that memory."""
 
 
 def match_range(request: MatchRequest) -> Written:
@@ -37,6 +46,34 @@ def match_range(request: MatchRequest) -> Written:
             "(FORMAT parquet, USE_TMP_FILE false, ROW_GROUP_SIZE 16384)"
         )
     return Written(file_sizes={path: os.path.getsize(path)})
+
+
+@contextmanager
+def database(folder: str, element: int, cores: int) -> Iterator[duckdb.DuckDBPyConnection]:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    prefix = f".{element:05d}.spill-"
+    for left_by_a_kill in Path(folder).glob(f"{prefix}*"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    with TemporaryDirectory(prefix=prefix, dir=folder) as spill:
+        config: dict[str, str | bool | int | float | list[str]] = {
+            "memory_limit": _MEMORY,
+            "threads": min(cores, _MOST_THREADS),
+            "temp_directory": spill,
+            "preserve_insertion_order": False,
+            "autoinstall_known_extensions": False,
+        }
+        with duckdb.connect(config=config) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            yield connection
+
+
+def listed(paths: list[str]) -> str:
+    """As a literal for `read_parquet`, which takes each name for a glob. Parameters would load pandas."""
+    return f"[{', '.join(quoted(glob.escape(path)) for path in paths)}]"
+
+
+def quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ NNNNN.keys         Parquet: each remaining document's number under the key of it
 """
 
 import os
+from collections.abc import Iterator
+
+from jobs.data.rows import DocumentBatch
 
 # No linear algebra is done here, and starting OpenBLAS's threads costs more than loading numpy.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -26,11 +29,9 @@ from jobs.contract.filters import build_filters
 from jobs.contract.placement import Placement
 from jobs.data.curation import minhash
 from jobs.data.curation.benchmarks import Overlaps
-from jobs.data.curation.pieces import excerpt, handfuls, pieces_of
-from jobs.data.curation.words import folded, ngrams, words
-from jobs.data.documents import Reader
-from jobs.data.drops import NUMBER
-from jobs.data.planned import as_planned
+from jobs.data.curation.words import excerpt, folded, ngrams, words
+from jobs.data.documents import NUMBER, Reader
+from jobs.data.input_checks import inputs_unchanged
 from jobs.data.progress import ByteProgress
 from jobs.data.threads import in_order
 
@@ -39,9 +40,13 @@ _MOST_THREADS = 8
 _KEYS_SORTED_AT_ONCE = 1 << 19
 _KEYS_A_GROUP = 1 << 12
 _KEYS = pa.schema([("key", pa.int64()), ("document", pa.uint32())])
+_BATCH_BYTES = 1 << 19
+_BATCH_DOCUMENTS = 2048
+_PIECE_BYTES = 4 << 20
+_OVERLAP_BYTES = 4096
 
 
-class Judged(NamedTuple):
+class ScannedBatch(NamedTuple):
     texts: list[bytes]
     removed: dict[int, tuple[str, str]]
     """By place, the reason and the rule."""
@@ -51,13 +56,13 @@ class Judged(NamedTuple):
     """Of each key's document."""
 
 
-class Judge:
+class BatchScanner:
     def __init__(self, request: ScanRequest) -> None:
         self._settings = request.settings
         self._filters = build_filters(request.settings.filters, request.filter_files)
         self._overlaps = Overlaps(request.benchmarks) if request.benchmarks else None
 
-    def __call__(self, texts: list[bytes]) -> Judged:
+    def __call__(self, texts: list[bytes]) -> ScannedBatch:
         removed = {place: ("filtered", rule) for place, rule in enumerate(self._filters(texts)) if rule}
         left = np.array([place for place in range(len(texts)) if place not in removed], np.int64)
         signatures = np.zeros(len(texts), minhash.signature_type(self._settings))
@@ -70,7 +75,7 @@ class Judge:
             banded, bands = left[remains & signed], self._settings.minhash.bands
             keys = np.append(keys, minhash.band_keys(signatures["hashes"][banded], bands))
             places = np.append(places, np.repeat(banded, bands))
-        return Judged(texts, removed, signatures, keys.view(np.int64), places)
+        return ScannedBatch(texts, removed, signatures, keys.view(np.int64), places)
 
     def _sign(self, texts: list[bytes]) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
         """The signatures, which of them have n-grams, and the benchmarks that documents overlap."""
@@ -80,7 +85,7 @@ class Judge:
             np.zeros(len(texts), bool),
         )
         minima = None
-        for piece in pieces_of(texts) if texts and (self._overlaps or settings.dedup != "none") else ():
+        for piece in _pieces_of(texts) if texts and (self._overlaps or settings.dedup != "none") else ():
             text = folded(piece)
             shared |= self._overlaps(text) if self._overlaps else {}
             if settings.dedup != "none":
@@ -137,25 +142,50 @@ def scan_shard(request: ScanRequest) -> Scanned:
     paths = [shard_file(request.folder, placement.element, end) for end in ("removed", "signatures", "keys")]
     with ExitStack() as stack:
         removed, signatures, keys_file = (stack.enter_context(output_file(Path(path))) for path in paths)
-        stack.enter_context(as_planned(inputs))
+        stack.enter_context(inputs_unchanged(inputs))
         keys = stack.enter_context(closing(KeyWriter(keys_file)))
-        for judged in in_order(Judge(request), handfuls(reader.batches()), threads):
-            removed.write((np.array(sorted(judged.removed), np.int64) + record.documents).astype(NUMBER).data)
-            signatures.write(b"" if request.settings.dedup == "none" else judged.signatures.tobytes())
-            keys.add(judged.keys, judged.places + record.documents)
-            for place, (reason, rule) in sorted(judged.removed.items()):
+        for scanned in in_order(BatchScanner(request), _small_batches(reader.batches()), threads):
+            removed.write(
+                (np.array(sorted(scanned.removed), np.int64) + record.documents).astype(NUMBER).data
+            )
+            signatures.write(b"" if request.settings.dedup == "none" else scanned.signatures.tobytes())
+            keys.add(scanned.keys, scanned.places + record.documents)
+            for place, (reason, rule) in sorted(scanned.removed.items()):
                 rules[reason][rule] += 1
                 if rules[reason][rule] <= EXAMPLES_A_RULE:
-                    text = excerpt(judged.texts[place])
+                    text = excerpt(scanned.texts[place])
                     record.examples.append(
                         Example(reason=reason, rule=rule, document=record.documents + place, text=text)
                     )
-            record.documents += len(judged.texts)
+            record.documents += len(scanned.texts)
             progress.update(reader.position)
     record.keys, record.irregular = keys.count, reader.irregular
     record.rules = {reason: dict(counts) for reason, counts in rules.items()}
     record.file_sizes = {path: os.path.getsize(path) for path in paths}
     return record
+
+
+def _small_batches(batches: Iterator[DocumentBatch]) -> Iterator[list[bytes]]:
+    """A document that needs to be cut into pieces comes alone."""
+    texts: list[bytes] = []
+    size = 0
+    for text in (text for batch in batches for text in batch.texts):
+        if texts and (size + len(text) > _BATCH_BYTES or len(texts) == _BATCH_DOCUMENTS):
+            yield texts
+            texts, size = [], 0
+        texts.append(text)
+        size += len(text)
+    if texts:
+        yield texts
+
+
+def _pieces_of(batch: list[bytes]) -> Iterator[list[bytes]]:
+    """The batch itself, or its one long document in pieces that overlap, so that no n-gram is lost."""
+    if len(text := batch[0]) <= _PIECE_BYTES:
+        yield batch
+        return
+    for start in range(0, len(text), _PIECE_BYTES):
+        yield [text[start : start + _PIECE_BYTES + _OVERLAP_BYTES].decode(errors="ignore").encode()]
 
 
 if __name__ == "__main__":

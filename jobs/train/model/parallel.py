@@ -12,6 +12,7 @@ from jobs.train.data.batches import stops_at_borders
 from jobs.train.data.chat_rows import IGNORED
 from jobs.train.model.adapters import add_adapters, reset_adapters
 from jobs.train.model.balancing import Balancing, Routers
+from jobs.train.model.block_transforms import transform_block
 from jobs.train.model.build import (
     BLOCK_SPARSE,
     blocks_of,
@@ -22,7 +23,6 @@ from jobs.train.model.build import (
 )
 from jobs.train.model.first_weights import load_into
 from jobs.train.model.loss import OutputLoss, cross_entropy
-from jobs.train.model.tuning import tune
 from jobs.train.world import World
 
 
@@ -100,7 +100,7 @@ def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None 
             load_into(model, block.modules(), weights)
         elif not shape.config:
             scale_residual_outputs(block, shape.layers)
-        tune(block, job, tensor_mesh)
+        transform_block(block, job, tensor_mesh)
         shard(block, reshard_after_forward=world.mesh["shard"].size() > 1)
     chunked = shape.takes_chunked_loss(job.recipe.tensor_parallel)
     output_loss = OutputLoss(bool(settings.compile), settings.z_loss) if chunked else None

@@ -10,7 +10,7 @@ from jobs.contract.shards import SOURCE_CHANGED, Input
 
 
 @contextmanager
-def as_planned(inputs: list[Input]) -> Iterator[Callable[[], None]]:
+def inputs_unchanged(inputs: list[Input]) -> Iterator[Callable[[], None]]:
     """Check the files before and after the block, which can also check them before it publishes."""
     # A file with no plan may be a pipe, which can be opened only once.
     before = [(file, _look(file)) for file in inputs if file.size is not None]

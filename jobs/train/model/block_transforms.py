@@ -1,4 +1,4 @@
-"""How a block computes, apart from what it holds: tensor parallelism, FP8, compiling, recomputing."""
+"""Change how a transformer block computes: tensor parallelism, FP8, fusion, compiling and recomputation."""
 
 from functools import partial
 from typing import Any
@@ -12,7 +12,6 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from jobs.contract.train import TrainJob
 from jobs.train.model.build import extend
-from jobs.train.model.fusion import fuse_projections
 from jobs.train.model.tensor_parallel import split_tensors
 
 _COSTLY = ("aten.mm.", "aten.addmm.", "aten._scaled_", "flex_attention")
@@ -25,9 +24,11 @@ _RECOMPUTING_LIMITS = (
 """By these rules the compiler keeps a cheap result because computing it again would take another kernel."""
 _MOST_GRAPHS = 512
 _FP8_MULTIPLE = 16
+_FUSED_GROUPS = {"self_attn": ("q_proj", "k_proj", "v_proj"), "mlp": ("gate_proj", "up_proj")}
+"""In the order in which Llama and StableLM call them."""
 
 
-def tune(block: nn.Module, job: TrainJob, tensor_mesh: DeviceMesh) -> None:
+def transform_block(block: nn.Module, job: TrainJob, tensor_mesh: DeviceMesh) -> None:
     """Blocks share their compiled code only if they are given the very same mesh object."""
     shape, settings = job.recipe.model, job.settings
     is_selective = settings.activation_checkpointing == "selective"
@@ -37,7 +38,7 @@ def tune(block: nn.Module, job: TrainJob, tensor_mesh: DeviceMesh) -> None:
     if tensor_mesh.size() > 1:
         split_tensors(block, shape.architecture, tensor_mesh)
     elif settings.compile and not (shape.config or shape.architecture == "gpt" or replaces_layers):
-        fuse_projections(block)
+        _fuse_projections(block)
     if settings.compile:
         _let_compiler_recompute(is_selective)
         # In some families every block differs, and past this limit the rest would run uncompiled.
@@ -88,3 +89,57 @@ class _OnlyInTraining(nn.Module):
         return (
             super().forward(hidden) if self.training else nn.functional.linear(hidden, self.weight, self.bias)
         )
+
+
+def _joined_product(hidden: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+    return nn.functional.linear(hidden, torch.cat(weights))
+
+
+class _FusedProduct(torch.autograd.Function):
+    """Autograd would keep the joined weights for the backward pass: an unsharded copy in every layer."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden, *weights)
+        return _joined_product(hidden, *weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        hidden, *weights = ctx.saved_tensors
+        rows, sizes = gradient.flatten(0, -2), [len(weight) for weight in weights]
+        # Weight by weight. The compiler would merge a second `cat` with the first, and keep that after all.
+        first, *parts = rows.split(sizes, -1)
+        to_hidden = first @ weights[0]
+        for part, weight in zip(parts, weights[1:], strict=False):
+            to_hidden = to_hidden.addmm(part, weight)
+        return to_hidden.view_as(hidden), *(rows.T @ hidden.flatten(0, -2)).split(sizes)
+
+
+class _FirstFusedLinear(nn.Linear):
+    others: tuple[nn.Linear, ...]
+    waiting: list[torch.Tensor]
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        weights = [self.weight, *(other.weight for other in self.others)]
+        # Without gradients, the compiler of torch 2.8 to 2.11 calls such a function with no `ctx`.
+        product = _FusedProduct.apply if torch.is_grad_enabled() else _joined_product
+        mine, *theirs = product(hidden, *weights).split([len(weight) for weight in weights], -1)
+        self.waiting.clear()
+        self.waiting.extend(theirs)
+        return mine
+
+
+class _LaterFusedLinear(nn.Linear):
+    waiting: list[torch.Tensor]
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.waiting.pop(0)
+
+
+def _fuse_projections(block: nn.Module) -> None:
+    """For a block of Llama or StableLM, with no biases and no tensor parallelism."""
+    for owner, names in _FUSED_GROUPS.items():
+        first, *others = (block.get_submodule(f"{owner}.{name}") for name in names)
+        first.__class__, first.others, first.waiting = _FirstFusedLinear, tuple(others), []
+        for other in others:
+            other.__class__, other.waiting = _LaterFusedLinear, first.waiting
