@@ -40,7 +40,7 @@ class ValidationPlan(Record):
     """By node."""
 
     @property
-    def on_trial(self) -> dict[str, str]:
+    def reopened(self) -> dict[str, str]:
         """Drained nodes that are opened to this validation's jobs, to be tested."""
         return {node: self.drained[node] for node in self.nodes if node in self.drained}
 
@@ -107,9 +107,6 @@ def expected_gpus(run: Run, fleet: dict[str, Node]) -> int:
 def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str]) -> ValidationPlan:
     """`forgotten` are the drained nodes that an interrupted validation let back in."""
     named = named_nodes(settings)
-    if run.dry:
-        gpus = resources_of(run).gpus_per_node or int(run.cluster.simulated)
-        return ValidationPlan(nodes=named or ["first-node", "second-node"], gpus=gpus)
     fleet = list_fleet(run)
     gpus = expected_gpus(run, fleet)
     # Some sites don't tell the scheduler of their GPUs.
