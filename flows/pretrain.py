@@ -18,7 +18,7 @@ from flows.own_flow import ending, own_flow
 from flows.pipeline import run_pipeline
 from jobs.contract.data import DataSettings
 from jobs.contract.errors import Mistake
-from tasks.reporting.summary import headlines, warnings_of
+from tasks.reporting.summary import facts_of, warnings_of
 from tasks.settings import RunSettings, SweepSettings
 
 # Empty rather than `RunSettings()`, whose name would be filled into the form before the data is chosen.
@@ -33,13 +33,14 @@ def _flow(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[str
 def run_to_its_end(settings: RunSettings, cluster: ClusterSettings | None) -> dict[str, Any]:
     """The body of each flow that runs the pipeline."""
     state = run_pipeline(settings, cluster_of(settings, cluster), _as_subflow)
-    lines = headlines(state)
-    if "Cached" in lines:
-        return ending(state.summary(), lines["Cached"], "Cached")
+    facts = facts_of(state)
+    if "cached" in facts:
+        return ending(state.summary(), facts["cached"].text, "Cached")
     if state.runs:
         return ending(state.summary(), f"All {len(state.runs)} runs are done.")
-    told = ["Loss", "Held-out loss", "Goodput", *["Nodes"] * bool(warnings_of(state))]
-    return ending(state.summary(), " ".join(f"{label}: {lines[label]}." for label in told if label in lines))
+    keys = ["loss", "held_out_loss", "goodput", *(["nodes"] if warnings_of(state) else [])]
+    told = [facts[key] for key in keys if key in facts]
+    return ending(state.summary(), " ".join(f"{fact.label}: {fact.text}." for fact in told))
 
 
 @_flow("pretrain")

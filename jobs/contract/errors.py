@@ -18,8 +18,16 @@ class PretrainError(Exception):
         self.cause, self.evidence = cause, evidence
 
 
-class Mistake(PretrainError):
+class FatalError(PretrainError):
     """Trying again can't help, so the message says what to change."""
+
+
+Mistake = FatalError
+"""The name that code and the docs use.
+
+Prefect and Python print an error's class before its message. Many of these errors are no mistake of the
+user's, so the class itself has a name that blames nobody.
+"""
 
 
 class TransientError(PretrainError):

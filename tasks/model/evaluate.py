@@ -218,11 +218,13 @@ def _present(ctx: Context, evaluation: Evaluation, step: int) -> None:
     ctx.outputs(step=step, **{name: results[name] for name in HELD_OUT_METRICS if name in results})
     if "loss" in results:
         ctx.report.headline(
-            "Held-out loss",
+            "held_out_loss",
             f"{results['loss']:.3f} (perplexity {results['perplexity']:,.1f}) at step {step:,}",
+            label="Held-out loss",
+            section="model",
         )
     if evaluation.sample:
-        ctx.report.headline("Sample", evaluation.sample)
+        ctx.report.headline("sample", evaluation.sample, label="Sample", section="model")
         ctx.report.publish(Text(key="sample", title="Text that the model wrote", text=evaluation.sample))
     if results:
         where = f" ({evaluation.tokens:,} tokens of {evaluation.source})" if evaluation.tokens else ""

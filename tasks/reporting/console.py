@@ -11,9 +11,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from jobs.contract.settings import format_duration
+from tasks.reporting.facts import Fact, Facts
 from tasks.reporting.report import Display
 from tasks.reporting.state import RunState, StageState
-from tasks.reporting.summary import Row, headlines, stage_rows
+from tasks.reporting.summary import Row, facts_of, stage_rows
 
 _STYLES = {"done": "green", "cached": "cyan", "running": "blue", "failed": "red", "cancelled": "yellow"}
 _STYLES["interrupted"] = "yellow"
@@ -138,9 +139,12 @@ def _print_unwrapped(table: Table, console: Console) -> None:
 
 
 def print_summary(
-    state: RunState, console: Console, label: str = "", facts: dict[str, str] | None = None
+    state: RunState, console: Console, label: str = "", live: Facts | None = None
 ) -> None:
-    """`label` takes the place of the run's status, and `facts` go before its headlines."""
+    """Print the table of stages and the run's facts.
+
+    `label` takes the place of the run's status. The `live` facts come first, and replace stored ones.
+    """
     label = label or state.status
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in ("stage", "status", "time", "output"):
@@ -152,13 +156,12 @@ def print_summary(
         Text.assemble("\n", (printable(state.name), "bold"), ": ", (label, _STYLES.get(label, "blue")))
     )
     _print_unwrapped(table, console)
-    lines = (
-        (facts or {})
-        | headlines(state)
-        | (facts or {})
-        | ({"Report": shortened(state.report)} if state.report else {})
-    )
-    width = max(map(len, lines), default=0) + 2
+    facts = dict(live or {})
+    facts |= {key: fact for key, fact in facts_of(state).items() if key not in facts}
+    if state.report:
+        facts["report"] = Fact(label="Report", text=shortened(state.report))
+    width = max((len(fact.label) for fact in facts.values()), default=0) + 2
     console.print()
-    for name, value in lines.items():
-        console.print(Text.assemble((f"{name:<{width}}", "bold"), " ".join(printable(value).split())))
+    for fact in facts.values():
+        text = " ".join(printable(fact.text).split())
+        console.print(Text.assemble((f"{printable(fact.label):<{width}}", "bold"), text))

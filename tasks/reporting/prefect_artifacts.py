@@ -12,6 +12,7 @@ from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from prefect.utilities.context import get_task_and_flow_run_ids
 
 from tasks.reporting.charts import draw
+from tasks.reporting.facts import HEADINGS
 from tasks.reporting.views import Page, Table, Text, View
 
 
@@ -35,9 +36,9 @@ def page_as_artifact(page: Page, key: str, link: str) -> Artifact:
     """The report's opening, and the way to the rest."""
     where = f"The report is {as_markdown_text(page.path)} on the cluster. `pretrain-flows fetch` copies it."
     lines = [f"[Open the whole report]({link})" if link else "", where]
-    for heading, facts in page.opening.items():
-        items = (f"- **{as_markdown_text(label)}:** {as_markdown_text(facts[label])}" for label in facts)
-        lines += [f"### {heading}", "\n".join(items)]
+    for section, facts in page.opening.items():
+        items = (f"- **{as_markdown_text(f.label)}:** {as_markdown_text(f.text)}" for f in facts.values())
+        lines += [f"### {HEADINGS[section]}", "\n".join(items)]
     markdown = "\n\n".join(filter(None, lines))
     return MarkdownArtifact(markdown=markdown, key=key, description=as_markdown_text(page.title))
 

@@ -23,7 +23,7 @@ from tasks.reporting.prefect_server import while_server_answers
 from tasks.reporting.report import Display, in_flow
 from tasks.reporting.served_reports import serve_report
 from tasks.reporting.state import RunState, StageState
-from tasks.reporting.summary import goodput_lines, stage_rows
+from tasks.reporting.summary import goodput_facts, stage_rows
 from tasks.reporting.views import Page, Table, View
 
 _NEVER = -float("inf")
@@ -53,9 +53,9 @@ def _as_asset(stage: str, path: str, run_name: str) -> Asset:
 def _results(name: str, stage: StageState) -> str:
     how = f"is done in {format_duration(stage.seconds)}" if stage.status == "done" else "was done before"
     paths = {key: path for key, path in stage.outputs.items() if isinstance(path, str) and "/" in path}
-    facts = {label.capitalize(): text for label, text in stage.headlines.items()}
-    facts |= goodput_lines(stage.outputs if name == "train" else {}) | paths
-    return "\n".join([f"{name} {how}.", *(f"{label}: {text}" for label, text in facts.items())])
+    facts = stage.facts | goodput_facts(stage.outputs if name == "train" else {})
+    lines = [f"{fact.capitalized().label}: {fact.text}" for fact in facts.values()]
+    return "\n".join([f"{name} {how}.", *lines, *(f"{key}: {path}" for key, path in paths.items())])
 
 
 def _enter_state(state: State[Any]) -> None:

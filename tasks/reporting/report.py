@@ -12,6 +12,7 @@ from typing import Any
 
 from jobs.contract.errors import Cancelled
 from jobs.contract.settings import format_duration
+from tasks.reporting.facts import Fact, Section
 from tasks.reporting.redaction import Redactor
 from tasks.reporting.state import RunState, StageState, StageStatus
 from tasks.reporting.views import Page, View
@@ -151,10 +152,14 @@ class Report:
         with self._changing(tell=False) as state:
             state.step = step
 
-    def headline(self, label: str, text: str) -> None:
-        """A line under the table that ends the run."""
+    def headline(self, key: str, text: str, label: str = "", section: Section = "outcome") -> None:
+        """Add a fact to the run's summary, and to this `section` of its report.
+
+        A later fact with the same `key` replaces it. People see the `label`, or the key if there is none.
+        """
+        fact = Fact(label=label or key.replace("_", " "), text=self.redact(text), section=section)
         with self._changing(tell=False) as state:
-            state.headlines[label] = self.redact(text)
+            state.facts[key] = fact
 
     def changed(self) -> None:
         with self._lock:

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import psutil
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field, model_validator
 
 from jobs.contract.records import Record
+from tasks.reporting.facts import Facts, from_labels
 
 RUN_FILE = "run.json"
 HEARTBEAT_SECONDS = 30
@@ -24,7 +25,7 @@ class StageState(BaseModel):
     jobs: list[str] = []
     seconds: float = 0
     outputs: dict[str, Any] = {}
-    headlines: dict[str, str] = {}
+    facts: Facts = {}
     step: int | None = None
     """The step of training that its results belong to."""
     interrupted: bool = False
@@ -33,6 +34,19 @@ class StageState(BaseModel):
     """Where the stage's jobs have been entered, oldest first."""
     earlier_jobs: list[str] = []
     """Those that the run's earlier flows followed. A ledger of prepared data has other runs' jobs too."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def headlines(self) -> dict[str, str]:
+        """The facts' texts by label, as `--json` prints them and as earlier releases read them."""
+        return {fact.label: fact.text for fact in self.facts.values()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_facts(cls, values: Any) -> Any:
+        if isinstance(values, dict) and "facts" not in values and isinstance(values.get("headlines"), dict):
+            return values | {"facts": from_labels(values["headlines"])}
+        return values
 
 
 class Follower(BaseModel):
@@ -83,5 +97,5 @@ class RunState(Record):
         hidden = dict.fromkeys(("format", "settings", "request", "follower"), True)
         hidden |= {} if self.runs else {"runs": True}
         return self.model_dump(
-            mode="json", exclude=hidden | {"stages": {"__all__": {"ledgers", "earlier_jobs"}}}
+            mode="json", exclude=hidden | {"stages": {"__all__": {"ledgers", "earlier_jobs", "facts"}}}
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jobs.contract.settings import format_duration
+from tasks.reporting.facts import Fact, Facts
 from tasks.reporting.state import RunState, StageState
 
 Row = dict[str, str | int | float | None]
@@ -30,46 +31,58 @@ def _status(stage: StageState) -> str:
     )
 
 
-def headlines(state: RunState) -> dict[str, str]:
-    stages = state.stages.values()
-    lines = {
-        label[:1].upper() + label[1:]: text for stage in stages for label, text in stage.headlines.items()
-    }
+def facts_of(state: RunState) -> Facts:
+    """All facts of a run: those that its stages gave, and those that follow from their outputs."""
+    facts = {key: fact.capitalized() for stage in state.stages.values() for key, fact in stage.facts.items()}
     if failures := _node_failures(state):
-        validated = lines.get("Nodes", "").replace(" nodes healthy", " passed the last validation")
-        lines["Nodes"] = "; ".join(filter(None, [failures, validated]))
-    if goodput := goodput_lines(outputs_of(state, "train")):
-        lines = {label: text for label, text in lines.items() if label not in ("Useful steps", "Goodput")}
-    return cached_line(state) | lines | goodput
+        facts["nodes"] = _after_failures(failures, facts.get("nodes"))
+    if goodput := goodput_facts(outputs_of(state, "train")):
+        # The outputs are more exact than the stage's own fact, and their facts are shown together.
+        facts.pop("goodput", None)
+    return _cached(state) | facts | goodput
+
+
+def _after_failures(failures: str, validated: Fact | None) -> Fact:
+    """Nodes that passed validation can't be called healthy once some have failed in training."""
+    if validated is None:
+        return Fact(label="Nodes", text=failures, section="nodes")
+    passed = validated.text.replace(" nodes healthy", " passed the last validation")
+    return validated.model_copy(update={"text": f"{failures}; {passed}"})
 
 
 def outputs_of(state: RunState, stage: str) -> dict[str, Any]:
     return state.stages.get(stage, StageState()).outputs
 
 
-def cached_line(state: RunState) -> dict[str, str]:
+def _cached(state: RunState) -> Facts:
     """For a flow that did nothing, which someone who expected a new model must hear."""
     statuses = {stage.status for name, stage in state.stages.items() if name != "provision"} - {"skipped"}
     if state.status != "done" or statuses != {"cached"}:
         return {}
     text = f'Nothing new was done: all that run "{state.name}" asks for was there already.'
     trains = state.stages.get("train", StageState()).status == "cached"
-    return {"Cached": text + " For a new model, choose another name." * trains}
+    return {"cached": Fact(label="Cached", text=text + " For a new model, choose another name." * trains)}
 
 
-def goodput_lines(trained: dict[str, Any]) -> dict[str, str]:
-    """Of the train stage's outputs, which lack these in an older run."""
-    lines = {}
+def goodput_facts(trained: dict[str, Any]) -> Facts:
+    """The facts that follow from the train stage's outputs. An older run's outputs may give none."""
+    facts = {}
     if trained.get("goodput") is not None:
         whole = f" of {format_duration(trained['seconds'])}" if trained.get("seconds") else ""
-        lines["Goodput"] = f"{trained['goodput']:.1%}{whole}"
+        facts["goodput"] = Fact(label="Goodput", text=f"{trained['goodput']:.1%}{whole}", section="time")
     if lost := lost_time(trained):
-        lines["Time lost"] = ", ".join(f"{kind} {format_duration(seconds)}" for kind, seconds in lost.items())
-    if trained.get("spare_node_hours"):
-        lines["Spares"] = f"{format_hours(trained['spare_node_hours'])} node-hours on standby"
-    if trained.get("replaced_nodes"):
-        lines["Replaced nodes"] = ", ".join(trained["replaced_nodes"])
-    return lines
+        text = ", ".join(f"{kind} {format_duration(seconds)}" for kind, seconds in lost.items())
+        facts["time_lost"] = Fact(label="Time lost", text=text, section="time")
+    if hours := trained.get("spare_node_hours"):
+        text = f"{format_hours(hours)} node-hours on standby"
+        facts["spares"] = Fact(label="Spares", text=text, section="cost")
+    if nodes := trained.get("replaced_nodes"):
+        facts["replaced_nodes"] = replaced_nodes_fact(nodes)
+    return facts
+
+
+def replaced_nodes_fact(nodes: list[str]) -> Fact:
+    return Fact(label="Replaced nodes", text=", ".join(nodes) or "none", section="nodes")
 
 
 def lost_time(trained: dict[str, Any]) -> dict[str, float]:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from jobs.contract.records import Record
+from tasks.reporting.facts import Facts, Section
 
 
 class _View(Record):
@@ -30,6 +31,7 @@ class LineChart(_View):
     x_label: str
     y_label: str
     series: dict[str, list[tuple[float, float]]]
+    """The points of each line. Its name is stored, and `compare` matches the lines of different runs by it."""
 
 
 class HeatMap(_View):
@@ -46,8 +48,8 @@ class Page(NamedTuple):
     """A run's report."""
 
     title: str
-    opening: dict[str, dict[str, str]]
-    """Its first facts, by heading and label."""
+    opening: dict[Section, Facts]
+    """The facts that the report opens with."""
     path: str
-    """On the cluster."""
+    """Where the report is on the cluster."""
     html: str

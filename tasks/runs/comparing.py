@@ -1,7 +1,7 @@
 """Runs side by side: the settings in which they differ, their results and their cost."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -23,6 +23,25 @@ from tasks.settings import RunSettings
 
 S = TypeVar("S", bound=RunState)
 _NO_DIFFERENCE = ("name", "cluster", "stages")
+_COMPARED_CHARTS = {"train-loss": "train", "evaluate-": "evaluate"}
+"""The stage of each chart whose lines are compared, by how the chart's key begins."""
+
+
+class Curve(NamedTuple):
+    """Identifies a line that is plotted against the steps, in every run that has it."""
+
+    stage: str
+    series: str
+
+    @property
+    def title(self) -> str:
+        if self.stage == "train":
+            return f"{self.series} loss"
+        return _metric_label(self.series)
+
+
+def _metric_label(metric: str) -> str:
+    return "held-out loss" if metric == "loss" else metric
 
 
 class Compared(BaseModel):
@@ -36,8 +55,7 @@ class Compared(BaseModel):
     evaluation: dict[str, float] = {}
     node_hours: float = 0
     gpu_hours: float = 0
-    curves: dict[str, list[tuple[float, float]]] = Field({}, exclude=True)
-    """By what is plotted against the steps."""
+    curves: dict[Curve, list[tuple[float, float]]] = Field({}, exclude=True)
 
 
 def compare_runs(
@@ -81,12 +99,14 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
     state = standing(connection, run_dir)
     trained, evaluated = (state.stages.get(name, StageState()).outputs for name in ("train", "evaluate"))
     curves = {
-        f"{label} loss" if view.key == "train-loss" else label: points
+        Curve(stage, name): points
         for views in stored_views(connection.files, run_dir).values()
         for view in views
-        if isinstance(view, LineChart) and view.key.startswith(("train-loss", "evaluate-"))
-        for label, points in view.series.items()
+        for prefix, stage in _COMPARED_CHARTS.items()
+        if isinstance(view, LineChart) and view.key.startswith(prefix)
+        for name, points in view.series.items()
     }
+    validation = curves.get(Curve("train", "validation"))
     # An older release's settings lack the newer keys, which it had at their defaults.
     settings = flat(RunSettings().shown()) | flat(state.settings) if state.settings else {}
     cost = cost_of(spans_of(connection.files, state, connection.scheduler))
@@ -97,7 +117,7 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
         settings=settings,
         step=state.step,
         final_loss=trained.get("final_loss"),
-        validation_loss=next((loss for _, loss in reversed(curves.get("validation loss", []))), None),
+        validation_loss=validation[-1][1] if validation else None,
         evaluation={key: evaluated[key] for key in HELD_OUT_METRICS if key in evaluated}
         | evaluated.get("tasks", {}),
         node_hours=round(cost.node_hours, 4),
@@ -118,7 +138,7 @@ def table_of(runs: Sequence[Mapping[str, Any]]) -> list[Row]:
             "step": run["step"],
             "final loss": run["final_loss"],
             "validation loss": run["validation_loss"],
-            **{"held-out loss" if key == "loss" else key: run["evaluation"].get(key) for key in results},
+            **{_metric_label(key): run["evaluation"].get(key) for key in results},
             "node-hours": run.get("node_hours"),
             "GPU-hours": run["gpu_hours"],
         }
@@ -130,9 +150,8 @@ def _views(runs: Sequence[Compared]) -> list[Table | LineChart]:
     views: list[Table | LineChart] = [
         Table(key="runs", title="Runs", rows=table_of([dict(run) for run in runs]))
     ]
-    for number, label in enumerate(dict.fromkeys(label for run in runs for label in run.curves)):
-        series = {run.name: run.curves.get(label, []) for run in runs}
-        title = "held-out loss" if label == "loss" else label
+    for number, curve in enumerate(dict.fromkeys(curve for run in runs for curve in run.curves)):
+        series, title = {run.name: run.curves.get(curve, []) for run in runs}, curve.title
         views.append(
             LineChart(key=f"runs-{number}", title=title, x_label="step", y_label=title, series=series)
         )

@@ -14,6 +14,7 @@ from jobs.contract.errors import PretrainError
 from jobs.contract.events import Event
 from jobs.contract.settings import format_duration
 from tasks.lineage.training_state import checkpoints_in
+from tasks.reporting.facts import Fact, Facts
 from tasks.reporting.report import Report
 from tasks.reporting.state import RunState, StageState
 from tasks.runs.controller import ENDED, controllers, on_duty
@@ -68,8 +69,8 @@ class Standing(RunState):
     next: str = ""
     """What to do."""
 
-    def facts(self) -> dict[str, str]:
-        """For people, by label."""
+    def facts(self) -> Facts:
+        """What `status` shows ahead of the run's stored facts."""
         training = (
             [f"step {self.step:,}" + (f" of {self.max_steps:,}" if self.max_steps else "")]
             if self.step
@@ -80,15 +81,15 @@ class Standing(RunState):
         jobs = (f"{j.id} ({j.stage}) is {j.state}" + (f": {j.reason}" if j.reason else "") for j in self.jobs)
         boss = self.controller
         facts = {
-            "Training": ", ".join(training),
-            "Checkpoint": self.checkpoint and f"step {self.checkpoint_step:,}, in {self.checkpoint}",
-            "Jobs": "; ".join(jobs),
-            "Interruptions": describe(self.interruptions),
-            "Controller": f"{boss.id} is {boss.state}" + (f" on {boss.node}" if boss.node else "")
+            "training": ", ".join(training),
+            "checkpoint": self.checkpoint and f"step {self.checkpoint_step:,}, in {self.checkpoint}",
+            "jobs": "; ".join(jobs),
+            "interruptions": describe(self.interruptions),
+            "controller": f"{boss.id} is {boss.state}" + (f" on {boss.node}" if boss.node else "")
             if boss
             else "",
         }
-        return {label: text for label, text in facts.items() if text}
+        return {key: Fact(label=key.capitalize(), text=text) for key, text in facts.items() if text}
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def summarize(ctx: Context, ledger: Ledger) -> None:
     if rows:
         title = "Interruptions" + (f": the last {_LISTED} of {len(rows):,}" if len(rows) > _LISTED else "")
         ctx.report.publish(Table(key="train-interruptions", title=title, rows=rows[-_LISTED:]))
-        ctx.report.headline("interruptions", describe(rows))
+        ctx.report.headline("interruptions", describe(rows), section="time")
     spent, useful = _seconds_spent(chapters), 0.0
     for (_, _, story), step in zip(chapters, kept, strict=True):
         useful += max(0, step - story.resumed) * story.timed_seconds / max(1, story.timed_steps)
@@ -62,7 +62,7 @@ def publish_account(ctx: Context, chapters: list[AttemptHistory]) -> None:
     replaced = list(dict.fromkeys(node for restart in restarts for node in restart.replaced))
     ctx.outputs(**account.outputs(), replaced_nodes=replaced)
     if account.useful:
-        ctx.report.headline("goodput", f"{account.goodput:.0%} of {format_duration(account.wall)}")
+        ctx.report.headline("goodput", f"{account.goodput:.0%} of {format_duration(account.wall)}", section="time")
         ctx.report.publish(Table(key="train-time", title="Where the time went", rows=_time_rows(account)))
 
 

@@ -145,7 +145,7 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
     if trained.steps < plan.recipe.max_steps and plan.engine.follows_recipe:
         result += ", when train.max_time ran out"
     ctx.report.of_step(trained.steps)
-    ctx.report.headline("loss", result)
+    ctx.report.headline("loss", result, section="model")
     ctx.outputs(
         **{
             name: loss if math.isfinite(loss := getattr(trained, name)) else None
@@ -159,7 +159,7 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
     )
     if skips := trained.checkpoint.skips:
         ctx.report.headline(
-            "skipped", f"{sum(skips.values()):,} batches; to repeat the run, set train.skips: {skips}"
+            "skipped", f"{sum(skips.values()):,} batches; to repeat the run, set train.skips: {skips}", section="time"
         )
     ctx.report.asset(trained.checkpoint.path, step=trained.steps)
     summarize(ctx, ledger)

@@ -91,7 +91,7 @@ def _show(ctx: Context, health: Health) -> None:
     ctx.report.publish(views.node_table(health))
     if (heat_map := views.heat_map(health)).cells:
         ctx.report.publish(heat_map)
-    ctx.report.headline("Nodes", views.headline(health))
+    ctx.report.headline("nodes", views.headline(health), label="Nodes", section="nodes")
     bad = {name: node.reason for name, node in health.nodes.items() if node.bad}
     switches = {name: switch.reason for name, switch in health.switches.items()}
     if bad or switches:

@@ -10,7 +10,7 @@ import pytest
 from blocks.job import JobRef
 from blocks.mock.settings import MockSettings
 from flows.cli.status import print_standing
-from tasks.reporting.summary import headlines
+from tasks.reporting.summary import facts_of
 from tasks.runs.cost import cost_of, spans_of
 from tasks.runs.html import render_report
 from tasks.runs.opening import open_run
@@ -65,7 +65,7 @@ def test_goodput_and_replaced_nodes_are_in_the_opening_and_in_status(mock_run, c
     run = mock_run()
     connection = run.cluster.connect()
     assert standing(connection, run.dir).summary()["goodput"] is None
-    run.report.of("validate").headline("Nodes", "8 of 8 nodes healthy")
+    run.report.of("validate").headline("nodes", "8 of 8 nodes healthy", section="nodes")
     run.report.of("train").outputs(TRAINED)
     run.report.changed()
     state = standing(connection, run.dir)
@@ -91,10 +91,10 @@ def test_goodput_and_replaced_nodes_are_in_the_opening_and_in_status(mock_run, c
 )
 def test_the_headline_of_an_older_run_tells_of_a_node_that_died(mock_run, cause, excluded, line):
     report = mock_run().report
-    report.of("validate").headline("Nodes", "7 of 8 nodes healthy")
+    report.of("validate").headline("nodes", "7 of 8 nodes healthy", section="nodes")
     report.of("validate").outputs({"nodes": {"n1": "healthy", "n3": "faulty"}})
     report.of("train").outputs({"interruptions": [{"cause": cause}], "excluded_nodes": excluded})
-    assert headlines(report.state)["Nodes"] == line
+    assert facts_of(report.state)["nodes"].text == line
 
 
 def test_a_long_run_has_a_report_before_it_ends(mock_run, monkeypatch):

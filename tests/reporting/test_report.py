@@ -22,7 +22,7 @@ VIEWS = [
 
 def test_text_stays_text_in_the_report(mock_run):
     run = mock_run(name="<img src=x>")
-    run.report.of("train").headline("Sample", HOSTILE)
+    run.report.of("train").headline("sample", HOSTILE, label=HOSTILE)
     for view in VIEWS:
         run.report.of("train").publish(view)
     page = render_report(run.files, run.report.state)

@@ -123,7 +123,7 @@ def test_status_after_a_time_limit_with_no_flow(scripted, corpus):
     assert (state.step, state.max_steps, state.checkpoint_step) == (18, 60, 18)
     assert (state.loss, state.seconds_left) == (pytest.approx(1 / 18), 84)
     assert (state.stages["train"].interrupted, state.stages["train"].jobs) == (True, ["1"])
-    assert state.facts()["Interruptions"] == "timed_out at step 18 (0 lost)"
+    assert state.facts()["interruptions"].text == "timed_out at step 18 (0 lost)"
     assert "`resume`" in state.next
     assert "[step] step=18" in logs(run)
 
@@ -135,5 +135,5 @@ def test_status_after_a_lost_node_with_no_flow(scripted, corpus):
     Spool(Path(run.cluster.workdir, ".mock")).mark("node-00", NodeMark(state="down"))
     state = at_rest(run)
     assert (state.state, state.step, state.checkpoint_step) == ("interrupted", 5, 4)
-    assert state.facts()["Interruptions"] == "node_failed at step 5 (1 lost)"
+    assert state.facts()["interruptions"].text == "node_failed at step 5 (1 lost)"
     assert "job 1 lost a node" in state.error
