@@ -11,7 +11,6 @@ from blocks.cluster import Connection, Node
 from blocks.job import SETTINGS_FILE, JobRef, JobSpec, State, Status
 from blocks.local_files import LocalFiles
 from blocks.mock.settings import MockSettings
-from blocks.movable_files import movable
 from jobs.contract import shards
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import RECORDS
@@ -164,7 +163,7 @@ class _Hooked:
 def instant_cluster(workdir: Path, scheduler: InstantScheduler, hook: Hook) -> MockSettings:
     """Every operation of the flow's on the disk, the scheduler and the nodes goes through `hook`."""
     parts: list[Any] = [_Hooked(part, hook) for part in (scheduler, _Disk(), _Nodes())]
-    parts[1] = movable(parts[1], str(workdir))
+    parts[1].workdir = str(workdir)
 
     class Instant(MockSettings):
         poll_seconds = (0.001, 0.001)

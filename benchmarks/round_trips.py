@@ -17,7 +17,6 @@ from typing import Any
 
 from benchmarks.instant_cluster import InstantScheduler, instant_cluster, make_source
 from blocks.local_files import LocalFiles
-from blocks.movable_files import movable
 from flows.pipeline import run_pipeline
 from tasks.runtime.ledger import Ledger
 from tasks.settings import RunSettings
@@ -67,7 +66,7 @@ class Study:
 
     def age(self, attempts: int) -> None:
         """Fill the training ledger with copies of its first attempt, which was preempted."""
-        files = movable(LocalFiles(), str(self.workdir))
+        files = LocalFiles(str(self.workdir))
         ledger = Ledger(files, f"{self.workdir}/run/train/ledger")
         (first, outcome), *_ = ledger.history()
         assert outcome

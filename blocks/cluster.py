@@ -78,6 +78,9 @@ class Files(Protocol):
     is a `Mistake` with the cause "disk_full". A call costs a few round trips, however many files it covers.
     """
 
+    workdir: str
+    """The cluster's workdir. The paths in records are stored relative to it."""
+
     def stat(self, path: str) -> FileInfo | None: ...
 
     def stat_many(self, paths: Sequence[str]) -> dict[str, FileInfo]:

@@ -52,6 +52,8 @@ _LISTINGS = ("list", "list_many", "walk", "stat_many", "read_many", "tail_many",
 class _Answers:
     """Gives each call the answer that is listed under its name."""
 
+    workdir = ""
+
     def __init__(self, **answers: Any) -> None:
         self._answers = answers
 

@@ -16,6 +16,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, SecretStr
 
+from jobs.contract.paths import StoredPath
 from jobs.contract.settings import Settings, TimeLimit
 
 PYTHON = "{python}"
@@ -71,7 +72,7 @@ class JobRef(BaseModel):
 
     id: str
     name: str
-    folder: str
+    folder: StoredPath
     elements: tuple[int, ...]
 
 

@@ -16,6 +16,9 @@ from jobs.contract.atomic import PRIVATE, create_exclusively, write_atomically
 
 
 class LocalFiles:
+    def __init__(self, workdir: str = "") -> None:
+        self.workdir = workdir
+
     def stat(self, path: str) -> FileInfo | None:
         return _info(found) if (found := _stat(path)) else None
 

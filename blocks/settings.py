@@ -3,13 +3,13 @@
 import posixpath
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from blocks.cluster import Connection, Finding
-from blocks.controller import ControllerHost, Training
 from blocks.job import Container, JobSpec, Resources
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import SecretReference
@@ -22,6 +22,25 @@ def _flag_as_text(value: Any) -> Any:
 
 
 VariableValue = Annotated[str | None, BeforeValidator(_flag_as_text)]
+
+
+class Training(NamedTuple):
+    """What the controller must leave free."""
+
+    resources: Resources
+    nodes: int
+
+
+@dataclass(frozen=True)
+class ControllerHost:
+    job: JobSpec
+    """With no command yet. Its `python`, if any, is the first to try."""
+    keys: dict[str, Any]
+    """Those of the cluster file, as the controller needs them from where it runs."""
+    where: str
+    """For people, as in "on the login node"."""
+    is_this_machine: bool = False
+    warnings: tuple[str, ...] = ()
 
 
 class ClusterSettings(Resources):

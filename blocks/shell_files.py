@@ -26,7 +26,7 @@ _MOST_ARGUMENT_BYTES = 60_000
 _STAT = "stat -L -c {}%d:%i/%s/%Y/%y/%f/%n//"
 _LINK = "L"
 _ENTRY = re.compile(r"(L?)(\d+:\d+)/(\d+)/(-?\d+)/[^/.]*(\.\d+)?[^/]*/([0-9a-f]+)/(.*?)//\n", re.DOTALL)
-_COMPLAINT = re.compile(r"^(?=(?:dd|find|head|ln|mkdir|mv|rm|stat|sync|tail): )", re.MULTILINE)
+_COMPLAINT = re.compile(r"^(?=(?:dd|find|head|ln|mkdir|mktemp|mv|rm|stat|sync|tail): )", re.MULTILINE)
 _UNFIT_TOOL = re.compile(r"not found$|(unrecognized|invalid|illegal) option", re.IGNORECASE | re.MULTILINE)
 _NOT_LITERAL = re.compile(rb"[^ -~]|[%\\']|^-")
 _FUNCTIONS = """
@@ -62,7 +62,10 @@ class _Entry:
 class ShellFiles:
     """The part of `Files` that the back ends with a remote shell share."""
 
-    def __init__(self, run: Callable[[bytes], RawResult], whole_seconds: bool = False) -> None:
+    def __init__(
+        self, run: Callable[[bytes], RawResult], workdir: str = "", whole_seconds: bool = False
+    ) -> None:
+        self.workdir = workdir
         self._run, self._whole_seconds = run, whole_seconds
 
     def stat(self, path: str) -> FileInfo | None:
@@ -113,10 +116,8 @@ class ShellFiles:
         return self._contents(f"tail -v -c {size}", paths)
 
     def sha256(self, path: str, offset: int, limit: int) -> str:
-        part = (
-            f"dd if={quote(_plain(path))} bs=1048576 iflag=skip_bytes,count_bytes skip={offset} count={limit}"
-        )
-        return self._script("read", [path], [f"{part} status=none | sha256sum"]).decode().split()[0]
+        command = f"{read_command(path, offset, limit)} | sha256sum"
+        return self._script("read", [path], [command]).decode().split()[0]
 
     def usage(self, paths: Sequence[str]) -> dict[str, Usage]:
         # One du each, since it counts nothing twice among its arguments.
@@ -180,12 +181,15 @@ class ShellFiles:
     ) -> bytes:
         if not commands:
             return b""
-        # In braces, a script whose end the connection lost doesn't run at all.
-        script = "\n".join(["{", _FUNCTIONS, *commands, "exit $failed", "}"])
-        answer = self._run(script.encode(errors="surrogateescape"))
+        answer = self._execute(commands)
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
         raise_if_failed(action, paths[0] + more, answer, harmless)
         return answer.output
+
+    def _execute(self, commands: Sequence[str]) -> RawResult:
+        # In braces, a script whose end the connection lost doesn't run at all.
+        script = "\n".join(["{", _FUNCTIONS, *commands, "exit $failed", "}"])
+        return self._run(script.encode(errors="surrogateescape"))
 
 
 def raise_if_failed(action: str, subject: str, answer: RawResult, harmless: Sequence[int] = ()) -> None:
@@ -213,6 +217,17 @@ def require_absolute(path: str) -> str:
     if not path.startswith("/") or "\0" in path:
         raise Mistake(f"{path!r} isn't an absolute path on the cluster.")
     return path
+
+
+def read_command(path: str, offset: int, limit: int) -> str:
+    """The command that prints at most `limit` bytes of a file, from `offset` on."""
+    part = f"iflag=skip_bytes,count_bytes skip={offset} count={limit}"
+    return f"dd if={quote(_plain(path))} bs=1048576 {part} status=none"
+
+
+def printf_literal(content: bytes) -> str:
+    """The quoted format with which the shell's own `printf` prints these bytes. No process's arguments show it."""
+    return "'" + _NOT_LITERAL.sub(lambda byte: b"\\%03o" % ord(byte[0]), content).decode() + "'"
 
 
 def _cause(complaint: str) -> str:
@@ -271,8 +286,7 @@ def _writing(contents: Mapping[str, bytes]) -> str:
     for path, content in contents.items():
         folder, name = posixpath.split(path)
         staged[folder].append(aside := posixpath.join(folder, hidden, name))
-        literal = _NOT_LITERAL.sub(lambda byte: b"\\%03o" % ord(byte[0]), content).decode()
-        puts.append(f"put {quote(path)} {quote(aside)} '{literal}'")
+        puts.append(f"put {quote(path)} {quote(aside)} {printf_literal(content)}")
     folders = _words(posixpath.join(folder, hidden) for folder in staged)
     steps = [
         f"mkdir -p {folders}",

@@ -5,13 +5,13 @@ numbers, `true`, `false` and `null` are anything but text, and a key that is giv
 YAML 1.2, and so ruamel.yaml, won't do either: it reads `1.10` as 1.1, `007` as 7 and `2026-12-25` as a date.
 """
 
-import codecs
 import re
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from jobs.contract.errors import Mistake
 
@@ -167,11 +167,13 @@ def _read_text(path: Path) -> str:
         raise Mistake(f"Can't read {path}: {error.strerror}.") from error
     if len(content) > _LARGEST_FILE:
         raise Mistake(f"{path} is over 1 MiB, too large for a settings file.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        # PyYAML's reader decodes UTF-8 and UTF-16. It keeps a BOM, and marks the end with a NUL.
+        return str(Reader(content).prefix(len(content))).strip("\ufeff\0")
+    except ReaderError as error:
+        if error.encoding != "utf-8":
+            raise Mistake(f"{path} is not YAML: {error.reason}. Save the file as UTF-8 text.") from error
+        line = content.count(b"\n", 0, error.position) + 1
         raise Mistake(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
 
 

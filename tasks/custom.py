@@ -15,7 +15,7 @@ from blocks.job import JobSpec
 from blocks.parsing import parse_settings
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
-from jobs.contract.places import Places
+from jobs.contract.paths import StoredPath
 from jobs.contract.records import Record
 from jobs.contract.suggest import did_you_mean
 from tasks.runtime.bundle import Bundle, read_bundle
@@ -29,7 +29,7 @@ from tasks.settings import REFERENCE, CustomStage, JobSettings
 class JobOutput(Record):
     """What a command of the user's left. `folder` was its `$PF_OUTPUT`."""
 
-    folder: str
+    folder: StoredPath
 
     def paths(self) -> list[str]:
         return [self.folder]
@@ -145,12 +145,11 @@ def _run_command(ctx: Context, settings: JobSettings, inputs: list[Any]) -> JobO
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in bundle.contents.items()}
     key = fingerprint(settings.run, digests, inputs, settings.env, settings.image, settings.nodes)
     folder = f"{run.dir}/jobs/{settings.name}/{key}"
-    record = JobOutput(folder=f"{folder}/output-").model_dump_json().encode()
-    start = Places(run.cluster.workdir).stored(f"{folder}/records/0.json", record)
+    record = JobOutput(folder=f"{folder}/output-").encode(f"{folder}/records/0.json", run.files.workdir)
     wrapper = {
         "command.sh": packaged("data").joinpath("custom", "command.sh").read_text(encoding="utf-8"),
-        # The wrapper adds the attempt's name, which needs no quoting.
-        "record.start": start.decode().removesuffix('"}'),
+        # The record is cut off in its last value. The wrapper appends the attempt's name, and closes it.
+        "record.start": record.decode().rpartition('"')[0],
     }
     spec = JobSpec(
         ("sh", "command.sh", f"{folder}/output-", *settings.run),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from blocks.job import JobRef
-from blocks.kubernetes.manifests import ELEMENT_LABEL, STATE_FOLDER, SUBMISSION_ANNOTATION
+from blocks.kubernetes.manifests import ELEMENT_LABEL, SUBMISSION_ANNOTATION
 from blocks.kubernetes.pod_spec import CONTAINER, ID_LABEL, Object
 from blocks.kubernetes.workloads import Kind, TrainJob, kind_of
 
@@ -135,19 +135,15 @@ class Workload(_View):
         return self.kind.is_suspended(self.spec)
 
     def submission(self, prefix: str) -> JobRef | None:
-        """Its submission, with this object's elements alone, if the name starts with `prefix`."""
-        if noted := self.raw["metadata"].get("annotations", {}).get(SUBMISSION_ANNOTATION):
-            job = JobRef(id=self.owner, **json.loads(noted))
-            return job if job.name.startswith(prefix) else None
-        # Release 0.1 left no annotation, and only the start of the name. The rest is in the pod's template.
-        readable = self.owner.partition("-")[2]
-        if not f"pf-{readable}".startswith(prefix):
+        """The submission that it belongs to, with this object's elements alone.
+
+        None if its name doesn't start with `prefix`, or if no annotation describes it. A job without one is
+        still polled and cancelled by the id in its ledger entry.
+        """
+        if not (noted := self.raw["metadata"].get("annotations", {}).get(SUBMISSION_ANNOTATION)):
             return None
-        template = self.spec.get("template") or self.spec["pytorchReplicaSpecs"]["Master"]["template"]
-        container = template["spec"]["containers"][0]
-        folder = container["command"][1].rpartition(f"/{STATE_FOLDER}/")[0].replace("$$", "$")
-        elements = next(entry["value"] for entry in container["env"] if entry["name"] == "PF_ELEMENTS")
-        return JobRef(id=self.owner, name=f"pf-{readable}", folder=folder, elements=elements.split())
+        job = JobRef(id=self.owner, **json.loads(noted))
+        return job if job.name.startswith(prefix) else None
 
     @property
     def ended(self) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from blocks.cluster import Connection, Finding
-from blocks.controller import ControllerHost, Training
 from blocks.job import JobSpec, Resources
 from blocks.kubernetes.fields import KubernetesFields
+from blocks.settings import ControllerHost, Training
 
 
 class KubernetesSettings(KubernetesFields):

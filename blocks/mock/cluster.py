@@ -18,7 +18,6 @@ from blocks.mock.fields import GPU_DEFECTS, TRAINING_FAULTS, MockFields
 from blocks.mock.hardware import install_tools
 from blocks.mock.processes import CANCEL_SIGNAL, SUPERVISOR, kill_survivors, send, supervisors
 from blocks.mock.spool import NodeMark, Order, Snapshot, Spool, Strike, exists, is_locked, load, try_lock
-from blocks.movable_files import movable
 from jobs.contract.atomic import PRIVATE, write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
@@ -29,12 +28,9 @@ _on_the_spool = explained("use", "the mock's queue, in .mock in its workdir")
 
 
 def connect(settings: MockFields) -> Connection:
-    spool = Spool(Path(settings.locate(settings.workdir), ".mock"))
-    return Connection(
-        MockScheduler(settings, spool),
-        movable(LocalFiles(), settings.locate(settings.workdir)),
-        MockNodes(settings, spool),
-    )
+    workdir = settings.locate(settings.workdir)
+    spool = Spool(Path(workdir, ".mock"))
+    return Connection(MockScheduler(settings, spool), LocalFiles(workdir), MockNodes(settings, spool))
 
 
 def _strikes(settings: MockFields) -> list[Strike]:

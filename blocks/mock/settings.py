@@ -5,9 +5,9 @@ import shlex
 import sys
 
 from blocks.cluster import Connection
-from blocks.controller import ControllerHost, Training
 from blocks.job import JobSpec
 from blocks.mock.fields import MockFields
+from blocks.settings import ControllerHost, Training
 
 
 class MockSettings(MockFields):

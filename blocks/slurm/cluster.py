@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from blocks.cluster import Connection, Files
 from blocks.local_files import LocalFiles
-from blocks.movable_files import movable
 from blocks.slurm.commands import Commands, shell_setup
 from blocks.slurm.fields import SlurmFields
 from blocks.slurm.nodes import SlurmNodes
@@ -28,7 +27,7 @@ def connect(cluster: SlurmFields) -> Connection:
     commands = Commands(shell)
     return Connection(
         SlurmScheduler(cluster, commands, files),
-        movable(files, cluster.workdir),
+        files,
         SlurmNodes(commands, cluster.partition),
         close,
     )
@@ -38,7 +37,7 @@ def _here(cluster: SlurmFields) -> tuple[Shell, Files, Callable[[], None]]:
     # A login shell may reset the PATH, so it is used only to find Slurm or the `module` command.
     bash = ["bash", "--norc" if shutil.which("sbatch") and not cluster.modules else "-l"]
     shell = Shell("this machine", lambda: ProcessStream(bash), shell_setup(cluster.modules))
-    return shell, LocalFiles(), shell.close
+    return shell, LocalFiles(cluster.workdir), shell.close
 
 
 def _over_ssh(cluster: SlurmFields) -> tuple[Shell, Files, Callable[[], None]]:
@@ -50,10 +49,9 @@ def _over_ssh(cluster: SlurmFields) -> tuple[Shell, Files, Callable[[], None]]:
     ssh = cluster.ssh
     link = MasterLink(ssh) if ssh.control_master or ssh.control_path else DirectLink(resolve(ssh))
     shell = Shell(link.name, link.open_shell, shell_setup(cluster.modules))
-    files = SshFiles(link, shell)
 
     def close() -> None:
-        for part in (files, shell, link):
-            part.close()
+        shell.close()
+        link.close()
 
-    return shell, files, close
+    return shell, SshFiles(shell, cluster.workdir), close

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any, cast
 
 from blocks.cluster import Connection
-from blocks.controller import ControllerHost, Training
 from blocks.job import Container, JobSpec, Resources
+from blocks.settings import ControllerHost, Training
 from blocks.slurm.fields import SlurmFields
 from blocks.slurm.scheduler import SlurmScheduler
 from jobs.contract.errors import Mistake

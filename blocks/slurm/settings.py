@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from blocks.cluster import Connection, Finding
-from blocks.controller import ControllerHost, Training
 from blocks.job import JobSpec
+from blocks.settings import ControllerHost, Training
 from blocks.slurm.fields import SlurmFields
 
 

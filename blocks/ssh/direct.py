@@ -4,7 +4,6 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import paramiko
@@ -13,7 +12,7 @@ from blocks.cluster import Unreachable
 from blocks.ssh import host_keys
 from blocks.ssh.config import Target
 from blocks.ssh.login import Authenticator
-from blocks.ssh.streams import ANSWER_SECONDS, ProcessStream, close_quietly
+from blocks.ssh.streams import ANSWER_SECONDS, ProxyStream, close_quietly
 from jobs.contract.errors import Mistake
 
 _CONNECT_SECONDS = 60
@@ -38,12 +37,20 @@ class DirectLink:
         self._lock = threading.RLock()
 
     def open_shell(self) -> paramiko.Channel:
-        return self._session(lambda channel: channel.exec_command("exec bash -l"))
-
-    def open_sftp(self) -> paramiko.Channel:
-        return self._session(lambda channel: channel.invoke_subsystem("sftp"))
+        """A bash that reads its commands from the channel. Connects first if need be."""
+        # Held throughout, or one thread's failure would close the connection that another has just made.
+        with self._lock:
+            channel = self._channel("session")
+            channel.settimeout(ANSWER_SECONDS)
+            try:
+                channel.exec_command("exec bash -l")
+            except _BROKEN as error:
+                self.close()
+                raise Unreachable(f"{self.name} wouldn't start a shell ({error}).") from error
+            return channel
 
     def close(self) -> None:
+        """Drop the connection. The next `open_shell` makes another."""
         self._drop()
         if self._jump:
             self._jump.close()
@@ -53,18 +60,6 @@ class DirectLink:
         if transport:
             transport.close()
             close_quietly(transport.sock)  # type: ignore[arg-type]
-
-    def _session(self, start: Callable[[paramiko.Channel], None]) -> paramiko.Channel:
-        # Held throughout, or one thread's failure would close the connection that another has just made.
-        with self._lock:
-            channel = self._channel("session")
-            channel.settimeout(ANSWER_SECONDS)
-            try:
-                start(channel)
-            except _BROKEN as error:
-                self.close()
-                raise Unreachable(f"{self.name} wouldn't start a shell or SFTP ({error}).") from error
-            return channel
 
     def _channel(self, kind: str, to: tuple[str, int] | None = None) -> paramiko.Channel:
         with self._lock:
@@ -77,7 +72,7 @@ class DirectLink:
                 return self._connect().open_channel(kind, to, ("127.0.0.1", 0), timeout=_CONNECT_SECONDS)
             except BaseException as error:
                 carrier = failed.sock if (failed := self._transport) else None
-                said = carrier.last_words() if isinstance(carrier, ProcessStream) else ""
+                said = carrier.last_words() if isinstance(carrier, ProxyStream) else ""
                 self.close()
                 if isinstance(error, _BROKEN):
                     raise self._explained(error, said, to) from error
@@ -116,9 +111,6 @@ class DirectLink:
         transport = self._transport = paramiko.Transport(self._carrier())
         transport.set_log_channel(_LOG.name)
         transport.banner_timeout = _CONNECT_SECONDS
-        # paramiko allows only 2 s after a line that isn't the banner, and AWS SSM's proxy prints one early.
-        read_line = transport.packetizer.readline
-        transport.packetizer.readline = lambda timeout: read_line(_CONNECT_SECONDS)  # type: ignore[method-assign]
         transport.auth_timeout = _LOGIN_SECONDS
         # A host has keys of several kinds, so ask for one that can be checked.
         options = transport.get_security_options()
@@ -132,8 +124,7 @@ class DirectLink:
     def _carrier(self) -> socket.socket | paramiko.Channel:
         address = (self._target.host, self._target.port)
         if self._target.proxy_command:
-            # It keeps the terminal, on which it may ask for a password.
-            return ProcessStream(["sh", "-c", self._target.proxy_command], own_session=False)
+            return ProxyStream(self._target.proxy_command)
         if self._jump:
             return self._jump._channel("direct-tcpip", address)
         carrier = socket.create_connection(address, timeout=_KEEP_ALIVE_SECONDS)

@@ -22,18 +22,14 @@ class MasterLink:
         self._has_connected = False
 
     def open_shell(self) -> ProcessStream:
-        return self._open(self.name, "exec bash -l")
-
-    def open_sftp(self) -> ProcessStream:
-        return self._open("-s", self.name, "sftp")
+        self._require_master()
+        options = ("BatchMode=yes", "ControlMaster=no", "RemoteCommand=none", "ClearAllForwardings=yes")
+        return ProcessStream(
+            [*self._ssh, "-T", *(f"-o{each}" for each in options), self.name, "exec bash -l"]
+        )
 
     def close(self) -> None:
         """The master is the user's, and stays open."""
-
-    def _open(self, *arguments: str) -> ProcessStream:
-        self._require_master()
-        options = ("BatchMode=yes", "ControlMaster=no", "RemoteCommand=none", "ClearAllForwardings=yes")
-        return ProcessStream([*self._ssh, "-T", *(f"-o{option}" for option in options), *arguments])
 
     def _require_master(self) -> None:
         try:

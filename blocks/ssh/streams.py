@@ -1,5 +1,6 @@
-"""The byte streams that carry a shell or SFTP, whether paramiko, OpenSSH or this machine provides them."""
+"""The byte streams that carry a shell, whether paramiko, OpenSSH or this machine provides them."""
 
+import re
 import socket
 import subprocess
 import tempfile
@@ -28,20 +29,6 @@ def close_quietly(stream: Stream) -> None:
     """Closing a channel sends a message, which fails on a connection that has dropped."""
     with suppress(OSError, EOFError):
         stream.close()
-
-
-class Link(Protocol):
-    """The way to a login node. Opening a stream reconnects if need be."""
-
-    name: str
-
-    def open_shell(self) -> Stream:
-        """A bash that reads its commands from the stream."""
-
-    def open_sftp(self) -> Stream: ...
-
-    def close(self) -> None:
-        """Drop the connection. The link stays usable."""
 
 
 class ProcessStream(socket.socket):
@@ -86,3 +73,28 @@ class ProcessStream(socket.socket):
         with suppress(ValueError), self._errors as errors:
             errors.seek(0)
             self._last_words = " ".join(errors.read()[-400:].decode(errors="replace").split())
+
+
+class ProxyStream(ProcessStream):
+    """The connection that a ProxyCommand carries, without what the command prints before the server's banner.
+
+    AWS SSM's proxy prints a line long before it is connected, and paramiko waits only 2 seconds after one.
+    """
+
+    def __init__(self, command: str) -> None:
+        # It keeps the terminal, on which it may ask for a password.
+        super().__init__(["sh", "-c", command], own_session=False)
+        self._has_banner = False
+        self._unfinished_line = b""
+
+    def recv(self, size: int, flags: int = 0, /) -> bytes:
+        received = super().recv(size, flags)
+        if self._has_banner or not received:
+            return received
+        lines = self._unfinished_line + received
+        if banner := re.search(rb"^SSH-", lines, re.MULTILINE):
+            self._has_banner = True
+            return lines[banner.start() :]
+        self._unfinished_line = lines.rpartition(b"\n")[2]
+        # As from a socket that has nothing yet. paramiko asks again until its `banner_timeout` is over.
+        raise TimeoutError

@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.data import ReadingSettings
-from jobs.contract.records import FileSizes, Record
+from jobs.contract.paths import StoredPath
+from jobs.contract.records import Record, SizesByPath
 from jobs.contract.settings import Settings
 from jobs.contract.shards import Drops, Input, Irregularities
 
@@ -18,8 +19,7 @@ KEYS_A_RANGE = 50_000_000
 
 
 class Written(Record):
-    file_sizes: FileSizes = {}
-    """By path."""
+    file_sizes: SizesByPath = {}
 
     def paths(self) -> list[str]:
         return list(self.file_sizes)
@@ -30,7 +30,8 @@ class Written(Record):
 
 class Example(BaseModel):
     reason: str
-    rule: str = ""
+    rule: StoredPath = ""
+    """The name of a filter or a benchmark, which may be the path of its file."""
     document: int
     """Its number in its shard, from 0."""
     text: str
@@ -47,7 +48,7 @@ class BenchmarkRequest(Settings):
 
 
 class Benchmarks(Written):
-    names: list[str] = []
+    names: list[StoredPath] = []
     """The n-grams in its file refer to these by number."""
 
 
@@ -64,7 +65,7 @@ class ScanRequest(Settings):
 class Scanned(Written):
     documents: int = 0
     keys: int = 0
-    rules: dict[str, dict[str, int]] = {}
+    rules: dict[str, dict[StoredPath, int]] = {}
     """How many documents were removed, by reason and rule."""
     examples: list[Example] = []
     irregular: Irregularities = Irregularities()

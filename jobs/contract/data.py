@@ -21,6 +21,7 @@ from pydantic import (
 
 from jobs.contract.curate_settings import CurateSettings, Filters
 from jobs.contract.fingerprints import UNFINGERPRINTED, fingerprint
+from jobs.contract.paths import StoredPath
 from jobs.contract.records import Record
 from jobs.contract.settings import CommaSeparated, Settings
 
@@ -308,12 +309,12 @@ class Corpus(Record):
     """Tokenized data, as training and evaluation take it."""
 
     fingerprint: str
-    prefixes: list[str]
+    prefixes: list[StoredPath]
     """Each has a `.bin` and an `.idx`. Empty for synthetic data."""
     shard_tokens: list[int]
     documents: int
     tokens: int
-    tokenizer_dir: str
+    tokenizer_dir: StoredPath
     """A folder that `AutoTokenizer` loads. Empty for synthetic data, except in a fork."""
     vocab_size: int
     eod_id: int

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from jobs.contract.data import Corpus
 from jobs.contract.fingerprints import UNFINGERPRINTED
+from jobs.contract.paths import StoredPath
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import FileSizes, Record
 from jobs.contract.settings import CommaSeparated, Endpoint, Settings, check_bucket
@@ -125,7 +126,7 @@ class ExportSettings(Settings):
 class ConvertedModel(Record):
     """A Hugging Face folder that gave its checkpoint's reference outputs."""
 
-    path: str
+    path: StoredPath
     fingerprint: str
     step: int
     model_type: str
@@ -152,10 +153,10 @@ class Evaluation(Record):
     standard_errors: dict[str, float] = {}
     tokens: int = 0
     """How many the loss is a mean of."""
-    source: str = ""
-    """What those tokens were, for people."""
+    source: StoredPath = ""
+    """What those tokens were, for people: the path of a text file, or a few words."""
     sample: str = ""
-    report: Annotated[str, UNFINGERPRINTED] = ""
+    report: Annotated[StoredPath, UNFINGERPRINTED] = ""
     """The path of the harness's whole report."""
     report_size: Annotated[int | None, UNFINGERPRINTED] = None
 
@@ -192,7 +193,7 @@ class Manifest(Record):
 class Exported(Record):
     """One format's folder."""
 
-    path: str
+    path: StoredPath
     files: dict[str, FileSum] = {}
     checked: str = ""
     """How it was compared with the converted model, for people."""

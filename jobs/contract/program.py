@@ -17,7 +17,6 @@ from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import DISK_FULL_ERRORS, DISK_FULL_EXIT, Mistake, PretrainError, TransientError
 from jobs.contract.events import emit
 from jobs.contract.placement import AT_LIMIT, ATTEMPT, RECORDS, WORKDIR, Placement, ensure_newest
-from jobs.contract.places import Places
 from jobs.contract.records import Record
 from jobs.contract.symptoms import symptom_of
 
@@ -54,9 +53,8 @@ def run(work: Callable[[], Record | None]) -> None:
 def publish(record: Record) -> None:
     if folder := os.environ.get(RECORDS):
         ensure_newest()
-        path, content = f"{folder}/{Placement().element}.json", record.encode()
-        workdir = os.environ.get(WORKDIR)
-        write_atomically(Path(path), Places(workdir).stored(path, content) if workdir else content)
+        path = f"{folder}/{Placement().element}.json"
+        write_atomically(Path(path), record.encode(path, os.environ.get(WORKDIR, "")))
     else:
         print(record.model_dump_json(indent=1))
 

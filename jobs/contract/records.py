@@ -9,12 +9,18 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import UNFINGERPRINTED
+from jobs.contract.paths import Roots, StoredPath, dump_relative, load_absolute, load_relative
 
 R = TypeVar("R", bound="Record")
+_RELATIVE_PATHS = 2
+"""The format of a stored record that holds relative paths, which the first release must refuse."""
 
 
 class Record(BaseModel):
-    """A new field needs a default, so that stored records stay readable. Any other change raises `format`."""
+    """The base of every stored record. A field that holds a path must be a `StoredPath`.
+
+    A new field needs a default, so that stored records stay readable. Any other change needs a new `format`.
+    """
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
@@ -25,35 +31,45 @@ class Record(BaseModel):
         return []
 
     def sizes(self) -> dict[str, int | None]:
-        """Each file that it vouches for, with its size. None: all that is known is that it isn't empty."""
+        """Each file that it vouches for, with its size. A size of None only asks that the file isn't empty."""
         return dict.fromkeys(self.paths())
 
-    def encode(self) -> bytes:
-        return self.model_dump_json(indent=1).encode() + b"\n"
+    def encode(self, path: str = "", workdir: str = "") -> bytes:
+        """The content to store at `path`. Its paths are made relative if that is in `workdir`."""
+        text = self.model_dump_json(indent=1)
+        if (roots := Roots.of(path, workdir)) and dump_relative(self, roots) != text:
+            text = dump_relative(self.model_copy(update={"format": _RELATIVE_PATHS}), roots)
+        return text.encode() + b"\n"
 
     @classmethod
-    def decode(cls: type[R], content: bytes, path: str) -> R:
+    def decode(cls: type[R], content: bytes, path: str, workdir: str = "") -> R:
+        """The record that was read from `path`, with absolute paths. Raises `Mistake` if it is damaged."""
         try:
             fields = json.loads(content)
-            if isinstance(fields, dict) and fields.get("format", 1) > cls.model_fields["format"].default:
+            stored_format = fields.get("format", 1) if isinstance(fields, dict) else 1
+            if stored_format > _RELATIVE_PATHS:
                 raise Mistake(f"{path} was written by a newer pretrain-flows. Upgrade to read it.")
-            return cls.model_validate(fields)
+            if stored_format == _RELATIVE_PATHS:
+                return load_relative(cls, fields | {"format": 1}, path, workdir)
+            return load_absolute(cls, fields, path, workdir)
         except (ValidationError, ValueError, TypeError) as error:
             raise Mistake(f"{path} is damaged. Remove it to have its work done again.") from error
 
     @classmethod
-    def if_whole(cls: type[R], content: bytes | None, path: str) -> R | None:
-        """None for a record that is missing or damaged. One from a newer release is still refused."""
+    def if_whole(cls: type[R], content: bytes | None, path: str, workdir: str = "") -> R | None:
+        """As `decode`, but None for a record that is missing or damaged. A newer format is still refused."""
         try:
-            return None if content is None else cls.decode(content, path)
+            return None if content is None else cls.decode(content, path, workdir)
         except Mistake as error:
-            # Only damage has a cause.
+            # Only the error for a damaged record is raised from another exception.
             if error.__cause__ is None:
                 raise
             return None
 
 
 FileSizes = Annotated[dict[str, int], UNFINGERPRINTED]
+"""The sizes of files, by their names in one folder."""
+SizesByPath = Annotated[dict[StoredPath, int], UNFINGERPRINTED]
 
 
 def measure(folder: str | Path, names: Iterable[str]) -> dict[str, int]:

@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 
 from jobs.contract.data import PILE_SUBSETS, HubSettings, ReadingSettings
 from jobs.contract.fingerprints import UNFINGERPRINTED
-from jobs.contract.records import FileSizes, Record
+from jobs.contract.paths import StoredPath
+from jobs.contract.records import FileSizes, Record, SizesByPath
 from jobs.contract.settings import Settings
 
 SECRET_ADDRESSES = "PF_SECRET_ADDRESSES"
@@ -50,8 +51,8 @@ class SourceFile(BaseModel):
 class Input(BaseModel):
     """A file on the cluster."""
 
-    path: str
-    label: str
+    path: StoredPath
+    label: StoredPath
     """What messages call it: the name that the user knows."""
     size: int | None = None
     """As the flow saw it. A job refuses the file if this or `version` differs."""
@@ -63,8 +64,7 @@ class ShardFiles(Record):
     """A shard, downloaded or extracted."""
 
     files: list[Input]
-    file_sizes: FileSizes = {}
-    """By path."""
+    file_sizes: SizesByPath = {}
 
     @classmethod
     def measured(cls, files: list[Input]) -> "ShardFiles":
@@ -127,7 +127,7 @@ class TokenizerRequest(Settings):
 
 
 class StoredTokenizer(Record):
-    folder: str
+    folder: StoredPath
     digest: str
     """Of all that decides the ids."""
     vocab_size: int
@@ -147,7 +147,7 @@ class StoredTokenizer(Record):
 class Drops(BaseModel):
     """A shard's drop list, as curation left it."""
 
-    path: str
+    path: StoredPath
     digest: str
     documents: int
     """How many the shard has, with those to drop."""
@@ -205,7 +205,7 @@ class Irregularities(BaseModel):
 
     empty: int = 0
     bad: int = 0
-    first_bad: str = ""
+    first_bad: StoredPath = ""
     """Where the first bad record is, and what is wrong with it."""
     repaired: int = 0
     """Documents in which lone surrogates were replaced."""
@@ -221,7 +221,7 @@ class Irregularities(BaseModel):
 
 class TokenizedShard(Record):
     key: str = ""
-    prefix: str
+    prefix: StoredPath
     counts: Counts
     subsets: dict[str, Counts] = Field(default_factory=dict)
     """By `subset_field`. Documents that have none are under the empty name."""

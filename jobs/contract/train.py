@@ -24,11 +24,11 @@ from typing import Annotated
 from pydantic import BaseModel
 
 from jobs.contract.data import Corpus
-from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import UNFINGERPRINTED
 from jobs.contract.mixture import Mixing, Phase, first_difference
+from jobs.contract.paths import MayHoldPaths, RunFolder, StoredPath
 from jobs.contract.recipe import Recipe
-from jobs.contract.records import FileSizes, Record
+from jobs.contract.records import FileSizes, Record, SizesByPath
 from jobs.contract.spikes import LossTrend
 from jobs.contract.train_settings import TrainSettings
 
@@ -46,7 +46,7 @@ _LOSSES_AVERAGED = 10
 class Checkpoint(Record):
     """`checkpoint.json`, written last into a checkpoint's folder."""
 
-    path: str
+    path: StoredPath
     id: str
     """Differs between any two saves, so that what was made from another save isn't reused."""
     step: int
@@ -112,13 +112,8 @@ class Checkpoint(Record):
     @classmethod
     def found_in(cls, folder: str, content: bytes) -> "Checkpoint | None":
         """The record of a folder, which may have been moved since. None if it is damaged."""
-        try:
-            return cls.decode(content, folder).model_copy(update={"path": folder})
-        except Mistake as error:
-            # Only damage has a cause. A newer format is no reason to pass a checkpoint over.
-            if error.__cause__ is None:
-                raise
-            return None
+        checkpoint = cls.if_whole(content, folder)
+        return checkpoint.model_copy(update={"path": folder}) if checkpoint else None
 
 
 def checkpoint_folder(checkpoints: str, step: int) -> str:
@@ -138,12 +133,11 @@ def is_checkpoint_name(name: str) -> bool:
 class StartingWeights(Record):
     """The model of `train.init_from`, ready to be read a tensor at a time."""
 
-    reference: str
+    reference: StoredPath
     """The file with the logits that it gives."""
-    tensors: dict[str, tuple[str, str]] = {}
+    tensors: dict[str, tuple[StoredPath, str]] = {}
     """By its name in the model, each one's safetensors file and its key there."""
-    file_sizes: FileSizes = {}
-    """By path."""
+    file_sizes: SizesByPath = {}
 
     def paths(self) -> list[str]:
         return list(self.file_sizes)
@@ -157,7 +151,7 @@ class TrainJob(BaseModel):
 
     name: str = "run"
     """The run's name."""
-    folder: str
+    folder: RunFolder
     """Takes `checkpoints/` and `tensorboard/`."""
     settings: TrainSettings = TrainSettings()
     """Their layout has no `auto` left, and `processes_per_node` isn't 0."""
@@ -180,7 +174,7 @@ class TrainJob(BaseModel):
     """How many had sent the run back to a checkpoint before this job, for `checkpoint_every: auto`."""
     evaluate_every: Annotated[int, UNFINGERPRINTED] = 0
     """Those steps are saved, and pinned until the flow has evaluated them."""
-    fork_pin: Annotated[str, UNFINGERPRINTED] = ""
+    fork_pin: Annotated[StoredPath, UNFINGERPRINTED] = ""
     """What keeps `fork` from being pruned, until the run has a checkpoint of its own."""
     rehearsal: bool = False
     """Time each rank as well."""
@@ -226,7 +220,7 @@ class TrainedModel(Record):
     tokens_seen: int
     split: list[float]
     """The shares of training, validation and test data."""
-    recipe: dict[str, object]
+    recipe: dict[str, MayHoldPaths]
     """The resolved settings, for the model card."""
     tokens_per_second: float = 0
     rank_seconds: dict[str, float] = {}

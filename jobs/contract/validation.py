@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
+from jobs.contract.paths import StoredPath
 from jobs.contract.records import Record
 from jobs.contract.settings import Duration, Settings
 
@@ -145,7 +146,7 @@ class Health(Record):
     """What is new since the run's earlier validations."""
     drained: list[str] = []
     resumed: list[str] = []
-    folder: str = ""
+    folder: StoredPath = ""
     """Where its logs are, on the cluster."""
 
     @property

@@ -10,9 +10,9 @@ from importlib.metadata import packages_distributions
 from importlib.resources import files as packaged
 
 from blocks.cluster import Connection
-from blocks.controller import ControllerHost, Training
 from blocks.job import JobSpec, State
 from blocks.job_logs import last_lines
+from blocks.settings import ControllerHost, Training
 from jobs.contract.data import SHOWN
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint

@@ -172,7 +172,8 @@ def _tokenize(ctx: Context, texts: Shards) -> Corpus:
     for plan in plans:
         work = plan.tokens_work(tokenizer, files[plan.name], (texts.drops or {}).get(plan.name))
         _, unrecorded = plan.finished_tokens(tokenizer)
-        run.files.write_many({work.record_path(n): record.encode() for n, record in unrecorded.items()})
+        records = {work.record_path(n): record for n, record in unrecorded.items()}
+        run.files.write_many({path: each.encode(path, run.files.workdir) for path, each in records.items()})
         with errors_of(plan.name):
             shards[plan.name] = dict(zip(shard_names(plan.shards), ctx.execute(work), strict=True))
         identities[plan.name] = plan.fingerprint_of(work.folder)

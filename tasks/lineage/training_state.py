@@ -13,6 +13,7 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.mirror import MIRRORED
+from jobs.contract.paths import MayHoldPaths, RunFolder, StoredPath, load_settings
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import Record
 from jobs.contract.script import SCRIPT_FOLDER
@@ -29,9 +30,9 @@ DECAY = "train.optimizer.decay_steps"
 class Identity(Record):
     """The settings that make a run what it is."""
 
-    train: dict[str, Any]
+    train: dict[str, MayHoldPaths]
     """By setting. One that came after the first release is here only if it isn't at its default."""
-    data: dict[str, str]
+    data: dict[str, StoredPath]
     """By setting, without those at their default."""
     corpus: str
     fork: Checkpoint | None = None
@@ -52,6 +53,7 @@ class Identity(Record):
 class _TrainingSettings(BaseModel):
     """What every engine's job is told."""
 
+    folder: RunFolder = ""
     corpus: Corpus
 
 
@@ -136,9 +138,9 @@ def identity_changed(run: Run, changes: list[str]) -> Mistake:
 
 def trained_on(run: Run, folder: str) -> Corpus | None:
     """The data of the newest training job of the run in `folder`."""
-    for _, content in job_input(run, folder, SETTINGS_FILE):
+    for path, content in job_input(run, folder, SETTINGS_FILE):
         with suppress(ValidationError):
-            return _TrainingSettings.model_validate_json(content).corpus
+            return load_settings(_TrainingSettings, content, path).corpus
     return None
 
 
@@ -182,9 +184,9 @@ def named_checkpoint(run: Run, folder: str, step: str, key: str) -> Checkpoint:
 
 def job_that_trained(run: Run, checkpoint: Checkpoint) -> TrainJob | None:
     """The recipe and the data that the checkpoint was trained with, whatever the settings say now."""
-    for _, content in job_input(run, run_folder_of(checkpoint.path), SETTINGS_FILE):
+    for path, content in job_input(run, run_folder_of(checkpoint.path), SETTINGS_FILE):
         with suppress(ValidationError):
-            if (job := TrainJob.model_validate_json(content)).identity == checkpoint.identity:
+            if (job := load_settings(TrainJob, content, path)).identity == checkpoint.identity:
                 return job
     return None
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import psutil
 from pydantic import BaseModel, Field
 
+from jobs.contract.paths import MayHoldPaths, RunFolder, StoredPath
 from jobs.contract.records import Record
 
 RUN_FILE = "run.json"
@@ -23,13 +24,13 @@ class StageState(BaseModel):
     attempts: int = 0
     jobs: list[str] = []
     seconds: float = 0
-    outputs: dict[str, Any] = {}
+    outputs: dict[str, MayHoldPaths] = {}
     headlines: dict[str, str] = {}
     step: int | None = None
     """The step of training that its results belong to."""
     interrupted: bool = False
     """Its job met a transient failure, and no flow is there to try again."""
-    ledgers: list[str] = []
+    ledgers: list[StoredPath] = []
     """Where the stage's jobs have been entered, oldest first."""
     earlier_jobs: list[str] = []
     """Those that the run's earlier flows followed. A ledger of prepared data has other runs' jobs too."""
@@ -60,13 +61,13 @@ class Follower(BaseModel):
 
 class RunState(Record):
     name: str
-    run_dir: str = ""
+    run_dir: RunFolder = ""
     status: RunStatus = "running"
     error: str = ""
     stages: dict[str, StageState] = {}
-    report: str = ""
-    settings: dict[str, Any] = {}
-    request: str = ""
+    report: StoredPath = ""
+    settings: dict[str, MayHoldPaths] = {}
+    request: StoredPath = ""
     """The path of what it was asked for."""
     follower: Follower | None = None
     runs: list[dict[str, Any]] = []

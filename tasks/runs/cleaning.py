@@ -13,6 +13,7 @@ from blocks.cluster import Connection, Files
 from blocks.job import SETTINGS_FILE
 from jobs.contract.mirror import MIRRORED
 from jobs.contract.model import MANIFEST, ConvertedModel, Exported, Manifest
+from jobs.contract.paths import load_settings
 from jobs.contract.train import TrainJob
 from tasks.data.sources import Listing
 from tasks.lineage.training_state import checkpoints_in
@@ -129,9 +130,9 @@ class _Run:
         """Of a model or an export that holds nothing but what its record lists."""
         content = self.files.read(path := f"{folder}/records/0.json")
         record: ConvertedModel | Exported | None = None
-        if record := ConvertedModel.if_whole(content, path):
+        if record := ConvertedModel.if_whole(content, path, self.files.workdir):
             step = record.step
-        elif record := Exported.if_whole(content, path):
+        elif record := Exported.if_whole(content, path, self.files.workdir):
             manifest = Manifest.if_whole(self.files.read(f"{record.path}/{MANIFEST}"), record.path)
             step = manifest.step if manifest else -1
         else:
@@ -169,8 +170,9 @@ class _Run:
         last = Ledger(self.files, f"{self.dir}/train/ledger").latest()
         for folder in [last.job.folder if last else "", f"{self.dir}/{MIRRORED}"]:
             with suppress(ValidationError):
-                content = folder and self.files.read(f"{folder}/{SETTINGS_FILE}")
-                paths += TrainJob.model_validate_json(content or b"").corpus.prefixes
+                path = f"{folder}/{SETTINGS_FILE}"
+                content = self.files.read(path) if folder else None
+                paths += load_settings(TrainJob, content or b"", path).corpus.prefixes
         return paths
 
 

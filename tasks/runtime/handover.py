@@ -16,7 +16,7 @@ from blocks.job import JobSpec, State, Status
 from jobs.contract.errors import PretrainError
 from jobs.contract.placement import AT_LIMIT
 from tasks.runtime import submission
-from tasks.runtime.ledger import Ledger, create_record
+from tasks.runtime.ledger import Ledger, create_record, read_record
 from tasks.runtime.markers import Markers
 from tasks.runtime.work import Attempt, Outcome
 
@@ -75,7 +75,7 @@ class Handover:
         return f"{self.attempt.job.folder}/{_SUCCESSOR_FILE}"
 
     def _queued(self) -> Attempt | None:
-        return Attempt.if_whole(self.connection.files.read(self._path), self._path)
+        return read_record(self.connection.files, self._path, Attempt)
 
     def _submit(self, stage: str, successor: Successor) -> Attempt:
         before, number = self.attempt, self.attempt.number + 1

@@ -20,19 +20,28 @@ RELEASED = "released"
 """In the folder of a job that was let go. It holds a copy of the job's entry."""
 
 
+def write_record(files: Files, path: str, record: Record) -> None:
+    files.write(path, record.encode(path, files.workdir))
+
+
+def read_record(files: Files, path: str, record_type: type[R]) -> R | None:
+    """None if the record is missing or damaged."""
+    return record_type.if_whole(files.read(path), path, files.workdir)
+
+
 def create_record(files: Files, path: str, record: R) -> R:
     """Store the record unless a rival was first, and return the one that counts."""
-    if files.create(path, record.encode()):
+    if files.create(path, record.encode(path, files.workdir)):
         return record
     if (winner := files.read(path)) is None:
         raise Unreachable(f"{path} exists, but can't be read yet.")
-    return record.decode(winner, path)
+    return record.decode(winner, path, files.workdir)
 
 
 def read_whole(files: Files, paths: list[str], record_type: type[R]) -> dict[str, R]:
     """The records by path, without those that are missing or damaged."""
     contents = files.read_many(paths) if paths else {}
-    found = {path: record_type.if_whole(contents.get(path), path) for path in paths}
+    found = {path: record_type.if_whole(contents.get(path), path, files.workdir) for path in paths}
     return {path: record for path, record in found.items() if record}
 
 
@@ -65,9 +74,9 @@ class Ledger:
         if not number:
             return Head()
         entry, outcome = self.entry_path(number), self._outcome_path(number)
-        found = self._files.read_many([entry, outcome])
-        attempt = Attempt.if_whole(found.get(entry), entry) or self._copy(names, number)
-        return Head(number, attempt, Outcome.if_whole(found.get(outcome), outcome))
+        found, workdir = self._files.read_many([entry, outcome]), self._files.workdir
+        attempt = Attempt.if_whole(found.get(entry), entry, workdir) or self._copy(names, number)
+        return Head(number, attempt, Outcome.if_whole(found.get(outcome), outcome, workdir))
 
     def history(self) -> list[tuple[Attempt, Outcome | None]]:
         """Oldest first, and in the same few round trips however many there are."""
@@ -83,7 +92,7 @@ class Ledger:
         return [attempt for attempt, _ in self.history()]
 
     def attempt(self, number: int) -> Attempt | None:
-        return Attempt.if_whole(self._files.read(path := self.entry_path(number)), path)
+        return read_record(self._files, self.entry_path(number), Attempt)
 
     def latest(self) -> Attempt | None:
         return self.head().attempt
@@ -101,15 +110,15 @@ class Ledger:
         return create_record(self._files, self.entry_path(attempt.number), attempt)
 
     def outcome(self, number: int) -> Outcome | None:
-        return Outcome.if_whole(self._files.read(path := self._outcome_path(number)), path)
+        return read_record(self._files, self._outcome_path(number), Outcome)
 
     def close(self, attempt: Attempt, outcome: Outcome) -> Outcome:
         """Enter the outcome, and return the one that was entered first, unless that is damaged."""
         path = self._outcome_path(attempt.number)
-        if not self._files.create(path, outcome.encode()):
+        if not self._files.create(path, outcome.encode(path, self._files.workdir)):
             if first := self.outcome(attempt.number):
                 return first
-            self._files.write(path, outcome.encode())
+            write_record(self._files, path, outcome)
         return outcome
 
     def fruitless_faults(self, last: int, most: int) -> int:

@@ -5,14 +5,15 @@ from collections.abc import Callable
 
 from blocks.cluster import FileInfo, Files
 from jobs.contract.fingerprints import fingerprint
+from jobs.contract.paths import StoredPath
 from jobs.contract.records import Record
-from tasks.runtime.ledger import Ledger, read_whole
+from tasks.runtime.ledger import Ledger, read_whole, write_record
 from tasks.runtime.work import Attempt
 
 
 class _Pointer(Record):
     stage: str
-    ledger: str
+    ledger: StoredPath
     number: int
     job_name: str
 
@@ -33,7 +34,7 @@ class Markers:
     def announce(self, stage: str, ledger: Ledger, number: int, job_name: str) -> None:
         """Goes before the submission, so that `cancel` can find every job that could be running."""
         pointer = _Pointer(stage=stage, ledger=ledger.folder, number=number, job_name=job_name)
-        self._files.write(_pointer_path(f"{self._run_dir}/{self._folder}", ledger, number), pointer.encode())
+        write_record(self._files, _pointer_path(f"{self._run_dir}/{self._folder}", ledger, number), pointer)
 
     def withdraw(self, ledger: Ledger, number: int) -> None:
         self._files.remove(_pointer_path(f"{self._run_dir}/{self._folder}", ledger, number))

@@ -145,10 +145,10 @@ class Run:
 
     def read(self, path: str, record_type: type[R]) -> R | None:
         content = self.files.read(path)
-        return None if content is None else record_type.decode(content, path)
+        return None if content is None else record_type.decode(content, path, self.files.workdir)
 
     def write(self, path: str, record: Record) -> None:
-        self.files.write(path, record.encode())
+        self.files.write(path, record.encode(path, self.files.workdir))
 
     def create(self, path: str, record: R) -> R:
         """Store the record unless a rival was first, and return the one that counts."""

@@ -12,7 +12,7 @@ from blocks.job import JobRef, JobSpec
 from jobs.contract import placement
 from jobs.contract.errors import PretrainError
 from jobs.contract.fingerprints import fingerprint
-from tasks.runtime.ledger import RELEASED, Ledger
+from tasks.runtime.ledger import RELEASED, Ledger, write_record
 from tasks.runtime.work import Attempt, Ending
 
 STOP_MARKER = "stop.json"
@@ -66,7 +66,7 @@ def release(connection: Connection, attempt: Attempt) -> None:
         return
     connection.scheduler.release(attempt.job)
     connection.scheduler.cancel_namesakes(attempt.job)
-    connection.files.write(f"{attempt.job.folder}/{RELEASED}", attempt.encode())
+    write_record(connection.files, f"{attempt.job.folder}/{RELEASED}", attempt)
 
 
 def stop(connection: Connection, attempt: Attempt, why: Ending) -> None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from blocks.job import JobRef, JobSpec, State, Status
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import Event, parse_event
+from jobs.contract.paths import StoredPath
 from jobs.contract.records import R, Record
 
 Kind = Literal["done", "fault", "mistake", "cancelled"]
@@ -23,7 +24,7 @@ class Ending(BaseModel):
     message: str = ""
     exit_code: int | None = None
     nodes: tuple[str, ...] = ()
-    log: str = ""
+    log: StoredPath = ""
     """The path of the log that best explains it."""
     seen_on: str = ""
     """The node that reported it."""
@@ -48,7 +49,7 @@ class Attempt(Record):
     """A ledger entry: the one submission that may run as this attempt."""
 
     number: int
-    records: str
+    records: StoredPath
     """Where its records go, which also tells it from other work in the same ledger. Empty for a survey."""
     job: JobRef
     submitted: float

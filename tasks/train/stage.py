@@ -104,7 +104,13 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         task.evaluate_every, task.failures = run.evaluate_every, failures_in(outcomes)
         task.reached, task.skips = reached, dict(Counter(task.skips) + skips_in(outcomes, identity.hash))
     inputs = script_files(run).inputs() if plan.settings.script.run else {}
-    trained = train_on(ctx, plan, task, excluded, inputs | {IDENTITY_FILE: identity.encode().decode()})
+    trained = train_on(
+        ctx,
+        plan,
+        task,
+        excluded,
+        inputs | {IDENTITY_FILE: identity.encode(run.dir, run.files.workdir).decode()},
+    )
     if task.fork_pin:
         run.files.remove(task.fork_pin)
     require_phases(run, trained.checkpoint, task.phases)

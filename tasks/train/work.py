@@ -41,7 +41,7 @@ def extent_folder(run: Run, folder: str, identity: str, recipe: Recipe, settings
 def finished(run: Run, folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> bool:
     """Whether training has reached this end, and its last checkpoint is still whole."""
     path = f"{extent_folder(run, folder, identity, recipe, settings)}/records/0.json"
-    trained = TrainedModel.if_whole(run.files.read(path), path)
+    trained = TrainedModel.if_whole(run.files.read(path), path, run.files.workdir)
     return trained is not None and not run.lacking(trained.sizes())
 
 

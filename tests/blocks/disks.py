@@ -1,4 +1,4 @@
-"""Each way of reaching files, with its real shell and SFTP server as local processes and no cluster."""
+"""Each way of reaching files, with its real shell as a local process and no cluster."""
 
 import hashlib
 import os
@@ -10,8 +10,7 @@ from types import SimpleNamespace
 
 import websocket
 
-from blocks.kubernetes.files import PodFiles
-from blocks.kubernetes.helper import Helper
+from blocks.kubernetes.helper import Helper, PodFiles
 from blocks.kubernetes.pod_spec import script
 from blocks.kubernetes.settings import KubernetesSettings
 from blocks.ssh.files import SshFiles
@@ -32,7 +31,6 @@ ODD_NAMES = [
     "a <==\nb",
 ]
 BUSYBOX = Path(__file__).parents[2] / ".tools/kubernetes/deb/bin/busybox"
-SFTP_SERVER = "/usr/lib/openssh/sftp-server"
 
 
 class CountingStream(ProcessStream):
@@ -53,15 +51,10 @@ class CountingStream(ProcessStream):
 
 
 def over_ssh(stack, trips, wrapper=()):
-    """`wrapper` goes in front of the commands of the shell and the server."""
-    if not os.path.exists(SFTP_SERVER):
-        unavailable("Needs OpenSSH's sftp-server: run .ci/install-slurm as root.")
-    link = SimpleNamespace(name="here", open_sftp=lambda: CountingStream([*wrapper, SFTP_SERVER], trips))
+    """`wrapper` goes in front of the shell's command."""
     shell = Shell("here", lambda: CountingStream([*wrapper, "bash", "--norc"], trips))
-    files = SshFiles(link, shell)
     stack.callback(shell.close)
-    stack.callback(files.close)
-    return files
+    return SshFiles(shell)
 
 
 def kubernetes_settings(workdir, **keys):

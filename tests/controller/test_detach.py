@@ -14,8 +14,8 @@ import httpx
 import pytest
 
 from blocks.cluster import Connection, Node
-from blocks.controller import Training
 from blocks.job import Resources
+from blocks.settings import Training
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
 from tasks.runtime.job_code import package_lists

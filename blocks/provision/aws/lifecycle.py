@@ -1,6 +1,5 @@
 """The scripts that set up each HyperPod node: the user's folder, or AWS's at a pinned commit."""
 
-import codecs
 import http.client
 import tarfile
 import urllib.error
@@ -52,10 +51,14 @@ def _read(folder: Path) -> dict[str, bytes]:
 
 def _for_linux(path: Path) -> bytes:
     """bash fails on a script saved with a BOM or CRLF, and would do so a quarter of an hour from now."""
-    content = path.read_bytes()
-    if path.suffix in (".sh", ".py"):
-        return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
-    return content
+    if path.suffix not in (".sh", ".py"):
+        return path.read_bytes()
+    try:
+        return path.read_bytes().decode("utf-8-sig").replace("\r\n", "\n").encode()
+    except UnicodeDecodeError as error:
+        raise Mistake(
+            f"{path} is not UTF-8 text, as a lifecycle script must be. Save it as UTF-8."
+        ) from error
 
 
 def _download(url: str) -> dict[str, bytes]:
