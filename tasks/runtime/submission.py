@@ -15,7 +15,7 @@ from jobs.contract import placement
 from jobs.contract.errors import PretrainError
 from jobs.contract.failures import Failure
 from jobs.contract.fingerprints import fingerprint
-from tasks.runtime.ledger import RELEASED, Ledger
+from tasks.runtime.ledger import RELEASED, Ledger, write_record
 from tasks.runtime.work import Attempt
 
 STOP_MARKER = "stop.json"
@@ -70,7 +70,7 @@ def release(connection: Connection, attempt: Attempt) -> None:
         return
     connection.scheduler.release(attempt.job)
     connection.scheduler.cancel_namesakes(attempt.job)
-    connection.files.write(f"{attempt.job.folder}/{RELEASED}", attempt.encode())
+    write_record(connection.files, f"{attempt.job.folder}/{RELEASED}", attempt)
 
 
 def stop(connection: Connection, attempt: Attempt, why: Failure) -> None:

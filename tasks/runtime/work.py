@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic, Literal
+from typing import Annotated, Generic, Literal
 
 from blocks.job import JobRef, JobSpec, Status
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import Event, parse_event
 from jobs.contract.failures import Cause, Failure
+from jobs.contract.paths import PathField, StoredPath
 from jobs.contract.records import R, Record
 
 
@@ -32,7 +33,7 @@ class Attempt(Record):
     """A ledger entry: the one submission that may run as this attempt."""
 
     number: int
-    records: str
+    records: StoredPath
     """Where its records go, which also tells it from other work in the same ledger. Empty for a survey."""
     job: JobRef
     submitted: float
@@ -45,7 +46,7 @@ class Attempt(Record):
 class Outcome(Record):
     """How an attempt ended, as the ledger keeps it."""
 
-    endings: dict[int, Ending]
+    endings: dict[int, Annotated[Ending, PathField("log")]]
     started: float | None = None
     """By the scheduler, or else when it was first seen running."""
     ended: float
@@ -53,7 +54,7 @@ class Outcome(Record):
     """It got something done that lasts, so it doesn't use up the retry budget."""
     final: bool = False
     """The flow gave up here, so the next one starts with a whole budget."""
-    restarts: list[Failure] = []
+    restarts: list[Annotated[Failure, PathField("log")]] = []
     """The failures that the job got over by itself."""
 
     @property
