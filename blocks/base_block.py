@@ -1,5 +1,6 @@
-"""What all our Prefect blocks share."""
+"""What all our Prefect blocks share, with the private names of Prefect's that this layer needs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from prefect.blocks.core import Block, schema_extra
@@ -7,6 +8,11 @@ from prefect.filesystems import RemoteFileSystem
 from pydantic import ConfigDict, model_validator
 
 from blocks.settings import ClusterSettings
+
+
+def synchronously(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call one of Prefect's methods that would return a coroutine inside a user's async flow."""
+    return method(*args, **kwargs, _sync=True)
 
 
 def _open_schema(schema: dict[str, Any], model: type[Any]) -> None:

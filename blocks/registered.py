@@ -7,7 +7,7 @@ from typing import Any
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 
-from blocks.base_block import BaseBlock
+from blocks.base_block import BaseBlock, synchronously
 from blocks.kubernetes.settings import KubernetesSettings
 from blocks.mock.settings import MockSettings
 from blocks.parsing import parse_settings
@@ -65,7 +65,7 @@ def load_saved(reference: str) -> AnyCluster:
     """`reference` is such as `slurm-cluster/prod`."""
     kind, _, name = reference.partition("-cluster/")
     try:
-        block: AnyCluster = _BY_KIND[kind].load(name, _sync=True)  # type: ignore[assignment,call-arg]
+        block: AnyCluster = synchronously(_BY_KIND[kind].load, name)
     except (ValueError, RuntimeError) as error:
         check_saved({"block_document_slug": reference})
         raise Mistake(
@@ -113,7 +113,7 @@ def save(cluster: ClusterSettings, name: str, overwrite: bool = False) -> str:
     """Returns the reference that loads it."""
     reference = f"{cluster.kind}-cluster/{name}"
     try:
-        as_block(cluster).save(name, overwrite=overwrite, _sync=True)  # type: ignore[call-arg]
+        synchronously(as_block(cluster).save, name, overwrite=overwrite)
     except ValueError as error:
         raise Mistake(f'The block "{reference}" exists. Give --overwrite, or another name.') from error
     return reference

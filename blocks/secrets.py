@@ -59,7 +59,9 @@ def _from_file(path: str) -> str:
 def _from_block(name: str) -> str:
     from prefect.blocks.system import Secret
 
+    from blocks.base_block import synchronously
+
     try:
-        return str(Secret.load(name.removeprefix("secret/"), _sync=True).get())  # type: ignore[call-arg,union-attr]
+        return str(synchronously(Secret.load, name.removeprefix("secret/")).get())
     except ValueError as error:
         raise Mistake(f'Prefect has no Secret block named "{name}".') from error

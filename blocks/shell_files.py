@@ -226,7 +226,7 @@ def read_command(path: str, offset: int, limit: int) -> str:
 
 
 def printf_literal(content: bytes) -> str:
-    """The quoted format with which the shell's own `printf` prints these bytes. No process's arguments show it."""
+    """Quote bytes for the shell's built-in `printf`, so that no process's arguments show them."""
     return "'" + _NOT_LITERAL.sub(lambda byte: b"\\%03o" % ord(byte[0]), content).decode() + "'"
 
 

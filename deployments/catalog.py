@@ -8,6 +8,7 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.types.entrypoint import EntrypointType
 
+from blocks.base_block import synchronously
 from blocks.registered import BLOCKS, saved_mock
 from flows.pretrain import prepare_data, pretrain, sweep
 from flows.provision import provision, teardown
@@ -19,7 +20,7 @@ from jobs.contract.errors import Mistake
 def register_blocks() -> dict[str, Any]:
     """Returns a reference to the saved mock."""
     for block in BLOCKS:
-        block.register_type_and_schema(_sync=True)  # type: ignore[call-arg]
+        synchronously(block.register_type_and_schema)
     return saved_mock()
 
 
@@ -56,4 +57,4 @@ def deploy(deployments: Sequence[RunnerDeployment], work_pool: str) -> None:
                 f'Prefect has no work pool "{work_pool}". `prefect work-pool create` makes one.'
             ) from error
     for deployment in deployments:
-        deployment.apply(work_pool_name=work_pool, _sync=True)  # type: ignore[call-arg]
+        synchronously(deployment.apply, work_pool_name=work_pool)

@@ -12,6 +12,7 @@ from prefect.runtime import flow_run as current_flow_run
 from prefect.states import Cancelled
 from pydantic import TypeAdapter
 
+from blocks.base_block import synchronously
 from blocks.cluster import Connection
 from blocks.connecting import connected
 from blocks.kinds import load_cluster
@@ -97,8 +98,7 @@ def stored_cluster(parameters: dict[str, Any]) -> ClusterSettings | None:
     if not isinstance(value, dict):
         return value
     if "$ref" in value:
-        block: Any = Block.load_from_ref(value["$ref"], _sync=True)  # type: ignore[call-arg]
-        return block
+        return synchronously(Block.load_from_ref, value["$ref"])
     return TypeAdapter(AnyCluster).validate_python(value)
 
 

@@ -15,7 +15,7 @@ from prefect.runtime import flow_run as current_flow_run
 from blocks.registered import check_saved
 from jobs.contract.data import shown_address
 from jobs.contract.errors import Cancelled, Mistake
-from tasks.reporting.prefect_logs import log_errors_once
+from tasks.prefect.logs import log_errors_once
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -21,7 +21,7 @@ class Pending:
 
 
 def wait(subject: str, look: Callable[[], T | Pending], report: ProvisionReport, timeout: float) -> T:
-    """Look until the answer isn't `Pending`. A look that meets a transient error says nothing of the subject."""
+    """Look until the answer isn't `Pending`. After a transient error, it looks again."""
     started, pause = time.monotonic(), PAUSES[0]
     while True:
         try:

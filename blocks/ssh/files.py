@@ -55,7 +55,7 @@ class SshFiles(ShellFiles):
         return True
 
     def _write_aside(self, path: str, content: bytes, private: bool, then: str) -> RawResult:
-        """Write and sync a hidden file beside `path`. The command `then` publishes it, and finds it in $aside."""
+        """Write and sync a hidden file beside `path`, which the command `then` finds in $aside."""
         folder = posixpath.dirname(require_absolute(path))
         # mktemp creates a file with mode 600. A umask wouldn't do, since a folder's default ACL overrides it.
         name_it = (

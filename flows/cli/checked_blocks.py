@@ -8,7 +8,6 @@ from http import HTTPStatus
 from typing import Any
 
 import httpx
-from prefect.utilities.schema_tools.hydration import HydrationContext, HydrationError, hydrate
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from blocks.registered import check_values
 from flows.cli.busy_database import replaying
 from jobs.contract.errors import Mistake
+from tasks.prefect.internals import form_values
 
 _DOCUMENTS, _FORM = "/api/block_documents/", "/api/ui/schemas/validate"
 _WATCHED = re.compile(rf"POST ({_FORM}|{_DOCUMENTS})|PATCH {_DOCUMENTS}[\w-]+")
@@ -34,7 +34,7 @@ class CheckedBlocks:
         except ClientDisconnect:
             return None
         # What isn't a block at all is Prefect's to judge.
-        with suppress(ValueError, KeyError, TypeError, AttributeError, HydrationError):
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
             sent = json.loads(body)
             refusal = _form_errors(sent) if scope["path"] == _FORM else await self._refusal(request, sent)
         return await (refusal or self.app)(scope, replaying(body, receive), send)
@@ -58,7 +58,7 @@ class CheckedBlocks:
 
 def _form_errors(sent: dict[str, Any]) -> Response | None:
     """The UI shows no reason for a refused save, but asks here first, and puts this answer by the field."""
-    values = hydrate(sent["values"], HydrationContext(raise_on_error=True))
+    values = form_values(sent["values"])
     if not (problem := _problem(f"{values['kind']}-cluster", values)):
         return None
     field = re.split(r"\W", problem)[0]

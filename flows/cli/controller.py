@@ -26,9 +26,9 @@ from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import ATTEMPT
 from tasks.controller.supervision import Keeper
+from tasks.prefect.server import server_answers
 from tasks.reporting.console import ConsoleDisplay
 from tasks.reporting.notify import send_notification
-from tasks.reporting.prefect_server import server_answers
 from tasks.reporting.report import Display, Report, displaying
 from tasks.reporting.state import RUN_FILE, RunState
 from tasks.runs.controller import CARRIED, ENDED, FOLLOWING, HOLDER, ORDER, Carried, Controller, Order

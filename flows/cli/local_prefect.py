@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 
 import flows
 from jobs.contract.errors import Mistake
-from tasks.reporting.prefect_server import server_answers
+from tasks.prefect.internals import deliver_logs_and_events, reload_settings
+from tasks.prefect.server import server_answers
 from tasks.reporting.served_reports import FOLDER_VARIABLE
 
 
@@ -21,7 +22,6 @@ from tasks.reporting.served_reports import FOLDER_VARIABLE
 def use_prefect(port: int = 0) -> str:
     """Ready this process for Prefect's API, and return its address. A server on a given port has the UI."""
     silence()
-    from prefect.context import root_settings_context
     from prefect.settings import get_current_settings
 
     if url := get_current_settings().api.url:
@@ -31,10 +31,7 @@ def use_prefect(port: int = 0) -> str:
         os.environ[FOLDER_VARIABLE] = str(get_current_settings().home.absolute() / "reports")
     env = _start_server(port)
     os.environ.update(env)
-    import prefect.context
-
-    # Prefect read its settings when it was imported, and its threads look here rather than at a context.
-    prefect.context.GLOBAL_SETTINGS_CONTEXT = root_settings_context()
+    reload_settings()
     return env["PREFECT_API_URL"]
 
 
@@ -142,9 +139,5 @@ def _spawn(
 
 
 def _stop(server: "subprocess.Popen[bytes]") -> None:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    APILogWorker.drain_all(timeout=10)
-    EventsWorker.drain_all(timeout=10)
+    deliver_logs_and_events(timeout=10)
     server.communicate()

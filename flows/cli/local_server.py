@@ -12,6 +12,8 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
+from tasks.prefect.internals import server_app
+
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
@@ -28,10 +30,9 @@ def _for_people(app: "ASGIApp") -> "ASGIApp":
 
 async def _serve(listener: socket.socket, with_ui: bool, orphaned: threading.Event) -> None:
     import uvicorn
-    from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings
 
-    app = create_app(ephemeral=not with_ui, final=True)
+    app = server_app(with_ui)
     config = uvicorn.Config(_for_people(app) if with_ui else app, log_level="error", lifespan="on")
     server = uvicorn.Server(config)
     home = get_current_settings().home

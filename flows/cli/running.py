@@ -14,8 +14,8 @@ from flows.cli.dry_summary import closing_sections
 from flows.cli.local_prefect import leave, use_prefect
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake
+from tasks.prefect.server import server_answers
 from tasks.reporting.console import ConsoleDisplay, new_console, printable
-from tasks.reporting.prefect_server import server_answers
 from tasks.reporting.report import Display, displaying, in_flow
 from tasks.reporting.state import RunState
 

@@ -97,7 +97,9 @@ class PathField:
     name: str
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        return handler.generate_schema(Annotated[source, AfterValidator(self._converted), WrapSerializer(self._store)])
+        return handler.generate_schema(
+            Annotated[source, AfterValidator(self._converted), WrapSerializer(self._store)]
+        )
 
     def _converted(self, value: Any, info: ValidationInfo | SerializationInfo) -> Any:
         return replace(value, **{self.name: _convert(getattr(value, self.name), info.context)})

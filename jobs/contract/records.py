@@ -31,7 +31,7 @@ class Record(BaseModel):
         return []
 
     def sizes(self) -> dict[str, int | None]:
-        """Each file that it vouches for, with its size. A size of None only asks that the file isn't empty."""
+        """Each file that it vouches for, with its size. None stands for any size above 0."""
         return dict.fromkeys(self.paths())
 
     def encode(self, path: str = "", workdir: str = "") -> bytes:

@@ -2,13 +2,13 @@
 
 A round is one start of the workers. A participant is one agent's life on one node.
 
-    seats/<participant>.json        where an agent answers
-    seats/<participant>.ready       its imports are done, and its tokens copied
-    <participant>.joined            it came after the first round began, so the participants must be listed again
-    <participant>.lost              it has stopped answering
-    0001.json                the round: created exclusively, and the fence of the one before
-    0001.alarm               the first sign of the round's end
-    0001/<participant>.json         what each agent then found, with its ranks' hang dumps
+    seats/<participant>.json    where an agent answers
+    seats/<participant>.ready   its imports are done, and its tokens copied
+    <participant>.joined        it came after the first round began, so the participants are listed again
+    <participant>.lost          it has stopped answering
+    0001.json                   the round: created exclusively, and the fence of the one before
+    0001.alarm                  the first sign of the round's end
+    0001/<participant>.json     what each agent then found, with its ranks' hang dumps
 """
 
 from typing import Annotated

@@ -1,6 +1,5 @@
 """Turn files into batches of documents, count or refuse bad records, and leave out what curation dropped."""
 
-from jobs.contract.failures import Cause
 import os
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.shards import Drops, Input, Irregularities
 from jobs.data.archives import Damaged, Member, members, open_file
 from jobs.data.digest import digest_of

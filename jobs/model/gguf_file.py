@@ -1,6 +1,5 @@
 """Writes a model as one GGUF file for llama.cpp, a tensor at a time, and reads it back."""
 
-from jobs.contract.failures import Cause
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from safetensors import safe_open
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
+from jobs.contract.failures import Cause
 from jobs.contract.limits import check_gguf_model, gguf_pre_tokenizer
 from jobs.contract.model import Exported, ExportJob
 from jobs.contract.program import main

@@ -1,6 +1,6 @@
 """Export a model to ONNX, with a KV cache and any batch size and length.
 
-The graph is then run in ONNX Runtime as a server would run it, and its logits are compared with transformers'.
+The graph is then run in ONNX Runtime as a server would run it, and compared with transformers' model.
 """
 
 import inspect

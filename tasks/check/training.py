@@ -152,7 +152,7 @@ def _failure(subject: str, ending: Ending, events: list[Event], log: str) -> Fin
     failures = [event for event in events if event["kind"] == "failure"]
     if not failures:
         message = ending.message or f"ended with no {subject}."
-        return failed_job(subject, ending.model_copy(update={"message": message}), log, _FIXES[subject])
+        return failed_job(subject, replace(ending, message=message), log, _FIXES[subject])
     # A process's own error comes before those of the peers that lose it, which are transient.
     first = min(failures, key=lambda event: (event.get("round") or 0, event["passing"]))
     if first.get("unexplained"):

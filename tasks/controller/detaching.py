@@ -33,7 +33,12 @@ from tasks.runs.controller import (
 from tasks.runs.request import Request
 from tasks.runtime import submission
 from tasks.runtime.context import Context
-from tasks.runtime.job_code import flow_archive, flow_environment_command, flow_python, package_lists
+from tasks.runtime.job_code import (
+    controller_requirements,
+    flow_archive,
+    flow_environment_command,
+    flow_python,
+)
 from tasks.runtime.packages import Environment, send_code
 from tasks.runtime.retries import with_retries
 from tasks.runtime.run import Run
@@ -108,8 +113,7 @@ def _job(ctx: Context, host: ControllerHost) -> JobSpec:
 
 def _environment(ctx: Context, job: JobSpec) -> Environment:
     """Built once for all runs in the workdir, where the controller will run or else on the login node."""
-    run, lists = ctx.run, package_lists()["controller"]
-    wanted = lists["flow"] + lists.get(run.cluster.kind, [])
+    run, wanted = ctx.run, controller_requirements(ctx.run.cluster.kind)
     if run.settings.notify and (package := type(run.notifier()).__module__.partition(".")[0]) != "prefect":
         wanted += packages_distributions().get(package, [])
     image = job.container.image if job.container else ""

@@ -1,11 +1,11 @@
 """What the data stages refuse before any job, and the packages that their jobs need."""
 
-from jobs.contract.failures import Cause
 import re
 from collections import Counter
 
 from blocks.cluster import Files
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.shards import SourceFile
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.tokenizer_files import is_model_file

@@ -1,12 +1,12 @@
 """What `data.curate` names outside the run file: benchmarks on the cluster, and filters on this machine."""
 
-from jobs.contract.failures import Cause
 import re
 from importlib.util import decode_source
 from pathlib import Path
 
 from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
 from jobs.contract.filters import OWN_FILTER
 from jobs.contract.records import Record
 from jobs.contract.shards import SourceFile

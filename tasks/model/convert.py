@@ -207,7 +207,12 @@ def _choose(ctx: Context, given: TrainedModel | Checkpoint | int | str | None) -
     chosen = run.once(("checkpoint", ctx), lambda: _pick(kept, wanted))
     if wanted == "latest" and given is None:
         ctx.report.note(f"Training hasn't ended with these settings. This is its step {chosen.step:,}.")
-        ctx.report.headline("converted", f"step {chosen.step:,}, of training that hasn't ended", label="Converted", section="model")
+        ctx.report.headline(
+            "converted",
+            f"step {chosen.step:,}, of training that hasn't ended",
+            label="Converted",
+            section="model",
+        )
     return chosen
 
 

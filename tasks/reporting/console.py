@@ -138,9 +138,7 @@ def _print_unwrapped(table: Table, console: Console) -> None:
         console.print(text)
 
 
-def print_summary(
-    state: RunState, console: Console, label: str = "", live: Facts | None = None
-) -> None:
+def print_summary(state: RunState, console: Console, label: str = "", live: Facts | None = None) -> None:
     """Print the table of stages and the run's facts.
 
     `label` takes the place of the run's status. The `live` facts come first, and replace stored ones.

@@ -6,17 +6,17 @@ from typing import Any
 
 from blocks.secrets import carried
 from jobs.contract.errors import Mistake
+from tasks.prefect.internals import class_at, class_path
 from tasks.reporting.report import Report
 
 
 def load_notifier(block: str) -> Any:
     from prefect.blocks import notifications  # noqa: F401  Registers the notification blocks' classes.
     from prefect.blocks.core import Block
-    from prefect.utilities.importtools import from_qualified_name
 
     if packed := carried(f"notify:{block}"):
         kind, fields = json.loads(packed)
-        return from_qualified_name(kind)(**fields)
+        return class_at(kind)(**fields)
     try:
         notifier = Block.load(block)
     except (ValueError, KeyError) as error:
@@ -28,11 +28,9 @@ def load_notifier(block: str) -> Any:
 
 def pack_notifier(block: str) -> dict[str, str]:
     """The block as a secret to carry, for a flow that can't reach the server that keeps it."""
-    from prefect.utilities.importtools import to_qualified_name
-
     notifier = load_notifier(block)
     fields = notifier.model_dump(mode="json", context={"include_secrets": True})
-    return {f"notify:{block}": json.dumps([to_qualified_name(type(notifier)), fields])}
+    return {f"notify:{block}": json.dumps([class_path(type(notifier)), fields])}
 
 
 def send_notification(

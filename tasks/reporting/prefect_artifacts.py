@@ -9,8 +9,9 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
-from prefect.utilities.context import get_task_and_flow_run_ids
 
+from blocks.base_block import synchronously
+from tasks.prefect.internals import current_run_ids
 from tasks.reporting.charts import draw
 from tasks.reporting.facts import HEADINGS
 from tasks.reporting.views import Page, Table, Text, View
@@ -49,7 +50,7 @@ class Artifacts:
         self._flow_run, self._ids = flow_run, dict[str | None, UUID]()
 
     def put(self, artifact: Artifact) -> None:
-        data = artifact.format(_sync=True)  # type: ignore[call-arg]
+        data = synchronously(artifact.format)
         content = {"data": data, "description": artifact.description}
         with get_client(sync_client=True) as client:
             if known := self._ids.get(artifact.key) or self._left(artifact.key):
@@ -57,7 +58,7 @@ class Artifacts:
                     return client.update_artifact(known, ArtifactUpdate(**content))
                 except (ObjectNotFound, PrefectHTTPStatusError):
                     pass  # Someone has deleted it.
-            task_run, flow_run = get_task_and_flow_run_ids()
+            task_run, flow_run = current_run_ids()
             owners = {"task_run_id": task_run, "flow_run_id": self._flow_run or flow_run}
             new = ArtifactCreate(type=artifact.type, key=artifact.key, **content, **owners)
             self._ids[artifact.key] = client.create_artifact(new).id

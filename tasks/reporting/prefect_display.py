@@ -12,14 +12,13 @@ from prefect.assets import Asset, AssetProperties
 from prefect.context import AssetContext, TaskRunContext
 from prefect.events import emit_event
 from prefect.logging import get_logger, get_run_logger
-from prefect.states import AwaitingRetry, Retrying, State
-from prefect.task_engine import SyncTaskRunEngine
-from prefect.utilities.context import get_task_and_flow_run_ids
+from prefect.states import AwaitingRetry, Retrying
 
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.settings import format_duration
+from tasks.prefect.internals import current_run_ids, enter_state
+from tasks.prefect.server import while_server_answers
 from tasks.reporting.prefect_artifacts import Artifacts, as_markdown_text, page_as_artifact, view_as_artifact
-from tasks.reporting.prefect_server import while_server_answers
 from tasks.reporting.report import Display, in_flow
 from tasks.reporting.served_reports import serve_report
 from tasks.reporting.state import RunState, StageState
@@ -56,12 +55,6 @@ def _results(name: str, stage: StageState) -> str:
     facts = stage.facts | goodput_facts(stage.outputs if name == "train" else {})
     lines = [f"{fact.capitalized().label}: {fact.text}" for fact in facts.values()]
     return "\n".join([f"{name} {how}.", *lines, *(f"{key}: {path}" for key, path in paths.items())])
-
-
-def _enter_state(state: State[Any]) -> None:
-    """Prefect's retries can't follow the ledger's budget or be cancelled, so this borrows their states."""
-    if context := TaskRunContext.get():
-        SyncTaskRunEngine(task=context.task, task_run=context.task_run).set_state(state)
 
 
 class PrefectDisplay(Display):
@@ -132,7 +125,7 @@ class PrefectDisplay(Display):
         self._store(self._artifacts.put, view_as_artifact(view, f"{self._prefix}-{view.key}"))
 
     def page(self, stage: str, page: Page) -> None:
-        flow_run = self._flow_run or get_task_and_flow_run_ids()[1]
+        flow_run = self._flow_run or current_run_ids()[1]
         link = serve_report(flow_run, page.html) if flow_run else ""
         self._store(self._artifacts.put, page_as_artifact(page, f"{self._prefix}-report", link))
         if page.title != self._reported:
@@ -160,12 +153,12 @@ class PrefectDisplay(Display):
     def waiting_to_retry(self, stage: str, text: str, retries: int, seconds: float) -> None:
         if context := TaskRunContext.get():
             context.task_run.empirical_policy.retries = retries
-        _enter_state(
+        enter_state(
             AwaitingRetry(scheduled_time=datetime.now(UTC) + timedelta(seconds=seconds), message=text)
         )
 
     def retrying(self, stage: str) -> None:
-        _enter_state(Retrying())
+        enter_state(Retrying())
 
     def _store(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """After a failure, the server is left alone for a while."""

@@ -31,7 +31,7 @@ class LineChart(_View):
     x_label: str
     y_label: str
     series: dict[str, list[tuple[float, float]]]
-    """The points of each line. Its name is stored, and `compare` matches the lines of different runs by it."""
+    """The points of each line. `compare` matches the lines of different runs by their names."""
 
 
 class HeatMap(_View):

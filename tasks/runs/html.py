@@ -11,7 +11,16 @@ from jobs.contract.settings import format_duration
 from tasks.reporting.charts import draw
 from tasks.reporting.facts import HEADINGS, Fact, Facts, Section
 from tasks.reporting.state import RunState, StageState
-from tasks.reporting.summary import facts_of, format_hours, lost_nodes, replaced_nodes_fact, lost_time, outputs_of, stage_rows, warnings_of
+from tasks.reporting.summary import (
+    facts_of,
+    format_hours,
+    lost_nodes,
+    lost_time,
+    outputs_of,
+    replaced_nodes_fact,
+    stage_rows,
+    warnings_of,
+)
 from tasks.reporting.views import Page
 from tasks.runs.cost import Span, cost_of, spans_of
 from tasks.runs.status import Standing

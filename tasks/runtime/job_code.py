@@ -5,6 +5,7 @@ import tomllib
 import zipfile
 from collections.abc import Iterable, Mapping
 from functools import cache
+from importlib.metadata import version
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
@@ -79,6 +80,12 @@ def flow_python(first: str) -> tuple[str, ...]:
     """The start of a command that runs the flow's code, which needs a newer Python than the jobs do."""
     fix = "Set controller.python in the cluster file, or on Kubernetes controller.image."
     return "sh", "-c", _ANY_PYTHON.format(first='"$0" ', minor=11, fix=fix), first or "python3"
+
+
+def controller_requirements(cluster_kind: str) -> list[str]:
+    """A controller reports to the same server as this process, so it gets the same version of Prefect."""
+    lists = package_lists()["controller"]
+    return [*lists["flow"], *lists.get(cluster_kind, []), f"prefect=={version('prefect')}"]
 
 
 def flow_environment_command(python: str, mode: str, folder: str, wanted: list[str]) -> tuple[str, ...]:

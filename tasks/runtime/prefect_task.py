@@ -11,7 +11,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.futures import PrefectFuture
 
-from tasks.reporting.prefect_logs import log_errors_once
+from tasks.prefect.internals import was_waited_for
+from tasks.prefect.logs import log_errors_once
 from tasks.runtime.run import Run
 from tasks.runtime.watcher import Detached
 
@@ -48,7 +49,7 @@ def _keep_open(args: tuple[Any, ...], kwargs: dict[str, Any], futures: list[Any]
 
 def _join(future: PrefectFuture[Any]) -> None:
     """Wait for it, and raise a failure that the flow never waited for, or the flow would count as done."""
-    if future._final_state is None:
+    if not was_waited_for(future):
         with suppress(Detached):
             future.wait()
             if future.state.is_failed():

@@ -8,8 +8,9 @@ from jobs.contract.pace import RoundTiming
 from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, kept_steps
 
 KINDS = ("queue", "start_up", "compile", "saves", "validation", "detection", "restart", "repeated_steps")
-UNKNOWN_OUTPUTS = dict.fromkeys(("goodput", "seconds", "useful_seconds", "spare_node_hours")) | {
-    "lost_seconds": {}
+UNKNOWN_OUTPUTS: dict[str, Any] = {
+    **dict.fromkeys(("goodput", "seconds", "useful_seconds", "spare_node_hours")),
+    "lost_seconds": {},
 }
 """What stands in for `Account.outputs()` when the goodput isn't known."""
 

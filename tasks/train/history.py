@@ -62,7 +62,9 @@ def publish_account(ctx: Context, history: list[AttemptHistory]) -> None:
     replaced = list(dict.fromkeys(node for restart in restarts for node in restart.replaced))
     ctx.outputs(**account.outputs() if account else UNKNOWN_OUTPUTS, replaced_nodes=replaced)
     if account and account.useful:
-        ctx.report.headline("goodput", f"{account.goodput:.0%} of {format_duration(account.wall)}", section="time")
+        ctx.report.headline(
+            "goodput", f"{account.goodput:.0%} of {format_duration(account.wall)}", section="time"
+        )
         ctx.report.publish(Table(key="train-time", title="Where the time went", rows=_time_rows(account)))
 
 

@@ -196,4 +196,6 @@ def present_mixture(ctx: Context, checkpoint: Checkpoint, task: TrainJob) -> Non
     ]
     ctx.report.publish(Table(key="train-by-corpus", title="Training by corpus", rows=rows))
     if losses:
-        ctx.report.headline("validation", ", ".join(f"{name} {loss:.2f}" for name, loss in losses.items()), section="model")
+        ctx.report.headline(
+            "validation", ", ".join(f"{name} {loss:.2f}" for name, loss in losses.items()), section="model"
+        )

@@ -52,7 +52,9 @@ def _report(ctx: Context, trained: TrainedModel, task: TrainJob) -> None:
     named = list(slowest)[:_RANKS_NAMED]
     ctx.outputs(steps=trained.steps, tokens_per_second=round(rate), slowest_ranks=named)
     if slowest:
-        ctx.report.headline("slowest", ", ".join(f"{rank} ({slowest[rank] - 1:+.0%})" for rank in named), section="nodes")
+        ctx.report.headline(
+            "slowest", ", ".join(f"{rank} ({slowest[rank] - 1:+.0%})" for rank in named), section="nodes"
+        )
         table = Table(key="train-ranks", title="Ranks, slowest first", rows=[])
         table.rows = [{"rank": rank, "time against the median": round(t, 3)} for rank, t in slowest.items()]
         ctx.report.publish(table)

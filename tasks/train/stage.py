@@ -164,7 +164,9 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
     )
     if skips := trained.checkpoint.skips:
         ctx.report.headline(
-            "skipped", f"{sum(skips.values()):,} batches; to repeat the run, set train.skips: {skips}", section="time"
+            "skipped",
+            f"{sum(skips.values()):,} batches; to repeat the run, set train.skips: {skips}",
+            section="time",
         )
     ctx.report.asset(trained.checkpoint.path, step=trained.steps)
     summarize(ctx, ledger)

@@ -15,7 +15,7 @@ from jobs.validate import nccl
 from tasks.provision.training_site import training_container
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
-from tasks.runtime.work import Ending
+from tasks.runtime.work import Ending, Success
 from tasks.validate.pairing import Group
 
 _TRIES = 3
@@ -188,7 +188,7 @@ class DryChecks(Checks):
 
     def _in_batches(self, groups: list[Group], folder: str, job: JobSpec, deadline: float) -> list[Result]:
         self.ctx.survey(_pinned(job, groups), folder, deadline, self.start_within)
-        return [Result(group, Ending(kind="done"), "", deadline) for group in groups]
+        return [Result(group, Success(), "", deadline) for group in groups]
 
 
 def _with_culprit(result: Result, lost: list[str]) -> Result:
@@ -197,7 +197,7 @@ def _with_culprit(result: Result, lost: list[str]) -> Result:
         return result
     own = [name for name in result.nodes if name in lost]
     culprit = next(filter(None, [*own, result.ending.culprit, *lost]), "")
-    return replace(result, ending=result.ending.model_copy(update={"culprit": culprit}))
+    return replace(result, ending=replace(result.ending, culprit=culprit))
 
 
 def _pinned(job: JobSpec, groups: Sequence[Group]) -> JobSpec:

@@ -189,8 +189,8 @@ def sweep_uplinks(
 ) -> dict[str, BadSwitch]:
     """The switches that are at fault.
 
-    `switch_nodes` has each switch's healthy nodes, and `run` takes out those that fail meanwhile. `neighbours` is
-    their usual bandwidth within a switch.
+    `switch_nodes` has each switch's healthy nodes, and `run` takes out those that fail meanwhile.
+    `neighbours` is their usual bandwidth within a switch.
     """
     names = list(switch_nodes)
     # All nodes at once fill an uplink. Two switches have no third to compare with, so there one pair is held

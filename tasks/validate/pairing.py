@@ -240,7 +240,8 @@ def _verdict(node: str, evidence: Evidence, pairs: list[Pair]) -> NodeHealth:
     if node in evidence.blamed:
         return _blame(node, evidence)
     if node in evidence.passed and (pair := evidence.unexplained.get(node)):
-        reason = f"all_reduce {_describe_failure(node, pair)}. It didn't recur, so any of these nodes may be the cause"
+        failure = _describe_failure(node, pair)
+        reason = f"all_reduce {failure}. It didn't recur, so any of these nodes may be the cause"
         return NodeHealth(verdict="faulty", check="nccl", reason=reason, suspect=True)
     if node in evidence.passed:
         odd = [pair for pair in failures if set(pair.nodes) <= evidence.passed - evidence.blamed]
@@ -250,7 +251,8 @@ def _verdict(node: str, evidence: Evidence, pairs: list[Pair]) -> NodeHealth:
     # If its own retests never ran, failures beside nodes that are to blame are all that is known of it.
     is_excused = missed and all(p.result != "wrong" and evidence.blamed & set(p.nodes) for p in failures)
     if failures and not is_excused:
-        reason = f"too few good nodes to tell if it is at fault: all_reduce {_describe_failure(node, failures[-1])}"
+        failure = _describe_failure(node, failures[-1])
+        reason = f"too few good nodes to tell if it is at fault: all_reduce {failure}"
         return NodeHealth(verdict="untested", check="nccl", reason=reason, suspect=True)
     reason = (
         f"all_reduce didn't run: {missed[-1].detail}"

@@ -18,7 +18,7 @@ from blocks.job import Resources
 from blocks.settings import Training
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake
-from tasks.runtime.job_code import package_lists
+from tasks.runtime.job_code import controller_requirements
 from tests import prefect_api
 from tests.chaos.runs import Detached
 from tests.conftest import wait_for
@@ -238,7 +238,7 @@ def test_its_packages_cover_all_that_it_imports_and_bring_no_torch(kind):
     from packaging.requirements import Requirement
     from packaging.utils import canonicalize_name
 
-    unvisited = [Requirement(each) for name in ("flow", kind) for each in package_lists()["controller"][name]]
+    unvisited = [Requirement(each) for each in controller_requirements(kind)]
     installed = set()
     while unvisited:
         wanted = unvisited.pop()

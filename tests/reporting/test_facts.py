@@ -18,7 +18,9 @@ ARCHIVES = sorted(Path(__file__).parents[1].glob("stored/*.tar.xz"))
 
 def opening(files, state):
     """The labels and texts at the top of the report, by heading."""
-    sections = re.findall(r"<section>\s*<h2>(.*?)</h2>(.*?)</section>", render_report(files, state), re.DOTALL)
+    sections = re.findall(
+        r"<section>\s*<h2>(.*?)</h2>(.*?)</section>", render_report(files, state), re.DOTALL
+    )
     return {heading: dict(re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", body)) for heading, body in sections}
 
 

@@ -22,7 +22,7 @@ CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 @pytest.fixture(autouse=True)
-def node(tmp_path, monkeypatch):
+def on_a_node(tmp_path, monkeypatch):
     kept = {name: value for name, value in os.environ.items() if name not in CACHES}
     monkeypatch.setattr(os, "environ", kept | {"PF_NODE": "gpu-1", "PF_NODES": "2"})
     monkeypatch.chdir(tmp_path)

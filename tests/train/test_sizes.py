@@ -116,6 +116,7 @@ def test_a_compiled_block_keeps_what_the_estimate_says_and_no_joined_weights(rec
     import torch
 
     from benchmarks.counting import counting
+    from jobs.train.model.block_transforms import transform_block
     from jobs.train.model.build import blocks_of, build_on_meta
     from tasks.train.estimates import activation_bytes
 
@@ -135,7 +136,7 @@ def test_a_compiled_block_keeps_what_the_estimate_says_and_no_joined_weights(rec
 
     job = TrainJob(folder="", settings=plan.settings, recipe=plan.recipe, corpus=NO_DATA)
     with counting(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        tune(block, job, Mock(size=lambda: 1))
+        transform_block(block, job, Mock(size=lambda: 1))
         block(hidden, position_embeddings=rotation)
     estimate = activation_bytes(plan.recipe.model, plan.settings, 1, tokens=64) / 1000
     assert estimate == pytest.approx(sum(size for place, size in kept.items() if place not in own), rel=0.1)

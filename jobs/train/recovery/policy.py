@@ -98,7 +98,7 @@ def _first_reported(failures: Sequence[Failure]) -> Failure:
 
 
 def _blame(last: Round, found: Findings, failure: Failure) -> tuple[list[str], list[str]]:
-    """The participants that are barred, and the suspects. A node that is named twice is no longer a suspect."""
+    """The participants that are barred, and the suspects. A node that is named twice is barred."""
     leaving = [name for name, report in found.reports.items() if report.leaving]
     barred, suspects = {*last.barred, *found.flaws, *leaving}, set(last.suspects)
     for participant in last.members:

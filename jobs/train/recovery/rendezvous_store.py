@@ -75,7 +75,7 @@ class RendezvousStore:
         return self._participants[name]
 
     def present(self) -> list[str]:
-        """The participants that aren't lost, in order. After the start, they are listed only when one has joined."""
+        """The participants that aren't lost, in order. They are listed again only if one has joined."""
         names = _names(self._folder)
         joined, listed = _without(names, _JOINED), self._listed
         if listed is None or listed[0] != joined:
