@@ -24,7 +24,7 @@ from blocks.parsing import parse_settings
 from blocks.settings import ClusterSettings
 from flows import cluster_lifecycle
 from flows.hooks import cancel_flow_run, someone_cancelled
-from flows.pipeline import STAGES, check_offline, warn
+from flows.pipeline import all_stages, check_offline, warn
 from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
 from tasks.provision.stage import locate
@@ -82,7 +82,7 @@ def open_run(
                 warn(run.report, chosen, named)
                 # Each stage is checked against the cluster when it is called, but all share one environment.
                 run.packages |= {
-                    each.name: each.packages(chosen) for each in STAGES if run.selected(each.name)
+                    each.name: each.packages(chosen) for each in all_stages() if run.selected(each.name)
                 }
                 yield run
         except TerminationSignal:

@@ -30,29 +30,23 @@ from tasks.runs.request import Request
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Missing, Stage
 from tasks.settings import RunSettings
+from tasks.stages import ENTRIES
 from tasks.train.identity import find_fork, pin_fork
-from tasks.train.plan import plan_for
 from tasks.train.preflight import will_start
+from tasks.train.resolve import resolve
 from tasks.train.setting_warnings import likely_slips
 from tasks.train.stage import train
 from tasks.validate.stage import validate
 
 T = TypeVar("T")
-STAGES: tuple[Stage[Any, Any], ...] = (
-    validate,
-    download,
-    extract,
-    curate,
-    tokenize,
-    train,
-    convert,
-    evaluate,
-    export,
-)
+
+
+def all_stages() -> list[Stage[Any, Any]]:
+    return [entry.load() for entry in ENTRIES]
 
 
 def _stages(run: Run) -> None:
-    then = _CustomStages(run)
+    then = _Followers(run)
     then("provision", cluster_lifecycle.finish_bringing_up(run))  # type: ignore[func-returns-value]
     with mirroring(run) as on_trained:
         _pin_parent(run)
@@ -77,7 +71,7 @@ def _pin_parent(run: Run) -> None:
 
     def pin() -> str:
         base = base_model(run)
-        return pin_fork(run, find_fork(run, plan_for(run).recipe) or (base.checkpoint if base else None))
+        return pin_fork(run, find_fork(run, resolve(run)) or (base.checkpoint if base else None))
 
     settings = run.settings.train
     if run.selected("train") and (settings.resume_from or settings.init_from) and not settings.rehearse:
@@ -98,7 +92,7 @@ def _is_due(run: Run) -> bool:
     """Validation goes before a run's training starts, and not again when only its controller has."""
     if run.restarted and training_ledger(run).head().number:
         return any(stage == "validate" for stage, _, _ in run.dispatcher.markers.announced())
-    return will_start(run)
+    return will_start(run, resolve(run))
 
 
 def _halt_if_failed(run: Run, future: "Future[Any]") -> None:
@@ -113,8 +107,8 @@ def _awaited(value: "Future[T] | T") -> T:
     return value.result() if hasattr(value, "add_done_callback") else value  # type: ignore[union-attr]
 
 
-class _CustomStages:
-    """Is told of each stage's result or future, and submits the custom stages that follow from it."""
+class _Followers:
+    """Is told of each stage's result or future, and submits the added and custom stages that follow."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -123,6 +117,9 @@ class _CustomStages:
     def __call__(self, stage: str, result: T) -> T:
         results, settings = self._results, self._run.settings
         results[stage] = result
+        for entry in ENTRIES:
+            if entry.takes and entry.name not in results and results.keys() >= set(entry.takes):
+                results[entry.name] = entry.load().submit(self._run, *(results[n] for n in entry.takes))
         for custom in settings.custom_stages:
             upstream = settings.upstream_of(custom)
             if custom.name not in results and results.keys() >= set(upstream):
@@ -138,7 +135,7 @@ class _CustomStages:
 
 def check_offline(settings: RunSettings, cluster: ClusterSettings) -> None:
     """Refuse what the settings alone rule out, before a connection is made or a cluster is paid for."""
-    _check_custom_stages(dry_run(settings, cluster, STAGES))
+    _check_custom_stages(dry_run(settings, cluster, all_stages()))
     for member in members_of(settings) if settings.sweep.vary else ():
         check_offline(member, cluster)
     if settings.teardown:
@@ -148,7 +145,7 @@ def check_offline(settings: RunSettings, cluster: ClusterSettings) -> None:
 
 
 def _check_custom_stages(run: Run) -> None:
-    outputs = {stage.name: stage.outputs for stage in (cluster_lifecycle.provision, *STAGES)}
+    outputs = {stage.name: stage.outputs for stage in (cluster_lifecycle.provision, *all_stages())}
     for custom in run.settings.custom_stages:
         if run.settings.reaches(custom.name):
             check_custom_stage(run, custom, outputs)
@@ -170,7 +167,9 @@ def run_pipeline(settings: RunSettings, cluster: ClusterSettings, member: Member
     report, warning = new_report(settings), cluster_lifecycle.teardown_warning(settings, cluster)
     warn(report, settings, cluster)
     with _telling_the_end(report):
-        with open_run(settings, cluster_lifecycle.bring_up(settings, cluster, report), STAGES, report) as run:
+        with open_run(
+            settings, cluster_lifecycle.bring_up(settings, cluster, report), all_stages(), report
+        ) as run:
             _check_custom_stages(run)
             # Only `resume` needs it, and that can be given the run file instead.
             with suppress(PretrainError):
@@ -205,6 +204,8 @@ def show_pipeline(settings: RunSettings, cluster: ClusterSettings) -> None:
         report.show("sweep: runs, of which the first is shown", "\n".join(each.name for each in members))
         return show_pipeline(members[0], cluster)
     warn(report, settings, cluster)
-    run = dry_run(settings, cluster_lifecycle.bring_up(settings, cluster, report, dry=True), STAGES, report)
+    run = dry_run(
+        settings, cluster_lifecycle.bring_up(settings, cluster, report, dry=True), all_stages(), report
+    )
     _check_custom_stages(run)
     return _stages(run)

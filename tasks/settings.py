@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, WithJsonSchema, field_validator, model_serializer, model_validator
 from pydantic.json_schema import SkipJsonSchema
@@ -16,20 +16,8 @@ from jobs.contract.settings import CommaSeparated, SecretReference, Settings
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.train_settings import TrainSettings
 from jobs.contract.validation import ValidationSettings
+from tasks.stages import STAGES
 
-StageName = Literal[
-    "provision",
-    "validate",
-    "download",
-    "extract",
-    "curate",
-    "tokenize",
-    "train",
-    "convert",
-    "evaluate",
-    "export",
-]
-STAGES: tuple[StageName, ...] = get_args(StageName)
 SWEEP_SUFFIX = "-sweep"
 _MOST_RUNS = 256
 REFERENCE = re.compile(r"(?<![${])\{([A-Za-z][\w-]*)\.(\w+)\}")
@@ -130,7 +118,7 @@ class RunSettings(Settings):
     custom_stages: list[CustomStage] = Field([], description="Commands of your own, each after a stage.")
     # Prefect has a flow of its own for it.
     sweep: SkipJsonSchema[SweepSettings] = Field(SweepSettings(), description="Makes it a grid of runs.")
-    resources: dict[StageName, StageResources] = Field({}, description="By stage, over the cluster's own.")
+    resources: dict[_AnyStage, StageResources] = Field({}, description="By stage, over the cluster's own.")
     retries: int = Field(5, ge=0, description="How often a job is tried again while it gets nothing done.")
     notify: str = Field("", description="A Prefect notification block, such as slack-webhook/NAME.")
     secrets: dict[VariableName, SecretReference] = Field(
@@ -149,7 +137,12 @@ class RunSettings(Settings):
 
     @model_validator(mode="after")
     def _stages_are_known(self) -> Self:
-        known: list[str] = list(STAGES)
+        known = list(STAGES)
+        if "stages" not in self.model_fields_set:
+            # The field's own default lacks those that have been registered since this module was imported.
+            self.stages = list(STAGES)
+        for name in self.resources:
+            _check_known("resources", name, known)
         for custom in self.custom_stages:
             if custom.name in known:
                 raise ValueError(f'custom_stages: two are named "{custom.name}"')

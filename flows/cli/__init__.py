@@ -3,75 +3,125 @@
 import io
 import os
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 if TYPE_CHECKING:
     from cyclopts import App
 
+
+class _Command(NamedTuple):
+    module: str
+    """The module of this folder that has a function with the command's name."""
+    summary: str
+    examples: list[str]
+
+
 _COMMANDS = {
-    "init": "Write a commented run file and cluster file.",
-    "check": "Try a cluster's connection, scheduler, disk and interpreter.",
-    "pretrain": "Run the pipeline, or carry on where it stopped.",
-    "resume": "Carry on with a run, from the settings in its folder.",
-    "sweep": "Run the pipeline for each combination of some settings' values.",
-    "runs": "List a cluster's runs.",
-    "status": "Show where a run stands.",
-    "logs": "Print the log of a run's job.",
-    "fetch": "Copy a run's report and TensorBoard files, or its model, to this machine.",
-    "evaluate": "Measure any kept checkpoint of a run.",
-    "export": "Export any kept checkpoint of a run.",
-    "generate": "Print a model's continuation of a prompt.",
-    "compare": "Show runs side by side, and write a page with their curves.",
-    "clean": "Show what takes the space, and remove what is safe to.",
-    "cancel": "Stop a run and its jobs.",
-    "validate": "Test the nodes, and name the bad ones.",
-    "read-log": "Judge a saved dcgmi or all_reduce_perf output.",
-    "provision": "Create a cluster in a cloud.",
-    "teardown": "Delete a cluster that `provision` created.",
-    "serve": "Serve the flows and nightly validation in Prefect's UI.",
-    "save-cluster": "Save a cluster file as a Prefect block.",
-    "import-launcher": "Turn a NeMo launcher's config into a run file and a cluster file.",
-}
-_EXAMPLES = {
-    "": [
+    "init": _Command(
+        "settings_files",
+        "Write a commented run file and cluster file.",
+        ["init --platform aws-p5", "init my-run --platform kubernetes"],
+    ),
+    "check": _Command(
+        "clusters",
+        "Try a cluster's connection, scheduler, disk and interpreter.",
+        ["check --cluster cluster.yaml"],
+    ),
+    "pretrain": _Command(
         "pretrain",
-        "init --platform aws-p5",
-        "pretrain run.yaml --dry-run",
-        "validate --cluster cluster.yaml",
-    ],
-    "init": ["init --platform aws-p5", "init my-run --platform kubernetes"],
-    "check": ["check --cluster cluster.yaml"],
-    "pretrain": [
+        "Run the pipeline, or carry on where it stopped.",
+        [
+            "pretrain",
+            "pretrain --set data.source='texts/*.jsonl.zst'",
+            "pretrain run.yaml --set train.max_steps=500 --dry-run",
+            "pretrain run.yaml --detach",
+            "pretrain run.yaml --stages convert,export",
+        ],
+    ),
+    "resume": _Command(
         "pretrain",
-        "pretrain --set data.source='texts/*.jsonl.zst'",
-        "pretrain run.yaml --set train.max_steps=500 --dry-run",
-        "pretrain run.yaml --detach",
-        "pretrain run.yaml --stages convert,export",
-    ],
-    "resume": ["resume gpt --cluster cluster.yaml --detach"],
-    "status": ["status run.yaml --json", "status gpt --cluster cluster.yaml"],
-    "logs": ["logs run.yaml --stage train --follow"],
-    "sweep": ["sweep run.yaml --vary train.optimizer.lr=3e-4,6e-4,1e-3 --at-once 3 --detach"],
-    "runs": ["runs --cluster cluster.yaml"],
-    "fetch": ["fetch run.yaml --to reports/gpt", "fetch gpt --cluster cluster.yaml --model --format onnx"],
-    "evaluate": ["evaluate gpt@5000 --cluster cluster.yaml --set evaluate.tasks=piqa"],
-    "export": ["export gpt@best --cluster cluster.yaml --set export.formats=gguf"],
-    "generate": ["generate gpt --cluster cluster.yaml --prompt 'Once upon a time'"],
-    "compare": ["compare gpt-a gpt-b --cluster cluster.yaml", "compare gpt-sweep --cluster cluster.yaml"],
-    "clean": ["clean --cluster cluster.yaml --dry-run", "clean gpt --cluster cluster.yaml --yes"],
-    "cancel": ["cancel run.yaml"],
-    "validate": ["validate --cluster mock", "validate --cluster cluster.yaml --nodelist 'gpu-[01-08]'"],
-    "read-log": ["read-log all_reduce.log --json"],
-    "provision": ["provision --cluster cluster.yaml --dry-run"],
-    "teardown": ["teardown --cluster cluster.yaml --yes"],
-    "serve": ["serve", "serve schedules.yaml --work-pool login-node"],
-    "save-cluster": ["save-cluster cluster.yaml prod"],
-    "import-launcher": ["import-launcher launcher_scripts/conf"],
+        "Carry on with a run, from the settings in its folder.",
+        ["resume gpt --cluster cluster.yaml --detach"],
+    ),
+    "sweep": _Command(
+        "pretrain",
+        "Run the pipeline for each combination of some settings' values.",
+        ["sweep run.yaml --vary train.optimizer.lr=3e-4,6e-4,1e-3 --at-once 3 --detach"],
+    ),
+    "runs": _Command("runs", "List a cluster's runs.", ["runs --cluster cluster.yaml"]),
+    "status": _Command(
+        "runs", "Show where a run stands.", ["status run.yaml --json", "status gpt --cluster cluster.yaml"]
+    ),
+    "logs": _Command("runs", "Print the log of a run's job.", ["logs run.yaml --stage train --follow"]),
+    "fetch": _Command(
+        "files",
+        "Copy a run's report and TensorBoard files, or its model, to this machine.",
+        ["fetch run.yaml --to reports/gpt", "fetch gpt --cluster cluster.yaml --model --format onnx"],
+    ),
+    "evaluate": _Command(
+        "model",
+        "Measure any kept checkpoint of a run.",
+        ["evaluate gpt@5000 --cluster cluster.yaml --set evaluate.tasks=piqa"],
+    ),
+    "export": _Command(
+        "model",
+        "Export any kept checkpoint of a run.",
+        ["export gpt@best --cluster cluster.yaml --set export.formats=gguf"],
+    ),
+    "generate": _Command(
+        "model",
+        "Print a model's continuation of a prompt.",
+        ["generate gpt --cluster cluster.yaml --prompt 'Once upon a time'"],
+    ),
+    "compare": _Command(
+        "runs",
+        "Show runs side by side, and write a page with their curves.",
+        ["compare gpt-a gpt-b --cluster cluster.yaml", "compare gpt-sweep --cluster cluster.yaml"],
+    ),
+    "clean": _Command(
+        "files",
+        "Show what takes the space, and remove what is safe to.",
+        ["clean --cluster cluster.yaml --dry-run", "clean gpt --cluster cluster.yaml --yes"],
+    ),
+    "cancel": _Command("runs", "Stop a run and its jobs.", ["cancel run.yaml"]),
+    "validate": _Command(
+        "validate",
+        "Test the nodes, and name the bad ones.",
+        ["validate --cluster mock", "validate --cluster cluster.yaml --nodelist 'gpu-[01-08]'"],
+    ),
+    "read-log": _Command(
+        "validate", "Judge a saved dcgmi or all_reduce_perf output.", ["read-log all_reduce.log --json"]
+    ),
+    "provision": _Command(
+        "clusters", "Create a cluster in a cloud.", ["provision --cluster cluster.yaml --dry-run"]
+    ),
+    "teardown": _Command(
+        "clusters", "Delete a cluster that `provision` created.", ["teardown --cluster cluster.yaml --yes"]
+    ),
+    "serve": _Command(
+        "serve",
+        "Serve the flows and nightly validation in Prefect's UI.",
+        ["serve", "serve schedules.yaml --work-pool login-node"],
+    ),
+    "save-cluster": _Command(
+        "settings_files", "Save a cluster file as a Prefect block.", ["save-cluster cluster.yaml prod"]
+    ),
+    "import-launcher": _Command(
+        "settings_files",
+        "Turn a NeMo launcher's config into a run file and a cluster file.",
+        ["import-launcher launcher_scripts/conf"],
+    ),
 }
+_FIRST_EXAMPLES = [
+    "pretrain",
+    "init --platform aws-p5",
+    "pretrain run.yaml --dry-run",
+    "validate --cluster cluster.yaml",
+]
 
 
-def _examples(command: str) -> str:
-    return "Examples:\n" + "\n".join(f"  pretrain-flows {example}" for example in _EXAMPLES[command])
+def _epilogue(examples: list[str]) -> str:
+    return "Examples:\n" + "\n".join(f"  pretrain-flows {example}" for example in examples)
 
 
 def _app() -> "App":
@@ -80,18 +130,18 @@ def _app() -> "App":
     app = App(
         name="pretrain-flows",
         help="From a GPU cluster to a trained, checked and exported language model.",
-        help_epilogue=_examples(""),
+        help_epilogue=_epilogue(_FIRST_EXAMPLES),
         help_format="plaintext",
         version=_version,
         default_parameter=Parameter(negative=(), show_default=False),
     )
-    for position, (name, summary) in enumerate(_COMMANDS.items()):
+    for position, (name, command) in enumerate(_COMMANDS.items()):
         function = name.replace("-", "_")
         app.command(
-            f"flows.cli.{function}:{function}",
+            f"flows.cli.{command.module}:{function}",
             name=name,
-            help=summary,
-            help_epilogue=_examples(name),
+            help=command.summary,
+            help_epilogue=_epilogue(command.examples),
             sort_key=position,
         )
     return app

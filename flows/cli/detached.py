@@ -7,8 +7,8 @@ from blocks.connecting import connected
 from blocks.settings import ClusterSettings
 from flows import cluster_lifecycle
 from flows.cli.output import fail, print_json
-from flows.cli.status import print_standing
-from flows.pipeline import STAGES, check_offline, warn
+from flows.cli.runs import print_standing
+from flows.pipeline import all_stages, check_offline, warn
 from jobs.contract.errors import Mistake
 from tasks.controller.detaching import detach
 from tasks.provision.stage import repairs
@@ -40,7 +40,7 @@ def start_detached(
     reached = cluster_lifecycle.bring_up(settings, cluster, report)
     if repairs(cluster):
         report.of("controller").note("It has no cloud credentials, so it asks for no node's repair.")
-    with connected(reached) as connection, admitted(settings, reached, STAGES) as run:
+    with connected(reached) as connection, admitted(settings, reached, all_stages()) as run:
         run.report.displays.extend(report.displays)
         try:
             detach(run, connection, server)

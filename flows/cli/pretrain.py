@@ -1,5 +1,7 @@
-"""`pretrain-flows pretrain`."""
+"""The commands that run the pipeline: `pretrain`, `resume` and `sweep`."""
 
+import json
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -12,13 +14,23 @@ from cyclopts import Parameter
 
 from blocks.connecting import connected
 from blocks.settings import ClusterSettings
-from flows.cli.common import Assignments, Cluster, DetachFlag, DryRunFlag, JsonFlag, RunFile, whole_run
+from flows.cli.common import (
+    Assignments,
+    Cluster,
+    DetachFlag,
+    DryRunFlag,
+    JsonFlag,
+    RunFile,
+    is_name,
+    named_run,
+    whole_run,
+)
 from flows.cli.detached import is_to_watch, start_detached, watch
 from flows.cli.local_prefect import configured_server, leave, use_prefect
 from flows.cli.output import fail, print_json
 from flows.cli.running import Conclusion, on_console, print_dry_run
-from flows.pipeline import STAGES, check_offline, show_pipeline
-from jobs.contract.errors import Cancelled, PretrainError
+from flows.pipeline import all_stages, check_offline, show_pipeline
+from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from tasks.provision.stage import locate, wanted
 from tasks.reporting.console import new_console, print_rows, print_summary
 from tasks.reporting.state import RunState
@@ -63,7 +75,7 @@ def pretrain(
             ):
                 return watch(located, settings.name, arguments, as_json)
             if not wanted(named):
-                stack.enter_context(admitted(settings, named, STAGES))
+                stack.enter_context(admitted(settings, named, all_stages()))
             conclusion = Conclusion(partial(_conclude, settings, arguments, as_json))
             return conclusion.of(lambda: _call_flow(settings, named))
 
@@ -130,3 +142,52 @@ def _arguments(run_file: Path | None, cluster: str, assignments: Sequence[str]) 
     words = [str(run_file)] if run_file else []
     words += ["--cluster", cluster] if cluster else []
     return shlex.join([*words, *(word for assignment in assignments for word in ("--set", assignment))])
+
+
+def resume(
+    name: Annotated[Path, Parameter(name="NAME", help="The run's name.")],
+    /,
+    *,
+    cluster: Cluster = "",
+    assignments: Assignments = (),
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Carry on with a run, from the settings and files that its folder keeps."""
+    return pretrain(name, cluster=cluster, assignments=assignments, detach=detach, as_json=as_json)
+
+
+_VALUE = re.compile(r"""(?:\[[^][]*\]|\{[^{}]*\}|"[^"]*"|'[^']*'|[^,])+""")
+"""A comma in brackets or quotes is a part of it."""
+
+
+def sweep(
+    run_file: RunFile = None,
+    /,
+    *,
+    vary: Annotated[Sequence[str], Parameter(help="key=a,b,c. With several, every combination is run.")] = (),
+    at_once: Annotated[int, Parameter(help="The most runs that are under way at once. By default, 2.")] = 0,
+    cluster: Cluster = "",
+    assignments: Assignments = (),
+    dry_run: DryRunFlag = False,
+    detach: DetachFlag = False,
+    as_json: JsonFlag = False,
+) -> int:
+    """Run the pipeline for each combination of some settings' values. Run it again to attach or carry on."""
+    given = [*assignments, *([f"sweep.at_once={at_once}"] if at_once else [])]
+    given += [f"sweep.vary={json.dumps(_grid(vary))}"] if vary else []
+    if not (vary or is_name(run_file) or named_run(run_file, cluster, given)[0].sweep.vary):
+        raise Mistake("A sweep needs values to try, such as --vary train.optimizer.lr=3e-4,6e-4.")
+    return pretrain(
+        run_file, cluster=cluster, assignments=given, dry_run=dry_run, detach=detach, as_json=as_json
+    )
+
+
+def _grid(vary: Sequence[str]) -> dict[str, list[str]]:
+    grid: dict[str, list[str]] = {}
+    for each in vary:
+        key, _, values = each.partition("=")
+        if not (key.strip() and (found := _VALUE.findall(values))):
+            raise Mistake(f'--vary takes key=a,b,c, such as train.optimizer.lr=3e-4,6e-4, not "{each}".')
+        grid.setdefault(key.strip(), []).extend(found)
+    return grid

@@ -1,13 +1,38 @@
-"""`pretrain-flows runs`."""
+"""The commands that show and stop runs: `runs`, `status`, `logs`, `compare` and `cancel`."""
 
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 from rich.filesize import decimal
 
-from flows.cli.common import Cluster, JsonFlag, reached_cluster
+from blocks.secrets import resolve_secret
+from blocks.settings import ClusterSettings
+from flows.cli.common import (
+    Assignments,
+    Cluster,
+    JsonFlag,
+    RunFile,
+    is_name,
+    named_run,
+    reached_cluster,
+    reached_run,
+)
+from flows.cli.local_prefect import use_prefect
 from flows.cli.output import print_json
+from flows.run_file import read_run_file
+from jobs.contract.errors import Mistake
 from jobs.contract.settings import format_duration
-from tasks.reporting.console import new_console, print_rows, printable
+from tasks.reporting.console import new_console, print_rows, print_summary, printable
+from tasks.reporting.redaction import Redactor
 from tasks.reporting.summary import Row
+from tasks.runs.comparing import begun_members, compare_runs, render_comparison, table_of, with_members
+from tasks.runs.control import cancel_run
 from tasks.runs.listing import Listed, list_runs
+from tasks.runs.log_view import stage_log
+from tasks.runs.status import Standing, standing
+from tasks.runs.stored import stored_state
 
 
 def runs(*, cluster: Cluster = "", as_json: JsonFlag = False) -> None:
@@ -25,3 +50,106 @@ def runs(*, cluster: Cluster = "", as_json: JsonFlag = False) -> None:
 def _row(run: Listed) -> Row:
     shown = run.model_dump(include={"name", "state", "step", "loss", "owner"})
     return shown | {"age": format_duration(run.age_seconds), "size": decimal(run.bytes)}
+
+
+def status(
+    run_file: RunFile = None,
+    /,
+    *,
+    cluster: Cluster = "",
+    assignments: Assignments = (),
+    as_json: JsonFlag = False,
+) -> None:
+    """Show where a run stands."""
+    with reached_run(run_file, cluster, assignments) as (_, connection, run_dir):
+        state = with_members(connection, standing(connection, run_dir))
+    print_standing(state, as_json)
+
+
+def print_standing(state: Standing, as_json: bool) -> None:
+    if as_json:
+        print_json(state.summary())
+        return
+    print_summary(state, new_console(stderr=False), state.state, state.facts())
+    if state.runs:
+        print_rows(table_of(state.runs), new_console(stderr=False))
+    for text in filter(None, [state.error, state.next and f"Next: {state.next}"]):
+        print(f"\n{printable(text)}")
+
+
+def logs(
+    run_file: RunFile = None,
+    /,
+    *,
+    cluster: Cluster = "",
+    assignments: Assignments = (),
+    stage: Annotated[str, Parameter(help="A stage, or controller. By default, the one that matters.")] = "",
+    follow: Annotated[
+        bool, Parameter(alias="-f", help="Keep printing until the stage or the run ends.")
+    ] = False,
+) -> None:
+    """Print the log of a stage's latest job."""
+    with reached_run(run_file, cluster, assignments) as (located, connection, run_dir):
+        given = read_run_file(None if is_name(run_file) else run_file, assignments)[0].shown()
+        stored = stored_state(connection.files, run_dir)
+        redact = _redactor([given, stored.settings if stored else {}], located)
+        for line in stage_log(located, connection, run_dir, stage, follow, redact):
+            print(printable(line), flush=follow)
+
+
+def _redactor(settings: list[dict[str, Any]], cluster: ClusterSettings) -> Redactor:
+    """For the secrets that the run file names, and those that the run was started with."""
+    places = {cluster.ngc_key}
+    for each in settings:
+        places |= {
+            *each.get("secrets", {}).values(),
+            each.get("train", {}).get("wandb", {}).get("api_key", ""),
+        }
+    redact = Redactor()
+    for place in sorted(filter(None, places)):
+        try:
+            if place.startswith("block:"):
+                use_prefect()
+            redact.add(resolve_secret(place).get_secret_value())
+        except Mistake:
+            print(f"The secret {place} can't be read here, so it isn't redacted.", file=sys.stderr)
+    return redact
+
+
+def compare(
+    *names: Annotated[
+        Path, Parameter(name="NAME", help="Runs' names or files. A sweep stands for its runs.")
+    ],
+    cluster: Cluster = "",
+    to: Annotated[Path, Parameter(help="The page to write. By default, comparison.html.")] = Path(
+        "comparison.html"
+    ),
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the settings in which runs differ, their losses, evaluations and GPU-hours."""
+    if not names:
+        raise Mistake("Name the runs to compare. `pretrain-flows runs` lists them.")
+    named = [named_run(each, cluster, ())[0].name for each in names]
+    with reached_run(names[0], cluster, ()) as (located, connection, _):
+        workdir = located.workdir
+        members = (
+            each for name in named for each in begun_members(connection, f"{workdir}/{name}") or [name]
+        )
+        runs = compare_runs(connection, workdir, list(dict.fromkeys(members)))
+    try:
+        to.write_text(render_comparison(runs), encoding="utf-8")
+    except OSError as error:
+        raise Mistake(f"Can't write {to}: {error.strerror}.") from error
+    rows = [run.model_dump(mode="json") for run in runs]
+    if as_json:
+        print_json({"runs": rows, "report": str(to.absolute())})
+    else:
+        print_rows(table_of(rows), new_console(stderr=False))
+        print(f"\nThe curves are in {to}.", file=sys.stderr)
+
+
+def cancel(run_file: RunFile = None, /, *, cluster: Cluster = "", assignments: Assignments = ()) -> None:
+    """Stop a run, its controller and its jobs. Checkpoints and finished stages are kept."""
+    with reached_run(run_file, cluster, assignments) as (located, connection, run_dir):
+        stopped = cancel_run(located, connection, run_dir)
+    print(f"Cancelled job {', '.join(stopped)}." if stopped else "The run has no live job.")

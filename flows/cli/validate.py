@@ -1,4 +1,4 @@
-"""`pretrain-flows validate`."""
+"""The commands that judge nodes: `validate` and `read-log`."""
 
 import shlex
 from pathlib import Path
@@ -15,6 +15,7 @@ from flows.cli.running import on_console, print_dry_run
 from flows.validation_run import ValidationRun, check_offline, show_validation
 from jobs.contract.errors import Mistake
 from jobs.contract.validation import Health
+from jobs.validate import logs
 from tasks.provision.stage import locate
 from tasks.reporting.console import printable, shortened
 from tasks.reporting.notify import load_notifier
@@ -113,3 +114,31 @@ def _print(health: Health) -> None:
         speed = "" if node.bandwidth is None else f"{node.bandwidth:.4g}"
         print(printable(f"{name:<{width}}  {node.verdict:<13}  {speed:>7}  {node.reason}".rstrip()))
     print(printable(f"\n{health.status}: {headline(health)}\nLogs: {shortened(health.folder)}"))
+
+
+def read_log(
+    file: Annotated[Path, Parameter(help="What dcgmi diag or all_reduce_perf printed, as text or JSON.")],
+    /,
+    *,
+    as_json: Annotated[bool, Parameter(name="--json", help="Print the result as one JSON document.")] = False,
+) -> int:
+    """Judge a saved dcgmi or all_reduce_perf output. Exits with 0 for pass, 2 for fail and 1 for error."""
+    try:
+        with file.expanduser().open("rb") as opened:
+            result = logs.read_log(opened.read(logs.MAX_BYTES + 1))
+    except OSError as error:
+        raise Mistake(f"Can't read {file}: {error.strerror}.") from error
+    if as_json:
+        print_json(result)
+    else:
+        shown = result if result["tool"] else {key: result[key] for key in ("verdict", "reason")}
+        for key, value in shown.items():
+            if value not in (None, "", [], {}):
+                print(printable(f"{key:<20}{_plain(value)}"))
+    return _EXIT_CODES[result["verdict"]]
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}: {item}" for key, item in value.items()]
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)

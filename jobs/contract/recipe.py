@@ -1,10 +1,11 @@
 """A recipe: the model, the optimizer and the batch, with every value settled."""
 
-import math
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional
 
 from pydantic import BaseModel, Field, create_model
 
+from jobs.contract.optimizers import DERIVED, Optimizer
+from jobs.contract.roles import ALL, BUILT_IN, TORCH, identity
 from jobs.contract.settings import Settings
 
 VOCABULARY_MULTIPLE = 128
@@ -14,7 +15,6 @@ LOGITS_AT_ONCE = 1 << 29
 PRETRAINED = "_pretrained"
 """Marks the config of `train.init_from`."""
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-_DERIVED = ("from_step", "from_lr")
 
 
 class Parameters(BaseModel):
@@ -55,26 +55,43 @@ class Census(BaseModel):
 class ModelShape(Settings):
     """The model."""
 
-    architecture: Literal["gpt", "gpt_improved", "llama"] = Field(
+    architecture: Literal["gpt", "gpt_improved", "llama"] = identity(
         "llama",
+        BUILT_IN,
         description="gpt is GPT-3. gpt_improved adds SwiGLU and rotary embeddings, and drops biases.",
     )
-    layers: int = Field(2, ge=1, description="Transformer blocks.")
-    hidden: int = Field(128, ge=1, description="The width of the residual stream.")
-    heads: int = Field(4, ge=1, description="Attention heads.")
-    kv_heads: int = Field(0, ge=0, description="Key and value heads. 0: as many as `heads`.")
-    ffn: int = Field(0, ge=0, description="The width of the feed-forward layer. 0: four times `hidden`.")
-    context: int = Field(128, ge=2, description="Tokens in a sequence.")
-    vocab_size: int = Field(
-        50257, ge=2, description="The vocabulary of synthetic data. Real data takes its tokenizer's."
+    layers: int = identity(2, BUILT_IN, ge=1, description="Transformer blocks.")
+    hidden: int = identity(128, BUILT_IN, ge=1, description="The width of the residual stream.")
+    heads: int = identity(4, BUILT_IN, ge=1, description="Attention heads.")
+    kv_heads: int = identity(0, BUILT_IN, ge=0, description="Key and value heads. 0: as many as `heads`.")
+    ffn: int = identity(
+        0, BUILT_IN, ge=0, description="The width of the feed-forward layer. 0: four times `hidden`."
     )
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on attention, and for gpt on residuals too.")
-    init_std: float = Field(0.02, gt=0, description="The standard deviation of the initial weights.")
-    rotary_base: float = Field(10000.0, gt=0, description="The base of rotary position embeddings.")
-    norm_epsilon: float = Field(1e-5, gt=0, description="The epsilon of the normalization layers.")
-    tie_embeddings: bool = Field(False, description="The output layer shares the embedding's weights.")
-    config: str | dict[str, Any] = Field(
+    context: int = identity(128, ALL, ge=2, description="Tokens in a sequence.")
+    vocab_size: int = identity(
+        50257,
+        BUILT_IN,
+        ge=2,
+        description="The vocabulary of synthetic data. Real data takes its tokenizer's.",
+    )
+    dropout: float = identity(
+        0.0, BUILT_IN, ge=0, lt=1, description="Dropout on attention, and for gpt on residuals too."
+    )
+    init_std: float = identity(
+        0.02, BUILT_IN, gt=0, description="The standard deviation of the initial weights."
+    )
+    rotary_base: float = identity(
+        10000.0, BUILT_IN, gt=0, description="The base of rotary position embeddings."
+    )
+    norm_epsilon: float = identity(
+        1e-5, BUILT_IN, gt=0, description="The epsilon of the normalization layers."
+    )
+    tie_embeddings: bool = identity(
+        False, BUILT_IN, description="The output layer shares the embedding's weights."
+    )
+    config: str | dict[str, Any] = identity(
         "",
+        TORCH,
         description="Any transformers causal-LM config, in place of the shape above, `context` aside: "
         "its keys with `model_type`, or the path of a config.json on the flow's machine.",
     )
@@ -122,53 +139,6 @@ class ModelShape(Settings):
         return 6 * parameters.multiplied + 12 * self.layers * self.hidden * self.context
 
 
-class Optimizer(Settings):
-    """AdamW, with a linear warm-up and a schedule of the learning rate."""
-
-    lr: float = Field(3e-4, gt=0, description="The highest learning rate.")
-    min_lr_ratio: float = Field(0.1, ge=0, le=1, description="The share of `lr` at which the decay ends.")
-    warmup_steps: int = Field(0, ge=0, description="Steps over which the learning rate rises.")
-    decay_steps: int = Field(
-        0, ge=0, description="The step at which the decay ends. 0: the `max_steps` that the run began with."
-    )
-    schedule: Literal["cosine", "wsd", "linear", "constant"] = Field(
-        "cosine", description="What follows the warm-up. wsd holds the rate, and then cools down linearly."
-    )
-    cooldown_steps: int = Field(0, ge=0, description="The length of wsd's decay. 0: a tenth of the steps.")
-    weight_decay: float = Field(0.1, ge=0, description="Weight decay, on matrices only.")
-    decay_embeddings: bool = Field(True, description="Apply weight decay to the embeddings too.")
-    beta1: float = Field(0.9, ge=0, lt=1, description="Adam's first beta.")
-    beta2: float = Field(0.95, ge=0, lt=1, description="Adam's second beta.")
-    epsilon: float = Field(1e-8, gt=0, description="Adam's epsilon.")
-    clip: float = Field(1.0, ge=0, description="The largest gradient norm. 0: no clipping.")
-    from_step: int = 0
-    from_lr: float = 0
-    """In a fork whose own curve would jump: the parent's rate at `from_step`, where the curve then starts."""
-
-    @property
-    def cooldown(self) -> tuple[int, int] | None:
-        """wsd's last step at the full rate, and the step at which its decay ends."""
-        length = self.cooldown_steps or max(1, self.decay_steps // 10)
-        start = max(self._plateau, self.decay_steps - length)
-        return (start, self.decay_steps) if self.schedule == "wsd" else None
-
-    @property
-    def _plateau(self) -> int:
-        return self.from_step or self.warmup_steps
-
-    def rate(self, step: int) -> float:
-        """The learning rate of a step, counted from 1."""
-        if step <= self.warmup_steps and not self.from_step:
-            return self.lr * step / self.warmup_steps
-        top = self.from_lr or self.lr
-        lowest = min(1.0, self.min_lr_ratio * (self.lr / top))
-        start, end = self.cooldown or (self._plateau, self.decay_steps)
-        done = 0.0 if self.schedule == "constant" else min(1.0, max(0, step - start) / max(1, end - start))
-        if self.schedule == "cosine":
-            return top * (lowest + (1 - lowest) * (1 + math.cos(math.pi * done)) / 2)
-        return top * (1 - (1 - lowest) * done)
-
-
 class Recipe(Settings):
     """A recipe file. Once resolved, it has the run's overrides, and no 0 that stands for another value."""
 
@@ -199,7 +169,7 @@ def _overrides(name: str, settings: type[Settings]) -> Any:
     """The same keys, each of which may be left out to keep the recipe's value."""
     fields: dict[str, Any] = {}
     for key, field in settings.model_fields.items():
-        if key in _DERIVED:
+        if DERIVED in field.metadata:
             continue
         checked: Any = Annotated[(field.annotation, *field.metadata)] if field.metadata else field.annotation
         fields[key] = (Optional[checked], Field(None, description=field.description))  # noqa: UP045

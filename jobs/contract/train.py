@@ -21,7 +21,7 @@ import os
 import re
 from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from jobs.contract.data import Corpus
 from jobs.contract.fingerprints import UNFINGERPRINTED
@@ -82,6 +82,11 @@ class Checkpoint(Record):
         summed = {name: size for name, (size, _) in self.files.items()}
         by_name = {**self.file_sizes, **summed, CHECKPOINT_RECORD: None}
         return {f"{self.path}/{name}": size for name, size in by_name.items()}
+
+    @property
+    def is_from_script(self) -> bool:
+        """Whether it is a Hugging Face folder that a user's trainer left, of which no recipe tells."""
+        return self.engine == "script"
 
     @property
     def is_cooled(self) -> bool:
@@ -184,6 +189,13 @@ class TrainJob(BaseModel):
     """What to do if NCCL falls back to sockets. Empty where they are expected."""
     local_disk: Annotated[str, UNFINGERPRINTED] = ""
     """Where each node keeps a copy of the shards. `{node}` stands for its name."""
+    optimizer_class: Annotated[str, UNFINGERPRINTED] = ""
+    """As `module:Class`. The flow fills it in, so that the job needs no registration of its own."""
+
+    @model_validator(mode="after")
+    def _with_optimizer_class(self) -> "TrainJob":
+        self.optimizer_class = self.optimizer_class or self.recipe.optimizer.kind.implementation
+        return self
 
     @property
     def checkpoints(self) -> str:

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, WithJs
 from jobs.contract.mixture import Phase
 from jobs.contract.pace import FIXED_HANG_SECONDS
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides
+from jobs.contract.roles import ALL, BUILT_IN, NVIDIA, SCRIPT, TORCH, extent, identity, operational
 from jobs.contract.script import ScriptSettings
 from jobs.contract.settings import (
     Bucket,
@@ -69,8 +70,8 @@ RECIPES = (
     "finetune",
 )
 """The files of data/recipes, for the Prefect form to offer."""
-_BUILT_IN = {"title": "Built in", "type": "string", "enum": list(RECIPES)}
-RecipeName = Annotated[str, WithJsonSchema({"anyOf": [_BUILT_IN, {"title": "File", "type": "string"}]})]
+_NAMED_RECIPES = {"title": "Built in", "type": "string", "enum": list(RECIPES)}
+RecipeName = Annotated[str, WithJsonSchema({"anyOf": [_NAMED_RECIPES, {"title": "File", "type": "string"}]})]
 HangTimeout = Annotated[
     float | Literal["auto"], BeforeValidator(_timeout_or_auto), WithJsonSchema({"type": ["string", "number"]})
 ]
@@ -99,108 +100,189 @@ class LoraSettings(Settings):
 class TrainSettings(Settings):
     """What to train, and how."""
 
-    recipe: RecipeName = Field(
-        "tiny", description="A recipe's name, such as gpt3/126m, or the path of your own."
+    # The recipe's values are identity, and its name isn't.
+    recipe: RecipeName = operational(
+        "tiny", BUILT_IN, description="A recipe's name, such as gpt3/126m, or the path of your own."
     )
-    model: ModelOverrides = Field(ModelOverrides(), description="Overrides of the recipe's model.")
-    optimizer: OptimizerOverrides = Field(
-        OptimizerOverrides(), description="Overrides of the recipe's optimizer."
+    model: ModelOverrides = identity(ModelOverrides(), ALL, description="Overrides of the recipe's model.")
+    optimizer: OptimizerOverrides = identity(
+        OptimizerOverrides(), ALL, description="Overrides of the recipe's optimizer."
     )
-    global_batch_size: int = Field(0, ge=0, description="Sequences in a step. 0: the recipe's.")
-    seed: int = Field(1234, ge=0, lt=2**32, description="Seeds the weights, the data's order and dropout.")
-    split: Annotated[Shares, AfterValidator(_three_shares)] = Field(
-        [], description="The shares of training, validation and test data. Empty: the recipe's."
+    global_batch_size: int = identity(0, ALL, ge=0, description="Sequences in a step. 0: the recipe's.")
+    seed: int = identity(
+        1234, BUILT_IN, ge=0, lt=2**32, description="Seeds the weights, the data's order and dropout."
     )
-    weights: Shares = Field([], description="Each shard's weight in the blend, in order. Empty: by size.")
-    phases: Annotated[list[Phase], AfterValidator(_in_order)] = Field(
-        [], max_length=1000, description="Other weights for data.corpora, each from some step on."
+    split: Annotated[Shares, AfterValidator(_three_shares)] = identity(
+        [], ALL, description="The shares of training, validation and test data. Empty: the recipe's."
     )
-    resume_from: str = Field("", description="Fork from a checkpoint: a run's name, NAME@STEP, or a folder.")
-    init_from: str = Field(
-        "", description="Start from a model's weights alone: a hub id, a Hugging Face folder or NAME[@STEP]."
+    weights: Shares = identity(
+        [], BUILT_IN, description="Each shard's weight in the blend, in order. Empty: by size."
     )
-    lora: LoraSettings = Field(LoraSettings(), description="Train adapters on the model of `init_from`.")
-    document_masking: bool = Field(False, description="Attention and positions stop at document borders.")
-    z_loss: float = Field(0, ge=0, description="The weight of the logits' squared log-sum, such as 1e-4.")
-    skip_batches: int = Field(0, ge=0, description="Batches to pass over after `resume_from`'s step.")
-    skips: dict[PositiveInt, PositiveInt] = Field(
-        {}, description="By step, how many batches to pass over before it, to repeat a run that skipped."
+    # Phases may change from a step that lies ahead. Each checkpoint holds those that it has passed.
+    phases: Annotated[list[Phase], AfterValidator(_in_order)] = operational(
+        [], BUILT_IN, max_length=1000, description="Other weights for data.corpora, each from some step on."
+    )
+    resume_from: str = identity(
+        "", BUILT_IN, description="Fork from a checkpoint: a run's name, NAME@STEP, or a folder."
+    )
+    init_from: str = identity(
+        "",
+        TORCH,
+        description="Start from a model's weights alone: a hub id, a Hugging Face folder or NAME[@STEP].",
+    )
+    lora: LoraSettings = identity(
+        LoraSettings(), TORCH, description="Train adapters on the model of `init_from`."
+    )
+    document_masking: bool = identity(
+        False, TORCH, description="Attention and positions stop at document borders."
+    )
+    z_loss: float = identity(
+        0, TORCH, ge=0, description="The weight of the logits' squared log-sum, such as 1e-4."
+    )
+    skip_batches: int = identity(
+        0, BUILT_IN, ge=0, description="Batches to pass over after `resume_from`'s step."
+    )
+    skips: dict[PositiveInt, PositiveInt] = identity(
+        {},
+        BUILT_IN,
+        description="By step, how many batches to pass over before it, to repeat a run that skipped.",
     )
 
-    max_steps: int = Field(0, ge=0, description="The step at which training ends. 0: the recipe's.")
-    epochs: float = Field(0, ge=0, description="Passes over the data, in place of `max_steps`. For chats, 1.")
-    max_time: Duration = Field(0, description="End for good after this much training time. 0: no limit.")
+    max_steps: int = extent(0, ALL, ge=0, description="The step at which training ends. 0: the recipe's.")
+    epochs: float = extent(
+        0, BUILT_IN, ge=0, description="Passes over the data, in place of `max_steps`. For chats, 1."
+    )
+    max_time: Duration = extent(
+        0, BUILT_IN, description="End for good after this much training time. 0: no limit."
+    )
 
-    engine: Literal["torch", "megatron", "nemo2", "nemo1", "script"] = Field(
-        "torch", description="What trains."
+    engine: Literal["torch", "megatron", "nemo2", "nemo1", "script"] = identity(
+        "torch", ALL, description="What trains."
     )
-    script: ScriptSettings = Field(ScriptSettings(), description="Your own trainer, for `engine: script`.")
-    overrides: dict[str, Any] = Field({}, description="Settings in the engine's own terms. Not for torch.")
-    python: str = Field("", description="The engine's own interpreter, in place of the cluster's.")
-    image: str = Field("", description="The engine's own container image, in place of the cluster's.")
+    script: ScriptSettings = extent(
+        ScriptSettings(), SCRIPT, description="Your own trainer, for `engine: script`."
+    )
+    overrides: dict[str, Any] = operational(
+        {}, NVIDIA, description="Settings in the engine's own terms. Not for torch."
+    )
+    python: str = operational("", ALL, description="The engine's own interpreter, in place of the cluster's.")
+    image: str = operational(
+        "", ALL, description="The engine's own container image, in place of the cluster's."
+    )
 
-    nodes: int = Field(2, ge=1, description="How many nodes train.")
-    min_nodes: int = Field(0, ge=0, description="With no spare node, go on with as few as this. 0: wait.")
-    spares: int = Field(0, ge=0, description="Standby nodes in the same allocation, beside `nodes`.")
-    restart_in_place: Switch = Field(
-        "auto", description="Restart within the job after a failure. auto: yes, but nemo1 only with spares."
+    nodes: int = operational(2, ALL, ge=1, description="How many nodes train.")
+    min_nodes: int = operational(
+        0, ALL, ge=0, description="With no spare node, go on with as few as this. 0: wait."
     )
-    processes_per_node: int = Field(0, ge=0, description="0: one for each GPU, or one on CPUs.")
-    micro_batch_size: int = Field(0, ge=0, description="Most sequences on a GPU at once. 0: the recipe's.")
-    data_parallel: Literal["auto", "replicated", "sharded", "hybrid"] = Field(
-        "auto", description="hybrid shards within a node. auto takes the least sharding that fits."
+    spares: int = operational(
+        0, ALL, ge=0, description="Standby nodes in the same allocation, beside `nodes`."
     )
-    tensor_parallel: int = Field(0, ge=0, description="GPUs that split each layer. 0: the recipe's.")
-    pipeline_parallel: int = Field(0, ge=0, description="Pipeline stages. Not for torch. 0: the recipe's.")
-    sequence_parallel: Switch = Field(
-        "auto", description="Split sequences across tensor-parallel GPUs. Not for torch."
-    )
-    precision: Literal["auto", "bf16", "fp32", "fp8"] = Field(
-        "auto", description="auto: bf16 with fp32 master weights on GPUs, fp32 on CPUs."
-    )
-    compile: Switch = Field("auto", description="Use torch.compile. auto: on GPUs.")
-    activation_checkpointing: bool | Literal["auto", "selective"] = Field(
+    restart_in_place: Switch = operational(
         "auto",
+        ALL,
+        description="Restart within the job after a failure. auto: yes, but nemo1 only with spares.",
+    )
+    processes_per_node: int = operational(0, ALL, ge=0, description="0: one for each GPU, or one on CPUs.")
+    micro_batch_size: int = operational(
+        0, BUILT_IN, ge=0, description="Most sequences on a GPU at once. 0: the recipe's."
+    )
+    data_parallel: Literal["auto", "replicated", "sharded", "hybrid"] = operational(
+        "auto", TORCH, description="hybrid shards within a node. auto takes the least sharding that fits."
+    )
+    tensor_parallel: int = operational(
+        0, BUILT_IN, ge=0, description="GPUs that split each layer. 0: the recipe's."
+    )
+    pipeline_parallel: int = operational(
+        0, BUILT_IN, ge=0, description="Pipeline stages. Not for torch. 0: the recipe's."
+    )
+    sequence_parallel: Switch = operational(
+        "auto", NVIDIA, description="Split sequences across tensor-parallel GPUs. Not for torch."
+    )
+    precision: Literal["auto", "bf16", "fp32", "fp8"] = operational(
+        "auto", BUILT_IN, description="auto: bf16 with fp32 master weights on GPUs, fp32 on CPUs."
+    )
+    compile: Switch = operational("auto", TORCH, description="Use torch.compile. auto: on GPUs.")
+    activation_checkpointing: bool | Literal["auto", "selective"] = operational(
+        "auto",
+        BUILT_IN,
         description="Recompute each block in the backward pass. selective keeps what matrix products and "
         "attention gave. auto: where memory would run out.",
     )
-    numa_binding: bool = Field(True, description="Keep each process on the cores next to its GPU.")
-    allow_sockets: bool = Field(False, description="Train on if NCCL uses TCP in place of the fast network.")
-    gpu_memory_gb: float = Field(80, gt=0, description="A GPU's memory in GiB, for the plan.")
-    gpu_tflops: float = Field(0, ge=0, description="A GPU's peak bf16 TFLOP/s, for MFU. 0: by its name.")
+    numa_binding: bool = operational(
+        True, BUILT_IN, description="Keep each process on the cores next to its GPU."
+    )
+    allow_sockets: bool = operational(
+        False, BUILT_IN, description="Train on if NCCL uses TCP in place of the fast network."
+    )
+    gpu_memory_gb: float = operational(80, ALL, gt=0, description="A GPU's memory in GiB, for the plan.")
+    gpu_tflops: float = operational(
+        0, BUILT_IN, ge=0, description="A GPU's peak bf16 TFLOP/s, for MFU. 0: by its name."
+    )
 
-    checkpoint_every: Annotated[int | str, BeforeValidator(_interval_or_auto)] = Field(
-        0, description="Steps, a duration with its unit, or auto: by cost and failure rate. 0: the recipe's."
+    checkpoint_every: Annotated[int | str, BeforeValidator(_interval_or_auto)] = operational(
+        0,
+        BUILT_IN,
+        description="Steps, a duration with its unit, or auto: by cost and failure rate. 0: the recipe's.",
     )
-    snapshot_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = Field(
-        0, description="Steps or a duration between snapshots in the nodes' memory. For torch. 0: none."
+    snapshot_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = operational(
+        0,
+        TORCH,
+        description="Steps or a duration between snapshots in the nodes' memory. For torch. 0: none.",
     )
-    keep_checkpoints: int = Field(3, ge=1, description="The newest to keep. The best is kept as well.")
-    keep_every: int = Field(0, ge=0, description="Steps between milestones, which are never pruned. 0: none.")
-    mirror: Bucket = Field("", description="An s3://BUCKET/PREFIX for copies of checkpoints, to go on from.")
-    mirror_endpoint: Endpoint = Field(
-        "", description="The address of an S3-compatible store. Empty: Amazon's."
+    keep_checkpoints: int = operational(
+        3, BUILT_IN, ge=1, description="The newest to keep. The best is kept as well."
     )
-    save_best: bool = Field(True, description="Also save whenever a validation gives the lowest loss so far.")
-    validate_every: int = Field(0, ge=0, description="Steps between validations. 0: the recipe's.")
-    validation_batches: int = Field(0, ge=0, description="Batches in a validation. 0: the recipe's.")
-    hang_timeout: HangTimeout = Field(
-        600.0, description="A job with no step for this long is hung. auto: by the measured step time."
+    keep_every: int = operational(
+        0, BUILT_IN, ge=0, description="Steps between milestones, which are never pruned. 0: none."
     )
-    startup_timeout: Duration = Field(1800, gt=0, description="The allowance to start, load and compile.")
-    save_timeout: Duration = Field(0, description="The allowance to save. 0: three times `hang_timeout`.")
-    max_skips: int = Field(0, ge=0, description="How often batches may be skipped when a bad step recurs.")
-    on_spike: Literal["notify", "roll_back"] = Field(
-        "notify", description="What a lasting spike of the loss leads to. roll_back treats it as a NaN."
+    mirror: Bucket = operational(
+        "", BUILT_IN, description="An s3://BUCKET/PREFIX for copies of checkpoints, to go on from."
     )
-    spike_steps: int = Field(50, ge=1, description="For how many steps a spike must last.")
-    replace_stragglers: bool = Field(
-        True, description="Move off a slow node when there is a spare and it pays."
+    mirror_endpoint: Endpoint = operational(
+        "", BUILT_IN, description="The address of an S3-compatible store. Empty: Amazon's."
     )
-    queue_next: bool = Field(True, description="Keep the job that goes on after a time limit in the queue.")
-    profile: bool = Field(False, description="Write a profiler trace of two early steps of each attempt.")
-    rehearse: bool = Field(False, description="Only try a few steps, a save and a resume at full scale.")
-    wandb: WandbSettings = Field(WandbSettings(), description="Send metrics to Weights & Biases.")
+    save_best: bool = operational(
+        True, BUILT_IN, description="Also save whenever a validation gives the lowest loss so far."
+    )
+    validate_every: int = operational(
+        0, BUILT_IN, ge=0, description="Steps between validations. 0: the recipe's."
+    )
+    validation_batches: int = operational(
+        0, BUILT_IN, ge=0, description="Batches in a validation. 0: the recipe's."
+    )
+    hang_timeout: HangTimeout = operational(
+        600.0, ALL, description="A job with no step for this long is hung. auto: by the measured step time."
+    )
+    startup_timeout: Duration = operational(
+        1800, ALL, gt=0, description="The allowance to start, load and compile."
+    )
+    save_timeout: Duration = operational(
+        0, ALL, description="The allowance to save. 0: three times `hang_timeout`."
+    )
+    max_skips: int = operational(
+        0, BUILT_IN, ge=0, description="How often batches may be skipped when a bad step recurs."
+    )
+    on_spike: Literal["notify", "roll_back"] = operational(
+        "notify",
+        BUILT_IN,
+        description="What a lasting spike of the loss leads to. roll_back treats it as a NaN.",
+    )
+    spike_steps: int = operational(50, BUILT_IN, ge=1, description="For how many steps a spike must last.")
+    replace_stragglers: bool = operational(
+        True, BUILT_IN, description="Move off a slow node when there is a spare and it pays."
+    )
+    queue_next: bool = operational(
+        True, ALL, description="Keep the job that goes on after a time limit in the queue."
+    )
+    profile: bool = operational(
+        False, TORCH, description="Write a profiler trace of two early steps of each attempt."
+    )
+    rehearse: bool = operational(
+        False, BUILT_IN, description="Only try a few steps, a save and a resume at full scale."
+    )
+    wandb: WandbSettings = operational(
+        WandbSettings(), BUILT_IN, description="Send metrics to Weights & Biases."
+    )
 
     def allowance(self, phase: str) -> float:
         """How long a job may go without a sign of life in this phase."""

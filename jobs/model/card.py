@@ -44,7 +44,7 @@ def model_card(job: ConvertJob, model: ConvertedModel) -> str:
         "model": _shape(recipe, job.vocab_size),
         "optimizer": {name: value for name, value in recipe.optimizer if value or name not in _UNUSED_AT_0},
     }
-    is_ours, is_chat = job.checkpoint.engine != "script", bool(job.corpus.shard_rows)
+    is_ours, is_chat = not job.checkpoint.is_from_script, bool(job.corpus.shard_rows)
     is_base = is_ours and not is_chat and STARTED_FROM not in job.data
     kind = "base model" if is_base else "model"
     tuning = " It is not tuned to follow instructions." if is_base else " It is tuned on chats." * is_chat

@@ -85,7 +85,7 @@ def convert(job: ConvertJob) -> ConvertedModel:
 
 def _reference(checkpoint: Checkpoint) -> tuple[Reference, str]:
     """With the type that training computed in."""
-    if checkpoint.engine != "script":
+    if not checkpoint.is_from_script:
         reference = Reference.of(checkpoint.path)
         return reference, "float32" if reference.full_precision else "bfloat16"
     stored = AutoConfig.from_pretrained(checkpoint.path).dtype or torch.float32
@@ -122,7 +122,7 @@ def _published_config(job: ConvertJob, source: Source) -> PretrainedConfig:
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
     text.use_cache = True
-    if job.checkpoint.engine == "script" or Recipe.model_validate(job.trained.recipe).model.is_pretrained:
+    if job.checkpoint.is_from_script or Recipe.model_validate(job.trained.recipe).model.is_pretrained:
         return config
     text.vocab_size = job.vocab_size
     text.bos_token_id = text.eos_token_id = job.corpus.eod_id if job.corpus.has_vocabulary else None

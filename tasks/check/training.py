@@ -15,6 +15,7 @@ from tasks.provision.training_site import network_fix
 from tasks.runtime.run import Run
 from tasks.runtime.stage import context_of
 from tasks.runtime.work import Ending
+from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.plan import make_plan
 from tasks.train.recipes import resolve_recipe
@@ -47,7 +48,7 @@ _FIXES = {
 
 def try_training(run: Run, nodes: int, start_within: float) -> Iterator[Finding]:
     """Train for a few steps, with a validation and a save in the middle. Everything goes in `run.dir`."""
-    if (engine := run.settings.train.engine) != "torch":
+    if "train" in engine_named(engine := run.settings.train.engine).own_image:
         # Its image may lack transformers, and the torch engine's success would say little of it.
         advice = "train.rehearse=true tries it for a few steps"
         yield Finding("training", True, f"not tried, as train.engine is {engine}; {advice}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.data import DataSettings, ReadingSettings
-from jobs.contract.fingerprints import fingerprint
+from jobs.contract.fingerprints import changed_values, fingerprint
 from tasks.data.origins import origins, tokenizer_origin
 from tasks.data.sources import SYNTHETIC, kind_of
 from tasks.lineage.training_state import changed_settings
@@ -33,7 +33,7 @@ def reading_identity(data: DataSettings) -> dict[str, Any]:
     }
     if not data.max_bad_records:
         names.remove("max_document_mb")
-    values = data.model_dump(include=names, exclude_defaults=True)
+    values = {name: value for name, value in changed_values(data).items() if name in names}
     return {name: sorted(set(value)) if isinstance(value, list) else value for name, value in values.items()}
 
 
@@ -75,7 +75,7 @@ def _curation(settings: CurateSettings) -> dict[str, str]:
     """Files count by name alone. Only the tokens can tell whether one that was moved or edited matters."""
     return {
         "curate.dedup": settings.dedup,
-        "curate.minhash": str(settings.minhash.model_dump(exclude_defaults=True) or ""),
+        "curate.minhash": str(changed_values(settings.minhash) or ""),
         **{
             f"curate.{key}": ", ".join(sorted(PurePath(name).name for name in getattr(settings, key)))
             for key in ("filters", "decontaminate")

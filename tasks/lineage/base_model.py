@@ -14,7 +14,7 @@ from jobs.contract.records import Record
 from jobs.contract.remote import request_headers
 from jobs.contract.tokenizer_files import is_hub_id
 from jobs.contract.train import Checkpoint, is_checkpoint_name
-from tasks.lineage.recipe_files import load_recipe
+from tasks.lineage.begun_values import base_recipe
 from tasks.lineage.training_state import checkpoint_folders, named_checkpoint, run_folder_of, training_job
 from tasks.runtime.job_variables import environment
 from tasks.runtime.run import Run
@@ -56,7 +56,7 @@ def training_context(run: Run) -> int:
         return int(given)
     if base and base.recipe:
         return base.recipe.model.context
-    usual, config = load_recipe(settings.recipe).model.context, base.config if base else {}
+    usual, config = base_recipe(run).model.context, base.config if base else {}
     return min(usual, config.get("max_position_embeddings") or config.get("n_positions") or usual)
 
 
@@ -99,7 +99,7 @@ def _of_run(run: Run, folder: str, step: str) -> Base:
     if run_folder_of(folder) == run.dir:
         raise Mistake("train.init_from names this run. Give the new one another name.")
     checkpoint = named_checkpoint(run, folder, step, "train.init_from")
-    if checkpoint.engine == "script":
+    if checkpoint.is_from_script:
         return _of_folder(run, checkpoint.path, run.files.read(f"{checkpoint.path}/config.json") or b"")
     job = training_job(run, checkpoint)
     if not job.corpus.tokenizer_dir:

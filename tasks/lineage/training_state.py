@@ -31,13 +31,17 @@ class Identity(Record):
     """The settings that make a run what it is."""
 
     train: dict[str, MayHoldPaths]
-    """By setting. One that came after the first release is here only if it isn't at its default."""
+    """By setting. One that is missing here has its first default."""
     data: dict[str, StoredPath]
     """By setting, without those at their default."""
     corpus: str
     fork: Checkpoint | None = None
     curve: dict[str, Any] = {}
     """Over the optimizer's settings, so that a fork starts at its parent's rate."""
+    defaults: dict[str, Any] = {}
+    """By setting, the improved defaults as they were when the run began."""
+    recipes: dict[str, Recipe] = {}
+    """By its name, the built-in recipe as it was when the run began."""
 
     @property
     def hash(self) -> str:
@@ -160,7 +164,7 @@ def run_folder_of(path: str) -> str:
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     def shown(value: Any) -> str:
-        return "unset" if value in (None, "", []) else str(value)[:200]
+        return "unset" if value in (None, "", [], {}) else str(value)[:200]
 
     return [
         f"{k} was {shown(was)} and is now {shown(now.get(k))}"
@@ -201,5 +205,4 @@ def training_job(run: Run, checkpoint: Checkpoint) -> TrainJob:
 
 def has_saved(run: Run) -> bool:
     """A script's checkpoints are its own, so whatever it has written counts."""
-    is_script = run.settings.train.engine == "script"
-    return bool(checkpoint_folders(run) or (is_script and run.files.list(f"{run.dir}/{SCRIPT_FOLDER}")))
+    return bool(checkpoint_folders(run) or run.files.list(f"{run.dir}/{SCRIPT_FOLDER}"))

@@ -22,7 +22,7 @@ from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
-from tasks.train.settled import epochs_of, recipe_of
+from tasks.train.resolve import resolve
 
 _SCRIPTS_CONTEXT = 2048
 """Or the model's own, if that is shorter."""
@@ -38,19 +38,20 @@ class Model(ConvertedModel):
 
 def _check(run: Run) -> None:
     train, wanted = run.settings.train, run.settings.convert.checkpoint
-    engine_named(train.engine).check_convertible(train)
+    engine = engine_named(train.engine)
+    engine.check_convertible(train)
     if wanted == "latest" or not run.selected("train"):
         return
-    if train.engine == "script":
+    if not engine.follows_recipe:
         raise Mistake(
             "convert.checkpoint: a script's model is the one that it leaves. See train.script.model."
         )
-    recipe = recipe_of(run)
+    training = resolve(run)
     if isinstance(wanted, int):
         # How many steps some epochs take isn't known yet.
-        if not epochs_of(run):
-            _check_step(run, recipe, wanted)
-    elif not recipe.split[1] or run.settings.data.source == "synthetic":
+        if not training.epochs:
+            _check_step(run, training.recipe, wanted)
+    elif not training.recipe.split[1] or run.settings.data.source == "synthetic":
         raise Mistake(
             "convert.checkpoint: best goes by the validation loss, and this run has no validation data.\n"
             "Choose latest, or give real data a validation share in train.split."
@@ -112,7 +113,7 @@ def convert(
         job = training_job(ctx.run, chosen)
         trained = checkpoint if isinstance(checkpoint, TrainedModel) else TrainedModel.at(chosen, job.recipe)
         corpus = corpus or job.corpus
-    if chosen.engine == "script" and "config.json" not in chosen.files and not ctx.run.dry:
+    if chosen.is_from_script and "config.json" not in chosen.files and not ctx.run.dry:
         raise Mistake(
             f"the script left no Hugging Face folder in {run_folder_of(chosen.path)}/{SCRIPT_FOLDER}.\n"
             "Have it call save_pretrained there, set train.script.model, or end the stages at train."
@@ -126,7 +127,7 @@ def convert(
     ctx.report.of_step(model.step)
     ctx.report.asset(model.path, step=model.step)
     context = Recipe.model_validate(trained.recipe).model.context
-    if chosen.engine == "script":
+    if chosen.is_from_script:
         context = ctx.settings.train.model.model_dump()["context"] or _SCRIPTS_CONTEXT
     return Model(**dict(model), corpus=corpus, split=trained.split, context=context)
 
@@ -182,11 +183,11 @@ def _to_hugging_face(
     return ctx.execute(Work(spec, folder, ConvertedModel, lambda _: preview, lambda _: tokenizer))[0]
 
 
-def check_hugging_face(run: Run, stage: str) -> None:
+def check_hugging_face(run: Run) -> None:
     """For the stages that read a Hugging Face folder."""
-    if stage not in (engine := engine_named(name := run.settings.train.engine)).feeds:
+    if own_format := engine_named(name := run.settings.train.engine).own_model_format:
         raise Mistake(
-            f"the {name} engine's checkpoints become {engine.converts_to}, which this stage can't read.\n"
+            f"the {name} engine's checkpoints become {own_format}, which this stage can't read.\n"
             "End the stages at convert, or choose another train.engine."
         )
 

@@ -31,21 +31,22 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work
 from tasks.settings import RunSettings
-from tasks.train.recipes import resolve_recipe
+from tasks.train.engines import engine_named
+from tasks.train.resolve import resolve
 
 _S = TypeVar("_S", bound=Settings)
 _MOST_TASK_FILES = 5000
 
 
 def _check(run: Run) -> None:
-    check_hugging_face(run, "evaluate")
+    check_hugging_face(run)
     settings = run.settings.evaluate
     if run.settings.data.source == "synthetic" and (settings.tasks or settings.text):
         key = "tasks" if settings.tasks else "text"
         raise Mistake(f"evaluate.{key}: a model of synthetic data has no tokenizer, so it can't read text.")
     if run.settings.data.source == "synthetic" and settings.every:
         raise Mistake("evaluate.every: synthetic data leaves nothing to measure the model on.")
-    if settings.every and run.settings.train.engine == "script":
+    if settings.every and not engine_named(run.settings.train.engine).follows_recipe:
         raise Mistake(
             "evaluate.every: a script's checkpoints are its own, so only its last model is evaluated."
         )
@@ -74,9 +75,7 @@ def check_thresholds(run: Run) -> None:
     for key, name, _ in _thresholds(settings):
         task = name.partition("/")[0]
         if name in HELD_OUT_METRICS:
-            held_out = run.settings.data.source != "synthetic" and any(
-                resolve_recipe(run.settings.train).split[1:]
-            )
+            held_out = run.settings.data.source != "synthetic" and any(resolve(run).recipe.split[1:])
             if not (held_out or settings.text):
                 raise Mistake(f"evaluate.{key}: this run holds no data out, so {name} can't be measured.")
         elif task == name:

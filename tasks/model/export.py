@@ -1,14 +1,12 @@
 """The export stage: each format by a job of its own, so that a change redoes only what it touches."""
 
 import json
-from typing import Any
 
 from blocks.job import JobSpec
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
-from jobs.contract.limits import check_gguf_model, check_onnx_model, gguf_pre_tokenizer
 from jobs.contract.model import (
     HUB,
     ConvertedModel,
@@ -23,6 +21,7 @@ from jobs.contract.model import (
 )
 from tasks.model.convert import check_hugging_face
 from tasks.model.evaluate import check_thresholds, missed_thresholds
+from tasks.model.export_formats import FORMATS, ExportFormat
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context, named_errors
 from tasks.runtime.model_resources import with_memory
@@ -30,24 +29,24 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work
 from tasks.settings import RunSettings
-from tasks.train.settled import recipe_of
-
-_PROGRAMS = {"onnx": "onnx_graph", "triton": "triton", "gguf": "gguf_file", "huggingface": "huggingface"}
+from tasks.train.resolve import resolve
 
 
 def _check(run: Run) -> None:
-    check_hugging_face(run, "export")
+    check_hugging_face(run)
     settings = run.settings.export
     if settings.upload and not _formats(settings):
         raise Mistake("export.upload: there is nothing to upload, as export.formats is empty.")
-    if run.settings.data.source == "synthetic" and (needy := _needs_tokenizer(settings)):
+    needy = [reader for each in _writers(settings) if (reader := each.tokenizer_reader(settings))]
+    if run.settings.data.source == "synthetic" and needy:
         raise Mistake(
-            f"{needy} needs a tokenizer, and a model of synthetic data has none.\nChange export.formats."
+            f"{needy[0]} needs a tokenizer, and a model of synthetic data has none.\nChange export.formats."
         )
     # The built-in architectures fit every format.
-    config = recipe_of(run).model.config
+    config = resolve(run).recipe.model.config
     if isinstance(config, dict) and config:
-        _check_model(settings, config)
+        for writer in _writers(settings):
+            writer.check_model(config)
     check_thresholds(run)
     if _has_thresholds(run) and run.selected("train") and not run.selected("evaluate"):
         raise _not_evaluated()
@@ -59,42 +58,34 @@ def _formats(settings: ExportSettings) -> list[Format]:
     return list(dict.fromkeys([*settings.formats, *needed]))
 
 
-def _check_model(settings: ExportSettings, config: dict[str, Any]) -> None:
-    if "onnx" in settings.formats or (
-        "triton" in settings.formats and settings.triton_backend == "onnxruntime"
-    ):
-        check_onnx_model(config)
-    if "gguf" in settings.formats:
-        check_gguf_model(config)
-
-
-def _needs_tokenizer(settings: ExportSettings) -> str:
-    if "gguf" in settings.formats:
-        return "GGUF"
-    return "vLLM" if "triton" in settings.formats and settings.triton_backend == "vllm" else ""
+def _writers(settings: ExportSettings) -> list[ExportFormat]:
+    """Those of the chosen formats, and of the formats that they are made from."""
+    chosen = [FORMATS[name] for name in settings.formats]
+    return chosen + [FORMATS[source] for each in chosen if (source := each.made_from(settings))]
 
 
 def check_tokenizer(run: Run, corpus: Corpus) -> None:
     """Refuse a tokenizer that a format can't hold. It is first known between tokenize and train."""
-    if run.selected("export") and "gguf" in run.settings.export.formats:
+    writers = _writers(run.settings.export) if run.selected("export") else []
+    for check in filter(None, (each.check_tokenizer for each in writers)):
         with named_errors(run.report.of("export")):
             if content := run.patiently(lambda: run.files.read(f"{corpus.tokenizer_dir}/tokenizer.json")):
-                gguf_pre_tokenizer(json.loads(content))
+                check(json.loads(content))
 
 
 def needs_evaluation(run: Run) -> bool:
     """Thresholds wait for it, and so do the card and the manifest that give its results."""
     settings = run.settings.export
-    return _has_thresholds(run) or "huggingface" in settings.formats or bool(settings.upload)
+    quoted = any(each.quotes_results for each in _writers(settings))
+    return _has_thresholds(run) or quoted or bool(settings.upload)
 
 
 def _packages(settings: RunSettings) -> Packages:
-    return Packages(
-        ("torch", "model", "export"), {"gguf": "gguf"} if "gguf" in settings.export.formats else {}
-    )
+    extras = {name: module for each in _writers(settings.export) for name, module in each.extras.items()}
+    return Packages(("torch", "model", "export"), extras)
 
 
-@stage(check=_check, packages=_packages, outputs=(*_PROGRAMS, "upload"), exclusive=False)
+@stage(check=_check, packages=_packages, outputs=(*FORMATS, "upload"), exclusive=False)
 def export(
     ctx: Context, model: ConvertedModel, evaluation: Evaluation | None = None
 ) -> dict[Format, Exported]:
@@ -143,16 +134,9 @@ def _enforce_thresholds(run: Run, evaluation: Evaluation | None) -> None:
 
 
 def _export(ctx: Context, model: ConvertedModel, name: Format, results: dict[str, float]) -> Exported:
-    settings = ctx.settings.export
-    serves_onnx = name == "triton" and settings.triton_backend == "onnxruntime"
-    onnx = _export(ctx, model, "onnx", results) if serves_onnx else None
-    depends_on = {
-        "onnx": settings.onnx_dtype,
-        "triton": settings.onnx_dtype if onnx else settings.triton_backend,
-        "gguf": settings.gguf_dtype.replace("auto", model.dtype),
-        "huggingface": results,
-    }
-    label = f"{name}-{fingerprint(model.fingerprint, depends_on[name])}"
+    settings, writer = ctx.settings.export, FORMATS[name]
+    onnx = _export(ctx, model, source, results) if (source := writer.made_from(settings)) else None
+    label = f"{name}-{fingerprint(model.fingerprint, writer.depends_on(settings, model, results))}"
     folder = f"{ctx.run.dir}/export/{label}"
     job = ExportJob(
         name=ctx.settings.name,
@@ -162,9 +146,8 @@ def _export(ctx: Context, model: ConvertedModel, name: Format, results: dict[str
         onnx=onnx,
         results=results,
     )
-    # Tracing holds the model, its graph and ONNX Runtime's copy, each in float32.
-    resources = with_memory(ctx, {"onnx": 12, "gguf": 2}.get(name, 0) * model.parameters)
-    spec = JobSpec.module(f"jobs.model.{_PROGRAMS[name]}", job, resources=resources)
+    resources = with_memory(ctx, writer.bytes_a_parameter * model.parameters)
+    spec = JobSpec.module(writer.program, job, resources=resources)
     inputs = (onnx or model).paths()
     return ctx.execute(Work(spec, folder, Exported, lambda _: Exported(path=job.output), lambda _: inputs))[0]
 

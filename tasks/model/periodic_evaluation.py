@@ -14,7 +14,7 @@ from tasks.model.evaluate import evaluate
 from tasks.model.evaluation_history import publish_history
 from tasks.runtime.background import BackgroundWork, with_stage
 from tasks.runtime.run import Run
-from tasks.train.settled import recipe_of
+from tasks.train.resolve import resolve
 
 _YIELD_SECONDS = 10
 """For how long training may be without its nodes before an evaluation gives up its own."""
@@ -62,7 +62,7 @@ def _evaluate(background: BackgroundWork, checkpoint: Checkpoint) -> bool:
     """False if it is to be tried again."""
     run, report = background.run, background.run.report.of("evaluate")
     # The pipeline's own stages come to that one.
-    if checkpoint.step == recipe_of(run).max_steps and run.settings.convert.checkpoint == "latest":
+    if checkpoint.step == resolve(run).recipe.max_steps and run.settings.convert.checkpoint == "latest":
         return True
     in_the_way = _InTheWay(background)
     side = background.side_run(in_the_way)

@@ -14,6 +14,7 @@ from jobs.contract.fingerprints import fingerprint
 from jobs.contract.mirror import MIRRORED, SETTINGS, Mirror, Mirrored, MirrorJob, MirrorManifest, RestoreJob
 from jobs.contract.shards import TOKENIZER_FILES
 from jobs.contract.train import Checkpoint, pin_path
+from tasks.lineage.begun_values import keep_begun_values
 from tasks.lineage.training_state import (
     IDENTITY_FILE,
     Identity,
@@ -34,7 +35,7 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import context_of
 from tasks.runtime.work import Packages, Work
 from tasks.train.identity import identity_changes
-from tasks.train.plan import plan_for
+from tasks.train.resolve import resolve
 
 PACKAGES = Packages(("mirror",))
 _STAGE = "mirror"
@@ -70,7 +71,8 @@ def _admit(run: Run, mirror: Mirror) -> tuple[str, list[MirrorManifest]]:
     with mirror.explained():
         for manifest in mirror.manifests()[-1:]:
             theirs, ours = Identity.model_validate(manifest.identity), bound_identity(run)
-            changes = identity_changes(run, plan_for(run).recipe, theirs)
+            keep_begun_values(run, ours or theirs)
+            changes = identity_changes(run, resolve(run), theirs)
             if changes or (ours and ours.hash != theirs.hash):
                 told = "; ".join(changes) or "its data differs"
                 raise Mistake(

@@ -12,6 +12,7 @@ from blocks.connecting import connected, no_connection, reconnecting
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from jobs.contract.failures import Cause
+from tasks.lineage.begun_values import keep_begun_values
 from tasks.reporting.report import Report, in_flow
 from tasks.reporting.state import Follower, RunState, StageState
 from tasks.runs.control import cancel_run
@@ -19,7 +20,8 @@ from tasks.runs.state_updates import FreshReport, publish_report, sum_up_trainin
 from tasks.runs.stored import StoredDisplay
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
-from tasks.settings import STAGES, RunSettings
+from tasks.settings import RunSettings
+from tasks.stages import STAGES
 
 Stages = Sequence[Stage[Any, Any]]
 
@@ -91,6 +93,7 @@ def _admitting(admission: _Admission) -> Iterator[None]:
 
 
 def _checked(run: Run, stages: Stages, retrying: Callable[[Callable[[], None]], None]) -> Run:
+    retrying(partial(keep_begun_values, run))
     run.secrets()
     for stage in stages:
         retrying(partial(stage.admit, run))

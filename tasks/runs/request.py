@@ -23,7 +23,7 @@ from tasks.runs.stored import stored_state
 from tasks.runtime.bundle import Bundle
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings
-from tasks.train.settled import script_files
+from tasks.train.resolve import script_files
 
 _RECIPE = "recipe.yaml"
 

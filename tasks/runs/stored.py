@@ -12,7 +12,7 @@ from jobs.contract.suggest import did_you_mean
 from tasks.reporting.report import Display
 from tasks.reporting.state import HEARTBEAT_SECONDS, RUN_FILE, RunState, StageState
 from tasks.reporting.views import View
-from tasks.settings import STAGES
+from tasks.stages import STAGES
 
 _KEPT_LEDGERS = 100
 _KEPT_JOBS = 1000

@@ -12,7 +12,8 @@ from jobs.contract.records import R
 from tasks.reporting.report import Report
 from tasks.runtime.run import Run
 from tasks.runtime.work import Survey, Work
-from tasks.settings import STAGES, RunSettings
+from tasks.settings import RunSettings
+from tasks.stages import STAGES
 
 
 class NotDone(Mistake):

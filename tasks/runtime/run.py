@@ -11,7 +11,6 @@ from blocks.cluster import Connection
 from blocks.job import Resources
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
-from jobs.contract.data import Corpus
 from jobs.contract.records import R, Record
 from tasks.reporting.notify import load_notifier, send_notification
 from tasks.reporting.report import Report
@@ -62,8 +61,6 @@ class Run:
         """Its training job has its nodes."""
         self.evaluate_every = 0
         """Set by whoever will evaluate those steps, and release their checkpoints."""
-        self.corpus: Corpus | None = None
-        """What training has been given, from which a length in epochs follows."""
         self.packages: dict[str, Packages] = {}
         """By stage, for those that are known to run."""
         self.outputs: defaultdict[str, dict[str, Any]] = defaultdict(dict)
@@ -80,7 +77,7 @@ class Run:
     def resources(self, stage: str, wanted: Resources | None = None) -> Resources:
         """The cluster's, under what the stage `wanted`, under the run file's."""
         resources = self.cluster.overridden_by(wanted or Resources())
-        return resources.overridden_by(self.settings.resources.get(stage, Resources()))  # type: ignore[call-overload]
+        return resources.overridden_by(self.settings.resources.get(stage, Resources()))
 
     def secrets(self) -> dict[str, SecretStr]:
         return {name: self.secret(place) for name, place in self.settings.secrets.items() if place}
@@ -119,6 +116,11 @@ class Run:
     def forget(self, *keys: Hashable) -> None:
         for key in keys:
             self._known.pop(key, None)
+
+    def start_over(self, settings: RunSettings) -> None:
+        """Before any stage runs, take other settings and forget all that followed from the earlier ones."""
+        self.settings, self.report.state.settings = settings, settings.shown()
+        self._known.clear()
 
     def ledger(self, folder: str) -> Ledger:
         return Ledger(self.files, folder)

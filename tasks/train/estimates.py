@@ -1,9 +1,61 @@
-"""Rough figures for a plan: memory on a GPU, disk for checkpoints, and time."""
+"""Rough figures for a plan: the size of a model, memory on a GPU, disk for checkpoints, and time."""
 
+import json
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
-from jobs.contract.recipe import ModelShape, Parameters, Recipe
+import jobs
+from jobs.contract.recipe import Census, ModelShape, Parameters, Recipe
 from jobs.contract.train_settings import TrainSettings
+
+
+class Size(NamedTuple):
+    shape: ModelShape
+    """For the estimates. With experts, `ffn` is the width of all that a token goes through."""
+    parameters: Parameters
+    exact: bool = True
+
+    @property
+    def flops_per_token(self) -> int:
+        return self.shape.flops_per_token(self.parameters)
+
+
+def size_of(shape: ModelShape) -> Size:
+    census = _census(json.dumps(shape.config)) if shape.config else None
+    if census is None:
+        return Size(shape, shape.count(shape.vocab_size), exact=not shape.config)
+    counted = census.count(shape.vocab_size)
+    shape = shape.model_copy(update={"layers": census.layers, "hidden": census.hidden})
+    feed_forward = (counted.in_blocks - counted.idle) // census.layers - shape.attention_parameters
+    return Size(shape.model_copy(update={"ffn": max(1, feed_forward // (3 * census.hidden))}), counted)
+
+
+def with_experts(shape: ModelShape, experts: int, top_k: int, width: int) -> Size:
+    """As Megatron builds them: each layer has a router and this many feed-forward layers in place of one."""
+    dense, one = shape.count(shape.vocab_size), shape.layers * shape.feed_forward_parameters(width)
+    rest = dense.in_blocks + shape.layers * (
+        experts * shape.hidden - shape.feed_forward_parameters(shape.ffn)
+    )
+    counts = {"in_blocks": rest + experts * one, "in_experts": experts * one, "idle": (experts - top_k) * one}
+    return Size(shape.model_copy(update={"ffn": top_k * width}), dense.model_copy(update=counts))
+
+
+@cache
+def _census(config: str) -> Census | None:
+    """In a process of its own, since it takes torch. None if this machine's transformers can't build it."""
+    done = subprocess.run(
+        [sys.executable, "-m", "jobs.train.model.parameter_count"],
+        input=config,
+        capture_output=True,
+        text=True,
+        cwd=Path(jobs.__file__).parents[1],
+    )
+    census = None if done.returncode else Census.model_validate_json(done.stdout.splitlines()[-1])
+    return census if census and census.layers else None
+
 
 GIB = 1 << 30
 ASSUMED_MFU = 0.4
@@ -29,20 +81,21 @@ def value_bytes(settings: TrainSettings) -> int:
     return 4 if settings.precision == "fp32" else 2
 
 
-def layer_values(shape: ModelShape, settings: TrainSettings, tensor: int) -> float:
+def _layer_values(shape: ModelShape, settings: TrainSettings, tensor: int, fused: bool) -> float:
     """What a block keeps of each token for the backward pass, with attention that stores no scores."""
     attention = 2 * shape.hidden + 2 * shape.hidden * shape.kv_heads / shape.heads
     is_gpt = shape.architecture == "gpt"
-    # A compiler or fused kernels compute the activation function and the norms' inner steps again.
-    fused = settings.compile or settings.engine != "torch"
     feed_forward = shape.ffn * (2 if is_gpt else 3 if fused else 4)
     unsplit = shape.hidden * (4 if fused or shape.architecture != "llama" else 8)
     return unsplit / (tensor if settings.sequence_parallel else 1) + (attention + feed_forward) / tensor
 
 
-def activation_bytes(shape: ModelShape, settings: TrainSettings, tensor: int, tokens: float) -> float:
+def activation_bytes(
+    shape: ModelShape, settings: TrainSettings, tensor: int, tokens: float, fused: bool = False
+) -> float:
     """For a micro-batch of this many tokens on one GPU, without its loss."""
-    layer = layer_values(shape, settings, tensor)
+    # A compiler or fused kernels compute the activation function and the norms' inner steps again.
+    layer = _layer_values(shape, settings, tensor, fused or bool(settings.compile))
     kept = shape.layers * shape.hidden + layer if settings.activation_checkpointing else shape.layers * layer
     if settings.activation_checkpointing == "selective":
         # What the matrix products and attention gave.
@@ -57,11 +110,6 @@ def activation_bytes(shape: ModelShape, settings: TrainSettings, tensor: int, to
     return value_bytes(settings) * tokens * kept
 
 
-def checkpoint_bytes(parameters: Parameters) -> int:
-    """The weights and two moments, in fp32."""
-    return 12 * parameters.total
-
-
 def checkpoints_at_once(recipe: Recipe, settings: TrainSettings) -> int:
     """Those kept, the best, one being written, and the milestones."""
     most, every = settings.keep_checkpoints + 2, recipe.checkpoint_every
@@ -71,3 +119,7 @@ def checkpoints_at_once(recipe: Recipe, settings: TrainSettings) -> int:
 
 def seconds_a_step(flops: int, settings: TrainSettings, gpus: int) -> float:
     return flops / (gpus * (settings.gpu_tflops or ASSUMED_TFLOPS) * 1e12 * ASSUMED_MFU)
+
+
+def format_size(count: float) -> str:
+    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / (1 << 20):,.0f} MiB"

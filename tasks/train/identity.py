@@ -2,16 +2,25 @@
 
 import math
 import posixpath
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.fingerprints import fingerprint
-from jobs.contract.recipe import Recipe
+from jobs.contract.fingerprints import changed_values, fingerprint, first_default
+from jobs.contract.optimizers import Optimizer
+from jobs.contract.recipe import ModelShape, Recipe
+from jobs.contract.roles import Role, fields_with
 from jobs.contract.train import Checkpoint, pin_path
+from jobs.contract.train_settings import TrainSettings
 from tasks.data.identity import data_changes, data_identity
 from tasks.data.lineage import check_tokenizer_fits
+from tasks.lineage.begun_values import defaults_to_keep, recipes_to_keep
 from tasks.lineage.training_state import (
     DECAY,
     Identity,
@@ -26,10 +35,8 @@ from tasks.lineage.training_state import (
     stored_identity,
 )
 from tasks.runtime.run import Run
+from tasks.train.plan import Training
 
-_LATER = {"init_from", "lora", "document_masking", "z_loss", "skips"}
-_LATER_OF_THE_OPTIMIZER = {"schedule", "cooldown_steps", "decay_embeddings", "from_step", "from_lr"}
-"""Settings that count only where they are given, since a run's hash must stay what it was without them."""
 _FREE_IN_A_FORK = (
     "train.model.dropout",
     "train.model.init_std",
@@ -38,25 +45,33 @@ _FREE_IN_A_FORK = (
 )
 
 
-def settle_identity(run: Run, recipe: Recipe, corpus: Corpus) -> Identity:
+def settle_identity(run: Run, training: Training, corpus: Corpus) -> Identity:
     """The run's identity so far, or a new one where nothing has been trained that it must fit."""
-    if (stored := check_identity(run, recipe)) is None:
-        return new_identity(run, recipe, corpus)
+    if (stored := check_identity(run, training)) is None:
+        return new_identity(run, training, corpus)
     if stored.corpus != corpus.fingerprint:
         raise identity_changed(run, ["data: the tokenized corpus differs"])
     return stored
 
 
-def new_identity(run: Run, recipe: Recipe, corpus: Corpus) -> Identity:
-    train, fork = _train_values(run, recipe), find_fork(run, recipe)
+def new_identity(run: Run, training: Training, corpus: Corpus) -> Identity:
+    train, fork = _train_values(run, training), find_fork(run, training)
     check_tokenizer_fits(run, corpus.tokenizer_digest)
-    curve = _without_a_jump(run, recipe, fork) if fork and not run.dry else {}
-    return Identity(train=train, data=data_identity(run), corpus=corpus.fingerprint, fork=fork, curve=curve)
+    curve = _without_a_jump(run, training, fork) if fork else {}
+    return Identity(
+        train=train,
+        data=data_identity(run),
+        corpus=corpus.fingerprint,
+        fork=fork,
+        curve=curve,
+        defaults=defaults_to_keep(run),
+        recipes=recipes_to_keep(run),
+    )
 
 
-def _without_a_jump(run: Run, recipe: Recipe, fork: Checkpoint) -> dict[str, Any]:
+def _without_a_jump(run: Run, training: Training, fork: Checkpoint) -> dict[str, Any]:
     """Has a fork's curve start at its parent's rate, unless it asks for another `lr`."""
-    if fork.engine != "torch" or not (parent := job_that_trained(run, fork)):
+    if not training.engine.continues_curve or not (parent := job_that_trained(run, fork)):
         return {}
     theirs = parent.recipe.optimizer
     # A parent that is extended no longer has the curve that this step was trained on.
@@ -64,26 +79,30 @@ def _without_a_jump(run: Run, recipe: Recipe, fork: Checkpoint) -> dict[str, Any
         start, end = fork.cooldown
         theirs = theirs.model_copy(update={"decay_steps": end, "cooldown_steps": end - start})
     rate, asked = theirs.rate(fork.step), run.settings.train.optimizer.model_dump()["lr"]
-    if not rate or asked not in (None, theirs.lr) or math.isclose(rate, recipe.optimizer.rate(fork.step)):
+    if (
+        not rate
+        or asked not in (None, theirs.lr)
+        or math.isclose(rate, training.recipe.optimizer.rate(fork.step))
+    ):
         return {}
     return {"lr": theirs.lr, "from_step": fork.step, "from_lr": rate}
 
 
-def check_identity(run: Run, recipe: Recipe) -> Identity | None:
+def check_identity(run: Run, training: Training) -> Identity | None:
     """The identity that the run is bound to, if any. Raises `Mistake` where the settings differ from it."""
     if (stored := bound_identity(run)) is None:
         return None
-    if changes := identity_changes(run, recipe, stored):
+    if changes := identity_changes(run, training, stored):
         raise identity_changed(run, changes)
     return stored
 
 
-def identity_changes(run: Run, recipe: Recipe, stored: Identity) -> list[str]:
-    train = _train_values(run, recipe)
+def identity_changes(run: Run, training: Training, stored: Identity) -> list[str]:
+    train = _train_values(run, training)
     follows_the_end = not run.settings.train.optimizer.model_dump()["decay_steps"]
-    if follows_the_end and train.get(DECAY) == recipe.max_steps and DECAY in stored.train:
+    if follows_the_end and train.get(DECAY) == training.recipe.max_steps and DECAY in stored.train:
         train[DECAY] = stored.train[DECAY]
-    return changed_settings(dict.fromkeys(train) | stored.train, train) + data_changes(run, stored.data)
+    return changed_settings(_with_first_defaults(stored.train, train), train) + data_changes(run, stored.data)
 
 
 def pin_fork(run: Run, fork: Checkpoint | None) -> str:
@@ -101,13 +120,13 @@ def pin_fork(run: Run, fork: Checkpoint | None) -> str:
     return ""
 
 
-def find_fork(run: Run, recipe: Recipe) -> Checkpoint | None:
+def find_fork(run: Run, training: Training) -> Checkpoint | None:
     """The checkpoint that `train.resume_from` names."""
     if not (source := run.settings.train.resume_from):
         return None
     if run.dry:
         return Checkpoint(path=f"<{source}>", id="<id>", step=0, engine=run.settings.train.engine)
-    fork = named_checkpoint(run, *fork_source(run), "train.resume_from")
+    recipe, fork = training.recipe, named_checkpoint(run, *fork_source(run), "train.resume_from")
     parent = run_folder_of(fork.path)
     if parent == run.dir:
         raise Mistake("train.resume_from names this run, which resumes by itself. Give the fork a new name.")
@@ -120,13 +139,14 @@ def find_fork(run: Run, recipe: Recipe) -> Checkpoint | None:
     if early := [step for step in run.settings.train.skips if step <= fork.step]:
         raise Mistake(f"train.skips names step {early[0]}, and the fork starts after step {fork.step}.")
     if theirs := stored_identity(run, parent):
-        model = {"train.lora": None} | {
+        ours = _train_values(run, training)
+        model = {
             k: v
-            for k, v in theirs.train.items()
+            for k, v in _with_first_defaults(theirs.train, ours).items()
             if k.startswith(("train.model.", "train.lora")) and k not in _FREE_IN_A_FORK
         }
-        if changes := changed_settings(model, _train_values(run, recipe)):
-            hint = " Give it its parent's train.init_from too." * ("train.init_from" in theirs.train)
+        if changes := changed_settings(model, ours):
+            hint = " Give it its parent's train.init_from too." * bool(theirs.train.get("train.init_from"))
             raise Mistake(f"train.resume_from: a fork keeps its model, and {'; '.join(changes)}.{hint}")
         # The place in the data is counted in batches, which the fork may have resized.
         seen = (fork.step + fork.skipped_batches) * theirs.train["train.global_batch_size"]
@@ -134,22 +154,40 @@ def find_fork(run: Run, recipe: Recipe) -> Checkpoint | None:
     return fork
 
 
-def _train_values(run: Run, recipe: Recipe) -> dict[str, Any]:
-    values = run.settings.train.model_dump(
-        include={"engine", "seed", "weights", "resume_from", "skip_batches"}
-    )
-    values |= {"global_batch_size": recipe.global_batch_size, "split": [round(s, 12) for s in recipe.split]}
-    optimizer = recipe.optimizer.model_dump(mode="json", exclude=_LATER_OF_THE_OPTIMIZER)
-    optimizer |= recipe.optimizer.model_dump(include=_LATER_OF_THE_OPTIMIZER, exclude_defaults=True)
-    # Where these schedules end is free to change.
-    for key in ("decay_steps", "cooldown_steps") if recipe.optimizer.schedule in ("wsd", "constant") else ():
-        optimizer.pop(key, None)
-    for name, section in (("model", recipe.model.model_dump(mode="json")), ("optimizer", optimizer)):
-        values |= {f"{name}.{key}": value for key, value in section.items()}
-    values |= run.settings.train.model_dump(mode="json", include=_LATER, exclude_defaults=True)
-    if run.settings.train.engine == "nemo1" and (corpora := run.settings.data.corpora):
-        # Its checkpoints don't say what they were trained on, so nothing of the mixture may change.
-        values["corpora"] = {name: corpus.weight for name, corpus in corpora.items()}
-    if run.settings.train.engine == "script":
-        values = {"engine": "script", "split": values["split"]}
-    return {f"train.{name}": value for name, value in values.items()}
+def _train_values(run: Run, training: Training) -> dict[str, Any]:
+    """The value of each setting that declares itself identity, by its dotted key."""
+    recipe, values = training.recipe, {}
+    for key in dict(_identity_fields()):
+        section, _, name = key.rpartition(".")
+        owner = (
+            getattr(recipe, section)
+            if section
+            else recipe
+            if name in Recipe.model_fields
+            else training.settings
+        )
+        values[key] = _as_stored(getattr(owner, name))
+    values["split"] = [round(share, 12) for share in recipe.split]
+    for name in recipe.optimizer.movable:
+        del values[f"optimizer.{name}"]
+    return {f"train.{key}": value for key, value in training.engine.identity(values, run.settings).items()}
+
+
+def _with_first_defaults(stored: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """The stored values, with its first default for each of `keys` that was added after they were stored."""
+    first = {f"train.{key}": _as_stored(first_default(field)) for key, field in _identity_fields()}
+    return {key: first.get(key) for key in keys} | stored
+
+
+def _identity_fields() -> Iterator[tuple[str, FieldInfo]]:
+    sections: dict[str, type[BaseModel]] = {"model": ModelShape, "optimizer": Optimizer}
+    for name, field in fields_with(Role.IDENTITY, TrainSettings).items():
+        if name in sections:
+            inner = fields_with(Role.IDENTITY, sections[name])
+            yield from ((f"{name}.{key}", each) for key, each in inner.items())
+        else:
+            yield name, field
+
+
+def _as_stored(value: Any) -> Any:
+    return changed_values(value) if isinstance(value, BaseModel) else to_jsonable_python(value)

@@ -19,9 +19,9 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt
 from tasks.settings import RunSettings
+from tasks.train.engines import engine_named
+from tasks.train.plan import Training
 
-OWN_ORDER = ("nemo1", "script")
-"""The engines that order the data themselves, and are given each shard's weight."""
 _HARMLESS_EPOCHS = 4
 """Muennighoff et al. (2023) found up to four nearly as good as new data."""
 
@@ -34,7 +34,7 @@ def check_mixture(settings: RunSettings) -> None:
         raise Mistake(
             "train.weights is for the shards of data.source. Give each of data.corpora a weight instead."
         )
-    if train.phases and train.engine in OWN_ORDER:
+    if train.phases and engine_named(train.engine).orders_data:
         raise Mistake(f"train.phases: the {train.engine} engine orders its data itself, so it has no phases.")
     named = {name for phase in train.phases for name in phase.weights}
     for name in sorted(named - corpora.keys()):
@@ -92,15 +92,15 @@ def _begun(run: Run, problem: str) -> Mistake:
     )
 
 
-def hand_over_phases(ctx: Context, ledger: Ledger, task: TrainJob) -> None:
-    """Returns once no live job would train past the step where its phases part from the task's."""
-    run, wanted, path = ctx.run, WantedPhases(phases=task.phases), WantedPhases.path(task.folder)
+def hand_over_phases(ctx: Context, ledger: Ledger, training: Training) -> None:
+    """Returns once no live job would train past the step where its phases part from the new ones."""
+    run, wanted, path = ctx.run, WantedPhases(phases=training.phases), WantedPhases.path(ctx.run.dir)
     # Once, so that a flow with the earlier phases never writes them back.
     before = run.once("phases handed over", lambda: _replace(run, path, wanted))
     if WantedPhases.if_whole(run.files.read(path), path) not in (wanted, None):
         raise Mistake("another flow has taken this run over, with other train.phases.", Cause.OTHER_REQUEST)
     _, attempt, outcome = ledger.head()
-    if not attempt or outcome or (step := _parting(run, attempt, task)) is None:
+    if not attempt or outcome or (step := _parting(run, attempt, training)) is None:
         return
     while (answer := run.files.read(wanted.answer_path(attempt.job.folder))) is None:
         if not run.dispatcher.is_live(attempt):
@@ -121,24 +121,24 @@ def _replace(run: Run, path: str, wanted: WantedPhases) -> WantedPhases | None:
     return before
 
 
-def _parting(run: Run, attempt: Attempt, task: TrainJob) -> int | None:
+def _parting(run: Run, attempt: Attempt, training: Training) -> int | None:
     """The step after which the attempt's job would train on other weights, if it has such a step."""
     theirs = TrainJob.model_validate_json(run.files.read(f"{attempt.job.folder}/{SETTINGS_FILE}") or b"")
-    step = first_difference(theirs.phases, task.phases, task.fork.step if task.fork else 0)
+    step = first_difference(theirs.phases, training.phases, training.fork.step if training.fork else 0)
     return step if step is not None and step < theirs.recipe.max_steps else None
 
 
-def show_mixture(ctx: Context, task: TrainJob) -> None:
+def show_mixture(ctx: Context, training: Training, mixture: Corpus) -> None:
     """Refuses a corpus that has a weight and is too small to train on."""
-    recipe, planned, rows = task.recipe, _planned_sequences(task), []
-    for name, corpus in task.corpus.by_name().items():
+    recipe, planned, rows = training.recipe, _planned_sequences(training), []
+    for name, corpus in mixture.by_name().items():
         size = training_sequences(corpus, recipe)
         if planned[name] and not size:
             raise Mistake(
                 f"data.corpora.{name} is too small for one sequence of {recipe.model.context:,} tokens."
             )
         epochs = planned[name] / max(size, 1)
-        row: dict[str, Any] = {"corpus": name, "weight": _weights(task.phases, name)}
+        row: dict[str, Any] = {"corpus": name, "weight": _weights(training.phases, name)}
         row["tokens to train on"] = round(planned[name] * recipe.model.context)
         rows.append(
             row if ctx.run.dry else row | {"tokens it has": corpus.tokens, "epochs": float(f"{epochs:.3g}")}
@@ -163,15 +163,15 @@ def _weights(phases: list[Phase], name: str) -> str:
     return " then ".join(f"{100 * float(phase.shares().get(name, 0)):.3g}%" for phase in phases)
 
 
-def _planned_sequences(task: TrainJob) -> defaultdict[str, float]:
-    first, last = task.fork.step if task.fork else 0, task.recipe.max_steps
+def _planned_sequences(training: Training) -> defaultdict[str, float]:
+    first, last = training.fork.step if training.fork else 0, training.recipe.max_steps
     steps = sorted(
-        {first, last, *(phase.from_step for phase in task.phases if first < phase.from_step < last)}
+        {first, last, *(phase.from_step for phase in training.phases if first < phase.from_step < last)}
     )
     planned = defaultdict[str, float](float)
     for start, stop in pairwise(steps):
-        for name, share in shares_after(task.phases, start).items():
-            planned[name] += float(share * (stop - start) * task.recipe.global_batch_size)
+        for name, share in shares_after(training.phases, start).items():
+            planned[name] += float(share * (stop - start) * training.recipe.global_batch_size)
     return planned
 
 

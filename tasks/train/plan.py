@@ -1,54 +1,109 @@
-"""Settle a run's recipe and layout, and refuse sizes that can't work, before anything is submitted."""
+"""What a run will train, and its layout on the nodes. Sizes that can't work are refused before any job."""
 
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from jobs.contract.errors import Mistake
+from jobs.contract.mixture import Phase
+from jobs.contract.recipe import Recipe
+from jobs.contract.train import Checkpoint
 from jobs.contract.train_settings import LoraSettings, TrainSettings
 from tasks.lineage.recipe_files import recipe_names
-from tasks.runtime.run import Run
+from tasks.lineage.training_state import Identity
 from tasks.train import estimates
 from tasks.train.engines import engine_named
-from tasks.train.engines.base import TrainingPlan
-from tasks.train.engines.script import check_settings
+from tasks.train.engines.base import Engine, TrainingPlan
+from tasks.train.engines.refusals import refuse_ignored_settings
 from tasks.train.recipes import resolve_recipe
-from tasks.train.settled import training_settings
 
 _COMFORTABLE = 0.8
 """The share of a GPU's memory that `auto` plans to use, since the estimate is rough."""
 
 
-def plan_for(run: Run, nodes: int = 0) -> TrainingPlan:
-    """A plan that the engine accepts, for `nodes` nodes or for as many as the run asks."""
-    gpus = 0 if run.cluster.simulated else run.resources("train").gpus_per_node
-    plan = make_plan(training_settings(run), gpus, nodes)
-    plan.engine.check(plan)
-    return plan
+@dataclass(frozen=True)
+class Training:
+    """What `resolve` gives. The checks, the identity, the job and the report all read it."""
+
+    settings: TrainSettings
+    """With the base model's shape, the steps that the epochs take, and the digests of a script's files."""
+    recipe: Recipe
+    gpus_per_node: int
+    epochs: float = 0
+    phases: list[Phase] = field(default_factory=list)
+    """A mixture's phases, with its first weights in front."""
+    shard_weights: list[float] = field(default_factory=list)
+    """The same mixture by shard, for an engine that orders the data itself."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """Where each of the recipe's values comes from, by its key under `train`."""
+    fork: Checkpoint | None = None
+    """The checkpoint that it starts from, which is known once it is `under` an identity."""
+
+    @property
+    def engine(self) -> Engine:
+        return engine_named(self.settings.engine)
+
+    @cached_property
+    def plan(self) -> TrainingPlan:
+        """The layout, or a `Mistake`. A flow that only converts never asks, so its cluster needn't fit."""
+        plan = self.unchecked_plan()
+        self.engine.check(plan)
+        return plan
+
+    def unchecked_plan(self) -> TrainingPlan:
+        """The layout, without the engine's own checks of it and of the cluster."""
+        settings, engine = self.settings, self.engine
+        refuse_ignored_settings(settings, self.recipe, engine)
+        engine.check_settings(settings)
+        if self.shard_weights:
+            settings = settings.model_copy(update={"weights": self.shard_weights})
+        return _lay_out(TrainingPlan(settings, self.recipe, settings.nodes, self.gpus_per_node, engine))
+
+    def under(self, identity: Identity) -> "Training":
+        """The same training, from the fork and on the learning rate's curve that the run began with."""
+        changed = {f"optimizer.{key}": "the parent run" for key in identity.curve}
+        recipe = identity.applied_to(self.recipe)
+        return replace(self, recipe=recipe, fork=identity.fork, origins=self.origins | changed)
 
 
-def make_plan(settings: TrainSettings, gpus_per_node: int, nodes: int = 0) -> TrainingPlan:
-    """The plan for `nodes` nodes, or for as many as the settings ask."""
-    check_settings(settings)
+def make_plan(settings: TrainSettings, gpus_per_node: int) -> TrainingPlan:
+    """The plan of settings that belong to no run."""
+    return Training(settings, resolve_recipe(settings), gpus_per_node).unchecked_plan()
+
+
+def on_fewer_nodes(plan: TrainingPlan, nodes: int) -> TrainingPlan:
+    """The same training, laid out anew. Raises `Mistake` if it can't run on so many nodes."""
+    smaller = _lay_out(replace(plan.asked or plan, nodes=nodes))
+    plan.engine.check(smaller)
+    return smaller
+
+
+def _lay_out(asked: TrainingPlan) -> TrainingPlan:
+    settings = asked.settings
+    asked = replace(asked, asked=asked)
     inherited = settings.recipe in recipe_names() and not settings.tensor_parallel
-    if inherited and gpus_per_node and engine_named(settings.engine).shards_weights:
+    if inherited and asked.gpus_per_node and asked.engine.shards_weights:
         # A built-in recipe's tensor parallelism is Megatron's. Sharding alone is faster, where it fits.
         with suppress(Mistake):
-            plan = _plan(settings.model_copy(update={"tensor_parallel": 1}), gpus_per_node, nodes)
+            plan = _settle(asked.with_settings(tensor_parallel=1).with_recipe(tensor_parallel=1))
             recomputes_unasked = (
                 settings.activation_checkpointing == "auto" and plan.settings.activation_checkpointing
             )
             if _fits(plan) and not recomputes_unasked:
                 return plan
-    return _plan(settings, gpus_per_node, nodes)
+    return _settle(asked)
 
 
-def _plan(settings: TrainSettings, gpus_per_node: int, nodes: int) -> TrainingPlan:
-    recipe, engine = resolve_recipe(settings), engine_named(settings.engine)
+def _settle(asked: TrainingPlan) -> TrainingPlan:
+    settings, engine, gpus_per_node = asked.settings, asked.engine, asked.gpus_per_node
     automatic = {
         "precision": "bf16" if gpus_per_node else "fp32",
         "compile": bool(gpus_per_node),
-        "sequence_parallel": engine.sequence_parallel and recipe.tensor_parallel > 1 and gpus_per_node > 0,
+        "sequence_parallel": engine.sequence_parallel
+        and asked.recipe.tensor_parallel > 1
+        and gpus_per_node > 0,
     }
-    plan = TrainingPlan(settings, recipe, nodes or settings.nodes, gpus_per_node, engine).with_settings(
+    plan = asked.with_settings(
         processes_per_node=settings.processes_per_node or gpus_per_node or 1,
         **{name: value for name, value in automatic.items() if getattr(settings, name) == "auto"},
     )

@@ -1,11 +1,10 @@
-"""What is checked and estimated before anything is submitted."""
+"""What is checked before anything is submitted."""
 
 import re
 
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.script import SCRIPT_FOLDER
-from jobs.contract.settings import format_duration
 from jobs.contract.train import Checkpoint
 from tasks.data.plan import DataPlan
 from tasks.data.sources import SYNTHETIC, kind_of
@@ -16,41 +15,34 @@ from tasks.lineage.training_state import (
     stored_identity,
     training_ledger,
 )
-from tasks.reporting.views import Table
-from tasks.runtime.context import Context
 from tasks.runtime.run import Run
-from tasks.settings import STAGES
 from tasks.train import estimates
+from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
+from tasks.train.estimates import format_size
 from tasks.train.history import furthest_save
 from tasks.train.identity import check_identity, find_fork
-from tasks.train.mixture import check_mixture, check_past, phases_of
-from tasks.train.plan import plan_for
-from tasks.train.recipes import resolve_recipe
+from tasks.train.mixture import check_mixture, check_past
+from tasks.train.plan import Training
 from tasks.train.recovery.in_place import check_in_place
-from tasks.train.settled import training_settings
+from tasks.train.resolve import resolve
 from tasks.train.work import extent_folder, finished
 
 
 def check_training(run: Run) -> None:
-    plan = plan_for(run)
-    settings = plan.settings
+    training = resolve(run)
+    plan, settings = training.plan, training.plan.settings
     check_mixture(run.settings)
     check_in_place(run, settings)
     _check_host_memory(run, plan)
-    for later in STAGES[STAGES.index("train") + 1 :]:
-        if run.selected(later) and later not in plan.engine.feeds:
-            raise Mistake(
-                f"the {settings.engine} engine's checkpoints can't feed {later}. Leave it out of stages."
-            )
     # A run that goes on from its mirror no longer needs its parent.
-    if settings.rehearse or (check_identity(run, plan.recipe) is None and not settings.mirror):
-        find_fork(run, plan.recipe)
+    if settings.rehearse or (check_identity(run, training) is None and not settings.mirror):
+        find_fork(run, training)
     _check_data_fits(run, plan)
     if not settings.rehearse and plan.engine.follows_recipe:
         _check_extent(run, plan)
-        check_past(run, plan.recipe, phases_of(run.settings, None))
-    if will_start(run):
+        check_past(run, plan.recipe, training.phases)
+    if will_start(run, training):
         if not (settings.rehearse or settings.mirror):
             check_checkpoints(run)
         _check_disk(run, plan)
@@ -58,15 +50,14 @@ def check_training(run: Run) -> None:
         _check_weights(run)
 
 
-def will_start(run: Run) -> bool:
+def will_start(run: Run, training: Training) -> bool:
     """Whether training needs a new job: it has none, and hasn't reached the end that the settings ask for."""
     _, attempt, outcome = training_ledger(run).head()
     if attempt and not outcome:
         return False
-    identity, settings = stored_identity(run, run.dir), training_settings(run)
+    identity = stored_identity(run, run.dir)
     return not (
-        identity
-        and finished(run, run.dir, identity.hash, identity.applied_to(resolve_recipe(settings)), settings)
+        identity and finished(run, run.dir, identity.hash, training.under(identity).recipe, training.settings)
     )
 
 
@@ -77,13 +68,12 @@ def refuse_another_extent(run: Run) -> None:
         attempt and not outcome and run.selected("train") and (identity := stored_identity(run, run.dir))
     ):
         return
-    settings = training_settings(run)
-    recipe = identity.applied_to(resolve_recipe(settings))
-    wanted = extent_folder(run, run.dir, identity.hash, recipe, settings)
+    training = resolve(run).under(identity)
+    wanted = extent_folder(run, run.dir, identity.hash, training.recipe, training.settings)
     if attempt.records != f"{wanted}/records" and run.dispatcher.is_live(attempt):
         raise Mistake(
             f"train: job {attempt.job.id} is training with another train.max_steps or train.max_time"
-            f"{', or another script' * bool(settings.script.run)}. "
+            f"{', or another script' * bool(training.settings.script.run)}. "
             "Wait for it, or stop it with `pretrain-flows cancel`."
         )
 
@@ -91,7 +81,7 @@ def refuse_another_extent(run: Run) -> None:
 def check_checkpoints(run: Run) -> int:
     """Refuse to begin again where checkpoints were saved and are gone. Returns the furthest step saved."""
     reached = furthest_save(run, training_ledger(run))
-    is_script = run.settings.train.engine == "script"
+    is_script = not engine_named(run.settings.train.engine).follows_recipe
     if reached and not (has_saved(run) if is_script else run.intact(dict(enumerate(kept_checkpoints(run))))):
         folder = f"{run.dir}/{SCRIPT_FOLDER if is_script else 'checkpoints'}"
         raise Mistake(
@@ -101,67 +91,6 @@ def check_checkpoints(run: Run) -> int:
             Cause.CHECKPOINTS_LOST,
         )
     return reached
-
-
-def show_plan(ctx: Context, plan: TrainingPlan) -> None:
-    lines = _describe(plan)
-    ctx.report.publish(
-        Table(key="train-plan", title="Plan", rows=[{"": k, "plan": v} for k, v in lines.items()])
-    )
-    if ctx.run.dry:
-        ctx.report.show("train: plan", "\n".join(f"{name}: {text}" for name, text in lines.items()))
-    elif plan.gpus_per_node:
-        ctx.report.note(". ".join(f"{name.capitalize()}: {text}" for name, text in lines.items()) + ".")
-    if plan.gpus_per_node and plan.memory.total > plan.settings.gpu_memory_gb * estimates.GIB:
-        ctx.report.note(
-            "That may not fit a GPU. Lower train.micro_batch_size, or try it with train.rehearse."
-        )
-
-
-def _describe(plan: TrainingPlan) -> dict[str, str]:
-    recipe, settings = plan.recipe, plan.settings
-    nodes = f"{plan.nodes} nodes" + f" and {settings.spares} on standby" * bool(settings.spares)
-    if not plan.engine.follows_recipe:
-        return {
-            "script": " ".join(settings.script.run),
-            "layout": f"{nodes}, {plan.world_size} processes",
-        }
-    layout = [f"{plan.data_parallel_size} data-parallel ({settings.data_parallel})"]
-    sizes = {
-        "tensor": recipe.tensor_parallel,
-        "pipeline": recipe.pipeline_parallel,
-        "context": plan.context_parallel,
-    }
-    layout += [f"{size} {name}-parallel" for name, size in sizes.items() if size > 1]
-    layout += ["activation checkpointing"] * bool(settings.activation_checkpointing)
-    _, counted, exact = plan.size
-    parameters = f"{counted.total:,} parameters"
-    parameters += f", of which a token uses {counted.total - counted.idle:,}" if counted.idle else ""
-    count = estimates.checkpoints_at_once(recipe, settings)
-    lines = {
-        "model": parameters if exact else f"roughly {parameters}",
-        "steps": f"{recipe.max_steps:,} of {recipe.tokens_per_step:,} tokens",
-        "layout": f"{nodes}, {', '.join(layout)}, {settings.precision}",
-        "disk": f"up to {count} checkpoints of {_size(estimates.checkpoint_bytes(counted))}",
-    }
-    if plan.gpus_per_node and (staged := plan.engine.save_bytes(plan)):
-        lines["saves"] = f"up to {_size(staged)} of each node's host memory"
-    if settings.snapshot_every:
-        lines["snapshots"] = f"about {_size(plan.snapshot_bytes)} of each node's host memory"
-    if settings.init_from:
-        lines["starts from"] = settings.init_from
-        # A dry run looks nothing up, and has only the recipe's own model.
-        if not recipe.model.config and settings.model.model_dump()["layers"] is None:
-            return {name: lines[name] for name in ("starts from", "layout")}
-    if plan.gpus_per_node:
-        flops = plan.size.flops_per_token * recipe.tokens_per_step
-        seconds = recipe.max_steps * estimates.seconds_a_step(flops, settings, plan.world_size)
-        lines["memory"] = f"about {_size(plan.memory.total)} of each GPU's {settings.gpu_memory_gb:g} GiB"
-        lines["duration"] = (
-            f"about {format_duration(seconds)} ({seconds * plan.world_size / 3600:,.0f} GPU-hours) at "
-            f"{estimates.ASSUMED_MFU:.0%} of {settings.gpu_tflops or estimates.ASSUMED_TFLOPS:g} TFLOP/s"
-        )
-    return lines
 
 
 def _check_extent(run: Run, plan: TrainingPlan) -> None:
@@ -205,7 +134,7 @@ def _check_cooldown(run: Run, plan: TrainingPlan, kept: list[Checkpoint]) -> Non
 
 def _check_data_fits(run: Run, plan: TrainingPlan) -> None:
     data, settings = run.settings.data, plan.settings
-    if data.format == "chat" and settings.engine not in ("torch", "script"):
+    if data.format == "chat" and not plan.engine.takes_chats:
         raise Mistake(f"data.format: chat is for the torch engine, and train.engine is {settings.engine}.")
     if kind_of(data) == SYNTHETIC and (settings.init_from or data.format == "chat"):
         raise Mistake("train.init_from and chats need real data, and data.source is synthetic.")
@@ -251,8 +180,8 @@ def _check_host_memory(run: Run, plan: TrainingPlan) -> None:
     if asked and plan.host_bytes > asked:
         needs = "Saves and train.snapshot_every need" if plan.settings.snapshot_every else "A save needs"
         raise Mistake(
-            f"{needs} {_size(plan.host_bytes)} of each node's memory, and the job asks for {_size(asked)}. "
-            "Raise resources.train.memory."
+            f"{needs} {format_size(plan.host_bytes)} of each node's memory, and the job asks for "
+            f"{format_size(asked)}. Raise resources.train.memory."
         )
 
 
@@ -270,17 +199,13 @@ def _check_weights(run: Run) -> None:
 
 def _check_disk(run: Run, plan: TrainingPlan) -> None:
     # Only the tokenizer can tell the vocabulary, so this counts what is certain.
-    counted = plan.with_vocabulary(2).size.parameters
+    each = plan.with_vocabulary(2).checkpoint_bytes
     count = 2 if plan.settings.rehearse else estimates.checkpoints_at_once(plan.recipe, plan.settings)
     more = max(1, count - len(checkpoint_folders(run)))
-    needed, free = more * estimates.checkpoint_bytes(counted), run.files.free_bytes(run.dir)
+    needed, free = more * each, run.files.free_bytes(run.dir)
     if needed > free:
         raise Mistake(
-            f"{more} checkpoints need {_size(needed)}, and {run.cluster.workdir} has {_size(free)}. "
-            "Free some space, or lower train.keep_checkpoints.",
+            f"{more} checkpoints need {format_size(needed)}, and {run.cluster.workdir} has "
+            f"{format_size(free)}. Free some space, or lower train.keep_checkpoints.",
             Cause.DISK_FULL,
         )
-
-
-def _size(count: float) -> str:
-    return f"{count / estimates.GIB:,.1f} GiB" if count >= estimates.GIB else f"{count / (1 << 20):,.0f} MiB"

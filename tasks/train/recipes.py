@@ -20,9 +20,9 @@ _CONFIG_KEYS = {
 """What transformers' configs call the sizes that the estimates need."""
 
 
-def resolve_recipe(settings: TrainSettings) -> Recipe:
-    """The recipe under the run's overrides, with every value settled."""
-    recipe = load_recipe(settings.recipe)
+def resolve_recipe(settings: TrainSettings, base: Recipe | None = None) -> Recipe:
+    """The recipe under the run's overrides, with every value settled. `base` stands in for its file."""
+    recipe = base or load_recipe(settings.recipe)
     given = {name: getattr(settings, name) for name in Recipe.model_fields if getattr(settings, name)}
     given["model"] = _resolve_model(recipe.model, settings.model.model_dump(exclude_none=True))
     given["optimizer"] = recipe.optimizer.model_copy(update=settings.optimizer.model_dump(exclude_none=True))

@@ -12,7 +12,7 @@ from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.recovery.heal import heal
-from tasks.train.work import is_recorded, train_on
+from tasks.train.work import finished, train_on
 
 _STEPS_A_JOB = 5
 _RANKS_NAMED = 3
@@ -31,7 +31,9 @@ def rehearse(ctx: Context, plan: TrainingPlan, task: TrainJob, health: Health | 
             changes = {"folder": folder, "settings": plan.settings, "recipe": plan.recipe, "rehearsal": True}
             part = task.model_copy(update=changes)
             # On a retry of the second job, asking for the first would be refused as a rival request.
-            if last > start + _STEPS_A_JOB or not is_recorded(run, part):
+            if last > start + _STEPS_A_JOB or not finished(
+                run, folder, task.identity, plan.recipe, plan.settings
+            ):
                 trained = train_on(ctx, plan, part, heal(ctx, ledger, plan, health, ledger.outcomes())[1], {})
         assert trained
         run.write(f"{folder}/result.json", trained)

@@ -7,6 +7,7 @@ from blocks.settings import ClusterSettings
 from jobs.contract.settings import BareSeconds, format_duration
 from tasks.lineage.recipe_files import load_recipe
 from tasks.settings import RunSettings
+from tasks.train.engines import engine_named
 from tasks.train.recipes import resolve_recipe
 
 _HIGHEST_USUAL_RATE = 0.1
@@ -44,7 +45,11 @@ def _of_training(settings: RunSettings) -> Iterator[str]:
             f"train.init_from with the tiny recipe trains at a learning rate of {rate:g}, which undoes most "
             "pretraining. Set train.recipe to finetune, or train.optimizer.lr."
         )
-    if warmup > recipe.max_steps and not settings.train.epochs and settings.train.engine != "script":
+    if (
+        warmup > recipe.max_steps
+        and not settings.train.epochs
+        and engine_named(settings.train.engine).follows_recipe
+    ):
         yield (
             f"train.optimizer.warmup_steps is {warmup:,}, so the warm-up outlasts the {recipe.max_steps:,} "
             f"steps of the run, and the learning rate gets to {recipe.max_steps / warmup:.0%} of its peak."

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.train import StartingWeights, TrainedModel, TrainJob
+from jobs.contract.train import StartingWeights, TrainedModel, TrainJob, vocabulary_of
 from jobs.contract.validation import Health
-from tasks.lineage.base_model import base_model, keep_base_model
+from tasks.lineage.base_model import base_model
 from tasks.lineage.training_state import IDENTITY_FILE, Identity, checkpoint_folders, training_ledger
 from tasks.provision.training_site import network_fix
 from tasks.runtime.context import Context
@@ -22,35 +22,41 @@ from tasks.train.engines.base import TrainingPlan
 from tasks.train.history import summarize
 from tasks.train.identity import new_identity, pin_fork, settle_identity
 from tasks.train.mixture import (
-    OWN_ORDER,
     check_past,
     hand_over_phases,
-    phases_of,
     present_mixture,
     require_phases,
-    shard_weights,
     show_mixture,
 )
-from tasks.train.plan import plan_for
-from tasks.train.preflight import check_checkpoints, check_training, show_plan, will_start
+from tasks.train.plan import Training
+from tasks.train.plan_summary import show_plan
+from tasks.train.preflight import check_checkpoints, check_training, will_start
 from tasks.train.recovery.blame import failures_in, skips_in
 from tasks.train.recovery.heal import heal
 from tasks.train.recovery.spares import kept_off
 from tasks.train.rehearsal import rehearse
-from tasks.train.settled import script_files
+from tasks.train.resolve import resolve, script_files
 from tasks.train.starting_weights import starting_weights
-from tasks.train.work import is_recorded, train_on
+from tasks.train.work import finished, train_on
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What the run's past adds to the next job. `TrainJob` explains the fields of the same names."""
+
+    plan: TrainingPlan
+    """It may have fewer nodes or spares than were asked for."""
+    excluded: list[str] = field(default_factory=list)
+    first_weights: StartingWeights | None = None
+    fork_pin: str = ""
+    reached: int = 0
+    failures: int = 0
+    skips: Counter[int] = field(default_factory=Counter)
 
 
 def _packages(settings: RunSettings) -> Packages:
-    extras = {"wandb": "wandb"} if settings.train.wandb.project else {}
-    extras |= {"lora": "peft"} if settings.train.lora.rank else {}
-    extras |= (
-        {"fp8": "torchao"} if (settings.train.engine, settings.train.precision) == ("torch", "fp8") else {}
-    )
-    if "train" in engine_named(settings.train.engine).own_image:
-        return Packages(("script",) * (settings.train.engine == "script"), extras, apart=True)
-    return Packages(("torch", "model", "training"), extras)
+    own = engine_named(settings.train.engine).packages(settings.train)
+    return replace(own, extras=own.extras | ({"wandb": "wandb"} if settings.train.wandb.project else {}))
 
 
 @stage(
@@ -73,71 +79,93 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         corpus: What `tokenize` gave.
         health: What `validate` gave. Training keeps off the nodes that it names.
     """
-    run = ctx.run
-    run.corpus = corpus
-    plan, ledger = plan_for(run), training_ledger(run)
+    run, ledger = ctx.run, training_ledger(ctx.run)
+    asked = resolve(run, corpus)
     _check_weights(run, corpus)
-    if plan.settings.rehearse:
-        plan, task = _task(run, plan, corpus, new_identity(run, plan.recipe, corpus))
-        _show_plans(ctx, plan, task)
-        task.first_weights = _starting_weights(ctx, plan, task)
-        return rehearse(ctx, plan, task, health)
+    identity = (new_identity if asked.settings.rehearse else settle_identity)(run, asked, corpus)
+    training = asked.under(identity)
+    if training.settings.rehearse:
+        _show_plans(ctx, training, corpus)
+        start = _Start(training.plan, first_weights=starting_weights(ctx, training, corpus))
+        return rehearse(ctx, start.plan, _job(run, training, corpus, identity, start), health)
 
-    identity = settle_identity(run, plan.recipe, corpus)
-    plan, task = _task(run, plan, corpus, identity)
-    check_past(run, task.recipe, task.phases)
-    excluded: list[str] = []
-    unfinished = run.selected("train") and not is_recorded(run, task)
+    start = _Start(training.plan)
+    check_past(run, training.recipe, training.phases)
+    unfinished = run.selected("train") and not finished(
+        run, run.dir, identity.hash, training.recipe, training.settings
+    )
     is_new = run.once("trains", lambda: unfinished)
     if unfinished:
-        run.once("plan shown", lambda: _show_plans(ctx, plan, task))
-        if task.phases and plan.settings.engine not in OWN_ORDER and not run.dry:
-            hand_over_phases(ctx, ledger, task)
-        summarize(ctx, ledger)
-        reached = check_checkpoints(run) if will_start(run) else 0
-        plan, excluded = heal(ctx, ledger, plan, health, outcomes := ledger.outcomes())
-        plan, task = _task(run, plan, corpus, identity)
-        task.first_weights = None if checkpoint_folders(run) else _starting_weights(ctx, plan, task)
-        base = base_model(run)
-        task.fork_pin = pin_fork(run, identity.fork or (base.checkpoint if base else None))
-        task.evaluate_every, task.failures = run.evaluate_every, failures_in(outcomes)
-        task.reached, task.skips = reached, dict(Counter(task.skips) + skips_in(outcomes, identity.hash))
-    inputs = script_files(run).inputs() if plan.settings.script.run else {}
-    trained = train_on(
-        ctx,
-        plan,
-        task,
-        excluded,
-        inputs | {IDENTITY_FILE: identity.encode(run.dir, run.files.workdir).decode()},
-    )
-    if task.fork_pin:
-        run.files.remove(task.fork_pin)
-    require_phases(run, trained.checkpoint, task.phases)
-    present_mixture(ctx, trained.checkpoint, task)
-    result = _present(ctx, plan, trained, ledger)
+        run.once("plan shown", lambda: _show_plans(ctx, training, corpus))
+        start = _prepare_start(ctx, training, corpus, identity, health)
+    job = _job(run, training, corpus, identity, start)
+    inputs = script_files(run).inputs() if training.settings.script.run else {}
+    inputs |= {IDENTITY_FILE: identity.encode(run.dir, run.files.workdir).decode()}
+    trained = train_on(ctx, start.plan, job, start.excluded, inputs)
+    if start.fork_pin:
+        run.files.remove(start.fork_pin)
+    require_phases(run, trained.checkpoint, training.phases)
+    present_mixture(ctx, trained.checkpoint, job)
+    result = _present(ctx, start.plan, trained, ledger)
     if is_new:
-        ctx.run.notify(
+        run.notify(
             f"{ctx.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}"
         )
     return trained
 
 
-def _show_plans(ctx: Context, plan: TrainingPlan, task: TrainJob) -> None:
-    show_plan(ctx, _sized(plan, task))
-    if task.phases and plan.engine.follows_recipe:
-        show_mixture(ctx, task)
+def _prepare_start(
+    ctx: Context, training: Training, corpus: Corpus, identity: Identity, health: Health | None
+) -> _Start:
+    """Heal what the last attempt left, and gather what the next one starts from."""
+    run, ledger = ctx.run, training_ledger(ctx.run)
+    if training.phases and not training.engine.orders_data and not run.dry:
+        hand_over_phases(ctx, ledger, training)
+    summarize(ctx, ledger)
+    reached = check_checkpoints(run) if will_start(run, training) else 0
+    plan, excluded = heal(ctx, ledger, training.plan, health, outcomes := ledger.outcomes())
+    base = base_model(run)
+    return _Start(
+        plan,
+        excluded,
+        first_weights=None if checkpoint_folders(run) else starting_weights(ctx, training, corpus),
+        fork_pin=pin_fork(run, identity.fork or (base.checkpoint if base else None)),
+        reached=reached,
+        failures=failures_in(outcomes),
+        skips=skips_in(outcomes, identity.hash),
+    )
 
 
-def _starting_weights(ctx: Context, plan: TrainingPlan, task: TrainJob) -> StartingWeights | None:
-    if task.fork or not (base := base_model(ctx.run)):
-        return None
-    keep_base_model(ctx.run)
-    if task.corpus.vocab_size > task.vocab_size:
-        raise Mistake(
-            f"train.init_from: its tokenizer has {task.corpus.vocab_size:,} tokens, "
-            f"and its model {task.vocab_size:,}."
-        )
-    return starting_weights(ctx, base, plan)
+def _job(run: Run, training: Training, corpus: Corpus, identity: Identity, start: _Start) -> TrainJob:
+    plan = start.plan
+    counts_flops = plan.gpus_per_node or plan.settings.gpu_tflops
+    return TrainJob(
+        name=run.settings.name,
+        folder=run.dir,
+        settings=plan.settings,
+        recipe=plan.recipe,
+        corpus=corpus,
+        phases=training.phases,
+        identity=identity.hash,
+        gpus=plan.gpus_per_node > 0,
+        fork=identity.fork,
+        first_weights=start.first_weights,
+        reached=start.reached,
+        skips=dict(Counter(plan.settings.skips) + start.skips),
+        failures=start.failures,
+        evaluate_every=0 if plan.settings.rehearse else run.evaluate_every,
+        fork_pin=start.fork_pin,
+        flops_per_token=_sized(plan, corpus).size.flops_per_token if counts_flops else 0,
+        network_fix=network_fix(run),
+        # The mock's nodes all have one disk.
+        local_disk=run.cluster.local_disk and run.cluster.local_disk + "/{node}" * run.cluster.simulated,
+    )
+
+
+def _show_plans(ctx: Context, training: Training, corpus: Corpus) -> None:
+    show_plan(ctx, _sized(training.plan, corpus), training.origins)
+    if training.phases and training.engine.follows_recipe:
+        show_mixture(ctx, training, corpus)
 
 
 def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Ledger) -> str:
@@ -173,33 +201,9 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
     return result
 
 
-def _task(run: Run, plan: TrainingPlan, corpus: Corpus, identity: Identity) -> tuple[TrainingPlan, TrainJob]:
-    plan = replace(plan, recipe=identity.applied_to(plan.recipe))
-    if (phases := phases_of(run.settings, corpus)) and plan.settings.engine in OWN_ORDER:
-        plan = plan.with_settings(weights=shard_weights(corpus, phases))
-    task = TrainJob(
-        name=run.settings.name,
-        folder=run.dir,
-        settings=plan.settings,
-        recipe=plan.recipe,
-        corpus=corpus,
-        phases=phases,
-        identity=identity.hash,
-        gpus=plan.gpus_per_node > 0,
-        fork=identity.fork,
-        skips=plan.settings.skips,
-        network_fix=network_fix(run),
-        # The mock's nodes all have one disk.
-        local_disk=run.cluster.local_disk and run.cluster.local_disk + "/{node}" * run.cluster.simulated,
-    )
-    if plan.gpus_per_node or plan.settings.gpu_tflops:
-        task.flops_per_token = _sized(plan, task).size.flops_per_token
-    return plan, task
-
-
-def _sized(plan: TrainingPlan, task: TrainJob) -> TrainingPlan:
+def _sized(plan: TrainingPlan, corpus: Corpus) -> TrainingPlan:
     """The plan with the tokenizer's vocabulary, for its estimates."""
-    return plan.with_vocabulary(task.vocab_size or plan.recipe.model.vocab_size)
+    return plan.with_vocabulary(vocabulary_of(plan.recipe, corpus) or plan.recipe.model.vocab_size)
 
 
 def _check_weights(run: Run, corpus: Corpus) -> None:

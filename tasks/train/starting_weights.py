@@ -3,19 +3,34 @@
 from dataclasses import replace
 
 from blocks.job import JobSpec
+from jobs.contract.data import Corpus
+from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import ConvertJob, StartingWeightsJob
-from jobs.contract.train import StartingWeights, TrainedModel
-from tasks.lineage.base_model import Base
+from jobs.contract.recipe import ModelShape
+from jobs.contract.train import StartingWeights, TrainedModel, vocabulary_of
+from tasks.lineage.base_model import Base, base_model, keep_base_model
 from tasks.runtime.context import Context
 from tasks.runtime.model_resources import on_gpus
 from tasks.runtime.work import Packages, Work
-from tasks.train.engines.base import TrainingPlan
+from tasks.train.plan import Training
 
 STAGE = "init"
 
 
-def starting_weights(ctx: Context, base: Base, plan: TrainingPlan) -> StartingWeights:
+def starting_weights(ctx: Context, training: Training, corpus: Corpus) -> StartingWeights | None:
+    """None for a run that starts from random weights, or from a fork's checkpoint."""
+    if training.fork or not (base := base_model(ctx.run)):
+        return None
+    keep_base_model(ctx.run)
+    if corpus.vocab_size > (rows := vocabulary_of(training.recipe, corpus)):
+        raise Mistake(
+            f"train.init_from: its tokenizer has {corpus.vocab_size:,} tokens, and its model {rows:,}."
+        )
+    return _prepare(ctx, base, training.recipe.model)
+
+
+def _prepare(ctx: Context, base: Base, model: ModelShape) -> StartingWeights:
     """Once for all runs in the workdir, by a job that takes no GPU."""
     folder = f"{ctx.run.data_dir}/models/{fingerprint(base.checkpoint.id if base.checkpoint else base)}"
     job = StartingWeightsJob(output=folder, folder=base.folder, hub_id=base.hub_id, commit=base.commit)
@@ -25,7 +40,7 @@ def starting_weights(ctx: Context, base: Base, plan: TrainingPlan) -> StartingWe
     ctx.run.report.add_stage(STAGE)
     ctx.run.packages[STAGE] = Packages(("torch", "model"))
     with replace(ctx.of(STAGE), exclusive=False).running() as own_stage:
-        options = on_gpus(own_stage, 0, 6 * plan.recipe.model.parameters(plan.recipe.model.vocab_size))
+        options = on_gpus(own_stage, 0, 6 * model.parameters(model.vocab_size))
         spec = JobSpec.module("jobs.model.starting_weights", job, needs_internet=bool(base.hub_id), **options)
         return own_stage.execute(
             Work(spec, folder, StartingWeights, lambda _: StartingWeights(reference=folder))

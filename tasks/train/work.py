@@ -5,8 +5,9 @@ from dataclasses import replace
 from pydantic import SecretStr
 
 from blocks.job import JobSpec, Resources
-from jobs.contract.fingerprints import fingerprint
+from jobs.contract.fingerprints import changed_values, fingerprint
 from jobs.contract.recipe import Recipe
+from jobs.contract.roles import Role, fields_with
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, checkpoint_folder
 from jobs.contract.train_settings import TrainSettings
 from tasks.lineage.training_state import training_ledger
@@ -24,8 +25,10 @@ _GPUS_OF_A_WHOLE_NODE = 8
 
 def extent_folder(run: Run, folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> str:
     """Named for how far training goes, and for nothing that is free to change."""
-    # A script that has been edited runs again, and goes on from its own checkpoints.
-    more = list(filter(None, [recipe.optimizer.cooldown, settings.script.run and settings.script]))
+    changed = changed_values(settings).keys() - {"max_steps", "epochs", "max_time"}
+    # An edited script is among these. It runs again, and goes on from its own checkpoints.
+    others = [getattr(settings, name) for name in fields_with(Role.EXTENT, TrainSettings) if name in changed]
+    more = [recipe.optimizer.cooldown, *others] if recipe.optimizer.cooldown else others
 
     def named(max_time: float) -> str:
         return f"{folder}/train/steps-{recipe.max_steps}-{fingerprint(identity, max_time, *more)}"
@@ -43,10 +46,6 @@ def finished(run: Run, folder: str, identity: str, recipe: Recipe, settings: Tra
     path = f"{extent_folder(run, folder, identity, recipe, settings)}/records/0.json"
     trained = TrainedModel.if_whole(run.files.read(path), path, run.files.workdir)
     return trained is not None and not run.lacking(trained.sizes())
-
-
-def is_recorded(run: Run, task: TrainJob) -> bool:
-    return finished(run, task.folder, task.identity, task.recipe, task.settings)
 
 
 def train_on(

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from flows.cli import main
-from flows.cli.init import _CLUSTER_FILES
+from flows.cli.settings_files import _CLUSTER_FILES
 
 
 @pytest.fixture

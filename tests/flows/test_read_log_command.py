@@ -1,6 +1,6 @@
 import json
 
-from flows.cli.read_log import read_log
+from flows.cli.validate import read_log
 from tests.validate.samples import NCCL, dcgm
 
 

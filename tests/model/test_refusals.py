@@ -71,7 +71,7 @@ def test_a_step_is_accepted_if_it_will_be_there_at_the_end(mock_run):
     with pytest.raises(Mistake):
         check(run)
     folder = checkpoint_folder(f"{run.dir}/checkpoints", 37)
-    run.write(f"{folder}/checkpoint.json", Checkpoint(path=folder, id="preempted", step=37))
+    run.write(f"{folder}/checkpoint.json", Checkpoint(path="", id="preempted", step=37))
     check(run)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from blocks.job import JobRef
 from blocks.mock.settings import MockSettings
-from flows.cli.status import print_standing
+from flows.cli.runs import print_standing
 from jobs.contract.failures import Failure
 from tasks.reporting.summary import facts_of
 from tasks.runs.cost import cost_of, spans_of

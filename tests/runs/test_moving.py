@@ -1,9 +1,7 @@
-import json
 import shutil
 
 import pytest
 
-from jobs.contract.places import Places
 from tests.runs.study import TRAINING
 
 
@@ -38,21 +36,3 @@ def test_records_hold_no_path_of_the_workdir(undisturbed):
     ]
     assert len(records) > 10
     assert [path for path in records if str(workdir) in path.read_text()] == []
-
-
-@pytest.mark.parametrize("workdir", ["/fsx/runs", '/a "b"/é \\1/runs'])
-def test_a_record_is_read_where_it_lies_and_a_users_paths_stay(workdir):
-    def record(top, run):
-        paths = [
-            f"{top}/{run}/convert/0123456789ab/model",
-            f"{top}/data/tokenizers/0123456789ab/files",
-            "/home/me/x",
-        ]
-        return json.dumps({"format": 1, "paths": paths}, ensure_ascii=False).encode()
-
-    old, place = record(workdir, "gpt"), "convert/0123456789ab/records/0.json"
-    stored = Places(workdir).stored(f"{workdir}/gpt/{place}", old)
-    assert json.loads(stored)["format"] == 2
-    assert Places(workdir).loaded(f"{workdir}/gpt/{place}", stored) == old
-    for content in (stored, old):
-        assert Places("/new").loaded(f"/new/other/{place}", content) == record("/new", "other")

@@ -44,7 +44,7 @@ def test_a_superseded_attempt_neither_commits_nor_prunes(tmp_path, monkeypatch):
 
 
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
-    (tmp_path / "checkpoint.json").write_text('{"format": 2}')
+    (tmp_path / "checkpoint.json").write_text('{"format": 3}')
     with pytest.raises(Mistake, match="newer pretrain-flows"):
         store.read(tmp_path)
 

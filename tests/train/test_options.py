@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jobs.contract.errors import Mistake
-from jobs.contract.recipe import Optimizer
+from jobs.contract.optimizers import Optimizer
 from tasks.train.plan import make_plan
 from tests.conftest import unavailable
 from tests.train.samples import events_in, largest_difference, make_documents, make_job
@@ -127,7 +127,7 @@ def test_a_model_that_looks_across_documents_is_refused(engine, config):
 def test_a_configs_attention_dropout_is_refused_before_gpus_mask_documents(mock_run, monkeypatch):
     from tasks.train import preflight
 
-    monkeypatch.setattr("tasks.train.sizes._census", lambda config: None)
+    monkeypatch.setattr("tasks.train.estimates._census", lambda config: None)
     model = {"config": HYBRID | {"model_type": "llama", "attention_dropout": 0.1}}
     run = mock_run(train={"model": model, "document_masking": True})
     with pytest.raises(Mistake, match="needs attention_dropout: 0 in train"):

@@ -19,6 +19,7 @@ from tasks.runtime.failures import GaveUp
 from tasks.settings import RunSettings
 from tasks.train.monitor import Slowdown
 from tasks.train.preflight import will_start
+from tasks.train.resolve import resolve
 from tasks.train.stage import train
 from tests.conftest import wait_for
 
@@ -37,16 +38,16 @@ def state_of(run):
 
 def test_a_finished_run_is_cached_and_goes_on_when_max_steps_rises(scripted, corpus):
     first = scripted()
-    assert will_start(first)
+    assert will_start(first, resolve(first))
     train(first, corpus, None)
     again = scripted(hang_timeout="1m", micro_batch_size=1)
     train(again, corpus, None)
-    assert not will_start(again)
+    assert not will_start(again, resolve(again))
     assert (state_of(again).status, state_of(again).outputs) == ("cached", state_of(first).outputs)
 
     longer = scripted(max_steps=9)
     train.admit(longer)
-    assert will_start(longer)
+    assert will_start(longer, resolve(longer))
     assert train(longer, corpus, None).steps == 9
     assert last_task(longer).recipe.optimizer.decay_steps == 6
     with pytest.raises(Mistake, match="at step 9 already"):
@@ -57,7 +58,7 @@ def test_a_finished_run_is_cached_and_goes_on_when_max_steps_rises(scripted, cor
 def test_a_form_that_spells_out_no_time_limit_finds_the_same_run(scripted, corpus, first, second):
     train(scripted(**first), corpus, None)
     again = scripted(**second)
-    assert not will_start(again)
+    assert not will_start(again, resolve(again))
     train(again, corpus, None)
     assert (state_of(again).status, training_ledger(again).head().number) == ("cached", 1)
 

@@ -5,7 +5,7 @@ from flows.pipeline import show_pipeline
 from jobs.contract.rounds import IN_PLACE, InPlace
 from tasks.reporting.report import displaying
 from tasks.runs.opening import dry_run
-from tasks.runtime import dry
+from tasks.runtime import executor
 from tasks.settings import RunSettings
 from tasks.validate.used_paths import used_paths
 from tests.flows.test_finding_out_early import Shown
@@ -26,9 +26,9 @@ def test_they_are_those_of_its_folder_software_and_data():
 
 
 def test_validation_and_the_agents_are_told_of_them(monkeypatch):
-    jobs, prepare = [], dry.prepare
+    jobs, prepare = [], executor.prepare
     monkeypatch.setattr(
-        dry, "prepare", lambda ctx, job, ledger: jobs.append(job) or prepare(ctx, job, ledger)
+        executor, "prepare", lambda ctx, job, ledger: jobs.append(job) or prepare(ctx, job, ledger)
     )
     settings = RunSettings(stages="validate,tokenize,train", data={"source": "synthetic"})
     with displaying(shown := Shown()):

@@ -8,11 +8,14 @@ from blocks.job import JobSpec
 from jobs.contract.events import Event, parse_event
 from jobs.contract.model import ConvertedModel
 from jobs.contract.recipe import Recipe
+from jobs.contract.roles import Family
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
 from jobs.contract.train_settings import TrainSettings
 from tasks.runtime.context import Context
+from tasks.runtime.work import Packages
+from tasks.settings import RunSettings
 from tasks.train import estimates
-from tasks.train.sizes import Size, size_of
+from tasks.train.estimates import Size, size_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class TrainingPlan:
     gpus_per_node: int
     """0 on CPUs."""
     engine: "Engine"
+    asked: "TrainingPlan | None" = None
+    """The same plan before its layout was settled, from which one for fewer nodes can be made."""
 
     @property
     def world_size(self) -> int:
@@ -48,13 +53,20 @@ class TrainingPlan:
         recipe = self.recipe
         rows = min(recipe.micro_batch_size, -(-recipe.global_batch_size // self.data_parallel_size))
         tokens = rows * recipe.model.context / self.context_parallel
-        kept = estimates.activation_bytes(self.size.shape, self.settings, recipe.tensor_parallel, tokens)
+        kept = estimates.activation_bytes(
+            self.size.shape, self.settings, recipe.tensor_parallel, tokens, self.engine.fuses_kernels
+        )
         return estimates.Memory(self.engine.state_bytes(self), kept + self.engine.loss_bytes(self, tokens))
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The weights and the optimizer's moments, in fp32."""
+        return 4 * (1 + self.recipe.optimizer.kind.moments) * self.size.parameters.total
 
     @property
     def snapshot_bytes(self) -> float:
         """In each node's host memory: one on its way, and the last two of its own and its neighbour's."""
-        share = estimates.checkpoint_bytes(self.size.parameters) / self.nodes
+        share = self.checkpoint_bytes / self.nodes
         return share * (5 if self.nodes > 1 else 3) * bool(self.settings.snapshot_every)
 
     @property
@@ -72,9 +84,10 @@ class TrainingPlan:
 
 
 class Engine(ABC):
-    feeds: ClassVar[tuple[str, ...]] = ("convert", "evaluate", "export")
-    """The later stages that can use its checkpoints. Selecting another is refused before any job."""
-    converts_to: ClassVar[str] = "a Hugging Face folder"
+    family: ClassVar[Family]
+    """Each setting names the families that honour it, and the others refuse it."""
+    own_model_format: ClassVar[str] = ""
+    """What its checkpoints become, in words, if that isn't a Hugging Face folder."""
     own_image: ClassVar[tuple[str, ...]] = ()
     """The stages that run on the engine's own packages, which newer ones would break."""
     follows_recipe: ClassVar[bool] = True
@@ -83,6 +96,23 @@ class Engine(ABC):
     sequence_parallel: ClassVar[bool] = False
     shards_weights: ClassVar[bool] = False
     """Data parallelism can shard the weights, so a built-in recipe's tensor parallelism may be needless."""
+    fuses_kernels: ClassVar[bool] = False
+    """Even uncompiled, it computes norms and activation functions again instead of storing them."""
+    orders_data: ClassVar[bool] = False
+    """It orders the data itself. So it is given each shard's weight, and it has no phases."""
+    takes_chats: ClassVar[bool] = False
+    continues_curve: ClassVar[bool] = False
+    """A fork's learning rate can start where its parent's was."""
+    scheduler_starts_ranks: ClassVar[bool] = False
+    """It expects the scheduler to start each rank, so it restarts in place only if that is asked for."""
+
+    def packages(self, settings: TrainSettings) -> Packages:
+        """What its training job imports. By default, its image has all of that."""
+        return Packages(apart=True)
+
+    def identity(self, values: dict[str, Any], run_file: RunSettings) -> dict[str, Any]:
+        """The values that may not change once its run has begun, given those that are declared so."""
+        return values
 
     @abstractmethod
     def state_bytes(self, plan: TrainingPlan) -> float:
@@ -106,6 +136,10 @@ class Engine(ABC):
     def with_batches(self, plan: TrainingPlan) -> TrainingPlan:
         """The plan with micro-batches that this engine takes."""
         return plan
+
+    def check_settings(self, settings: TrainSettings) -> None:
+        """Refuse what this engine can't do with the settings as given, before `auto` is settled."""
+        return None
 
     @abstractmethod
     def check(self, plan: TrainingPlan) -> None:

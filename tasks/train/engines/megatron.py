@@ -12,7 +12,6 @@ from tasks.train.engines.shared import (
     OURS,
     NvidiaEngine,
     check_gpus,
-    check_plan,
     lowest_rate,
     refuse_reserved,
 )
@@ -69,7 +68,6 @@ class Megatron(NvidiaEngine):
     def check(self, plan: TrainingPlan) -> None:
         overrides = _overrides(plan)
         refuse_reserved(overrides, _RESERVED)
-        check_plan(plan)
         check_gpus(plan)
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:

@@ -9,12 +9,14 @@ from jobs.contract.engines import NEMO1_CONFIG, NEMO_FILE, Nemo1Job, NemoFileJob
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import ConvertedModel
-from jobs.contract.recipe import Optimizer, Recipe
+from jobs.contract.optimizers import Optimizer
+from jobs.contract.recipe import Recipe
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
 from jobs.contract.train_settings import TrainSettings
 from tasks.provision.training_site import training_container
 from tasks.runtime.context import Context
 from tasks.runtime.work import Work
+from tasks.settings import RunSettings
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.engines.nemo1_config import (
     NEMO_DIR,
@@ -28,22 +30,25 @@ from tasks.train.engines.shared import (
     ORDERED_KERNELS,
     NvidiaEngine,
     check_gpus,
-    check_plan,
     flatten,
     refuse_reserved,
 )
 
 
 class Nemo1(NvidiaEngine):
-    feeds: ClassVar[tuple[str, ...]] = ("convert",)
-    converts_to: ClassVar[str] = "a .nemo file"
+    own_model_format = "a .nemo file"
     own_image: ClassVar[tuple[str, ...]] = ("train", "convert")
+    orders_data = scheduler_starts_ranks = True
+
+    def identity(self, values: dict[str, Any], run_file: RunSettings) -> dict[str, Any]:
+        """Its checkpoints don't say what they were trained on, so nothing of a mixture may change."""
+        weights = {name: corpus.weight for name, corpus in run_file.data.corpora.items()}
+        return values | ({"corpora": weights} if weights else {})
 
     def check(self, plan: TrainingPlan) -> None:
         settings = plan.settings
         overrides = flatten(settings.overrides)
         refuse_reserved(overrides, RESERVED)
-        check_plan(plan)
         check_gpus(plan)
         problems = {
             "train.precision: NeMo 1 trains in bf16 or fp8, on GPUs.": settings.precision == "fp32",

@@ -12,7 +12,6 @@ from tasks.train.engines.shared import (
     OURS,
     NvidiaEngine,
     check_gpus,
-    check_plan,
     flatten,
     refuse_reserved,
 )
@@ -57,7 +56,6 @@ class Nemo2(NvidiaEngine):
     def check(self, plan: TrainingPlan) -> None:
         overrides = flatten(plan.settings.overrides)
         refuse_reserved(overrides, _RESERVED)
-        check_plan(plan)
         check_gpus(plan)
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:

@@ -9,7 +9,7 @@ from jobs.contract.recipe import padded_vocabulary
 from jobs.contract.train_settings import TrainSettings
 from tasks.train import estimates
 from tasks.train.engines.base import Engine, TrainingPlan
-from tasks.train.sizes import Size, with_experts
+from tasks.train.estimates import Size, with_experts
 
 OURS = ""
 """In a table of reserved keys: no setting stands for this key, which resuming or the data depend on."""
@@ -26,8 +26,16 @@ _USUAL_TOP_K = 2
 
 
 class NvidiaEngine(Engine):
+    family = "nvidia"
     own_image: ClassVar[tuple[str, ...]] = ("train",)
-    pipeline_parallel = sequence_parallel = True
+    pipeline_parallel = sequence_parallel = fuses_kernels = True
+
+    def check_settings(self, settings: TrainSettings) -> None:
+        if settings.activation_checkpointing == "selective":
+            raise Mistake(
+                "train.activation_checkpointing=selective is for the torch engine. "
+                f"With {settings.engine}, see train.overrides."
+            )
 
     def context_parallel(self, settings: TrainSettings) -> int:
         return _override(settings, "context-parallel-size") or 1
@@ -115,26 +123,6 @@ def _override(settings: TrainSettings, flag: str) -> int:
                 raise Mistake(f"train.overrides: {key} must be a whole number above 0, not {value!r}.")
             return value
     return 0
-
-
-def check_plan(plan: TrainingPlan) -> None:
-    settings, optimizer = plan.settings, plan.recipe.optimizer
-    asked = {
-        "init_from": settings.init_from,
-        "document_masking": settings.document_masking,
-        "z_loss": settings.z_loss,
-        "profile": settings.profile,
-        "activation_checkpointing=selective": settings.activation_checkpointing == "selective",
-        f"optimizer.schedule={optimizer.schedule}": optimizer.schedule != "cosine",
-        "optimizer.decay_embeddings=false": not optimizer.decay_embeddings,
-    }
-    if name := next((name for name, value in asked.items() if value), ""):
-        raise Mistake(f"train.{name} is for the torch engine. With {settings.engine}, see train.overrides.")
-    if plan.recipe.model.config:
-        raise Mistake(
-            f"train.model.config is for the torch engine. With {plan.settings.engine}, "
-            "describe the model by train.model.architecture and its sizes."
-        )
 
 
 def check_gpus(plan: TrainingPlan) -> None:

@@ -1,12 +1,13 @@
 """The built-in engine: transformers' model classes on torchrun, FSDP2 and torch.distributed.checkpoint."""
 
 import math
-from typing import ClassVar
 
 from blocks.job import JobSpec
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import LOGITS_AT_ONCE, padded_vocabulary
 from jobs.contract.train import TrainJob
+from jobs.contract.train_settings import TrainSettings
+from tasks.runtime.work import Packages
 from tasks.train import estimates
 from tasks.train.engines.base import Engine, TrainingPlan
 
@@ -15,18 +16,16 @@ GPU_VARIABLES = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 class TorchEngine(Engine):
-    shards_weights: ClassVar[bool] = True
+    family = "torch"
+    shards_weights = takes_chats = continues_curve = True
+
+    def packages(self, settings: TrainSettings) -> Packages:
+        extras = {"lora": "peft"} if settings.lora.rank else {}
+        extras |= {"fp8": "torchao"} if settings.precision == "fp8" else {}
+        return Packages(("torch", "model", "training"), extras)
 
     def check(self, plan: TrainingPlan) -> None:
         settings, tensor = plan.settings, plan.recipe.tensor_parallel
-        elsewhere = {
-            "overrides": settings.overrides,
-            "sequence_parallel": settings.sequence_parallel,
-        }
-        if name := next((name for name, asked in elsewhere.items() if asked), ""):
-            raise Mistake(
-                f"train.{name} is for NVIDIA's engines. Leave it out, or set train.engine to megatron."
-            )
         if tensor > 1 and plan.recipe.model.config and not plan.recipe.model.is_llama_like:
             raise Mistake(
                 "train.tensor_parallel needs a train.model.architecture or a Llama-like family, whose "
@@ -50,7 +49,7 @@ class TorchEngine(Engine):
         )
         held = counted.in_blocks / tensor + counted.outer
         # A frozen weight has no gradient and no moments.
-        each = 4 if plan.settings.lora.rank else 16
+        each = 4 if plan.settings.lora.rank else 8 + 4 * plan.recipe.optimizer.kind.moments
         if shards == 1:
             return (each + value) * held
         # The outer weights stay gathered, and so do a block's and the next one's.
@@ -59,7 +58,7 @@ class TorchEngine(Engine):
     def save_bytes(self, plan: TrainingPlan) -> float:
         counted = plan.size.parameters
         shards = plan.settings.shards(plan.data_parallel_size, plan.recipe.tensor_parallel)
-        whole = estimates.checkpoint_bytes(counted)
+        whole = plan.checkpoint_bytes
         # Replicas share a save tensor by tensor, so some nodes also get the embeddings, which are large.
         return min(whole, whole * (1 / plan.nodes + counted.outer / counted.total / shards))
 

@@ -11,10 +11,9 @@ from jobs.contract.fingerprints import fingerprint
 from jobs.contract.validation import Health
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
-from tasks.runtime.run import Run
 from tasks.runtime.work import Attempt, Outcome
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.plan import plan_for
+from tasks.train.plan import on_fewer_nodes
 from tasks.train.recovery import blame
 from tasks.train.recovery.spares import Suspects, capable_nodes, enter_switches, free_nodes
 from tasks.validate.examination import check_nodes
@@ -47,7 +46,7 @@ def heal(
         suspected = suspects.to_avoid(healthy, plan, fault)
         if last and not outcome:
             return plan, avoided + suspected
-        if smaller := _with_fewer(ctx.run, plan, [n for n in healthy if n.name not in suspected], fault):
+        if smaller := _with_fewer(plan, [n for n in healthy if n.name not in suspected], fault):
             ctx.report.note(f"With no spare node, training goes on with {smaller.nodes} of {plan.nodes}.")
             return smaller.with_settings(spares=0), avoided + suspected
         # Only a lack that exclusions cause is waited out here. The scheduler knows best about any other.
@@ -149,9 +148,7 @@ def _worth_long_checks(fault: Failure, outcomes: Sequence[Outcome], ledger: Ledg
     return blame.in_every_failure(outcomes, ledger.excluded(), time.time())[0] or list(fault.nodes)
 
 
-def _with_fewer(
-    run: Run, plan: TrainingPlan, healthy: list[Node], fault: Failure | None
-) -> TrainingPlan | None:
+def _with_fewer(plan: TrainingPlan, healthy: list[Node], fault: Failure | None) -> TrainingPlan | None:
     """The largest smaller plan that `min_nodes` and the engine allow, if there are too few nodes."""
     least = plan.settings.min_nodes
     free = free_nodes(healthy, fault)
@@ -159,7 +156,7 @@ def _with_fewer(
     if least and count < plan.nodes:
         for nodes in range(count, least - 1, -1):
             with suppress(Mistake):
-                return plan_for(run, nodes)
+                return on_fewer_nodes(plan, nodes)
     return None
 
 

@@ -14,9 +14,9 @@ from jobs.contract.rounds import CHECK_SCRIPT, IN_PLACE, InPlace, Restart, Round
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
 from tasks.runtime.run import Run
+from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
-from tasks.train.plan import make_plan
-from tasks.train.settled import training_settings
+from tasks.train.plan import on_fewer_nodes
 from tasks.validate.used_paths import host_parts
 
 _FILE = "in-place.json"
@@ -27,13 +27,10 @@ _SMALLER_SIZES = 8
 def restarts_in_place(settings: TrainSettings) -> bool:
     if settings.restart_in_place != "auto":
         return settings.restart_in_place
-    # NeMo 1 expects the scheduler to start each of its ranks.
-    return settings.engine != "nemo1" or bool(settings.spares)
+    return not engine_named(settings.engine).scheduler_starts_ranks or bool(settings.spares)
 
 
 def check_in_place(run: Run, settings: TrainSettings) -> None:
-    if settings.snapshot_every and settings.engine != "torch":
-        raise Mistake(f"train.snapshot_every is for the torch engine, and train.engine is {settings.engine}.")
     for name in ("spares", "snapshot_every"):
         if getattr(settings, name) and settings.restart_in_place is False:
             raise Mistake(f"train.{name} needs train.restart_in_place. Leave one of them out.")
@@ -54,7 +51,7 @@ def with_agents(run: Run, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         )
     can_shrink = 0 < settings.min_nodes < plan.nodes
     outlives = run.cluster.outlives_nodes and bool(settings.spares or can_shrink)
-    smaller = dict(islice(_smaller(run, plan, task, job), _SMALLER_SIZES * outlives))
+    smaller = dict(islice(_smaller(plan, task, job), _SMALLER_SIZES * outlives))
     are_ranks = plan.engine.follows_recipe
     told = InPlace(
         files={plan.nodes: SETTINGS_FILE} | {size: f"settings-{size}.json" for size in smaller},
@@ -62,7 +59,7 @@ def with_agents(run: Run, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         are_ranks=are_ranks,
         gpus=task.gpus,
         # The mock's disks are those of the flow's own machine. A restart waits for no unused mount.
-        checks=["gpus"] if run.cluster.simulated else ["gpus", "skip-unused", *host_parts(run)],
+        checks=["gpus"] if run.cluster.simulated else ["gpus", "skip-unused", *host_parts(run, task.corpus)],
         outlives_nodes=outlives,
         replacement_seconds=run.cluster.replacement_seconds * outlives,
         start_seconds=settings.startup_timeout / 3,
@@ -81,17 +78,13 @@ def with_agents(run: Run, plan: TrainingPlan, task: TrainJob) -> JobSpec:
     )
 
 
-def _smaller(run: Run, plan: TrainingPlan, task: TrainJob, job: JobSpec) -> Iterator[tuple[int, str | bytes]]:
+def _smaller(plan: TrainingPlan, task: TrainJob, job: JobSpec) -> Iterator[tuple[int, str | bytes]]:
     """The settings for each smaller size at which nothing else of the job differs, largest first."""
     for nodes in range(plan.nodes - 1, (plan.settings.min_nodes or plan.nodes) - 1, -1):
         with suppress(Mistake):
-            plan.engine.check(fewer := make_plan(training_settings(run), plan.gpus_per_node, nodes))
-            # The rest of the recipe is the run's identity, and the shards' weights its data's.
-            layout = ("micro_batch_size", "tensor_parallel", "pipeline_parallel")
-            recipe = task.recipe.model_copy(update={name: getattr(fewer.recipe, name) for name in layout})
-            fewer = replace(fewer, recipe=recipe).with_settings(weights=task.settings.weights)
+            fewer = on_fewer_nodes(plan, nodes)
             other = plan.engine.job(
-                fewer, task.model_copy(update={"settings": fewer.settings, "recipe": recipe})
+                fewer, task.model_copy(update={"settings": fewer.settings, "recipe": fewer.recipe})
             )
             if (other.env, other.inputs | {SETTINGS_FILE: ""}) == (job.env, job.inputs | {SETTINGS_FILE: ""}):
                 yield nodes, other.inputs[SETTINGS_FILE]

@@ -103,12 +103,12 @@ def test_a_poll_of_a_large_array_that_has_ended_takes_a_few_file_operations(clus
     assert len(cluster.files.mock_calls) <= 5
 
 
-def test_a_job_of_the_first_release_is_found_without_its_annotation(cluster):
+def test_a_job_of_the_first_release_has_no_annotation_and_is_still_followed_by_its_ledger_entry(cluster):
     job = cluster.start("pf-old-train-1", nodes=2, elements=(4,))
+    before = cluster.scheduler.poll([job])
     del cluster.api.objects[-1]["metadata"]["annotations"]
-    (found,) = cluster.scheduler.live_jobs("pf-old-")
-    assert (found.id, found.folder, found.elements) == (job.id, job.folder, (4,))
-    assert cluster.scheduler.live_jobs("pf-other-") == []
+    assert cluster.scheduler.poll([job]) == before
+    assert before[job.id][4].state.live
 
 
 @pytest.mark.parametrize("trouble", ["cancelled on a full disk", "cut manifests"])

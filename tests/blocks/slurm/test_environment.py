@@ -15,7 +15,7 @@ import pytest
 
 from blocks.job import PYTHON, Container, JobSpec
 from blocks.slurm.settings import SlurmSettings
-from flows.pipeline import STAGES
+from flows.pipeline import all_stages
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.train import OLDEST_TORCH
@@ -81,7 +81,7 @@ def test_the_jobs_ranges_are_the_projects():
     assert set(job_code.requirements()) <= set(project["dependencies"])
     assert all(needs == project["optional-dependencies"][name] for name, needs in lists["extras"].items())
     kinds = RunSettings(data={"format": "chat"}), RunSettings(data={"curate": {}}, train={"engine": "script"})
-    named = {group for each in STAGES for settings in kinds for group in each.packages(settings).groups}
+    named = {group for each in all_stages() for settings in kinds for group in each.packages(settings).groups}
     assert named | set(mirror.PACKAGES.groups) == set(lists["groups"]) - {"base"}
     assert lists["groups"]["torch"][0].startswith(f"torch>={OLDEST_TORCH},")
 
@@ -175,7 +175,7 @@ def test_a_container_is_given_only_what_is_needed(engine, stage_name, module, im
     settings.train.engine = engine
     cluster = SlurmSettings(workdir="/w", container={"image": "/site.sqsh"})
     run, display, shown = dry_run(settings, cluster, (), new_report(settings)), Display(), []
-    run.packages |= {each.name: each.packages(settings) for each in STAGES if run.selected(each.name)}
+    run.packages |= {each.name: each.packages(settings) for each in all_stages() if run.selected(each.name)}
     display.show = lambda _, text: shown.append(text)
     run.report.displays.append(display)
     job = JobSpec((PYTHON, "-m", module), container=Container(image=image) if image else None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pkgutil import resolve_name
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from jobs.train.data.order import mix
 from jobs.train.model.build import has_recurrent_layers
 from jobs.train.model.parallel import Losses, build_parallel
 from jobs.train.model.tensor_parallel import join_head_norms
-from jobs.train.optim.adamw import ShardedAdamW
+from jobs.train.optim.base import ShardedOptimizer
 from jobs.train.world import World
 
 _ATTENTION_KERNELS = [
@@ -37,7 +38,10 @@ class Learner:
         self._parameters = dict(self._module.named_parameters())
         self.parameter_count = sum(parameter.numel() for parameter in self._parameters.values())
         learning = {name: each for name, each in self._parameters.items() if each.requires_grad}
-        self._optimizer = ShardedAdamW(learning, job.recipe.optimizer, world, self._spared_decay())
+        optimizer_class = resolve_name(job.optimizer_class)
+        self._optimizer: ShardedOptimizer = optimizer_class(
+            learning, job.recipe.optimizer, world, self._spared_decay()
+        )
 
     def state(self) -> dict[str, torch.Tensor]:
         """What a checkpoint holds, sharing memory with the model. A tied weight appears once."""

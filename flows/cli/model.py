@@ -1,17 +1,44 @@
-"""`pretrain-flows generate`."""
+"""The commands that work on one checkpoint of a run: `evaluate`, `export` and `generate`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from blocks.parsing import parse_settings
 from flows.cli.common import Assignments, Cluster, JsonFlag, Step
-from flows.cli.one_checkpoint import converted
+from flows.cli.one_checkpoint import conclude, converted
 from flows.cli.output import print_json
 from jobs.contract.model import GenerateSettings
 from tasks.model.convert import check_hugging_face
+from tasks.model.evaluate import evaluate as evaluate_stage
+from tasks.model.export import export as export_stage
 from tasks.model.generate import generate as generate_stage
 from tasks.reporting.console import printable
+from tasks.runtime.stage import Stage
+from tasks.settings import RunSettings
+
+
+def evaluate(
+    name: Step, /, *, cluster: Cluster = "", assignments: Assignments = (), as_json: JsonFlag = False
+) -> None:
+    """Convert and measure any kept checkpoint. The run may be training, and is left as it is."""
+    with converted(name, cluster, assignments, lambda _: [evaluate_stage]) as (run, model):
+        evaluate_stage(run, model)
+    conclude(run, as_json)
+
+
+def export(
+    name: Step, /, *, cluster: Cluster = "", assignments: Assignments = (), as_json: JsonFlag = False
+) -> None:
+    """Convert and export any kept checkpoint. The run may be training, and is left as it is."""
+    with converted(name, cluster, assignments, _stages_of_export) as (run, model):
+        export_stage(run, model, evaluate_stage(run, model) if run.selected("evaluate") else None)
+    conclude(run, as_json)
+
+
+def _stages_of_export(settings: RunSettings) -> list[Stage[Any, Any]]:
+    has_thresholds = settings.evaluate.at_most or settings.evaluate.at_least
+    return [evaluate_stage, export_stage] if has_thresholds or settings.export.upload else [export_stage]
 
 
 def generate(
@@ -32,7 +59,7 @@ def generate(
     given = {"prompt": prompt or "-", "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     settings = parse_settings(GenerateSettings, given)
     with converted(name, cluster, assignments, lambda _: [generate_stage]) as (run, model):
-        check_hugging_face(run, "evaluate")
+        check_hugging_face(run)
         settings.prompt = prompt or run.settings.evaluate.prompt
         text = generate_stage(run, model, settings)
     if as_json:

@@ -1,0 +1,51 @@
+"""An engine refuses each setting that it doesn't honour, so that none is silently ignored."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import changed_values, first_default
+from jobs.contract.recipe import Recipe
+from jobs.contract.roles import Family, declaration_of
+from jobs.contract.train_settings import TrainSettings
+from tasks.train.engines.base import Engine
+
+_ADVICE: dict[Family, str] = {
+    "torch": "is for the torch engine, and train.engine is {engine}. Leave it out, or see train.overrides.",
+    "nvidia": "is for NVIDIA's engines. Leave it out, or set train.engine to megatron.",
+    "script": "is for train.engine: script. Set that as well.",
+}
+"""By the family that does honour the setting."""
+_BESIDE_A_SCRIPT = "has no effect on a script. Leave it out, or give it in train.script.run."
+
+
+def refuse_ignored_settings(settings: TrainSettings, recipe: Recipe, engine: Engine) -> None:
+    for key, field in _asked_for(settings, recipe, engine):
+        if engine.family not in (honoured_by := declaration_of(field).engines):
+            advice = _ADVICE[honoured_by[0]] if engine.follows_recipe else _BESIDE_A_SCRIPT
+            raise Mistake(f"train.{key} {advice.format(engine=settings.engine)}")
+
+
+def _asked_for(settings: TrainSettings, recipe: Recipe, engine: Engine) -> Iterator[tuple[str, FieldInfo]]:
+    """The settings that ask for something. A recipe's file can ask as well as the run file."""
+    for name, field in TrainSettings.model_fields.items():
+        if name in settings.model_fields_set and _asks(field, getattr(settings, name)):
+            yield name, field
+    for section in ("model", "optimizer"):
+        resolved, overrides = getattr(recipe, section), getattr(settings, section)
+        for name, field in type(resolved).model_fields.items():
+            is_given = getattr(overrides, name, None) is not None
+            if _asks(field, getattr(resolved, name)) if engine.follows_recipe else is_given:
+                yield f"{section}.{name}", field
+
+
+def _asks(field: FieldInfo, value: Any) -> bool:
+    """Prefect's form sends every default. Turning off what an engine never does asks nothing of it either."""
+    if isinstance(value, BaseModel):
+        return bool(changed_values(value))
+    return value not in (field.default, first_default(field)) and not (
+        field.default == "auto" and value is False
+    )
