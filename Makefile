@@ -15,7 +15,7 @@ LEFT_OUT = nemo2 or thorough
 test: dev
 	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder --max-worker-restart 0 -m "not ($(LEFT_OUT))" $(ARGS)
 
-# Before a release. With these, CI would take over 40 minutes.
+# Before a release. With these, CI would take over its limit of 55 minutes.
 test-all: LEFT_OUT = nemo2
 test-all: test
 

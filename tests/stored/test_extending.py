@@ -1,4 +1,4 @@
-"""A later release adds settings, an optimizer and a stage, and improves defaults. Stored runs don't notice."""
+"""A later release adds a setting, an optimizer and a stage, and improves defaults. Stored runs go on."""
 
 import json
 import os
@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from pydantic import BaseModel
 from safetensors.numpy import load_file
 
 from blocks.yaml_file import read_yaml
-from jobs.contract.fingerprints import changed_values, fingerprint
+from jobs.contract.fingerprints import fingerprint, first_default
 from tasks.lineage.recipe_files import load_recipe
 from tasks.settings import RunSettings
 from tests.stored.archive import reference_path, unpacked
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.xdist_group("train")
 ROOT = Path(__file__).parents[2]
 IMPORT = "from typing import Annotated\nfrom jobs.contract.fingerprints import FirstDefault\n"
 NEW_SETTING = {"    lr: float =": "    stride: float = identity(0.25, TORCH)\n    lr: float ="}
-BETTER_SEED = {"seed: int = identity(1234,": "seed: Annotated[int, FirstDefault(1234)] = identity(7,"}
+BETTER_SEED = {" seed: int": " seed: Annotated[int, FirstDefault(1234)]", " 1234, BUILT_IN": " 7, BUILT_IN"}
 BETTER_SHARDS = {"shard_gb: float = Field(5,": "shard_gb: Annotated[float, FirstDefault(5)] = Field(2,"}
 SHIPPED_RECIPES = {
     "finetune": "846b35b959f0",
@@ -40,7 +41,7 @@ SHIPPED_RECIPES = {
 def later_release(tmp_path):
     """A copy of the source, in which each change is an edit of the one line that declares the setting."""
     folder = tmp_path / "release"
-    for name in ("blocks", "data", "flows", "jobs", "tasks"):
+    for name in ("blocks", "data", "deployments", "flows", "jobs", "tasks"):
         shutil.copytree(ROOT / name, folder / name)
     for name, edits in {
         "optimizers": NEW_SETTING,
@@ -94,7 +95,7 @@ def test_one_of_each_is_added_beside_a_stored_run(later_release):
             later_release, folder / "runs", stored, changed, further, new
         )
 
-        assert {cached["stages"][name]["status"] for name in stored["stages"]} == {"cached"}
+        assert {cached["stages"][name]["status"] for name in ("tokenize", "train", "convert")} == {"cached"}
         assert "train.optimizer.stride was 0.25 and is now 1.0" in refused["error"]
         for name, tensor in load_file(reference_path("aa3dd7e", "fork")).items():
             np.testing.assert_allclose(weights_of(trained)[name], tensor, rtol=0, atol=1e-5)
@@ -109,7 +110,7 @@ def test_one_of_each_is_added_beside_a_stored_run(later_release):
             assert result["stages"]["weigh"]["outputs"] == {"bytes": model.stat().st_size}
 
         # A run that began under the better default keeps it when that is improved once more.
-        edit(later_release / "jobs/contract/train_settings.py", {"identity(7,": "identity(99,"})
+        edit(later_release / "jobs/contract/train_settings.py", {" 7, BUILT_IN": " 99, BUILT_IN"})
         [again] = run_all(later_release, folder / "runs", new)
         assert (again["settings"]["train"]["seed"], again["stages"]["train"]["status"]) == (7, "cached")
 
@@ -120,15 +121,18 @@ def test_no_default_has_changed_without_its_first_default(archive, run):
     with unpacked(archive) as folder:
         given = read_yaml(folder / f"{run}.yaml")
         stored = json.loads((folder / "runs" / given["name"] / "run.json").read_text())["settings"]
-    spelt_out = changed_values(RunSettings(**stored))
-    for section in ("data", "train", "validation", "convert", "evaluate", "export"):
-        assert spelt_out.get(section, {}).keys() <= given.get(section, {}).keys() | added_since(
-            stored, section
-        )
+    defaults = list(unset_defaults(RunSettings(**given), stored))
+    assert len(defaults) > 80
+    assert [(key, first) for key, first, _ in defaults] == [(key, was) for key, _, was in defaults]
 
 
-def added_since(stored, section):
-    return type(getattr(RunSettings(), section)).model_fields.keys() - stored[section].keys()
+def unset_defaults(section, stored):
+    """For each setting that the run file left out: its name, its first default, and the release's value."""
+    for name, field in type(section).model_fields.items():
+        if isinstance(inner := getattr(section, name), BaseModel) and name in stored:
+            yield from unset_defaults(inner, stored[name])
+        elif name in stored and name not in section.model_fields_set:
+            yield name, first_default(field), stored[name]
 
 
 def test_the_recipes_of_the_last_release_keep_their_values():
