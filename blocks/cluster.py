@@ -85,10 +85,10 @@ class Files(Protocol):
     def stat(self, path: str) -> FileInfo | None: ...
 
     def stat_many(self, paths: Sequence[str]) -> dict[str, FileInfo]:
-        """By path, without those that aren't there."""
+        """Return each path's size and time. A path that isn't there is left out."""
 
     def list(self, folder: str) -> dict[str, FileInfo]:
-        """By name. Empty for a folder that isn't there. A link counts as what it leads to."""
+        """Return a folder's entries by name, or none if it isn't there. A link counts as what it leads to."""
 
     def list_many(self, folders: Sequence[str]) -> dict[str, dict[str, FileInfo]]:
         """Each folder's `list`."""
@@ -106,10 +106,10 @@ class Files(Protocol):
         """The last `size` bytes of each file that is there."""
 
     def sha256(self, path: str, offset: int, limit: int) -> str:
-        """Of a part of a file, computed where the file is."""
+        """Hash a part of a file where the file is, so that it needn't be fetched."""
 
     def usage(self, paths: Sequence[str]) -> dict[str, Usage]:
-        """By path, without those that aren't there."""
+        """Return the space that each path takes. A path that isn't there is left out."""
 
     def write(self, path: str, content: bytes, private: bool = False) -> None:
         """Replace atomically. A private file has mode 600 from its first byte."""

@@ -34,7 +34,7 @@ def connected(cluster: ClusterSettings) -> Iterator[Connection]:
 
 
 def reconnecting(call: Callable[[], T]) -> T:
-    """For what a flow does between stages. It outlasts a cut, and still reports a wrong address soon."""
+    """Call it again a few times if the connection is cut. A wrong address is still reported soon."""
     began = time.monotonic()
     for pause in _RECONNECT_PAUSES:
         try:
@@ -62,6 +62,6 @@ class _Answers:
 
 
 def no_connection() -> Connection:
-    """To a cluster with no nodes, no jobs and an empty disk that keeps nothing."""
+    """Return a connection to a cluster with no nodes, no jobs and an empty disk that keeps nothing."""
     disk = _Answers(create=True, free_bytes=1 << 62, **{name: {} for name in _LISTINGS})
     return Connection(cast(Any, _Answers(live_jobs=[])), cast(Any, disk), cast(Any, _Answers(list=[])))

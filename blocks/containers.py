@@ -18,7 +18,7 @@ def is_from_ngc(container: Container) -> bool:
 
 
 def pyxis_options(container: Container, mounts: Sequence[str], folder: str) -> list[str]:
-    """For srun."""
+    """Return the options that have srun start the container."""
     return [
         f"--container-image={_enroot_image(container.image)}",
         f"--container-mounts={','.join(_mounts(container, mounts))}",

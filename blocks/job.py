@@ -48,7 +48,7 @@ class Resources(Settings):
     queue: str = Field("", description="Kubernetes: the Kueue queue.")
 
     def overridden_by(self, other: "Resources") -> "Resources":
-        """These resources, with the keys that `other` was given."""
+        """Return these resources, overridden by the keys that `other` was given."""
         mine = {name: getattr(self, name) for name in Resources.model_fields}
         given = {name: getattr(other, name) for name in other.model_fields_set if name in mine}
         # The others stay unset, or the result would override every key of whatever it is laid over.

@@ -91,7 +91,7 @@ def _stat(path: str) -> os.stat_result | None:
 
 
 def _blocks(top: str) -> int:
-    """As du counts them: links aren't followed, and a file with several names counts once."""
+    """Count blocks as du does: links aren't followed, and a file with several names counts once."""
     below = (os.path.join(folder, name) for folder, inner, names in os.walk(top) for name in inner + names)
     blocks = {}
     for path in (top, *below):

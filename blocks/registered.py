@@ -96,7 +96,7 @@ def check_values(slug: str, values: dict[str, Any], source: str = "") -> None:
 
 
 def check_saved(reference: Any) -> None:
-    """For a `$ref` that Prefect failed to load: raises `Mistake` if that is for what the block holds."""
+    """Raise `Mistake` if Prefect failed to load this `$ref` because of what the block holds."""
     named = reference if isinstance(reference, dict) else {"block_document_id": reference}
     with suppress(ObjectNotFound, KeyError), get_client(sync_client=True) as client:
         if slug := named.get("block_document_slug"):

@@ -16,7 +16,7 @@ _carried: ContextVar[Mapping[str, str] | None] = ContextVar("secrets", default=N
 
 @contextmanager
 def carrying(secrets: Mapping[str, str]) -> Iterator[None]:
-    """For a flow away from the machine that these places are on: their values, by place."""
+    """Supply secrets by their places, for a flow that runs away from the machine that has them."""
     token = _carried.set(secrets)
     try:
         yield

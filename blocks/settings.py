@@ -91,7 +91,7 @@ class ClusterSettings(Resources):
         yield from ()
 
     def host_controller(self, connection: Connection, training: Training) -> ControllerHost:
-        """Where a run's controller can live without being in its training's way."""
+        """Say where a run's controller can live without being in its training's way."""
         raise Mistake(f"A {self.kind} cluster can't host a controller. Run without --detach.")
 
     def locate(self, path: str) -> str:
@@ -99,5 +99,7 @@ class ClusterSettings(Resources):
         return posixpath.normpath(posixpath.join(self.workdir, path))
 
     def relative_to(self, folder: Path) -> Self:
-        """These settings, with the paths of the flow's own machine read from the cluster file's folder."""
+        """Return these settings, with the paths of the flow's own machine read from the cluster file's
+        folder.
+        """
         return self

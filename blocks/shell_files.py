@@ -26,7 +26,7 @@ _MOST_ARGUMENT_BYTES = 60_000
 _STAT = "stat -L -c {}%d:%i/%s/%Y/%y/%f/%n//"
 _LINK = "L"
 _ENTRY = re.compile(r"(L?)(\d+:\d+)/(\d+)/(-?\d+)/[^/.]*(\.\d+)?[^/]*/([0-9a-f]+)/(.*?)//\n", re.DOTALL)
-_COMPLAINT = re.compile(r"^(?=(?:dd|find|head|ln|mkdir|mktemp|mv|rm|stat|sync|tail): )", re.MULTILINE)
+_COMPLAINT = re.compile(r"^(?=(?:base64|dd|find|head|ln|mkdir|mktemp|mv|rm|stat|sync|tail): )", re.MULTILINE)
 _UNFIT_TOOL = re.compile(r"not found$|(unrecognized|invalid|illegal) option", re.IGNORECASE | re.MULTILINE)
 _NOT_LITERAL = re.compile(rb"[^ -~]|[%\\']|^-")
 _FUNCTIONS = """
@@ -149,7 +149,7 @@ class ShellFiles:
         return int(blocks) * int(size)
 
     def _below(self, tops: Sequence[str]) -> dict[str, _Entry]:
-        """These folders and all that they hold, without going through links."""
+        """List these folders and all that they hold, without going through links."""
         # Two runs, since BusyBox's `find` drops its second -exec when the first fails on a dangling link.
         commands = [
             f"{command} {test} -exec {_STAT.format(mark)} {{}} +"
@@ -208,7 +208,7 @@ def raise_if_failed(action: str, subject: str, answer: RawResult, harmless: Sequ
 
 
 def raise_if_no_hard_links(path: str, answer: RawResult) -> None:
-    """For the answer of a script that ran `ln`."""
+    """Raise `Mistake` if a script's `ln` failed because the disk has no hard links."""
     if answer.errors.startswith("ln:") and error_number(cause := _cause(answer.errors)) in NO_HARD_LINKS:
         raise no_hard_links(path, cause)
 
@@ -225,7 +225,7 @@ def read_command(path: str, offset: int, limit: int) -> str:
     return f"dd if={quote(_plain(path))} bs=1048576 {part} status=none"
 
 
-def printf_literal(content: bytes) -> str:
+def _printf_literal(content: bytes) -> str:
     """Quote bytes for the shell's built-in `printf`, so that no process's arguments show them."""
     return "'" + _NOT_LITERAL.sub(lambda byte: b"\\%03o" % ord(byte[0]), content).decode() + "'"
 
@@ -236,12 +236,12 @@ def _cause(complaint: str) -> str:
 
 
 def _plain(path: str) -> str:
-    """With no doubled slash, which ends a name in the output of `stat`."""
+    """Remove doubled slashes from the path, since one ends a name in the output of `stat`."""
     return re.sub("//+", "/", require_absolute(path))
 
 
 def _inside(folder: str) -> str:
-    """With the slash that makes `find` go through a link."""
+    """End the folder's path with a slash, which makes `find` go through a link."""
     return _plain(folder).rstrip("/") + "/"
 
 
@@ -286,7 +286,7 @@ def _writing(contents: Mapping[str, bytes]) -> str:
     for path, content in contents.items():
         folder, name = posixpath.split(path)
         staged[folder].append(aside := posixpath.join(folder, hidden, name))
-        puts.append(f"put {quote(path)} {quote(aside)} {printf_literal(content)}")
+        puts.append(f"put {quote(path)} {quote(aside)} {_printf_literal(content)}")
     folders = _words(posixpath.join(folder, hidden) for folder in staged)
     steps = [
         f"mkdir -p {folders}",

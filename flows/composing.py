@@ -92,7 +92,7 @@ def open_run(
 
 
 def _settings(given: Mapping[str, Any] | RunSettings | str | os.PathLike[str]) -> tuple[RunSettings, Path]:
-    """With the folder that its `cluster` starts from."""
+    """Return the settings, and the folder that their `cluster` starts from."""
     if isinstance(given, str | os.PathLike):
         settings, folder = read_run_file(Path(given))
     else:

@@ -34,7 +34,10 @@ def read_run_file(
 
 
 def _located(written: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Before `--set` has its say, since what is typed in a shell starts from the shell's folder."""
+    """Resolve the run file's relative paths.
+
+    This precedes `--set`, whose paths start from the shell's folder.
+    """
     train = written.get("train")
     is_built_in = isinstance(train, dict) and train.get("recipe") in recipe_names()
     paths = ["train.model.config", *([] if is_built_in else ["train.recipe"])]

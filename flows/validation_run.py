@@ -44,7 +44,7 @@ class ValidationRun(Settings):
 
     @property
     def title(self) -> str:
-        """Its name in Prefect and in notifications."""
+        """The validation's name in Prefect and in notifications."""
         return title(self.name, self.cluster_name)
 
     def as_run(self) -> RunSettings:

@@ -52,12 +52,12 @@ def _installed(name: str) -> str:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    """Without any suffix, so that NVIDIA's 2.8.0a0+5228986 counts as 2.8."""
+    """Parse a version without its suffix, so that NVIDIA's 2.8.0a0+5228986 counts as 2.8."""
     return tuple(int(number) for number in re.split(r"[^\d.]", version)[0].split(".") if number)
 
 
 def lacking(requirements: list[str]) -> list[str]:
-    """Those that are missing or too old. One that is newer than its range may well work."""
+    """Return the requirements that are missing or too old. One that is newer than its range may well work."""
 
     def is_met(requirement: str) -> bool:
         version, oldest = _installed(_name(requirement)), re.findall(r">=([\d.]+)", requirement)
@@ -104,7 +104,7 @@ def _new_venv(folder: Path, requirements: list[str]) -> dict[str, Any]:
 
 
 def for_the_driver() -> list[str]:
-    """From 2.11, PyPI's torch is built for CUDA 13."""
+    """Limit torch to a version that the driver can run. From 2.11, PyPI's torch is built for CUDA 13."""
     driver = driver_version()
     return ["torch<2.11"] if driver and _release(driver) < (_CUDA_13_DRIVER,) else []
 
@@ -146,7 +146,7 @@ def _resolve(requirements: list[str], home: Path) -> list[str]:
 
 @contextmanager
 def _new_folder(parent: Path, label: str) -> Iterator[Path]:
-    """Of its own, since a venv can't be moved. Only the record says that it is whole."""
+    """Give a new folder to build in, since a venv can't be moved. Only the record says that it is whole."""
     folder = parent / f"{label}-{uuid.uuid4().hex[:6]}"
     folder.mkdir(parents=True)
     try:

@@ -205,7 +205,7 @@ class RunSettings(Settings):
         return stage in self._wanted() or stage in STAGES[: STAGES.index(self.last_stage)]
 
     def shown(self) -> dict[str, Any]:
-        """For printing and storing: without any password or signature that an address holds."""
+        """Return the settings for printing and storing, without any password or signature in an address."""
         return self.model_dump(mode="json", context=SHOWN)
 
     @classmethod

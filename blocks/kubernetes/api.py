@@ -86,7 +86,7 @@ class Api:
         return bool(deleted and deleted.get("items"))
 
     def delete_if_allowed(self, resource: str, labels: str) -> None:
-        """For what a run may never have made, so that it needs no permission that it doesn't use."""
+        """Delete objects that a run may never have made. It then needs no permission that it doesn't use."""
         try:
             self.delete(resource, labels)
         except Refused as error:

@@ -180,7 +180,7 @@ def helper_pod(settings: KubernetesFields, name: str) -> Object:
 
 
 def _receive(session: websocket.WebSocket, token: bytes) -> bytes:
-    """Up to the token's second appearance."""
+    """Read the helper's output up to the token's second appearance."""
     received = bytearray()
     while not (received.endswith(token) and received.count(token) == 2):
         kind, data = session.recv_data()

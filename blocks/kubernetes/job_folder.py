@@ -68,7 +68,7 @@ class JobFolder:
         return (what, node) if space or not self.has(f"{element}.first") else ("stopped", "")
 
     def nodes(self, element: int) -> tuple[str, ...]:
-        """In rank order."""
+        """Return the element's nodes in rank order."""
         claims = self._claims_of_troubled if self.has(f"{element}.first") else self._claims
         return tuple(node for name in self._claim_names(element) for node in claims.get(name, "").split()[:1])
 
@@ -76,7 +76,7 @@ class JobFolder:
         return len(self._ranks.get(element, []))
 
     def own_exit_code(self) -> int | None:
-        """That of a job which outlives its nodes, once it is over."""
+        """Return the exit code of a job that outlives its nodes, once it is over."""
         text = (self._files.read(f"{self._folder}/{OVER}") or b"").strip()
         return int(text) if text.isdigit() else None
 
@@ -101,7 +101,7 @@ class JobFolder:
 
     @cached_property
     def _claims_of_troubled(self) -> dict[str, str]:
-        """So that one failure in a large array doesn't have every poll read all of its claims."""
+        """Read only the claims of failed elements, so that one failure in a large array keeps polls cheap."""
         troubled = (element for element in self._ranks if self.has(f"{element}.first"))
         return self._texts(name for element in troubled for name in self._claim_names(element))
 

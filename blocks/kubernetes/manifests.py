@@ -118,7 +118,10 @@ class Manifests:
         )
 
     def _kept_running(self) -> Object:
-        """Its pod lacks the label that marks a node as busy, and that exclusive jobs keep away from."""
+        """Build a service's workload.
+
+        Its pod lacks the label that marks a node as busy for exclusive jobs.
+        """
         pod: Object = self._pod((0,), PF_SERVICE="1") | {
             "restartPolicy": "OnFailure",
             "serviceAccountName": self.settings.controller.service_account,

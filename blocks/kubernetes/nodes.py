@@ -19,7 +19,7 @@ _SWITCH_LABELS = (
     "cloud.google.com/gce-topology-subblock",
 )
 """Those of NVIDIA's Topograph, EKS and GKE for the switch nearest to a node."""
-_PASSING_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
+_TRANSIENT_TAINTS = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 """Kubernetes sets these while a node is cordoned, starting or unwell."""
 
 
@@ -104,7 +104,7 @@ def obstacle(pod: Object, node: Object) -> str:
         if node["metadata"].get("labels", {}).get(key) != value:
             return f"without the label {key}={value}"
     for taint in node["spec"].get("taints", []):
-        lasting = taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_PASSING_TAINTS)
+        lasting = taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_TRANSIENT_TAINTS)
         if lasting and not any(_tolerates(toleration, taint) for toleration in pod.get("tolerations", [])):
             return f"with the taint {taint['key']}"
     for resource, amount in _requests(pod).items():

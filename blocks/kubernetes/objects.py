@@ -102,7 +102,7 @@ class Pod(_View):
         return int(self.labels[ELEMENT_LABEL]) if ELEMENT_LABEL in self.labels else elements[self.index]
 
     def abandoned(self, now: float) -> bool:
-        """Its time to stop has run out, and its node says nothing. It would stay so for ever."""
+        """Whether the pod's time to stop has run out on a silent node, where it would stay for ever."""
         if self.ended or not self.deleted:
             return False
         due = datetime.fromisoformat(self.raw["metadata"]["deletionTimestamp"])

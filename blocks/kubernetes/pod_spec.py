@@ -79,7 +79,7 @@ def pod_spec(
 
 
 def tolerations(settings: KubernetesFields) -> list[Object]:
-    """Also the usual taint of GPU nodes, which may be the only ones that reach the volume."""
+    """Tolerate the user's taints and that of GPU nodes, which may be the only ones that reach the volume."""
     own = [given(**toleration.model_dump()) for toleration in settings.tolerations]
     return [*own, {"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
 

@@ -63,7 +63,7 @@ class Submission:
     def _despite_losses(
         self, element: int, workload: Workload, alive: list[Pod], waiting: PendingPods
     ) -> Status:
-        """Of a job that outlives its nodes, once all of them have come."""
+        """Return the status of a job that outlives its nodes, once all of them have come."""
         started = [pod for pod in alive if pod.phase != "Pending"]
         doubtful = [pod for pod in started if pod.condition("Ready", "False")]
         code = self._folder.own_exit_code() if len(doubtful) == len(started) else None
@@ -149,7 +149,7 @@ def _of_service(workload: Workload, pods: list[Pod], waiting: PendingPods) -> St
 
 
 def _wrapper_failure(pod: Pod) -> Status | None:
-    """For a pod that failed with no note from its wrapper."""
+    """Return the status of a pod that failed with no note from its wrapper."""
     code = pod.terminated.get("exitCode", 0)
     if code in (0, _NOTHING_TO_DO) or pod.deleted:
         return None
@@ -167,7 +167,7 @@ def _wrapper_failure(pod: Pod) -> Status | None:
 
 
 def _nodes(pods: list[Pod]) -> tuple[str, ...]:
-    """In rank order, which for a pinned job is the order that it was given."""
+    """Return the pods' nodes in rank order. For a pinned job, that is the order that it was given."""
     placed = [pod.node for pod in pods if pod.node]
     variables = pods[0].spec["containers"][0].get("env", []) if pods else []
     pinned = next((entry["value"].split() for entry in variables if entry["name"] == "PF_PINNED"), placed)

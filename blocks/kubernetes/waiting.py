@@ -52,7 +52,7 @@ class PendingPods:
         return replace(status, nodes=(pod.node,), first_failed=pod.node) if is_local else status
 
     def of_workload(self, workload: Workload) -> Status:
-        """For an element that lacks a pod."""
+        """Explain why an element has no pod yet."""
         if workload.suspended:
             return self._judge(workload.name, *self._in_queue(workload))
         if workload.kind.operator and not workload.status:
@@ -143,7 +143,7 @@ class PendingPods:
         return max(self._events(name), key=_event_order, default={})
 
     def _events(self, name: str) -> list[Object]:
-        """One listing serves all the pods of a poll."""
+        """Return an object's events. One listing serves all the pods of a poll."""
 
         def by_object() -> dict[str, list[Object]]:
             found: dict[str, list[Object]] = {}

@@ -38,7 +38,7 @@ class Kind(ABC):
 
     @abstractmethod
     def objects(self, gang: Gang) -> list[Object]:
-        """In the order to create them. The last is the workload."""
+        """Return the objects in the order in which to create them. The last is the workload."""
 
     @abstractmethod
     def pod_count(self, spec: Object) -> int: ...
@@ -72,7 +72,10 @@ class IndexedJob(Kind):
         return self.manifest(metadata, {"completionMode": "Indexed", **counts, "template": template})
 
     def service(self, metadata: Object, template: Object) -> Object:
-        """Its pod is started again until it succeeds, so its command must limit its own crashes."""
+        """Build a service's workload.
+
+        Its pod is started again until it succeeds, so its command must limit its own crashes.
+        """
         spec = _all_or_nothing(template, 1) | {"backoffLimit": 2**31 - 1, "ttlSecondsAfterFinished": 600}
         return self.manifest(metadata, spec)
 

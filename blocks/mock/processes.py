@@ -16,7 +16,7 @@ CANCEL_SIGNAL = signal.SIGUSR1
 
 
 def supervisors(jobs: Path) -> dict[psutil.Process, JobRef]:
-    """Those of the spool with this `jobs` folder. Their arguments tell of a live job when no file does."""
+    """Find the supervisors of this `jobs` folder. Their arguments tell of a live job when no file does."""
     found = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error):

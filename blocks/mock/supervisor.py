@@ -139,14 +139,17 @@ class Supervisor:
                     os.close(locks.pop(node))
 
     def _replace_lost(self, element: Element, locks: dict[str, int]) -> None:
-        """As Kubernetes replaces a pod."""
+        """Give the element a new node for a lost one, as Kubernetes replaces a pod."""
         if element.vacant and element.nodes and not element.ending:
             for node, lock in self._take_nodes(self._order.candidates, 1).items():
                 locks[node] = lock
                 element.fill_vacancy(node)
 
     def _must_wait(self) -> bool:
-        """For the job that this one is queued behind, whose success cancels it."""
+        """Whether the job that this one is queued behind is still alive.
+
+        That job's success cancels this one.
+        """
         if self._behind is None:
             return False
         with self._spool.queue_lock():
@@ -201,7 +204,7 @@ class Supervisor:
         return {}
 
     def _save(self) -> None:
-        """Also when the file has been cut or removed."""
+        """Write the statuses if they have changed, or if the file has been cut or removed."""
         path = self._folder / "status.json"
         size = path.stat().st_size if exists(path) else 0
         if (self._statuses, size) == self._saved or not exists(self._folder):

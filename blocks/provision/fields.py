@@ -41,7 +41,9 @@ class ProvisionSettings(Settings):
         return ""
 
     def relative_to(self, folder: Path) -> Self:
-        """These settings, with the paths of the flow's own machine read from the cluster file's folder."""
+        """Return these settings, with the paths of the flow's own machine read from the cluster file's
+        folder.
+        """
         given = {name: path for name in self.local_paths if (path := getattr(self, name))}
         paths = {name: str(folder / Path(path).expanduser()) for name, path in given.items()}
         return self.model_copy(update=paths)

@@ -118,7 +118,7 @@ class GcpToolkit:
         )
 
     def _groups(self, saved: Blueprint, storage: bool) -> list[Blueprint]:
-        """Those that a teardown removes."""
+        """Return the blueprint's groups that a teardown removes."""
         kept, others = split_groups(saved)
         if not storage and not others:
             raise Mistake(

@@ -37,7 +37,10 @@ def state_folder(*names: str) -> Path:
 
 
 def known_hosts(cluster: str, machine: str) -> str:
-    """Where this machine's host key is pinned. `machine` is any id that its successor won't share."""
+    """Return the file that pins this machine's host key.
+
+    `machine` is any id that its successor won't share.
+    """
     return str(state_folder("known_hosts") / f"{cluster}-{fingerprint(machine)}")
 
 

@@ -66,7 +66,10 @@ class Commands:
         return [[field.strip() for field in line.split("|")] for line in lines if "|" in line]
 
     def optional_rows(self, *command: str) -> list[list[str]]:
-        """For accounting, which a site may have off, down, or not installed."""
+        """Run an accounting command.
+
+        It gives no rows where a site has accounting off, down or not installed.
+        """
         result = self.shell.run(*command)
         return [] if result.code else [line.split("|") for line in result.output.splitlines() if "|" in line]
 

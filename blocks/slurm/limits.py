@@ -55,7 +55,10 @@ class Limits:
         return limits
 
     def _submit_limits(self, job: JobSpec) -> list[int]:
-        """Of the user's associations and QoS, and of the partition's QoS. The least may be too careful."""
+        """Return the submit limits of the user's associations and QoS, and of the partition's QoS.
+
+        The lowest may not apply.
+        """
         if not re.search("limits|safe|all", self._config.get("AccountingStorageEnforce", "")):
             return []
         resources, show = job.resources, ("sacctmgr", "--noheader", "--parsable2", "show")

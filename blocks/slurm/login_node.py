@@ -55,7 +55,7 @@ class LoginNode:
             self._shell.run("kill", "-USR1", *processes)
 
     def live_jobs(self) -> list[JobRef]:
-        """Those that run on the login node that this connection has landed on."""
+        """Return the jobs that run on the login node that this connection has landed on."""
         return list({job.id: job for job in self._runners().values()}.values())
 
     def poll(self, job: JobRef) -> dict[int, Status]:
@@ -98,7 +98,7 @@ class LoginNode:
         return "running" if running and "finished" not in names else "ended", host or here
 
     def _runners(self) -> dict[str, JobRef]:
-        """By process id."""
+        """Return the jobs on this login node, by the process id of each one's runner."""
         words = self._shell.script(_RUNNERS).output.split("\0")[:-1]
         rows = (words[start : start + 4] for start in range(0, len(words), 4))
         return {

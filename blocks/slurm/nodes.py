@@ -76,7 +76,7 @@ def node_rows(commands: Commands) -> list[NodeRow]:
 
 
 def count_gpus(gres: str) -> int:
-    """From the likes of `gpu:a100:4(S:0),gpu:v100:2,shard:8`."""
+    """Count the GPUs in a list such as `gpu:a100:4(S:0),gpu:v100:2,shard:8`."""
     entries = re.sub(r"\(.*?\)", "", gres).split(",")
     return sum(int(match[1]) for entry in entries if (match := re.fullmatch(r"gpu(?::.+)?:(\d+)", entry)))
 

@@ -68,7 +68,7 @@ def sbatch_options(job: JobSpec) -> list[str]:
 
 
 def is_shared(job: JobSpec) -> bool:
-    """Its elements are steps of one allocation, which must outlive the failure of a node."""
+    """Whether the job's elements are steps of one allocation, which must outlive the failure of a node."""
     return len(job.elements) > 1 and bool(job.pinned)
 
 

@@ -164,7 +164,10 @@ class _Folder:
         self._tails: dict[str, bytes] = {}
 
     def groups(self) -> dict[int, tuple[str, ...]]:
-        """Without the file, or with a damaged one, each element stands as the whole allocation does."""
+        """Return each element's nodes.
+
+        If that file is lost, each element has the state of the whole allocation.
+        """
         with suppress(ValueError):
             for content in self._files.read_many([f"{self._path}/{GROUPS_FILE}"]).values():
                 return {int(element): tuple(nodes) for element, nodes in json.loads(content).items()}

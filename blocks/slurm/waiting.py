@@ -100,7 +100,7 @@ def _lasting_obstacle(row: Row, nodes: Callable[[], list[NodeRow]]) -> Status | 
 
 
 def _in_the_way(row: Row, members: list[NodeRow], out: list[NodeRow]) -> str:
-    """Those of the nodes that are `out` that the job can't do without, in words."""
+    """Describe the nodes among those that are `out` that the job can't do without."""
     if len(members) - len(out) >= row.node_count:
         required = set(expand(row.required_nodes))
         out = [node for node in out if node.name in required]

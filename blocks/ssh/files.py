@@ -1,7 +1,8 @@
-"""The shared disk, through the shell on the login node. Each operation is one script, and one round trip."""
+"""The shared disk, through the login node's shell. Only a large write takes several round trips."""
 
 import posixpath
 import uuid
+from base64 import b64encode
 from collections.abc import Sequence
 from shlex import quote
 
@@ -11,7 +12,6 @@ from blocks.shell_files import (
     EVERYTHING,
     RawResult,
     ShellFiles,
-    printf_literal,
     raise_if_failed,
     raise_if_no_hard_links,
     read_command,
@@ -19,6 +19,10 @@ from blocks.shell_files import (
 )
 from blocks.ssh.shell import Shell
 from jobs.contract.errors import Mistake
+
+_PIECE_BYTES = 2 << 20
+"""The most that one script writes, since the shell holds several copies of a script in its memory."""
+_DISCARD = '{ [ ! -e "$aside" ] || rm -f "$aside"; }'
 
 
 class SshFiles(ShellFiles):
@@ -57,15 +61,27 @@ class SshFiles(ShellFiles):
     def _write_aside(self, path: str, content: bytes, private: bool, then: str) -> RawResult:
         """Write and sync a hidden file beside `path`, which the command `then` finds in $aside."""
         folder = posixpath.dirname(require_absolute(path))
-        # mktemp creates a file with mode 600. A umask wouldn't do, since a folder's default ACL overrides it.
-        name_it = (
-            f"aside=$(mktemp {quote(f'{folder}/.XXXXXXXXXXXX.tmp')})"
-            if private
-            else f"aside={quote(f'{folder}/.{uuid.uuid4().hex}.tmp')}"
-        )
-        fill_it = f'printf {printf_literal(content)} | dd of="$aside" bs=65536 conv=fsync status=none'
-        steps = " && ".join([f"mkdir -p {quote(folder or '/')}", name_it, fill_it, then])
-        return self._execute(["aside=", f"{steps} || failed=1", '[ ! -e "$aside" ] || rm -f "$aside"'])
+        aside = f"aside={quote(f'{folder}/.{uuid.uuid4().hex}.tmp')}"
+        steps = [f"mkdir -p {quote(folder or '/')}"]
+        if private:
+            # mktemp creates a file with mode 600. A umask wouldn't do, since a default ACL overrides it.
+            steps.append(f'made=$(mktemp {quote(f"{folder}/.XXXXXXXXXXXX.tmp")}) && mv "$made" "$aside"')
+        offsets = range(0, len(content) or 1, _PIECE_BYTES)
+        for offset in offsets:
+            steps.append(_put_piece(content[offset : offset + _PIECE_BYTES], offset))
+            steps += [then, _DISCARD] if offset == offsets[-1] else []
+            script = f"{' && '.join(steps)} || {{ failed=1; {_DISCARD}; }}"
+            if (answer := self._execute(["set -o pipefail", aside, script])).code:
+                break
+            # If the file has gone meanwhile, the next piece would leave a hole in place of this one.
+            steps = ['stat "$aside" >/dev/null']
+        return answer
+
+
+def _put_piece(piece: bytes, offset: int) -> str:
+    """`printf` is built into the shell, so no process's arguments show the content."""
+    write = f'dd of="$aside" bs=65536 oflag=seek_bytes seek={offset} conv=notrunc,fsync status=none'
+    return f"printf %s '{b64encode(piece).decode()}' | base64 -d | {write}"
 
 
 def _require_utf8_names(folder: str, entries: dict[str, FileInfo]) -> dict[str, FileInfo]:

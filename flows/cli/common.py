@@ -92,7 +92,7 @@ def reached_run(
 def whole_run(
     file: Path | None, cluster: str, assignments: Sequence[str], reads_source: bool = True
 ) -> Iterator[tuple[RunSettings, ClusterSettings]]:
-    """As `named_run`, and for a name with all the settings and files that its folder keeps."""
+    """Like `named_run`, but a run's name also brings the settings and files that its folder keeps."""
     settings, named = named_run(file, cluster, [] if is_name(file) else assignments)
     if not is_name(file):
         yield settings, named

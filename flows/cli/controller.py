@@ -113,7 +113,7 @@ def _settings(keeper: Keeper, scratch: Path) -> RunSettings:
 
 
 def _guard(keeper: Keeper) -> None:
-    """On SIGTERM the flow leaves its jobs as they are, for the next controller. It gets a moment for that."""
+    """Handle SIGTERM. The flow gets a moment to leave its jobs as they are, for the next controller."""
 
     def terminated(*_: object) -> None:
         # Ending sets off the guard, and on Kubernetes the pod's own deletion.
@@ -222,7 +222,7 @@ def _conclude(
 
 
 def _record_failure(keeper: Keeper, settings: RunSettings, text: str) -> None:
-    """For a failure that no open run has told of. `--detach` itself tells of one at the first start."""
+    """Store a failure that no open run has reported. `--detach` itself reports one at the first start."""
     connection, run_dir = keeper.controller.connection, keeper.order.run_dir
     with suppress(PretrainError):
         if not keeper.controller.has(FOLLOWING):

@@ -46,7 +46,10 @@ def configured_server() -> dict[str, str]:
 
 
 def leave_if_prefect_is_gone(code: int) -> None:
-    """At exit, Prefect would try for minutes to deliver its last logs and events."""
+    """Exit at once if Prefect's server is gone.
+
+    It would try for minutes to deliver its last logs and events.
+    """
     if "prefect.flow_engine" in sys.modules and _has_server() and not server_answers():
         leave(code)
 

@@ -98,7 +98,7 @@ def logs(
 
 
 def _redactor(settings: list[dict[str, Any]], cluster: ClusterSettings) -> Redactor:
-    """For the secrets that the run file names, and those that the run was started with."""
+    """Build a redactor for the secrets that the run file names, and those that the run was started with."""
     places = {cluster.ngc_key}
     for each in settings:
         places |= {

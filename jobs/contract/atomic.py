@@ -63,7 +63,7 @@ def output_file(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def output_folder(path: Path) -> Iterator[Path]:
-    """As `output_file`, for a folder."""
+    """Like `output_file`, but for a folder."""
     with _output(path) as temporary:
         temporary.mkdir()
         yield temporary
@@ -93,7 +93,7 @@ def _staged(path: Path, content: bytes, mode: int) -> Iterator[Path]:
 
 @contextmanager
 def _output(path: Path) -> Iterator[Path]:
-    """Only the newest attempt may publish, so what others have left beside `path` is of no use to anyone."""
+    """Give a temporary path to publish from, and remove what earlier attempts have left beside `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     ensure_newest()
     for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.*.part"):

@@ -8,7 +8,7 @@ from typing import Any
 from jobs.contract.errors import Mistake, PretrainError, TransientError
 from jobs.contract.failures import Cause
 
-_PASSING_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "NoSuchUpload", "InvalidPart"}
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "BadDigest", "NoSuchUpload", "InvalidPart"}
 _CREDENTIALS = "Put AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY under `secrets`, or give the nodes a role."
 
 
@@ -56,7 +56,7 @@ def _explain(error: Exception, message: str, setting: str) -> PretrainError:
         return Mistake(f"{message}\n{_CREDENTIALS}")
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        if status >= 500 or status == 429 or error_code(error) in _PASSING_CODES:
+        if status >= 500 or status == 429 or error_code(error) in _TRANSIENT_CODES:
             return TransientError(message, Cause.NETWORK)
         if status in (401, 403):
             return Mistake(f"{message}\nIt must be allowed to write and read there. {_CREDENTIALS}")

@@ -67,7 +67,10 @@ def _numbers(found: re.Match[str]) -> range:
 
 
 def _check_ranges(patterns: list[str]) -> None:
-    """By arithmetic, since what is too large to accept is also too large to write out."""
+    """Refuse ranges that are too large.
+
+    They are counted by arithmetic, since they may be too large to write out.
+    """
     addresses = characters = 0
     for pattern in patterns:
         ranges = [_numbers(found) for found in _RANGE.finditer(pattern)]

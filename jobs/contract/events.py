@@ -5,8 +5,8 @@
 | `progress` | `done`, `total` (0 if unknown), `unit`, and an optional `text` |
 | `note` | `text`, shown to the user once |
 | `step` | `step`, `total`, `loss`, and the other training metrics |
-| `failure` | `passing`, `cause`, `message`; where known `node`, `time`, the `culprit` node, `unexplained`, |
-| | and the bad `step` with the number of `batches` from there that are in doubt |
+| `failure` | `passing` (it is transient), `cause`, `message`; where known `node`, `time`, the `culprit`, |
+| | `unexplained`, and the bad `step` with the number of `batches` from there that are suspect |
 
 After a restart in place, each also has the `round`.
 Training's other kinds are in `train.py`. A stage may add kinds of its own, which only its observer reads.

@@ -80,7 +80,7 @@ def _reached(report: HangDump, name: str) -> int:
 
 
 def _behind(reports: Sequence[HangDump], progress: Callable[[HangDump, str], int]) -> list[HangDump]:
-    """Those that a group waits for, and that wait in no group themselves."""
+    """Return the ranks that a group waits for, and that wait in no group themselves."""
     reached: defaultdict[str, dict[int, int]] = defaultdict(dict)
     for report in reports:
         for name in report.groups:

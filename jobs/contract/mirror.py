@@ -95,7 +95,7 @@ class Mirror:
         return sorted(name for name in names if re.fullmatch(r"step-\d+-\w+", name))
 
     def manifests(self) -> list[MirrorManifest]:
-        """Oldest first."""
+        """Return the manifests of the mirrored checkpoints, oldest first."""
         found = (self._get(f"{folder}/{MANIFEST}") for folder in self.folders())
         return list(
             filter(
@@ -114,7 +114,7 @@ class Mirror:
                 self.client.delete_object(Bucket=top["Bucket"], Key=each["Key"])
 
     def writer(self) -> tuple[Writer | None, float]:
-        """With the seconds since its last sign of life, by the store's own clock."""
+        """Return the mirror's writer, and the seconds since its last heartbeat by the store's own clock."""
         if (found := self._get(_WRITER)) is None:
             return None, 0
         now = parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"])

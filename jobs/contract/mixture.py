@@ -38,7 +38,7 @@ class Phase(Settings):
 
 
 def shares_after(phases: Sequence[Phase], step: int) -> Shares:
-    """Of the step that follows. The phases are in order, and the first is from step 0."""
+    """Return the shares of the step after `step`. The phases must be in order, with the first from step 0."""
     return next(phase for phase in reversed(phases) if phase.from_step <= step).shares()
 
 

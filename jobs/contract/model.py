@@ -168,7 +168,7 @@ class Evaluation(Record):
 
     @property
     def loss(self) -> float | None:
-        """On the held-out data, if there was any."""
+        """The loss on the held-out data, if there was any."""
         return self.results.get("loss")
 
     @property
@@ -226,7 +226,7 @@ class ConvertJob(BaseModel):
 
     @property
     def vocab_size(self) -> int:
-        """Before padding."""
+        """The vocabulary's size before padding."""
         return vocabulary_of(Recipe.model_validate(self.trained.recipe), self.corpus)
 
 
@@ -278,7 +278,7 @@ class HeldOutJob(BaseModel):
     """The length of the windows that are scored. 0: the longest that the model takes."""
     corpus: Corpus | None = None
     split: list[float] = []
-    board: TensorBoardTarget | None = None
+    tensorboard: TensorBoardTarget | None = None
 
 
 class HarnessJob(BaseModel):
@@ -289,7 +289,7 @@ class HarnessJob(BaseModel):
     batch_size: int = 8
     context: int = 0
     """Longer prompts are cut to this. 0: the longest that the model takes."""
-    board: TensorBoardTarget | None = None
+    tensorboard: TensorBoardTarget | None = None
 
 
 class ExportJob(BaseModel):

@@ -36,7 +36,7 @@ class RoundTiming(BaseModel):
 
 
 def hang_allowance(step_seconds: Sequence[float], gpus: bool) -> float:
-    """For a step, given the last ones."""
+    """Return how long a step may take, given the times of the last ones."""
     if len(step_seconds) < _STEPS_TO_TELL:
         return math.inf
     return max(
@@ -61,5 +61,8 @@ def checkpoint_interval(pause: float, write: float, ranks: int, failures: int, s
 
 
 def may_replace_straggler(replaced: Sequence[float], now: float) -> bool:
-    """After several, it is likely a rank's share of the work that is slow, on whichever node."""
+    """Whether another node may be replaced.
+
+    After several, a rank's share of the work is likely what is slow.
+    """
     return sum(when > now - _STRAGGLER_SECONDS for when in replaced) < _MOST_STRAGGLERS

@@ -144,7 +144,10 @@ class Roots:
         return stored[1:] if _MARKED.match(stored) else stored
 
     def moved_from(self, old: "Roots", path: str) -> str:
-        """Where a path is now that was absolute under the `old` roots. A user's own files have stayed."""
+        """Return where a path that was absolute under the `old` roots is now.
+
+        A user's own files have stayed.
+        """
         if old.run and f"{path}/".startswith(f"{old.run}/"):
             return self.run + path.removeprefix(old.run)
         if re.match(re.escape(old.workdir) + _SHARED_DATA, path):
@@ -197,7 +200,9 @@ def _roots_for_reading(path: str, workdir: str) -> Roots | None:
 
 
 def _roots_when_written(path: str, roots: Roots, paths: list[str]) -> Roots | None:
-    """Where the record at `path` was written, judging by the first of its `paths` that is its own work."""
+    """Infer where the record at `path` was written, judging by the first of its `paths` that is its
+    own work.
+    """
     if posixpath.basename(path) == "identity.json":
         # Its paths are those of the parent run.
         return None

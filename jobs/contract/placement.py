@@ -62,7 +62,7 @@ class Placement:
 
 
 def driver_version() -> str:
-    """That of the node's NVIDIA driver, also where the job was given no GPU. Empty if it has none."""
+    """Return the version of the node's NVIDIA driver, even if the job has no GPU. It is empty without one."""
     with suppress(OSError):
         if found := re.search(r" (\d{3,}\.\d+(\.\d+)?) ", _DRIVER.read_text()):
             return found[1]

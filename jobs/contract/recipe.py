@@ -98,21 +98,24 @@ class ModelShape(Settings):
 
     @property
     def is_pretrained(self) -> bool:
-        """Its config is that of a published model, whose vocabulary and special tokens stay as they are."""
+        """Whether the config is a published model's, whose vocabulary and special tokens stay as they are."""
         return isinstance(self.config, dict) and PRETRAINED in self.config
 
     @property
     def is_llama_like(self) -> bool:
-        """Its blocks have Llama's layers, and its logits are the output layer's own."""
+        """Whether the blocks have Llama's layers, and the logits are the output layer's own."""
         return self.config["model_type"] in _LLAMA_LIKE if isinstance(self.config, dict) else False
 
     def takes_chunked_loss(self, tensor_parallel: int) -> bool:
-        """Not where the whole logits have always been made, since the two round differently."""
+        """Whether the loss is computed in chunks.
+
+        Models that always made whole logits still do, since the two round differently.
+        """
         return not self.config or (self.is_llama_like and (self.is_pretrained or tensor_parallel > 1))
 
     @property
     def attention_parameters(self) -> int:
-        """Of one layer's matrices."""
+        """The number of parameters in one layer's attention matrices."""
         return 2 * self.hidden * (self.hidden + self.hidden // self.heads * self.kv_heads)
 
     def feed_forward_parameters(self, width: int) -> int:

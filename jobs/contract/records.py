@@ -57,7 +57,7 @@ class Record(BaseModel):
 
     @classmethod
     def if_whole(cls: type[R], content: bytes | None, path: str, workdir: str = "") -> R | None:
-        """As `decode`, but None for a record that is missing or damaged. A newer format is still refused."""
+        """Like `decode`, but return None for a missing or damaged record. A newer format is still refused."""
         try:
             return None if content is None else cls.decode(content, path, workdir)
         except Mistake as error:

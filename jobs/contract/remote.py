@@ -14,7 +14,7 @@ from jobs.contract.shards import SourceFile
 HUB_DATASETS = "hf://datasets/"
 FIRST_BYTE = {"Range": "bytes=0-0"}
 """Asked for in place of HEAD, which signed addresses refuse."""
-PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 
 
 class Busy(TransientError):
@@ -66,7 +66,7 @@ def describe(response: Any, location: str) -> SourceFile:
 def _check_status(response: Any, location: str) -> None:
     status = response.status_code
     answer = f"{location} answered {status} {response.reason_phrase}".rstrip()
-    if status in PASSING_STATUSES:
+    if status in TRANSIENT_STATUSES:
         raise Busy(f"{answer}.", _seconds_until(response.headers.get("retry-after", "")))
     if status in (401, 403):
         raise Mistake(
@@ -98,7 +98,7 @@ def split_hub(address: str) -> tuple[str, str, str]:
 
 
 def s3_client(environment: Mapping[str, str], timeout: float, tries: int, connections: int = 10) -> Any:
-    """With no keys anywhere, requests go unsigned, which public buckets take."""
+    """Make an S3 client. With no keys anywhere, requests go unsigned, which public buckets take."""
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config

@@ -246,7 +246,7 @@ class TokenizedShard(Record):
         return {f"{self.prefix}.bin": tokens, f"{self.prefix}.idx": self.idx_size, **mask}
 
     def sized(self, vocab_size: int) -> "TokenizedShard":
-        """Where the record has no sizes, with those that follow from its counts."""
+        """Return this record with the sizes that follow from its counts, if it has none of its own."""
         # A user's own files may have any type of token, and several sequences to a document.
         if not self.encoder or self.bin_size is not None:
             return self

@@ -23,7 +23,7 @@ def is_model_file(name: str) -> bool:
 
 
 def tokenizer_digest(definition: bytes, eod_id: int) -> str:
-    """Of all that decides the ids. `definition` is the stored tokenizer.json."""
+    """Hash all that decides the token ids. `definition` is the stored tokenizer.json."""
     return hashlib.sha256(b"%d %s" % (eod_id, definition)).hexdigest()
 
 

@@ -126,7 +126,7 @@ def checkpoint_folder(checkpoints: str, step: int) -> str:
 
 
 def pin_path(checkpoint: str, reader: str) -> str:
-    """While this file exists, the checkpoint in that folder isn't pruned."""
+    """Return the path of a pin. While that file exists, the checkpoint isn't pruned."""
     folder, _, name = checkpoint.rpartition("/")
     return f"{folder}/.pin-{name}-{reader}"
 
@@ -209,7 +209,7 @@ class TrainJob(BaseModel):
 
     @property
     def vocab_size(self) -> int:
-        """Before padding."""
+        """The vocabulary's size before padding."""
         return vocabulary_of(self.recipe, self.corpus)
 
 

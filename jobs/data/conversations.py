@@ -38,7 +38,7 @@ def _role(written: str) -> str:
 
 
 def messages_of(record: dict[str, Any]) -> tuple[list[Message], int]:
-    """With how many of them are only the prompt."""
+    """Return the record's messages, and how many of them are only the prompt."""
     if record.get("messages") is not None:
         return _as_messages(record["messages"], "messages"), 0
     if record.get("prompt") is None or record.get("completion") is None:

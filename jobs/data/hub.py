@@ -15,7 +15,7 @@ from jobs.contract.data import PILE_SUBSETS
 from jobs.contract.errors import NO_NETWORK, Mistake, PretrainError, TransientError
 from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
-from jobs.contract.remote import PASSING_STATUSES, scrub, split_hub
+from jobs.contract.remote import TRANSIENT_STATUSES, scrub, split_hub
 from jobs.contract.shards import HubRequest, Input, ShardFiles
 from jobs.data.conversations import CHAT_FIELDS
 from jobs.data.progress import ByteProgress
@@ -72,7 +72,7 @@ def _lines(request: HubRequest, part: int) -> Iterator[bytes]:
 
 
 def _line(row: dict[str, Any], text_field: str, subset_field: str) -> bytes:
-    """With only what is read later, under the same names."""
+    """Write a row as a JSON line with only the fields that are read later, under the same names."""
     record: dict[str, Any] = {}
     if subset := subset_of(row, subset_field):
         record = (
@@ -105,10 +105,12 @@ def _explained(lines: Iterator[bytes], address: str) -> Iterator[bytes]:
 
 
 def _is_transient(error: BaseException | None) -> bool:
-    """By the names of classes, since `datasets` uses several HTTP libraries and wraps their errors."""
+    """Judge an error by its classes' names, since `datasets` uses several HTTP libraries and wraps their
+    errors.
+    """
     while error:
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in PASSING_STATUSES or _NETWORK_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
+        if status in TRANSIENT_STATUSES or _NETWORK_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -140,7 +140,7 @@ class IndexedWriter:
 
 @contextmanager
 def write_indexed(prefix: str, vocab_size: int) -> Iterator[IndexedWriter]:
-    """Both files appear when the block ends well, the `.idx` last."""
+    """Give a writer of a `.bin` and an `.idx`. Both appear when the block ends well, the `.idx` last."""
     index_path = Path(f"{prefix}.idx")
     with output_file(index_path) as index, output_file(Path(f"{prefix}.bin")) as tokens:
         with ThreadPoolExecutor(1) as thread:

@@ -145,7 +145,7 @@ def _parse_leniently(line: bytes) -> Any:
 
 
 def json_array(stream: io.BufferedReader, settings: ReadingSettings) -> Iterator[Row]:
-    """Its elements are records, or the texts themselves."""
+    """Yield the elements of a JSON array, which are records or the texts themselves."""
     for number, element in enumerate(_Array(stream, settings).elements(), 1):
         yield (number, element, "") if type(element) is str else _row(number, element, settings)
 

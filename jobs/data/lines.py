@@ -34,7 +34,7 @@ def _transcoded(stream: io.BufferedReader, encoding: str) -> Chunks:
 
 
 def with_line_feeds(stream: io.BufferedReader) -> io.BufferedReader:
-    """For text whose lines end in carriage returns."""
+    """Turn the carriage returns that end a text's lines into line feeds."""
     return as_stream(chunk.replace(b"\r", b"\n") for chunk in iter(lambda: stream.read1(CHUNK), b""))
 
 

@@ -65,7 +65,7 @@ def subset_of(record: dict[str, Any], field: str) -> str:
 
 
 def columns_for(names: Iterable[str], fields: Iterable[str]) -> list[str]:
-    """Those of a table's columns that hold the fields."""
+    """Return the names of the table's columns that hold these fields."""
     wanted = {name for field in fields for name in (field, field.partition(".")[0])}
     return [name for name in names if name in wanted]
 

@@ -94,7 +94,7 @@ class S3Server:
                 )
         except ClientError as error:
             answer = f"S3 answered {error.response['Error']['Code']} for {file.location}."
-            if error.response["ResponseMetadata"]["HTTPStatusCode"] in remote.PASSING_STATUSES:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] in remote.TRANSIENT_STATUSES:
                 raise remote.Busy(answer) from None
             raise Mistake(
                 f"{answer} Check its name, and the AWS keys in `secrets` or the node's role."

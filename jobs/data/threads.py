@@ -10,7 +10,10 @@ B = TypeVar("B")
 
 
 def in_order(function: Callable[[A], B], items: Iterable[A], threads: int) -> Iterator[B]:
-    """As `Executor.map`, which would take in all the items at once. Their own error comes in its turn."""
+    """Like `Executor.map`, but take in only a few items at a time.
+
+    An error of `items` is raised in its turn.
+    """
     pending: deque[Future[B]] = deque()
     items, failure = iter(items), None
     with ThreadPoolExecutor(threads) as pool:

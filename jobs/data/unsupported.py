@@ -86,7 +86,7 @@ def refuse_zipped_formats(names: Collection[str], label: str) -> None:
 
 
 def refuse_unless_text(head: bytes, label: str) -> None:
-    """For what has no signature and doesn't begin as a JSON record. `head` is UTF-8, if it is text."""
+    """Refuse a file that isn't text, though it has no known signature. `head` is UTF-8 if it is text."""
     if is_web_page(head, label):
         raise Mistake(f"{label} is a web page, probably an error from a download. Fetch the file again.")
     if _WARC_RECORD.search(head):

@@ -59,7 +59,7 @@ class Vocabulary:
 
     @classmethod
     def named(cls, name: str, eod_token: str = "", start_token: str = "") -> "Vocabulary":
-        """From a file, a folder or the hub."""
+        """Load a tokenizer from a file, a folder or the hub."""
         path = Path(name).absolute()
         if path.exists():
             folder, chosen = (path, "") if path.is_dir() else (path.parent, path.name)

@@ -85,7 +85,7 @@ def _response_text(content: bytes, limit: int) -> bytes | None:
 
 
 def _main_text(page: bytes, content_type: str = "text/html") -> bytes:
-    """Without menus, scripts and footers."""
+    """Extract a page's text, without its menus, scripts and footers."""
     try:
         from resiliparse.extract.html2text import extract_plain_text
         from resiliparse.parse.encoding import bytes_to_str, detect_encoding

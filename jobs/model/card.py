@@ -83,7 +83,7 @@ def _without_folders(row: str, places: str) -> str:
 
 
 def _shape(recipe: Recipe, vocab_size: int) -> dict[str, object]:
-    """Only the settings that made this model: a recipe has values for the others too."""
+    """Return only the settings that made this model, since a recipe has values for the others too."""
     shape = recipe.model
     if isinstance(shape.config, dict):
         return {"context": shape.context, "vocab_size": vocab_size, "config": _as_trained(shape.config)}

@@ -84,7 +84,7 @@ def convert(job: ConvertJob) -> ConvertedModel:
 
 
 def _reference(checkpoint: Checkpoint) -> tuple[Reference, str]:
-    """With the type that training computed in."""
+    """Return the checkpoint's reference outputs, and the type that training computed in."""
     if not checkpoint.is_from_script:
         reference = Reference.of(checkpoint.path)
         return reference, "float32" if reference.full_precision else "bfloat16"
@@ -196,7 +196,7 @@ def _is_gpt2(config: PretrainedConfig) -> bool:
 
 
 def _by_projection(tensor: torch.Tensor, heads: int) -> torch.Tensor:
-    """From q, k and v for each head in turn, to all of q, all of k and all of v."""
+    """Reorder rows from q, k and v for each head in turn, to all of q, all of k and all of v."""
     return tensor.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
 
 
@@ -216,7 +216,7 @@ def _as_gpt2(source: Source) -> Source:
 
 
 def _write_adapter(adapter: Adapter, folder: Path, base: str) -> None:
-    """For the model of `base` as it is published."""
+    """Write the adapter so that it fits the model of `base` as that is published."""
     settings, layers, tensors = adapter.settings, adapter.layers, {}
     becomes_gpt2 = _is_gpt2(adapter.model.config)
     for layer in layers:

@@ -59,7 +59,7 @@ def evaluate(job: HarnessJob) -> Evaluation:
     content = json.dumps(report, indent=1, default=handle_non_serializable).encode()
     write_atomically(Path(job.output), content)
     kept = {"report": job.output, "report_size": len(content)}
-    return log_to_tensorboard(_summarize(report["results"]).model_copy(update=kept), job.board)
+    return log_to_tensorboard(_summarize(report["results"]).model_copy(update=kept), job.tensorboard)
 
 
 def _find_tasks(settings: HarnessSettings) -> TaskManager:

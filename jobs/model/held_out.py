@@ -56,7 +56,7 @@ def evaluate(job: HeldOutJob) -> Evaluation:
     if tokenizer and (size := count_bytes(tokenizer, scored)):
         results["bits_per_byte"] = nats / math.log(2) / size
     return log_to_tensorboard(
-        Evaluation(results=results, tokens=tokens, source=source, sample=sample), job.board
+        Evaluation(results=results, tokens=tokens, source=source, sample=sample), job.tensorboard
     )
 
 
@@ -70,7 +70,7 @@ def _require_same_tokens(tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> 
 
 
 def _windows(job: HeldOutJob, tokenizer: PreTrainedTokenizerBase, context: int) -> tuple[str, list[Window]]:
-    """With what they were taken from."""
+    """Return a description of the held-out data, and the windows to score."""
     if job.corpus and job.corpus.shard_rows and not job.settings.text:
         return _held_out_chats(job.corpus, job.split, -(-job.settings.max_tokens // context))
     source, streams = _text_tokens(job.settings.text, tokenizer) if job.settings.text else _held_out(job)
@@ -109,7 +109,7 @@ def _held_out(job: HeldOutJob) -> tuple[str, list[np.ndarray]]:
 
 
 def choose_windows(streams: list[np.ndarray], context: int, max_tokens: int) -> list[np.ndarray]:
-    """Up to `context` tokens each, and the one that follows. No token is predicted twice."""
+    """Choose windows of up to `context` tokens and the one that follows. No token is predicted twice."""
     starts = np.cumsum([0, *(-(-(len(stream) - 1) // context) for stream in streams)])
     count = min(starts[-1], max(1, max_tokens // context)) if max_tokens else starts[-1]
     windows = []

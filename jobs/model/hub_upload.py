@@ -12,7 +12,7 @@ from jobs.contract.failures import Cause
 from jobs.contract.model import HUB, MANIFEST, Uploaded, UploadJob
 from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
-from jobs.contract.remote import PASSING_STATUSES
+from jobs.contract.remote import TRANSIENT_STATUSES
 from jobs.model.folders import checksum
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -69,7 +69,7 @@ def _explain(error: BaseException | None, address: str) -> PretrainError | None:
         return error
     message = f"Can't upload to {address}: {error}"
     status = getattr(getattr(error, "response", None), "status_code", 0)
-    if status in PASSING_STATUSES or "TransportError" in {kind.__name__ for kind in type(error).__mro__}:
+    if status in TRANSIENT_STATUSES or "TransportError" in {kind.__name__ for kind in type(error).__mro__}:
         return TransientError(message, Cause.NETWORK)
     if status:
         return Mistake(f"{message}\n{_TOKEN}" if status in (401, 403, 404) else message)

@@ -92,7 +92,7 @@ def available_memory() -> int:
 
 
 def _cgroup_limits() -> list[int]:
-    """Those of this process's control group and the ones above it, in either version of cgroups."""
+    """Return the memory limits of this process's control group and those above it, in cgroups 1 or 2."""
     limits = []
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         group = Path(line.split(":", 2)[2].lstrip("/"))

@@ -14,7 +14,7 @@ from jobs.contract.events import emit
 from jobs.contract.failures import Cause
 from jobs.contract.model import ConvertJob, StartingWeightsJob
 from jobs.contract.program import main
-from jobs.contract.remote import PASSING_STATUSES
+from jobs.contract.remote import TRANSIENT_STATUSES
 from jobs.contract.train import REFERENCE_FILE, StartingWeights
 from jobs.model.loading import prepare_process, skeleton
 from jobs.model.reference import Reference
@@ -70,7 +70,7 @@ def _fetch(job: StartingWeightsJob, folder: Path) -> Path:
         snapshot_download(job.hub_id, revision=job.commit, local_dir=folder, allow_patterns=patterns)
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", 0)
-        if status and status not in PASSING_STATUSES:
+        if status and status not in TRANSIENT_STATUSES:
             raise Mistake(
                 f"train.init_from: the hub answered {status} for {job.hub_id}. "
                 "A gated model needs HF_TOKEN in `secrets`."
@@ -83,7 +83,9 @@ def _fetch(job: StartingWeightsJob, folder: Path) -> Path:
 
 
 def _rewrite(source: Source, target: Path) -> Path:
-    """Once, so that the ranks needn't each know the form that it came in."""
+    """Rewrite the weights in our own layout, once, so that the ranks needn't know the form that
+    they came in.
+    """
     layout = without_tied_copies(skeleton(source.config, torch.float32).state_dict(keep_vars=True))
     with output_folder(target) as folder:
         write_shards(folder, layout, lambda name: source.read(name).to(layout[name].dtype), _SHARD_BYTES)

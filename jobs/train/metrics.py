@@ -135,7 +135,7 @@ class Metrics:
 
 
 def _peak_bytes(gpus: bool) -> int:
-    """Of this process's tensors on its GPU, or on CPUs of all that it holds."""
+    """Return the peak memory of this process's tensors on its GPU, or on CPUs of the whole process."""
     import torch
 
     return (
@@ -165,7 +165,7 @@ class Timekeeper:
         self.report()
 
     def enter(self, phase: str) -> None:
-        """After start-up, `starting` is a validation that compiles."""
+        """Note that a phase has begun. After start-up, `starting` is a validation that compiles."""
         was_paused = self._count_pause()
         self._pause = {"saving": "saves", "validating": "validation", "starting": "validation"}.get(phase, "")
         if was_paused and not self._pause:

@@ -52,7 +52,7 @@ class Trainee(Protocol):
         """This rank's share of the loss of each global batch, over the first `count` sequences."""
 
     def probe(self, sequences: Sequences) -> Probe | None:
-        """One rank returns it."""
+        """Compute the reference outputs. Only one rank returns them."""
 
 
 class StepShares(NamedTuple):
@@ -266,7 +266,7 @@ class TrainingSession:
         return Votes(*map(bool, votes))
 
     def _validate(self) -> None:
-        """On the same held-out sequences each time."""
+        """Measure the loss on the same held-out sequences each time."""
         if not self._held_out:
             return
         losses = {name: self._loss_on(sequences) for name, sequences in self._held_out.items()}

@@ -49,7 +49,7 @@ def report(fix: str, leads: bool) -> None:
 
 
 def show_warnings() -> None:
-    """For a job that failed, whose log would otherwise lack NCCL's reason."""
+    """Print NCCL's warnings, since the log of a failed job would otherwise lack the reason."""
     for line in [line for line in _lines() if "NCCL WARN" in line][:_MOST_WARNINGS]:
         print(line, flush=True)
 

@@ -117,7 +117,7 @@ def sparse_group(timeout: timedelta) -> Any:
 
 @contextmanager
 def _connecting_lazily() -> Iterator[None]:
-    """Only for our own group, since lazy connections have had races between concurrent collectives."""
+    """Make only our own group connect lazily, since lazy connections have raced in concurrent collectives."""
     is_ours = _LAZY not in os.environ
     os.environ.setdefault(_LAZY, "1")
     try:
@@ -129,7 +129,10 @@ def _connecting_lazily() -> Iterator[None]:
 
 @contextmanager
 def _without_native_output() -> Iterator[None]:
-    """In torch 2.8, each rank of a lazy group prints the numbers of all the ranks that it hasn't met yet."""
+    """Hide torch's own output.
+
+    In 2.8, each rank of a lazy group prints all the ranks that it hasn't met yet.
+    """
     sys.stdout.flush()
     # Python's own output still goes to the log, since the watchdog may have a hang to report.
     with open(os.dup(1), "w") as log, open(os.devnull, "w") as nowhere, redirect_stdout(log):

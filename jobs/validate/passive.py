@@ -53,7 +53,7 @@ def _rows(peers: _Peers, key: str, cells: int) -> list[tuple[str, list[str]]]:
 
 
 def _samples(peers: _Peers, key: str, cells: int) -> dict[tuple[str, str], list[list[str]]]:
-    """By node and the row's first cell, which names a GPU or a port, the other cells of each sample."""
+    """Group the samples by node and by their first cell, which names a GPU or a port."""
     found = defaultdict(list)
     for node, (name, *reading) in _rows(peers, key, cells):
         found[node, name].append(reading)

@@ -132,7 +132,7 @@ def _start(events: list[Event]) -> list[Finding]:
 
 
 def _milestones(plan: TrainingPlan, events: list[Event]) -> dict[str, str]:
-    """By subject, what the events show to have worked."""
+    """Return what the events show to have worked, by subject."""
     last, settings = {event["kind"]: event for event in events}, plan.settings
     passed = {}
     if step := last.get("step"):

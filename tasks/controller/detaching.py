@@ -99,7 +99,7 @@ def _carried(run: Run, server: dict[str, str]) -> Carried:
 
 
 def _job(ctx: Context, host: ControllerHost) -> JobSpec:
-    """Its command lacks the order's folder, which goes first and last."""
+    """Build the controller's job. Its command still lacks the order's folder, which goes first and last."""
     built = Environment(python=host.job.python) if ctx.run.cluster.simulated else _environment(ctx, host.job)
     python = (built.python,) if built.python else flow_python(host.job.python)
     keep = packaged("data").joinpath("controller", "keep.sh").read_text(encoding="utf-8")

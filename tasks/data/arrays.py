@@ -24,7 +24,10 @@ _LARGE_SOURCE = 1_000_000_000
 def job_needs(
     run: Run, source: Iterable[SourceFile], elements: Iterable[int], cores: int = 0, internet: bool = False
 ) -> JobSpec:
-    """Only a large source asks for cores, so that a small one runs on the smallest node."""
+    """Describe a job's needs.
+
+    Only a large source asks for cores, so a small one runs on the smallest node.
+    """
     sizes = [file.size for file in source]
     large = None in sizes or sum(filter(None, sizes)) > _LARGE_SOURCE
     resources = Resources(cpus=cores) if large and cores and not run.cluster.cpus else Resources()

@@ -53,7 +53,7 @@ class CurationPlan:
 
     @cached_property
     def identity(self) -> str:
-        """Of what is dropped. No later corpus has a part in it."""
+        """The fingerprint of what is dropped. No later corpus has a part in it."""
         return fingerprint(self._matches_identity, self.settings.dedup == "near" and self.settings.minhash)
 
     @cached_property

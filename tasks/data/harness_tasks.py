@@ -28,6 +28,6 @@ def check_task_names(names: Sequence[str], own_words: set[str], key: str = "eval
 
 @cache
 def _known_tasks() -> list[str]:
-    """In a process of its own, since the harness may import torch."""
+    """List the harness's tasks in a separate process, since it may import torch."""
     done = subprocess.run([sys.executable, "-P", "-c", _LISTING], capture_output=True, text=True)
     return [] if done.returncode else list(json.loads(done.stdout.splitlines()[-1]))

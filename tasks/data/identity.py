@@ -38,7 +38,7 @@ def reading_identity(data: DataSettings) -> dict[str, Any]:
 
 
 def data_identity(run: Run) -> dict[str, str]:
-    """By setting. Those at their default are left out."""
+    """Return what decides the run's tokens, by setting. Those at their first default are left out."""
     data = run.settings.data
     if kind_of(data) == SYNTHETIC:
         return {_SOURCE: SYNTHETIC}

@@ -128,7 +128,7 @@ def _difference_in_digests(ctx: Context, old: Corpus, new: Corpus, names: Sequen
 
 
 def _digests(ctx: Context, paths: dict[int, str]) -> dict[int, str]:
-    """For shards whose records have none. Those whose files are gone are left out."""
+    """Compute the digests of shards whose records have none. Shards whose files are gone are left out."""
     found = ctx.run.files.stat_many(list(paths.values())) if paths else {}
     files = {n: Input(path=p, label=p, size=found[p].size) for n, p in paths.items() if p in found}
     if not files:

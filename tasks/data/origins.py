@@ -59,7 +59,7 @@ class Origins:
         return [file.location for file in self.listing.record.files if file.location not in before]
 
     def keep(self, run: Run) -> None:
-        """Only a stage calls this, so a run that is refused leaves no trace."""
+        """Store what was seen. Only a stage calls this, so a run that is refused leaves no trace."""
         news = {
             path: seen.record.encode()
             for seen in (self.listing, self.tokenizer, self.criteria)
@@ -91,7 +91,7 @@ def tokenizer_origin(run: Run) -> Seen[TokenizerSource]:
 
 @contextmanager
 def errors_of(corpus: str) -> Iterator[None]:
-    """In a mixture, an error names the corpus's own setting."""
+    """Make an error name the corpus's own setting, if the data is a mixture."""
     try:
         yield
     except Mistake as error:

@@ -83,7 +83,7 @@ class DataPlan:
 
     @cached_property
     def extracted(self) -> Inputs:
-        """Those of the untokenized shards whose extracted files are there."""
+        """Return the extracted files of the untokenized shards that still have them."""
         found = self._intact(self.extract_work(self.archives(self.untokenized)))
         return {number: record.files for number, record in found.items()}
 
@@ -93,7 +93,7 @@ class DataPlan:
         return [number for number in self.untokenized if number not in self.extracted]
 
     def fetched(self, number: int) -> list[contract.Download]:
-        """Where the shard's files go, apart from those that are on the cluster already."""
+        """Return where the shard's files go, apart from those that are on the cluster already."""
         shard = self.shards[number]
         return [
             contract.Download(source=self._with_hash(file), path=self._download_path(number, place, file))

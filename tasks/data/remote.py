@@ -89,7 +89,7 @@ def _ask(client: Any, address: str, headers: dict[str, str], read: Any) -> Sourc
 
 
 def probe_hub(address: str, revision: str, environment: Mapping[str, str]) -> SourceFile:
-    """Its version is the commit that the revision stands for now."""
+    """Look a data set up on the hub. Its version is the commit that the revision stands for now."""
     import httpx
 
     name, _, _ = remote.split_hub(address)
@@ -109,7 +109,7 @@ def probe_hub(address: str, revision: str, environment: Mapping[str, str]) -> So
 
 
 def list_s3(addresses: list[str], environment: Mapping[str, str]) -> list[list[SourceFile]]:
-    """For each object, folder or glob, its files."""
+    """List the files of each object, folder or glob."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     client, trouble, listed = None, "", []

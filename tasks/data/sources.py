@@ -112,7 +112,10 @@ def _chosen(shards: str, count: int, what: str) -> list[int]:
 
 
 def whole_addresses(run: Run, data: DataSettings) -> dict[str, tuple[str, str]]:
-    """For each file with a query or a login, its entry in the job's secret. Files may share one."""
+    """Return each address with a query or a login, with its entry in the job's secret.
+
+    Files may share one.
+    """
     variables, shared = environment(run), dict[str, str]()
     found = {}
     for address in filter(is_web, addresses(data)):

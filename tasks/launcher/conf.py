@@ -39,7 +39,7 @@ class Conf:
         return default
 
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
-        """As `take`, for a value that is calculated with before the settings check it."""
+        """Like `take`, but for a number that is calculated with before the settings check it."""
         value = self.take(key, default)
         if not isinstance(value, int | float):
             raise Mistake(f"{key} is {value!r} in the launcher's config, and must be a number.")

@@ -92,7 +92,7 @@ def _time_limit(conf: Conf, group: str) -> dict[str, Any]:
 
 
 def _account_for_conversion(conf: Conf) -> None:
-    """Its paths and sizes repeat training's, which are known here without being told again."""
+    """Skip the conversion's paths and sizes, which repeat training's and are already known."""
     given = conf.section("conversion")
     conf.skip("conversion")
     usual = {

@@ -38,7 +38,7 @@ class Base(Record):
 
     @property
     def tokenizer(self) -> str:
-        """As `data.tokenizer` would name it."""
+        """The base model's tokenizer, as `data.tokenizer` would name it."""
         return self.corpus.tokenizer_dir if self.corpus else self.folder or f"{self.hub_id}@{self.commit}"
 
 
@@ -61,7 +61,7 @@ def training_context(run: Run) -> int:
 
 
 def keep_base_model(run: Run) -> None:
-    """Only a stage calls this, so a run that is refused leaves no trace."""
+    """Store what `init_from` names. Only a stage calls this, so a run that is refused leaves no trace."""
     if base := base_model(run):
         run.once("base model kept", lambda: run.write(_place(run), base))
 

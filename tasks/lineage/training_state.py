@@ -113,7 +113,7 @@ def read_checkpoint(run: Run, folder: str) -> Checkpoint | None:
 
 
 def stored_identity(run: Run, folder: str) -> Identity | None:
-    """That of the newest training job of the run in `folder`."""
+    """Return the identity of the newest training job of the run in `folder`."""
     damaged = ""
     for path, content in job_input(run, folder, IDENTITY_FILE):
         if identity := Identity.if_whole(content, path):
@@ -157,7 +157,7 @@ def fork_source(run: Run) -> tuple[str, str]:
 
 
 def run_folder_of(path: str) -> str:
-    """Of a checkpoint's folder. Any other is taken for a run's own."""
+    """Return the run's folder that a checkpoint lies in. Any other path is taken for a run's own folder."""
     is_checkpoint = is_checkpoint_name(posixpath.basename(path))
     return posixpath.dirname(posixpath.dirname(path)) if is_checkpoint else path
 

@@ -184,7 +184,7 @@ def _to_hugging_face(
 
 
 def check_hugging_face(run: Run) -> None:
-    """For the stages that read a Hugging Face folder."""
+    """Refuse a stage that reads a Hugging Face folder, if the engine makes none."""
     if own_format := engine_named(name := run.settings.train.engine).own_model_format:
         raise Mistake(
             f"the {name} engine's checkpoints become {own_format}, which this stage can't read.\n"

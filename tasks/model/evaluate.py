@@ -134,7 +134,7 @@ def _held_out(ctx: Context, model: Model) -> Evaluation:
         context=model.context,
         corpus=model.corpus,
         split=model.split,
-        board=_board(run, model),
+        tensorboard=_tensorboard_target(run, model),
     )
     folder = f"{run.dir}/evaluate/held-out-{fingerprint(model.fingerprint, settings, text, model.split)}"
     spec = JobSpec.module(
@@ -157,7 +157,7 @@ def _harness(ctx: Context, model: Model) -> Evaluation:
         context=model.context,
         settings=settings,
         batch_size=ctx.settings.evaluate.batch_size,
-        board=_board(run, model),
+        tensorboard=_tensorboard_target(run, model),
     )
     options = on_gpus(ctx, gpus_for(run, model), 6 * model.parameters)
     spec = JobSpec.module("jobs.model.harness", job, needs_internet=not settings.task_dir, **options)
@@ -168,7 +168,7 @@ def _harness(ctx: Context, model: Model) -> Evaluation:
     return evaluation
 
 
-def _board(run: Run, model: Model) -> TensorBoardTarget:
+def _tensorboard_target(run: Run, model: Model) -> TensorBoardTarget:
     # Apart from training's, where a restart hides all later steps.
     return TensorBoardTarget(folder=f"{run.dir}/tensorboard/evaluation", step=model.step)
 
@@ -178,7 +178,7 @@ def _part(settings: EvaluateSettings, kind: type[_S]) -> _S:
 
 
 def gpus_for(run: Run, model: ConvertedModel) -> int:
-    """As few as hold the weights in half of their memory."""
+    """Return the fewest GPUs that hold the weights in half of their memory."""
     size = model.parameters * (4 if model.dtype == "float32" else 2)
     needed = math.ceil(2 * size / (run.settings.train.gpu_memory_gb * 2**30))
     return min(max(1, needed), run.resources("evaluate").gpus_per_node)

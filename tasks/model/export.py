@@ -59,7 +59,7 @@ def _formats(settings: ExportSettings) -> list[Format]:
 
 
 def _writers(settings: ExportSettings) -> list[ExportFormat]:
-    """Those of the chosen formats, and of the formats that they are made from."""
+    """Return the chosen formats, and the formats that those are made from."""
     chosen = [FORMATS[name] for name in settings.formats]
     return chosen + [FORMATS[source] for each in chosen if (source := each.made_from(settings))]
 

@@ -22,7 +22,7 @@ _YIELD_SECONDS = 10
 
 @contextmanager
 def evaluating_beside(run: Run) -> Iterator[None]:
-    """Around training. It ends once the last of those steps is evaluated."""
+    """Evaluate checkpoints while the block trains. It ends once the last of them is evaluated."""
     if run.dry or not (run.settings.evaluate.every and run.selected("train") and run.selected("evaluate")):
         yield
         return
@@ -107,7 +107,7 @@ class _InTheWay:
 
 
 def _prune(run: Run, released: set[int]) -> None:
-    """Those that outlived training only for their evaluation."""
+    """Remove the checkpoints that outlived training only for their evaluation."""
     settings, names = run.settings.train, run.files.list(f"{run.dir}/checkpoints")
     for each in surplus(kept_checkpoints(run), settings.keep_checkpoints, settings.keep_every, names):
         if each.step in released and each.step != run.settings.convert.checkpoint:

@@ -14,7 +14,7 @@ def training_container(run: Run) -> Container | None:
 
 
 def training_python(run: Run) -> str:
-    """For a program that needs only torch. An engine's own interpreter is taken with the torch it has."""
+    """Return the interpreter for a program that needs only torch. An engine's own is taken as it is."""
     train = run.settings.train
     if run.cluster.simulated or not (train.image or train.python):
         return PYTHON

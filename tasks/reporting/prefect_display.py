@@ -161,7 +161,7 @@ class PrefectDisplay(Display):
         enter_state(Retrying())
 
     def _store(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        """After a failure, the server is left alone for a while."""
+        """Make a call to the server. After a failure, the server is left alone for a while."""
         if time.monotonic() < self._resting_until:
             return None
         try:

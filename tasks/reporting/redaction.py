@@ -29,7 +29,7 @@ class Redactor:
         return self._short.sub(_MARK, text) if self._short else text
 
     def before_parsing(self, text: str) -> str:
-        """Without the secrets that are too long to be mistaken for a tool's own words or numbers."""
+        """Redact only the secrets that are too long to be mistaken for a tool's own words or numbers."""
         for form in self._long:
             text = text.replace(form, _MARK)
         return text

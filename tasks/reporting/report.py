@@ -132,7 +132,7 @@ class Report:
                     state.status = ending
 
     def mark(self, status: StageStatus) -> None:
-        """For a stage that does its work without a job, or has none to do."""
+        """Set the status of a stage that does its work without a job, or has none to do."""
         with self._changing() as state:
             state.status = status
 

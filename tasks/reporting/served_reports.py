@@ -15,7 +15,7 @@ def copy_of(flow_run: UUID) -> Path:
 
 
 def serve_report(flow_run: UUID, html: str) -> str:
-    """Its path on the server, or nothing where no server would show it."""
+    """Keep a copy for the server, and return its path there. It is empty if no server would show it."""
     if FOLDER_VARIABLE in os.environ:
         with suppress(OSError):
             (path := copy_of(flow_run)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -56,7 +56,7 @@ def outputs_of(state: RunState, stage: str) -> dict[str, Any]:
 
 
 def _cached(state: RunState) -> Facts:
-    """For a flow that did nothing, which someone who expected a new model must hear."""
+    """Say so if the flow did nothing, which someone who expected a new model must hear."""
     statuses = {stage.status for name, stage in state.stages.items() if name != "provision"} - {"skipped"}
     if state.status != "done" or statuses != {"cached"}:
         return {}
@@ -104,7 +104,7 @@ def found_bad(state: RunState) -> list[str]:
 
 
 def lost_nodes(state: RunState) -> list[str]:
-    """Those that training had to leave, though they had passed validation."""
+    """Return the nodes that training had to leave, though they had passed validation."""
     trained, bad = outputs_of(state, "train"), found_bad(state)
     left = trained.get("excluded_nodes", []) if trained.get("interruptions") else []
     return sorted({*(trained.get("replaced_nodes") or []), *(node for node in left if node not in bad)})

@@ -35,7 +35,7 @@ class Removable(BaseModel):
 
 
 def space_taken(files: Files, workdir: str, name: str) -> dict[str, int]:
-    """By folder, the largest first."""
+    """Return the space that each folder takes, the largest first."""
     tops = [f"{workdir}/{name}"] if name else [workdir, f"{workdir}/data"]
     parts = [
         f"{top}/{part}"
@@ -48,7 +48,7 @@ def space_taken(files: Files, workdir: str, name: str) -> dict[str, int]:
 
 
 def removable(connection: Connection, workdir: str, name: str = "") -> list[Removable]:
-    """Of the whole workdir, or of one run and the intermediates that it has read."""
+    """Find what is safe to remove in the workdir, or in one run and the intermediates that it has read."""
     files = connection.files
     live = [job.folder for job in connection.scheduler.live_jobs(NAME_PREFIX)]
     runs = [
@@ -81,7 +81,7 @@ class _Run:
 
     @cached_property
     def is_live(self) -> bool:
-        """Also where a job may be, though it is another user's and so isn't listed."""
+        """Whether the run may have a job, including one that is another user's and so isn't listed."""
         pointers = self.files.list_many([f"{self.dir}/live", f"{self.dir}/aside"])
         is_open = self.state is None or self.state.status == "running"
         has_job = any(folder.startswith(f"{self.dir}/") for folder in self.live_folders)
@@ -127,7 +127,7 @@ class _Run:
                     yield Removable(path=folder, why=f"superseded, and step {step:,} can give it again")
 
     def _step_of(self, folder: str) -> int | None:
-        """Of a model or an export that holds nothing but what its record lists."""
+        """Return the step of a model or an export, if its folder holds nothing but what its record lists."""
         content = self.files.read(path := f"{folder}/records/0.json")
         record: ConvertedModel | Exported | None = None
         if record := ConvertedModel.if_whole(content, path, self.files.workdir):

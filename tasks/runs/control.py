@@ -90,7 +90,9 @@ def _only_ours(dispatcher: Dispatcher) -> Iterable[tuple[Ledger, Attempt]]:
 
 
 def _live_jobs(connection: Connection, markers: Markers, run_dir: str) -> Iterable[JobRef]:
-    """Also those whose flow died before it could claim them, and those whose pointers are lost."""
+    """Yield the run's live jobs, including those that no flow has claimed and those whose pointers
+    are lost.
+    """
     workdir, _, name = run_dir.rpartition("/")
     for job in connection.scheduler.live_jobs(submission.run_prefix(name)):
         if job.folder.startswith(f"{run_dir}/"):

@@ -75,7 +75,7 @@ class Controller:
         return Order.if_whole(self.connection.files.read(path), path)
 
     def jobs(self) -> list[Job]:
-        """Those whose end hasn't been entered, oldest first."""
+        """Return the controller's jobs whose end hasn't been entered, oldest first."""
         attempts = [attempt for attempt, outcome in self.ledger.history() if not outcome]
         polled = self.connection.scheduler.poll([attempt.job for attempt in attempts]) if attempts else {}
         return [Job(attempt, polled[attempt.job.id][0]) for attempt in attempts]
@@ -132,7 +132,7 @@ class Controller:
 
 
 def controllers(connection: Connection, run_dir: str) -> list[Controller]:
-    """One for each order, oldest first."""
+    """Return one controller for each order, oldest first."""
     numbers = sorted(filter(str.isdecimal, connection.files.list(f"{run_dir}/controller")), key=int)
     return [Controller(connection, f"{run_dir}/controller/{number}") for number in numbers]
 

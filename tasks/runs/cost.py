@@ -46,7 +46,7 @@ def cost_of(spans: Sequence[Span]) -> Cost:
 
 
 def spans_of(files: Files, state: RunState, scheduler: Scheduler | None = None) -> list[Span]:
-    """Oldest first. Without a scheduler to ask, a job whose end hasn't been entered costs nothing yet."""
+    """Return the run's jobs, oldest first. Without a scheduler, one that has no outcome costs nothing yet."""
     attempts, polled = list(_own_attempts(files, state)), {}
     if scheduler and (unended := [attempt.job for _, attempt, outcome in attempts if not outcome]):
         with suppress(PretrainError):
@@ -83,7 +83,10 @@ def _last_write(files: Files, attempt: Attempt) -> float:
 
 
 def _own_attempts(files: Files, state: RunState) -> Iterator[tuple[str, Attempt, Outcome | None]]:
-    """In the same few round trips however many there are. Data that another run prepared is its cost."""
+    """Yield the run's attempts, in a fixed number of round trips.
+
+    Data that another run prepared is left out.
+    """
     stages = _ledgers(files, state)
     entries = {
         f"{folder}/{name}": stages[folder]

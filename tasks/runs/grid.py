@@ -52,7 +52,7 @@ def _canonical(text: str) -> str:
 
 
 def store_members(files: Files, sweep_dir: str, names: list[str]) -> None:
-    """Those of an earlier grid stay, since they may have live jobs."""
+    """Store a sweep's runs. Those of an earlier grid stay, since they may have live jobs."""
     known = dict.fromkeys([*stored_members(files, sweep_dir), *names])
     files.write(f"{sweep_dir}/{_MEMBERS_FILE}", _Members(names=list(known)).encode())
 

@@ -29,7 +29,7 @@ class Listed(BaseModel):
 
 
 def stored_states(files: Files, workdir: str) -> dict[str, RunState | None]:
-    """By name. None for a run whose account is damaged or missing."""
+    """Return each run's state by name, or None where its `run.json` is damaged or missing."""
     listed = files.list(workdir)
     names = sorted(n for n, info in listed.items() if info.is_folder and n[0] != "." and n not in _NOT_RUNS)
     paths = {name: f"{workdir}/{name}/{RUN_FILE}" for name in names}
@@ -45,7 +45,7 @@ def stored_states(files: Files, workdir: str) -> dict[str, RunState | None]:
 
 
 def is_followed(state: RunState | None) -> bool:
-    """By its heartbeat also for a controller, whose job another user's scheduler calls don't show."""
+    """Whether a flow drives the run. Another user's controller isn't listed, so its heartbeat counts."""
     follower = state.follower if state and state.status == "running" else None
     return bool(
         follower

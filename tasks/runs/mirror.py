@@ -44,7 +44,10 @@ _HELD = "mirror/held.json"
 
 @contextmanager
 def mirroring(run: Run) -> Iterator[Callable[[], None]]:
-    """Around the run's stages. Gives what to call when training has ended, and ends once that is mirrored."""
+    """Mirror checkpoints during the block.
+
+    Call what it gives when training has ended, to copy the last one.
+    """
     settings = run.settings.train
     if run.dry or settings.rehearse or not (settings.mirror and run.selected("train")):
         yield lambda: None

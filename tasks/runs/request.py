@@ -129,7 +129,7 @@ def read_request(files: Files, path: str) -> Request | None:
 
 
 def stored_request(files: Files, run_dir: str) -> Request:
-    """That of the run's last flow."""
+    """Return the request of the run's last flow."""
     state, folder = stored_state(files, run_dir), f"{run_dir}/requests"
     if state and not state.request and state.settings:
         # The first release kept the settings alone.

@@ -40,7 +40,7 @@ def publish_report(run: Run, state: RunState) -> None:
 
 
 def refresh_report(cluster: ClusterSettings, connection: Connection, run_dir: str, state: RunState) -> None:
-    """For a run that has no flow: bring its views and its report up to this state."""
+    """Bring the views and the report of a run that has no flow up to this state."""
     report = Report(state)
     report.displays.append(ViewsDisplay(connection.files, run_dir))
     run = Run(_settings_of(state, run_dir.rpartition("/")[2]), cluster, connection, report)

@@ -106,7 +106,7 @@ class _Open:
         return [status for status in self.statuses.values() if status.state.live]
 
     def outcome(self, connection: Connection) -> Outcome | None:
-        """As a flow would judge it."""
+        """Judge the attempt's ending as a flow would, without changing anything."""
         looking = replace(connection, scheduler=cast(Any, _NoCancel()))
         tracker = Tracker(looking, self.attempt, Observer(), Report(RunState(name=""), []), 0, _LOG_BYTES)
         return self.ledger.outcome(self.attempt.number) or tracker.update(self.statuses)
@@ -122,7 +122,7 @@ def current_state(connection: Connection, run_dir: str) -> Standing:
 
 
 def standing(connection: Connection, run_dir: str) -> Standing:
-    """With how far training has come."""
+    """Return the run's state, with how far training has come."""
     state, outcomes = _look(connection, run_dir)
     if kept := checkpoints_in(connection.files, run_dir):
         state.step = state.checkpoint_step = kept[-1].step
@@ -138,7 +138,7 @@ def standing(connection: Connection, run_dir: str) -> Standing:
 
 
 def _look(connection: Connection, run_dir: str) -> tuple[Standing, dict[str, Outcome]]:
-    """Also gives the endings of the jobs that no flow has seen end, by id."""
+    """Return the run's state, and by job id the outcomes of the jobs that no flow has seen end."""
     # First, since a controller writes the run's state before it goes.
     duty = on_duty(connection, run_dir)
     state = Standing(**dict(last_account(connection, run_dir)))

@@ -103,7 +103,7 @@ class StoredDisplay(ViewsDisplay):
 
 
 def stored_views(files: Files, run_dir: str) -> dict[str, list[View]]:
-    """By stage, in the order of their publishing. A damaged one is left out."""
+    """Return each stage's views in the order in which they were published. A damaged one is left out."""
     folder = f"{run_dir}/views"
     listed = sorted(files.list(folder).items(), key=lambda item: (item[1].modified, item[0]))
     names = [name for name, _ in listed if name.endswith(".json")]

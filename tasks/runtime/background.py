@@ -51,7 +51,10 @@ class BackgroundWork:
             raise Detached
 
     def side_run(self, withdrawn: Callable[[], bool] = lambda: False) -> Run:
-        """One with no displays, whose failures aren't the run's. Its jobs end once `withdrawn` says so."""
+        """Open the run again with no displays, for work whose failures aren't its own.
+
+        `withdrawn` ends its jobs.
+        """
         run = self.run
         connection = Connection(run.scheduler, run.files, run.nodes)
         self._side = side = Run(run.settings, run.cluster, connection, run.report.silent(), aside=True)

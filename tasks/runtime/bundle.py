@@ -19,7 +19,7 @@ class Bundle:
     executables: list[str]
 
     def inputs(self) -> dict[str, str | bytes]:
-        """As a job's, which its program finds under `work`."""
+        """Return the files as a job's inputs, which its program finds under `work`."""
         listed = {"executables": "".join(f"{name}\n" for name in self.executables)}
         return {**listed, **{f"work/{name}": content for name, content in self.contents.items()}}
 

@@ -65,7 +65,7 @@ class Context:
         self.run.dispatcher.pause(self.report, 0 if self.run.dry else seconds)
 
     def of(self, stage: str) -> "Context":
-        """For jobs that belong to another stage."""
+        """Return a context for jobs that belong to another stage."""
         return replace(self, stage=stage, report=self.report.of(stage), exclusive=True)
 
     @contextmanager

@@ -214,7 +214,10 @@ class Handle(Generic[R]):
         return self._dispatcher.start(ctx.report, self._ledger, job, number, self._work.records_folder)
 
     def _away_from_culprit(self, job: JobSpec, last: Outcome | None) -> JobSpec:
-        """Where another node can take its place. Training chooses its nodes itself."""
+        """Exclude the last failure's culprit if another node can take its place.
+
+        Training chooses its own nodes.
+        """
         culprit = last and last.failure and last.failure.kind == "fault" and last.failure.culprit
         if culprit and not (job.training or job.pinned):
             # Listing nodes may take a permission that the job doesn't.

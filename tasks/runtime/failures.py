@@ -60,7 +60,10 @@ class Remains:
 
     @property
     def exit_code(self) -> int | None:
-        """Its first failure, if any. A process that was killed for a peer's failure comes second."""
+        """The exit code of the first failure, if any.
+
+        A process that was killed for a peer's failure comes second.
+        """
         codes = self.exit_codes or [code for code in [self.status.exit_code] if code is not None]
         return min(codes, key=lambda code: (code == 0, code in _KILLED), default=None)
 
@@ -116,7 +119,7 @@ def _is_outlived(remains: Remains) -> bool:
 
 
 def _first_cause(remains: Remains) -> Ending:
-    """One node's failure makes its peers report that they have lost touch, or worse."""
+    """Find the failure that came first. Its peers only report that they have lost touch, or worse."""
     first, left_first = _first_reported(remains.reported), remains.status.first_failed
     went_quietly = left_first and all(each.seen_on not in ("", left_first) for each in remains.reported)
     if first is None or (first.cause.is_echo and (went_quietly or remains.exit_code == DISK_FULL_EXIT)):

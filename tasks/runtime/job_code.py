@@ -54,7 +54,7 @@ def package_lists() -> dict[str, dict[str, list[str]]]:
 
 
 def requirements(groups: Iterable[str] | None = None, extras: Iterable[str] = ()) -> list[str]:
-    """Of these groups, or of all."""
+    """Return the requirements of these groups and extras, or of all groups."""
     lists = package_lists()
     chosen = [lists["groups"][name] for name in (lists["groups"] if groups is None else ["base", *groups])]
     return sorted({each for group in chosen + [lists["extras"][name] for name in extras] for each in group})
@@ -70,7 +70,10 @@ def check_extras(cluster: ClusterSettings, extras: Mapping[str, str]) -> None:
 
 
 def environment_command(python: str, mode: str, folder: str, wanted: list[str]) -> tuple[str, ...]:
-    """With no `python`, it takes the first on the node that is new enough."""
+    """Return the command that builds an environment.
+
+    With no `python`, it takes the node's first usable one.
+    """
     fix = "Name a module in modules, or set python or container."
     launcher = (python,) if python else ("sh", "-c", _ANY_PYTHON.format(first="", minor=10, fix=fix), "sh")
     return (*launcher, *_PROGRAM, mode, folder, *wanted)

@@ -79,7 +79,7 @@ class Ledger:
         return Head(number, attempt, Outcome.if_whole(found.get(outcome), outcome, workdir))
 
     def history(self) -> list[tuple[Attempt, Outcome | None]]:
-        """Oldest first, and in the same few round trips however many there are."""
+        """Return all attempts and their outcomes, oldest first, in a fixed number of round trips."""
         numbers = sorted(_numbers(list(self._files.list(self.folder)), r"\.json"))
         attempts = read_whole(self._files, [self.entry_path(number) for number in numbers], Attempt)
         outcomes = read_whole(self._files, [self._outcome_path(number) for number in numbers], Outcome)
@@ -98,7 +98,7 @@ class Ledger:
         return self.head().attempt
 
     def job_folders(self) -> list[str]:
-        """Those of the jobs that were let go, newest first."""
+        """Return the folders of the jobs that were released, newest first."""
         released = self._released(list(self._files.list(self.folder)), above=0)
         return sorted(released, key=lambda folder: -released[folder])
 

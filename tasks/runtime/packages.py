@@ -40,7 +40,7 @@ def prepare(ctx: Context, job: JobSpec, ledger: Ledger) -> JobSpec:
 
 
 def send_code(run: Run, name: str, archive: bytes) -> str:
-    """As one zip file named for its content. Returns its path."""
+    """Send the code as one zip file named for its content, and return its path."""
     path = f"{run.cluster.workdir}/.code/{name}-{hashlib.sha256(archive).hexdigest()[:12]}.zip"
     if run.lacking({path: len(archive)}):
         run.files.write(path, archive)

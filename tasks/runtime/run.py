@@ -100,7 +100,7 @@ class Run:
         return self.once("notifier", lambda: load_notifier(self.settings.notify))
 
     def patiently(self, call: Callable[[], T]) -> T:
-        """For what a flow does between stages: it outlasts a cut connection, however long that is."""
+        """Call it again for as long as the connection is cut. This is for what a flow does between stages."""
         return self.dispatcher.patiently(self.report, call)
 
     def lock(self, key: Hashable) -> threading.RLock:
@@ -131,7 +131,7 @@ class Run:
         return {paths[p]: record for p, record in read_whole(self.files, list(paths), work.returns).items()}
 
     def intact(self, records: dict[int, R]) -> dict[int, R]:
-        """Those whose files are as they say."""
+        """Return the records whose files are as they say."""
         sizes = {element: record.sizes() for element, record in records.items()}
         lacking = self.lacking({path: size for each in sizes.values() for path, size in each.items()})
         return {element: record for element, record in records.items() if lacking.isdisjoint(sizes[element])}

@@ -105,7 +105,9 @@ class Tracker:
             self.request_stop(failure_of(error))
 
     def _read_live_logs(self, listing: Mapping[str, FileInfo]) -> None:
-        """Only some, to keep a poll short: each element's first and last ranks, and the rest in turn."""
+        """Read only some logs, to keep a poll short: each element's first and last ranks, and the rest in
+        turn.
+        """
         behind = [
             (name not in (names[0], names[-1]), self._read_at.get(name, 0), element, name)
             for element, names in job_files(listing, "log").items()

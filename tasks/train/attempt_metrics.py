@@ -19,7 +19,7 @@ _TIMINGS_KEY = "stints"
 
 
 class RoundMetrics(BaseModel):
-    """A `Round`, without its seats."""
+    """A `Round`, without its participants."""
 
     began: float
     nodes: int
@@ -61,7 +61,7 @@ class AttemptMetrics(Record):
 
     @property
     def restarts(self) -> dict[int, Restart]:
-        """Those in place, by the round that each ended."""
+        """The restarts in place, by the number of the round that each one ended."""
         return {
             number: each.after for number, each in enumerate(self.rounds[1:]) if each.after and each.nodes
         }

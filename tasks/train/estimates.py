@@ -34,7 +34,9 @@ def size_of(shape: ModelShape) -> Size:
 
 
 def with_experts(shape: ModelShape, experts: int, top_k: int, width: int) -> Size:
-    """As Megatron builds them: each layer has a router and this many feed-forward layers in place of one."""
+    """Size a mixture of experts as Megatron builds it, with a router and `experts` feed-forward layers a
+    block.
+    """
     dense, one = shape.count(shape.vocab_size), shape.layers * shape.feed_forward_parameters(width)
     rest = dense.in_blocks + shape.layers * (
         experts * shape.hidden - shape.feed_forward_parameters(shape.ffn)
@@ -45,7 +47,10 @@ def with_experts(shape: ModelShape, experts: int, top_k: int, width: int) -> Siz
 
 @cache
 def _census(config: str) -> Census | None:
-    """In a process of its own, since it takes torch. None if this machine's transformers can't build it."""
+    """Count a config's parameters in a separate process, since that takes torch.
+
+    None if it can't be built.
+    """
     done = subprocess.run(
         [sys.executable, "-m", "jobs.train.model.parameter_count"],
         input=config,
@@ -93,7 +98,7 @@ def _layer_values(shape: ModelShape, settings: TrainSettings, tensor: int, fused
 def activation_bytes(
     shape: ModelShape, settings: TrainSettings, tensor: int, tokens: float, fused: bool = False
 ) -> float:
-    """For a micro-batch of this many tokens on one GPU, without its loss."""
+    """Estimate the activations of a micro-batch of this many tokens on one GPU, without its loss."""
     # A compiler or fused kernels compute the activation function and the norms' inner steps again.
     layer = _layer_values(shape, settings, tensor, fused or bool(settings.compile))
     kept = shape.layers * shape.hidden + layer if settings.activation_checkpointing else shape.layers * layer
@@ -111,7 +116,9 @@ def activation_bytes(
 
 
 def checkpoints_at_once(recipe: Recipe, settings: TrainSettings) -> int:
-    """Those kept, the best, one being written, and the milestones."""
+    """Count the checkpoints on the disk at most: those kept, the best, one being written, and the
+    milestones.
+    """
     most, every = settings.keep_checkpoints + 2, recipe.checkpoint_every
     milestones = recipe.max_steps // settings.keep_every if settings.keep_every else 0
     return milestones + (min(most, -(-recipe.max_steps // every)) if isinstance(every, int) else most)

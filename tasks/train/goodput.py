@@ -124,7 +124,7 @@ def _seen_until(metrics: AttemptMetrics, now: float) -> float:
 
 
 def _last_kind(entry: AttemptHistory) -> str:
-    """Of the time from the end of training to that of its job."""
+    """Return the kind of lost time that lies between the end of training and the end of its job."""
     failure = entry.outcome and entry.outcome.failure
     if not failure:
         return "saves"

@@ -51,7 +51,10 @@ def check_mixture(settings: RunSettings) -> None:
 
 
 def phases_of(settings: RunSettings, corpus: Corpus | None) -> list[Phase]:
-    """With the first weights in front. Empty for a single source, and while weights by size are unknown."""
+    """Return the phases, with the first weights in front.
+
+    There are none for one source, or if sizes are needed.
+    """
     corpora, later = settings.data.corpora, settings.train.phases
     if not corpora or (later and later[0].from_step == 0):
         return later

@@ -186,7 +186,7 @@ def _check_host_memory(run: Run, plan: TrainingPlan) -> None:
 
 
 def _check_weights(run: Run) -> None:
-    """Before tokenizing, as far as the listing tells: a shard that gives no tokens takes no weight."""
+    """Check the number of weights against the listing, before tokenizing. An empty shard takes no weight."""
     weights, data = run.settings.train.weights, run.settings.data
     if not weights or run.dry or kind_of(data) == SYNTHETIC or not (plan := DataPlan(run)).untokenized:
         return

@@ -19,7 +19,7 @@ _RANKS_NAMED = 3
 
 
 def rehearse(ctx: Context, plan: TrainingPlan, task: TrainJob, health: Health | None) -> TrainedModel:
-    """In a folder of its own, so that the run's checkpoints and identity stay as they are."""
+    """Rehearse in a folder of its own, so that the run's checkpoints and identity stay as they are."""
     run = ctx.run
     folder = f"{run.dir}/rehearsals/{fingerprint(task, run.resources('train'))}"
     ledger = training_ledger(run, folder)

@@ -66,7 +66,7 @@ def _from_settings(run: Run) -> Training:
 
 
 def _origins(given: TrainSettings, base: Recipe, context: int, epochs: float) -> dict[str, str]:
-    """Where each of the recipe's values comes from, by its key under `train`."""
+    """Say where each of the recipe's values comes from, by its key under `train`."""
     from_recipe, origins = f"recipe {given.recipe}", {}
     has_config = given.model.model_dump()["config"]
     model_origin = (

@@ -31,7 +31,7 @@ def starting_weights(ctx: Context, training: Training, corpus: Corpus) -> Starti
 
 
 def _prepare(ctx: Context, base: Base, model: ModelShape) -> StartingWeights:
-    """Once for all runs in the workdir, by a job that takes no GPU."""
+    """Prepare the weights once for all runs in the workdir, by a job that takes no GPU."""
     folder = f"{ctx.run.data_dir}/models/{fingerprint(base.checkpoint.id if base.checkpoint else base)}"
     job = StartingWeightsJob(output=folder, folder=base.folder, hub_id=base.hub_id, commit=base.commit)
     if base.checkpoint and base.recipe and base.corpus:

@@ -147,7 +147,10 @@ class Checks:
         return [results[group] for group in groups]
 
     def _out_of_service(self, results: list[Result], folder: str) -> list[str]:
-        """Those of their nodes that are now down or drained. The scheduler is asked only after a mishap."""
+        """Return the results' nodes that are now down or drained.
+
+        The scheduler is asked only after a mishap.
+        """
         if not any(each.deserves_another_try or each.ending.cause == Cause.NODE_FAILED for each in results):
             return []
         states = {node.name: node.state for node in self.run.nodes.list(resources_of(self.run).partition)}

@@ -175,7 +175,7 @@ def open_validation(run: Run, settings: ValidationSettings) -> tuple[str, Valida
 
 
 def latest_conclusion(run: Run) -> Conclusion:
-    """Of the cluster's newest validation that was finished, or one that knows nothing."""
+    """Return the conclusion of the cluster's newest finished validation, or an empty one."""
     found = (run.read(f"{folder}/result.json", Conclusion) for folder in _folders(run))
     own = (
         each for each in found if each and (not run.cluster_name or each.cluster in ("", run.cluster_name))
@@ -184,7 +184,7 @@ def latest_conclusion(run: Run) -> Conclusion:
 
 
 def _folders(run: Run) -> list[str]:
-    """Newest first."""
+    """Return the validations' folders, newest first."""
     names = sorted(filter(str.isdecimal, run.files.list(f"{run.dir}/validate")), key=int, reverse=True)
     return [f"{run.dir}/validate/{name}" for name in names]
 

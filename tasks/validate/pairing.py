@@ -53,7 +53,7 @@ class Evidence:
         self.unexplained = self._trace_wrong_values()
 
     def failures_with_good_nodes(self, node: str) -> list[Pair]:
-        """Its failures beside nodes that have all passed."""
+        """Return the node's failures beside nodes that have all passed."""
         return [pair for pair in self.failures.get(node, []) if set(pair.nodes) - {node} <= self.passed]
 
     def _is_explained_by_an_uplink(self, node: str, switches: Mapping[str, str]) -> bool:

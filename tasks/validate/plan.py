@@ -89,7 +89,7 @@ def _range_size(ranges: str) -> int:
 
 
 def list_fleet(run: Run) -> dict[str, Node]:
-    """By name, with numbers in their order, so that neighbours are paired."""
+    """List the nodes by name, with numbers in their order, so that neighbours are paired."""
     nodes = run.nodes.list(resources_of(run).partition)
     if any(node.state == "busy" for node in nodes):
         # The run's data jobs go beside its validation, whose checks wait for the nodes that those have.
@@ -169,7 +169,9 @@ def _obstacle(node: Node, drained: str, settings: ValidationSettings, gpus: int)
 
 
 def plan_after_failure(run: Run, nodes: Sequence[str], partners: int, paired: bool) -> ValidationPlan:
-    """For a failed job's nodes, and up to `partners` idle ones. They may still show as busy with that job."""
+    """Plan the checks of a failed job's nodes, which may still show as busy, and up to `partners`
+    idle ones.
+    """
     fleet = list_fleet(run)
     plan = ValidationPlan(nodes=[], gpus=expected_gpus(run, fleet))
     for node in (
@@ -199,5 +201,5 @@ def unavailable(node: Node) -> NodeHealth:
 
 
 def fold(names: list[str]) -> str:
-    """As sinfo writes them."""
+    """Write node names as sinfo does, such as `gpu-[01-08]`."""
     return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))

@@ -124,7 +124,9 @@ def _floor(run: Run, gpus: int, simulated: bool) -> Floor:
 
 
 def _sizes(mib: int) -> Sequence[str]:
-    """From about 1 KiB up, because wrong values can show at one middle size alone."""
+    """Return the options for sizes from about 1 KiB up, since wrong values can show at one middle
+    size alone.
+    """
     smallest = largest = mib * 2**20
     while smallest > 1024 and smallest % 8 == 0:
         smallest //= 2
@@ -132,7 +134,7 @@ def _sizes(mib: int) -> Sequence[str]:
 
 
 def _all_reduce_perf(checks: Checks, settings: ValidationSettings, nodes: dict[str, Inventory]) -> str:
-    """Its path, or nothing if the torch probe stands in."""
+    """Return the path of all_reduce_perf, or nothing if the torch probe stands in."""
     try:
         return _find_or_build(checks, settings.nccl_tests_source, nodes)
     except BuildFailed as error:

@@ -17,7 +17,7 @@ DEADLINE = 900
 
 
 def trial_job(run: Run, *parts: str) -> JobSpec:
-    """With no `parts`, it tries all."""
+    """Build the smoke test's job. With no `parts`, it tries them all."""
     return JobSpec(
         (training_python(run), "-m", "jobs.train.smoke_test", *parts),
         container=training_container(run),
@@ -34,7 +34,7 @@ def trial_parts(run: Run) -> list[str]:
 
 
 def findings_in(log: str) -> list[Finding]:
-    """Up to the first failure, since later ones are its peers'."""
+    """Return the log's findings up to the first failure, since later ones are its peers'."""
     events = [
         event for line in log.splitlines() if (event := parse_event(line)) and event["kind"] == "finding"
     ]
@@ -56,7 +56,10 @@ def failed_job(subject: str, ending: Ending, log: str, fix: str) -> Finding:
 
 
 def obstacle_to_training(checks: Checks, healthy: Sequence[str]) -> str:
-    """On GPUs the other checks use neither torch's CUDA nor gloo, which checkpoints go through."""
+    """Run the smoke test.
+
+    On GPUs the other checks use neither torch's CUDA nor gloo, which saves go through.
+    """
     run = checks.run
     size, obstacle = min(2, run.settings.train.nodes), ""
     # A second group tells a fault of the whole cluster from one of the first group's nodes.

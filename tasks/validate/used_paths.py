@@ -15,7 +15,7 @@ def host_parts(run: Run, corpus: Corpus | None = None) -> list[str]:
 
 
 def used_paths(run: Run, corpus: Corpus | None = None) -> list[str]:
-    """Without a `corpus`, the data is what the run has trained on, or else its sources."""
+    """List the paths. Without a `corpus`, the data is what the run has trained on, or else its sources."""
     cluster, train = run.cluster, run.settings.train
     container = training_container(run) or cluster.container
     named = [cluster.workdir, cluster.python, train.python, container.image]

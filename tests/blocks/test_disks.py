@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 import subprocess
 from contextlib import ExitStack
 from unittest.mock import Mock
@@ -192,3 +193,19 @@ def test_a_disk_that_fails(reach, way, failing_disk, tmp_path, monkeypatch, name
             with pytest.raises(kind) as raised:
                 operation(files, f"{tmp_path}/errno-{getattr(errno, name)}/file")
             assert raised.value.cause == cause
+
+
+@pytest.mark.parametrize("size", [0, 999, 1000, 2500])
+def test_a_file_that_goes_over_ssh_in_pieces_arrives_whole(reach, tmp_path, monkeypatch, size):
+    monkeypatch.setattr("blocks.ssh.files._PIECE_BYTES", 1000)
+    files, content, folder = reach("ssh"), random.Random(size).randbytes(size), tmp_path / "new"
+    files.write(f"{folder}/secret", content, private=True)
+    assert (files.create(f"{folder}/claim", content), files.create(f"{folder}/claim", b"x" * 1500)) == (
+        True,
+        False,
+    )
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == {
+        "secret": content,
+        "claim": content,
+    }
+    assert (folder / "secret").stat().st_mode & 0o777 == 0o600

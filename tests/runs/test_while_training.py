@@ -34,8 +34,8 @@ def test_slow_evaluations_leave_training_alone_and_lose_no_step(study, undisturb
     assert weights_of(state) == undisturbed[1]
     assert (study.steps(), list(study.dir.glob("checkpoints/.pin-*"))) == ([60], [])
     assert "perplexity by step" in (study.dir / "report.html").read_text()
-    board = EventAccumulator(str(study.dir / "tensorboard/evaluation")).Reload()
-    assert [point.step for point in board.Scalars("evaluation/loss")] == [20, 40, 60]
+    tensorboard = EventAccumulator(str(study.dir / "tensorboard/evaluation")).Reload()
+    assert [point.step for point in tensorboard.Scalars("evaluation/loss")] == [20, 40, 60]
 
 
 @pytest.mark.slow

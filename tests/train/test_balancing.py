@@ -129,9 +129,9 @@ def test_tensorboard_gets_it_too(train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     job, log = train("run", MIXTRAL)
-    board = EventAccumulator(f"{job.folder}/tensorboard").Reload()
+    tensorboard = EventAccumulator(f"{job.folder}/tensorboard").Reload()
     logged = [event["aux_loss"] for event in events_in(log, "step")]
-    assert [each.value for each in board.Scalars("aux_loss")] == pytest.approx(logged)
+    assert [each.value for each in tensorboard.Scalars("aux_loss")] == pytest.approx(logged)
 
 
 def test_a_dense_model_of_a_family_with_experts_has_none(train):

@@ -198,7 +198,7 @@ def test_metrics_reach_tensorboard_and_wandb(engine, tmp_path, capsys):
 
     engine(wandb={"project": "tests"}, gpu_tflops=1)
     output = capsys.readouterr().out
-    board = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    tensorboard = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
     names = {
         "loss",
         "validation_loss",
@@ -210,8 +210,8 @@ def test_metrics_reach_tensorboard_and_wandb(engine, tmp_path, capsys):
         "seconds_left",
         "peak_memory_gib",
     }
-    assert set(board.Tags()["scalars"]) == names
-    assert [s.value for s in board.Scalars("loss")] == pytest.approx(
+    assert set(tensorboard.Tags()["scalars"]) == names
+    assert [s.value for s in tensorboard.Scalars("loss")] == pytest.approx(
         [e["loss"] for e in events_in(output, "step")]
     )
     (offline,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")

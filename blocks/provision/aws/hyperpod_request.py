@@ -68,7 +68,7 @@ def script_parameters(request: Reply, foundation: Foundation) -> str:
 
 
 def shape(cluster: Reply) -> dict[str, str]:
-    """Of a request, or of a cluster that exists."""
+    """Describe the instance groups of a request, or of a cluster that exists."""
     return {
         f"the group {group['InstanceGroupName']}": (
             f"{group.get('InstanceCount', group.get('TargetCount'))} x {group.get('InstanceType')}"

@@ -28,7 +28,10 @@ class CustomAmi:
         return wait(f"AMI {self._id}", self._built, report, self._settings.timeout)
 
     def inventory(self, storage: bool) -> dict[str, str]:
-        """By image id. A finished AMI is kept with the storage, since it takes most of an hour to build."""
+        """List what exists, by image id.
+
+        A finished AMI is kept with the storage, since it takes most of an hour to build.
+        """
         found = {}
         build = describe_stack(self._account, self._id)
         if build and self._account.owns(build.get("Tags")):

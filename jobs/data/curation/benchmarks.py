@@ -39,7 +39,7 @@ class Overlaps:
         self._sieve[_top_bits(self._grams)] = True
 
     def __call__(self, text: Characters) -> dict[int, str]:
-        """By document, a benchmark that it shares an n-gram with."""
+        """For each document that shares an n-gram with a benchmark, return the name of one such benchmark."""
         grams = ngrams(words(text, punctuation=False), NGRAM)
         places = np.flatnonzero(self._sieve[_top_bits(grams.values)])
         found = np.minimum(self._grams.searchsorted(grams.values[places]), len(self._grams) - 1)

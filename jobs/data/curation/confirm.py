@@ -62,7 +62,7 @@ def confirm_shard(request: ConfirmRequest) -> Confirmed:
 
 
 def _pairs(request: ConfirmRequest, shard: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """In the order of the earlier document, whose signatures lie in many files."""
+    """Yield the candidate pairs in the order of the earlier document, whose signatures lie in many files."""
     if not request.match.ranges:
         return
     files = listed([shard_file(request.match.folder, n, "pairs") for n in range(request.match.ranges)])

@@ -102,7 +102,7 @@ class Prose:
                 )
 
     def _characters(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """In spans that are in order and don't overlap."""
+        """Count the characters in spans that are in order and don't overlap."""
         text, lengths = self._text, stops - starts
         holders = starts.searchsorted(text.leads, "right") - 1
         inside = np.flatnonzero(holders >= 0)
@@ -138,7 +138,9 @@ class Prose:
         return np.all([self._text.bytes[places + step] == byte for step, byte in enumerate(content)], axis=0)
 
     def _repeated_parts(self, gap: int) -> tuple[np.ndarray, np.ndarray]:
-        """Of the parts between `gap` or more line feeds: the share of repeats, and their size."""
+        """Split the text at `gap` or more line feeds, and return the share of repeated parts and
+        their size.
+        """
         text = self._text
         between = text.bytes == _LINE_FEED
         if gap == 2:
@@ -163,7 +165,10 @@ class Prose:
         return _Repeats((keys - (grams << bits))[is_repeated].view(np.int64), ~follows[is_repeated])
 
     def _top_characters(self, repeats: _Repeats, size: int, reach: np.ndarray) -> np.ndarray:
-        """Those in the most frequent n-gram, over all its appearances. Of equals, the first counts."""
+        """Count the characters in all appearances of the most frequent n-gram.
+
+        In a tie, the first n-gram counts.
+        """
         firsts = np.flatnonzero(repeats.is_first)
         having = self._words.borders[:-1][self._words.counts >= size]
         places = np.concatenate([repeats.places[firsts], having])
@@ -174,7 +179,10 @@ class Prose:
         return count * (reach[np.minimum(place + size, total - 1)] - reach[place] + size - 1)
 
     def _covered_characters(self, repeats: _Repeats, size: int, reach: np.ndarray) -> np.ndarray:
-        """Those in n-grams that repeat an earlier one. A repeated passage counts in whole n-grams."""
+        """Count the characters in n-grams that repeat an earlier one.
+
+        A repeated passage counts in whole n-grams.
+        """
         places = np.sort(repeats.places[~repeats.is_first])
         begins = np.where(np.diff(places, prepend=-size) >= size, places, 0)
         counted = places[(places - np.maximum.accumulate(begins)) % size == 0]
@@ -202,7 +210,7 @@ _JOINERS = _table(b"-~:<>=/,", beyond_ascii=False)
 
 
 def _token_spans(text: Characters) -> tuple[np.ndarray, np.ndarray]:
-    """Where each word starts and stops."""
+    """Return where each word starts and stops."""
     inside, cuts = text.kinds != SPACE, np.zeros(len(text.kinds), bool)
     at = np.flatnonzero((text.kinds == PUNCTUATION) | (text.kinds == SYMBOL))
     byte, before, after = text.bytes[at], text.kinds[at - 1], text.kinds[at + 1]

@@ -68,7 +68,10 @@ def database(folder: str, element: int, cores: int) -> Iterator[duckdb.DuckDBPyC
 
 
 def listed(paths: list[str]) -> str:
-    """As a literal for `read_parquet`, which takes each name for a glob. Parameters would load pandas."""
+    """Write paths as a literal for `read_parquet`, which takes each for a glob.
+
+    Parameters would load pandas.
+    """
     return f"[{', '.join(quoted(glob.escape(path)) for path in paths)}]"
 
 

@@ -46,7 +46,7 @@ _OF_ASCII = bytes(map(_kind, range(0x80))).ljust(256, bytes([LETTER]))
 
 @cache
 def _known_kinds() -> np.ndarray:
-    """By code point. It is filled in as they turn up, since all of them would take a second."""
+    """The kind of each code point. It is filled in as they turn up, since all of them would take a second."""
     return np.full(0x110000, _UNKNOWN, np.uint8)
 
 
@@ -130,7 +130,7 @@ def words(text: Characters, punctuation: bool = True) -> Hashes:
 
 
 def spans(inside: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where the runs of `inside` start and stop, if each is also parted before every cut."""
+    """Return where the runs of `inside` start and stop, if each is also parted before every cut."""
     edges = np.flatnonzero((inside[1:] != inside[:-1]) | cuts[1:]) + 1
     begins = np.flatnonzero(inside[edges])
     return edges[begins], edges[begins + 1]

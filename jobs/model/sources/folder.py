@@ -49,7 +49,7 @@ def tensor_places(folder: Path, model: PreTrainedModel) -> dict[str, tuple[Path,
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """As transformers chooses them."""
+    """Return the files with the folder's weights, as transformers would choose them."""
     if (single := folder / "model.safetensors").exists():
         return [single]
     index = folder / "model.safetensors.index.json"

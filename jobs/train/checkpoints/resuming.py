@@ -42,7 +42,7 @@ class Alone:
 
 
 def starting_point(job: TrainJob, ranks: Ranks) -> Checkpoint:
-    """Where training stands. Its `path` is the folder to load, or empty. Every rank must call it."""
+    """Return where training stands. Its `path` is the folder to load, or empty. Every rank must call this."""
     if ranks.rank == 0 and job.skips:
         _roll_back(job)
     if ranks.rank == 0 and job.recipe.optimizer.cooldown:
@@ -58,7 +58,7 @@ def starting_point(job: TrainJob, ranks: Ranks) -> Checkpoint:
 
 
 def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
-    """Where training stands, given the run's newest usable checkpoint."""
+    """Return where training stands, given the run's newest usable checkpoint."""
     if own:
         if own.identity != job.identity:
             raise Mistake(
@@ -89,7 +89,7 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
 
 
 def _since_the_fork(checkpoint: Checkpoint, first_step: int) -> Checkpoint:
-    """Without the parent's losses, which a fork's checkpoint holds too if it has no `first_step`."""
+    """Drop the parent's losses, which a fork's checkpoint holds too if it has no `first_step`."""
     steps = checkpoint.step - first_step
     losses = checkpoint.recent_losses[-steps:] if steps > 0 else []
     own = {"first_step": first_step, "first_loss": losses[0] if losses else None, "recent_losses": losses}

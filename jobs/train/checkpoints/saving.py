@@ -50,7 +50,7 @@ class Saves:
         self._last: Future[Checkpoint] | None = None
 
     def begin(self, standing: Checkpoint, probe: Probe | None) -> None:
-        """One rank gives the `probe`. The save before this one must have been waited for."""
+        """Begin a save. One rank gives the `probe`. The save before this one must have been waited for."""
         began, draft = time.monotonic(), standing.model_copy(deep=True)
         folder = self._world.from_leader(store.unfinished_folder(self._job.checkpoints))
 

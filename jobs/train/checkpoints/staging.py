@@ -37,7 +37,9 @@ class HostCopy:
             torch.cuda.synchronize()
 
     def _place(self, like: torch.Tensor, start: int) -> torch.Tensor:
-        """With a storage of its own size, since a checkpoint's writer clones a view of a larger one."""
+        """Make a tensor in the buffer with a storage of its own size, since a checkpoint's writer clones a
+        view.
+        """
         if not like.numel():
             return torch.empty(like.shape, dtype=like.dtype)
         return torch.frombuffer(self.buffer, dtype=like.dtype, count=like.numel(), offset=start).view(

@@ -17,7 +17,7 @@ _UNFINISHED = ".unfinished-"
 
 
 def folders(checkpoints: str) -> list[Path]:
-    """Those named as checkpoints, oldest first."""
+    """Return the folders that are named as checkpoints, oldest first."""
     return sorted(path for path in Path(checkpoints).glob("step-*") if is_checkpoint_name(path.name))
 
 

@@ -87,7 +87,7 @@ class Mixture:
         return name, before + stretch.offsets[name]
 
     def after(self, standing: Checkpoint) -> Mixing:
-        """For the step that `standing` has just counted."""
+        """Return the mixture's state after the step that `standing` has just counted."""
         size = self._job.recipe.global_batch_size
         position = (standing.step + standing.skipped_batches) * size
         stretch = self._stretch_of(position - 1)

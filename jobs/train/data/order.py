@@ -24,7 +24,10 @@ def mix(*numbers: int) -> int:
 
 
 def shuffled(index: int, size: int, key: int) -> int:
-    """Where a shuffle of `range(size)` puts `index`: a Feistel network, repeated until it lands inside."""
+    """Return where a shuffle of `range(size)` puts `index`.
+
+    A Feistel network repeats until it lands inside.
+    """
     half = ((size - 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
     while True:

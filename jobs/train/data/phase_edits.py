@@ -24,7 +24,7 @@ class PhaseWatch:
         self._last_step: int | None = None
 
     def must_stop(self, step: int) -> bool:
-        """Once this step is done."""
+        """Whether edited phases require the job to stop once this step is done."""
         if self._job.phases and (
             step == self._last_step or time.monotonic() - self._looked >= _SECONDS_APART
         ):

@@ -23,7 +23,7 @@ class TokenRange(NamedTuple):
 
 
 def token_ranges(corpus: Corpus, split: Sequence[float], part: Part) -> list[TokenRange]:
-    """One range for each shard, which may be empty. Every shard is cut in the same shares, in this order."""
+    """Return one range for each shard, which may be empty. Every shard is cut in the same shares."""
     shares = (share_of(tokens, split, _PARTS.index(part)) for tokens in corpus.shard_tokens)
     return [
         TokenRange(prefix, own.start, own.stop) for prefix, own in zip(corpus.prefixes, shares, strict=True)
@@ -62,7 +62,7 @@ def open_corpora(job: TrainJob, part: Part) -> dict[str, Sequences]:
 
 
 def batches_skipped(job: TrainJob, start: Checkpoint, step: int) -> int:
-    """Before a step that comes after `start`."""
+    """Count the batches that are skipped before `step`, which comes after `start`."""
     return start.skipped_batches + sum(
         count for before, count in job.skips.items() if start.step < before <= step
     )

@@ -11,7 +11,7 @@ from jobs.contract.train_settings import LoraSettings
 
 
 def add_adapters(model: Any, settings: LoraSettings) -> None:
-    """To a model on the meta device. All its own weights are frozen."""
+    """Add adapters to a model on the meta device, and freeze all of its own weights."""
     import peft
 
     config = peft.LoraConfig(
@@ -39,7 +39,7 @@ def add_adapters(model: Any, settings: LoraSettings) -> None:
 
 @torch.no_grad()
 def reset_adapters(block: nn.Module) -> None:
-    """As peft starts them: they add nothing yet."""
+    """Initialize the adapters as peft does, so that they add nothing yet."""
     for name, parameter in block.named_parameters():
         if ".lora_A." in name:
             nn.init.kaiming_uniform_(parameter, a=math.sqrt(5))

@@ -137,7 +137,7 @@ class _LaterFusedLinear(nn.Linear):
 
 
 def _fuse_projections(block: nn.Module) -> None:
-    """For a block of Llama or StableLM, with no biases and no tensor parallelism."""
+    """Join the projections of a Llama or StableLM block that has no biases and no tensor parallelism."""
     for owner, names in _FUSED_GROUPS.items():
         first, *others = (block.get_submodule(f"{owner}.{name}") for name in names)
         first.__class__, first.others, first.waiting = _FirstFusedLinear, tuple(others), []

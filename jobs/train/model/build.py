@@ -153,7 +153,7 @@ def initialize(model: Any, part: str, modules: list[nn.Module], device: torch.de
 
 @torch.no_grad()
 def scale_residual_outputs(block: nn.Module, layers: int) -> None:
-    """As GPT-2 and Megatron do, so that the residual stream doesn't grow with depth."""
+    """Scale the outputs as GPT-2 and Megatron do, so that the residual stream doesn't grow with depth."""
     for name, parameter in block.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             parameter /= math.sqrt(2 * layers)

@@ -69,6 +69,6 @@ class ShardedOptimizer(ABC):
         return norm
 
     def _share(self, parameter: nn.Parameter) -> float:
-        """One over the number of ranks that hold the same shard."""
+        """Return one over the number of ranks that hold the same shard."""
         sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
         return math.prod(size for size, placement in sizes if not placement.is_replicate()) / self.world.size

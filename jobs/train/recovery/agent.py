@@ -129,7 +129,7 @@ class Agent:
         return self._store.round(newest)
 
     def _take_part(self, current: Round) -> Round | None:
-        """As a member or a spare. Returns the round after it."""
+        """Take part in a round as a member or a spare, and return the round after it."""
         os.environ[ROUND] = str(current.number)
         self._server.keep_only(current.snapshot, current.number)
         is_member = self._own in current.members

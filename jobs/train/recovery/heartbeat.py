@@ -22,7 +22,9 @@ _LOOK_SECONDS_A_NODE = 0.01
 
 
 def own_address(placement: Placement) -> tuple[str, str]:
-    """Where the others find this node, and what it listens on: its end of the way to the job's first node."""
+    """Return where the others find this node, and what it listens on: its end of the route to the
+    first node.
+    """
     family, kind, _, _, first = socket.getaddrinfo(placement.master_addr, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         # A datagram socket sends nothing as it connects.

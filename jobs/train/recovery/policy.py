@@ -34,7 +34,7 @@ def first_round(settings: InPlace, participants: Sequence[Participant], port: in
 
 
 def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> Round:
-    """One with no members ends the job."""
+    """Decide the next round. A round with no members ends the job."""
     following = Round(number=last.number + 1, began=now)
     if found.reports.get(last.members[0].id, Report()).finished:
         return following
@@ -124,7 +124,10 @@ def _excluded(last: Round, found: Findings) -> dict[str, str]:
 def _choose_members(
     settings: InPlace, before: list[Participant], usable: list[Participant], suspects: list[str]
 ) -> list[Participant]:
-    """As many as may train. Those that go on keep their ranks, for which their kernels were compiled."""
+    """Choose as many as may train.
+
+    Those that go on keep their ranks, for which their kernels were compiled.
+    """
     size = max((each for each in settings.files if each <= len(usable)), default=0)
     ranks = {participant.id: rank for rank, participant in enumerate(before)}
     # The spare that has stood by longest is warm, and a node that has just come may still be starting.
@@ -157,7 +160,7 @@ def _newest_whole(found: Findings, ranks: int) -> tuple[Part | None, list[Partic
 
 
 def _is_worth_a_restart(last: Round, following: Round, found: Findings, size: int) -> bool:
-    """Otherwise the flow judges it, which has other nodes to try and the run's whole history."""
+    """Whether to restart in place. If not, the flow decides, which has other nodes and the run's history."""
     assert following.after
     failure = following.after.failure
     if failure.cause == Cause.GROWN:

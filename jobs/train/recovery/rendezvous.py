@@ -103,7 +103,10 @@ class Rendezvous:
             self._store.lose(name, Cause.HANG)
 
     def _waited(self, present: set[str], order: list[str]) -> float:
-        """For how long it has been this agent's turn with nobody coming or going. Below 0 until it is."""
+        """Return how long it has been this agent's turn with nobody coming or going.
+
+        It is below 0 until then.
+        """
         if present != self._present:
             self._present, self._changed = present, time.monotonic()
         return time.monotonic() - self._changed - self._delay(order)

@@ -105,7 +105,7 @@ def _ask(
 
 
 def _send(connection: socket.socket, content: memoryview) -> None:
-    """Not `sendall`, whose timeout is for the whole."""
+    """Send piece by piece, because the timeout of `sendall` is for the whole content."""
     while content:
         content = content[connection.send(content) :]
 

@@ -110,7 +110,10 @@ class StragglerWatch:
             self._clock.arm()
 
     def share(self) -> list[float]:
-        """Once a window is full, this rank's time in its own place. The step adds these up with its loss."""
+        """Once a window is full, return a list with this rank's time in its place.
+
+        The step sums these lists.
+        """
         if len(self._own) < _WINDOW_STEPS:
             return []
         times = [0.0] * self._world.size

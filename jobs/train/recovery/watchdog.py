@@ -97,7 +97,10 @@ class Watchdog:
             self._timekeeper.add_snapshot(seconds)
 
     def step_took(self, seconds: float, gpus: bool) -> None:
-        """For an engine that tells of its saves and validations, and not for a step that compiles."""
+        """Adapt the hang timeout to a step's time.
+
+        Saves, validations and compiling must not be part of it.
+        """
         if self._settings.hang_timeout == "auto":
             self._step_seconds.append(seconds)
             self._measured = hang_allowance(self._step_seconds, gpus)

@@ -65,7 +65,9 @@ class TrainingPlan:
 
     @property
     def snapshot_bytes(self) -> float:
-        """In each node's host memory: one on its way, and the last two of its own and its neighbour's."""
+        """A node's host memory for snapshots: one on its way, and the last two of its own and its
+        neighbour's.
+        """
         share = self.checkpoint_bytes / self.nodes
         return share * (5 if self.nodes > 1 else 3) * bool(self.settings.snapshot_every)
 
@@ -116,7 +118,7 @@ class Engine(ABC):
 
     @abstractmethod
     def state_bytes(self, plan: TrainingPlan) -> float:
-        """Of weights, gradients and the optimizer's moments, on each GPU."""
+        """Return the memory that weights, gradients and the optimizer's moments take on each GPU."""
 
     @abstractmethod
     def loss_bytes(self, plan: TrainingPlan, tokens: float) -> float:
@@ -130,7 +132,7 @@ class Engine(ABC):
         return size_of(plan.recipe.model)
 
     def context_parallel(self, settings: TrainSettings) -> int:
-        """Over how many GPUs each sequence is split."""
+        """Return over how many GPUs each sequence is split."""
         return 1
 
     def with_batches(self, plan: TrainingPlan) -> TrainingPlan:

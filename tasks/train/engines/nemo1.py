@@ -41,7 +41,10 @@ class Nemo1(NvidiaEngine):
     orders_data = scheduler_starts_ranks = True
 
     def identity(self, values: dict[str, Any], run_file: RunSettings) -> dict[str, Any]:
-        """Its checkpoints don't say what they were trained on, so nothing of a mixture may change."""
+        """Add the mixture's weights.
+
+        NeMo 1's checkpoints don't say what they were trained on, so none may change.
+        """
         weights = {name: corpus.weight for name, corpus in run_file.data.corpora.items()}
         return values | ({"corpora": weights} if weights else {})
 

@@ -183,7 +183,7 @@ def bad_step_verdict(failure: Failure, earlier: Sequence[Outcome], identity: str
 
 
 def skips_in(outcomes: Sequence[Outcome], identity: str) -> Counter[int]:
-    """By step, the batches that bad steps have led the run to skip."""
+    """Return, by step, the batches that bad steps have led the run to skip."""
     skips: Counter[int] = Counter()
     for failure in (outcome.failure for outcome in outcomes):
         if failure and failure.skips_under == identity:

@@ -32,7 +32,7 @@ _LOOK_SECONDS = 60
 
 
 def enter_rounds(ctx: Context, ledger: Ledger, attempt: Attempt, metrics: AttemptMetrics) -> None:
-    """Those that the metrics doesn't have yet."""
+    """Enter the rounds that the attempt's metrics don't have yet."""
     for found in rounds_from(ctx.run.files, attempt.job.folder, len(metrics.rounds)):
         if after := found.after:
             after.failure = replace(after.failure, message=ctx.report.redact(after.failure.message))

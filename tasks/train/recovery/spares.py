@@ -77,6 +77,9 @@ def capable_nodes(run: Run, plan: TrainingPlan) -> list[Node]:
 
 
 def free_nodes(healthy: list[Node], fault: Failure | None) -> list[Node]:
-    """After a fault, a node that is busy with someone else's job is no spare. Ours may still show as busy."""
+    """Return the nodes that could train.
+
+    After a fault, one that is busy with someone else's job is no spare.
+    """
     ours = set(fault.nodes) if fault else set()
     return [node for node in healthy if node.state == "idle" or not fault or node.name in ours]

@@ -66,7 +66,7 @@ def _refuse_unknown(flags: dict[str, Any]) -> None:
 
 
 def _raise_on_error(parser: Any) -> Any:
-    """In place of a usage message that is hundreds of lines long."""
+    """Make the parser raise, in place of printing a usage message that is hundreds of lines long."""
 
     def error(message: str) -> None:
         raise ValueError(message)

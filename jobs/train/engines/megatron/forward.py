@@ -17,7 +17,10 @@ from jobs.train.engines.megatron.samples import Batch, Samples
 
 
 def own_share(batch: Batch) -> Batch:
-    """On the GPU, this context-parallel rank's tokens: an early piece and a late one, as Megatron cuts."""
+    """Move this context-parallel rank's tokens to the GPU.
+
+    Megatron gives it an early piece and a late one.
+    """
     size, rank = layout.get_context_parallel_world_size(), layout.get_context_parallel_rank()
     moved = {name: values.cuda(non_blocking=True) for name, values in batch.items()}
     if size == 1:
@@ -46,7 +49,7 @@ class SplitModel:
             yield self._summed_loss(Samples(sequences), first, count)
 
     def _summed_loss(self, samples: Samples, first: int, stop: int) -> torch.Tensor:
-        """Over one global batch from `first`, leaving out those from `stop` on. The ranks' values add up."""
+        """Sum this rank's loss over one global batch from `first`, leaving out the samples from `stop` on."""
         size, rank = layout.get_data_parallel_world_size(), layout.get_data_parallel_rank()
         numbers = torch.arange(first + rank, first + self._recipe.global_batch_size, size, device="cpu")
         batches = []

@@ -82,7 +82,7 @@ class _MegatronHooks:
         written()
 
     def flush(self) -> None:
-        """Its saves have ended when they return."""
+        """There is nothing to wait for, since this engine's saves have ended when they return."""
 
     def _begin(self, context: Any) -> None:
         self._bridge.begin(context.train_state.iteration, context.model, self)

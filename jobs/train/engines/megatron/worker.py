@@ -30,7 +30,7 @@ def main(module: str, job_type: type[J], load_loop: Callable[[], Loop]) -> NoRet
 
 @leaving_cuda_alone()
 def _warm_up(job: TrainJob) -> None:
-    """Not NeMo, which reads the process's rank as it is imported."""
+    """Import the slow modules ahead. NeMo isn't among them, since it reads the rank as it is imported."""
     for module in ("jobs.train.session", "torch.utils.tensorboard", "megatron.core"):
         importlib.import_module(module)
 

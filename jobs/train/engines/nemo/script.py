@@ -9,7 +9,7 @@ from jobs.train.engines.supervised import Supervised
 
 
 def rank_variables(per_node: int) -> dict[str, str]:
-    """Those that torchrun sets. Lightning goes by them, on Slurm as on Kubernetes."""
+    """Return the variables that torchrun would set. Lightning goes by them, on Slurm as on Kubernetes."""
     placement, local_rank = Placement(), int(os.environ.get("PF_LOCAL_RANK") or 0)
     variables = {
         "RANK": placement.node_rank * per_node + local_rank,

@@ -34,7 +34,7 @@ from jobs.train.recovery.watchdog import Watchdog
 
 
 def _warned() -> Path:
-    """In the attempt's folder: some rank has had SIGTERM."""
+    """Return the marker, in the attempt's folder, which says that some rank has had SIGTERM."""
     return Path(f"warned-{Placement().round}")
 
 
@@ -73,7 +73,7 @@ def train(job: Nemo1Job) -> TrainedModel | None:
 
 
 def _config_folder(job: Nemo1Job) -> Path:
-    """With a local disk, each node has a config of its own, which names the copies of the shards."""
+    """Return the folder of the config. With a local disk, each node has its own, which names its copies."""
     local = with_local_shards(job).corpus.prefixes
     if local == job.corpus.prefixes:
         return Path.cwd()

@@ -25,7 +25,7 @@ class Saved(NamedTuple):
 
 
 def step_of(folder: str) -> int:
-    """By the name that NeMo gave it, or 0."""
+    """Read a checkpoint's step from the name that NeMo gave it, or return 0."""
     found = re.search(r"-step=(\d+)", Path(folder).name)
     return int(found[1]) if found else 0
 

@@ -21,7 +21,10 @@ _WITHOUT_TRANSFORMER_ENGINE = {
 
 
 def make_recipe(job: Nemo2Job) -> Any:
-    """Without its data. The session saves and sets the learning rate, so NeMo's parts for those go."""
+    """Build the recipe without its data.
+
+    The session saves and sets the rate, so NeMo's parts for those go.
+    """
     recipe = llm.llama3_8b.pretrain_recipe(dir=job.folder, name="nemo2")
     recipe.model = _model(job)
     recipe.trainer.plugins = _precision(job.settings.precision)

@@ -14,7 +14,7 @@ _BESIDE = ("config.json", "tokenizer*", "special_tokens_map.json", "chat_templat
 
 
 def adopt(job: TrainJob, draft: Checkpoint) -> Checkpoint:
-    """As a copy, since the script may write over its own when it trains on."""
+    """Make a checkpoint of the script's model. It is a copy, since the script may overwrite its own."""
     store.remove_unfinished(job.checkpoints)
     (folder := store.unfinished_folder(job.checkpoints)).mkdir(parents=True)
     if model := _find_model(Path(job.folder, SCRIPT_FOLDER), job.settings.script.model):

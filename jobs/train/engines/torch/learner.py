@@ -50,7 +50,10 @@ class Learner:
         return {name: stored[name] for name in self._parameters} | buffers | self._optimizer.state()
 
     def labelled_tokens(self, batch: MicroBatches) -> int | torch.Tensor:
-        """Those of the whole step that have a loss. A count of chats' tokens stays on the device."""
+        """Count the tokens of the whole step that have a loss.
+
+        A count of chats' tokens stays on the device.
+        """
         if not self._job.corpus.shard_rows:
             return self._job.recipe.tokens_per_step
         count = torch.stack([(rows[1] != IGNORED).sum() for rows in batch]).sum()
