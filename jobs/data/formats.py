@@ -11,7 +11,7 @@ from jobs.data.archives import Member
 from jobs.data.json_rows import json_array, json_lines
 from jobs.data.lines import as_utf8, read_lines
 from jobs.data.rows import Row, decode, most_bytes, too_long
-from jobs.data.tables import COLUMNAR, columnar_rows, delimited_rows, table_dialect
+from jobs.data.tables import COLUMNAR, columnar_rows, delimited_rows, delimiter_of
 from jobs.data.unsupported import (
     HEAD_BYTES,
     NAMED_TEXT,
@@ -52,8 +52,8 @@ def read_rows(member: Member, settings: ReadingSettings, cores: int) -> tuple[st
     if _JSON_ARRAY.match(head):
         return "element", json_array(stream, settings)
     refuse_unless_text(head, member.label)
-    if dialect := table_dialect(head, member.label):
-        return "row", delimited_rows(stream, dialect, settings, member.label)
+    if delimiter := delimiter_of(head, member.label, settings):
+        return "row", delimited_rows(stream, delimiter, settings, member.label)
     if _holds_records(head[:4096], member.label):
         return "line", json_lines(stream, settings, cores)
     if settings.format == "chat":
@@ -62,14 +62,14 @@ def read_rows(member: Member, settings: ReadingSettings, cores: int) -> tuple[st
 
 
 def _encoding_of(head: bytes, label: str) -> str:
-    """Name the file's encoding, and refuse a wide one that has no byte order mark unless the file is JSON.
+    """Name the file's encoding, and refuse a wide one with no byte order mark unless it begins as text.
 
     Without the mark, UTF-16 and UTF-32 show only in their NUL bytes, which a file of token ids has too.
     """
     encoding = json.detect_encoding(head)
     if encoding.endswith(("-le", "-be")):
         text = head.decode(encoding, "replace").encode()
-        if not (_JSON_RECORD.match(text) or _JSON_ARRAY.match(text)):
+        if label.endswith(".bin") or not re.match(rb"[\t\n\r -~]{2}", text):
             raise binary_file_error(label)
     return encoding
 

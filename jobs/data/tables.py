@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
@@ -38,10 +38,7 @@ _SEPARATOR_LINE = re.compile(rb'"?sep=([,;\t|])"?\r?\n')
 _ROW_ENDS_IN_CR = re.compile(rb"[^\r\n]+\r[^\r\n]")
 """As Excel for Mac saves a table, with line feeds only inside its cells."""
 _CHAT_COLUMNS = ("prompt", "completion")
-_DELIMITERS = "\t;|,"
-"""If a header has several of these, the first is taken. The comma is the likeliest to be part of a name."""
-_FIRST_ROW = re.compile(rb'(?:"[^"]*"|[^\r\n])+')
-_SNIFFED_BYTES = 1024
+_DELIMITERS = ",\t;|"
 _ROWS = 20
 
 
@@ -107,42 +104,33 @@ def _batches(member: Member, settings: ReadingSettings) -> Iterator[Any]:
             yield from (batch.slice(at, _ROWS_AT_ONCE) for at in range(0, len(batch), _ROWS_AT_ONCE))
 
 
-class Dialect(NamedTuple):
-    """How a table separates its cells. Quoting is always that of RFC 4180."""
+def delimiter_of(head: bytes, label: str, settings: ReadingSettings) -> str:
+    """Return the delimiter of a CSV or TSV file, or nothing if the file is not a table.
 
-    delimiter: str
-    skip_initial_space: bool = False
-
-
-def table_dialect(head: bytes, label: str) -> Dialect | None:
-    """Return the dialect of a CSV or TSV file, or None if the file is not a table.
-
-    A table is known by its ending, Excel's `sep=` line, its header row or a column of numbers.
+    A table is known by Excel's `sep=` line, its ending, its header row or a column of numbers.
     """
     if declared := _SEPARATOR_LINE.match(head):
-        delimiter = declared[1].decode()
-        return _sniff(head[declared.end() :], delimiter) or Dialect(delimiter)
-    dialect = _sniff(head, _DELIMITERS)
-    if named := _NAMED_TABLE.search(label):
-        # The header of a table with one column has no delimiter.
-        return dialect or Dialect("\t" if named[1].lower() == "tsv" else ",")
-    return dialect if dialect and _is_table(head, label, dialect.delimiter) else None
-
-
-def _sniff(head: bytes, delimiters: str) -> Dialect | None:
-    """Sniff the header row alone, since the commas and quotes in documents would mislead `csv.Sniffer`."""
-    if not (header := _FIRST_ROW.search(head[:_SNIFFED_BYTES])):
-        return None
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(delimiters)
+        return declared[1].decode()
+    if not (named := _NAMED_TABLE.search(label)):
+        return next((each for each in _DELIMITERS if _is_table(head, label, each, settings.text_field)), "")
+    usual = "\t" if named[1].lower() == "tsv" else ","
+    # Other columns' names may hold any punctuation, so the column that the user asks for decides.
+    for delimiter in "" if takes_records(settings) else usual + _DELIMITERS:
+        header = next(iter(_first_rows(head, delimiter)), [])
+        if not _missing_column(_column_names(header, settings), settings):
+            return delimiter
     try:
-        found = sniffer.sniff(header[0].decode(errors="replace"), delimiters)
+        # The commas and quotes in documents would mislead it, so it sees the header alone.
+        return (
+            csv.Sniffer()
+            .sniff(head.decode(errors="replace").partition("\n")[0][:1024], _DELIMITERS)
+            .delimiter
+        )
     except csv.Error:
-        return None
-    return Dialect(found.delimiter, bool(found.skipinitialspace))
+        return usual
 
 
-def _is_table(head: bytes, label: str, delimiter: str) -> bool:
+def _is_table(head: bytes, label: str, delimiter: str, text_field: str) -> bool:
     """Whether the rows all have one width, and either stand under column names or have a numeric column."""
     if delimiter.encode() not in head.partition(b"\n")[0]:
         return False
@@ -150,7 +138,7 @@ def _is_table(head: bytes, label: str, delimiter: str) -> bool:
     if len(rows) < 2 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):
         return False
     # pandas gives its index no name.
-    if all(map(_COLUMN_NAME.fullmatch, rows[0] if rows[0][0] else rows[0][1:])):
+    if text_field in rows[0] or all(map(_COLUMN_NAME.fullmatch, rows[0] if rows[0][0] else rows[0][1:])):
         return True
     numbered = any(all(cell.isdigit() for cell in column) for column in zip(*rows, strict=True))
     return numbered and len(rows) > 4 and not NAMED_TEXT.search(label)
@@ -164,7 +152,7 @@ def _first_rows(head: bytes, delimiter: str) -> list[list[str]]:
 
 
 def delimited_rows(
-    stream: io.BufferedReader, dialect: Dialect, settings: ReadingSettings, label: str
+    stream: io.BufferedReader, delimiter: str, settings: ReadingSettings, label: str
 ) -> Iterator[Row]:
     """The first row names the columns. Rows are numbered as a spreadsheet shows them."""
     if told := _SEPARATOR_LINE.match(stream.peek(16)):
@@ -173,7 +161,7 @@ def delimited_rows(
         stream = with_line_feeds(stream)
     csv.field_size_limit(max(most_bytes(settings), csv.field_size_limit()))
     names: list[str] = []
-    for number, cells in enumerate(_cells(stream, dialect, settings), 1):
+    for number, cells in enumerate(_cells(stream, delimiter, settings), 1):
         if isinstance(cells, Problem):
             yield number, cells, ""
         elif not any(map(str.strip, cells)):
@@ -214,9 +202,10 @@ def _column_names(header: list[str], settings: ReadingSettings) -> list[str]:
 
 
 def _cells(
-    stream: io.BufferedReader, dialect: Dialect, settings: ReadingSettings
+    stream: io.BufferedReader, delimiter: str, settings: ReadingSettings
 ) -> Iterator[list[str] | Problem]:
     limit, problems = most_bytes(settings), list[Problem]()
+    is_spaced = f"{delimiter} ".encode() in stream.peek(HEAD_BYTES).partition(b"\n")[0]
 
     def lines() -> Iterator[str]:
         for line in read_lines(stream, limit):
@@ -227,9 +216,7 @@ def _cells(
                 text = line.decode(errors="replace")
             yield text.replace("\r\n", "\n")
 
-    rows = csv.reader(
-        lines(), delimiter=dialect.delimiter, skipinitialspace=dialect.skip_initial_space, strict=True
-    )
+    rows = csv.reader(lines(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in rows:
             yield problems[0] if problems else too_long(settings) if sum(map(len, cells)) > limit else cells

@@ -1,11 +1,12 @@
 """What a run's folder says of its training."""
 
+import json
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from blocks.cluster import Files
 from blocks.job import SETTINGS_FILE
@@ -42,10 +43,13 @@ class Identity(Record):
     """By setting, the improved defaults as they were when the run began."""
     recipes: dict[str, Recipe] = {}
     """By its name, the built-in recipe as it was when the run began."""
+    hash: str = ""
+    """What the run's checkpoints know it by. It is stored, since a move changes the paths in `train`."""
 
-    @property
-    def hash(self) -> str:
-        return fingerprint(self.train, self.corpus)
+    @model_validator(mode="after")
+    def _hashed(self) -> Self:
+        self.hash = self.hash or fingerprint(self.train, self.corpus)
+        return self
 
     def applied_to(self, recipe: Recipe) -> Recipe:
         """The recipe, on the decay curve that the run began with."""
@@ -117,11 +121,21 @@ def stored_identity(run: Run, folder: str) -> Identity | None:
     damaged = ""
     for path, content in job_input(run, folder, IDENTITY_FILE):
         if identity := Identity.if_whole(content, path):
-            return identity
+            return _with_its_first_hash(run, identity, content, path)
         damaged = damaged or path
     if damaged:
         raise Mistake(f"{damaged} is damaged. Remove it, and run again with the settings that the run had.")
     return None
+
+
+def _with_its_first_hash(run: Run, identity: Identity, content: bytes, path: str) -> Identity:
+    """Earlier releases stored no hash. If a move may have changed it, the job's settings still have it."""
+    has_paths = any(str(value).startswith("/") for value in identity.train.values())
+    if has_paths and "hash" not in json.loads(content):
+        with suppress(ValueError, KeyError):
+            job = json.loads(run.files.read(f"{posixpath.dirname(path)}/{SETTINGS_FILE}") or b"")
+            return identity.model_copy(update={"hash": job["identity"]})
+    return identity
 
 
 def bound_identity(run: Run) -> Identity | None:

@@ -104,9 +104,8 @@ def test_a_table_of_one_column_is_known_by_its_name(tmp_path):
         ("a.csv", b"id,text\n1,a\n2,caf\xe9\n", "row 3: byte 6 is not UTF-8"),
         ("a.csv", b"Report,\n,\nid,text\n1,a\n", "first row must name the columns, with no title"),
         ("a.csv", b"id,text\n1,a\0\n", "it has NUL bytes"),
-        ("a.csv", b"id,text,a;b\n1,a,b\n", 'no field "text".*"id,text,a", "b"'),
-        ("a.csv", "id,text\n1,a\n".encode("utf-16-le"), "UTF-16 with no byte order mark"),
-        ("a.txt", "Some text".encode("utf-16-be"), "UTF-16 with no byte order mark"),
+        ("a.csv", b"id;body\n1;a\n", 'no field "text".*"id", "body"'),
+        ("a.txt", "é, some text".encode("utf-16-be"), "UTF-16 with no byte order mark"),
         ("a.txt", "Some text".encode("utf-32") + b"\xff" * 4, "begins as UTF-32, but isn't"),
         ("a.json", b'[{"text": "a"}, {"text": "b"', "element 2: .*cut short"),
         ("a.json", b'[{"text": "a"}, {"text": "b"}', "element 3: .*cut short"),
@@ -285,3 +284,24 @@ def test_an_ordinary_block_is_parsed_at_once_and_later_lines_keep_their_numbers(
     assert batch.texts == [text.encode() for text in TEXTS * 10_000][:number]
     with pytest.raises(Mistake, match="line 50001"):
         read(save(tmp_path / "a.jsonl", content + b"{\n"), cores=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", b"id,text,score (1=bad; 5=good)\n0,a b,1\n1,c,5\n"),
+        ("a.csv", b"id,text,source,tags|labels\n0,a b,x,y\n1,c,x,y|z\n"),
+        ("a.csv", b"text;price, net, in euros\na b;1,5\nc;2\n"),
+        ("a.tsv", b"text\tlabels: 'a', 'b', 'c'\na b\ta\nc\tb\n"),
+        ("a.csv", b'id,lang, text\n0,en, "a b"\n1,en, c\n'),
+        ("a.csv", "id,text\r\n0,a b\r\n1,c\r\n".encode("utf-16-le")),
+        ("a.tsv", "id\ttext\n0\ta b\n1\tc\n".encode("utf-16-be")),
+    ],
+)
+def test_a_table_is_read_whatever_its_other_columns_are_called(tmp_path, name, content):
+    assert read(save(tmp_path / name, content))[0] == ["a b", "c"]
+
+
+def test_a_table_with_no_ending_is_not_taken_for_one_document(tmp_path):
+    content = "id,text,tags|labels\n" + "".join(f"{n},row {n},x\n" for n in range(6))
+    assert read(save(tmp_path / "reviews", content.encode()))[0] == [f"row {n}" for n in range(6)]

@@ -1,7 +1,10 @@
+import json
 import shutil
 
 import pytest
 
+from flows.pipeline import run_pipeline
+from tasks.settings import RunSettings
 from tests.runs.study import TRAINING
 
 
@@ -36,3 +39,25 @@ def test_records_hold_no_path_of_the_workdir(undisturbed):
     ]
     assert len(records) > 10
     assert [path for path in records if str(workdir) in path.read_text()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["resume_from", "init_from"])
+@pytest.mark.parametrize("hash_is_stored", [True, False])
+def test_a_run_that_started_from_a_folder_goes_on_after_a_move(study, undisturbed, key, hash_is_stored):
+    def run(steps):
+        keys = study.keys("name=child", f"train.max_steps={steps}", "stages=tokenize,train")
+        keys["train"][key] = f"{study.workdir}/gpt/checkpoints/step-00000060"
+        if key == "init_from":
+            del keys["train"]["model"], keys["data"]["tokenizer"], keys["data"]["vocab_size"]
+        return run_pipeline(RunSettings(**keys), study.cluster).stages["train"]
+
+    study.copy(undisturbed[0])
+    run(62)
+    if not hash_is_stored:
+        [path] = study.workdir.glob("child/train/ledger/*/identity.json")
+        path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "hash"}))
+    shutil.move(study.workdir, study.folder / "moved")
+    study.use({"kind": "mock", "nodes": 4, "workdir": "moved"})
+    assert run(62).status == "cached"
+    assert run(64).outputs["steps"] == 64

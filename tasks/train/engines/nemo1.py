@@ -67,6 +67,8 @@ class Nemo1(NvidiaEngine):
             "train.keep_every: NeMo 1 saves at checkpoint_every alone. Give a multiple of that.": (
                 isinstance(every := plan.recipe.checkpoint_every, int) and settings.keep_every % every > 0
             ),
+            "train.spike_steps: NeMo 1 doesn't watch for spikes. Remove it.": settings.spike_steps
+            != TrainSettings().spike_steps,
             "train.skip_batches: NeMo 1 can't pass over batches. Remove it.": settings.skip_batches > 0,
             "train.skips, max_skips and on_spike: NeMo 1 can't pass over batches. Remove them.": bool(
                 settings.skips or settings.max_skips or settings.on_spike != "notify"
