@@ -22,7 +22,7 @@ from blocks.registered import as_block
 from deployments.catalog import on_demand
 from deployments.nightly import Schedule, nightly_deployment
 from tasks.settings import RunSettings
-from flows.validation_run import ValidationRun
+from tasks.validate.standalone import ValidationRun
 assert "/release/" in tasks.__file__
 
 def sent(model):

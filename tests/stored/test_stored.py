@@ -46,11 +46,14 @@ def require_cached(run, workdir):
     assert submitted_jobs(workdir) == jobs
     worked = {stage for stage, state in before["stages"].items() if state["status"] in ("done", "cached")}
     assert worked >= {"tokenize", "train", "convert"}
-    for stage in worked:
+    # These three only get a job ready to start, so a finished run has no use for them.
+    for stage in worked - {"provision", "validate", "init"}:
         assert after["stages"][stage]["status"] == "cached"
         outputs = json.dumps(before["stages"][stage]["outputs"])
         outputs = json.loads(outputs.replace(str(run.parent / "runs"), str(workdir)))
-        assert after["stages"][stage]["outputs"].items() >= outputs.items()
+        # CHANGELOG.md names the one output that is no longer given.
+        outputs.pop("useful_share", None)
+        assert {key: after["stages"][stage]["outputs"][key] for key in outputs} == outputs
 
 
 @pytest.fixture(params=["in place", "moved"])

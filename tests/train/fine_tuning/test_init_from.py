@@ -95,7 +95,7 @@ def test_a_cooldown_cannot_start_in_the_past(study):
         Mistake, match="would start after step 5, and the run has had the full rate up to step 8"
     ):
         study.run(*wsd, "train.max_steps=13", "train.optimizer.cooldown_steps=8")
-    with pytest.raises(Mistake, match=r"train\.z_loss was unset"):
+    with pytest.raises(Mistake, match=r"train\.z_loss was 0 and is now 0\.1"):
         study.run(*wsd, "train.max_steps=14", "train.z_loss=0.1")
 
 

@@ -119,7 +119,7 @@ def test_an_exit_with_0_after_a_sigterm_is_not_done(study):
 @pytest.mark.parametrize(
     ("train", "said"),
     [
-        ({"optimizer": {"lr": 1}}, "train.optimizer has no effect"),
+        ({"optimizer": {"lr": 1}}, "train.optimizer.lr has no effect"),
         ({"script": {"run": ["torchrun", "train.py"]}}, "Start it with the program"),
         ({"script": {"files": ["none.py"]}}, "can't read none.py"),
         ({"engine": "torch"}, "is for train.engine: script"),
