@@ -79,7 +79,7 @@ def test_a_run_is_cached_and_trains_further_to_the_weights_that_the_release_got(
         stages = result["stages"]
         weights = load_file(Path(stages["convert"]["outputs"]["model_dir"], "model.safetensors"))
         [log] = Path(result["run_dir"]).glob("train/ledger/0002-*/0.0.log")
-        assert f'"kind": "resumed", "step": {RESUMES_FROM[run]},' in log.read_text()
+        assert f'"kind": "resumed", "step": {RESUMES_FROM[run]}}}' in log.read_text()
         assert (folder / "runs").exists() == (workdir == folder / "runs")
 
     with safe_open(reference_path(archive, run), "numpy") as reference:
