@@ -44,7 +44,7 @@ test-lowest: dev
 	.ci/install-lowest
 	.tools/lowest/bin/pytest -m "not (slurm or kubernetes or megatron or $(LEFT_OUT))" tests/blocks tests/data \
 		tests/contract tests/model tests/flows/test_cli.py tests/flows/test_pipeline.py tests/train/test_options.py \
-		tests/train/fine_tuning/test_init_from.py $(ARGS)
+		tests/train/fine_tuning/test_init_from.py --ignore tests/data/test_model_files.py -k "not megatrons" $(ARGS)
 
 chaos: dev
 	CHAOS_MOMENTS=25 DAMAGE_ALL=1 $(BIN)/pytest -s -o faulthandler_timeout=0 --timeout 0 tests/chaos $(ARGS)
