@@ -81,7 +81,7 @@ def _origins(given: TrainSettings, base: Recipe, context: int, epochs: float) ->
             origins[name] = "the run file" if getattr(given, name) else from_recipe
     if origins["model.context"] == model_origin and context == base.model.context:
         origins["model.context"] = from_recipe
-    return origins | ({"max_steps": "the epochs"} if epochs else {})
+    return origins | ({"max_steps": f"{from_recipe}, until the epochs are counted"} if epochs else {})
 
 
 def _epochs_of(run_file: RunSettings) -> float:
@@ -106,6 +106,7 @@ def _for_epochs(training: Training, base: Recipe, corpus: Corpus) -> Training:
         training,
         settings=training.settings.model_copy(update={"max_steps": steps}),
         recipe=recipe.model_copy(update={"max_steps": steps, "optimizer": optimizer}),
+        origins=training.origins | {"max_steps": "the epochs"},
     )
 
 

@@ -60,8 +60,10 @@ def test_an_unknown_optimizer_is_refused_before_any_job(scripted):
         train.admit(scripted(optimizer={"name": "adam"}))
 
 
-def test_each_value_says_where_it_came_from(mock_run):
-    origins = resolve(mock_run(train={"epochs": 2, "optimizer": {"lr": 0.001}})).origins
+def test_each_value_says_where_it_came_from(mock_run, corpus):
+    run = mock_run(train={"epochs": 2, "optimizer": {"lr": 0.001}})
+    assert resolve(run).origins["max_steps"] == "recipe tiny, until the epochs are counted"
+    origins = resolve(run, corpus).origins
     assert (origins["optimizer.lr"], origins["max_steps"]) == ("the run file", "the epochs")
     assert origins["global_batch_size"] == origins["model.context"] == "recipe tiny"
 
