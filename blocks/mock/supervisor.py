@@ -13,7 +13,7 @@ from blocks.job import State, Status
 from blocks.mock.element import CANCEL_GRACE, WARNING_GRACE, Element
 from blocks.mock.processes import CANCEL_SIGNAL, kill_survivors
 from blocks.mock.spool import NodeMark, Order, Snapshot, Spool, Strike, exists, is_locked, load, try_lock
-from jobs.contract.atomic import write_atomically
+from jobs.contract.atomic import write_in_folder
 from jobs.contract.events import parse_event
 from jobs.contract.placement import Placement
 from jobs.contract.rounds import Round, round_path
@@ -213,7 +213,8 @@ class Supervisor:
             pid: at for element, _ in self._running.values() for pid, at in element.start_times().items()
         }
         content = Snapshot(statuses=self._statuses, processes=processes).model_dump_json().encode()
-        write_atomically(path, content)
+        # Making the folder again would hide its removal, which ends the job.
+        write_in_folder(path, content)
         self._saved = dict(self._statuses), len(content)
 
 

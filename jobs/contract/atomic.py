@@ -25,12 +25,19 @@ NO_HARD_LINKS = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
 def write_atomically(path: Path, content: bytes, mode: int = _USUAL) -> None:
     """Readers see the old content or the new. The file has `mode`, less the umask, from its first byte."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_in_folder(path, content, mode)
+
+
+def write_in_folder(path: Path, content: bytes, mode: int = _USUAL) -> None:
+    """Like `write_atomically`, but a folder that has been removed is an error and isn't made again."""
     with _staged(path, content, mode) as temporary:
         temporary.replace(path)
 
 
 def create_exclusively(path: Path, content: bytes, mode: int = _USUAL) -> bool:
     """Write a file unless it exists. Of several who try at once, exactly one is told True."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with _staged(path, content, mode) as temporary:
         try:
             # A link appears with its whole content, and is exclusive on NFS too.
@@ -80,7 +87,6 @@ def make_durable(file: BinaryIO) -> None:
 
 @contextmanager
 def _staged(path: Path, content: bytes, mode: int) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:

@@ -1,4 +1,3 @@
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -328,6 +327,7 @@ def test_a_finished_run_needs_no_scheduler_state(mock_run):
     run = mock_run()
     work = shell_work(run)
     download(run, work)
-    shutil.rmtree(Path(run.cluster.workdir, ".mock"))
+    # In one step, since the job's supervisor may not have made its last write yet.
+    Path(run.cluster.workdir, ".mock").rename(Path(run.cluster.workdir, "gone"))
     download(mock_run(), work)
     assert starts(work) == [0]

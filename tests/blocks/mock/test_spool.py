@@ -60,10 +60,12 @@ def test_a_live_job_is_live_whichever_file_is_damaged(driver, tmp_path, damage):
 
 
 def test_a_job_whose_spool_is_removed_is_gone_only_once_it_has_stopped(driver, tmp_path):
+    spool = tmp_path / ".mock"
     job = driver.start(shell_job("trap '' TERM; : >up; " + until_exists("go")))
     driver.wait_for_file(job, "up")
     driver.wait(job, lambda statuses: statuses[0].state is State.RUNNING)
-    shutil.rmtree(tmp_path / ".mock")
+    # The supervisor writes its status again when that goes, so one pass may leave the folder behind.
+    wait_for(lambda: shutil.rmtree(spool, ignore_errors=True) or not spool.exists())
     assert driver.poll(job)[0].state.live
     driver.touch(job, "go")
     wait_for(lambda: driver.poll(job)[0].state is State.GONE)
