@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from blocks.cluster import Connection, Unreachable
+from blocks.cluster import Connection, Files, Unreachable
 from blocks.settings import ClusterSettings
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class _Answers:
         return lambda *arguments, **options: self._answers.get(name)
 
 
-def no_connection() -> Connection:
-    """Return a connection to a cluster with no nodes, no jobs and an empty disk that keeps nothing."""
-    disk = _Answers(create=True, free_bytes=1 << 62, **{name: {} for name in _LISTINGS})
+def no_connection(files: Files | None = None) -> Connection:
+    """A cluster with no nodes and no jobs. Without `files`, its disk is empty and keeps nothing."""
+    disk = files or _Answers(create=True, free_bytes=1 << 62, **{name: {} for name in _LISTINGS})
     return Connection(cast(Any, _Answers(live_jobs=[])), cast(Any, disk), cast(Any, _Answers(list=[])))

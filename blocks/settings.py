@@ -78,6 +78,11 @@ class ClusterSettings(Resources):
         """Whether a job can ask for `JobSpec.outlives_nodes`."""
         return True
 
+    @property
+    def is_here(self) -> bool:
+        """Whether its workdir is on a disk of this machine, where even a dry run can look."""
+        return self.simulated
+
     @abstractmethod
     def connect(self) -> Connection:
         """Reach the cluster. Raises `Mistake` for what the user must fix, such as a refused key."""

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from blocks.secrets import resolve_secret
@@ -19,7 +21,7 @@ from tasks.model.convert import convert
 from tasks.model.evaluate import evaluate
 from tasks.model.export import check_tokenizer, export, needs_evaluation
 from tasks.model.periodic_evaluation import evaluating_beside
-from tasks.provision.stage import check_teardown, repairs
+from tasks.provision.stage import check_teardown, repairs, wanted
 from tasks.reporting.notify import load_notifier
 from tasks.reporting.report import Report
 from tasks.reporting.state import RunState
@@ -28,13 +30,13 @@ from tasks.runs.mirror import mirroring
 from tasks.runs.opening import dry_run, new_report, open_run
 from tasks.runs.request import Request
 from tasks.runtime.run import Run
-from tasks.runtime.stage import Missing, Stage
+from tasks.runtime.stage import Missing, Stage, context_of
 from tasks.settings import RunSettings
 from tasks.stages import ENTRIES
+from tasks.train.fork_summary import show_differences
 from tasks.train.identity import find_fork, pin_fork
 from tasks.train.preflight import will_start
 from tasks.train.resolve import resolve
-from tasks.train.setting_warnings import likely_slips
 from tasks.train.stage import train
 from tasks.validate.stage import validate
 
@@ -49,6 +51,9 @@ def _stages(run: Run) -> None:
     then = _Followers(run)
     then("provision", cluster_lifecycle.finish_bringing_up(run))  # type: ignore[func-returns-value]
     with mirroring(run) as on_trained:
+        # Only its mirror can tell whether a run on an empty cluster is new, and what it has inherited.
+        for stage in all_stages() if run.settings.train.mirror and not run.dry else ():
+            run.patiently(partial(stage.admit, run))
         _pin_parent(run)
         health = then("validate", _start_validation(run))
         archives = then("download", download(run))
@@ -70,8 +75,10 @@ def _pin_parent(run: Run) -> None:
     """Preparing the data may take longer than a live parent keeps the step that this run starts from."""
 
     def pin() -> str:
-        base = base_model(run)
-        return pin_fork(run, find_fork(run, resolve(run)) or (base.checkpoint if base else None))
+        training, base = resolve(run), base_model(run)
+        fork = find_fork(run, training)
+        show_differences(context_of(run, "train"), replace(training, fork=fork))
+        return pin_fork(run, fork or (base.checkpoint if base else None))
 
     settings = run.settings.train
     if run.selected("train") and (settings.resume_from or settings.init_from) and not settings.rehearse:
@@ -135,7 +142,7 @@ class _Followers:
 
 def check_offline(settings: RunSettings, cluster: ClusterSettings) -> None:
     """Refuse what the settings alone rule out, before a connection is made or a cluster is paid for."""
-    _check_custom_stages(dry_run(settings, cluster, all_stages()))
+    _check_custom_stages(dry_run(settings, cluster, all_stages(), presume_new=wanted(cluster)))
     for member in members_of(settings) if settings.sweep.vary else ():
         check_offline(member, cluster)
     if settings.teardown:
@@ -155,8 +162,6 @@ def _check_custom_stages(run: Run) -> None:
 def warn(report: Report, settings: RunSettings, cluster: ClusterSettings) -> None:
     if warning := cluster_lifecycle.teardown_warning(settings, cluster):
         report.of("teardown").note(warning)
-    for warning in likely_slips(settings, cluster):
-        report.of("settings").note(f"Warning: {warning}")
 
 
 def run_pipeline(settings: RunSettings, cluster: ClusterSettings, member: Member | None = None) -> RunState:
@@ -196,16 +201,18 @@ def _telling_the_end(report: Report) -> Iterator[None]:
             display.ended(report.state, error)
 
 
-def show_pipeline(settings: RunSettings, cluster: ClusterSettings) -> None:
-    """A dry run: tell the displays of every script and manifest."""
+def show_pipeline(settings: RunSettings, cluster: ClusterSettings) -> dict[str, Any]:
+    """A dry run: tell the displays of every script and manifest. Returns the `settings` and the `plan`."""
     report = new_report(settings)
     if settings.sweep.vary:
         members = members_of(settings)
         report.show("sweep: runs, of which the first is shown", "\n".join(each.name for each in members))
-        return show_pipeline(members[0], cluster)
+        for member in members[1:]:
+            dry_run(member, cluster, all_stages(), presume_new=True)
+        return show_pipeline(members[0], cluster) | {"settings": settings.shown()}
     warn(report, settings, cluster)
-    run = dry_run(
-        settings, cluster_lifecycle.bring_up(settings, cluster, report, dry=True), all_stages(), report
-    )
+    reached = cluster_lifecycle.bring_up(settings, cluster, report, dry=True)
+    run = dry_run(settings, reached, all_stages(), report, presume_new=True)
     _check_custom_stages(run)
-    return _stages(run)
+    _stages(run)
+    return {"settings": run.settings.shown(), "plan": run.outputs["train"].get("plan") or None}

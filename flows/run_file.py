@@ -10,7 +10,8 @@ from blocks.parsing import parse_settings, with_assignments
 from blocks.yaml_file import read_yaml
 from jobs.contract.filters import OWN_FILTER
 from jobs.contract.script import ScriptSettings
-from tasks.lineage.recipe_files import recipe_names
+from jobs.contract.train_settings import AUTO_RECIPE
+from tasks.recipes.files import recipe_names
 from tasks.settings import CustomStage, RunSettings
 
 _SECRETS = ("secrets.*", "train.wandb.api_key", "validation.heartbeat")
@@ -39,7 +40,7 @@ def _located(written: dict[str, Any], folder: Path) -> dict[str, Any]:
     This precedes `--set`, whose paths start from the shell's folder.
     """
     train = written.get("train")
-    is_built_in = isinstance(train, dict) and train.get("recipe") in recipe_names()
+    is_built_in = isinstance(train, dict) and train.get("recipe") in (AUTO_RECIPE, *recipe_names())
     paths = ["train.model.config", *([] if is_built_in else ["train.recipe"])]
     written = _with_filters_beside(folder, written)
     return dict(with_secrets_beside(folder, with_paths_beside(folder, written, *paths), *_SECRETS))

@@ -73,7 +73,7 @@ def train_a_model(
         cluster: Where the jobs run.
         name: Names the run, in place of Run Name. A new name trains a new model, and the same one carries on.
         data: Paths on the cluster or addresses, one on each line. Empty: the run file's, or the sample.
-        recipe: The model and how it is trained. Without a run file, tiny.
+        recipe: The model and how it is trained. Without a run file, tiny. Any other needs data.
         nodes: How many nodes train. 0: the run file's, or 2.
         steps: The step at which training ends. 0: the run file's, or the recipe's.
         run_file: Any other settings. Paste a run file, or give its path on the machine that runs the flow.

@@ -17,6 +17,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.paths import StoredPath
 from jobs.contract.records import Record
+from jobs.contract.settings import refuse_bare_minutes
 from jobs.contract.suggest import did_you_mean
 from tasks.runtime.bundle import Bundle, read_bundle
 from tasks.runtime.context import Context
@@ -65,9 +66,9 @@ def job(
     given = {"name": name, "run": _words(command), "files": _words(files), "nodes": nodes, "image": image}
     more = {"resources": resources, "env": env, "internet": internet}
     listed = inputs if isinstance(inputs, list | tuple) else [inputs]
-    return _run_command(
-        ctx, parse_settings(JobSettings, given | more), [_identity(ctx.run, i) for i in listed]
-    )
+    settings = parse_settings(JobSettings, given | more)
+    refuse_bare_minutes("resources.time_limit", settings.resources.time_limit)
+    return _run_command(ctx, settings, [_identity(ctx.run, each) for each in listed])
 
 
 @stage(named_by="name", outputs=job.outputs)

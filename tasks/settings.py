@@ -136,6 +136,18 @@ class RunSettings(Settings):
         return name
 
     @model_validator(mode="after")
+    def _as_written(self) -> Self:
+        # A form's defaults would otherwise override a parent's values, or those that a run began with.
+        if self.train.is_spelled_out:
+            self.train = self.train.without_defaults()
+        if self.data.is_spelled_out:
+            self.data = self.data.without_defaults()
+        lacking = [name for name, corpus in self.data.corpora.items() if not corpus.source]
+        if lacking and not self.train.resume_from:
+            raise ValueError(f"data.corpora.{lacking[0]}.source is missing")
+        return self
+
+    @model_validator(mode="after")
     def _stages_are_known(self) -> Self:
         known = list(STAGES)
         if "stages" not in self.model_fields_set:

@@ -11,6 +11,10 @@ from blocks.slurm.fields import SlurmFields
 class SlurmSettings(SlurmFields):
     """A Slurm cluster, reached over SSH or from its own login node."""
 
+    @property
+    def is_here(self) -> bool:
+        return not (self.ssh.host or self.provision)
+
     def connect(self) -> Connection:
         from blocks.slurm.cluster import connect
 

@@ -11,7 +11,7 @@ from flows.cli.common import split_step, whole_run
 from flows.cli.local_prefect import use_prefect
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake
-from tasks.lineage.begun_values import keep_begun_values
+from tasks.lineage.past import recall_past
 from tasks.model.convert import Model, convert
 from tasks.provision.stage import locate
 from tasks.reporting.console import ConsoleDisplay, new_console, print_summary
@@ -42,7 +42,7 @@ def converted(
         with connected(located) as connection, closing(ConsoleDisplay()) as console:
             run = Run(settings, located, connection, new_report(settings), aside=True)
             last_account(connection, run.dir)
-            keep_begun_values(run)
+            recall_past(run)
             run.report.displays.extend([console, ViewsDisplay(run.files, run.dir, "evaluate-")])
             run.dispatcher.markers.overlook_cancel()
             for stage in following:

@@ -34,7 +34,7 @@ from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from tasks.provision.stage import locate, wanted
 from tasks.reporting.console import new_console, print_rows, print_summary
 from tasks.reporting.state import RunState
-from tasks.runs.comparing import table_of
+from tasks.runs.comparing import caveat, table_of
 from tasks.runs.opening import admitted
 from tasks.settings import RunSettings
 
@@ -117,6 +117,8 @@ def _conclude(
     print_summary(state, new_console(stderr=as_json))
     if state.runs:
         print_rows(table_of(state.runs), new_console(stderr=as_json))
+    if text := caveat(state.runs):
+        print(f"\n{text}", file=sys.stderr)
     code = 0 if state.status == "done" else fail(f"\n{state.error}")
     # The threads of a sweep's runs would go on following their jobs.
     return leave(code) if settings.sweep.vary and error and not isinstance(error, Exception) else code

@@ -101,14 +101,18 @@ class _Shown(Display):
         self.show(f"{stage}: note" if stage else "note", text)
 
 
-def print_dry_run(show: Callable[[], object], settings: dict[str, Any], as_json: bool) -> None:
-    """Print the resolved `settings`, by title, and all that `show` tells the displays."""
+def print_dry_run(show: Callable[[], dict[str, Any] | None], settings: dict[str, Any], as_json: bool) -> None:
+    """Print the resolved `settings`, by title, and all that `show` tells the displays.
+
+    `show` may return more of the JSON, and settings that it has completed.
+    """
     shown = _Shown([])
     with displaying(shown):
-        show()
+        found = show() or {}
     if as_json:
-        print_json({"status": "dry-run", **settings, "sections": shown.sections})
+        print_json({"status": "dry-run", **settings, **found, "sections": shown.sections})
         return
+    settings = {title: found.get(title, values) for title, values in settings.items()}
     dumped = {
         title: yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         for title, values in settings.items()

@@ -27,7 +27,14 @@ from jobs.contract.settings import format_duration
 from tasks.reporting.console import new_console, print_rows, print_summary, printable
 from tasks.reporting.redaction import Redactor
 from tasks.reporting.summary import Row
-from tasks.runs.comparing import begun_members, compare_runs, render_comparison, table_of, with_members
+from tasks.runs.comparing import (
+    begun_members,
+    caveat,
+    compare_runs,
+    render_comparison,
+    table_of,
+    with_members,
+)
 from tasks.runs.control import cancel_run
 from tasks.runs.listing import Listed, list_runs
 from tasks.runs.log_view import stage_log
@@ -142,9 +149,11 @@ def compare(
         raise Mistake(f"Can't write {to}: {error.strerror}.") from error
     rows = [run.model_dump(mode="json") for run in runs]
     if as_json:
-        print_json({"runs": rows, "report": str(to.absolute())})
+        print_json({"runs": rows, "note": caveat(rows), "report": str(to.absolute())})
     else:
         print_rows(table_of(rows), new_console(stderr=False))
+        if text := caveat(rows):
+            print(f"\n{text}")
         print(f"\nThe curves are in {to}.", file=sys.stderr)
 
 

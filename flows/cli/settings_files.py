@@ -14,6 +14,7 @@ from blocks.local_files import LocalFiles
 from blocks.platforms import platform_names
 from flows.cli.local_prefect import use_prefect
 from jobs.contract.errors import Mistake
+from jobs.contract.settings import refuse_bare_minutes
 from jobs.contract.suggest import did_you_mean
 from tasks.launcher.conf import read_conf
 from tasks.launcher.importing import RUN_FILE, import_conf
@@ -95,6 +96,8 @@ def save_cluster(
 ) -> None:
     """Save a cluster file as a Prefect block, for the UI's picker and for --cluster."""
     cluster = load_cluster(str(cluster_file))
+    # The block would hold it as seconds, and nobody could tell later.
+    refuse_bare_minutes("time_limit", cluster.time_limit)
     name = name or re.sub(r"[^a-z0-9]+", "-", cluster_file.stem.lower()).strip("-")
     if not re.fullmatch(r"[a-z0-9-]+", name):
         raise Mistake(f'A block\'s name has only lower-case letters, digits and dashes, unlike "{name}".')

@@ -168,7 +168,9 @@ class ReadingSettings(Settings):
 class CorpusSettings(Settings):
     """One corpus of a mixture. What it leaves unset is as `data` has it."""
 
-    source: str | list[str] = Field(description="As data.source.")
+    source: str | list[str] = Field(
+        "", description="As data.source. Only a fork may leave it out, to keep its parent's."
+    )
     weight: float | None = Field(
         None, ge=0, description="Its share of the tokens trained on. If no corpus has one: by size."
     )
@@ -210,7 +212,8 @@ class _Essentials(Settings):
     source: str | list[str] = Field(
         "sample",
         description="sample, synthetic, pile or hf://datasets/OWNER/NAME; or one or more paths, folders and "
-        "globs on the cluster (also of .bin files), https:// addresses and s3:// addresses.",
+        "globs on the cluster (also of .bin files), https:// addresses and s3:// addresses. "
+        "Only the tiny recipe takes the sample without being told to.",
     )
     shards: ShardRange = Field(
         "", description="Which of the source's files to take, from 0, such as 0-29 or 0,3-5. Empty: all."
@@ -344,6 +347,13 @@ class Corpus(Record):
             }
             found[part.name], first = self.model_copy(update=own | facts), first + part.shards
         return found
+
+    def by_shard(self) -> list["Corpus"]:
+        """Each shard as data of its own, with the counts of the whole."""
+        return [
+            self.model_copy(update={key: getattr(self, key)[number : number + 1] for key in _BY_SHARD})
+            for number in range(len(self.prefixes))
+        ]
 
     @classmethod
     def mixed(cls, corpora: dict[str, "Corpus"]) -> "Corpus":

@@ -278,6 +278,8 @@ class HeldOutJob(BaseModel):
     """The length of the windows that are scored. 0: the longest that the model takes."""
     corpus: Corpus | None = None
     split: list[float] = []
+    weights: list[float] = []
+    """Of each corpus of a mixture, or else of each shard. Empty: every token counts alike."""
     tensorboard: TensorBoardTarget | None = None
 
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from pydantic import BaseModel
+
 from jobs.contract.errors import Mistake
 from jobs.contract.roles import BUILT_IN, TORCH, identity
 from jobs.contract.settings import Settings
@@ -31,6 +33,19 @@ def register_optimizer(kind: OptimizerKind) -> None:
 
 
 register_optimizer(OptimizerKind("adamw", "jobs.train.optim.adamw:ShardedAdamW", moments=2))
+
+
+class TimedCooldown(BaseModel):
+    """The decay with which a run ends when `train.max_time` would cut its schedule short."""
+
+    start: int
+    """The last step on the schedule's own curve. Its checkpoint is kept."""
+    end: int
+    max_time: float
+
+    def suits(self, max_time: float, max_steps: int) -> bool:
+        """Whether it still ends a run with these limits. With more time, the run goes on from `start`."""
+        return 0 < max_time <= self.max_time and self.end <= max_steps
 
 
 class Optimizer(Settings):
@@ -65,6 +80,8 @@ class Optimizer(Settings):
     from_step: Annotated[int, DERIVED] = 0
     from_lr: Annotated[float, DERIVED] = 0
     """In a fork whose own curve would jump: the parent's rate at `from_step`, where the curve then starts."""
+    timed_cooldown: Annotated[TimedCooldown | None, DERIVED] = None
+    """Set by the training job, which alone knows how long a step takes."""
 
     @property
     def kind(self) -> OptimizerKind:
@@ -92,6 +109,14 @@ class Optimizer(Settings):
 
     def rate(self, step: int) -> float:
         """The learning rate of a step, counted from 1."""
+        if not (timed := self.timed_cooldown) or step <= timed.start:
+            return self._scheduled_rate(step)
+        top = self._scheduled_rate(timed.start)
+        is_warm = timed.start >= self.warmup_steps
+        lowest = min(top, self.min_lr_ratio * (self.lr if is_warm else top))
+        return top - (top - lowest) * min(1.0, (step - timed.start) / max(1, timed.end - timed.start))
+
+    def _scheduled_rate(self, step: int) -> float:
         if step <= self.warmup_steps and not self.from_step:
             return self.lr * step / self.warmup_steps
         top = self.from_lr or self.lr

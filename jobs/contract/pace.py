@@ -15,6 +15,10 @@ _GPU_SECONDS_A_FAILURE = 54 * 86400 * 16384 / 419
 """Llama 3's, which counts as one failure seen."""
 _MOST_STRAGGLERS, _STRAGGLER_SECONDS = 2, 6 * 3600
 _FIRST_SAVE, _SHORTEST, _LONGEST = 300.0, 60.0, 3600.0
+_COOLDOWN_SHARE = 0.1
+"""Of `train.max_time`, as wsd takes a tenth of the steps."""
+_SHORTEST_COOLDOWN = 0.05
+"""Of the steps taken. A cooldown that begins late, as after a slow restart, overruns the limit instead."""
 
 
 class RoundTiming(BaseModel):
@@ -58,6 +62,29 @@ def checkpoint_interval(pause: float, write: float, ranks: int, failures: int, s
     prior = min(expected, 86400.0)
     between_failures = (prior + seconds) / (prior / expected + failures)
     return max(_SHORTEST, 2 * write, min(_LONGEST, math.sqrt(2 * pause * between_failures)))
+
+
+def timed_cooldown_steps(max_time: float, seconds_left: float, step_seconds: float, taken: int) -> int | None:
+    """How many steps a cooldown for `max_time` takes if it begins now, or None if it isn't time yet.
+
+    `taken` are the run's steps so far, and `step_seconds` is 0 until a step has been timed.
+    """
+    shortest = int(_SHORTEST_COOLDOWN * taken)
+    if not step_seconds:
+        return shortest if seconds_left <= 0 else None
+    if seconds_left - step_seconds > _COOLDOWN_SHARE * max_time:
+        return None
+    return max(shortest, int(seconds_left / step_seconds))
+
+
+def snapshot_bytes(state_bytes: float, nodes: int) -> float:
+    """A node's memory for snapshots: one on its way, and the last two of its own and of its neighbour's."""
+    return state_bytes / nodes * (5 if nodes > 1 else 3)
+
+
+def snapshots_fit(state_bytes: float, nodes: int, memory: float) -> bool:
+    """Whether they and a save leave half of a node's memory to the workers and the page cache."""
+    return snapshot_bytes(state_bytes, nodes) + state_bytes / nodes <= memory / 2
 
 
 def may_replace_straggler(replaced: Sequence[float], now: float) -> bool:

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Optional
 
 from pydantic import BaseModel, Field, create_model
 
+from jobs.contract.errors import Mistake
+from jobs.contract.fingerprints import FirstDefault
 from jobs.contract.optimizers import DERIVED, Optimizer
 from jobs.contract.roles import ALL, BUILT_IN, TORCH, identity
 from jobs.contract.settings import Settings
@@ -14,6 +16,16 @@ LOGITS_AT_ONCE = 1 << 29
 """The most that the torch engine's loss holds on a GPU."""
 PRETRAINED = "_pretrained"
 """Marks the config of `train.init_from`."""
+CONFIG_SIZES = {
+    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+    "hidden": ("hidden_size", "n_embd", "d_model"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "kv_heads": ("num_key_value_heads",),
+    "ffn": ("intermediate_size", "n_inner", "ffn_dim"),
+    "vocab_size": ("vocab_size",),
+    "tie_embeddings": ("tie_word_embeddings",),
+}
+"""What transformers' configs call the sizes that the estimates need."""
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
@@ -45,6 +57,8 @@ class Census(BaseModel):
     hidden: int
     smallest: Parameters
     next_larger: Parameters
+    unknown_keys: dict[str, str] = {}
+    """Those that its family doesn't read, each with the key that was likely meant, if any."""
 
     def count(self, vocab_size: int) -> Parameters:
         more = padded_vocabulary(vocab_size) // VOCABULARY_MULTIPLE - 1
@@ -154,14 +168,33 @@ class Recipe(Settings):
     """The shares of training, validation and test data. They add up to 1 once resolved."""
     tensor_parallel: int = Field(1, ge=1)
     pipeline_parallel: int = Field(1, ge=1)
-    checkpoint_every: int | str = "30m"
-    """Steps, or a duration with its unit."""
+    checkpoint_every: Annotated[int | str, FirstDefault("30m")] = "auto"
+    """Steps, a duration with its unit, or auto."""
     validate_every: int = Field(2000, ge=1)
     validation_batches: int = Field(10, ge=1)
+    validation_batch_tokens: int = Field(0, ge=0)
+    """The size of each. In a file, 0 is the file's own batch, whatever a run overrides.
+
+    Once resolved, 0 marks a run that began with validations of its own batch, in the order of its own seed.
+    """
 
     @property
     def tokens_per_step(self) -> int:
         return self.global_batch_size * self.model.context
+
+    @property
+    def validation_sequences(self) -> int:
+        """The most that a validation takes."""
+        tokens = self.validation_batches * (self.validation_batch_tokens or self.tokens_per_step)
+        return -(-tokens // self.model.context)
+
+
+def refuse_unknown_keys(config: dict[str, Any], unknown: dict[str, str]) -> None:
+    for key, meant in unknown.items():
+        raise Mistake(
+            f'train.model.config: a {config["model_type"]} model has no "{key}", so it would be ignored.'
+            + (f' Did you mean "{meant}"?' if meant else " Remove it.")
+        )
 
 
 def padded_vocabulary(vocab_size: int) -> int:

@@ -20,7 +20,7 @@ def surplus(found: list[Checkpoint], keep: int, keep_every: int, names: Iterable
     The step before a cooldown is a milestone. `names` are those in the folder of checkpoints.
     """
     spared = [*[c for c in found if not c.only_as_best][-keep:], *found[-1:], best(found)]
-    spared += [each for each in found if each.cooldown and each.step == each.cooldown[0]]
+    spared += [each for each in found if each.precedes_cooldown]
     pins = [name for name in names if name.startswith(".pin-")]
     return [
         each

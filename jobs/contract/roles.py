@@ -31,11 +31,15 @@ class Role(Enum):
 class Declaration:
     role: Role = Role.IDENTITY
     engines: tuple[Family, ...] = TORCH
+    inherited: bool = True
+    """A fork that doesn't set it takes its parent's."""
 
 
-def _declare(role: Role, default: Any, engines: tuple[Family, ...], **options: Any) -> Any:
+def _declare(
+    role: Role, default: Any, engines: tuple[Family, ...], inherited: bool = True, **options: Any
+) -> Any:
     field = Field(default, **options)
-    field.metadata.append(Declaration(role, engines))
+    field.metadata.append(Declaration(role, engines, inherited))
     return field
 
 

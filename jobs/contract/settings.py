@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -15,7 +15,10 @@ from pydantic import (
     model_validator,
 )
 
+from jobs.contract.errors import Mistake
+
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_MINUTES_A_DAY = 1440
 _NUMBER = r"\d+(?:\.\d+)?"
 _WITH_UNITS = re.compile(rf"(?:{_NUMBER}\s*[dhms]\s*)+")
 _CLOCK = re.compile(r"(?:(\d{1,30})[-:])?(\d{1,30}):([0-5]?\d):([0-5]?\d)")
@@ -43,6 +46,24 @@ class Settings(BaseModel):
         }
         sections = {name for name, default in defaults.items() if isinstance(default, BaseModel | dict)}
         return {key: value for key, value in values.items() if value is not None or key not in sections}
+
+    @property
+    def is_spelled_out(self) -> bool:
+        """Whether it gives every key that has a default, as Prefect's form does and no person would."""
+        fields = type(self).model_fields
+        usual = {name for name, f in fields.items() if f.default and isinstance(f.default, str | int | float)}
+        return usual <= self.model_fields_set
+
+    def without_defaults(self) -> Self:
+        """The same values, of which only those that differ from their defaults count as given."""
+        values = {name: v.without_defaults() if isinstance(v, Settings) else v for name, v in self}
+        fields = type(self).model_fields
+        given = {name for name, value in values.items() if _differs(value, fields[name].default)}
+        return cast(Self, type(self).model_construct(given, **values))
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return bool(value.model_fields_set if isinstance(default, Settings) else value != default)
 
 
 def parse_duration(value: Any) -> float:
@@ -73,6 +94,16 @@ def _marked_if_bare(value: Any, parse: Callable[[Any], float]) -> float:
     return BareSeconds(parse(value)) if is_bare else parse(value)
 
 
+def refuse_bare_minutes(name: str, limit: float) -> None:
+    """Refuse a time limit with no unit, unless it is far likelier to be seconds than sbatch's minutes."""
+    is_whole_days = limit % _MINUTES_A_DAY == 0 and limit % 3600 and limit <= 30 * _MINUTES_A_DAY
+    if isinstance(limit, BareSeconds) and (0 < limit <= 2 * _MINUTES_A_DAY or is_whole_days):
+        raise Mistake(
+            f"{name} is {limit:g}, with no unit. Write {limit:g}m for minutes, as sbatch reads it "
+            f"({format_duration(60 * limit)}), or {limit:g}s for seconds ({format_duration(limit)})."
+        )
+
+
 def format_duration(seconds: float) -> str:
     """Write seconds for people, to two units: `4.2s`, `3m 05s`, `2d 04h`."""
     if seconds < 10:
@@ -101,7 +132,7 @@ Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema({"ty
 """Seconds, which users may write with units."""
 
 TimeLimit = Annotated[Duration, WrapValidator(_marked_if_bare)]
-"""sbatch reads a bare number as minutes, so one is remembered for a warning."""
+"""sbatch reads a bare number as minutes, so one is remembered, and no job is started with it."""
 
 SecretReference = Annotated[str, AfterValidator(_check_secret_reference)]
 """Where a secret is kept, or empty. Settings are printed and stored, so they never hold the secret itself."""

@@ -11,6 +11,7 @@ from jobs.contract.fingerprints import UNFINGERPRINTED
 from jobs.contract.paths import StoredPath
 from jobs.contract.records import FileSizes, Record, SizesByPath
 from jobs.contract.settings import Settings
+from jobs.contract.tiktoken_rules import TiktokenRule
 
 SECRET_ADDRESSES = "PF_SECRET_ADDRESSES"
 """A job's variable: JSON from a file's `location + key`, or its `pattern`, to its whole address."""
@@ -112,6 +113,7 @@ class TokenizerRequest(Settings):
     files: list[str] = Field(default_factory=list)
     digests: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 of each of `files`, as the flow saw it."""
+    tiktoken_rule: TiktokenRule | None = None
     hub_id: str = ""
     vocab_size: int = 0
     eod_token: str = ""

@@ -5,7 +5,7 @@ One process of each engine's job prints these events, or the engine translates i
 | kind | fields |
 |---|---|
 | `step` | `step` (from 1), `total`, `loss`; where known `lr`, `grad_norm`, `seconds`, `mfu`, `time` |
-| | and `peak_memory_gib`, and for a mixture of experts `aux_loss`, which is no part of `loss` |
+| | `seconds_left`, `peak_memory_gib`, and for a mixture of experts `aux_loss`, which is no part of `loss` |
 | `resumed` | `step`: the one it goes on from, 0 on a fresh start |
 | `validation` | `step`, `loss`, and for a mixture of corpora `by_corpus` |
 | `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |
@@ -26,6 +26,7 @@ from pydantic import BaseModel, model_validator
 from jobs.contract.data import Corpus
 from jobs.contract.fingerprints import UNFINGERPRINTED
 from jobs.contract.mixture import Mixing, Phase, first_difference
+from jobs.contract.optimizers import TimedCooldown
 from jobs.contract.paths import MayHoldPaths, RunFolder, StoredPath
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import FileSizes, Record, SizesByPath
@@ -52,6 +53,7 @@ class Checkpoint(Record):
     step: int
     engine: str = "torch"
     validation_loss: float | None = None
+    validation_bits_per_byte: Annotated[float | None, UNFINGERPRINTED] = None
     identity: str = ""
     """The `TrainJob.identity` that it was trained under."""
     first_step: Annotated[int, UNFINGERPRINTED] = 0
@@ -60,6 +62,8 @@ class Checkpoint(Record):
     """It was saved for its validation loss alone, and goes when another has a lower one."""
     cooldown: Annotated[tuple[int, int] | None, UNFINGERPRINTED] = None
     """The `Optimizer.cooldown` that it was trained under."""
+    timed_cooldown: Annotated[TimedCooldown | None, UNFINGERPRINTED] = None
+    """Set from the step at which the run began to cool down for `train.max_time`."""
     first_loss: float | None = None
     recent_losses: list[float] = []
     seconds: float = 0
@@ -90,7 +94,24 @@ class Checkpoint(Record):
 
     @property
     def is_cooled(self) -> bool:
-        return bool(self.cooldown and self.step > self.cooldown[0])
+        return any(self.step > start for start in self._cooldown_starts)
+
+    @property
+    def precedes_cooldown(self) -> bool:
+        """Whether it is the last step before one, from which a longer run goes on."""
+        return self.step in self._cooldown_starts
+
+    @property
+    def _cooldown_starts(self) -> list[int]:
+        starts = [self.cooldown[0]] if self.cooldown else []
+        return [*starts, self.timed_cooldown.start] if self.timed_cooldown else starts
+
+    def is_cooled_for_another_end(self, recipe: Recipe, max_time: float) -> bool:
+        """Whether a run with these limits must go back to a step before this one."""
+        timed, scheduled = self.timed_cooldown, self.cooldown
+        if timed and self.step > timed.start and not timed.suits(max_time, recipe.max_steps):
+            return True
+        return bool(scheduled and self.step > scheduled[0] and scheduled != recipe.optimizer.cooldown)
 
     def lacks(self, skips: dict[int, int]) -> bool:
         """Whether it was trained on batches that are now to be skipped."""
@@ -110,7 +131,7 @@ class Checkpoint(Record):
         if skipped:
             self.skips, self.skipped_batches = self.skips | {step: skipped}, self.skipped_batches + skipped
         self.trend.add(step, loss)
-        self.step, self.validation_loss = step, None
+        self.step, self.validation_loss, self.validation_bits_per_byte = step, None, None
         self.first_loss = loss if self.first_loss is None else self.first_loss
         self.recent_losses = [*self.recent_losses, loss][-_LOSSES_AVERAGED:]
 

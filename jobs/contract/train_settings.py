@@ -3,8 +3,9 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveInt, WithJsonSchema
 
+from jobs.contract.fingerprints import FirstDefault
 from jobs.contract.mixture import Phase
 from jobs.contract.pace import FIXED_HANG_SECONDS
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides
@@ -58,6 +59,7 @@ def _in_order(phases: list[Phase]) -> list[Phase]:
 
 
 Shares = Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(_as_numbers)]
+AUTO_RECIPE = "auto"
 RECIPES = (
     "tiny",
     "gpt3/126m",
@@ -70,12 +72,14 @@ RECIPES = (
     "finetune",
 )
 """The files of data/recipes, for the Prefect form to offer."""
-_NAMED_RECIPES = {"title": "Built in", "type": "string", "enum": list(RECIPES)}
+_NAMED_RECIPES = {"title": "Built in", "type": "string", "enum": [AUTO_RECIPE, *RECIPES]}
 RecipeName = Annotated[str, WithJsonSchema({"anyOf": [_NAMED_RECIPES, {"title": "File", "type": "string"}]})]
 HangTimeout = Annotated[
     float | Literal["auto"], BeforeValidator(_timeout_or_auto), WithJsonSchema({"type": ["string", "number"]})
 ]
 Switch = bool | Literal["auto"]
+USUAL_AUX_LOSS = 0.01
+"""The weight of the load-balancing loss in Switch Transformers and OLMoE."""
 
 
 class WandbSettings(Settings):
@@ -101,8 +105,12 @@ class TrainSettings(Settings):
     """What to train, and how."""
 
     # The recipe's values are identity, and its name isn't.
-    recipe: RecipeName = operational(
-        "tiny", BUILT_IN, description="A recipe's name, such as gpt3/126m, or the path of your own."
+    recipe: Annotated[RecipeName, FirstDefault("tiny")] = operational(
+        AUTO_RECIPE,
+        BUILT_IN,
+        inherited=False,
+        description="A recipe's name, such as gpt3/126m, or the path of your own. auto: a fork's parent's, "
+        "finetune with `init_from`, a rule for the size of `model`, or else tiny.",
     )
     model: ModelOverrides = identity(ModelOverrides(), ALL, description="Overrides of the recipe's model.")
     optimizer: OptimizerOverrides = identity(
@@ -123,7 +131,11 @@ class TrainSettings(Settings):
         [], BUILT_IN, max_length=1000, description="Other weights for data.corpora, each from some step on."
     )
     resume_from: str = identity(
-        "", BUILT_IN, description="Fork from a checkpoint: a run's name, NAME@STEP, or a folder."
+        "",
+        BUILT_IN,
+        inherited=False,
+        description="Fork from a checkpoint: a run's name, NAME@STEP, or a folder. "
+        "What the fork doesn't set is its parent's.",
     )
     init_from: str = identity(
         "",
@@ -139,8 +151,15 @@ class TrainSettings(Settings):
     z_loss: float = identity(
         0, TORCH, ge=0, description="The weight of the logits' squared log-sum, such as 1e-4."
     )
+    # "config" is what runs did before there was a usual weight.
+    aux_loss: Annotated[NonNegativeFloat | Literal["auto", "config"], FirstDefault("config")] = identity(
+        "auto",
+        BUILT_IN,
+        description="The weight of the experts' load-balancing loss. config: that of the model's config or "
+        "the overrides. auto: the same, or 0.01 where those give none.",
+    )
     skip_batches: int = identity(
-        0, BUILT_IN, ge=0, description="Batches to pass over after `resume_from`'s step."
+        0, BUILT_IN, inherited=False, ge=0, description="Batches to pass over after `resume_from`'s step."
     )
     skips: dict[PositiveInt, PositiveInt] = identity(
         {},
@@ -150,10 +169,15 @@ class TrainSettings(Settings):
 
     max_steps: int = extent(0, ALL, ge=0, description="The step at which training ends. 0: the recipe's.")
     epochs: float = extent(
-        0, BUILT_IN, ge=0, description="Passes over the data, in place of `max_steps`. For chats, 1."
+        0,
+        BUILT_IN,
+        inherited=False,
+        ge=0,
+        description="Passes over the data, in place of `max_steps`. "
+        "It is 1 for chats, and for `init_from` with no recipe.",
     )
     max_time: Duration = extent(
-        0, BUILT_IN, description="End for good after this much training time. 0: no limit."
+        0, BUILT_IN, description="Cool down and end within this much training time. 0: no limit."
     )
 
     engine: Literal["torch", "megatron", "nemo2", "nemo1", "script"] = identity(
@@ -224,10 +248,11 @@ class TrainSettings(Settings):
         BUILT_IN,
         description="Steps, a duration with its unit, or auto: by cost and failure rate. 0: the recipe's.",
     )
-    snapshot_every: Annotated[int | str, BeforeValidator(_steps_or_duration)] = operational(
-        0,
+    snapshot_every: Annotated[int | str, BeforeValidator(_interval_or_auto), FirstDefault(0)] = operational(
+        "auto",
         TORCH,
-        description="Steps or a duration between snapshots in the nodes' memory. For torch. 0: none.",
+        description="Steps or a duration between snapshots in the nodes' memory. For torch. "
+        "auto: about each minute, where they fit. 0: none.",
     )
     keep_checkpoints: int = operational(
         3, BUILT_IN, ge=1, description="The newest to keep. The best is kept as well."
@@ -236,10 +261,13 @@ class TrainSettings(Settings):
         0, BUILT_IN, ge=0, description="Steps between milestones, which are never pruned. 0: none."
     )
     mirror: Bucket = operational(
-        "", BUILT_IN, description="An s3://BUCKET/PREFIX for copies of checkpoints, to go on from."
+        "",
+        BUILT_IN,
+        inherited=False,
+        description="An s3://BUCKET/PREFIX for copies of checkpoints, to go on from.",
     )
     mirror_endpoint: Endpoint = operational(
-        "", BUILT_IN, description="The address of an S3-compatible store. Empty: Amazon's."
+        "", BUILT_IN, inherited=False, description="The address of an S3-compatible store. Empty: Amazon's."
     )
     save_best: bool = operational(
         True, BUILT_IN, description="Also save whenever a validation gives the lowest loss so far."
@@ -248,10 +276,13 @@ class TrainSettings(Settings):
         0, BUILT_IN, ge=0, description="Steps between validations. 0: the recipe's."
     )
     validation_batches: int = operational(
-        0, BUILT_IN, ge=0, description="Batches in a validation. 0: the recipe's."
+        0,
+        BUILT_IN,
+        ge=0,
+        description="Batches in a validation, of the recipe's size and not the run's. 0: the recipe's.",
     )
-    hang_timeout: HangTimeout = operational(
-        600.0, ALL, description="A job with no step for this long is hung. auto: by the measured step time."
+    hang_timeout: Annotated[HangTimeout, FirstDefault(600.0)] = operational(
+        "auto", ALL, description="A job with no step for this long is hung. auto: by the measured step time."
     )
     startup_timeout: Duration = operational(
         1800, ALL, gt=0, description="The allowance to start, load and compile."
@@ -275,14 +306,24 @@ class TrainSettings(Settings):
         True, ALL, description="Keep the job that goes on after a time limit in the queue."
     )
     profile: bool = operational(
-        False, TORCH, description="Write a profiler trace of two early steps of each attempt."
+        False,
+        TORCH,
+        inherited=False,
+        description="Write a profiler trace of two early steps of each attempt.",
     )
     rehearse: bool = operational(
-        False, BUILT_IN, description="Only try a few steps, a save and a resume at full scale."
+        False,
+        BUILT_IN,
+        inherited=False,
+        description="Only try a few steps, a save and a resume at full scale.",
     )
     wandb: WandbSettings = operational(
-        WandbSettings(), BUILT_IN, description="Send metrics to Weights & Biases."
+        WandbSettings(), BUILT_IN, inherited=False, description="Send metrics to Weights & Biases."
     )
+
+    @property
+    def asks_for_snapshots(self) -> bool:
+        return self.snapshot_every not in (0, "auto")
 
     def allowance(self, phase: str) -> float:
         """How long a job may go without a sign of life in this phase."""

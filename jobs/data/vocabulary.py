@@ -18,6 +18,7 @@ from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement, ensure_newest
 from jobs.contract.records import measure
 from jobs.contract.shards import TOKENIZER_FILES, StoredTokenizer, TokenizerRequest
+from jobs.contract.tiktoken_rules import TiktokenRule
 from jobs.contract.tokenizer_files import (
     CHAT_TEMPLATE,
     CONFIGS,
@@ -98,14 +99,14 @@ def _from_merges(vocab: str, merges: str) -> Tokenizer:
     return _byte_level(models.BPE(_read_json(vocab), pairs))
 
 
-def _load(files: list[str], eod_token: str) -> tuple[Tokenizer, str]:
+def _load(files: list[str], eod_token: str, rule: TiktokenRule | None = None) -> tuple[Tokenizer, str]:
     configs = [file for file in files if os.path.basename(file) in CONFIGS]
     parts = [file for file in files if file not in configs] or configs[:1]
     try:
         if len(parts) == 2:
             tokenizer = _from_merges(*parts)
         elif is_model_file(parts[0]):
-            tokenizer = convert_model(parts[0], [_read_json(config) for config in configs])
+            tokenizer = convert_model(parts[0], [_read_json(config) for config in configs], rule)
         else:
             content = Path(parts[0]).read_bytes()
             tokenizer = Tokenizer.from_str(content.decode(json.detect_encoding(content)))
@@ -265,7 +266,7 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
     else:
         _check_digests(request)
         files = request.files or _fetch(request.hub_id, request.as_published)
-        tokenizer, eod_token = _load(files, request.eod_token)
+        tokenizer, eod_token = _load(files, request.eod_token, request.tiktoken_rule)
         published = _as_published(files, tokenizer) if request.as_published else {}
         _check_digests(request)
     start_token = _start_token(tokenizer, files, request.start_token)

@@ -1,9 +1,9 @@
 """Measures a model's loss on text that it wasn't trained on, and has it write a line."""
 
-import json
 import math
-import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from jobs.contract.failures import Cause
 from jobs.contract.model import Evaluation, HeldOutJob
 from jobs.contract.program import main
 from jobs.data.indexed import read_tokens
+from jobs.data.text_size import TextSize
 from jobs.model.loading import (
     input_device,
     load_tokenizer,
@@ -34,6 +35,21 @@ Window = tuple[np.ndarray, np.ndarray]
 """Tokens, and the same with `IGNORED` for those that aren't scored."""
 
 
+class _Share(NamedTuple):
+    """The windows of one corpus or shard, and its weight in training."""
+
+    windows: list[Window]
+    weight: float = 1
+
+    @property
+    def scored(self) -> list[np.ndarray]:
+        return [labels[1:][labels[1:] != IGNORED] for _, labels in self.windows]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.scored))
+
+
 def evaluate(job: HeldOutJob) -> Evaluation:
     """Measure loss, perplexity and bits per byte, and sample a line of text."""
     prepare_process()
@@ -43,18 +59,21 @@ def evaluate(job: HeldOutJob) -> Evaluation:
         _require_same_tokens(tokenizer, job.corpus)
     with loaded_for_scoring(job.model) as model, torch.no_grad():
         context = usable_context(job.model, job.context)
-        source, windows = _windows(job, tokenizer, context)
-        nats = _total_loss(model, windows, job.batch_size)
+        source, shares = _held_out_shares(job, tokenizer, context)
+        nats = [_total_loss(model, each.windows, job.batch_size) for each in shares]
         sample = _sample(model, tokenizer, job.settings.prompt, context) if tokenizer else ""
-    scored = [labels[1:][labels[1:] != IGNORED] for _, labels in windows]
-    if not (tokens := sum(map(len, scored))):
+    if not shares:
         return Evaluation(sample=sample)
-    loss = nats / tokens
+    weights, counts = [each.weight for each in shares], np.array([each.tokens for each in shares])
+    loss, tokens = float(np.average(nats / counts, weights=weights)), int(counts.sum())
     if not loss < 700:
         raise Mistake(f"The model's loss is {loss}. Choose an earlier step with convert.checkpoint.")
     results = {"loss": loss, "perplexity": math.exp(loss)}
-    if tokenizer and (size := count_bytes(tokenizer, scored)):
-        results["bits_per_byte"] = nats / math.log(2) / size
+    if tokenizer:
+        measure = TextSize(tokenizer.backend_tokenizer.to_str())
+        sizes = [measure.of(each.scored) for each in shares]
+        if bytes_a_token := float(np.average(sizes / counts, weights=weights)):
+            results["bits_per_byte"] = loss / math.log(2) / bytes_a_token
     return log_to_tensorboard(
         Evaluation(results=results, tokens=tokens, source=source, sample=sample), job.tensorboard
     )
@@ -67,6 +86,30 @@ def _require_same_tokens(tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> 
             "The model has another tokenizer than the run's data, so it can't read the held-out tokens.\n"
             "Set data.tokenizer to the model's, or give evaluate.text."
         )
+
+
+def _held_out_shares(
+    job: HeldOutJob, tokenizer: PreTrainedTokenizerBase, context: int
+) -> tuple[str, list[_Share]]:
+    """Return a description of the held-out data, and its parts as training weighed them."""
+    source, shares = "", list[_Share]()
+    for part, weight in _weighed_parts(job):
+        own_source, windows = _windows(part, tokenizer, context)
+        if (share := _Share(windows, weight)).tokens:
+            source, shares = source or own_source, [*shares, share]
+    return source, shares
+
+
+def _weighed_parts(job: HeldOutJob) -> Iterator[tuple[HeldOutJob, float]]:
+    if not (job.corpus and job.weights) or job.settings.text:
+        yield job, 1
+        return
+    corpora = list(job.corpus.by_name().values()) or job.corpus.by_shard()
+    for corpus, weight in zip(corpora, job.weights, strict=True):
+        if weight:
+            most = math.ceil(job.settings.max_tokens * weight / sum(job.weights))
+            settings = job.settings.model_copy(update={"max_tokens": most})
+            yield job.model_copy(update={"corpus": corpus, "settings": settings}), weight
 
 
 def _windows(job: HeldOutJob, tokenizer: PreTrainedTokenizerBase, context: int) -> tuple[str, list[Window]]:
@@ -139,26 +182,6 @@ def _total_loss(model: PreTrainedModel, windows: list[Window], batch_size: int) 
             total += torch.nn.functional.cross_entropy(row.float(), targets, reduction="sum").item()
         emit("progress", done=first + len(rows), total=len(windows), unit="sequences")
     return total
-
-
-def count_bytes(tokenizer: PreTrainedTokenizerBase, runs: list[np.ndarray]) -> int:
-    """The UTF-8 size of the text that these tokens stand for. Special tokens stand for none."""
-    ids, counts = np.unique(np.concatenate(runs), return_counts=True)
-    decoder = json.dumps(json.loads(tokenizer.backend_tokenizer.to_str())["decoder"])
-    if not re.search("ByteLevel|ByteFallback|Metaspace", decoder):
-        return sum(len(tokenizer.decode(run.tolist(), skip_special_tokens=True).encode()) for run in runs)
-    # Decoding would miscount here: a window can begin or end inside a character, or with a space.
-    added = tokenizer.added_tokens_decoder
-
-    def size(token: int, piece: str) -> int:
-        if token in added:
-            return 0 if added[token].special else len(piece.encode())
-        if "ByteLevel" in decoder:
-            return len(piece)
-        return 1 if re.fullmatch("<0x[0-9A-F]{2}>", piece) else len(piece.replace("\u2581", " ").encode())
-
-    pieces = tokenizer.convert_ids_to_tokens(ids.tolist())
-    return sum(size(int(i), piece or "") * int(n) for i, piece, n in zip(ids, pieces, counts, strict=True))
 
 
 def _sample(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, context: int) -> str:

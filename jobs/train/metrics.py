@@ -3,6 +3,7 @@
 If either of those two fails, training goes on without it.
 """
 
+import math
 import resource
 import time
 from collections.abc import Callable, Iterator
@@ -97,8 +98,14 @@ class Metrics:
         """The median time of the last steps."""
         return sorted(self._recent_seconds)[(len(self._recent_seconds) - 1) // 2]
 
-    def step(self, step: int, loss: float, grad_norm: float, seconds: float, aux_loss: float | None) -> None:
-        recipe = self._job.recipe
+    def step(
+        self, step: int, loss: float, grad_norm: float, seconds: float, aux_loss: float | None, elapsed: float
+    ) -> None:
+        """`elapsed` is the run's training time so far."""
+        recipe, max_time = self._job.recipe, self._job.settings.max_time
+        timed = recipe.optimizer.timed_cooldown
+        total = timed.end if timed else recipe.max_steps
+        allowed = max(0.0, max_time - elapsed) if max_time and not timed else math.inf
         self._recent_seconds = [*self._recent_seconds[-49:], seconds]
         rate = recipe.tokens_per_step / seconds
         values = {
@@ -109,11 +116,11 @@ class Metrics:
             "seconds": seconds,
             "tokens_per_second": rate,
             "peak_memory_gib": _peak_bytes(self._job.gpus) / 2**30,
-            "seconds_left": (recipe.max_steps - step) * self.typical_seconds,
+            "seconds_left": min(allowed, (total - step) * self.typical_seconds),
             **({"mfu": rate / self._peak} if self._peak else {}),
         }
         short = {name: float(f"{value:.7g}") for name, value in values.items()}
-        emit("step", step=step, total=recipe.max_steps, **short, time=round(time.time(), 3))
+        emit("step", step=step, total=total, **short, time=round(time.time(), 3))
         self._each(lambda sink: sink.log(step, values))
 
     def validation(self, step: int, loss: float, by_corpus: dict[str, float]) -> None:

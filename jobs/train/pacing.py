@@ -2,25 +2,29 @@
 
 import signal
 import time
+from collections import deque
 from typing import NamedTuple
 
-from jobs.contract.pace import checkpoint_interval
+from jobs.contract.pace import checkpoint_interval, timed_cooldown_steps
 from jobs.contract.placement import Placement
 from jobs.contract.settings import parse_duration
 from jobs.contract.train import Checkpoint, TrainJob
 
 _SLOW_DISK_BYTES_A_SECOND = 100e6
 _EXIT_SECONDS = 5
+_PACED_STEPS = 2000
+"""Enough for their mean time to include the validations and saves between them."""
 
 
 def has_ended(job: TrainJob, checkpoint: Checkpoint) -> bool:
-    return checkpoint.step >= job.recipe.max_steps or 0 < job.settings.max_time <= checkpoint.seconds
+    timed = checkpoint.timed_cooldown
+    return checkpoint.step >= (timed.end if timed else job.recipe.max_steps)
 
 
 class Votes(NamedTuple):
     save: bool
-    out_of_time: bool
-    """`max_time` is used up."""
+    cool_down: bool
+    """`max_time` is nearly used up, with steps still to go."""
     near_limit: bool
     terminated: bool
     leave: bool = False
@@ -38,6 +42,9 @@ class Pacing:
         self._job, self._origin = job, began - earlier_seconds
         self._saved = self._voted = time.monotonic()
         self._turns: list[float] = []
+        self._paces: deque[float] = deque(maxlen=_PACED_STEPS)
+        self.cooldown_steps = 0
+        """The length of the cooldown that the last vote was for."""
         self._terminated = False
         placement = Placement()
         self._deadline, self._pause = placement.deadline, 0.0
@@ -61,16 +68,28 @@ class Pacing:
         """`pause` is how long the save kept training waiting, if it was timed."""
         self._saved, self._pause = time.monotonic() - ago, pause or self._pause
 
-    def vote(self, step: int, longest_save: float) -> Votes:
-        now = time.monotonic()
-        every, max_time = self._job.recipe.checkpoint_every, self._job.settings.max_time
+    def vote(self, step: int, first_step: int, longest_save: float) -> Votes:
+        """`first_step` is the one that the run forked from."""
+        now, every = time.monotonic(), self._job.recipe.checkpoint_every
+        # The first step compiles, so it says nothing of the others.
+        self._paces.extend([now - self._voted] if self._turns else [])
         due = (
             step % every == 0 if isinstance(every, int) else now - self._saved >= self._interval(longest_save)
         )
         # A save under way may have to end before the last one can begin.
         needed = 2 * (self._longest_turn(now) + (longest_save or self._guessed_save)) + _EXIT_SECONDS
         near_limit = 0 < self._deadline <= time.time() + needed
-        return Votes(due, 0 < max_time <= self.seconds, near_limit, self._terminated)
+        return Votes(due, self._must_cool_down(step, first_step, longest_save), near_limit, self._terminated)
+
+    def _must_cool_down(self, step: int, first_step: int, longest_save: float) -> bool:
+        if not (max_time := self._job.settings.max_time):
+            return False
+        pace = sum(self._paces) / len(self._paces) if self._paces else 0
+        left = max_time - self.seconds - longest_save
+        if (steps := timed_cooldown_steps(max_time, left, pace, step - first_step)) is None:
+            return False
+        self.cooldown_steps = steps
+        return step + steps < self._job.recipe.max_steps
 
     def _interval(self, longest_save: float) -> float:
         if (every := self._job.recipe.checkpoint_every) != "auto":

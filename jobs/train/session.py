@@ -14,7 +14,7 @@ from jobs.contract import retention
 from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
 from jobs.contract.failures import Cause
-from jobs.contract.mixture import shares_after
+from jobs.contract.optimizers import TimedCooldown
 from jobs.contract.placement import ATTEMPT, Placement
 from jobs.contract.rounds import GROW_MARKER
 from jobs.contract.spikes import LossTrend
@@ -23,10 +23,10 @@ from jobs.train.checkpoints import store
 from jobs.train.checkpoints.resuming import starting_point
 from jobs.train.checkpoints.saving import Probe, Saves, Writer
 from jobs.train.checkpoints.snapshots import Label, Restored, Snapshots, State
-from jobs.train.data.chat_rows import IGNORED
 from jobs.train.data.mixture import Mixture
 from jobs.train.data.phase_edits import PhaseWatch, rephased
 from jobs.train.data.sequences import Sequences, WithoutSkipped, open_corpora, open_sequences
+from jobs.train.data.validation_set import ValidationSet
 from jobs.train.metrics import Metrics, peak_tflops
 from jobs.train.pacing import Pacing, Votes, has_ended
 from jobs.train.recovery.failures import not_finite_error, spike_error
@@ -78,6 +78,8 @@ class TrainingSession:
         """The snapshot to go on from, which `begin` loads."""
         self.standing = self.restored.label.standing if self.restored else starting_point(job, world)
         """Where training stands. Its `path` is the folder that the engine must load, or empty."""
+        # The optimizers, and the metrics, read each step's rate from the recipe.
+        job.recipe.optimizer.timed_cooldown = self.standing.timed_cooldown
         self._watchdog, self._began = watchdog, began
         self._metrics: Metrics | None = None
         self._finished = self._owes_save = False
@@ -120,8 +122,10 @@ class TrainingSession:
         self._stragglers = StragglerWatch(self.job, self.world, model.timed_block, self._began)
         if model.timed_block is not None:
             simulate_defects(model.timed_block, lambda: self.standing.step + 1)
-        if self.world.leads and not self._held_out:
+        if self.world.leads and not self._validation:
             emit("note", text="There is no validation loss: its share of train.split is under one sequence.")
+        if self._snapshots and not (self.restored or self._snapshots.fit(model.state_bytes)):
+            self._snapshots = None
         if self._snapshots:
             self._snapshots.attach(state, self.restored)
         self._first_step = self.standing.step + 1
@@ -144,14 +148,16 @@ class TrainingSession:
         """Whether training has reached its end."""
         recipe, votes = self.job.recipe, self._count(shares)
         step = self.standing.step
-        last = step >= recipe.max_steps or votes.out_of_time
+        if votes.cool_down:
+            self._begin_timed_cooldown()
+        last = has_ended(self.job, self.standing)
         cut_short = not last and (votes.terminated or votes.near_limit or votes.leave or votes.rephase)
         may_roll_back = self._follow_spike()
         # The grace before a kill is for saving alone.
         if validates := (last or step % recipe.validate_every == 0) and not (cut_short or votes.terminated):
             self._validate()
         wanted = (votes.save or self._owes_save) and not may_roll_back
-        due = last or cut_short or self.job.must_save(step) or wanted
+        due = last or cut_short or self._is_milestone() or wanted
         grows = wanted and not (last or cut_short) and self._may_grow()
         if saves := (self._is_best() and not may_roll_back) or due:
             self.standing.only_as_best = not due
@@ -169,6 +175,19 @@ class TrainingSession:
             if votes.snapshot and not votes.copying:
                 self._take_snapshot()
         return last
+
+    def _begin_timed_cooldown(self) -> None:
+        """This step's checkpoint records the cooldown, so a resume repeats it whatever its clock says."""
+        start = self.standing.step
+        end = start + self.world.from_leader(self._pacing.cooldown_steps)
+        timed = TimedCooldown(start=start, end=end, max_time=self.job.settings.max_time)
+        self.standing.timed_cooldown = self.job.recipe.optimizer.timed_cooldown = timed
+        if self.world.leads and end > start:
+            emit("note", text=f"train.max_time is near, so it cools down from step {start:,} to {end:,}.")
+
+    def _is_milestone(self) -> bool:
+        timed, step = self.standing.timed_cooldown, self.standing.step
+        return self.job.must_save(step) or bool(timed and step == timed.start)
 
     def _may_grow(self) -> bool:
         if Placement().nodes >= self.job.settings.nodes or ATTEMPT not in os.environ:
@@ -226,9 +245,7 @@ class TrainingSession:
         self._in_first_order, self._mixture = sequences, None
         if self.job.corpus.parts:
             self._mixture = Mixture(open_corpora(self.job, "train"), self.job, self.standing)
-            self._held_out = open_corpora(self.job, "validation")
-        else:
-            self._held_out = {"": found} if (found := open_sequences(self.job, "validation")) else {}
+        self._validation = ValidationSet(self.job, self.standing.first_step)
         self.sequences = WithoutSkipped(self._mixture or sequences, self.job, self.standing)
 
     def _count(self, shares: StepShares) -> Votes:
@@ -236,7 +253,10 @@ class TrainingSession:
         balanced = shares.aux_loss is not None
         aux = shares.aux_loss if balanced else torch.zeros_like(shares.loss)
         snapshot, copying = self._snapshots.vote(step) if self._snapshots else (False, False)
-        own_votes = self._pacing.vote(step, self._saves.longest)._replace(
+        own_votes = self._pacing.vote(step, self.standing.first_step, self._saves.longest)
+        own_votes = own_votes._replace(
+            # One clock decides, since all ranks must agree on the cooldown's length.
+            cool_down=own_votes.cool_down and self.world.leads and not self.standing.timed_cooldown,
             leave=self._stragglers.may_leave,
             rephase=self.world.leads and self._phases.must_stop(step),
             snapshot=snapshot,
@@ -257,7 +277,9 @@ class TrainingSession:
         seconds = time.monotonic() - self._step_began
         self._stragglers.after_step(step, seconds, block_seconds)
         if self._metrics:
-            self._metrics.step(step, loss, grad_norm, seconds, aux_loss if balanced else None)
+            self._metrics.step(
+                step, loss, grad_norm, seconds, aux_loss if balanced else None, self._pacing.seconds
+            )
         self._watchdog.beat()
         self._watchdog.stepped(step)
         if step > self._first_step:
@@ -267,39 +289,28 @@ class TrainingSession:
 
     def _validate(self) -> None:
         """Measure the loss on the same held-out sequences each time."""
-        if not self._held_out:
+        if not (held_out := self._validation):
             return
-        losses = {name: self._loss_on(sequences) for name, sequences in self._held_out.items()}
-        # By the run's first weights, so that losses stay comparable through all phases.
-        shares = shares_after(self.job.phases, self.standing.first_step) if self._mixture else {}
-        weights = {name: float(shares[name]) for name in losses if name in shares} or dict.fromkeys(
-            losses, 1.0
-        )
-        loss = sum(losses[name] * weight for name, weight in weights.items()) / sum(weights.values())
-        self.standing.validation_loss = loss
+        losses = {name: self._loss_on(name) for name in held_out.counts}
+        self.standing.validation_loss = loss = held_out.mean(losses)
         if self.standing.mixing:
             self.standing.mixing.validation_losses = losses
         if self._metrics:
+            self.standing.validation_bits_per_byte = held_out.bits_per_byte(loss)
             self._metrics.validation(self.standing.step, loss, losses if self._mixture else {})
 
-    def _loss_on(self, held_out: Sequences) -> float:
-        recipe = self.job.recipe
-        count = min(held_out.size, recipe.validation_batches * recipe.global_batch_size)
-        losses, total = self._model.summed_losses(held_out, count), torch.zeros(())
-        for _ in range(0, count, recipe.global_batch_size):
+    def _loss_on(self, corpus: str) -> float:
+        held_out, count = self._validation, self._validation.counts[corpus]
+        losses, total = self._model.summed_losses(held_out.sequences[corpus], count), torch.zeros(())
+        for _ in range(0, count, self.job.recipe.global_batch_size):
             # The first batch compiles the model again, without its backward pass.
             self._watchdog.expect("starting" if self._will_compile else "validating")
             total = total + next(losses)
             self._will_compile = False
         dist.all_reduce(total)
-        loss = total.item() / self._model.copies / count / self._labels_a_sequence(held_out, count)
+        loss = total.item() / self._model.copies / held_out.labels(corpus)
         self._require_finite(loss, self.standing.step)
         return loss
-
-    def _labels_a_sequence(self, sequences: Sequences, count: int) -> float:
-        if not self.job.corpus.shard_rows:
-            return self.job.recipe.model.context
-        return sum(int((sequences[number][1] != IGNORED).sum()) for number in range(count)) / count
 
     def _is_best(self) -> bool:
         """Whether this step's validation loss is the lowest so far, and is wanted."""
@@ -322,7 +333,7 @@ class TrainingSession:
         self._saves.begin(self.standing, probe)
         self._pacing.saved(pause=time.monotonic() - began)
         self._last_save, self._owes_save = self.standing.step, False
-        if self.job.must_save(self.standing.step):
+        if self._is_milestone():
             self._last_milestone = self.standing.step
 
     def _require_finite(self, number: float, step: int, own: torch.Tensor | None = None) -> None:

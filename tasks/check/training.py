@@ -18,8 +18,8 @@ from tasks.runtime.work import Ending
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.plan import make_plan
-from tasks.train.recipes import resolve_recipe
 from tasks.train.recovery.in_place import restarts_in_place
+from tasks.train.resolve import resolve
 from tasks.train.stage import train
 from tasks.train.work import training_job
 from tasks.validate.smoke_test import DEADLINE, failed_job
@@ -70,11 +70,11 @@ def _tiny_plan(run: Run, nodes: int) -> TrainingPlan:
     gpus = 0 if run.cluster.simulated else run.resources("train").gpus_per_node
     tiny = {
         "recipe": "tiny",
-        "model": {"architecture": resolve_recipe(own).model.architecture, "vocab_size": _VOCABULARY},
+        "model": {"architecture": resolve(run).recipe.model.architecture, "vocab_size": _VOCABULARY},
         "nodes": nodes,
         "precision": "fp32" if own.precision == "fp32" else "bf16",
         "compile": own.compile is not False,
-        "snapshot_every": int(bool(own.snapshot_every)),
+        "snapshot_every": int(own.asks_for_snapshots),
         "micro_batch_size": _ROWS_A_PROCESS,
         "global_batch_size": _ROWS_A_PROCESS * nodes * (own.processes_per_node or gpus or 1),
         "max_steps": _STEPS,

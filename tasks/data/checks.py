@@ -11,8 +11,9 @@ from jobs.contract.suggest import did_you_mean
 from jobs.contract.tokenizer_files import is_model_file
 from tasks.data.origins import errors_of
 from tasks.data.plan import PACKED, DataPlan, data_plans
-from tasks.data.sources import PILE, SAMPLE, SYNTHETIC, is_local, kind_of
+from tasks.data.sources import PILE, SAMPLE, SYNTHETIC, addresses, is_local, kind_of, list_source
 from tasks.data.tokenizer import given_template
+from tasks.lineage.past import visible
 from tasks.runtime.job_code import check_extras
 from tasks.runtime.run import Run
 from tasks.runtime.work import Packages
@@ -38,6 +39,11 @@ def check_data(run: Run) -> None:
 def _check_data(run: Run) -> None:
     if kind_of(run.settings.data) == SYNTHETIC:
         return
+    if "[secret]" in str(run.settings.data.model_dump(include={"source", "mirror", "corpora"})):
+        raise Mistake(
+            "The address of the parent's data had a password or a signature, which isn't stored. "
+            "Give it in the fork's data.source."
+        )
     if run.settings.data.chat_template and run.settings.data.format != "chat":
         raise Mistake("data.chat_template is for data.format: chat. Set that as well.")
     plans = data_plans(run)
@@ -85,7 +91,9 @@ def _lacks_files(run: Run, plan: DataPlan) -> bool:
 
 def _check_tokenizer(plan: DataPlan) -> None:
     tokenizer = plan.origins.tokenizer
-    if tokenizer.error and not plan.tokenizer:
+    # What was made of a tiktoken file earlier may have had another family's rule.
+    is_unusable = tokenizer.error and tokenizer.error.cause == Cause.TOKENIZER_CHANGED and not plan.inherited
+    if tokenizer.error and (is_unusable or not plan.tokenizer):
         raise tokenizer.error
     if tokenizer.record.vocab_size and not plan.inherited and any(shard.tokenized for shard in plan.shards):
         raise Mistake(
@@ -161,6 +169,24 @@ def _bytes_to_write(run: Run, plan: DataPlan) -> dict[str, float]:
         "tokenize": sum(map(_text_size, texts)) * _TOKENS_RATIO * wide
         - (_written(run.files, [tokens_folder], ".part") if tokens_folder else 0),
     }
+
+
+def estimate_tokens(run: Run) -> int:
+    """For a dry run, by the size of the source's files. 0 unless they are all on this machine's disks."""
+    seen, total = visible(run), 0.0
+    for data in run.settings.data.by_corpus().values():
+        kind = kind_of(data)
+        if not (seen and (kind == SAMPLE or (kind == "files" and all(map(is_local, addresses(data)))))):
+            return 0
+        try:
+            files = list_source(seen, data).files
+        except Mistake:
+            return 0
+        # Both kinds of file have two bytes for a token, as the disk check counts them.
+        texts = (file for file in files if not file.name.endswith((".bin", ".idx")))
+        total += sum(map(_text_size, texts)) * _TOKENS_RATIO / 2
+        total += sum(file.size or 0 for file in files if file.name.endswith(".bin")) / 2
+    return round(total)
 
 
 def _text_size(file: SourceFile) -> float:

@@ -310,6 +310,7 @@ def tokenizer_work(
         folder=f"{folder}/files",
         files=source.files,
         digests=dict(zip(source.files, source.digests, strict=False)),
+        tiktoken_rule=source.tiktoken_rule,
         hub_id=source.hub_id,
         vocab_size=source.vocab_size,
         eod_token=data.eod_token,

@@ -16,13 +16,14 @@ from tasks.data.arrays import Inputs
 from tasks.data.checks import check_data, data_packages
 from tasks.data.curation import Curated
 from tasks.data.curation_report import report_curation
-from tasks.data.lineage import check_tokenizer_fits, difference, lineage
+from tasks.data.lineage import Lineage, check_tokenizer_fits, difference, lineage
 from tasks.data.origins import errors_of
 from tasks.data.plan import DataPlan, data_plans, tokenizer_work
 from tasks.data.sources import PILE, SYNTHETIC, kind_of, shard_names
 from tasks.data.summary import refuse_bad_records, summarize
 from tasks.data.tokenizer import chat_template, tokenizer_of
 from tasks.lineage.base_model import base_model, keep_base_model
+from tasks.lineage.past import past_of
 from tasks.lineage.training_state import identity_changed
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
@@ -229,23 +230,46 @@ def _as_trained_on(
     """
     run, trained = ctx.run, lineage(ctx.run)
     if trained and trained.is_own and trained.corpus.prefixes:
-        before, now = (each.by_name() or {"": each} for each in (trained.corpus, corpus))
-        changes = (
-            _named(name, plans, difference(ctx, trained, before[name], now[name], names[name]))
-            for name in now
-            if name in before
-        )
-        if differs := next(
-            filter(None, changes), "" if before.keys() & now.keys() else "data.corpora differs"
-        ):
+        if differs := _difference(ctx, trained, plans, corpus, names):
             if run.settings.reaches("train"):
                 raise identity_changed(run, [differs])
             ctx.report.note(f"This isn't what the run has trained on: {differs}.")
             return corpus
         corpus.fingerprint = trained.corpus.fingerprint
+    elif trained and trained.corpus.prefixes and _takes_its_parents_data(run):
+        _require_parents_tokens(_difference(ctx, trained, plans, corpus, names))
     for plan in plans if run.selected("tokenize") else ():
         plan.origins.keep(run)
     return corpus
+
+
+def _require_parents_tokens(difference: str) -> None:
+    if difference:
+        raise Mistake(
+            f"the fork takes its parent's data, and {difference}.\n"
+            "Put that back, or name the data in the fork's own settings to train on it as it is now."
+        )
+
+
+def _takes_its_parents_data(run: Run) -> bool:
+    """Chats that are packed for another context have other tokens."""
+    asked = run.asked
+    is_repacked = run.settings.data.format == "chat" and asked.train.model.model_dump()["context"]
+    return bool(past_of(run).parent and run.selected("tokenize")) and not (
+        run.dry or asked.data.model_fields_set or is_repacked
+    )
+
+
+def _difference(
+    ctx: Context, trained: Lineage, plans: list[DataPlan], corpus: Corpus, names: dict[str, list[str]]
+) -> str:
+    before, now = (each.by_name() or {"": each} for each in (trained.corpus, corpus))
+    changes = (
+        _named(name, plans, difference(ctx, trained, before[name], now[name], names[name]))
+        for name in now
+        if name in before
+    )
+    return next(filter(None, changes), "" if before.keys() & now.keys() else "data.corpora differs")
 
 
 def _named(corpus: str, plans: list[DataPlan], change: str) -> str:

@@ -8,6 +8,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.shards import Counts, Irregularities, TokenizedShard
 from jobs.contract.suggest import did_you_mean
+from tasks.lineage.past import past_of
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 
@@ -75,7 +76,17 @@ def summarize(ctx: Context, corpora: dict[str, dict[str, TokenizedShard]]) -> No
         n for data in ctx.settings.data.by_corpus().values() for n in data.exclude_subsets
     ):
         if name not in excluded:
-            ctx.report.note(f'No document is in the subset "{name}".{did_you_mean(name, subsets)}')
+            _no_such_subset(ctx, name, [each for each in subsets if each], bool(excluded))
+
+
+def _no_such_subset(ctx: Context, name: str, subsets: list[str], has_excluded: bool) -> None:
+    """A few shards may well lack a subset. A misspelt name or field leaves in what was meant to go."""
+    text = f'No document is in the subset "{name}".'
+    meant = did_you_mean(name, subsets, cutoff=0.8)
+    if (meant or not (subsets or has_excluded)) and not past_of(ctx.run).begun:
+        fix = meant or " None has data.subset_field at all, so set that."
+        raise Mistake(f"data.exclude_subsets: {text}{fix}")
+    ctx.report.note(text)
 
 
 def refuse_bad_records(data: DataSettings, shards: dict[str, Irregularities]) -> None:

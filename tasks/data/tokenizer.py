@@ -3,6 +3,7 @@
 import hashlib
 import json
 import posixpath
+from collections.abc import Collection
 
 from pydantic import Field
 
@@ -13,10 +14,12 @@ from jobs.contract.fingerprints import fingerprint
 from jobs.contract.records import Record
 from jobs.contract.shards import StoredTokenizer
 from jobs.contract.suggest import did_you_mean
+from jobs.contract.tiktoken_rules import TiktokenRule, find_rule, is_tiktoken
 from jobs.contract.tokenizer_files import choose_files, is_hub_id
 from tasks.data.paths import missing
 from tasks.data.sources import SAMPLE, kind_of
 from tasks.lineage.base_model import Base, base_model
+from tasks.lineage.past import past_of
 from tasks.runtime.run import Run
 
 _TRAIN = "train"
@@ -31,6 +34,7 @@ class TokenizerSource(Record):
     files: list[str] = Field(default_factory=list)
     digests: list[str] = Field(default_factory=list)
     """The SHA-256 of each of `files`."""
+    tiktoken_rule: TiktokenRule | None = None
     hub_id: str = ""
     vocab_size: int = 0
     """Set for one that is trained."""
@@ -71,8 +75,7 @@ def _named(run: Run, name: str) -> TokenizerSource:
         files = choose_files(folder, listed, named)
         if listed[posixpath.basename(files[0])].size > _LARGEST_FILE:
             raise Mistake(f"data.tokenizer: {files[0]} is too large to be a tokenizer.")
-        digests = [hashlib.sha256(run.files.read(file) or b"").hexdigest() for file in files]
-        return TokenizerSource(identity=f"files {fingerprint(digests)}", files=files, digests=digests)
+        return _of_files(run, files, listed.keys())
     if (
         name.isalpha()
         and len(name) <= len(_TRAIN) + 2
@@ -84,6 +87,24 @@ def _named(run: Run, name: str) -> TokenizerSource:
     if run.dry:
         return TokenizerSource(identity=path, files=[path])
     raise Mistake(f"data.tokenizer: {missing(run.files, path)}", Cause.MISSING_INPUT)
+
+
+def _of_files(run: Run, files: list[str], beside: Collection[str]) -> TokenizerSource:
+    contents = [run.files.read(file) or b"" for file in files]
+    digests = [hashlib.sha256(content).hexdigest() for content in contents]
+    source = TokenizerSource(identity=f"files {fingerprint(digests)}", files=files, digests=digests)
+    if not is_tiktoken(contents[0]):
+        return source
+    # A run that began with Llama 3's rule keeps it.
+    source.tiktoken_rule, begun = TiktokenRule(), past_of(run).begun
+    if not (begun and begun.data.get("data.tokenizer") == source.identity):
+        folder = posixpath.dirname(files[0])
+        rule = find_rule(
+            files[0], beside, lambda name: run.files.read(f"{folder}/{name}", 0, _LARGEST_FILE) or b""
+        )
+        source.tiktoken_rule = rule
+        source.identity += f", split by {fingerprint(rule)}" * bool(rule.pattern)
+    return source
 
 
 def given_template(run: Run) -> str:

@@ -7,7 +7,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
 from tasks.launcher.conf import Conf
-from tasks.lineage.recipe_files import recipe_names
+from tasks.recipes.files import recipe_names
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.engines.nemo1_config import RESERVED, START, hydra_config

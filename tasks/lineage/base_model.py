@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -14,7 +15,7 @@ from jobs.contract.records import Record
 from jobs.contract.remote import request_headers
 from jobs.contract.tokenizer_files import is_hub_id
 from jobs.contract.train import Checkpoint, is_checkpoint_name
-from tasks.lineage.begun_values import base_recipe
+from tasks.lineage.past import base_recipe, past_of, visible
 from tasks.lineage.training_state import checkpoint_folders, named_checkpoint, run_folder_of, training_job
 from tasks.runtime.job_variables import environment
 from tasks.runtime.run import Run
@@ -49,11 +50,24 @@ def base_model(run: Run) -> Base | None:
     )
 
 
+def base_model_to_plan(run: Run) -> Base | None:
+    """The same, which a dry run has too if it is a folder or a run on this machine."""
+
+    def look() -> Base | None:
+        with suppress(Mistake):
+            return _recall(seen, asks_hub=False) if (seen := visible(run)) else None
+        return None
+
+    return run.once("base model", look) if run.settings.train.init_from and run.dry else base_model(run)
+
+
 def training_context(run: Run) -> int:
     """The length of the run's sequences."""
-    settings, base = run.settings.train, base_model(run)
+    settings, base = run.settings.train, base_model_to_plan(run)
     if given := settings.model.model_dump()["context"]:
         return int(given)
+    if past_of(run).parent:
+        return base_recipe(run).model.context
     if base and base.recipe:
         return base.recipe.model.context
     usual, config = base_recipe(run).model.context, base.config if base else {}
@@ -66,21 +80,22 @@ def keep_base_model(run: Run) -> None:
         run.once("base model kept", lambda: run.write(_place(run), base))
 
 
-def _place(run: Run) -> str:
-    return f"{run.dir}/sources/model-{fingerprint(run.settings.train.init_from)}.json"
+def _place(run: Run, folder: str = "") -> str:
+    return f"{folder or run.dir}/sources/model-{fingerprint(run.settings.train.init_from)}.json"
 
 
-def _recall(run: Run) -> Base:
+def _recall(run: Run, asks_hub: bool = True) -> Base:
     kept = Base.if_whole(run.files.read(_place(run)), _place(run))
     # Until the run has saved, what is on the cluster must be looked at again.
-    return (
-        kept
-        if kept and (kept.hub_id or checkpoint_folders(run))
-        else _look_up(run, run.settings.train.init_from)
-    )
+    if kept and (kept.hub_id or checkpoint_folders(run)):
+        return kept
+    # A fork has the weights in its checkpoint, so the model that its parent started from may be gone.
+    path = _place(run, parent.folder) if (parent := past_of(run).parent) else ""
+    inherited = Base.if_whole(run.files.read(path), path) if path else None
+    return inherited or _look_up(run, run.settings.train.init_from, asks_hub)
 
 
-def _look_up(run: Run, source: str) -> Base:
+def _look_up(run: Run, source: str, asks_hub: bool) -> Base:
     name, _, step = source.rpartition("@")
     name, step = (name, step) if name and step.isdecimal() else (source, "")
     path = run.cluster.locate(name)
@@ -90,7 +105,7 @@ def _look_up(run: Run, source: str) -> Base:
         return _of_folder(run, path, config)
     if run.files.stat(f"{(own := path if '/' in name else f'{run.cluster.workdir}/{name}')}/train/ledger"):
         return _of_run(run, own, step)
-    if is_hub_id(source) and not run.files.stat(path):
+    if asks_hub and is_hub_id(source) and not run.files.stat(path):
         return _of_hub(run, source)
     raise Mistake(f"train.init_from: {path} is neither a folder with a config.json, nor a run's.")
 

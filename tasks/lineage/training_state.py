@@ -20,12 +20,25 @@ from jobs.contract.recipe import Recipe
 from jobs.contract.records import Record
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, TrainJob, is_checkpoint_name
+from tasks.recipes.rules import Fitted
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 
 IDENTITY_FILE = "identity.json"
 """Among each attempt's inputs, so that it is claimed with the attempt and no rival can replace it."""
 DECAY = "train.optimizer.decay_steps"
+
+
+class Parent(BaseModel):
+    """What a fork takes from the run that it starts from."""
+
+    folder: StoredPath
+    settings: dict[str, MayHoldPaths]
+    """The keys that it was given, or has inherited, under `data` and `train`."""
+    recipe: Recipe
+    """As its job was told."""
+    named_recipe: Recipe | None = None
+    """The same before its overrides, where that is known."""
 
 
 class Identity(Record):
@@ -42,7 +55,12 @@ class Identity(Record):
     defaults: dict[str, Any] = {}
     """By setting, the improved defaults as they were when the run began."""
     recipes: dict[str, Recipe] = {}
-    """By its name, the built-in recipe as it was when the run began."""
+    """By its name, the recipe as it was when the run began."""
+    fitted: Fitted = Fitted()
+    parent: Parent | None = None
+    """None also for a fork of release 0.1.0, which inherited nothing."""
+    settings: dict[str, MayHoldPaths] = {}
+    """What its forks get as `Parent.settings`. It follows the run's edits, such as new phases."""
     hash: str = ""
     """What the run's checkpoints know it by. It is stored, since a move changes the paths in `train`."""
 
@@ -174,6 +192,13 @@ def run_folder_of(path: str) -> str:
     """Return the run's folder that a checkpoint lies in. Any other path is taken for a run's own folder."""
     is_checkpoint = is_checkpoint_name(posixpath.basename(path))
     return posixpath.dirname(posixpath.dirname(path)) if is_checkpoint else path
+
+
+def flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return found
 
 
 def changed_settings(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

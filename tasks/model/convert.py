@@ -9,12 +9,13 @@ from blocks.parsing import parse_settings
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake, PretrainError, TransientError
 from jobs.contract.fingerprints import fingerprint
+from jobs.contract.mixture import shares_after
 from jobs.contract.model import ADAPTER, STARTED_FROM, ConvertedModel, ConvertJob, ConvertSettings
 from jobs.contract.recipe import Recipe
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import Checkpoint, TrainedModel, pin_path
 from tasks.data.tokenizer import tokenizer_name
-from tasks.lineage.training_state import kept_checkpoints, run_folder_of, training_job
+from tasks.lineage.training_state import job_that_trained, kept_checkpoints, run_folder_of, training_job
 from tasks.runtime.context import Context, NotDone
 from tasks.runtime.model_resources import on_gpus
 from tasks.runtime.run import Run
@@ -34,6 +35,8 @@ class Model(ConvertedModel):
     corpus: Corpus
     split: list[float]
     context: int
+    weights: list[float] = []
+    """The first ones of its corpora or its shards. Empty where they went by size."""
 
 
 def _check(run: Run) -> None:
@@ -129,7 +132,19 @@ def convert(
     context = Recipe.model_validate(trained.recipe).model.context
     if chosen.is_from_script:
         context = ctx.settings.train.model.model_dump()["context"] or _SCRIPTS_CONTEXT
-    return Model(**dict(model), corpus=corpus, split=trained.split, context=context)
+    weights = _first_weights(ctx.run, chosen, corpus)
+    return Model(**dict(model), corpus=corpus, split=trained.split, context=context, weights=weights)
+
+
+def _first_weights(run: Run, checkpoint: Checkpoint, corpus: Corpus) -> list[float]:
+    """As the validation loss has them. A run of release 0.1.0 keeps its evaluations by size."""
+    job = job_that_trained(run, checkpoint)
+    if not (job and job.recipe.validation_batch_tokens):
+        return []
+    if not corpus.parts:
+        return job.settings.weights
+    shares = shares_after(job.phases, checkpoint.first_step)
+    return [float(shares.get(part.name, 0)) for part in corpus.parts]
 
 
 @contextmanager

@@ -134,9 +134,11 @@ def _held_out(ctx: Context, model: Model) -> Evaluation:
         context=model.context,
         corpus=model.corpus,
         split=model.split,
+        weights=model.weights,
         tensorboard=_tensorboard_target(run, model),
     )
-    folder = f"{run.dir}/evaluate/held-out-{fingerprint(model.fingerprint, settings, text, model.split)}"
+    key = fingerprint(model.fingerprint, settings, text, model.split, *model.weights)
+    folder = f"{run.dir}/evaluate/held-out-{key}"
     spec = JobSpec.module(
         "jobs.model.held_out", job, **on_gpus(ctx, gpus_for(run, model), 6 * model.parameters)
     )

@@ -1,6 +1,6 @@
 """Runs side by side: the settings in which they differ, their results and their cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import KeysView, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
@@ -9,15 +9,16 @@ from blocks.cluster import Connection
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.model import HELD_OUT_METRICS
+from tasks.lineage.training_state import flat
 from tasks.reporting.charts import draw
 from tasks.reporting.report import Report
 from tasks.reporting.state import RUN_FILE, RunState, StageState
 from tasks.reporting.summary import Row
-from tasks.reporting.views import LineChart, Table
+from tasks.reporting.views import LineChart, Table, Text, View
 from tasks.runs.cost import cost_of, spans_of
 from tasks.runs.grid import stored_members
 from tasks.runs.html import template
-from tasks.runs.request import flat
+from tasks.runs.likeness import last_training, unlike
 from tasks.runs.status import standing
 from tasks.runs.stored import stored_views
 from tasks.settings import RunSettings
@@ -53,6 +54,10 @@ class Compared(BaseModel):
     step: int | None = None
     final_loss: float | None = None
     validation_loss: float | None = None
+    bits_per_byte: float | None = None
+    """The validation loss in a unit that doesn't depend on the tokenizer."""
+    unlike: list[str] = []
+    """What makes its losses unlike those of the first run that has trained."""
     evaluation: dict[str, float] = {}
     node_hours: float = 0
     gpu_hours: float = 0
@@ -74,12 +79,41 @@ def compare_runs(
         if errors and name in errors:
             rows[-1].error = errors[name]
             rows[-1].status = "cancelled" if rows[-1].status == "cancelled" else "failed"
-    known = [row.settings for row in rows if row.settings]
-    keys = dict.fromkeys(key for each in known for key in each if key not in _NO_DIFFERENCE)
-    differing = [key for key in keys if any(each.get(key) != known[0].get(key) for each in known)]
+    trained = {
+        row.name: found for row in rows if (found := last_training(connection.files, f"{workdir}/{row.name}"))
+    }
+    differing = _differing(rows)
+    for row in (row for row in rows if row.name in trained):
+        row.unlike = unlike(next(iter(trained.values())), trained[row.name])
+        # What one run set, another may have from its recipe or its parent.
+        resolved = flat({"train": trained[row.name][0].recipe.model_dump(mode="json")})
+        row.settings |= {
+            key: resolved[key]
+            for key in differing & resolved.keys()
+            if row.settings.get(key) is None or (key.count(".") == 1 and not row.settings[key])
+        }
+    differing = _differing(rows)
     for row in rows:
         row.settings = {key: row.settings.get(key) for key in differing if row.settings}
     return rows
+
+
+def _differing(rows: list[Compared]) -> KeysView[str]:
+    known = [row.settings for row in rows if row.settings]
+    keys = (key for each in known for key in each if key not in _NO_DIFFERENCE)
+    return dict.fromkeys(k for k in keys if any(each.get(k) != known[0].get(k) for each in known)).keys()
+
+
+def caveat(runs: Sequence[Mapping[str, Any]]) -> str:
+    """A sentence for people where the runs' losses can't be compared. `runs` are as `--json` gives them."""
+    if not (reasons := dict.fromkeys(reason for run in runs for reason in run.get("unlike", ()))):
+        return ""
+    advice = (
+        "Compare their bits per byte."
+        if list(reasons) == ["tokenizer"]
+        else "Bits per byte makes up only for a tokenizer. To score them on one text, use evaluate.text."
+    )
+    return f"These runs differ in their {' and '.join(reasons)}, so their losses can't be compared. {advice}"
 
 
 def begun_members(connection: Connection, sweep_dir: str) -> list[str]:
@@ -119,6 +153,7 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
         step=state.step,
         final_loss=trained.get("final_loss"),
         validation_loss=validation[-1][1] if validation else None,
+        bits_per_byte=trained.get("validation_bits_per_byte"),
         evaluation={key: evaluated[key] for key in HELD_OUT_METRICS if key in evaluated}
         | evaluated.get("tasks", {}),
         node_hours=round(cost.node_hours, 4),
@@ -139,6 +174,7 @@ def table_of(runs: Sequence[Mapping[str, Any]]) -> list[Row]:
             "step": run["step"],
             "final loss": run["final_loss"],
             "validation loss": run["validation_loss"],
+            **({"validation bits per byte": run.get("bits_per_byte")} if caveat(runs) else {}),
             **{_metric_label(key): run["evaluation"].get(key) for key in results},
             "node-hours": run.get("node_hours"),
             "GPU-hours": run["gpu_hours"],
@@ -147,10 +183,12 @@ def table_of(runs: Sequence[Mapping[str, Any]]) -> list[Row]:
     ]
 
 
-def _views(runs: Sequence[Compared]) -> list[Table | LineChart]:
-    views: list[Table | LineChart] = [
-        Table(key="runs", title="Runs", rows=table_of([dict(run) for run in runs]))
-    ]
+def _views(runs: Sequence[Compared]) -> list[View]:
+    rows = [dict(run) for run in runs]
+    views: list[View] = (
+        [Text(key="runs-unlike", title="Unlike losses", text=text)] if (text := caveat(rows)) else []
+    )
+    views.append(Table(key="runs", title="Runs", rows=table_of(rows)))
     for number, curve in enumerate(dict.fromkeys(curve for run in runs for curve in run.curves)):
         series, title = {run.name: run.curves.get(curve, []) for run in runs}, curve.title
         views.append(

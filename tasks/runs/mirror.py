@@ -14,7 +14,7 @@ from jobs.contract.fingerprints import fingerprint
 from jobs.contract.mirror import MIRRORED, SETTINGS, Mirror, Mirrored, MirrorJob, MirrorManifest, RestoreJob
 from jobs.contract.shards import TOKENIZER_FILES
 from jobs.contract.train import Checkpoint, pin_path
-from tasks.lineage.begun_values import keep_begun_values
+from tasks.lineage.past import recall_mirrored_past
 from tasks.lineage.training_state import (
     IDENTITY_FILE,
     Identity,
@@ -72,9 +72,10 @@ def mirrored_ids(files: Files, run_dir: str) -> list[str]:
 
 def _admit(run: Run, mirror: Mirror) -> tuple[str, list[MirrorManifest]]:
     with mirror.explained():
-        for manifest in mirror.manifests()[-1:]:
-            theirs, ours = Identity.model_validate(manifest.identity), bound_identity(run)
-            keep_begun_values(run, ours or theirs)
+        newest = [Identity.model_validate(each.identity) for each in mirror.manifests()[-1:]]
+        recall_mirrored_past(run, newest[0] if newest else None)
+        for theirs in newest:
+            ours = bound_identity(run)
             changes = identity_changes(run, resolve(run), theirs)
             if changes or (ours and ours.hash != theirs.hash):
                 told = "; ".join(changes) or "its data differs"

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 from blocks.cluster import Connection
 from blocks.connecting import connected, no_connection, reconnecting
+from blocks.job import Resources
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from jobs.contract.failures import Cause
-from tasks.lineage.begun_values import keep_begun_values
+from jobs.contract.settings import refuse_bare_minutes
+from tasks.lineage.past import past_of, recall_past
 from tasks.reporting.report import Report, in_flow
 from tasks.reporting.state import Follower, RunState, StageState
 from tasks.runs.control import cancel_run
@@ -56,11 +58,20 @@ def new_report(settings: RunSettings, planned: bool = True, title: str = "") -> 
 
 
 def dry_run(
-    settings: RunSettings, cluster: ClusterSettings, stages: Stages, report: Report | None = None
+    settings: RunSettings,
+    cluster: ClusterSettings,
+    stages: Stages,
+    report: Report | None = None,
+    presume_new: bool = False,
 ) -> Run:
-    """A run that reaches no cluster. Making one refuses what the settings alone rule out."""
+    """A run that reaches no cluster. Making one refuses what the settings alone rule out.
+
+    With `presume_new`, that includes what only a new run is refused for, even if its folder can't be seen.
+    """
     report = report or Report(RunState(name=settings.name), [])
-    return _checked(Run(settings, cluster, no_connection(), report, dry=True), stages, reconnecting)
+    return _checked(
+        Run(settings, cluster, no_connection(), report, dry=True), stages, reconnecting, presume_new
+    )
 
 
 @contextmanager
@@ -92,12 +103,25 @@ def _admitting(admission: _Admission) -> Iterator[None]:
         _admitted.reset(token)
 
 
-def _checked(run: Run, stages: Stages, retrying: Callable[[Callable[[], None]], None]) -> Run:
-    retrying(partial(keep_begun_values, run))
+def _checked(
+    run: Run, stages: Stages, retrying: Callable[[Callable[[], None]], None], presume_new: bool = False
+) -> Run:
+    _check_time_limits(run.settings, run.cluster)
+    retrying(partial(recall_past, run, presume_new))
     run.secrets()
-    for stage in stages:
+    # The other checks would judge a fork by values that aren't its own. Training reports a missing parent.
+    unknown = past_of(run).no_parent and (run.dry or run.settings.train.mirror)
+    for stage in () if unknown else stages:
         retrying(partial(stage.admit, run))
     return run
+
+
+def _check_time_limits(settings: RunSettings, cluster: ClusterSettings) -> None:
+    limits: dict[str, Resources] = {"the cluster's time_limit": cluster}
+    limits |= {f"resources.{stage}.time_limit": each for stage, each in settings.resources.items()}
+    limits |= {f"{custom.name}'s time_limit": custom.resources for custom in settings.custom_stages}
+    for name, resources in limits.items():
+        refuse_bare_minutes(name, resources.time_limit)
 
 
 @contextmanager

@@ -16,9 +16,10 @@ from jobs.contract.data import SHOWN
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.records import Record
+from jobs.contract.train_settings import AUTO_RECIPE
 from tasks.custom import bundle_of
-from tasks.lineage.recipe_files import load_recipe, read_config, recipe_names
-from tasks.lineage.training_state import changed_settings
+from tasks.lineage.training_state import changed_settings, flat
+from tasks.recipes.files import load_recipe, read_config, recipe_names
 from tasks.runs.stored import stored_state
 from tasks.runtime.bundle import Bundle
 from tasks.runtime.run import Run
@@ -51,13 +52,11 @@ class Request(Record):
 
     @classmethod
     def of(cls, run: Run) -> "Request":
-        settings = run.settings.model_dump(
-            mode="json", context=SHOWN, exclude_unset=True, exclude={"cluster"}
-        )
+        settings = run.asked.model_dump(mode="json", context=SHOWN, exclude_unset=True, exclude={"cluster"})
         request = cls(settings=settings, folder=str(Path.cwd()) if run.cluster.simulated else "")
         # A file that can't be read is one that none of the chosen stages needs, or they'd have been refused.
         with suppress(Mistake):
-            request._add_recipe(run.settings)
+            request._add_recipe(run.asked)
         for custom, keys in zip(
             run.settings.custom_stages, request.settings.get("custom_stages", []), strict=True
         ):
@@ -77,7 +76,7 @@ class Request(Record):
         train = settings.train
         if isinstance(config := train.model.model_dump()["config"], str) and config:
             self.settings["train"]["model"]["config"] = read_config(config)
-        if train.recipe not in recipe_names():
+        if train.recipe not in (AUTO_RECIPE, *recipe_names()):
             recipe = load_recipe(train.recipe)
             recipe.model.config = recipe.model.config and read_config(recipe.model.config)
             self.files[_RECIPE] = _File(
@@ -113,13 +112,6 @@ class Request(Record):
         if not ((found := files.stat(path)) and found.size == len(content)):
             files.write(path, content)
         return path
-
-
-def flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in values.items():
-        found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return found
 
 
 def read_request(files: Files, path: str) -> Request | None:

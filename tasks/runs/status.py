@@ -246,7 +246,9 @@ def _add_training(
     if steps:
         state.step, state.loss, state.max_steps = steps[-1]["step"], steps[-1]["loss"], steps[-1].get("total")
         if state.max_steps and (seconds := [each["seconds"] for each in steps if each.get("seconds")]):
-            state.seconds_left = round(median_low(seconds) * (state.max_steps - steps[-1]["step"]), 1)
+            # The job's own figure counts train.max_time.
+            by_steps = median_low(seconds) * (state.max_steps - steps[-1]["step"])
+            state.seconds_left = round(steps[-1].get("seconds_left", by_steps), 1)
 
 
 def _log_end(files: Files, attempt: Attempt) -> list[str]:

@@ -46,6 +46,8 @@ class Run:
     ) -> None:
         """With `aside`, it works on the run's folder without being the flow that drives the run."""
         self.settings, self.cluster, self.report, self.dry = settings, cluster, report, dry
+        self.asked = settings
+        """As the user gave them. `settings` also has what a fork inherits, and a begun run's defaults."""
         self.files, self.nodes, self.scheduler = connection.files, connection.nodes, connection.scheduler
         self.dir = report.state.run_dir = f"{cluster.workdir}/{settings.name}"
         self.data_dir = f"{cluster.workdir}/data"

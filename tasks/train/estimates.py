@@ -1,36 +1,10 @@
 """Rough figures for a plan: the size of a model, memory on a GPU, disk for checkpoints, and time."""
 
-import json
-import subprocess
-import sys
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-import jobs
-from jobs.contract.recipe import Census, ModelShape, Parameters, Recipe
+from jobs.contract.recipe import ModelShape, Recipe
 from jobs.contract.train_settings import TrainSettings
-
-
-class Size(NamedTuple):
-    shape: ModelShape
-    """For the estimates. With experts, `ffn` is the width of all that a token goes through."""
-    parameters: Parameters
-    exact: bool = True
-
-    @property
-    def flops_per_token(self) -> int:
-        return self.shape.flops_per_token(self.parameters)
-
-
-def size_of(shape: ModelShape) -> Size:
-    census = _census(json.dumps(shape.config)) if shape.config else None
-    if census is None:
-        return Size(shape, shape.count(shape.vocab_size), exact=not shape.config)
-    counted = census.count(shape.vocab_size)
-    shape = shape.model_copy(update={"layers": census.layers, "hidden": census.hidden})
-    feed_forward = (counted.in_blocks - counted.idle) // census.layers - shape.attention_parameters
-    return Size(shape.model_copy(update={"ffn": max(1, feed_forward // (3 * census.hidden))}), counted)
+from tasks.recipes.shapes import Size
 
 
 def with_experts(shape: ModelShape, experts: int, top_k: int, width: int) -> Size:
@@ -43,23 +17,6 @@ def with_experts(shape: ModelShape, experts: int, top_k: int, width: int) -> Siz
     )
     counts = {"in_blocks": rest + experts * one, "in_experts": experts * one, "idle": (experts - top_k) * one}
     return Size(shape.model_copy(update={"ffn": top_k * width}), dense.model_copy(update=counts))
-
-
-@cache
-def _census(config: str) -> Census | None:
-    """Count a config's parameters in a separate process, since that takes torch.
-
-    None if it can't be built.
-    """
-    done = subprocess.run(
-        [sys.executable, "-m", "jobs.train.model.parameter_count"],
-        input=config,
-        capture_output=True,
-        text=True,
-        cwd=Path(jobs.__file__).parents[1],
-    )
-    census = None if done.returncode else Census.model_validate_json(done.stdout.splitlines()[-1])
-    return census if census and census.layers else None
 
 
 GIB = 1 << 30

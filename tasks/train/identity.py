@@ -20,16 +20,19 @@ from jobs.contract.train import Checkpoint, pin_path
 from jobs.contract.train_settings import TrainSettings
 from tasks.data.identity import data_changes, data_identity
 from tasks.data.lineage import check_tokenizer_fits
-from tasks.lineage.begun_values import defaults_to_keep, recipes_to_keep
+from tasks.lineage.inheritance import changes_curve, heritable, step_to_go_on_from
+from tasks.lineage.past import defaults_to_keep, past_of, recipes_to_keep, visible
 from tasks.lineage.training_state import (
     DECAY,
     Identity,
+    Parent,
     bound_identity,
     changed_settings,
     checkpoint_folders,
     fork_source,
     identity_changed,
     job_that_trained,
+    kept_checkpoints,
     named_checkpoint,
     run_folder_of,
     stored_identity,
@@ -51,7 +54,7 @@ def settle_identity(run: Run, training: Training, corpus: Corpus) -> Identity:
         return new_identity(run, training, corpus)
     if stored.corpus != corpus.fingerprint:
         raise identity_changed(run, ["data: the tokenized corpus differs"])
-    return stored
+    return stored.model_copy(update={"settings": heritable(run.settings)})
 
 
 def new_identity(run: Run, training: Training, corpus: Corpus) -> Identity:
@@ -66,24 +69,28 @@ def new_identity(run: Run, training: Training, corpus: Corpus) -> Identity:
         curve=curve,
         defaults=defaults_to_keep(run),
         recipes=recipes_to_keep(run),
+        fitted=training.fitted,
+        parent=past_of(run).parent,
+        settings=heritable(run.settings),
     )
 
 
 def _without_a_jump(run: Run, training: Training, fork: Checkpoint) -> dict[str, Any]:
     """Has a fork's curve start at its parent's rate, unless it asks for another `lr`."""
-    if not training.engine.continues_curve or not (parent := job_that_trained(run, fork)):
+    if not training.engine.continues_curve or not (parent := job_that_trained(visible(run) or run, fork)):
         return {}
     theirs = parent.recipe.optimizer
     # A parent that is extended no longer has the curve that this step was trained on.
     if fork.cooldown:
         start, end = fork.cooldown
         theirs = theirs.model_copy(update={"decay_steps": end, "cooldown_steps": end - start})
-    rate, asked = theirs.rate(fork.step), run.settings.train.optimizer.model_dump()["lr"]
-    if (
-        not rate
-        or asked not in (None, theirs.lr)
-        or math.isclose(rate, training.recipe.optimizer.rate(fork.step))
-    ):
+    theirs = theirs.model_copy(update={"timed_cooldown": fork.timed_cooldown})
+    rate, ours = theirs.rate(fork.step), training.recipe.optimizer
+    if ours.lr != theirs.lr:
+        # After the parent's decay, a curve from step 0 would be at its end too, and never reach this rate.
+        has_decayed = fork.is_cooled or (fork.step >= theirs.decay_steps and not theirs.movable)
+        return {"from_step": fork.step, "from_lr": ours.lr} if has_decayed else {}
+    if not rate or math.isclose(rate, ours.rate(fork.step)):
         return {}
     return {"lr": theirs.lr, "from_step": fork.step, "from_lr": rate}
 
@@ -125,8 +132,11 @@ def find_fork(run: Run, training: Training) -> Checkpoint | None:
     if not (source := run.settings.train.resume_from):
         return None
     if run.dry:
+        if past_of(run).parent and (seen := visible(run)):
+            with suppress(Mistake):
+                return _named_by_the_fork(seen, past_of(run).parent)
         return Checkpoint(path=f"<{source}>", id="<id>", step=0, engine=run.settings.train.engine)
-    recipe, fork = training.recipe, named_checkpoint(run, *fork_source(run), "train.resume_from")
+    recipe, fork = training.recipe, _named_by_the_fork(run, past_of(run).parent)
     parent = run_folder_of(fork.path)
     if parent == run.dir:
         raise Mistake("train.resume_from names this run, which resumes by itself. Give the fork a new name.")
@@ -136,7 +146,7 @@ def find_fork(run: Run, training: Training) -> Checkpoint | None:
         )
     if fork.step >= recipe.max_steps:
         raise Mistake(f"train.max_steps ({recipe.max_steps}) must be above the fork's step, {fork.step}.")
-    if early := [step for step in run.settings.train.skips if step <= fork.step]:
+    if early := [step for step in run.asked.train.skips if step <= fork.step]:
         raise Mistake(f"train.skips names step {early[0]}, and the fork starts after step {fork.step}.")
     if theirs := stored_identity(run, parent):
         ours = _train_values(run, training)
@@ -146,12 +156,21 @@ def find_fork(run: Run, training: Training) -> Checkpoint | None:
             if k.startswith(("train.model.", "train.lora")) and k not in _FREE_IN_A_FORK
         }
         if changes := changed_settings(model, ours):
-            hint = " Give it its parent's train.init_from too." * bool(theirs.train.get("train.init_from"))
-            raise Mistake(f"train.resume_from: a fork keeps its model, and {'; '.join(changes)}.{hint}")
+            raise Mistake(f"train.resume_from: a fork keeps its model, and {'; '.join(changes)}.")
         # The place in the data is counted in batches, which the fork may have resized.
         seen = (fork.step + fork.skipped_batches) * theirs.train["train.global_batch_size"]
         fork.skipped_batches = math.ceil(seen / recipe.global_batch_size) - fork.step
     return fork
+
+
+def _named_by_the_fork(run: Run, parent: Parent | None) -> Checkpoint:
+    """A fork that names only the run, and keeps its curve, trains on as that run itself would."""
+    folder, step = fork_source(run)
+    fork = named_checkpoint(run, folder, step, "train.resume_from")
+    asked = run.settings.train.optimizer.model_dump(exclude_none=True)
+    if step or not parent or folder != parent.folder or changes_curve(parent.recipe.optimizer, asked):
+        return fork
+    return step_to_go_on_from(kept_checkpoints(run, folder) or [fork])
 
 
 def _train_values(run: Run, training: Training) -> dict[str, Any]:

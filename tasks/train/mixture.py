@@ -22,7 +22,7 @@ from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
 from tasks.train.plan import Training
 
-_HARMLESS_EPOCHS = 4
+HARMLESS_EPOCHS = 4
 """Muennighoff et al. (2023) found up to four nearly as good as new data."""
 
 
@@ -77,7 +77,9 @@ def shard_weights(corpus: Corpus, phases: list[Phase]) -> list[float]:
 def check_past(run: Run, recipe: Recipe, phases: list[Phase]) -> None:
     """Refuse other weights for steps that have been saved. An earlier cooldown's will be set aside."""
     kept = kept_checkpoints(run) if phases else []
-    if lasting := [each for each in kept if not each.is_cooled or each.cooldown == recipe.optimizer.cooldown]:
+    if lasting := [
+        each for each in kept if not each.is_cooled_for_another_end(recipe, run.settings.train.max_time)
+    ]:
         require_phases(run, lasting[-1], phases)
 
 
@@ -146,9 +148,9 @@ def show_mixture(ctx: Context, training: Training, mixture: Corpus) -> None:
         rows.append(
             row if ctx.run.dry else row | {"tokens it has": corpus.tokens, "epochs": float(f"{epochs:.3g}")}
         )
-        if epochs > _HARMLESS_EPOCHS and not ctx.run.dry:
+        if epochs > HARMLESS_EPOCHS and not ctx.run.dry:
             ctx.report.note(
-                f"Warning: {name} is repeated {epochs:,.1f} times, and more than {_HARMLESS_EPOCHS} epochs "
+                f"Warning: {name} is repeated {epochs:,.1f} times, and more than {HARMLESS_EPOCHS} epochs "
                 "add little. Lower its weight, or give it more data."
             )
     ctx.report.publish(Table(key="train-mixture", title="Mixture", rows=rows))

@@ -1,5 +1,6 @@
 """Following a training job: show its progress, keep its metrics, and end it when it hangs."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -297,8 +298,9 @@ class TrainingObserver(Observer):
         if validated := self._metrics.validation_losses:
             parts.append(f"val {validated[max(validated)]:.3f}")
         if self._seconds:
-            seconds = median_low(self._seconds)
-            parts += [f"{format_duration(seconds * (total - event['step']))} left"] if total else []
+            seconds, limit = median_low(self._seconds), self._task.settings.max_time or math.inf
+            left = event.get("seconds_left", min(seconds * (total - event["step"]), limit))
+            parts += [f"{format_duration(left)} left"] if total else []
             parts += [
                 f"{recipe.tokens_per_step / seconds:,.0f} tokens/s",
                 f"{seconds:.3g} s/step",

@@ -8,9 +8,11 @@ from jobs.contract.errors import Mistake
 from jobs.contract.mixture import Phase
 from jobs.contract.recipe import Recipe
 from jobs.contract.train import Checkpoint
-from jobs.contract.train_settings import LoraSettings, TrainSettings
-from tasks.lineage.recipe_files import recipe_names
+from jobs.contract.train_settings import AUTO_RECIPE, LoraSettings, TrainSettings
 from tasks.lineage.training_state import Identity
+from tasks.recipes.files import recipe_names
+from tasks.recipes.rules import Fitted
+from tasks.recipes.shapes import size_of
 from tasks.train import estimates
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import Engine, TrainingPlan
@@ -38,6 +40,11 @@ class Training:
     """Where each of the recipe's values comes from, by its key under `train`."""
     fork: Checkpoint | None = None
     """The checkpoint that it starts from, which is known once it is `under` an identity."""
+    fitted: Fitted = field(default_factory=Fitted)
+    sequences: int = 0
+    """How many the data has to train on. It is 0 until that is known, and an estimate in a dry run."""
+    has_model: bool = True
+    """False in a dry run that can't see the model of `train.init_from`."""
 
     @property
     def engine(self) -> Engine:
@@ -58,6 +65,26 @@ class Training:
         if self.shard_weights:
             settings = settings.model_copy(update={"weights": self.shard_weights})
         return _lay_out(TrainingPlan(settings, self.recipe, settings.nodes, self.gpus_per_node, engine))
+
+    def steps_in_time(self) -> int:
+        """The step at which it is likely to end. Only on GPUs can the plan tell what `max_time` allows."""
+        settings, recipe = self.settings, self.recipe
+        if not (settings.max_time and self.gpus_per_node and self.has_model):
+            return recipe.max_steps
+        flops = size_of(recipe.model).flops_per_token * recipe.tokens_per_step
+        gpus = settings.nodes * (settings.processes_per_node or self.gpus_per_node)
+        allowed = max(1, int(settings.max_time / estimates.seconds_a_step(flops, settings, gpus)))
+        return min(recipe.max_steps, (self.fork.step if self.fork else 0) + allowed)
+
+    @property
+    def tokens(self) -> int:
+        """How many it is likely to train on, after the fork's step."""
+        return (self.steps_in_time() - (self.fork.step if self.fork else 0)) * self.recipe.tokens_per_step
+
+    @property
+    def passes(self) -> float:
+        """How many epochs those are. 0 where the data's size isn't known."""
+        return self.tokens / (self.sequences * self.recipe.model.context) if self.sequences else 0
 
     def under(self, identity: Identity) -> "Training":
         """The same training, from the fork and on the learning rate's curve that the run began with."""
@@ -81,7 +108,7 @@ def on_fewer_nodes(plan: TrainingPlan, nodes: int) -> TrainingPlan:
 def _lay_out(asked: TrainingPlan) -> TrainingPlan:
     settings = asked.settings
     asked = replace(asked, asked=asked)
-    inherited = settings.recipe in recipe_names() and not settings.tensor_parallel
+    inherited = settings.recipe in (AUTO_RECIPE, *recipe_names()) and not settings.tensor_parallel
     if inherited and asked.gpus_per_node and asked.engine.shards_weights:
         # A built-in recipe's tensor parallelism is Megatron's. Sharding alone is faster, where it fits.
         with suppress(Mistake):
@@ -102,6 +129,7 @@ def _settle(asked: TrainingPlan) -> TrainingPlan:
         "sequence_parallel": engine.sequence_parallel
         and asked.recipe.tensor_parallel > 1
         and gpus_per_node > 0,
+        "snapshot_every": "auto" if engine.takes_snapshots and settings.restart_in_place is not False else 0,
     }
     plan = asked.with_settings(
         processes_per_node=settings.processes_per_node or gpus_per_node or 1,

@@ -8,6 +8,7 @@ from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import Checkpoint
 from tasks.data.plan import DataPlan
 from tasks.data.sources import SYNTHETIC, kind_of
+from tasks.lineage.past import past_of
 from tasks.lineage.training_state import (
     checkpoint_folders,
     has_saved,
@@ -26,17 +27,24 @@ from tasks.train.mixture import check_mixture, check_past
 from tasks.train.plan import Training
 from tasks.train.recovery.in_place import check_in_place
 from tasks.train.resolve import resolve
+from tasks.train.slips import refuse_slips, refuse_the_sample_unasked
 from tasks.train.work import extent_folder, finished
 
 
 def check_training(run: Run) -> None:
+    past = past_of(run)
+    # A run that goes on from its mirror no longer needs its parent.
+    if past.no_parent and past.is_new and not run.dry:
+        raise past.no_parent
     training = resolve(run)
+    # A sweep trains nothing itself, and its runs may set what it leaves out.
+    if is_new := past.is_new and not run.settings.sweep.vary:
+        refuse_slips(run, training)
     plan, settings = training.plan, training.plan.settings
     check_mixture(run.settings)
     check_in_place(run, settings)
     _check_host_memory(run, plan)
-    # A run that goes on from its mirror no longer needs its parent.
-    if settings.rehearse or (check_identity(run, training) is None and not settings.mirror):
+    if settings.rehearse or (check_identity(run, training) is None and (past.is_new or not settings.mirror)):
         find_fork(run, training)
     _check_data_fits(run, plan)
     if not settings.rehearse and plan.engine.follows_recipe:
@@ -48,6 +56,8 @@ def check_training(run: Run) -> None:
         _check_disk(run, plan)
         _check_node_count(run, plan)
         _check_weights(run)
+    if is_new:
+        refuse_the_sample_unasked(run)
 
 
 def will_start(run: Run, training: Training) -> bool:
@@ -101,6 +111,7 @@ def _check_extent(run: Run, plan: TrainingPlan) -> None:
             f"Set it to {kept[-1].step} or more. convert.checkpoint picks an earlier checkpoint."
         )
     _check_cooldown(run, plan, kept)
+    _check_timed_cooldown(run, plan, kept)
     if kept and plan.recipe.optimizer.schedule == "linear" and (identity := stored_identity(run, run.dir)):
         optimizer = identity.applied_to(plan.recipe).optimizer
         if not optimizer.min_lr_ratio and plan.recipe.max_steps > optimizer.decay_steps:
@@ -129,6 +140,16 @@ def _check_cooldown(run: Run, plan: TrainingPlan, kept: list[Checkpoint]) -> Non
         raise Mistake(
             f"train.max_steps: the cooldown would start after step {wanted[0]:,}, and the run has had the "
             f"full rate up to step {stable[-1]:,}. Raise it, or lower train.optimizer.cooldown_steps."
+        )
+
+
+def _check_timed_cooldown(run: Run, plan: TrainingPlan, kept: list[Checkpoint]) -> None:
+    timed = kept[-1].timed_cooldown if kept else None
+    is_undone = timed and not timed.suits(plan.settings.max_time, plan.recipe.max_steps)
+    if timed and is_undone and all(each.step > timed.start for each in kept):
+        raise Mistake(
+            f"train.max_time: {run.dir}/checkpoints no longer has step {timed.start:,}, from before its "
+            "cooldown. Put the earlier limit back, or fork it with train.resume_from."
         )
 
 
@@ -173,12 +194,16 @@ def _check_node_count(run: Run, plan: TrainingPlan) -> None:
         )
 
 
-def _check_host_memory(run: Run, plan: TrainingPlan) -> None:
+def asked_memory(run: Run) -> float:
+    """The bytes that the job asks for on each node, or 0 if it doesn't say."""
     given = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)I?B?", run.resources("train").memory.upper())
     # A bare number is in megabytes, and 0 is all of the node's.
-    asked = float(given[1]) * 1024 ** (1 + "KMGT".index(given[2] or "M")) if given else 0
-    if asked and plan.host_bytes > asked:
-        needs = "Saves and train.snapshot_every need" if plan.settings.snapshot_every else "A save needs"
+    return float(given[1]) * 1024 ** (1 + "KMGT".index(given[2] or "M")) if given else 0
+
+
+def _check_host_memory(run: Run, plan: TrainingPlan) -> None:
+    if (asked := asked_memory(run)) and plan.host_bytes > asked:
+        needs = "Saves and train.snapshot_every need" if plan.settings.asks_for_snapshots else "A save needs"
         raise Mistake(
             f"{needs} {format_size(plan.host_bytes)} of each node's memory, and the job asks for "
             f"{format_size(asked)}. Raise resources.train.memory."

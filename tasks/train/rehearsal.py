@@ -26,8 +26,9 @@ def rehearse(ctx: Context, plan: TrainingPlan, task: TrainJob, health: Health | 
     if (trained := run.read(f"{folder}/result.json", TrainedModel)) is None:
         plan = plan.with_settings(min_nodes=0, spares=0, max_time=0, wandb=WandbSettings())
         start = task.fork.step if task.fork else 0
+        one_batch = {"validation_batches": 1, "validation_batch_tokens": plan.recipe.tokens_per_step}
         for last in (start + _STEPS_A_JOB, start + 2 * _STEPS_A_JOB):
-            plan = plan.with_recipe(max_steps=last, checkpoint_every=last, validation_batches=1)
+            plan = plan.with_recipe(max_steps=last, checkpoint_every=last, **one_batch)
             changes = {"folder": folder, "settings": plan.settings, "recipe": plan.recipe, "rehearsal": True}
             part = task.model_copy(update=changes)
             # On a retry of the second job, asking for the first would be refused as a rival request.

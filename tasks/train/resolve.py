@@ -9,18 +9,23 @@ from typing import Any
 from jobs.contract.data import Corpus, share_of
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import ModelOverrides, ModelShape, Recipe
-from jobs.contract.train_settings import TrainSettings
-from tasks.lineage.base_model import Base, base_model, training_context
-from tasks.lineage.begun_values import base_recipe
+from jobs.contract.train_settings import AUTO_RECIPE, TrainSettings
+from tasks.data.checks import estimate_tokens
+from tasks.lineage.base_model import Base, base_model_to_plan, training_context
+from tasks.lineage.past import base_recipe, past_of
 from tasks.lineage.training_state import trained_on
+from tasks.recipes.files import load_recipe
+from tasks.recipes.rules import DEMO, FINETUNE, Fitted, fitted_rate, fitted_warmup
 from tasks.runtime.bundle import Bundle, read_bundle
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
-from tasks.train.mixture import phases_of, shard_weights
+from tasks.train.mixture import phases_of, shard_weights, training_sequences
 from tasks.train.plan import Training
 from tasks.train.recipes import resolve_recipe
 
+RUN_FILE = "the run file"
+"""The origin of a value that the user gave."""
 _DROPOUT = re.compile(r"(attention|hidden|resid\w*|embed\w*)_dropout|(attn|resid|embd)_pdrop|dropout")
 
 
@@ -31,8 +36,12 @@ def resolve(run: Run, corpus: Corpus | None = None) -> Training:
     any, the recipe's steps stand in.
     """
     training = run.once("training", lambda: _from_settings(run))
-    if training.epochs and not run.dry and (counted := corpus or trained_on(run, run.dir)):
+    counted = None if run.dry else corpus or (trained_on(run, run.dir) if training.epochs else None)
+    if sequences := _sequences(run, training.recipe, counted):
+        training = replace(training, sequences=sequences)
+    if training.epochs and (sequences or counted):
         training = _for_epochs(training, base_recipe(run), counted)
+    training = _fitted(run, training)
     if corpus and (phases := phases_of(run.settings, corpus)):
         weights = shard_weights(corpus, phases) if training.engine.orders_data else []
         training = replace(training, phases=phases, shard_weights=weights)
@@ -47,7 +56,9 @@ def script_files(run: Run) -> Bundle:
 
 def _from_settings(run: Run) -> Training:
     given, changes = run.settings.train, dict[str, Any]()
-    if base := base_model(run):
+    # A fork has its parent's model already.
+    is_inherited = past_of(run).parent and given.model.model_dump()["dropout"] is None
+    if not is_inherited and (base := base_model_to_plan(run)):
         changes["model"] = ModelOverrides.model_validate(_model_of(base, given, training_context(run)))
     if given.script.files:
         contents = script_files(run).contents.items()
@@ -61,43 +72,72 @@ def _from_settings(run: Run) -> Training:
         gpus_per_node=0 if run.cluster.simulated else run.resources("train").gpus_per_node,
         epochs=epochs,
         phases=phases_of(run.settings, None),
-        origins=_origins(given, base_recipe(run), recipe.model.context, epochs),
+        origins=_origins(run, recipe.model.context, epochs),
+        has_model=bool(changes.get("model") or past_of(run).parent or not given.init_from),
     )
 
 
-def _origins(given: TrainSettings, base: Recipe, context: int, epochs: float) -> dict[str, str]:
+def _origins(run: Run, context: int, epochs: float) -> dict[str, str]:
     """Say where each of the recipe's values comes from, by its key under `train`."""
-    from_recipe, origins = f"recipe {given.recipe}", {}
+    given, base, origins = run.asked.train, base_recipe(run), {}
+    from_recipe, parent = _recipe_origin(run), past_of(run).parent
     has_config = given.model.model_dump()["config"]
     model_origin = (
         "train.init_from" if given.init_from else "train.model.config" if has_config else from_recipe
     )
     for name in Recipe.model_fields:
         if name in ("model", "optimizer"):
-            usual = model_origin if name == "model" else from_recipe
+            usual = model_origin if name == "model" and not parent else from_recipe
             for key, value in getattr(given, name):
-                origins[f"{name}.{key}"] = usual if value is None else "the run file"
+                origins[f"{name}.{key}"] = usual if value is None else RUN_FILE
         else:
-            origins[name] = "the run file" if getattr(given, name) else from_recipe
+            origins[name] = RUN_FILE if getattr(given, name, None) else from_recipe
     if origins["model.context"] == model_origin and context == base.model.context:
         origins["model.context"] = from_recipe
     return origins | ({"max_steps": f"{from_recipe}, until the epochs are counted"} if epochs else {})
 
 
+def _recipe_origin(run: Run) -> str:
+    settings, past = run.settings.train, past_of(run)
+    if past.parent or past.no_parent:
+        return "the parent run" + f" or recipe {settings.recipe}" * (settings.recipe != AUTO_RECIPE)
+    if settings.recipe != AUTO_RECIPE:
+        return f"recipe {settings.recipe}"
+    if settings.init_from:
+        return f"recipe {FINETUNE}"
+    return f"recipe {DEMO}" if is_demo(run) else "the rule for the model's size"
+
+
+def is_demo(run: Run) -> bool:
+    """Whether it trains by the tiny recipe, named or not."""
+    name = run.settings.train.recipe
+    return name == DEMO or (name == AUTO_RECIPE and base_recipe(run) == load_recipe(DEMO))
+
+
 def _epochs_of(run_file: RunSettings) -> float:
-    """Chats get one epoch unless the user gives another length."""
+    """Chats, and a model that is tuned by no recipe, get one epoch unless the user gives another length."""
     settings, engine = run_file.train, engine_named(run_file.train.engine)
     has_other_length = bool(settings.max_steps or settings.resume_from)
     if settings.epochs and (has_other_length or run_file.data.source == "synthetic"):
         raise Mistake("train.epochs counts passes over real data from step 0, in place of train.max_steps.")
-    trains_on_chats = run_file.data.format == "chat" and engine.takes_chats and engine.follows_recipe
-    return settings.epochs or (1 if trains_on_chats and not has_other_length else 0)
+    trains_on_chats = run_file.data.format == "chat" and engine.takes_chats
+    is_tuned = trains_on_chats or (settings.init_from and settings.recipe == AUTO_RECIPE)
+    return settings.epochs or (1 if is_tuned and engine.follows_recipe and not has_other_length else 0)
 
 
-def _for_epochs(training: Training, base: Recipe, corpus: Corpus) -> Training:
+def _sequences(run: Run, recipe: Recipe, corpus: Corpus | None) -> int:
+    """How many the data has to train on, or 0 if that isn't known. A dry run goes by its files' size."""
+    if corpus:
+        return training_sequences(corpus, recipe)
+    tokens = run.once("tokens", lambda: estimate_tokens(run)) if run.dry else 0
+    return round(tokens * recipe.split[0] / recipe.model.context)
+
+
+def _for_epochs(training: Training, base: Recipe, corpus: Corpus | None) -> Training:
     """The same training, with as many steps as its epochs take. The decay follows, unless it was given."""
     recipe = training.recipe
-    sequences = sum(len(share_of(count, recipe.split, 0)) for count in corpus.sequences(recipe.model.context))
+    counts = corpus.sequences(recipe.model.context) if corpus else []
+    sequences = sum(len(share_of(count, recipe.split, 0)) for count in counts) or training.sequences
     steps = max(1, math.ceil(training.epochs * sequences / recipe.global_batch_size))
     given = training.settings.optimizer.model_dump()["decay_steps"]
     decay_steps = (base.optimizer.decay_steps if given is None else given) or steps
@@ -108,6 +148,38 @@ def _for_epochs(training: Training, base: Recipe, corpus: Corpus) -> Training:
         recipe=recipe.model_copy(update={"max_steps": steps, "optimizer": optimizer}),
         origins=training.origins | {"max_steps": "the epochs"},
     )
+
+
+def _fitted(run: Run, training: Training) -> Training:
+    """The same training, with the values that the run chooses for itself, or chose when it began."""
+    recipe, past = training.recipe, past_of(run)
+    fitted = past.begun.fitted if past.begun else _fit(training)
+    given = training.settings.optimizer.model_dump(exclude_none=True)
+    chosen = {key: value for key, value in fitted.optimizer.items() if key not in given}
+    update = {
+        "optimizer": recipe.optimizer.model_copy(update=chosen),
+        "validation_batch_tokens": fitted.validation_batch_tokens,
+    }
+    why = {"lr": "LoRA's practice", "warmup_steps": "the run's length", "decay_steps": "train.max_time"}
+    origins = training.origins | {f"optimizer.{key}": why[key] for key in chosen}
+    return replace(training, recipe=recipe.model_copy(update=update), fitted=fitted, origins=origins)
+
+
+def _fit(training: Training) -> Fitted:
+    settings, recipe = training.settings, training.recipe
+    fitted = Fitted(validation_batch_tokens=recipe.validation_batch_tokens)
+    if settings.resume_from or not training.engine.follows_recipe:
+        return fitted
+    optimizer, steps = recipe.optimizer, training.steps_in_time()
+    values = {
+        "lr": fitted_rate(settings, optimizer.lr),
+        "warmup_steps": fitted_warmup(optimizer.warmup_steps, steps),
+    }
+    if not training.engine.cools_down_in_time:
+        values["decay_steps"] = steps if steps < recipe.max_steps else optimizer.decay_steps
+    given = settings.optimizer.model_dump(exclude_none=True)
+    fitted.optimizer = {k: v for k, v in values.items() if k not in given and v != getattr(optimizer, k)}
+    return fitted
 
 
 def _model_of(base: Base, settings: TrainSettings, context: int) -> dict[str, Any]:

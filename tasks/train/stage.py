@@ -19,6 +19,7 @@ from tasks.runtime.work import Packages
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
+from tasks.train.fork_summary import show_differences
 from tasks.train.history import summarize
 from tasks.train.identity import new_identity, pin_fork, settle_identity
 from tasks.train.mixture import (
@@ -36,6 +37,7 @@ from tasks.train.recovery.heal import heal
 from tasks.train.recovery.spares import kept_off
 from tasks.train.rehearsal import rehearse
 from tasks.train.resolve import resolve, script_files
+from tasks.train.slips import refuse_slips_of_length
 from tasks.train.starting_weights import starting_weights
 from tasks.train.work import finished, train_on
 
@@ -84,6 +86,7 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
     _check_weights(run, corpus)
     identity = (new_identity if asked.settings.rehearse else settle_identity)(run, asked, corpus)
     training = asked.under(identity)
+    refuse_slips_of_length(run, training)
     if training.settings.rehearse:
         _show_plans(ctx, training, corpus)
         start = _Start(training.plan, first_weights=starting_weights(ctx, training, corpus))
@@ -163,7 +166,8 @@ def _job(run: Run, training: Training, corpus: Corpus, identity: Identity, start
 
 
 def _show_plans(ctx: Context, training: Training, corpus: Corpus) -> None:
-    show_plan(ctx, _sized(training.plan, corpus), training.origins)
+    show_differences(ctx, training)
+    show_plan(ctx, training, _sized(training.plan, corpus))
     if training.phases and training.engine.follows_recipe:
         show_mixture(ctx, training, corpus)
 
@@ -176,7 +180,9 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
     if not trained.checkpoint.recent_losses and not plan.engine.follows_recipe:
         result = "nowhere that train.script.progress could read"
     if trained.steps < plan.recipe.max_steps and plan.engine.follows_recipe:
+        timed = trained.checkpoint.timed_cooldown
         result += ", when train.max_time ran out"
+        result += f", with a cooldown from step {timed.start:,}" if timed and timed.end > timed.start else ""
     ctx.report.of_step(trained.steps)
     ctx.report.headline("loss", result, section="model")
     ctx.outputs(
@@ -185,6 +191,8 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
             for name in ("first_loss", "final_loss")
         },
         steps=trained.steps,
+        tokens=trained.tokens_seen if plan.engine.follows_recipe else None,
+        validation_bits_per_byte=trained.checkpoint.validation_bits_per_byte,
         checkpoint=trained.checkpoint.path,
         validation_loss=trained.checkpoint.validation_loss,
         excluded_nodes=kept_off(ledger, ledger.outcomes()),

@@ -115,7 +115,7 @@ def test_too_much_to_send_is_refused_unread(mock_run):
 def test_a_program_that_exits_with_0_at_its_time_limit_is_not_done(mock_run):
     script = "trap 'exit 0' TERM; while :; do sleep 0.1; done"
     with pytest.raises(GaveUp, match="time limit"):
-        job(mock_run(retries=0), "slow", sh(script), resources={"time_limit": 1})
+        job(mock_run(retries=0), "slow", sh(script), resources={"time_limit": "1s"})
 
 
 def test_cancel_and_logs_reach_it(mock_run, cli):

@@ -11,7 +11,6 @@ from flows.pipeline import run_pipeline, show_pipeline
 from jobs.contract.errors import Mistake
 from tasks.reporting.report import Display, displaying
 from tasks.settings import RunSettings
-from tasks.train.setting_warnings import likely_slips
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
 from tests.conftest import free_port
 from tests.data.support import jsonl, save
@@ -55,30 +54,6 @@ def test_it_is_refused_before_any_job(tmp_path, monkeypatch, settings, said):
     with pytest.raises(Mistake, match=said):
         run_pipeline(RunSettings(**usual | settings), MockSettings(workdir=str(tmp_path / "runs")))
     assert not list(tmp_path.glob("runs/.mock/jobs/*"))
-
-
-@pytest.mark.parametrize(
-    ("settings", "cluster", "said"),
-    [
-        ({"train": {"optimizer": {"lr": "3e4"}}}, {}, "Did you mean 3e-4?"),
-        ({"train": {"recipe": "gpt3/126m", "max_steps": 100}}, {}, "warm-up outlasts the 100 steps"),
-        (
-            {"resources": {"train": {"time_limit": 240}}},
-            {},
-            "(4m 00s). sbatch would read it as minutes (4h 00m)",
-        ),
-        ({}, {"time_limit": "240"}, "the cluster's time_limit is 240 seconds"),
-    ],
-)
-def test_a_likely_slip_gets_a_warning(tmp_path, settings, cluster, said):
-    with displaying(shown := Shown()):
-        show_pipeline(RunSettings(**settings), MockSettings(workdir=str(tmp_path), **cluster))
-    assert [said in note for note in shown.notes if note.startswith("Warning: ")] == [True]
-
-
-@pytest.mark.parametrize("limit", ["4m", "240s", 240.0, 14400, 0])
-def test_a_time_limit_that_is_meant_gets_none(limit):
-    assert not list(likely_slips(RunSettings(resources={"train": {"time_limit": limit}}), MockSettings()))
 
 
 def test_a_download_with_no_network_names_both_ways_to_one(monkeypatch):

@@ -103,13 +103,16 @@ def test_bytes_are_counted_for_a_sentencepiece_style_tokenizer():
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
-    from jobs.model.held_out import count_bytes
+    from jobs.data.text_size import TextSize
 
     backend = Tokenizer(models.BPE({"</s>": 0, "▁für": 1, "<0xF0>": 2}, []))
     backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
-    assert count_bytes(tokenizer, [np.array([1, 2]), np.array([0, 1])]) == 5 + 1 + 0 + 5
+    assert (
+        TextSize(tokenizer.backend_tokenizer.to_str()).of([np.array([1, 2]), np.array([0, 1])])
+        == 5 + 1 + 0 + 5
+    )
 
 
 @pytest.mark.parametrize(("content", "message"), [(b"\xff\xfe\x00", "UTF-8"), (b"", "too little text")])

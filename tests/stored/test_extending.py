@@ -14,7 +14,8 @@ from safetensors.numpy import load_file
 
 from blocks.yaml_file import read_yaml
 from jobs.contract.fingerprints import fingerprint, first_default
-from tasks.lineage.recipe_files import load_recipe
+from tasks.lineage.past import as_begun
+from tasks.recipes.files import load_recipe
 from tasks.settings import RunSettings
 from tests.stored.archive import reference_path, unpacked
 
@@ -137,4 +138,4 @@ def unset_defaults(section, stored):
 
 def test_the_recipes_of_the_last_release_keep_their_values():
     """Its runs stored no copy of their recipe. Give better values a new name, or put them in a rule."""
-    assert {name: fingerprint(load_recipe(name)) for name in SHIPPED_RECIPES} == SHIPPED_RECIPES
+    assert {name: fingerprint(as_begun(load_recipe(name), {})) for name in SHIPPED_RECIPES} == SHIPPED_RECIPES

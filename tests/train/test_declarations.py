@@ -7,7 +7,6 @@ from jobs.contract.optimizers import DERIVED, Optimizer
 from jobs.contract.recipe import ModelShape
 from jobs.contract.roles import Declaration
 from jobs.contract.train_settings import TrainSettings
-from tasks.lineage import begun_values
 from tasks.lineage.training_state import stored_identity
 from tasks.train.plan import make_plan
 from tasks.train.resolve import resolve
@@ -73,9 +72,10 @@ def test_a_begun_run_keeps_its_built_in_recipe_and_a_new_run_gets_the_better_one
 ):
     train(first := scripted(), corpus, None)
     began = last_task(first).recipe.optimizer
-    better = stored_identity(first, first.dir).recipes["tiny"].model_copy(deep=True)
+    better = stored_identity(first, first.dir).recipes["auto"].model_copy(deep=True)
     better.optimizer.beta2 = 0.5
-    monkeypatch.setattr(begun_values, "load_recipe", lambda name: better)
+    monkeypatch.setattr("tasks.recipes.rules.load_recipe", lambda name: better)
+    monkeypatch.setattr("tasks.train.resolve.load_recipe", lambda name: better)
 
     longer = scripted(max_steps=9)
     train.admit(longer)

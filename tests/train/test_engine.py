@@ -13,7 +13,7 @@ from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.recipe import ModelShape
 from jobs.contract.train_settings import TrainSettings
 from jobs.train.checkpoints import store
-from tasks.lineage.recipe_files import recipe_names
+from tasks.recipes.files import recipe_names
 from tasks.train.recipes import resolve_recipe
 from tests.conftest import unavailable
 from tests.train.samples import events_in, largest_difference

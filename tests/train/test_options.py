@@ -127,7 +127,7 @@ def test_a_model_that_looks_across_documents_is_refused(engine, config):
 def test_a_configs_attention_dropout_is_refused_before_gpus_mask_documents(mock_run, monkeypatch):
     from tasks.train import preflight
 
-    monkeypatch.setattr("tasks.train.estimates._census", lambda config: None)
+    monkeypatch.setattr("tasks.recipes.shapes._census", lambda config: None)
     model = {"config": HYBRID | {"model_type": "llama", "attention_dropout": 0.1}}
     run = mock_run(train={"model": model, "document_masking": True})
     with pytest.raises(Mistake, match="needs attention_dropout: 0 in train"):

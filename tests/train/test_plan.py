@@ -5,7 +5,7 @@ import pytest
 from blocks.parsing import parse_settings
 from jobs.contract.errors import Mistake
 from jobs.contract.train_settings import RECIPES, TrainSettings
-from tasks.lineage.recipe_files import recipe_names
+from tasks.recipes.files import recipe_names
 from tasks.train import estimates
 from tasks.train.engines import engine_named
 from tasks.train.plan import make_plan

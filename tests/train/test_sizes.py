@@ -6,7 +6,6 @@ import pytest
 
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
-from tasks.train import estimates
 from tasks.train.plan import make_plan
 from tests.train.engines.running import NO_DATA
 
@@ -33,7 +32,7 @@ def test_the_count_is_that_of_the_model_on_the_meta_device(config, monkeypatch):
     from jobs.train.model.build import build_on_meta
     from jobs.train.model.parameter_count import take_census
 
-    monkeypatch.setattr(estimates, "_census", lambda text: take_census(config))
+    monkeypatch.setattr("tasks.recipes.shapes._census", lambda text: take_census(config))
     plan = planned(64, model={"config": config}, global_batch_size=512).with_vocabulary(32001)
     model = build_on_meta(plan.recipe.model, 32001, 0)
     assert plan.size.parameters.total == sum(each.numel() for each in model.parameters())

@@ -45,13 +45,13 @@ def starting_point(job: TrainJob, ranks: Ranks) -> Checkpoint:
     """Return where training stands. Its `path` is the folder to load, or empty. Every rank must call this."""
     if ranks.rank == 0 and job.skips:
         _roll_back(job)
-    if ranks.rank == 0 and job.recipe.optimizer.cooldown:
+    if ranks.rank == 0:
         _undo_other_cooldown(job)
     own = _newest_whole(job.checkpoints, ranks)
     standing = going_on_from(job, own)
     if own is None and job.fork and (damage := _damage(job.fork, ranks)):
         raise Mistake(f"train.resume_from: in {job.fork.path}, {damage}. Fork from another step.")
-    if standing.step < job.reached and ranks.rank == 0 and not (job.skips or standing.cooldown):
+    if standing.step < job.reached and ranks.rank == 0 and not (job.skips or _cooled_folders(job)):
         text = f"The checkpoint of step {job.reached} is lost, so training goes on from step {standing.step}."
         emit("note", text=text)
     return standing
@@ -67,6 +67,8 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
             )
         if problem := own.phases_problem(job.phases):
             raise Mistake(f"{problem}. Put those weights back, or change them from step {own.step:,} on.")
+        if (timed := own.timed_cooldown) and not timed.suits(job.settings.max_time, job.recipe.max_steps):
+            own = own.model_copy(update={"timed_cooldown": None})
         return _since_the_fork(own, job.fork.step) if job.fork and not own.first_step else own
     if job.reached and not (job.fork and job.recipe.optimizer.cooldown and _cooled_folders(job)):
         saved = f"step {job.reached}" if job.reached > 1 else "a step"
@@ -78,7 +80,13 @@ def going_on_from(job: TrainJob, own: Checkpoint | None) -> Checkpoint:
     if job.fork is None:
         return Checkpoint(path="", id="", step=0, identity=job.identity, engine=job.settings.engine)
     skipped = job.fork.skipped_batches + job.settings.skip_batches
-    own_history = {"seconds": 0, "skipped_batches": skipped, "skips": {}, "trend": LossTrend()}
+    own_history = {
+        "seconds": 0,
+        "skipped_batches": skipped,
+        "skips": {},
+        "trend": LossTrend(),
+        "timed_cooldown": None,
+    }
     # Each corpus is read on from where the parent stood, and `skip_batches` counts from there.
     position = (job.fork.step + job.fork.skipped_batches) * job.recipe.global_batch_size
     mixing = Mixing(position=position, drawn=job.fork.mixing.drawn if job.fork.mixing else {})
@@ -104,12 +112,10 @@ def _roll_back(job: TrainJob) -> None:
 
 
 def _undo_other_cooldown(job: TrainJob) -> None:
-    """An extended wsd run goes on from the step before it cooled down, which the flow has looked for."""
+    """An extended run goes on from the step before it cooled down, which the flow has looked for."""
     for each in store.kept(job.checkpoints):
-        if (
-            each.identity == job.identity
-            and each.is_cooled
-            and each.cooldown != job.recipe.optimizer.cooldown
+        if each.identity == job.identity and each.is_cooled_for_another_end(
+            job.recipe, job.settings.max_time
         ):
             ensure_newest()
             (aside := Path(job.folder, f"cooled-{each.id}")).mkdir(exist_ok=True)

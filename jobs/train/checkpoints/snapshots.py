@@ -1,6 +1,7 @@
 """The torch engine's state in the agents' memory: each rank's part on its own node, and on the next."""
 
 import os
+import socket
 import struct
 import time
 import zlib
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from jobs.contract.events import emit
+from jobs.contract.pace import snapshots_fit
 from jobs.contract.placement import ATTEMPT, FENCE, Placement
 from jobs.contract.records import Record
 from jobs.contract.rounds import Part, Round
@@ -20,6 +22,7 @@ from jobs.contract.settings import parse_duration
 from jobs.contract.train import Checkpoint, TrainJob
 from jobs.train.checkpoints import store
 from jobs.train.checkpoints.staging import HostCopy, deal, local_part
+from jobs.train.host_memory import job_memory, machine_memory
 from jobs.train.recovery import snapshot_server
 from jobs.train.recovery.rendezvous_store import RendezvousStore
 from jobs.train.world import World
@@ -29,6 +32,8 @@ State = Callable[[], dict[str, torch.Tensor]]
 _HEAD = struct.Struct("!II")
 """The CRC-32 of all that follows, and the length of the label. The tensors come after the label's room."""
 _LABEL_ROOM = 1 << 16
+_AUTO_SECONDS, _AUTO_COST = 60, 0.005
+"""`auto` takes one each minute, or more rarely if their pauses would be over this share of the time."""
 
 
 class Label(Record):
@@ -59,7 +64,7 @@ class Snapshots:
         self._keepers = [members[rank] for rank in {here.node_rank, (here.node_rank + 1) % len(members)}]
         self._sender = ThreadPoolExecutor(1)
         self._copy: Future[None] | None = None
-        self._taken = time.monotonic()
+        self._pause = 0.0
 
     @classmethod
     def of(cls, job: TrainJob, world: World) -> "Snapshots | None":
@@ -86,9 +91,22 @@ class Snapshots:
             return None
         return Restored(label, content, newest < label.last_save)
 
+    def fit(self, state_bytes: int) -> bool:
+        """Whether every node has room. For an interval that the user gave, the flow has checked that."""
+        if self._job.settings.snapshot_every != "auto":
+            return True
+        world, here = self._world, Placement()
+        # The mock's nodes share one machine, as may several pods.
+        hosts = world.gather((socket.gethostname(), here.node_rank))
+        sharing = len({node for host, node in hosts if host == socket.gethostname()})
+        fits = snapshots_fit(state_bytes, here.nodes, min(machine_memory() / sharing, job_memory()))
+        if not (fit := all(world.gather(fits))) and world.leads:
+            emit("note", text="No snapshots are taken, since they would need over half of a node's memory.")
+        return fit
+
     def attach(self, state: State, restored: Restored | None) -> None:
         """Replicas hold the same, so each keeps a share of it."""
-        self._state, replicas = state, self._world.mesh["replicate"]
+        self._state, replicas, self._taken = state, self._world.mesh["replicate"], time.monotonic()
         tensors = _local(state)
         self._owners = deal([each.nbytes for each in tensors], replicas.size())
         self._host = HostCopy(self._own(tensors), _LABEL_ROOM)
@@ -108,13 +126,15 @@ class Snapshots:
                 self._copy.result()
             return step % every == 0, False
         is_copying = bool(self._copy and not self._copy.done())
-        return time.monotonic() - self._taken >= parse_duration(every), is_copying
+        interval = max(_AUTO_SECONDS, self._pause / _AUTO_COST) if every == "auto" else parse_duration(every)
+        return time.monotonic() - self._taken >= interval, is_copying
 
     def take(self, label: Label) -> None:
         """Returns once the state is in the host's memory."""
         self._taken = time.monotonic()
         # Asked for anew, since FSDP may move a shard to other memory.
         self._host.fill(self._own(_local(self._state)))
+        self._pause = time.monotonic() - self._taken
         part = Part(round=self._round.number, step=label.standing.step, rank=self._world.rank)
         bulky = {"standing": {"files", "file_sizes"}}
         self._copy = self._sender.submit(self._send, part, label.model_dump_json(exclude=bulky).encode())

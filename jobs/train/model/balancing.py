@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from jobs.contract.errors import Mistake
+from jobs.contract.train import TrainJob
+from jobs.contract.train_settings import USUAL_AUX_LOSS
 from jobs.train.model.build import extend
 
-_WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha", "moe_loss_weight")
+WEIGHT_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "aux_loss_alpha", "moe_loss_weight")
 _TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k")
 
 
@@ -21,11 +23,25 @@ class Balancing:
     top_k: int
 
     @classmethod
-    def of(cls, model: Any) -> "Balancing | None":
-        """None for a dense model. Its layers tell, since some families have the settings either way."""
+    def of(cls, model: Any, weight: float | str = "config") -> "Balancing | None":
+        """None for a dense model. Its layers tell, since some families have the settings either way.
+
+        `weight` is as `train.aux_loss`.
+        """
         if not any(type(module).__name__.endswith(("Experts", "MoE")) for module in model.modules()):
             return None
-        return cls(_setting(model.config, _WEIGHT_KEYS) or 0, _setting(model.config, _TOP_K_KEYS) or 1)
+        if isinstance(weight, str):
+            weight = _setting(model.config, WEIGHT_KEYS) or (USUAL_AUX_LOSS if weight == "auto" else 0)
+        return cls(weight, _setting(model.config, _TOP_K_KEYS) or 1)
+
+
+def asked_weight(job: TrainJob) -> float | str:
+    """`train.aux_loss`, unless the user's own config has the last word, which may be 0."""
+    shape = job.recipe.model
+    config = shape.config if isinstance(shape.config, dict) and not shape.is_pretrained else {}
+    sections = [config, *(each for each in config.values() if isinstance(each, dict))]
+    has_own = any(section.get(key) is not None for section in sections for key in WEIGHT_KEYS)
+    return "config" if has_own and job.settings.aux_loss == "auto" else job.settings.aux_loss
 
 
 class Routers:
@@ -44,7 +60,7 @@ class Routers:
         if balancing.weight and not self._records:
             raise Mistake(
                 "train.model.config: this transformers doesn't give the model's router logits, so its "
-                "experts can't be balanced. Upgrade transformers, or set router_aux_loss_coef to 0."
+                "experts can't be balanced. Upgrade transformers, or set train.aux_loss to 0."
             )
 
     def loss(self, counted: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from jobs.contract.train import StartingWeights, TrainJob
 from jobs.train.data.batches import stops_at_borders
 from jobs.train.data.chat_rows import IGNORED
 from jobs.train.model.adapters import add_adapters, reset_adapters
-from jobs.train.model.balancing import Balancing, Routers
+from jobs.train.model.balancing import Balancing, Routers, asked_weight
 from jobs.train.model.block_transforms import transform_block
 from jobs.train.model.build import (
     BLOCK_SPARSE,
@@ -37,9 +37,11 @@ class Losses(NamedTuple):
 class WithLoss(nn.Module):
     """The model and its loss as one module, so that the output layer is gathered while the loss needs it."""
 
-    def __init__(self, model: Any, output_loss: OutputLoss | None, z_loss: float = 0) -> None:
+    def __init__(
+        self, model: Any, output_loss: OutputLoss | None, z_loss: float = 0, aux_loss: float | str = "config"
+    ) -> None:
         super().__init__()
-        self.model, self._output_loss, self.balancing = model, output_loss, Balancing.of(model)
+        self.model, self._output_loss, self.balancing = model, output_loss, Balancing.of(model, aux_loss)
         self._routers = Routers(model, self.balancing) if self.balancing else None
         self._z_loss = z_loss
 
@@ -104,7 +106,9 @@ def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None 
         shard(block, reshard_after_forward=world.mesh["shard"].size() > 1)
     chunked = shape.takes_chunked_loss(job.recipe.tensor_parallel)
     output_loss = OutputLoss(bool(settings.compile), settings.z_loss) if chunked else None
-    return shard(WithLoss(model, output_loss, settings.z_loss), reshard_after_forward=False)
+    return shard(
+        WithLoss(model, output_loss, settings.z_loss, asked_weight(job)), reshard_after_forward=False
+    )
 
 
 def _shard(module: Any, **options: Any) -> Any:

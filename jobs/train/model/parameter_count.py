@@ -7,6 +7,7 @@ from typing import Any
 from jobs.contract.recipe import PRETRAINED, VOCABULARY_MULTIPLE, Census, ModelShape, Parameters
 from jobs.train.model.balancing import Balancing, is_experts
 from jobs.train.model.build import blocks_of, build_on_meta
+from jobs.train.model.config_keys import unknown_keys
 
 
 def count(model: Any) -> Parameters:
@@ -44,6 +45,7 @@ def take_census(config: dict[str, Any]) -> Census:
         hidden=keys.hidden_size,
         smallest=count(small),
         next_larger=count(large),
+        unknown_keys=unknown_keys(config, small),
     )
 
 

@@ -7,15 +7,16 @@ from typing import Any, ClassVar
 from blocks.job import JobSpec
 from jobs.contract.events import Event, parse_event
 from jobs.contract.model import ConvertedModel
+from jobs.contract.pace import snapshot_bytes
 from jobs.contract.recipe import Recipe
 from jobs.contract.roles import Family
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob
 from jobs.contract.train_settings import TrainSettings
+from tasks.recipes.shapes import Size, size_of
 from tasks.runtime.context import Context
 from tasks.runtime.work import Packages
 from tasks.settings import RunSettings
 from tasks.train import estimates
-from tasks.train.estimates import Size, size_of
 
 
 @dataclass(frozen=True)
@@ -65,15 +66,12 @@ class TrainingPlan:
 
     @property
     def snapshot_bytes(self) -> float:
-        """A node's host memory for snapshots: one on its way, and the last two of its own and its
-        neighbour's.
-        """
-        share = self.checkpoint_bytes / self.nodes
-        return share * (5 if self.nodes > 1 else 3) * bool(self.settings.snapshot_every)
+        return snapshot_bytes(self.checkpoint_bytes, self.nodes)
 
     @property
     def host_bytes(self) -> float:
-        return self.engine.save_bytes(self) + self.snapshot_bytes
+        """What a node needs. `snapshot_every: auto` adds nothing, since it takes none that don't fit."""
+        return self.engine.save_bytes(self) + self.snapshot_bytes * self.settings.asks_for_snapshots
 
     def with_settings(self, **values: Any) -> "TrainingPlan":
         return replace(self, settings=self.settings.model_copy(update=values))
@@ -105,6 +103,9 @@ class Engine(ABC):
     takes_chats: ClassVar[bool] = False
     continues_curve: ClassVar[bool] = False
     """A fork's learning rate can start where its parent's was."""
+    takes_snapshots: ClassVar[bool] = False
+    cools_down_in_time: ClassVar[bool] = True
+    """Its job can begin a cooldown by the clock, for `train.max_time`."""
     scheduler_starts_ranks: ClassVar[bool] = False
     """It expects the scheduler to start each rank, so it restarts in place only if that is asked for."""
 

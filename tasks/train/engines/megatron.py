@@ -11,6 +11,7 @@ from tasks.train.engines.shared import (
     ORDERED_KERNELS,
     OURS,
     NvidiaEngine,
+    balancing,
     check_gpus,
     lowest_rate,
     refuse_reserved,
@@ -77,7 +78,8 @@ class Megatron(NvidiaEngine):
             | _layout(plan)
             | _LEFT_TO_THE_SESSION
         )
-        told = MegatronJob(**dict(task), flags=flags | _overrides(plan))
+        weight = balancing(plan.settings, "moe-aux-loss-coeff")
+        told = MegatronJob(**dict(task), flags=flags | _overrides(plan) | weight)
         return JobSpec.module("jobs.train.engines.megatron.pretrain", told, env=ORDERED_KERNELS)
 
 

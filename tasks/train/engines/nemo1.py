@@ -29,6 +29,7 @@ from tasks.train.engines.nemo1_config import (
 from tasks.train.engines.shared import (
     ORDERED_KERNELS,
     NvidiaEngine,
+    balancing,
     check_gpus,
     flatten,
     refuse_reserved,
@@ -39,6 +40,7 @@ class Nemo1(NvidiaEngine):
     own_model_format = "a .nemo file"
     own_image: ClassVar[tuple[str, ...]] = ("train", "convert")
     orders_data = scheduler_starts_ranks = True
+    cools_down_in_time = False
 
     def identity(self, values: dict[str, Any], run_file: RunSettings) -> dict[str, Any]:
         """Add the mixture's weights.
@@ -79,6 +81,7 @@ class Nemo1(NvidiaEngine):
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         overrides, config = flatten(plan.settings.overrides), hydra_config(plan, task)
+        config |= balancing(plan.settings, "model.moe_aux_loss_coeff")
         told = Nemo1Job(
             **dict(task),
             script=script(overrides, "megatron_gpt_pretraining.py"),

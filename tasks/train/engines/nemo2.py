@@ -11,6 +11,7 @@ from tasks.train.engines.shared import (
     ORDERED_KERNELS,
     OURS,
     NvidiaEngine,
+    balancing,
     check_gpus,
     flatten,
     refuse_reserved,
@@ -63,7 +64,8 @@ class Nemo2(NvidiaEngine):
         if plan.settings.activation_checkpointing:
             model |= _RECOMPUTED
         recipe = {"model.config": model, "trainer": _trainer(plan), "optim.config": _optimizer(plan)}
-        told = Nemo2Job(**dict(task), assignments=flatten(recipe) | flatten(plan.settings.overrides))
+        weight = balancing(plan.settings, "model.config.moe_aux_loss_coeff")
+        told = Nemo2Job(**dict(task), assignments=flatten(recipe) | flatten(plan.settings.overrides) | weight)
         return JobSpec.module("jobs.train.engines.nemo.v2", told, env=ORDERED_KERNELS)
 
 

@@ -46,6 +46,5 @@ def _asks(field: FieldInfo, value: Any) -> bool:
     """Prefect's form sends every default. Turning off what an engine never does asks nothing of it either."""
     if isinstance(value, BaseModel):
         return bool(changed_values(value))
-    return value not in (field.default, first_default(field)) and not (
-        field.default == "auto" and value is False
-    )
+    is_off = field.default == "auto" and value is False
+    return value not in (field.default, first_default(field)) and not is_off

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import padded_vocabulary
-from jobs.contract.train_settings import TrainSettings
+from jobs.contract.train_settings import USUAL_AUX_LOSS, TrainSettings
+from tasks.recipes.shapes import Size
 from tasks.train import estimates
 from tasks.train.engines.base import Engine, TrainingPlan
-from tasks.train.estimates import Size, with_experts
+from tasks.train.estimates import with_experts
 
 OURS = ""
 """In a table of reserved keys: no setting stands for this key, which resuming or the data depend on."""
@@ -23,6 +24,7 @@ _RESHAPING = """num-experts num-moe-experts qk-layernorm qk-l2-norm multi-latent
     softmax-type softmax-scale squared-relu quick-geglu attention-output-gate experimental-attention-variant
     apply-residual-connection-post-layernorm spec"""
 _USUAL_TOP_K = 2
+_BALANCING = ("moe-aux-loss-coeff", "moe-router-load-balancing-type", "moe-router-enable-expert-bias")
 
 
 class NvidiaEngine(Engine):
@@ -42,7 +44,7 @@ class NvidiaEngine(Engine):
 
     def size(self, plan: TrainingPlan) -> Size:
         shape, settings = plan.recipe.model, plan.settings
-        if not (experts := _override(settings, "num-experts") or _override(settings, "num-moe-experts")):
+        if not (experts := _experts(settings)):
             return Size(shape, shape.count(shape.vocab_size))
         top_k = min(experts, _override(settings, "moe-router-topk") or _USUAL_TOP_K)
         return with_experts(shape, experts, top_k, _override(settings, "moe-ffn-hidden-size") or shape.ffn)
@@ -123,6 +125,21 @@ def _override(settings: TrainSettings, flag: str) -> int:
                 raise Mistake(f"train.overrides: {key} must be a whole number above 0, not {value!r}.")
             return value
     return 0
+
+
+def _experts(settings: TrainSettings) -> int:
+    return _override(settings, "num-experts") or _override(settings, "num-moe-experts")
+
+
+def balancing(settings: TrainSettings, key: str) -> dict[str, float]:
+    """`train.aux_loss` under the engine's own `key`. Megatron's default is 0, which balances nothing."""
+    weight = settings.aux_loss
+    if not _experts(settings) or weight == "config":
+        return {}
+    if weight != "auto":
+        return {key: float(weight)}
+    has_own = any(_as_flag(each) in _BALANCING for each in flatten(settings.overrides))
+    return {} if has_own else {key: USUAL_AUX_LOSS}
 
 
 def check_gpus(plan: TrainingPlan) -> None:

@@ -17,7 +17,7 @@ GPU_VARIABLES = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 class TorchEngine(Engine):
     family = "torch"
-    shards_weights = takes_chats = continues_curve = True
+    shards_weights = takes_chats = continues_curve = takes_snapshots = True
 
     def packages(self, settings: TrainSettings) -> Packages:
         extras = {"lora": "peft"} if settings.lora.rank else {}

@@ -31,8 +31,8 @@ def restarts_in_place(settings: TrainSettings) -> bool:
 
 
 def check_in_place(run: Run, settings: TrainSettings) -> None:
-    for name in ("spares", "snapshot_every"):
-        if getattr(settings, name) and settings.restart_in_place is False:
+    for name, is_asked in {"spares": settings.spares, "snapshot_every": settings.asks_for_snapshots}.items():
+        if is_asked and settings.restart_in_place is False:
             raise Mistake(f"train.{name} needs train.restart_in_place. Leave one of them out.")
     if settings.spares and not run.cluster.outlives_nodes:
         raise Mistake(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from blocks.job import SETTINGS_FILE
-from tasks.lineage.recipe_files import recipe_names
+from tasks.recipes.files import recipe_names
 from tests.conftest import unavailable
 from tests.preloaded.interpreter import preloaded
 from tests.train.engines.running import (

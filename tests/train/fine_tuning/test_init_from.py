@@ -123,7 +123,7 @@ def test_a_run_is_not_extended_at_a_rate_of_0(study, stand_in_trainer):
     ],
 )
 def test_refusals_come_before_any_job(study, tmp_path, train, data, said, monkeypatch):
-    monkeypatch.setattr("tasks.train.estimates._census", lambda config: None)
+    monkeypatch.setattr("tasks.recipes.shapes._census", lambda config: None)
     for name, content in {
         "config.json": '{"model_type": "llama", "vocab_size": 9}',
         "model.safetensors": "",

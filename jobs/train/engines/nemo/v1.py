@@ -29,8 +29,12 @@ from jobs.train.engines.nemo.progress import Step, is_validating, read_step
 from jobs.train.engines.nemo.script import Script, rank_variables
 from jobs.train.launch import run_and_exit
 from jobs.train.node import raise_open_files_limit, use_own_kernel_cache
-from jobs.train.pacing import Pacing, has_ended
+from jobs.train.pacing import Pacing
 from jobs.train.recovery.watchdog import Watchdog
+
+
+def _has_ended(job: Nemo1Job, checkpoint: Checkpoint) -> bool:
+    return checkpoint.step >= job.recipe.max_steps or 0 < job.settings.max_time <= checkpoint.seconds
 
 
 def _warned() -> Path:
@@ -43,7 +47,7 @@ def train(job: Nemo1Job) -> TrainedModel | None:
     variables = rank_variables(job.settings.processes_per_node)
     leads = variables["RANK"] == "0"
     standing = _starting_point(job, leads)
-    if has_ended(job, standing):
+    if _has_ended(job, standing):
         return TrainedModel.at(standing, job.recipe).measured() if leads else None
     # A folder of its own, as an attempt that was given up for lost may still be writing in the one before.
     results = Path(job.folder, "nemo1", f"attempt-{fingerprint(str(Path.cwd()), Placement().round)}")
@@ -138,7 +142,7 @@ class _Follower:
             self._look_for_saves()
             if _warned().exists():
                 self._script.stop()
-        if has_ended(self._job, self._saved):
+        if _has_ended(self._job, self._saved):
             return TrainedModel.at(self._saved, self._job.recipe).measured()
         # NeMo's exit code is 0 after a signal too, so only a checkpoint of the last step means done.
         kept = f"The newest checkpoint is of step {self._saved.step}."
@@ -170,8 +174,10 @@ class _Follower:
         self._watchdog.stepped(step.number)
         if self._saving_since:
             self._watchdog.expect("saving", pauses=False)
-        votes = self._pacing.vote(step.number, self._longest_save)
-        if (votes.near_limit or votes.out_of_time) and not self._script.stopped:
+        votes = self._pacing.vote(step.number, self._standing.first_step, self._longest_save)
+        # NeMo has its own schedule, so the flow has fitted its decay to the limit.
+        is_out_of_time = 0 < self._job.settings.max_time <= self._pacing.seconds
+        if (votes.near_limit or is_out_of_time) and not self._script.stopped:
             self._why_stopped = Cause.TIMED_OUT
             self._script.stop()
 

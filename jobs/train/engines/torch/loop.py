@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from jobs.contract.errors import Mistake
-from jobs.contract.events import emit
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.train.checkpoints.saving import PROBE_ROWS, PROBE_TOKENS, Probe
 from jobs.train.data.batches import Batches, as_rows, stops_at_borders
 from jobs.train.data.sequences import Sequences
 from jobs.train.engines.torch.checkpoint_files import DistributedFiles
 from jobs.train.engines.torch.learner import Learner
+from jobs.train.model.config_keys import require_known_keys
 from jobs.train.model.first_weights import require_same_logits
 from jobs.train.node import share_kernels, take_shared_kernels
 from jobs.train.profiling import profiled
@@ -37,6 +37,8 @@ def _loop(session: TrainingSession) -> None:
         raise Mistake(
             f"{job.checkpoints} holds no usable checkpoint now. Run again to start from train.init_from."
         )
+    if not has_state:
+        require_known_keys(job.recipe.model)
     if shares_kernels := bool(job.settings.compile and job.settings.spares):
         take_shared_kernels()
     weights = None if has_state else job.first_weights
@@ -49,10 +51,6 @@ def _loop(session: TrainingSession) -> None:
     if stops_at_borders(job) and job.recipe.model.config and not job.recipe.model.is_llama_like:
         learner.require_borders()
     session.begin(_TorchTrainee(learner, job, world), files, learner.state)
-    if world.leads and learner.balancing and not learner.balancing.weight:
-        emit(
-            "note", text="Nothing balances the experts' load. Set router_aux_loss_coef in train.model.config."
-        )
     _end_start_up()
     finished, first = False, standing.step + 1
     with profiled(job, world.leads, standing.step) as next_step:
