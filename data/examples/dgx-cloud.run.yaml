@@ -9,7 +9,6 @@ train:
   recipe: gpt3/7b_improved
   nodes: 4
   max_steps: 2000
-  hang_timeout: auto
   max_time: 90m
   validate_every: 240
 resources: {train: {time_limit: 2h}}

@@ -12,5 +12,4 @@ train:
   micro_batch_size: 4
   gpu_memory_gb: 22   # A10G
   max_steps: 1000
-  hang_timeout: auto
 resources: {train: {time_limit: 1h}}

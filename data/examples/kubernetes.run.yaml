@@ -10,5 +10,4 @@ train:
   nodes: 4
   tensor_parallel: 2
   max_steps: 200
-  hang_timeout: auto
   validate_every: 200

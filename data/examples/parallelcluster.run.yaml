@@ -11,6 +11,5 @@ train:
   nodes: 2
   tensor_parallel: 8   # the recipe's 2 suits 64 nodes
   max_steps: 100
-  hang_timeout: auto
   validate_every: 50
   keep_checkpoints: 2

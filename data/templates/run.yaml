@@ -23,10 +23,8 @@ train:
   # model: {layers: 6}  # Overrides the recipe.
   nodes: 2
   max_steps: {{ 100 if mock else 1000 }}  # Raise it later to go on from the last checkpoint.
-  checkpoint_every: {{ 50 if mock else "auto" }}  # Steps, a duration with its unit, or auto.
-  hang_timeout: auto
+  # max_time: 10d        # Cools down and ends within this time.
   # spares: 1            # Standby nodes, which take a lost one's place within the job.
-  # snapshot_every: 30s  # In memory, so that a failure costs no more than this.
 
 export:
   formats: [onnx]  # Also triton and gguf.

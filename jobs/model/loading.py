@@ -19,10 +19,10 @@ from transformers import (
 
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
+from jobs.train.host_memory import job_memory
 
 _SHARE_FOR_WEIGHTS = 0.6
 """The rest of a device's memory is left to activations, and to layers that pass through from the disk."""
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def prepare_process() -> None:
@@ -88,22 +88,4 @@ def usable_context(folder: str, wanted: int) -> int:
 
 def available_memory() -> int:
     taken = psutil.Process().memory_info().rss
-    return max(0, min([psutil.virtual_memory().available, *(limit - taken for limit in _cgroup_limits())]))
-
-
-def _cgroup_limits() -> list[int]:
-    """Return the memory limits of this process's control group and those above it, in cgroups 1 or 2."""
-    limits = []
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
-        group = Path(line.split(":", 2)[2].lstrip("/"))
-        for level in (group, *group.parents):
-            limits.append(_read(_CGROUPS / level / "memory.max"))
-            limits.append(_read(_CGROUPS / "memory" / level / "memory.limit_in_bytes"))
-    return [int(limit) for limit in limits if limit.isdigit()]
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    return int(max(0, min(psutil.virtual_memory().available, job_memory() - taken)))

@@ -166,7 +166,7 @@ def _changes(named: Recipe, before: Recipe | None) -> Keys:
     for section in changes.keys() & {"model", "optimizer"}:
         own = given[section].items()
         changes[section] = {key: value for key, value in own if value != was.get(section, {}).get(key)}
-    return changes
+    return {key: value for key, value in changes.items() if value != {}}
 
 
 def changes_curve(theirs: Optimizer, asked: Keys) -> bool:

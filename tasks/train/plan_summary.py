@@ -1,6 +1,7 @@
 """The plan in words and in figures, for the console, a dry run and the report."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from jobs.contract.pace import snapshots_fit
@@ -33,6 +34,7 @@ _TRACED = {
 
 def show_plan(ctx: Context, training: Training, plan: TrainingPlan) -> None:
     """`plan` is the training's, with the tokenizer's vocabulary."""
+    training = replace(training, recipe=plan.recipe)
     run, figures = ctx.run, plan_figures(ctx.run, training, plan)
     lines = _describe(plan, figures, is_estimate=run.dry) if figures else _describe_script(plan)
     ctx.report.publish(

@@ -104,7 +104,21 @@ def test_the_weight_changes_what_is_learnt_and_is_no_part_of_the_loss(train, con
     assert (without[0]["loss"], without[0]["aux_loss"]) == (weighted[0]["loss"], weighted[0]["aux_loss"])
     assert weighted[0]["grad_norm"] > without[0]["grad_norm"]
     assert weighted[1]["loss"] != without[1]["loss"]
-    assert ["Nothing balances" in log for log in logs] == [True, False]
+
+
+def test_a_family_with_no_weight_gets_the_usual_one_unless_it_is_set_to_0(train):
+    config = SHAPE | {"model_type": "glm4_moe", "n_routed_experts": 4, "moe_intermediate_size": 32}
+
+    def norm(name, config, **settings):
+        return events_in(train(name, config, max_steps=1, **settings)[1], "step")[0]["grad_norm"]
+
+    without = norm("off", config, aux_loss=0)
+    assert (
+        norm("zero", config | {"router_aux_loss_coef": 0})
+        == norm("begun", config, aux_loss="config")
+        == without
+    )
+    assert norm("default", config) == norm("usual", config, aux_loss=0.01) != without
 
 
 @pytest.mark.parametrize("recomputed", [True, "selective"])

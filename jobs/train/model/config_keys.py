@@ -55,8 +55,12 @@ def unknown_keys(given: dict[str, Any], model: Any) -> dict[str, str]:
 
 def _known_keys(model: Any) -> set[str]:
     kind = type(model.config)
-    usual = {} if kind.has_no_defaults_at_init else kind().to_dict()
-    known = {*usual, *kind.attribute_map, *inspect.signature(kind.__init__).parameters, *_OF_ANY_FAMILY}
+    known = {
+        *kind().to_dict(),
+        *kind.attribute_map,
+        *inspect.signature(kind.__init__).parameters,
+        *_OF_ANY_FAMILY,
+    }
     known |= {*transformers.PreTrainedConfig().to_dict(), *transformers.GenerationConfig().to_dict()}
     known |= _OF_ROTARY if hasattr(model.config, "rope_parameters") else set()
     known |= set(WEIGHT_KEYS) if Balancing.of(model) else set()

@@ -12,7 +12,8 @@ TO_TRAIN = ["download", "tokenize", "train"]
 
 
 def check(engine, stages=TO_TRAIN, cluster=CLUSTER, **train):
-    settings = RunSettings(stages=stages, train={"engine": engine, "recipe": "gpt3/126m", **train})
+    train = {"engine": engine, "recipe": "gpt3/126m", **train}
+    settings = RunSettings(stages=stages, data={"source": "pile"}, train=train)
     check_offline(settings, cluster)
 
 
