@@ -11,9 +11,11 @@ from rich.progress import Progress
 
 from blocks.cluster import Files
 from flows.cli.common import Assignments, Cluster, JsonFlag, RunFile, reached_run, split_step
+from flows.cli.model import exported
+from flows.cli.one_checkpoint import converted
 from flows.cli.output import print_json
-from jobs.contract.errors import Mistake
-from jobs.contract.model import Format
+from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.model import FOLDER_LAYOUT, Format
 from tasks.reporting.console import new_console, print_rows
 from tasks.reporting.summary import Row
 from tasks.runs.cleaning import Removable, removable, remove, space_taken
@@ -69,7 +71,10 @@ def _fetch_model(
         )
     with reached_run(file, cluster, assignments) as (_, connection, run_dir):
         state = last_account(connection, run_dir)
-        found = find_model(connection.files, state, kind, int(step) if step.isdecimal() else None)
+        made_at, found = find_model(connection.files, state, kind, int(step) if step.isdecimal() else None)
+        if found.layout < FOLDER_LAYOUT:
+            _make_again(f"{file or state.name}@{made_at}", cluster, assignments, kind)
+            _, found = find_model(connection.files, state, kind, made_at)
         folder = to or Path(f"{state.name}{step and f'-{step}'}-{kind or 'model'}")
         with Progress(console=new_console(stderr=True), transient=True) as bar:
             task = bar.add_task("fetch")
@@ -83,6 +88,22 @@ def _fetch_model(
             except OSError as error:
                 raise Mistake(f"Can't write in {folder}: {error.strerror}.") from error
     print(folder)
+
+
+def _make_again(name: str, cluster: str, assignments: Assignments, kind: str) -> None:
+    """Make the model anew, in today's layout. Its checkpoint may be gone, and then the old files must do."""
+    try:
+        if kind:
+            exported(name, cluster, [*assignments, f"export.formats={kind}", "export.upload=''"])
+        else:
+            with converted(name, cluster, assignments, lambda _: []):
+                pass
+    except PretrainError as error:
+        print(
+            f"This model can't be converted again: {error}\n"
+            "Release 0.1.0 wrote these files, which transformers 4 misreads. Load them with transformers 5.",
+            file=sys.stderr,
+        )
 
 
 def _walk(files: Files, root: str, folder: str) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The commands that work on one checkpoint of a run: `evaluate`, `export` and `generate`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -14,6 +15,7 @@ from tasks.model.evaluate import evaluate as evaluate_stage
 from tasks.model.export import export as export_stage
 from tasks.model.generate import generate as generate_stage
 from tasks.reporting.console import printable
+from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
 from tasks.settings import RunSettings
 
@@ -31,9 +33,13 @@ def export(
     name: Step, /, *, cluster: Cluster = "", assignments: Assignments = (), as_json: JsonFlag = False
 ) -> None:
     """Convert and export any kept checkpoint. The run may be training, and is left as it is."""
+    conclude(exported(name, cluster, assignments), as_json)
+
+
+def exported(name: str, cluster: str, assignments: Sequence[str]) -> Run:
     with converted(name, cluster, assignments, _stages_of_export) as (run, model):
         export_stage(run, model, evaluate_stage(run, model) if run.selected("evaluate") else None)
-    conclude(run, as_json)
+    return run
 
 
 def _stages_of_export(settings: RunSettings) -> list[Stage[Any, Any]]:

@@ -45,6 +45,6 @@ class CurateSettings(Settings):
     minhash: MinHashSettings = Field(MinHashSettings(), description="For near duplicates.")
     filters: Filters = Field([], description=describe_filters())
     decontaminate: Annotated[list[str], CommaSeparated] = Field(
-        [], description="Files on the cluster, or names of harness tasks. Documents that share a 13-gram go."
+        [], description="Files on the cluster, or names of harness tasks. Documents that quote one go."
     )
     task_dir: str = Field("", description="A folder on the cluster with harness tasks of your own.")

@@ -45,11 +45,16 @@ class BenchmarkRequest(Settings):
     tasks: list[str]
     task_dir: str = ""
     path: str
+    by_field: bool = True
+    """Otherwise only 13-grams of whole records count, as for a run that began so."""
 
 
 class Benchmarks(Written):
     names: list[StoredPath] = []
     """The n-grams in its file refer to these by number."""
+    too_short: list[int] = []
+    """How many items of each have no text long enough to be found."""
+    has_short_texts: bool = False
 
 
 class ScanRequest(Settings):

@@ -144,7 +144,7 @@ class ReadingSettings(Settings):
     """How files become documents."""
 
     format: Literal["text", "chat"] = Field(
-        "text", description="chat: records with `messages`, or with `prompt` and `completion`."
+        "text", description="chat: `messages`, `prompt` and `completion`, ShareGPT's or Alpaca's fields."
     )
     text_field: str = Field(
         "text", min_length=1, description="The field or column that holds the text, such as doc.body."
@@ -250,10 +250,15 @@ class DataSettings(ReadingSettings, _Essentials):
     )
     eod_token: str = Field("", description="The token that ends each document. Empty: the tokenizer's own.")
     start_token: Annotated[str, BeforeValidator(_auto_if_true)] = Field(
-        "", description="The token that begins each document. auto: the tokenizer's own. Empty: none."
+        "",
+        description="The token that begins each document. auto: the tokenizer's own. "
+        "Left out: that of `train.init_from`, if it adds one.",
+    )
+    special_tokens: Annotated[list[Annotated[str, Field(min_length=2)]], CommaSeparated] = Field(
+        [], max_length=10_000, description="Special tokens to add to the tokenizer, and to the embeddings."
     )
     chat_template: str = Field(
-        "", description="A Jinja template, or its file on the cluster. Empty: the tokenizer's own."
+        "", description="A Jinja template, or its file on the cluster. Empty: the tokenizer's own, or ChatML."
     )
 
     @field_validator("source")
@@ -332,6 +337,10 @@ class Corpus(Record):
     chat_template: str | None = None
     """Never "", which is one object: Prefect would draw an edge to every task that is given it."""
     start_id: int | None = None
+    added_ids: Annotated[list[int], UNFINGERPRINTED] = []
+    """As `StoredTokenizer.added_ids`."""
+    special_ids: Annotated[list[int], UNFINGERPRINTED] = []
+    """Those, and the other special tokens that its chats use."""
     parts: list[CorpusPart] = []
     """Empty for a single source."""
 
@@ -364,7 +373,8 @@ class Corpus(Record):
             key: [value for each in corpora.values() for value in getattr(each, key)] for key in _BY_SHARD
         }
         sums = {key: sum(getattr(each, key) for each in corpora.values()) for key in ("documents", "tokens")}
-        own = {"parts": parts, "fingerprint": fingerprint(parts)}
+        special_ids = sorted({token for each in corpora.values() for token in each.special_ids})
+        own = {"parts": parts, "fingerprint": fingerprint(parts), "special_ids": special_ids}
         return next(iter(corpora.values())).model_copy(update=joined | sums | own)
 
     @property

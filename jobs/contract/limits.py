@@ -14,6 +14,9 @@ _GGUF_MODELS: dict[str, dict[str, tuple[object, ...]]] = {
         "add_cross_attention": (False,),
     },
     "llama": {"hidden_act": ("silu",)},
+    "mistral": {"hidden_act": ("silu",)},
+    "qwen2": {"hidden_act": ("silu",), "use_sliding_window": (False,)},
+    "qwen3": {"hidden_act": ("silu",), "use_sliding_window": (False,), "attention_bias": (False,)},
     "stablelm": {"hidden_act": ("silu",), "qk_layernorm": (False,), "use_parallel_residual": (False,)},
 }
 """The values that llama.cpp takes for granted. Each key's default in transformers is among them."""
@@ -22,6 +25,24 @@ _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN2_WORDS = _LLAMA3_WORDS.replace("{1,3}", "")
+_TEKKEN_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_PRE_TOKENIZERS = {
+    ((), True, False): "gpt-2",
+    (("digits",), True, False): "smollm",
+    ((_LLAMA3_WORDS,), False, True): "llama-bpe",
+    ((_LLAMA3_WORDS,), False, False): "smaug-bpe",
+    ((_QWEN2_WORDS,), False, False): "qwen2",
+    ((_TEKKEN_WORDS,), False, True): "tekken",
+}
+"""By its splits, whether GPT-2's rule follows them, and whether a word in the vocabulary skips the merges."""
+SENTENCEPIECE = "default"
+_SCALINGS = {"default", "linear", "llama3", "yarn"}
+_OWN_YARN_KEYS = ("attention_factor", "mscale", "mscale_all_dim")
 _RECURRENT = (
     "mamba",
     "rwkv",
@@ -56,8 +77,11 @@ def check_gguf_model(config: Mapping[str, Any]) -> None:
         if config.get(key, allowed[0]) not in allowed:
             raise _no_gguf(f"a {kind} model with {key}: {config[key]}")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
+    if (scaling := rope.get("rope_type", rope.get("type", "default"))) not in _SCALINGS:
         raise _no_gguf(f"a model with {scaling} scaling of its rotary embeddings")
+    usual = {"beta_fast": 32, "beta_slow": 1, "truncate": True, **dict.fromkeys(_OWN_YARN_KEYS)}
+    if key := next((key for key, value in usual.items() if rope.get(key) not in (None, value)), ""):
+        raise _no_gguf(f"a model whose rotary embeddings have {key}: {rope[key]}")
 
 
 def gguf_pre_tokenizer(tokenizer: Mapping[str, Any]) -> str:
@@ -67,22 +91,34 @@ def gguf_pre_tokenizer(tokenizer: Mapping[str, Any]) -> str:
     is_bpe = "merges" in model and not (
         model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     )
+    normalizers = {each["type"] for each in _steps(tokenizer.get("normalizer"), "normalizers")}
+    is_spaced = [each["type"] for each in steps] in ([], ["Metaspace"]) and normalizers <= {
+        "Prepend",
+        "Replace",
+    }
+    if is_bpe and model.get("byte_fallback") and is_spaced:
+        return SENTENCEPIECE
     if not is_bpe or not steps or steps[-1]["type"] != "ByteLevel":
-        raise _no_gguf("this tokenizer, which isn't a byte-level BPE")
-    if normalizers := _steps(tokenizer.get("normalizer"), "normalizers"):
-        raise _no_gguf(f"this tokenizer, which normalizes text ({normalizers[0]['type']})")
+        raise _no_gguf(
+            "this tokenizer, which is neither a byte-level BPE nor SentencePiece's with byte fallback"
+        )
+    # llama.cpp doesn't normalize for Qwen's own files either, and typed text is nearly always in NFC.
+    if others := sorted(normalizers - {"NFC"}):
+        raise _no_gguf(f"this tokenizer, which normalizes text ({others[0]})")
     *splits, last = steps
-    rules = (
-        [(split.get("pattern"), split.get("behavior"), split.get("invert")) for split in splits],
-        last.get("use_regex", True),
-        last.get("add_prefix_space", False),
-        model.get("ignore_merges", False),
-    )
-    if rules == ([], True, False, False):
-        return "gpt-2"
-    if rules == ([({"Regex": _LLAMA3_WORDS}, "Isolated", False)], False, False, True):
-        return "llama-bpe"
-    raise _no_gguf("this tokenizer, which splits words as neither GPT-2's nor Llama 3's does")
+    rules = (tuple(map(_split_rule, splits)), last.get("use_regex", True), model.get("ignore_merges", False))
+    if rules not in _PRE_TOKENIZERS or last.get("add_prefix_space"):
+        raise _no_gguf(
+            "this tokenizer, which splits words as none of GPT-2, Llama 3, Qwen, Mistral and SmolLM do"
+        )
+    return _PRE_TOKENIZERS[rules]
+
+
+def _split_rule(step: Mapping[str, Any]) -> str:
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return "digits"
+    is_plain = step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]
+    return step["pattern"].get("Regex", "") if is_plain else ""
 
 
 def _steps(part: Mapping[str, Any] | None, key: str) -> list[Mapping[str, Any]]:

@@ -19,6 +19,8 @@ MANIFEST = "manifest.json"
 HUB = "hf://"
 STARTED_FROM = "started from"
 """The row of the model card that names `train.init_from`."""
+FOLDER_LAYOUT = 1
+"""The version of a converted model's files. Release 0.1.0's, 0, is misread by transformers 4."""
 ADAPTER = "adapter"
 """In a converted model's folder: its LoRA adapter alone."""
 
@@ -134,6 +136,8 @@ class ConvertedModel(Record):
     parameters: int
     logit_error: float
     """Relative to the spread of the reference logits."""
+    layout: Annotated[int, UNFINGERPRINTED] = 0
+    """The `FOLDER_LAYOUT` that it was written in."""
     files: list[str] = []
     file_sizes: FileSizes = {}
     """By name. The card has none: its owner may edit it, and converting again would undo that."""
@@ -198,6 +202,8 @@ class Exported(Record):
     checked: str = ""
     """How it was compared with the converted model, for people."""
     manifest_size: Annotated[int | None, UNFINGERPRINTED] = None
+    layout: Annotated[int, UNFINGERPRINTED] = 0
+    """That of the converted model."""
 
     def paths(self) -> list[str]:
         return list(self.sizes())
@@ -223,6 +229,10 @@ class ConvertJob(BaseModel):
     corpus: Corpus
     data: dict[str, str] = {}
     """Where the data came from, as rows of the model card."""
+    generation: dict[str, Any] = {}
+    """The base model's generation_config.json."""
+    chat_template: str = ""
+    """That of a base model which a run of ours tuned, for a model that has since seen only text."""
 
     @property
     def vocab_size(self) -> int:

@@ -80,6 +80,8 @@ class Optimizer(Settings):
     from_step: Annotated[int, DERIVED] = 0
     from_lr: Annotated[float, DERIVED] = 0
     """In a fork whose own curve would jump: the parent's rate at `from_step`, where the curve then starts."""
+    rewarms: Annotated[bool, DERIVED] = False
+    """The fork has a warm-up of its own, in which the rate goes from `from_lr` to `lr`."""
     timed_cooldown: Annotated[TimedCooldown | None, DERIVED] = None
     """Set by the training job, which alone knows how long a step takes."""
 
@@ -105,7 +107,7 @@ class Optimizer(Settings):
 
     @property
     def _plateau(self) -> int:
-        return self.from_step or self.warmup_steps
+        return self.warmup_steps if self.rewarms else self.from_step or self.warmup_steps
 
     def rate(self, step: int) -> float:
         """The learning rate of a step, counted from 1."""
@@ -119,7 +121,10 @@ class Optimizer(Settings):
     def _scheduled_rate(self, step: int) -> float:
         if step <= self.warmup_steps and not self.from_step:
             return self.lr * step / self.warmup_steps
-        top = self.from_lr or self.lr
+        if step <= self.warmup_steps and self.rewarms:
+            risen = max(0, step - self.from_step) / (self.warmup_steps - self.from_step)
+            return self.from_lr + (self.lr - self.from_lr) * risen
+        top = self.lr if self.rewarms else self.from_lr or self.lr
         lowest = min(1.0, self.min_lr_ratio * (self.lr / top))
         start, end = self.cooldown or (self._plateau, self.decay_steps)
         done = 0.0 if self.schedule == "constant" else min(1.0, max(0, step - start) / max(1, end - start))

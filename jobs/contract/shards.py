@@ -124,6 +124,10 @@ class TokenizerRequest(Settings):
     """By path, for the inputs that aren't read as `reading` says."""
     as_published: bool = False
     """Keep its other special tokens and its chat template, which a model has been trained with."""
+    special_tokens: list[str] = Field(default_factory=list)
+    """To add, where the tokenizer lacks them."""
+    chatml: bool = False
+    """Add ChatML's tokens too, unless its own template is used. A trained one has them within its size."""
 
 
 class StoredTokenizer(Record):
@@ -134,6 +138,8 @@ class StoredTokenizer(Record):
     eod_id: int
     start_id: int | None = None
     """Of the token that begins each document, if any."""
+    added_ids: Annotated[list[int], UNFINGERPRINTED] = []
+    """Of the special tokens that it lacked, which no model that came with it has seen."""
     file_sizes: FileSizes = {}
     """By name."""
 
@@ -213,8 +219,6 @@ class Irregularities(BaseModel):
     """Chats that were cut to the context."""
     unanswered: int = 0
     """Chats that were left out, since no token of the assistant's lies within the context."""
-    unended: int = 0
-    """Chats whose answers don't hold the end token."""
     excluded: dict[str, int] = {}
     """By subset."""
 
@@ -238,6 +242,8 @@ class TokenizedShard(Record):
     idx_size: Annotated[int | None, UNFINGERPRINTED] = None
     rows: int = 0
     """The sequences that its chats are packed into."""
+    special_ids: Annotated[list[int], UNFINGERPRINTED] = []
+    """The tokenizer's added tokens that its chats use."""
 
     def paths(self) -> list[str]:
         return [f"{self.prefix}.bin", f"{self.prefix}.idx"]

@@ -9,6 +9,9 @@ from jobs.contract.errors import Mistake
 
 CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
 CHAT_TEMPLATE = "chat_template.jinja"
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+PUBLISHED_START = "as published"
+"""As a start token, the one that the tokenizer itself puts before a text, if any."""
 _PAIRS = {"vocab.json": "merges.txt", "encoder.json": "vocab.bpe"}
 
 

@@ -39,6 +39,8 @@ REFERENCE_FILE = "reference.safetensors"
 """A probe batch's `input_ids`, and the `logits` that the model gave for it."""
 LORA_FILE = "lora.json"
 """The `LoraSettings` of a checkpoint that has adapters."""
+ROWS_FILE = "trained_rows.json"
+"""Its `TrainJob.trained_rows`, if it has any."""
 REPLACE_MARKER = "replace"
 """In the attempt's folder: the flow has a spare for the straggler, so the job may save and end."""
 _LOSSES_AVERAGED = 10
@@ -192,6 +194,8 @@ class TrainJob(BaseModel):
     """Where to start while the run has no checkpoint of its own."""
     first_weights: Annotated[StartingWeights | None, UNFINGERPRINTED] = None
     """The weights of step 0, in place of random ones."""
+    trained_rows: Annotated[list[int], UNFINGERPRINTED] = []
+    """The tokens whose rows of the embedding and the output layer are trained beside LoRA's adapters."""
     reached: Annotated[int, UNFINGERPRINTED] = 0
     """The newest step that the flow knows was saved in `folder`. Above 0, training may not start over."""
     skips: Annotated[dict[int, int], UNFINGERPRINTED] = {}
@@ -235,9 +239,10 @@ class TrainJob(BaseModel):
 
 
 def vocabulary_of(recipe: Recipe, corpus: Corpus) -> int:
-    """A published model may have more rows than its tokenizer has tokens."""
-    by_tokenizer = corpus.has_vocabulary and not recipe.model.is_pretrained
-    return corpus.vocab_size if by_tokenizer else recipe.model.vocab_size
+    """A published model may have more rows than its tokenizer has tokens, and grows for added ones."""
+    if recipe.model.is_pretrained:
+        return max([recipe.model.vocab_size, *(token + 1 for token in corpus.added_ids)])
+    return corpus.vocab_size if corpus.has_vocabulary else recipe.model.vocab_size
 
 
 class TrainedModel(Record):

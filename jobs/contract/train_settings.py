@@ -18,6 +18,7 @@ from jobs.contract.settings import (
     Endpoint,
     SecretReference,
     Settings,
+    TimeLimit,
     parse_duration,
 )
 
@@ -158,6 +159,12 @@ class TrainSettings(Settings):
         description="The weight of the experts' load-balancing loss. config: that of the model's config or "
         "the overrides. auto: the same, or 0.01 where those give none.",
     )
+    restart_lr: bool = extent(
+        False,
+        BUILT_IN,
+        inherited=False,
+        description="Treat a fork's `lr` as new, even if it is its parent's. A sweep over `lr` sets it.",
+    )
     skip_batches: int = identity(
         0, BUILT_IN, inherited=False, ge=0, description="Batches to pass over after `resume_from`'s step."
     )
@@ -176,7 +183,7 @@ class TrainSettings(Settings):
         description="Passes over the data, in place of `max_steps`. "
         "It is 1 for chats, and for `init_from` with no recipe.",
     )
-    max_time: Duration = extent(
+    max_time: TimeLimit = extent(
         0, BUILT_IN, description="Cool down and end within this much training time. 0: no limit."
     )
 

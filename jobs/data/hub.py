@@ -17,7 +17,7 @@ from jobs.contract.failures import Cause
 from jobs.contract.placement import Placement
 from jobs.contract.remote import TRANSIENT_STATUSES, scrub, split_hub
 from jobs.contract.shards import HubRequest, Input, ShardFiles
-from jobs.data.conversations import CHAT_FIELDS
+from jobs.data.chat.records import CHAT_FIELDS, without_padding
 from jobs.data.progress import ByteProgress
 from jobs.data.rows import columns_for, missing_field, subset_of
 
@@ -87,7 +87,9 @@ def _as_text(value: Any) -> str:
 
 
 def _chat_line(row: dict[str, Any]) -> bytes:
-    return orjson.dumps({name: row.get(name) for name in CHAT_FIELDS}, str, orjson.OPT_APPEND_NEWLINE)
+    return orjson.dumps(
+        without_padding({name: row.get(name) for name in CHAT_FIELDS}), str, orjson.OPT_APPEND_NEWLINE
+    )
 
 
 def _explained(lines: Iterator[bytes], address: str) -> Iterator[bytes]:

@@ -80,7 +80,11 @@ def _names(record: dict[str, Any]) -> list[str]:
 
 def missing_field(field: str, present: Iterable[str]) -> Problem:
     names = ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in list(present)[:20]) or "none"
-    hint = ". For chats, set data.format to chat" if re.search('"(messages|completion)"', names) else ""
+    hint = (
+        ". For chats, set data.format to chat"
+        if re.search('"(messages|completion|conversations|instruction)"', names)
+        else ""
+    )
     return Problem(f'there is no field "{field}" (data.text_field). The fields there are: {names}{hint}')
 
 

@@ -13,6 +13,7 @@ from typing import IO, Any
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.data.archives import CHUNK, Damaged, Member
+from jobs.data.chat.records import CHAT_FIELDS, COLUMN_PAIRS, without_padding
 from jobs.data.lines import read_lines, with_line_feeds
 from jobs.data.rows import (
     Problem,
@@ -37,7 +38,6 @@ _SEPARATOR_LINE = re.compile(rb'"?sep=([,;\t|])"?\r?\n')
 """Excel's way to name the delimiter."""
 _ROW_ENDS_IN_CR = re.compile(rb"[^\r\n]+\r[^\r\n]")
 """As Excel for Mac saves a table, with line feeds only inside its cells."""
-_CHAT_COLUMNS = ("prompt", "completion")
 _DELIMITERS = ",\t;|"
 _ROWS = 20
 
@@ -62,7 +62,8 @@ def _texts(batch: Any, settings: ReadingSettings, label: str) -> Iterator[tuple[
     import pyarrow as pa
 
     if takes_records(settings):
-        return (row_of(0, record, settings)[1:] for record in batch.to_pylist())
+        records = batch.to_pylist(maps_as_pydicts="lossy")
+        return (row_of(0, without_padding(record), settings)[1:] for record in records)
     table = pa.Table.from_batches([batch])
     for _ in range(settings.text_field.count(".") * (settings.text_field not in table.column_names)):
         table = table.flatten()
@@ -178,16 +179,22 @@ def delimited_rows(
         else:
             record = dict(zip(names, cells, strict=False))
             if settings.format == "chat" and (
-                empty := [n for n in _CHAT_COLUMNS if not record.get(n, "").strip()]
+                empty := [n for n in _chat_columns(names) if not record.get(n, "").strip()]
             ):
                 yield number, Problem(f'its "{empty[0]}" is empty'), ""
             else:
                 yield row_of(number, record, settings)
 
 
+def _chat_columns(names: list[str]) -> tuple[str, ...]:
+    """Those that hold a row's chat, or else the usual ones."""
+    forms = [("messages",), ("conversations",), *COLUMN_PAIRS]
+    return next((each for each in forms if set(each) <= set(names)), COLUMN_PAIRS[0])
+
+
 def _missing_column(names: list[str], settings: ReadingSettings) -> str:
     if settings.format == "chat":
-        lacking = [name for name in _CHAT_COLUMNS if name not in names]
+        lacking = [name for name in _chat_columns(names) if name not in names]
         return f'there is no column "{lacking[0]}" (data.format is chat)' if lacking else ""
     is_there = takes_records(settings) or settings.text_field in names
     return "" if is_there else missing_field(settings.text_field, names)
@@ -196,7 +203,7 @@ def _missing_column(names: list[str], settings: ReadingSettings) -> str:
 def _column_names(header: list[str], settings: ReadingSettings) -> list[str]:
     """A spreadsheet's `Text` serves for `text`, where no column has the very name."""
     names = [name.strip() for name in header]
-    fields = _CHAT_COLUMNS if settings.format == "chat" else (settings.text_field,)
+    fields = CHAT_FIELDS if settings.format == "chat" else (settings.text_field,)
     wanted = {field.lower(): field for field in (*fields, settings.subset_field) if field not in names}
     return [wanted.get(name.lower(), name) for name in names]
 

@@ -4,7 +4,7 @@ from jobs.contract import program
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import Placement
 from jobs.contract.shards import Counts, ShardRequest, TokenizedShard, TokenizeRequest
-from jobs.data.chats import tokenize_chats
+from jobs.data.chat_shards import tokenize_chats
 from jobs.data.digest import digest_of
 from jobs.data.indexed import read_index, read_tokens
 from jobs.data.input_checks import inputs_unchanged

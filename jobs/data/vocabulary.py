@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,9 @@ from jobs.contract.shards import TOKENIZER_FILES, StoredTokenizer, TokenizerRequ
 from jobs.contract.tiktoken_rules import TiktokenRule
 from jobs.contract.tokenizer_files import (
     CHAT_TEMPLATE,
+    CHATML_TOKENS,
     CONFIGS,
+    PUBLISHED_START,
     choose_files,
     is_hub_id,
     is_model_file,
@@ -35,7 +37,10 @@ _END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _START_OF_TEXT = "<|startoftext|>"
 _USUAL_STARTS = ("<|begin_of_text|>", "<bos>", "<s>", _START_OF_TEXT, "[BOS]", "[CLS]", _END_OF_TEXT)
+_BYTES = 256
+_OF_THE_PUBLISHER = ("model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces")
 _TRAINING_BYTES = 256_000_000
+_OTHER_TOKENS = ("bos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 _TRAINING_PIECE = 100_000
 
 
@@ -99,7 +104,9 @@ def _from_merges(vocab: str, merges: str) -> Tokenizer:
     return _byte_level(models.BPE(_read_json(vocab), pairs))
 
 
-def _load(files: list[str], eod_token: str, rule: TiktokenRule | None = None) -> tuple[Tokenizer, str]:
+def _load(
+    files: list[str], eod_token: str, rule: TiktokenRule | None = None, to_add: Collection[str] = ()
+) -> tuple[Tokenizer, str]:
     configs = [file for file in files if os.path.basename(file) in CONFIGS]
     parts = [file for file in files if file not in configs] or configs[:1]
     try:
@@ -118,6 +125,8 @@ def _load(files: list[str], eod_token: str, rule: TiktokenRule | None = None) ->
             f"{parts[0]} can't be loaded ({error}). "
             "Give a tokenizer.json, a .model, or vocab.json and merges.txt."
         ) from error
+    if eod_token in to_add:
+        return tokenizer, eod_token
     if token := _first_known(
         tokenizer, [eod_token] if eod_token else [*_own(files, "eos_token"), *_USUAL_ENDS]
     ):
@@ -136,7 +145,17 @@ def _first_known(tokenizer: Tokenizer, tokens: list[str]) -> str:
     return next((token for token in tokens if token and tokenizer.token_to_id(token) is not None), "")
 
 
+def _published_start(tokenizer: Tokenizer, files: list[str]) -> str:
+    """SentencePiece's own file says nothing of it, and its config does."""
+    plain, whole = (tokenizer.encode("a", add_special_tokens=each).tokens for each in (False, True))
+    if len(whole) > len(plain) and whole[0] != plain[0]:
+        return str(whole[0])
+    return _first_known(tokenizer, _own(files, "bos_token")) if any(_own(files, "add_bos_token")) else ""
+
+
 def _start_token(tokenizer: Tokenizer, files: list[str], asked: str) -> str:
+    if asked == PUBLISHED_START:
+        return _published_start(tokenizer, files)
     token = _first_known(
         tokenizer, [*_own(files, "bos_token"), *_USUAL_STARTS] if asked == "auto" else [asked]
     )
@@ -203,9 +222,12 @@ def _train(request: TokenizerRequest) -> tuple[Tokenizer, str]:
     eod_token = request.eod_token or _END_OF_TEXT
     start_token = _START_OF_TEXT if request.start_token == "auto" else request.start_token
     tokenizer = _byte_level(models.BPE())
+    special_tokens = list(dict.fromkeys([eod_token, start_token or eod_token, *request.special_tokens]))
+    if request.chatml and request.vocab_size >= _BYTES + len(special_tokens) + len(CHATML_TOKENS):
+        special_tokens = list(dict.fromkeys([*special_tokens, *CHATML_TOKENS]))
     trainer = trainers.BpeTrainer(
         vocab_size=request.vocab_size,
-        special_tokens=list(dict.fromkeys([eod_token, start_token or eod_token])),
+        special_tokens=special_tokens,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -243,17 +265,26 @@ def _as_published(files: list[str], tokenizer: Tokenizer) -> dict[str, Any]:
     """What its configs say of the other special tokens and of chats."""
     configs = [_read_json(file) for file in reversed(files) if os.path.basename(file) in CONFIGS]
     given = {key: value for config in configs for key, value in config.items() if value}
-    tokens = {name: given[name] for name in ("bos_token", "pad_token", "unk_token") if name in given}
+    tokens = {name: given[name] for name in _OTHER_TOKENS if name in given}
     kept = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
     kept = {name: token for name, token in kept.items() if tokenizer.token_to_id(token) is not None}
-    if "bos_token" in kept and tokenizer.encode("a").tokens[0] == kept["bos_token"]:
-        kept["add_bos_token"] = True
+    kept = {"bos_token": None} | kept | {key: given[key] for key in _OF_THE_PUBLISHER if key in given}
     template, file = given.get("chat_template"), Path(files[0]).with_name(CHAT_TEMPLATE)
     if file.is_file():
         template = file.read_text("utf-8-sig")
     elif isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), "")
     return kept | ({"chat_template": template} if template else {})
+
+
+def _add(tokenizer: Tokenizer, tokens: list[str]) -> list[int]:
+    """Make each a special token. Returns the ids of those that are new."""
+    whole = {each.content for each in tokenizer.get_added_tokens_decoder().values()}
+    lacking = [token for token in dict.fromkeys(tokens) if token not in whole]
+    new = [token for token in lacking if tokenizer.token_to_id(token) is None]
+    tokenizer.add_special_tokens(lacking)
+    ids = tokenizer.get_vocab()
+    return [ids[token] for token in new]
 
 
 def store(request: TokenizerRequest) -> StoredTokenizer:
@@ -266,9 +297,11 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
     else:
         _check_digests(request)
         files = request.files or _fetch(request.hub_id, request.as_published)
-        tokenizer, eod_token = _load(files, request.eod_token, request.tiktoken_rule)
+        tokenizer, eod_token = _load(files, request.eod_token, request.tiktoken_rule, request.special_tokens)
         published = _as_published(files, tokenizer) if request.as_published else {}
         _check_digests(request)
+    wants_chatml = request.chatml and request.as_published and not published.get("chat_template")
+    added_ids = _add(tokenizer, [*request.special_tokens, *CHATML_TOKENS * wants_chatml])
     start_token = _start_token(tokenizer, files, request.start_token)
     vocabulary = _finish(tokenizer, eod_token, start_token)
     config = {
@@ -289,6 +322,7 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
         vocab_size=vocabulary.size,
         eod_id=vocabulary.eod_id,
         start_id=vocabulary.start_id,
+        added_ids=added_ids,
         file_sizes=measure(request.folder, TOKENIZER_FILES),
     )
 

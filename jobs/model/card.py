@@ -26,7 +26,7 @@ tokenizer = AutoTokenizer.from_pretrained(folder)
 ```
 """
 _NO_TOKENIZER = "It was trained without a tokenizer, so it takes and gives token ids.\n"
-_UNUSED_AT_0 = ("cooldown_steps", "from_step", "from_lr")
+_UNUSED_AT_0 = ("cooldown_steps", "from_step", "from_lr", "rewarms", "timed_cooldown")
 _ADDRESS = re.compile(r"(https?|s3|hf)://")
 _NOT_FROM_THE_CONFIG = re.compile(
     r"_.*|.*name_or_path|vocab_size|(bos|eos|pad)_token_id|(torch_)?dtype|architectures|transformers_version"
@@ -34,7 +34,7 @@ _NOT_FROM_THE_CONFIG = re.compile(
 """Keys that training or conversion sets itself, or that tell where the config once lay."""
 
 
-def model_card(job: ConvertJob, model: ConvertedModel) -> str:
+def model_card(job: ConvertJob, model: ConvertedModel, has_tokenizer: bool) -> str:
     recipe = Recipe.model_validate(job.trained.recipe)
     forked_at = job.checkpoint.first_step or job.trained.first_step
     origin = f" It was forked from another run at step {forked_at:,}." if forked_at else ""
@@ -53,7 +53,7 @@ def model_card(job: ConvertJob, model: ConvertedModel) -> str:
         f"# {_text(job.name)}\n",
         f"A `{model.model_type}` {kind} of {model.parameters:,} parameters in {model.dtype}, from step "
         f"{job.checkpoint.step:,} of {job.trained.steps:,}.{origin}{tuning}\n",
-        _USAGE if job.corpus.tokenizer_dir else _NO_TOKENIZER,
+        _USAGE if has_tokenizer else _NO_TOKENIZER,
         # What a user's own trainer did with the data and the recipe isn't known.
         *[table("Data", _data(job, recipe, forked_at)), table("Settings", dict(_flatten(settings)))]
         * is_ours,

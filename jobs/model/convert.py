@@ -8,13 +8,13 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, GPT2Config, PretrainedConfig
+from transformers import AutoConfig, GPT2Config, PretrainedConfig
 
 from jobs.contract.atomic import output_folder
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.failures import Cause
-from jobs.contract.model import ADAPTER, STARTED_FROM, ConvertedModel, ConvertJob
+from jobs.contract.model import ADAPTER, FOLDER_LAYOUT, STARTED_FROM, ConvertedModel, ConvertJob
 from jobs.contract.program import main
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import measure
@@ -22,7 +22,8 @@ from jobs.contract.tokenizer_files import CHAT_TEMPLATE, is_hub_id
 from jobs.contract.train import Checkpoint
 from jobs.model.card import CARD, model_card
 from jobs.model.folders import file_names
-from jobs.model.loading import load_tokenizer, prepare_process, skeleton
+from jobs.model.loading import prepare_process, skeleton
+from jobs.model.publishing import as_published, write_config, write_generation_config, write_tokenizer
 from jobs.model.reference import Reference
 from jobs.model.shards import without_tied_copies, write_shards
 from jobs.model.sources.base import Source, open_source
@@ -61,9 +62,10 @@ def convert(job: ConvertJob) -> ConvertedModel:
         config, parameters = write_model(job, folder, getattr(torch, dtype))
         has_its_own = Path(job.checkpoint.path, "tokenizer.json").exists()
         if tokenizer := job.checkpoint.path if has_its_own else job.corpus.tokenizer_dir:
-            _write_tokenizer(tokenizer, folder, config)
-        if job.corpus.chat_template:
-            (folder / CHAT_TEMPLATE).write_text(job.corpus.chat_template, encoding="utf-8")
+            write_tokenizer(tokenizer, folder)
+        if template := job.corpus.chat_template or job.chat_template:
+            (folder / CHAT_TEMPLATE).write_text(template, encoding="utf-8")
+        write_generation_config(job, config, folder)
         if adapter := Adapter.of(job.checkpoint.path):
             _write_adapter(adapter, folder / ADAPTER, job.data.get(STARTED_FROM, ""))
         emit("progress", done=0, total=0, unit="", text="checking the logits")
@@ -74,10 +76,11 @@ def convert(job: ConvertJob) -> ConvertedModel:
             model_type=config.model_type,
             dtype=dtype,
             parameters=parameters,
+            layout=FOLDER_LAYOUT,
             logit_error=reference.error_of(folder),
         )
         _judge(job, model, reference)
-        (folder / CARD).write_text(model_card(job, model), encoding="utf-8")
+        (folder / CARD).write_text(model_card(job, model, bool(tokenizer)), encoding="utf-8")
         model.files = file_names(folder)
         model.file_sizes = measure(folder, (name for name in model.files if name != CARD))
     return model
@@ -107,14 +110,10 @@ def write_model(job: ConvertJob, folder: Path, dtype: torch.dtype) -> tuple[Pret
     model = skeleton(_published_config(job, source), dtype)
     layout = without_tied_copies(model.state_dict(keep_vars=True))
     _check_room(folder, sum(tensor.nbytes for tensor in layout.values()))
-    write_shards(folder, layout, lambda name: _fit(source, name, layout[name]), job.settings.shard_gb * 1e9)
+    stored, read = as_published(model, layout, lambda name: _fit(source, name, layout[name]))
+    write_shards(folder, stored, read, job.settings.shard_gb * 1e9)
     model.config.architectures, model.config.dtype = [type(model).__name__], dtype
-    model.config.save_pretrained(folder)
-    generation = GenerationConfig.from_model_config(model.config)
-    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    if job.corpus.shard_rows and job.corpus.eod_id not in ends:
-        generation.eos_token_id = [job.corpus.eod_id, *(end for end in ends if end is not None)]
-    generation.save_pretrained(folder)
+    write_config(model.config, folder)
     return model.config, model.num_parameters()
 
 
@@ -164,20 +163,6 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     return not tensor.numel() or all(extreme.isfinite() for extreme in (tensor.min(), tensor.max()))
 
 
-def _write_tokenizer(source: str, folder: Path, config: PretrainedConfig) -> None:
-    """Copy it, and say so if transformers would swap it for the model type's usual one."""
-    for path in Path(source).iterdir():
-        if path.is_file() and path.name.startswith(("tokenizer", "special_tokens_map", "chat_template")):
-            shutil.copyfile(path, folder / path.name)
-    probe = " The quick brown fox's 12345 jumps,\n\n  über 犬!"
-    if AutoTokenizer.from_pretrained(folder).encode(probe) != load_tokenizer(folder).encode(probe):
-        emit(
-            "note",
-            text=f"For {config.model_type} models, AutoTokenizer splits text by rules of its own. "
-            "Load this model's tokenizer with PreTrainedTokenizerFast instead.",
-        )
-
-
 def _judge(job: ConvertJob, model: ConvertedModel, reference: Reference) -> None:
     exact = reference.full_precision and model.dtype == "float32"
     tolerance = job.settings.tolerance or (FULL_PRECISION if exact else HALF_PRECISION)
@@ -225,7 +210,7 @@ def _write_adapter(adapter: Adapter, folder: Path, base: str) -> None:
             second = _by_projection(second, adapter.model.config.n_head)
         tensors[f"base_model.model.{layer}.lora_A.weight"] = first
         tensors[f"base_model.model.{layer}.lora_B.weight"] = second.contiguous()
-    config = {
+    config: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.partition("@")[0] if is_hub_id(base) and "/" in base else None,
@@ -235,6 +220,12 @@ def _write_adapter(adapter: Adapter, folder: Path, base: str) -> None:
         "target_modules": settings.targets or sorted({layer.rpartition(".")[2] for layer in layers}),
         "fan_in_fan_out": becomes_gpt2 or adapter.is_transposed(layers[0]),
     }
+    if adapter.rows:
+        config["trainable_token_indices"] = dict.fromkeys(adapter.layers_with_rows, adapter.rows)
+    for layer in adapter.layers_with_rows:
+        # peft puts these in place of the base's rows.
+        key = f"base_model.model.{layer}.token_adapter.trainable_tokens_delta"
+        tensors[key] = adapter.merged(f"{layer}.weight")[adapter.rows]
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))
     (folder / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))

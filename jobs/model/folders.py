@@ -39,4 +39,6 @@ def export_with(job: ExportJob, write: Callable[[Path], str]) -> Exported:
         files = {name: checksum(folder / name) for name in file_names(folder)}
         manifest = Manifest(model=job.name, step=job.model.step, files=files).encode()
         (folder / MANIFEST).write_bytes(manifest)
-    return Exported(path=job.output, files=files, checked=checked, manifest_size=len(manifest))
+    return Exported(
+        path=job.output, files=files, checked=checked, manifest_size=len(manifest), layout=job.model.layout
+    )

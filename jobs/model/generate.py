@@ -27,7 +27,9 @@ def generate(job: GenerateJob) -> Generated:
     if not 0 < len(ids) < context:
         raise Mistake(f"The prompt has {len(ids):,} tokens, and the model takes 1 to {context - 1:,}.")
     sampling = (
-        {"do_sample": True, "temperature": settings.temperature, "top_k": 40} if settings.temperature else {}
+        {"do_sample": True, "temperature": settings.temperature, "top_k": 40}
+        if settings.temperature
+        else {"do_sample": False}
     )
     with loaded_for_scoring(job.model) as model, torch.no_grad():
         start = torch.tensor([ids], device=input_device(model))

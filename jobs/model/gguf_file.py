@@ -1,6 +1,5 @@
 """Writes a model as one GGUF file for llama.cpp, a tensor at a time, and reads it back."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,18 +9,24 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors import safe_open
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.contract.failures import Cause
-from jobs.contract.limits import check_gguf_model, gguf_pre_tokenizer
+from jobs.contract.limits import check_gguf_model
 from jobs.contract.model import Exported, ExportJob
 from jobs.contract.program import main
 from jobs.model.folders import export_with
+from jobs.model.gguf_tokenizer import describe_tokenizer
 
 _ARCHITECTURES = {
     "gpt2": gguf.MODEL_ARCH.GPT2,
     "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
     "stablelm": gguf.MODEL_ARCH.STABLELM,
 }
 _TYPES = {
@@ -51,21 +56,38 @@ class _Tensor:
         return (tensor.T if self.transposed else tensor).contiguous().numpy()
 
 
+@dataclass(frozen=True)
+class _Computed:
+    values: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def read(self) -> np.ndarray:
+        return self.values
+
+
+Tensors = dict[str, _Tensor | _Computed]
+
+
 def export(job: ExportJob) -> Exported:
     """Write a converted model as GGUF."""
     source = Path(job.model.path)
-    config = json.loads((source / "config.json").read_bytes())
+    config = AutoConfig.from_pretrained(source).to_dict()
     check_gguf_model(config)
     wanted, file_type = _TYPES[job.settings.gguf_dtype.replace("auto", job.model.dtype)]
     tensors = _plan(source, config)
 
     def write(folder: Path) -> str:
-        writer = gguf.GGUFWriter(folder / "model.gguf", config["model_type"])
+        writer = gguf.GGUFWriter(
+            folder / "model.gguf", gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[config["model_type"]]]
+        )
         writer.add_name(job.name)
         writer.add_file_type(file_type)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _describe_model(writer, config)
-        _describe_tokenizer(writer, json.loads((source / "tokenizer.json").read_bytes()), config)
+        describe_tokenizer(writer, source, config["vocab_size"])
         _write_tensors(writer, tensors, wanted)
         _read_back(folder / "model.gguf", tensors)
         return f"all {len(tensors)} tensors read back as the model's"
@@ -73,11 +95,15 @@ def export(job: ExportJob) -> Exported:
     return export_with(job, write)
 
 
-def _plan(folder: Path, config: dict[str, Any]) -> dict[str, _Tensor]:
+def _plan(folder: Path, config: dict[str, Any]) -> Tensors:
     kind = config["model_type"]
     names = gguf.get_tensor_name_map(_ARCHITECTURES[kind], _layer_count(config))
-    rotary = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"} if kind == "llama" else {}
-    tensors = {}
+    rotary = (
+        {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
+        if kind in ("llama", "mistral")
+        else {}
+    )
+    tensors: Tensors = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
@@ -90,7 +116,17 @@ def _plan(folder: Path, config: dict[str, Any]) -> dict[str, _Tensor]:
     if kind == "stablelm":
         # For this architecture llama.cpp doesn't fall back on the embedding.
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
+    if (config.get("rope_parameters") or {}).get("rope_type") == "llama3":
+        tensors["rope_freqs.weight"] = _frequency_divisors(folder)
     return tensors
+
+
+def _frequency_divisors(folder: Path) -> _Computed:
+    """llama.cpp takes Llama 3's scaling as a divisor for each frequency."""
+    config = AutoConfig.from_pretrained(folder)
+    scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
+    plain = config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
+    return _Computed((plain / scaled).numpy())
 
 
 def _type_of(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
@@ -100,7 +136,7 @@ def _type_of(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
     return Type.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
-def _write_tensors(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], wanted: Type) -> None:
+def _write_tensors(writer: gguf.GGUFWriter, tensors: Tensors, wanted: Type) -> None:
     types = {name: _type_of(name, tensor.shape, wanted) for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
         byte_shape = gguf.quant_shape_to_byte_shape(tensor.shape, types[name])
@@ -114,7 +150,7 @@ def _write_tensors(writer: gguf.GGUFWriter, tensors: dict[str, _Tensor], wanted:
     writer.close()
 
 
-def _read_back(path: Path, tensors: dict[str, _Tensor]) -> None:
+def _read_back(path: Path, tensors: Tensors) -> None:
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     for name, tensor in tensors.items():
         expected, found = tensor.read(), gguf.dequantize(stored[name].data, stored[name].tensor_type)
@@ -150,7 +186,9 @@ def _describe_gpt2(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 def _describe_rotary(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     rope = config["rope_parameters"]
-    writer.add_context_length(config["max_position_embeddings"])
+    # llama.cpp has no sliding window for Mistral, so it may not look further than that.
+    window = config.get("sliding_window") if config["model_type"] == "mistral" else None
+    writer.add_context_length(min(filter(None, (config["max_position_embeddings"], window))))
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
@@ -158,32 +196,18 @@ def _describe_rotary(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
     writer.add_rope_freq_base(rope["rope_theta"])
-    if config["model_type"] == "llama":
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if config["model_type"] != "stablelm":
         writer.add_rope_dimension_count(head_size)
         writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     else:
         writer.add_rope_dimension_count(int(head_size * rope["partial_rotary_factor"]))
         writer.add_layer_norm_eps(config["layer_norm_eps"])
         writer.add_parallel_residual(False)
-
-
-def _describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], config: dict[str, Any]) -> None:
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(gguf_pre_tokenizer(tokenizer))
-    known = {number: (text, gguf.TokenType.NORMAL) for text, number in tokenizer["model"]["vocab"].items()}
-    for added in tokenizer["added_tokens"]:
-        known[added["id"]] = (
-            added["content"],
-            gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED,
-        )
-    tokens = [known.get(n, (f"[PAD{n}]", gguf.TokenType.UNUSED)) for n in range(config["vocab_size"])]
-    writer.add_token_list([text for text, _ in tokens])
-    writer.add_token_types([kind for _, kind in tokens])
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
-    # The stored tokenizer has a template only if training put a token in front of each document.
-    writer.add_add_bos_token((tokenizer["post_processor"] or {}).get("type") == "TemplateProcessing")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from jobs.contract.shards import Drops, Input
 from tasks.data.arrays import Inputs, array_work, job_needs
 from tasks.data.identity import reading_identity, reading_of
 from tasks.data.origins import origins
+from tasks.lineage.past import data_rules
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
@@ -72,6 +73,7 @@ class CurationPlan:
         benchmarks = None
         if work := self.benchmarks_work():
             [benchmarks] = ctx.execute(work)
+            self._run.once(("benchmarks told", work.folder), lambda: _tell_of_short_items(ctx, benchmarks))
         return ctx.execute(self.scan_work(texts, benchmarks))
 
     def confirm(
@@ -106,6 +108,7 @@ class CurationPlan:
             tasks=self.criteria.tasks,
             task_dir=task_dir and self._run.cluster.locate(task_dir),
             path=shard_file(folder, 0, "ngrams"),
+            by_field=bool(data_rules(self._run)),
         )
         return Work(
             JobSpec.module("jobs.data.curation.benchmarks", request, needs_internet=bool(request.tasks)),
@@ -173,7 +176,10 @@ class CurationPlan:
 
     @property
     def _benchmarks_identity(self) -> str:
-        return fingerprint(VERSION, self.criteria.benchmarks, self.criteria.tasks, self.criteria.task_files)
+        criteria, by_field = self.criteria, bool(self.settings.decontaminate and data_rules(self._run))
+        return fingerprint(
+            VERSION, criteria.benchmarks, criteria.tasks, criteria.task_files, *["by field"] * by_field
+        )
 
     @property
     def _matches_identity(self) -> str:
@@ -187,6 +193,13 @@ class CurationPlan:
 
     def _needs(self, elements: Iterable[int], cores: int = 0) -> JobSpec:
         return job_needs(self._run, self._origins.listing.record.files, elements, cores)
+
+
+def _tell_of_short_items(ctx: Context, benchmarks: Benchmarks) -> None:
+    ctx.outputs(short_benchmark_items=sum(benchmarks.too_short))
+    for name, count in zip(benchmarks.names, benchmarks.too_short, strict=False):
+        if count:
+            ctx.report.note(f"Items of {name} that are too short to find, with under 8 words: {count:,}.")
 
 
 def curation_plan(run: Run, corpus: str) -> CurationPlan:

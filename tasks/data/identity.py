@@ -46,6 +46,7 @@ def data_identity(run: Run) -> dict[str, str]:
         "data.tokenizer": tokenizer_origin(run).record.identity,
         "data.eod_token": data.eod_token,
         "data.start_token": data.start_token,
+        "data.special_tokens": " ".join(data.special_tokens),
         "data.chat_template": data.chat_template and fingerprint(data.chat_template),
     }
     own = {

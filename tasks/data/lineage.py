@@ -68,7 +68,12 @@ def inherited_tokenizer(run: Run, asked: TokenizerSource) -> StoredTokenizer | N
     data, trained = run.settings.data, lineage(run)
     if trained is None or trained.tokenizer is None:
         return None
-    for key, token in {"data.eod_token": data.eod_token, "data.start_token": data.start_token}.items():
+    tokens = {
+        "data.eod_token": data.eod_token,
+        "data.start_token": data.start_token,
+        "data.special_tokens": " ".join(data.special_tokens),
+    }
+    for key, token in tokens.items():
         if token != trained.settings.get(key, "") and (trained.is_own or token):
             return None
     same = asked.identity == trained.settings.get("data.tokenizer")
@@ -92,7 +97,7 @@ def check_tokenizer_fits(run: Run, digest: str) -> None:
 
 
 def _another_tokenizer(parent: Lineage, problem: str) -> Mistake:
-    fix = "Leave out data.tokenizer, data.vocab_size, data.start_token and data.eod_token to take it."
+    fix = "Leave out data.tokenizer, data.vocab_size, data.special_tokens and the start and end tokens."
     return Mistake(
         f"train.resume_from: a fork keeps its parent's tokenizer, of {parent.corpus.vocab_size:,} tokens in "
         f"{parent.corpus.tokenizer_dir}, and {problem}.\n"

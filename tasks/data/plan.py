@@ -29,14 +29,16 @@ from jobs.contract.shards import (
     TokenizedShard,
     TokenizerRequest,
 )
+from jobs.contract.tokenizer_files import CHATML_TOKENS, PUBLISHED_START
 from tasks.data.arrays import Inputs, array_work, job_needs
 from tasks.data.curation import curation_plan
 from tasks.data.identity import reading_identity, reading_of
 from tasks.data.lineage import inherited_tokenizer, lineage
 from tasks.data.origins import origins, tokenizer_origin
 from tasks.data.sources import SAMPLE, addresses, hub_revision, is_local, kind_of, whole_addresses
-from tasks.data.tokenizer import TokenizerSource, chat_template
+from tasks.data.tokenizer import TokenizerSource, chat_template, given_template
 from tasks.lineage.base_model import base_model, training_context
+from tasks.lineage.past import data_rules
 from tasks.runtime.ledger import read_whole
 from tasks.runtime.run import Run
 from tasks.runtime.work import Work
@@ -263,7 +265,9 @@ class DataPlan:
         return replace(job_for(numbers[:count]), secrets=secrets)
 
     def _tokens_root(self, tokenizer: StoredTokenizer) -> str:
-        name = fingerprint(tokenizer.digest, reading_identity(self.data) | self._packing(tokenizer))
+        packing = self._packing(tokenizer)
+        rules = [version] if packing and (version := data_rules(self._run)) else []
+        name = fingerprint(tokenizer.digest, reading_identity(self.data) | packing, *rules)
         return f"{self._run.data_dir}/tokens/{name}"
 
     def _packing(self, tokenizer: StoredTokenizer) -> dict[str, Any]:
@@ -303,7 +307,15 @@ def tokenizer_work(
         part for n, own in corpora.items() for part in (origins(run, n).source, reading_identity(own))
     ]
     more = ["as published"] * as_published + [f"starts with {start_token}"] * bool(start_token)
-    folder = f"{run.data_dir}/tokenizers/{fingerprint(source.identity, data.eod_token, *trained_on, *more)}"
+    special_tokens, chatml = _special_tokens(run), _wants_chatml(run, source)
+    more += [f"with {special_tokens}"] * bool(special_tokens) + ["whole"] * bool(
+        as_published and data_rules(run)
+    )
+    parts = [source.identity, data.eod_token, *trained_on, *more]
+    folder = f"{run.data_dir}/tokenizers/{fingerprint(*parts)}"
+    # One that was trained without them is used on, or all the data would be tokenized again.
+    if chatml := chatml and not (source.vocab_size and run.once(folder, lambda: _is_stored(run, folder))):
+        folder = f"{run.data_dir}/tokenizers/{fingerprint(*parts, 'ChatML')}"
     inputs = [(name, file) for name in corpora for files in texts.get(name, {}).values() for file in files]
     inputs = inputs[:: len(inputs) // _TRAINING_FILES + 1]
     request = TokenizerRequest(
@@ -319,6 +331,8 @@ def tokenizer_work(
         reading=reading_of(data),
         readings={file.path: reading_of(corpora[name]) for name, file in inputs if name},
         as_published=as_published,
+        special_tokens=special_tokens,
+        chatml=chatml,
     )
     preview = StoredTokenizer(
         folder=request.folder, digest="<digest>", vocab_size=source.vocab_size or 50257, eod_id=0
@@ -337,8 +351,29 @@ def tokenizer_work(
     )
 
 
-def _start_token(run: Run) -> str:
-    """A run of ours that had one passes it on with its weights."""
+def _is_stored(run: Run, folder: str) -> bool:
+    return bool(run.files.stat(f"{folder}/records/0.json"))
+
+
+def _special_tokens(run: Run) -> list[str]:
+    """The user's, and ChatML's where the user's template has them."""
+    data = run.settings.data
+    template = given_template(run) if data_rules(run) and not run.dry else ""
+    return list(dict.fromkeys([*data.special_tokens, *(each for each in CHATML_TOKENS if each in template)]))
+
+
+def _wants_chatml(run: Run, source: TokenizerSource) -> bool:
+    """A trained tokenizer reserves its tokens. Another gets them if the default template may be needed."""
     data, base = run.settings.data, base_model(run)
-    inherits = base and base.corpus and base.corpus.start_id is not None and data.format == "text"
-    return data.start_token or ("auto" if inherits else "")
+    has_template = data.chat_template or (base and base.corpus and base.corpus.chat_template)
+    return bool(data_rules(run) and (source.vocab_size or (data.format == "chat" and not has_template)))
+
+
+def _start_token(run: Run) -> str:
+    """A base model's own comes with its weights, unless the user has turned that off."""
+    data, base = run.settings.data, base_model(run)
+    if data.start_token or not base:
+        return data.start_token
+    if data_rules(run):
+        return "" if "start_token" in data.model_fields_set else PUBLISHED_START
+    return "auto" if base.corpus and base.corpus.start_id is not None and data.format == "text" else ""

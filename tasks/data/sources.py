@@ -16,6 +16,7 @@ from jobs.contract.shards import ANY_NAME, SourceFile
 from jobs.contract.suggest import did_you_mean
 from tasks.data import remote
 from tasks.data.paths import find_files, missing
+from tasks.lineage.past import data_rules
 from tasks.runtime.job_variables import environment
 from tasks.runtime.run import Run
 
@@ -154,7 +155,7 @@ def _refuse_unknown_schemes(names: list[str]) -> None:
 
 def _listing_as_named(run: Run, data: DataSettings, names: list[str]) -> Listing:
     if kind_of(data) == "hub":
-        return _hub_listing(data, names[0], version="")
+        return _hub_listing(run, data, names[0], version="")
     files = (
         SourceFile(location=run.cluster.locate(name)) if is_local(name) else remote.unseen(name)
         for name in names
@@ -165,7 +166,7 @@ def _listing_as_named(run: Run, data: DataSettings, names: list[str]) -> Listing
 def _listing_as_found(run: Run, data: DataSettings, names: list[str]) -> Listing:
     if kind_of(data) == "hub":
         version = remote.probe_hub(names[0], hub_revision(data), environment(run)).version
-        return _hub_listing(data, names[0], version)
+        return _hub_listing(run, data, names[0], version)
     files = _without_repeats(_list_files(run, names))
     if kind_of(data) != PILE and data.shards:
         units = _units(files)
@@ -179,11 +180,11 @@ def _without_repeats(files: Iterable[SourceFile]) -> list[SourceFile]:
     return list({file.location + file.key: file for file in files}.values())
 
 
-def _hub_listing(data: DataSettings, address: str, version: str) -> Listing:
+def _hub_listing(run: Run, data: DataSettings, address: str, version: str) -> Listing:
     """`version` is the data set's commit, or empty if the hub hasn't told it."""
     numbers = _chosen(data.shards, data.hub.jobs, "data.hub.jobs")
     # Each job's part is a file of its own, and all that decides its content is in its key.
-    read = data.text_field if data.format == "text" else "(chats)"
+    read = data.text_field if data.format == "text" else "(whole chats)" if data_rules(run) else "(chats)"
     read += f"/{data.subset_field}" * (data.subset_field != PILE_SUBSETS)
     key = f"{data.hub.config}/{data.hub.split}/{data.hub.jobs}/{version or hub_revision(data)}/{read}"
     parts = (f"{address.rstrip('/')}/{number:05d}.jsonl.zst" for number in numbers)

@@ -301,6 +301,10 @@ def _corpus(
         vocab_size=tokenizer.vocab_size,
         eod_id=tokenizer.eod_id,
         start_id=tokenizer.start_id,
+        added_ids=tokenizer.added_ids,
+        special_ids=sorted(
+            {*tokenizer.added_ids, *(token for shard in filled for token in shard.special_ids)}
+        ),
         chat_template=chat_template(run, tokenizer) or None,
         digests=[shard.digest for shard in filled],
         tokenizer_digest=tokenizer.digest,

@@ -58,10 +58,6 @@ def summarize(ctx: Context, corpora: dict[str, dict[str, TokenizedShard]]) -> No
             sum(s.irregular.unanswered for s in shards),
             "Chats left out, whose prompt alone fills train.model.context",
         ),
-        "unended_chats": (
-            sum(s.irregular.unended for s in shards),
-            "Chats whose answers lack the end token (data.eod_token), and so don't teach the model to stop",
-        ),
         "excluded_documents": (excluded.total(), "Documents in subsets that were left out"),
         "rerouted_documents": (
             sum(shard.rerouted for shard in shards),

@@ -4,6 +4,7 @@ import hashlib
 import json
 import posixpath
 from collections.abc import Collection
+from importlib.resources import files as packaged
 
 from pydantic import Field
 
@@ -133,6 +134,7 @@ def _inherited(run: Run, tokenizer: StoredTokenizer) -> str:
     if (base := base_model(run)) and base.corpus and base.corpus.chat_template:
         return base.corpus.chat_template
     config = json.loads(run.files.read(f"{tokenizer.folder}/tokenizer_config.json") or b"{}")
-    if not (template := config.get("chat_template")):
-        raise Mistake("the tokenizer has no chat template. Give one in data.chat_template.")
-    return str(template)
+    if template := config.get("chat_template"):
+        return str(template)
+    chatml = packaged("data").joinpath("templates/chatml.jinja").read_text("utf-8")
+    return "{{- bos_token -}}\n" * (tokenizer.start_id is not None) + chatml

@@ -4,12 +4,12 @@ import json
 import posixpath
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.fingerprints import fingerprint
+from jobs.contract.fingerprints import UNFINGERPRINTED, fingerprint
 from jobs.contract.recipe import PRETRAINED, Recipe
 from jobs.contract.records import Record
 from jobs.contract.remote import request_headers
@@ -21,6 +21,7 @@ from tasks.runtime.job_variables import environment
 from tasks.runtime.run import Run
 
 _LARGEST_CONFIG = 4 << 20
+_GENERATION = "generation_config.json"
 _WEIGHTS = re.compile(r"model.*\.safetensors|pytorch_model.*\.bin")
 
 
@@ -36,6 +37,8 @@ class Base(Record):
     checkpoint: Checkpoint | None = None
     recipe: Recipe | None = None
     corpus: Corpus | None = None
+    generation: Annotated[dict[str, Any] | None, UNFINGERPRINTED] = None
+    """Its generation_config.json, with its stop tokens and sampling settings. Release 0.1.0 kept none."""
 
     @property
     def tokenizer(self) -> str:
@@ -119,22 +122,53 @@ def _of_run(run: Run, folder: str, step: str) -> Base:
     job = training_job(run, checkpoint)
     if not job.corpus.tokenizer_dir:
         raise Mistake(f"train.init_from: {folder} was trained on synthetic data, and has no tokenizer.")
-    return Base(checkpoint=checkpoint, recipe=job.recipe, corpus=job.corpus)
+    # What its own base had is passed on.
+    path = f"{run_folder_of(checkpoint.path)}/sources/model-{fingerprint(job.settings.init_from)}.json"
+    earlier = Base.if_whole(run.files.read(path), path) if job.settings.init_from else None
+    return Base(
+        checkpoint=checkpoint,
+        recipe=job.recipe,
+        corpus=job.corpus,
+        generation=_generation(run, earlier) if earlier else {},
+    )
 
 
 def _of_folder(run: Run, folder: str, config: bytes) -> Base:
     listed = run.files.list(folder).items()
     if not (versions := {n: (info.size, int(info.modified)) for n, info in listed if _WEIGHTS.fullmatch(n)}):
         raise Mistake(f"train.init_from: {folder} has no model.safetensors.")
-    return Base(config=_parse(config, folder), folder=folder, versions=versions)
+    base = Base(config=_parse(config, folder), folder=folder, versions=versions)
+    return base.model_copy(update={"generation": _generation(run, base)})
 
 
-def _of_hub(run: Run, source: str) -> Base:
+def generation_settings(run: Run) -> dict[str, Any]:
+    """Those of the run's base model, if it has one."""
+    return _generation(run, base) if (base := base_model(run)) else {}
+
+
+def _generation(run: Run, base: Base) -> dict[str, Any]:
+    if base.generation is not None or not (base.folder or base.hub_id):
+        return base.generation or {}
+    if base.folder:
+        content = run.files.read(f"{base.folder}/{_GENERATION}", 0, _LARGEST_CONFIG)
+    else:
+        _, answer = _ask_hub(run, base.hub_id, base.commit, _GENERATION)
+        if not answer.is_success and answer.status_code != 404:
+            raise Mistake(f"train.init_from: the hub answered {answer.status_code} for its {_GENERATION}.")
+        content = answer.content if answer.is_success else None
+    try:
+        return dict(json.loads(content or b"{}"))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Mistake(f"train.init_from: its {_GENERATION} is no JSON object: {error}") from error
+
+
+def _ask_hub(run: Run, name: str, revision: str, file: str) -> tuple[Any, Any]:
+    """Its answers to HEAD and to GET."""
     import httpx
 
-    (name, _, revision), variables = source.partition("@"), environment(run)
+    variables = environment(run)
     hub = variables.get("HF_ENDPOINT") or "https://huggingface.co"
-    address = f"{hub}/{name}/resolve/{quote(revision or 'main', safe='')}/config.json"
+    address = f"{hub}/{name}/resolve/{quote(revision or 'main', safe='')}/{file}"
     try:
         with httpx.Client(follow_redirects=True, timeout=60) as client:
             # Mirrors of the hub name the commit only in answer to HEAD.
@@ -147,6 +181,12 @@ def _of_hub(run: Run, source: str) -> Base:
             f"train.init_from: this machine can't reach the hub for {name} ({type(error).__name__}). "
             "Try again, or put the model in a folder on the cluster."
         ) from error
+    return seen, answer
+
+
+def _of_hub(run: Run, source: str) -> Base:
+    name, _, revision = source.partition("@")
+    seen, answer = _ask_hub(run, name, revision, "config.json")
     if not answer.is_success:
         raise Mistake(
             f'train.init_from: "{source}" is no run or folder here, and the hub answered '
@@ -155,7 +195,8 @@ def _of_hub(run: Run, source: str) -> Base:
         )
     commits = (hop.headers.get("x-repo-commit") for hop in (*seen.history, seen))
     commit = next(filter(None, commits), revision or "main")
-    return Base(config=_parse(answer.content, name), hub_id=name, commit=commit)
+    base = Base(config=_parse(answer.content, name), hub_id=name, commit=commit)
+    return base.model_copy(update={"generation": _generation(run, base)})
 
 
 def _parse(content: bytes, where: str) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from tasks.settings import RunSettings
 Keys = dict[str, Any]
 _IN_THE_RECIPE = {"model", "optimizer", "global_batch_size", "split", "max_steps"}
 """These come with the parent's resolved recipe, which needs none of the files that they named."""
-_WITH_THE_WEIGHTS = {"tokenizer", "vocab_size", "eod_token", "start_token"}
+_WITH_THE_WEIGHTS = {"tokenizer", "vocab_size", "eod_token", "start_token", "special_tokens"}
 """A fork gets the stored tokenizer itself."""
 _OF_THE_SOURCE = {"source", "corpora", "shards", "sha256", "hub", "exclude_subsets", "subset_field"}
 _REPLACED_BY = {
@@ -69,6 +69,8 @@ def find_parent(run: Run) -> Parent | None:
         settings={"data": settings["data"], "train": train | ({"skips": skips} if skips else {})},
         recipe=job.recipe,
         named_recipe=_named_recipe(identity, job),
+        data_rules=identity.data_rules,
+        trained_rows=identity.trained_rows,
     )
 
 
@@ -151,16 +153,20 @@ def forked_recipe(parent: Parent, named: Recipe | None, settings: TrainSettings)
     Where the fork has `named` a recipe, only the values in which that differs from the parent's own count.
     """
     theirs = parent.recipe
-    changes = _changes(named, parent.named_recipe) if named else {}
+    changes = _changes(named, parent.named_recipe, settings.recipe not in recipe_names()) if named else {}
     recipe = Recipe.model_validate(_over(theirs.model_dump(), changes))
     asked = changes.get("optimizer", {}) | settings.optimizer.model_dump(exclude_none=True)
-    curve = _curve(theirs, asked, settings.max_steps or recipe.max_steps)
+    curve = _curve(
+        theirs, asked, settings.model_copy(update={"max_steps": settings.max_steps or recipe.max_steps})
+    )
     return recipe.model_copy(update={"optimizer": recipe.optimizer.model_copy(update=curve)})
 
 
-def _changes(named: Recipe, before: Recipe | None) -> Keys:
-    """A recipe that says nothing of the model, such as one for a cooldown, leaves it as it is."""
-    given = named.model_dump() | {"model": named.model.model_dump(exclude_defaults=True)}
+def _changes(named: Recipe, before: Recipe | None, is_file: bool) -> Keys:
+    """A user's file changes only what it names. A built-in recipe is stored with every key."""
+    given = named.model_dump(exclude_unset=is_file)
+    if not is_file:
+        given["model"] = named.model.model_dump(exclude_defaults=True)
     was = before.model_dump() if before else {}
     changes = {key: value for key, value in given.items() if value != was.get(key)}
     for section in changes.keys() & {"model", "optimizer"}:
@@ -169,23 +175,26 @@ def _changes(named: Recipe, before: Recipe | None) -> Keys:
     return {key: value for key, value in changes.items() if value != {}}
 
 
-def changes_curve(theirs: Optimizer, asked: Keys) -> bool:
-    return any(asked.get(key) not in (None, getattr(theirs, key)) for key in ("lr", "schedule"))
+def changes_curve(theirs: Optimizer, asked: Keys, settings: TrainSettings) -> bool:
+    return settings.restart_lr or any(
+        asked.get(key) not in (None, getattr(theirs, key)) for key in ("lr", "schedule")
+    )
 
 
-def _curve(parent: Recipe, asked: Keys, max_steps: int) -> Keys:
+def _curve(parent: Recipe, asked: Keys, settings: TrainSettings) -> Keys:
     """A fork stays on its parent's curve, as the parent would if it were extended. 0 follows `max_steps`."""
     theirs = parent.optimizer
-    if changes_curve(theirs, asked):
+    if changes_curve(theirs, asked, settings):
         keeps_cooldown = asked.get("schedule", theirs.schedule) == "wsd"
         reset = {
             "decay_steps": 0,
             "from_step": 0,
             "from_lr": 0,
+            "rewarms": False,
             **({} if keeps_cooldown else {"cooldown_steps": 0}),
         }
         return {key: value for key, value in reset.items() if key not in asked}
-    would_stop_learning = not theirs.min_lr_ratio and max_steps > theirs.decay_steps
+    would_stop_learning = not theirs.min_lr_ratio and settings.max_steps > theirs.decay_steps
     follows_the_end = theirs.movable and theirs.decay_steps == parent.max_steps
     return {"decay_steps": asked.get("decay_steps", 0)} if follows_the_end or would_stop_learning else {}
 

@@ -32,6 +32,7 @@ from tasks.runtime.run import Run
 
 M = TypeVar("M", bound=BaseModel)
 _OF_THE_RECIPE = "recipe."
+_DATA_RULES = 1
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,18 @@ class Past:
 
 def past_of(run: Run) -> Past:
     return run.once("past", Past)
+
+
+def data_rules(run: Run) -> int:
+    """Which version of the rules makes the run's tokens. Begun runs, and forks on the same data, keep theirs.
+
+    Version 0 is that of release 0.1.0. Version 1 derives chats' masks anew, keeps a base model's start token,
+    reserves ChatML's tokens and finds short benchmark items.
+    """
+    past = past_of(run)
+    if past.begun:
+        return past.begun.data_rules
+    return past.parent.data_rules if past.parent and not run.asked.data.model_fields_set else _DATA_RULES
 
 
 def recall_past(run: Run, presume_new: bool = False) -> None:

@@ -39,6 +39,9 @@ class Parent(BaseModel):
     """As its job was told."""
     named_recipe: Recipe | None = None
     """The same before its overrides, where that is known."""
+    data_rules: int = 0
+    trained_rows: list[int] = []
+    """These two are as `Identity` has them."""
 
 
 class Identity(Record):
@@ -57,6 +60,10 @@ class Identity(Record):
     recipes: dict[str, Recipe] = {}
     """By its name, the recipe as it was when the run began."""
     fitted: Fitted = Fitted()
+    data_rules: int = 0
+    """The version of the rules that made its tokens, as `past.data_rules` gives it."""
+    trained_rows: list[int] = []
+    """The tokens whose embeddings LoRA trains too."""
     parent: Parent | None = None
     """None also for a fork of release 0.1.0, which inherited nothing."""
     settings: dict[str, MayHoldPaths] = {}

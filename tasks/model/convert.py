@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from blocks.job import JobSpec
 from blocks.parsing import parse_settings
@@ -10,13 +11,22 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake, PretrainError, TransientError
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.mixture import shares_after
-from jobs.contract.model import ADAPTER, STARTED_FROM, ConvertedModel, ConvertJob, ConvertSettings
+from jobs.contract.model import (
+    ADAPTER,
+    FOLDER_LAYOUT,
+    STARTED_FROM,
+    ConvertedModel,
+    ConvertJob,
+    ConvertSettings,
+)
 from jobs.contract.recipe import Recipe
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import Checkpoint, TrainedModel, pin_path
 from tasks.data.tokenizer import tokenizer_name
+from tasks.lineage.base_model import base_model, generation_settings
 from tasks.lineage.training_state import job_that_trained, kept_checkpoints, run_folder_of, training_job
 from tasks.runtime.context import Context, NotDone
+from tasks.runtime.executor import ClusterExecutor
 from tasks.runtime.model_resources import on_gpus
 from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
@@ -37,6 +47,8 @@ class Model(ConvertedModel):
     context: int
     weights: list[float] = []
     """The first ones of its corpora or its shards. Empty where they went by size."""
+    weights_key: str = ""
+    """Like `fingerprint`, but the same for any layout of the folder."""
 
 
 def _check(run: Run) -> None:
@@ -133,7 +145,14 @@ def convert(
     if chosen.is_from_script:
         context = ctx.settings.train.model.model_dump()["context"] or _SCRIPTS_CONTEXT
     weights = _first_weights(ctx.run, chosen, corpus)
-    return Model(**dict(model), corpus=corpus, split=trained.split, context=context, weights=weights)
+    return Model(
+        **dict(model),
+        corpus=corpus,
+        split=trained.split,
+        context=context,
+        weights=weights,
+        weights_key=_weights_key(ctx, chosen, corpus),
+    )
 
 
 def _first_weights(run: Run, checkpoint: Checkpoint, corpus: Corpus) -> list[float]:
@@ -167,11 +186,9 @@ def _pinned(ctx: Context, checkpoint: Checkpoint) -> Iterator[None]:
 def _to_hugging_face(
     ctx: Context, trained: TrainedModel, checkpoint: Checkpoint, corpus: Corpus
 ) -> ConvertedModel:
-    # Which checkpoint it is counts, and not the word that chose it.
-    key = fingerprint(
-        checkpoint.id, corpus.fingerprint, ctx.settings.convert.model_copy(update={"checkpoint": "latest"})
-    )
-    folder = f"{ctx.run.dir}/convert/{key}"
+    weights = _weights_key(ctx, checkpoint, corpus)
+    key = fingerprint(weights, FOLDER_LAYOUT)
+    folder, base = f"{ctx.run.dir}/convert/{key}", base_model(ctx.run)
     job = ConvertJob(
         name=ctx.settings.name,
         output=f"{folder}/model",
@@ -181,6 +198,8 @@ def _to_hugging_face(
         trained=trained,
         corpus=corpus,
         data=_describe_data(ctx.run),
+        generation=ctx.run.once("generation", lambda: generation_settings(ctx.run)),
+        chat_template=(base and base.corpus and base.corpus.chat_template) or "",
     )
     preview = ConvertedModel(
         path=job.output,
@@ -193,9 +212,26 @@ def _to_hugging_face(
     )
     tokenizer = [f"{corpus.tokenizer_dir}/tokenizer.json"] if corpus.tokenizer_dir else []
     # The optimizer's state is two thirds of a checkpoint, and the check loads the rest.
-    weights = sum(size for size, _ in job.checkpoint.files.values()) / 3
-    spec = JobSpec.module("jobs.model.convert", job, **on_gpus(ctx, 0, 1.5 * weights))
-    return ctx.execute(Work(spec, folder, ConvertedModel, lambda _: preview, lambda _: tokenizer))[0]
+    size = sum(size for size, _ in job.checkpoint.files.values()) / 3
+    spec = JobSpec.module("jobs.model.convert", job, **on_gpus(ctx, 0, 1.5 * size))
+    work = Work(spec, folder, ConvertedModel, lambda _: preview, lambda _: tokenizer)
+    try:
+        return ctx.execute(work)[0]
+    except NotDone:
+        if not ctx.run.files.stat(f"{ctx.run.dir}/convert/{weights}/records/0.json"):
+            raise
+    # It was converted in an older layout, so a flow that only evaluates or exports converts it again.
+    ctx.run.packages[ctx.stage] = _packages(ctx.settings)
+    with replace(ctx, report=ctx.run.report.of(ctx.stage), executor=ClusterExecutor()).running() as again:
+        model = again.execute(work)[0]
+        again.outputs(model_dir=model.path, step=model.step)
+        return model
+
+
+def _weights_key(ctx: Context, checkpoint: Checkpoint, corpus: Corpus) -> str:
+    """Which checkpoint it is counts, and not the word that chose it."""
+    settings = ctx.settings.convert.model_copy(update={"checkpoint": "latest"})
+    return fingerprint(checkpoint.id, corpus.fingerprint, settings)
 
 
 def check_hugging_face(run: Run) -> None:

@@ -137,7 +137,7 @@ def _held_out(ctx: Context, model: Model) -> Evaluation:
         weights=model.weights,
         tensorboard=_tensorboard_target(run, model),
     )
-    key = fingerprint(model.fingerprint, settings, text, model.split, *model.weights)
+    key = fingerprint(model.weights_key or model.fingerprint, settings, text, model.split, *model.weights)
     folder = f"{run.dir}/evaluate/held-out-{key}"
     spec = JobSpec.module(
         "jobs.model.held_out", job, **on_gpus(ctx, gpus_for(run, model), 6 * model.parameters)

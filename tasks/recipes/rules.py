@@ -18,6 +18,7 @@ _LORA_FACTOR = 10
 _LARGEST_TOY = 4_000_000
 """Parameters in the blocks. Below this, the rule's learning rate would be above the demo's."""
 _LONGEST_SHORT_WARMUP = 10
+_ENOUGH_STEPS, _MOST_EPOCHS = 100, 3
 
 # OLMo-core's ladder, for a model with this many parameters outside its embeddings.
 _PARAMETERS, _BATCH_TOKENS, _RATE = 108e6, 2048 * 160, 0.0047 / 2
@@ -118,6 +119,9 @@ class Fitted(BaseModel):
 
     optimizer: dict[str, int | float] = {}
     validation_batch_tokens: int = 0
+    global_batch_size: int = 0
+    epochs: int = 0
+    """These two are 0 unless a small set was given a smaller batch, or more than one epoch."""
 
 
 def fitted_warmup(warmup: int, steps: int) -> int:
@@ -126,7 +130,21 @@ def fitted_warmup(warmup: int, steps: int) -> int:
     return max(1, steps // 10) if outlasts else warmup
 
 
+def fitted_to_small_set(sequences: int, batch: int, epochs: float) -> tuple[int, int]:
+    """The batch and the epochs with which fine-tuning takes enough steps. 0 where the usual one does.
+
+    `epochs` are the user's, or 0.
+    """
+    more = 0 if epochs else min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS * batch / sequences))
+    smaller = max(1, int((epochs or more) * sequences / _ENOUGH_STEPS))
+    return smaller if smaller < batch else 0, more if more > 1 else 0
+
+
+def is_fine_tuning(settings: TrainSettings) -> bool:
+    """Whether its recipe is `finetune`, named or not."""
+    return settings.recipe == FINETUNE or (settings.recipe == AUTO_RECIPE and bool(settings.init_from))
+
+
 def fitted_rate(settings: TrainSettings, rate: float) -> float:
     """`finetune`'s rate is for all the weights."""
-    is_finetune = settings.recipe == FINETUNE or (settings.recipe == AUTO_RECIPE and settings.init_from)
-    return float(f"{_LORA_FACTOR * rate:.6g}") if settings.lora.rank and is_finetune else rate
+    return float(f"{_LORA_FACTOR * rate:.6g}") if settings.lora.rank and is_fine_tuning(settings) else rate

@@ -19,8 +19,10 @@ _CHUNK = 4 << 20
 _TRIES = 3
 
 
-def find_model(files: Files, state: RunState, kind: str, step: int | None) -> ConvertedModel | Exported:
-    """The run's own, or that of a step. With no `kind`, it is the Hugging Face folder."""
+def find_model(
+    files: Files, state: RunState, kind: str, step: int | None
+) -> tuple[int, ConvertedModel | Exported]:
+    """The run's own, or that of a step, with its step. With no `kind`, it is the Hugging Face folder."""
     found: list[tuple[int, ConvertedModel | Exported]]
     if kind:
         exports = _records(files, f"{state.run_dir}/export", f"{kind}-", Exported)
@@ -41,7 +43,9 @@ def find_model(files: Files, state: RunState, kind: str, step: int | None) -> Co
         raise Mistake(
             f"{name} has no {what}. Make it: pretrain-flows export {name} --set export.formats={formats}"
         )
-    return max(wanted, key=lambda each: (each[1].path == own, each[0]))[1]
+    chosen = max(wanted, key=lambda each: (each[1].path == own, each[0]))
+    # `evaluate` and `export` convert an older folder again, and leave the run's own outputs as they were.
+    return max([chosen, *(each for each in wanted if each[0] == chosen[0])], key=lambda each: each[1].layout)
 
 
 def _records(files: Files, top: str, prefix: str, kind: type[R]) -> list[R]:

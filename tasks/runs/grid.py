@@ -30,6 +30,9 @@ def members_of(sweep: RunSettings) -> list[RunSettings]:
         given = dict(zip(sweep.sweep.vary, map(_as_text, values), strict=True))
         name = f"{sweep.name.removesuffix(SWEEP_SUFFIX)}-{_label(given)}"
         keys = with_assignments(base | {"name": name}, [f"{key}={text}" for key, text in given.items()])
+        if sweep.train.resume_from and "train.optimizer.lr" in given:
+            # The arm with the parent's own rate would otherwise go on from the end of the parent's decay.
+            keys = with_assignments(keys, ["train.restart_lr=true"])
         if name in members:
             raise Mistake(f"sweep.vary: a value is given twice, so two runs would be {name}.")
         members[name] = parse_settings(RunSettings, keys, f"sweep.vary ({name})")

@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -21,7 +22,7 @@ from jobs.contract.train_settings import TrainSettings
 from tasks.data.identity import data_changes, data_identity
 from tasks.data.lineage import check_tokenizer_fits
 from tasks.lineage.inheritance import changes_curve, heritable, step_to_go_on_from
-from tasks.lineage.past import defaults_to_keep, past_of, recipes_to_keep, visible
+from tasks.lineage.past import data_rules, defaults_to_keep, past_of, recipes_to_keep, visible
 from tasks.lineage.training_state import (
     DECAY,
     Identity,
@@ -46,6 +47,7 @@ _FREE_IN_A_FORK = (
     "train.model.rotary_base",
     "train.model.context",
 )
+_POSITION_KEY = re.compile(r"rope_(theta|scaling|parameters)|rotary_emb_base|max_position_embeddings")
 
 
 def settle_identity(run: Run, training: Training, corpus: Corpus) -> Identity:
@@ -70,9 +72,18 @@ def new_identity(run: Run, training: Training, corpus: Corpus) -> Identity:
         defaults=defaults_to_keep(run),
         recipes=recipes_to_keep(run),
         fitted=training.fitted,
+        data_rules=data_rules(run),
+        trained_rows=_trained_rows(run, corpus),
         parent=past_of(run).parent,
         settings=heritable(run.settings),
     )
+
+
+def _trained_rows(run: Run, corpus: Corpus) -> list[int]:
+    """Adapters can't tell apart tokens that pretraining never saw, and nothing says which those are."""
+    if run.settings.train.resume_from:
+        return parent.trained_rows if (parent := past_of(run).parent) else []
+    return corpus.special_ids if run.settings.train.lora.rank else []
 
 
 def _without_a_jump(run: Run, training: Training, fork: Checkpoint) -> dict[str, Any]:
@@ -86,13 +97,15 @@ def _without_a_jump(run: Run, training: Training, fork: Checkpoint) -> dict[str,
         theirs = theirs.model_copy(update={"decay_steps": end, "cooldown_steps": end - start})
     theirs = theirs.model_copy(update={"timed_cooldown": fork.timed_cooldown})
     rate, ours = theirs.rate(fork.step), training.recipe.optimizer
-    if ours.lr != theirs.lr:
+    if ours.warmup_steps > fork.step and ours.warmup_steps != theirs.warmup_steps:
+        return {"from_step": fork.step, "from_lr": rate, "rewarms": True}
+    if ours.lr != theirs.lr or run.settings.train.restart_lr:
         # After the parent's decay, a curve from step 0 would be at its end too, and never reach this rate.
         has_decayed = fork.is_cooled or (fork.step >= theirs.decay_steps and not theirs.movable)
-        return {"from_step": fork.step, "from_lr": ours.lr} if has_decayed else {}
+        return {"from_step": fork.step, "from_lr": ours.lr, "rewarms": False} if has_decayed else {}
     if not rate or math.isclose(rate, ours.rate(fork.step)):
         return {}
-    return {"lr": theirs.lr, "from_step": fork.step, "from_lr": rate}
+    return {"lr": theirs.lr, "from_step": fork.step, "from_lr": rate, "rewarms": False}
 
 
 def check_identity(run: Run, training: Training) -> Identity | None:
@@ -155,7 +168,7 @@ def find_fork(run: Run, training: Training) -> Checkpoint | None:
             for k, v in _with_first_defaults(theirs.train, ours).items()
             if k.startswith(("train.model.", "train.lora")) and k not in _FREE_IN_A_FORK
         }
-        if changes := changed_settings(model, ours):
+        if changes := changed_settings(_without_positions(model), _without_positions(ours)):
             raise Mistake(f"train.resume_from: a fork keeps its model, and {'; '.join(changes)}.")
         # The place in the data is counted in batches, which the fork may have resized.
         seen = (fork.step + fork.skipped_batches) * theirs.train["train.global_batch_size"]
@@ -163,12 +176,25 @@ def find_fork(run: Run, training: Training) -> Checkpoint | None:
     return fork
 
 
+def _without_positions(values: dict[str, Any]) -> dict[str, Any]:
+    """A config's keys for the context and for RoPE are as free as the settings of those names."""
+    if not isinstance(config := values.get("train.model.config"), dict):
+        return values
+    fixed = {key: value for key, value in config.items() if not _POSITION_KEY.fullmatch(key)}
+    return values | {"train.model.config": fixed}
+
+
 def _named_by_the_fork(run: Run, parent: Parent | None) -> Checkpoint:
     """A fork that names only the run, and keeps its curve, trains on as that run itself would."""
     folder, step = fork_source(run)
     fork = named_checkpoint(run, folder, step, "train.resume_from")
     asked = run.settings.train.optimizer.model_dump(exclude_none=True)
-    if step or not parent or folder != parent.folder or changes_curve(parent.recipe.optimizer, asked):
+    if (
+        step
+        or not parent
+        or folder != parent.folder
+        or changes_curve(parent.recipe.optimizer, asked, run.settings.train)
+    ):
         return fork
     return step_to_go_on_from(kept_checkpoints(run, folder) or [fork])
 

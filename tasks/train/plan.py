@@ -187,7 +187,9 @@ def _check_layout(plan: TrainingPlan) -> None:
         raise Mistake(
             f"train.pipeline_parallel ({pipeline}) must divide train.model.layers ({shape.layers})."
         )
-    if recipe.global_batch_size < plan.data_parallel_size:
+    # A small set's own batch may leave GPUs idle for its few steps, which only fine-tuning's engine allows.
+    may_idle = plan.settings.init_from and not plan.settings.global_batch_size
+    if recipe.global_batch_size < plan.data_parallel_size and not may_idle:
         raise Mistake(
             f"train.global_batch_size ({recipe.global_batch_size}) is less than the "
             f"{plan.data_parallel_size} copies of the model. Raise it, or lower train.nodes."

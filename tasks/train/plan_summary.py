@@ -37,6 +37,10 @@ def show_plan(ctx: Context, training: Training, plan: TrainingPlan) -> None:
     training = replace(training, recipe=plan.recipe)
     run, figures = ctx.run, plan_figures(ctx.run, training, plan)
     lines = _describe(plan, figures, is_estimate=run.dry) if figures else _describe_script(plan)
+    if (fork := training.fork) and fork.step and "learning rate" in lines:
+        lines["learning rate"] += (
+            f"; {plan.recipe.optimizer.rate(fork.step + 1):.3g} at step {fork.step + 1:,}"
+        )
     ctx.report.publish(
         Table(key="train-plan", title="Plan", rows=[{"": k, "plan": v} for k, v in lines.items()])
     )

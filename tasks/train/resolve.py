@@ -15,7 +15,15 @@ from tasks.lineage.base_model import Base, base_model_to_plan, training_context
 from tasks.lineage.past import base_recipe, past_of
 from tasks.lineage.training_state import trained_on
 from tasks.recipes.files import load_recipe
-from tasks.recipes.rules import DEMO, FINETUNE, Fitted, fitted_rate, fitted_warmup
+from tasks.recipes.rules import (
+    DEMO,
+    FINETUNE,
+    Fitted,
+    fitted_rate,
+    fitted_to_small_set,
+    fitted_warmup,
+    is_fine_tuning,
+)
 from tasks.runtime.bundle import Bundle, read_bundle
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings
@@ -39,6 +47,7 @@ def resolve(run: Run, corpus: Corpus | None = None) -> Training:
     counted = None if run.dry else corpus or (trained_on(run, run.dir) if training.epochs else None)
     if sequences := _sequences(run, training.recipe, counted):
         training = replace(training, sequences=sequences)
+    training = _for_its_data(run, training)
     if training.epochs and (sequences or counted):
         training = _for_epochs(training, base_recipe(run), counted)
     training = _fitted(run, training)
@@ -133,6 +142,27 @@ def _sequences(run: Run, recipe: Recipe, corpus: Corpus | None) -> int:
     return round(tokens * recipe.split[0] / recipe.model.context)
 
 
+def _for_its_data(run: Run, training: Training) -> Training:
+    """The same training, with a batch and epochs by which a small set is really learnt."""
+    settings, recipe, fitted = training.settings, training.recipe, Fitted()
+    if begun := past_of(run).begun:
+        fitted = begun.fitted
+    elif (
+        is_fine_tuning(settings) and training.epochs and training.sequences and not settings.global_batch_size
+    ):
+        sizes = fitted_to_small_set(training.sequences, recipe.global_batch_size, settings.epochs)
+        fitted = Fitted(global_batch_size=sizes[0], epochs=sizes[1])
+    batch = settings.global_batch_size or fitted.global_batch_size or recipe.global_batch_size
+    origin = {"global_batch_size": "the data's size"} if batch != recipe.global_batch_size else {}
+    return replace(
+        training,
+        recipe=recipe.model_copy(update={"global_batch_size": batch}),
+        epochs=training.epochs and (settings.epochs or fitted.epochs or training.epochs),
+        fitted=fitted,
+        origins=training.origins | origin,
+    )
+
+
 def _for_epochs(training: Training, base: Recipe, corpus: Corpus | None) -> Training:
     """The same training, with as many steps as its epochs take. The decay follows, unless it was given."""
     recipe = training.recipe
@@ -167,7 +197,7 @@ def _fitted(run: Run, training: Training) -> Training:
 
 def _fit(training: Training) -> Fitted:
     settings, recipe = training.settings, training.recipe
-    fitted = Fitted(validation_batch_tokens=recipe.validation_batch_tokens)
+    fitted = training.fitted.model_copy(update={"validation_batch_tokens": recipe.validation_batch_tokens})
     if settings.resume_from or not training.engine.follows_recipe:
         return fitted
     optimizer, steps = recipe.optimizer, training.steps_in_time()

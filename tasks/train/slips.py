@@ -2,6 +2,7 @@
 
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import refuse_unknown_keys
+from jobs.contract.settings import refuse_bare_minutes
 from jobs.contract.train_settings import AUTO_RECIPE
 from tasks.lineage.past import past_of
 from tasks.recipes.files import recipe_names
@@ -24,6 +25,9 @@ def refuse_slips(run: Run, training: Training) -> None:
     if isinstance(model.config, dict) and not model.is_pretrained and not past_of(run).parent:
         refuse_unknown_keys(model.config, census.unknown_keys if (census := census_of(model)) else {})
     _check_rate(run, training)
+    _check_base_of_fork(run)
+    if not run.cluster.simulated:
+        refuse_bare_minutes("train.max_time", run.asked.train.max_time)
     if not training.epochs:
         _check_warmup(run, training)
 
@@ -71,8 +75,33 @@ def _check_rate(run: Run, training: Training) -> None:
         )
 
 
+def _check_base_of_fork(run: Run) -> None:
+    parent, asked = past_of(run).parent, run.asked.train.init_from
+    if parent and asked and asked != parent.settings["train"].get("init_from"):
+        raise Mistake(
+            f"train.init_from is {asked}, but a fork goes on with its parent's weights. "
+            "Leave out either it or train.resume_from."
+        )
+
+
+def _check_decay(run: Run, training: Training) -> None:
+    given, optimizer = run.asked.train.optimizer.model_dump(), training.recipe.optimizer
+    if given["warmup_steps"] and 0 < (given["decay_steps"] or 0) < given["warmup_steps"]:
+        raise Mistake(
+            f"train.optimizer.decay_steps is the step at which the decay ends, and {optimizer.decay_steps:,} "
+            f"lies within the warm-up of {optimizer.warmup_steps:,} steps."
+        )
+    if optimizer.schedule == "wsd" and (given["cooldown_steps"] or 0) > optimizer.decay_steps:
+        raise Mistake(
+            f"train.optimizer.cooldown_steps is {optimizer.cooldown_steps:,}, and the schedule has only "
+            f"{optimizer.decay_steps:,} steps. Lower it, or leave it out to get a tenth of them."
+        )
+
+
 def _check_warmup(run: Run, training: Training) -> None:
-    warmup, steps = run.asked.train.optimizer.model_dump()["warmup_steps"], training.recipe.max_steps
+    if not past_of(run).no_parent:
+        _check_decay(run, training)
+    warmup, steps = run.asked.train.optimizer.model_dump()["warmup_steps"], training.steps_in_time()
     parent, fork = past_of(run).parent, training.fork
     if (
         warmup is None
@@ -82,6 +111,7 @@ def _check_warmup(run: Run, training: Training) -> None:
         return
     if warmup > steps:
         length = f" that its {training.epochs:g} epochs take" if training.epochs else ""
+        length = " that should fit in train.max_time" if steps < training.recipe.max_steps else length
         raise Mistake(
             f"train.optimizer.warmup_steps is {warmup:,}, so the warm-up outlasts the run's {steps:,} "
             f"steps{length}. Lower it, or leave it out to get one that fits."
@@ -89,7 +119,7 @@ def _check_warmup(run: Run, training: Training) -> None:
     if fork and 0 < warmup <= fork.step:
         raise Mistake(
             f"train.optimizer.warmup_steps counts from step 0, and the fork starts after step {fork.step:,}. "
-            "Leave it out, or use train.init_from for a new schedule."
+            f"Leave it out, or set {fork.step + warmup:,} to warm up again for {warmup:,} steps."
         )
 
 

@@ -153,6 +153,7 @@ def _job(run: Run, training: Training, corpus: Corpus, identity: Identity, start
         gpus=plan.gpus_per_node > 0,
         fork=identity.fork,
         first_weights=start.first_weights,
+        trained_rows=identity.trained_rows,
         reached=start.reached,
         skips=dict(Counter(plan.settings.skips) + start.skips),
         failures=start.failures,

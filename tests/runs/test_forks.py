@@ -7,9 +7,13 @@ import pytest
 
 from flows.pipeline import run_pipeline, show_pipeline
 from jobs.contract.errors import Mistake
+from tasks.lineage.past import visible
+from tasks.lineage.training_state import trained_on
 from tasks.reporting.report import Display, displaying
+from tasks.runs.grid import members_of
 from tasks.runs.opening import dry_run
-from tasks.settings import RunSettings
+from tasks.settings import RunSettings, SweepSettings
+from tasks.train.identity import new_identity
 from tasks.train.resolve import resolve
 from tests.runs.study import Study, weights_of
 from tests.train.samples import SMALL
@@ -126,3 +130,37 @@ def test_a_cooled_parent_is_forked_from_before_its_cooldown_and_its_data_must_be
     study.text.write_text(study.text.read_text().replace("node", "rack"))
     with pytest.raises(Mistake, match=r"takes its parent's data, and data\.source has changed"):
         run_pipeline(fork("late", resume_from="gpt", max_steps=30), study.cluster)
+
+
+def first_rates(study, steps=4, **train):
+    run = dry_run(fork("other", **{"resume_from": "gpt@20", "max_steps": 40} | train), study.cluster, ())
+    training = resolve(run)
+    optimizer = training.under(
+        new_identity(run, training, trained_on(visible(run), str(study.dir)))
+    ).recipe.optimizer
+    return [optimizer.rate(21 + n) for n in range(steps)]
+
+
+def test_a_fork_warms_up_again_from_its_parents_rate(family):
+    rates = first_rates(family[0], optimizer={"lr": 0.002, "warmup_steps": 24})
+    assert rates == pytest.approx([0.0008, 0.0012, 0.0016, 0.002])
+
+
+def test_the_arm_of_a_sweep_that_has_the_parents_rate_starts_like_the_others(family):
+    sweep = fork(resume_from="gpt@20", max_steps=40)
+    sweep.sweep = SweepSettings(vary={"train.optimizer.lr": [0.003, 0.004]})
+    arms = [each.train.model_dump(exclude_unset=True) for each in members_of(sweep)]
+    assert [first_rates(family[0], 1, **arm)[0] for arm in arms] == pytest.approx([0.003, 0.004], rel=0.01)
+    assert first_rates(family[0], 1, optimizer={"lr": 0.004}) == pytest.approx([0.0004], rel=0.01)
+
+
+def test_a_recipe_file_changes_only_the_keys_that_it_has(family, tmp_path):
+    keys = {"global_batch_size": 8, "micro_batch_size": 2, "max_steps": 30, "optimizer": {"schedule": "wsd"}}
+    (tmp_path / "cool.yaml").write_text(json.dumps(keys))
+    recipe, parents = resolved(family[0], recipe=str(tmp_path / "cool.yaml"))[1], resolved(family[0])[1]
+    assert (recipe.optimizer.schedule, recipe.optimizer.lr, recipe.split) == ("wsd", 0.004, parents.split)
+
+
+def test_another_base_model_is_refused_as_it_would_be_ignored(family):
+    with pytest.raises(Mistake, match="a fork goes on with its parent's weights"):
+        run_pipeline(fork("other", resume_from="gpt@10", init_from="gpt@20"), family[0].cluster)

@@ -117,6 +117,13 @@ def test_a_run_keeps_its_fitted_warm_up_when_it_is_extended(scripted, corpus):
         ({"optimizer": {"lr": "3e4"}}, "Did you mean 3e-4"),
         ({"optimizer": {"lr": 0.3}}, "nothing learns above 0.1"),
         ({"max_steps": 100, "optimizer": {"warmup_steps": 101}}, "outlasts the run's 100 steps"),
+        (
+            {"recipe": "gpt3/126m", "max_time": "1m", "optimizer": {"warmup_steps": 2000}},
+            "should fit in train.max_time",
+        ),
+        ({"recipe": "gpt3/126m", "max_time": 240}, "Write 240m for minutes"),
+        ({"max_steps": 100, "optimizer": {"schedule": "wsd", "cooldown_steps": 500}}, "has only 100 steps"),
+        ({"optimizer": {"warmup_steps": 15, "decay_steps": 5}}, "lies within the warm-up"),
         ({"recipe": "tiny", "model": {"layers": 24, "hidden": 2048}}, "would ruin a model of this size"),
         ({"recipe": "tiny", "init_from": "HuggingFaceTB/SmolLM2-135M"}, "would ruin a model of this size"),
         ({"source": "", "recipe": "gpt3/126m"}, "data.source isn't set"),

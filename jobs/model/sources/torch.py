@@ -1,13 +1,15 @@
 """Checkpoints of the torch engine: a transformers model under its own names, and any LoRA adapter."""
 
+import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig
 
 from jobs.contract.model import ConvertJob
-from jobs.contract.train import LORA_FILE
+from jobs.contract.train import LORA_FILE, ROWS_FILE
 from jobs.contract.train_settings import LoraSettings
 from jobs.model.loading import skeleton
 from jobs.model.sources.base import Source
@@ -22,6 +24,8 @@ class Adapter:
     stored: DistributedCheckpoint
     model: torch.nn.Module
     """Without adapters, and with no storage."""
+    rows: list[int]
+    """The tokens whose embeddings were trained too."""
 
     @classmethod
     def of(cls, checkpoint: str) -> "Adapter | None":
@@ -30,7 +34,18 @@ class Adapter:
         settings = LoraSettings.model_validate_json(path.read_bytes())
         settings.alpha = settings.alpha or 2 * settings.rank
         model = skeleton(AutoConfig.from_pretrained(checkpoint), torch.float32)
-        return cls(settings, DistributedCheckpoint(checkpoint), model)
+        rows = json.loads(path.read_bytes()) if (path := Path(checkpoint, ROWS_FILE)).exists() else []
+        return cls(settings, DistributedCheckpoint(checkpoint), model, rows)
+
+    @cached_property
+    def layers_with_rows(self) -> dict[str, str]:
+        """The key of what is added to each layer's rows. An output layer that is tied has none of its own."""
+        keys = {
+            self.model.get_input_embeddings(): "rows.inputs",
+            self.model.get_output_embeddings(): "rows.outputs",
+        }
+        found = ((name, keys.get(module, "")) for name, module in self.model.named_modules())
+        return {name: key for name, key in found if key in self.stored.shapes}
 
     @property
     def layers(self) -> list[str]:
@@ -39,6 +54,9 @@ class Adapter:
 
     def merged(self, name: str) -> torch.Tensor:
         layer, _, kind = name.rpartition(".")
+        if layer in self.layers_with_rows and kind == "weight":
+            added = self.stored.read(self.layers_with_rows[layer])
+            return self.stored.read(f"model.{name}").index_add_(0, torch.tensor(self.rows), added)
         if f"model.{layer}{_FIRST}" not in self.stored.shapes:
             return self.stored.read(f"model.{name}")
         own = self.stored.read(f"model.{layer}.base_layer.{kind}")

@@ -32,7 +32,11 @@ def build_on_meta(shape: ModelShape, vocab_size: int, eod_id: int, attention: st
     keys = dict(shape.config) if isinstance(shape.config, dict) else _keys_of(shape)
     tokens = {"bos_token_id": eod_id, "eos_token_id": eod_id, "pad_token_id": None}
     # Padding would take part in the softmax, with logits that may be far above a trained model's.
-    own = {} if keys.pop(PRETRAINED, False) else {"vocab_size": padded_vocabulary(vocab_size), **tokens}
+    own = (
+        {"vocab_size": vocab_size}
+        if keys.pop(PRETRAINED, False)
+        else {"vocab_size": padded_vocabulary(vocab_size), **tokens}
+    )
     keys |= {**own, "dtype": "float32"}
     keys.pop("torch_dtype", None)
     if (kind := keys["model_type"]) not in transformers.CONFIG_MAPPING:

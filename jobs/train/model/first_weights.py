@@ -1,6 +1,7 @@
 """Loads the model of `train.init_from`, a tensor at a time, and checks that it still is that model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -16,8 +17,10 @@ _HALF_PRECISION = 0.25
 
 
 @torch.no_grad()
-def load_into(model: nn.Module, modules: Iterable[nn.Module], weights: StartingWeights) -> None:
-    """The weights and stored buffers of some of the model's modules."""
+def load_into(
+    model: nn.Module, modules: Iterable[nn.Module], weights: StartingWeights, added_ids: Sequence[int] = ()
+) -> None:
+    """The weights and stored buffers of some modules. `added_ids` are tokens that the model never had."""
     own = {id(t) for m in modules for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) in own and ".lora_" not in name:
@@ -27,10 +30,26 @@ def load_into(model: nn.Module, modules: Iterable[nn.Module], weights: StartingW
             with safe_open(path, "pt") as file:
                 stored = file.get_tensor(key)
             stored = stored[: len(tensor)] if name.endswith("wpe.weight") else stored
+            if added_ids and id(tensor) in _of_vocabulary(model):
+                stored = _with_new_rows(stored, len(tensor), added_ids)
             if stored.shape != tensor.shape:
                 shapes = f"{list(stored.shape)}, and the model needs {list(tensor.shape)}"
                 raise Mistake(f"train.init_from: {name} has the shape {shapes}.")
             tensor.copy_(stored)
+
+
+def _of_vocabulary(model: Any) -> set[int]:
+    """The ids of the tensors that have a row for each token."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    return {id(each) for layer in layers for each in layer.parameters()}
+
+
+def _with_new_rows(stored: torch.Tensor, rows: int, added_ids: Sequence[int]) -> torch.Tensor:
+    """A new token starts as the mean of the others, so that it takes next to nothing of their chances."""
+    mean = stored[: min(added_ids)].float().mean(0).to(stored.dtype)
+    grown = torch.cat([stored, mean.expand(max(0, rows - len(stored)), *mean.shape)])
+    grown[list(added_ids)] = mean
+    return grown
 
 
 def require_same_logits(
@@ -41,7 +60,11 @@ def require_same_logits(
             file.get_tensor(name)[:, : job.recipe.model.context] for name in ("input_ids", "logits")
         )
         exact = (file.metadata() or {}).get("precision", "fp32") == job.settings.precision == "fp32"
-    error = logit_error(*(each[..., : job.vocab_size].float().numpy() for each in (probe(ids), expected)))
+    # The rows of added tokens have been replaced, so they are neither asked about nor compared.
+    known = min([job.vocab_size, *job.corpus.added_ids])
+    usable = (ids < known).cumprod(1).bool()
+    logits = probe(ids.clamp(max=known - 1))
+    error = logit_error(*(each[usable][..., :known].float().numpy() for each in (logits, expected)))
     if error > (FULL_PRECISION if exact else _HALF_PRECISION):
         raise Mistake(
             f"train.init_from: as it was loaded, the model's logits are off by {error:.2g} of their spread, "

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from jobs.contract.train import StartingWeights, TrainJob
 from jobs.train.data.batches import stops_at_borders
 from jobs.train.data.chat_rows import IGNORED
-from jobs.train.model.adapters import add_adapters, reset_adapters
+from jobs.train.model.adapters import TrainedRows, add_adapters, reset_adapters
 from jobs.train.model.balancing import Balancing, Routers, asked_weight
 from jobs.train.model.block_transforms import transform_block
 from jobs.train.model.build import (
@@ -44,6 +44,7 @@ class WithLoss(nn.Module):
         self.model, self._output_loss, self.balancing = model, output_loss, Balancing.of(model, aux_loss)
         self._routers = Routers(model, self.balancing) if self.balancing else None
         self._z_loss = z_loss
+        self.rows: TrainedRows | None = None
 
     def forward(
         self,
@@ -59,7 +60,9 @@ class WithLoss(nn.Module):
         if labels is None:
             return output.logits.float().clone()
         if chunked:
-            return Losses(chunked(output.last_hidden_state, self.model.lm_head.weight, labels))
+            weight = self.model.lm_head.weight
+            weight = self.rows.in_output_layer(weight) if self.rows else weight
+            return Losses(chunked(output.last_hidden_state, weight, labels))
         # An unknown model may scale or cap its logits, so it has to make them itself.
         loss = cross_entropy(output.logits, labels, self._z_loss)
         return Losses(loss, _balance(self._routers, labels) if self._routers and self.training else None)
@@ -85,7 +88,7 @@ def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None 
         model, "", outer := [m for m in model.modules() if m not in inside], world.device, settings.seed
     )
     if weights:
-        load_into(model, outer, weights)
+        load_into(model, outer, weights, job.corpus.added_ids)
     # Replication is sharding into one part, which gives every layout the same fp32 master weights.
     shard = partial(
         _shard,
@@ -106,9 +109,10 @@ def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None 
         shard(block, reshard_after_forward=world.mesh["shard"].size() > 1)
     chunked = shape.takes_chunked_loss(job.recipe.tensor_parallel)
     output_loss = OutputLoss(bool(settings.compile), settings.z_loss) if chunked else None
-    return shard(
-        WithLoss(model, output_loss, settings.z_loss, asked_weight(job)), reshard_after_forward=False
-    )
+    whole = WithLoss(model, output_loss, settings.z_loss, asked_weight(job))
+    if job.trained_rows:
+        whole.rows = TrainedRows(model, job.trained_rows, world.device)
+    return shard(whole, reshard_after_forward=False)
 
 
 def _shard(module: Any, **options: Any) -> Any:

@@ -1,5 +1,7 @@
 """The torch engine's files: a torch.distributed.checkpoint, and the model's config."""
 
+import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
-from jobs.contract.train import LORA_FILE
+from jobs.contract.train import LORA_FILE, ROWS_FILE
 from jobs.contract.train_settings import LoraSettings
 from jobs.train.checkpoints.reader import CheckpointReader, read_index
 from jobs.train.checkpoints.saving import Written
@@ -20,8 +22,10 @@ from jobs.train.world import World
 class DistributedFiles:
     """Every rank makes the same calls."""
 
-    def __init__(self, learner: Learner, world: World, lora: LoraSettings) -> None:
-        self._learner, self._world, self._lora = learner, world, lora
+    def __init__(
+        self, learner: Learner, world: World, lora: LoraSettings, trained_rows: Sequence[int] = ()
+    ) -> None:
+        self._learner, self._world, self._lora, self._rows = learner, world, lora, trained_rows
         self._names = names_to_write(learner.state(), world.mesh, world.mesh.get_coordinate())
         self._copy: HostCopy | None = None
         self._writer = ThreadPoolExecutor(1)
@@ -32,6 +36,8 @@ class DistributedFiles:
             write_atomically(folder / "config.json", self._learner.config.to_json_string().encode())
             if self._lora.rank:
                 write_atomically(folder / LORA_FILE, self._lora.model_dump_json().encode())
+            if self._rows:
+                write_atomically(folder / ROWS_FILE, json.dumps(list(self._rows)).encode())
         state = self._learner.state()
         share = {name: state[name] for name in self._names}
         parts = [local_part(tensor) for tensor in share.values()]

@@ -43,7 +43,7 @@ def _loop(session: TrainingSession) -> None:
         take_shared_kernels()
     weights = None if has_state else job.first_weights
     learner, batches = Learner(job, world, weights), Batches(session.sequences, job, world)
-    files = DistributedFiles(learner, world, job.settings.lora)
+    files = DistributedFiles(learner, world, job.settings.lora, job.trained_rows)
     if standing.path and not session.restored:
         files.load(standing.path)
     elif weights:

@@ -13,7 +13,9 @@ import numpy as np
 
 from jobs.contract.atomic import output_file
 from jobs.contract.shards import Counts, Irregularities, ShardRequest, TokenizedShard, TokenizeRequest
-from jobs.data.conversations import BadChat, Template
+from jobs.data.chat.masks import mask_chat
+from jobs.data.chat.records import BadChat, read_chat
+from jobs.data.chat.rendering import Template
 from jobs.data.digest import new_digest
 from jobs.data.documents import Reader, replace_surrogates
 from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW, write_indexed
@@ -21,6 +23,8 @@ from jobs.data.input_checks import inputs_unchanged
 from jobs.data.progress import ByteProgress, note
 from jobs.data.rows import Problem
 from jobs.data.vocabulary import Vocabulary
+
+_NEVER = 1 << 62
 
 
 class _Chat(NamedTuple):
@@ -33,7 +37,7 @@ def tokenize_chats(shard: ShardRequest, request: TokenizeRequest) -> TokenizedSh
     template = Template(request.chat_template, request.tokenizer.folder)
     reader = Reader(shard.inputs, request.reading, lambda record: _rendered(template, record))
     counts, odd, digest, rows = Counts(), Irregularities(), new_digest(), 0
-    progress = ByteProgress(reader.size)
+    progress, used = ByteProgress(reader.size), np.zeros(vocabulary.size, bool)
     with (
         write_indexed(shard.prefix, vocabulary.size) as writer,
         output_file(Path(f"{shard.prefix}.mask")) as mask,
@@ -46,6 +50,7 @@ def tokenize_chats(shard: ShardRequest, request: TokenizeRequest) -> TokenizedSh
             for row in pack([len(chat.tokens) - 1 for chat in chats], request.context):
                 tokens, flags = (np.concatenate([chats[n][part] for n in row]) for part in (0, 1))
                 flags[0] |= STARTS_ROW
+                used[tokens] = True
                 writer.add(tokens, np.array([len(chats[n].tokens) for n in row]))
                 mask.write(flags.tobytes())
                 digest.update(tokens.tobytes() + flags.tobytes())
@@ -67,17 +72,17 @@ def tokenize_chats(shard: ShardRequest, request: TokenizeRequest) -> TokenizedSh
         format_checked=True,
         digest=digest.hexdigest(),
         rows=rows,
+        special_ids=sorted(token for token in template.token_ids.values() if used[token]),
     ).measured()
 
 
 def _rendered(template: Template, record: dict[str, Any]) -> str:
     try:
-        text, spans = template.apply(
-            json.loads(replace_surrogates(json.dumps(record, ensure_ascii=False, default=str)))
-        )
+        plain = json.loads(replace_surrogates(json.dumps(record, ensure_ascii=False, default=str)))
+        masked = mask_chat(template, read_chat(plain))
     except BadChat as problem:
         return Problem(problem)
-    return json.dumps([text, spans])
+    return json.dumps([masked.text, masked.spans])
 
 
 def _encode(rendered: list[Any], vocabulary: Vocabulary, context: int, odd: Irregularities) -> list[_Chat]:
@@ -86,13 +91,7 @@ def _encode(rendered: list[Any], vocabulary: Vocabulary, context: int, odd: Irre
     chats = []
     for encoding, (_, spans) in zip(encodings, rendered, strict=True):
         tokens, (starts, ends) = np.array(encoding.ids, np.int64), np.array(encoding.offsets).reshape(-1, 2).T
-        flags = np.zeros(len(tokens), np.uint8)
-        for start, end in spans:
-            # Some tokenizers give a space no width.
-            flags[
-                ((ends > start) & (starts < end)) | ((starts == ends) & (start < starts) & (ends <= end))
-            ] = LEARNED
-        odd.unended += vocabulary.eod_id not in tokens[flags == LEARNED]
+        flags = (LEARNED * _overlapping(starts, ends, spans)).astype(np.uint8)
         flags[:1] = STARTS_CHAT
         if not (flags[: context + 1] & LEARNED).any():
             odd.unanswered += 1
@@ -100,6 +99,14 @@ def _encode(rendered: list[Any], vocabulary: Vocabulary, context: int, odd: Irre
         odd.truncated += len(tokens) > context + 1
         chats.append(_Chat(tokens[: context + 1], flags[: context + 1]))
     return chats
+
+
+def _overlapping(starts: np.ndarray, ends: np.ndarray, spans: list[list[int]]) -> np.ndarray:
+    """Which tokens have a character in one of the spans."""
+    firsts, stops = np.array([*spans, [_NEVER, _NEVER]]).T
+    # Some tokenizers give a space no width, and put it after its own character.
+    starts = starts - (starts == ends)
+    return ends > firsts[np.searchsorted(stops, starts, side="right")]
 
 
 def pack(lengths: list[int], room: int) -> list[list[int]]:
