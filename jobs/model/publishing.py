@@ -27,7 +27,7 @@ Read = Callable[[str], torch.Tensor]
 _GENERATION = "generation_config.json"
 _NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_PROBE = " The quick brown fox's 12345 jumps,\n\n  über 犬!"
+_PROBE = " The quick brown fox's 12345 jumps,\n\n  über 犬! They'RE self.parse(args)\r\n e\u0301"
 
 
 def as_published(model: PreTrainedModel, layout: Layout, read: Read) -> tuple[Layout, Read]:

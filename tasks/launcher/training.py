@@ -160,6 +160,11 @@ def _optimizer(conf: Conf, steps: int) -> dict[str, Any]:
     if not isinstance(betas, list) or len(betas) != 2:
         raise Mistake(f"{optim}.betas is {betas!r} in the launcher's config, and must be two numbers.")
     warmup = round(conf.number(f"{optim}.sched.warmup_steps", 0))
+    if warmup > steps:
+        conf.leave_out(
+            f"{optim}.sched.warmup_steps", "It outlasts the run, so it is now a tenth of max_steps."
+        )
+        warmup = steps // 10
     decay = conf.number(f"{optim}.sched.max_steps", steps) - conf.number(f"{optim}.sched.constant_steps", 0)
     if decay < 1:
         reason = "It leaves no step for the decay, which now lasts until max_steps."

@@ -16,7 +16,7 @@ from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import Input
 from jobs.data import json_rows
-from jobs.data.conversations import messages_of
+from jobs.data.chat.records import read_chat
 from jobs.data.documents import Reader
 from tests.data.support import jsonl, read, save
 from tests.data.test_containers import PACKINGS, PAGES, record, written
@@ -131,7 +131,7 @@ def test_token_ids_are_not_taken_for_wide_text(tmp_path, width):
 
 def chats_in(path):
     inputs, settings = [Input(path=str(path), label=path.name)], ReadingSettings(format="chat")
-    reader = Reader(inputs, settings, lambda record: json.dumps(messages_of(record)[0]))
+    reader = Reader(inputs, settings, lambda record: json.dumps(read_chat(record).messages))
     chats = [json.loads(text) for batch in reader.batches() for text in batch.texts]
     return [[(message["role"], message["content"]) for message in chat] for chat in chats]
 

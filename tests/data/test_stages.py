@@ -101,14 +101,16 @@ def test_a_users_files_are_read_in_place_and_never_removed(tmp_path, tokenizer_d
     data = {
         "source": f"{mine[0].parent}/*",
         "tokenizer": str(tokenizer_dir),
-        "exclude_subsets": "Books3,pile-cc",
+        "exclude_subsets": "Books3,Enron Emails",
     }
     first = Prepared(tmp_path, remove_archives=True, max_bad_records=1, **data)
     assert first.statuses == ["skipped", "done", "done"]
     assert_tokens(first, [*TEXTS, "two"])
     counted = {"empty_documents": 1, "bad_records": 1, "excluded_documents": 1}
     assert counted.items() <= first.stages["tokenize"].outputs.items()
-    assert 'No document is in the subset "pile-cc". Did you mean "Pile-CC"?' in first.notes
+    assert 'No document is in the subset "Enron Emails".' in first.notes
+    with pytest.raises(Mistake, match=r'subset "pile-cc"\. Did you mean "Pile-CC"'):
+        Prepared(tmp_path, max_bad_records=1, **data | {"exclude_subsets": "pile-cc"})
     assert all(path.exists() for path in mine)
     with pytest.raises(Mistake, match=r"b\.jsonl, line 3"):
         Prepared(tmp_path, **data)

@@ -28,6 +28,13 @@ _SHAPE = {
     "num_attention_heads": 4,
     "max_position_embeddings": CONTEXT,
 }
+_GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96}
+
+
+def _scaled(kind, **keys):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **keys}}
+
+
 _CONFIGS = {
     "gpt": ("gpt_bigcode", {"multi_query": False, "activation_function": "gelu_pytorch_tanh"}),
     "llama": ("llama", {"num_key_value_heads": 2, "intermediate_size": 96, "rope_theta": 500000.0}),
@@ -41,7 +48,34 @@ _CONFIGS = {
         },
     ),
     "mixtral": ("mixtral", {"num_key_value_heads": 2, "intermediate_size": 32, "num_local_experts": 3}),
+    "llama3": (
+        "llama",
+        _GROUPED
+        | _scaled("llama3", original_max_position_embeddings=16, low_freq_factor=1.0, high_freq_factor=4.0),
+    ),
+    "llama_linear": ("llama", _GROUPED | _scaled("linear")),
+    "mistral": ("mistral", _GROUPED | {"rope_theta": 1e6, "sliding_window": None}),
+    "qwen2": ("qwen2", _GROUPED | _scaled("yarn", original_max_position_embeddings=16)),
+    "qwen3": ("qwen3", _GROUPED | {"head_dim": 32, "rope_theta": 1e6, "tie_word_embeddings": True}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        _GROUPED
+        | {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+        | {
+            "rope_theta": 3e5,
+            "rope_local_base_freq": 300.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        },
+    ),
+    "neox": ("gpt_neox", {"intermediate_size": 96, "rotary_emb_base": 500, "rotary_pct": 0.5}),
+    "phi3": ("phi3", _GROUPED | {"rope_theta": 500.0, "pad_token_id": 0}),
+    "olmo2": ("olmo2", _GROUPED | {"rope_theta": 500.0, "pad_token_id": 0}),
 }
+ARCHITECTURES = list(_CONFIGS)
 
 
 def make_corpus(folder):

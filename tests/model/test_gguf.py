@@ -1,61 +1,24 @@
 """GGUF files, in llama.cpp itself."""
 
 import json
-import subprocess
-from contextlib import contextmanager
+import shutil
 from pathlib import Path
 
-import httpx
 import pytest
 
 from jobs.contract.errors import Mistake
+from jobs.contract.limits import _PRE_TOKENIZERS
 from jobs.contract.model import ExportJob, ExportSettings
-from tests.conftest import free_port, unavailable, wait_for
+from tests.model.peers import llama_cpp
 
 pytestmark = pytest.mark.slow
 
-SERVER = Path(__file__).parents[2] / ".tools/llama-cpp/bin/llama-server"
 TEXTS = [
     "def parse(self, args=None):\n\treturn  [1234567, 0x1F]",
     "  It's they'RE don't\r\n\n  end ",
     "Größe, 犬も歩けば 🙂 e\u0301",
     "one<|endoftext|>two",
 ]
-
-
-@contextmanager
-def llama_cpp(exported):
-    if not SERVER.exists():
-        unavailable("llama.cpp is missing: run .ci/install-llama-cpp")
-    port, log = free_port(), Path(exported.path).with_name("server.log")
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "--threads", "1", "--parallel", "1", "--no-warmup"]
-    argv = [
-        SERVER,
-        "--model",
-        f"{exported.path}/model.gguf",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        *exact,
-    ]
-    with log.open("w") as output:
-        server = subprocess.Popen(argv, stdout=output, stderr=output)
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
-
-    def ready():
-        assert server.poll() is None, log.read_text(errors="replace")[-3000:]
-        try:
-            return client.get("/health").is_success
-        except httpx.TransportError:
-            return False
-
-    try:
-        wait_for(ready, what="llama-server")
-        yield lambda path, **body: client.post(path, json=body).raise_for_status().json()
-    finally:
-        server.kill()
-        server.wait()
 
 
 def export(model, folder, dtype="auto"):
@@ -79,7 +42,9 @@ def generate(ask, prompt, count, banned):
     return ask("/completion", prompt=prompt, n_predict=count, **options)["tokens"]
 
 
-@pytest.mark.parametrize("architecture", ["gpt", "llama", "gpt_improved"])
+@pytest.mark.parametrize(
+    "architecture", ["gpt", "llama", "gpt_improved", "llama3", "llama_linear", "mistral", "qwen2", "qwen3"]
+)
 def test_llama_cpp_tokenizes_and_generates_alike(converted, tmp_path, architecture):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -88,7 +53,7 @@ def test_llama_cpp_tokenizes_and_generates_alike(converted, tmp_path, architectu
     record = converted(architecture)[1]
     model, tokenizer = (kind.from_pretrained(record.path) for kind in (AutoModelForCausalLM, AutoTokenizer))
     prompt = tokenizer.encode("The parser takes")
-    with llama_cpp(export(record, tmp_path)) as ask:
+    with llama_cpp(export(record, tmp_path).path) as ask:
         for text in TEXTS:
             assert ask("/tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode(text)
         tokens = generate(ask, prompt, 24, partial_characters(record))
@@ -106,7 +71,7 @@ def test_smaller_types_run_too(converted, tmp_path, architecture, dtype, types):
 
     trained, record = converted(architecture)
     exported = export(record, tmp_path, dtype)
-    with llama_cpp(exported) as ask:
+    with llama_cpp(exported.path) as ask:
         (token,) = generate(ask, [40, 300, 77], 1, partial_characters(record))
 
     assert {t.tensor_type.name for t in gguf.GGUFReader(f"{exported.path}/model.gguf").tensors} == {
@@ -118,28 +83,54 @@ def test_smaller_types_run_too(converted, tmp_path, architecture, dtype, types):
     assert logits[token] > logits.max() - 0.1
 
 
-def test_llama_3s_way_of_splitting_words_is_kept(converted, tmp_path):
-    import shutil
+def with_tokenizer(record, folder, tokenizer):
+    copy = shutil.copytree(record.path, folder / "model")
+    (copy / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return record.model_copy(update={"path": str(copy)})
 
-    from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-    from jobs.contract.limits import _LLAMA3_WORDS
+def assert_tokenized_alike(record, folder, texts=TEXTS):
+    from tokenizers import Tokenizer
 
-    record = converted("llama")[1]
-    copy = shutil.copytree(record.path, tmp_path / "model")
-    tokenizer = Tokenizer.from_file(f"{copy}/tokenizer.json")
-    bytes_only = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated"), bytes_only]
-    )
-    description = json.loads(tokenizer.to_str())
-    description["model"]["ignore_merges"] = True
-    (copy / "tokenizer.json").write_text(json.dumps(description))
-    tokenizer = Tokenizer.from_file(f"{copy}/tokenizer.json")
-
-    with llama_cpp(export(record.model_copy(update={"path": str(copy)}), tmp_path)) as ask:
-        for text in TEXTS:
+    tokenizer = Tokenizer.from_file(f"{record.path}/tokenizer.json")
+    with llama_cpp(export(record, folder).path) as ask:
+        for text in texts:
             assert ask("/tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    ("splits", "has_own_rule", "skips_merges"), [key for key in _PRE_TOKENIZERS if key[0]], ids=lambda _: ""
+)
+def test_each_familys_way_of_splitting_words_is_kept(converted, tmp_path, splits, has_own_rule, skips_merges):
+    record = converted("llama")[1]
+    tokenizer = json.loads(Path(record.path, "tokenizer.json").read_bytes())
+    split = {"type": "Split", "pattern": {"Regex": splits[0]}, "behavior": "Isolated", "invert": False}
+    first = {"type": "Digits", "individual_digits": True} if splits == ("digits",) else split
+    steps = [first, tokenizer["pre_tokenizer"] | {"use_regex": has_own_rule}]
+    tokenizer["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    tokenizer["model"]["ignore_merges"] = skips_merges
+    assert_tokenized_alike(with_tokenizer(record, tmp_path, tokenizer), tmp_path)
+
+
+def test_a_sentencepiece_tokenizer_like_mistrals_is_kept(converted, tmp_path):
+    import sentencepiece
+
+    from jobs.data.vocabulary import _load
+    from tests.model.samples import END, TEXT, VOCABULARY
+
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXT.splitlines()),
+        model_prefix=tmp_path / "pieces",
+        model_type="bpe",
+        vocab_size=VOCABULARY,
+        byte_fallback=True,
+        eos_piece=END,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    tokenizer = json.loads(_load([f"{tmp_path}/pieces.model"], END)[0].to_str())
+    assert_tokenized_alike(with_tokenizer(converted("mistral")[1], tmp_path, tokenizer), tmp_path, TEXTS[:3])
 
 
 def test_a_file_that_reads_back_wrongly_is_discarded(converted, tmp_path, monkeypatch):

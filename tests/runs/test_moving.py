@@ -50,6 +50,8 @@ def test_a_run_that_started_from_a_folder_goes_on_after_a_move(study, undisturbe
         keys["train"][key] = f"{study.workdir}/gpt/checkpoints/step-00000060"
         if key == "init_from":
             del keys["train"]["model"], keys["data"]["tokenizer"], keys["data"]["vocab_size"]
+            # Fine-tuning's own decay ends at 0, after which a run can't be extended.
+            keys["train"]["optimizer"] = {"schedule": "constant"}
         return run_pipeline(RunSettings(**keys), study.cluster).stages["train"]
 
     study.copy(undisturbed[0])

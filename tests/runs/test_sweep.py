@@ -37,9 +37,9 @@ def test_a_sweep_that_is_killed_tokenizes_once_and_runs_no_job_twice(study, pref
     assert len(study.starts("jobs.data")) == len({line.split()[0] for line in study.starts("jobs.data")}) == 2
     assert [run["name"] for run in command("compare", "gpt-sweep", "--json")["runs"]] == NAMES
 
-    flows = prefect_api.request(
-        "POST", f"{prefect_server}/flow_runs/filter", json={"sort": "START_TIME_DESC", "limit": 4}
-    ).json()
+    # Another test's nightly runs may be scheduled, and would sort first.
+    latest = {"flow_runs": {"start_time": {"is_null_": False}}, "sort": "START_TIME_DESC", "limit": 4}
+    flows = prefect_api.request("POST", f"{prefect_server}/flow_runs/filter", json=latest).json()
     assert sorted(bool(each["parent_task_run_id"]) for each in flows) == [False, True, True, True]
 
 

@@ -37,17 +37,28 @@ def submitted_jobs(workdir):
 
 
 def require_cached(run, workdir):
-    """Run the flow again, which must start no job and repeat the outputs that the release recorded."""
+    """Run the flow again, which must repeat the outputs that the release recorded.
+
+    Its only jobs may be those that write the model anew, in the layout that transformers 4 reads too.
+    """
     name = read_yaml(run)["name"]
-    jobs = submitted_jobs(workdir)
     before = json.loads((workdir / name / "run.json").read_text())
+    [weights] = (workdir / name).glob(
+        f"convert/{Path(before['stages']['convert']['outputs']['model_dir']).parent.name}/model/*.safetensors"
+    )
     after = pretrain(run.stem, workdir=str(workdir))
     assert before["status"] == after["status"] == "done"
+    assert (
+        Path(after["stages"]["convert"]["outputs"]["model_dir"], weights.name).read_bytes()
+        == weights.read_bytes()
+    )
+    jobs = submitted_jobs(workdir)
+    pretrain(run.stem, workdir=str(workdir))
     assert submitted_jobs(workdir) == jobs
     worked = {stage for stage, state in before["stages"].items() if state["status"] in ("done", "cached")}
     assert worked >= {"tokenize", "train", "convert"}
     # These three only get a job ready to start, so a finished run has no use for them.
-    for stage in worked - {"provision", "validate", "init"}:
+    for stage in worked - {"provision", "validate", "init", "convert", "export"}:
         assert after["stages"][stage]["status"] == "cached"
         outputs = json.dumps(before["stages"][stage]["outputs"])
         outputs = json.loads(outputs.replace(str(run.parent / "runs"), str(workdir)))
@@ -133,6 +144,8 @@ def test_it_is_listed_evaluated_fetched_and_cleaned_by_name(stored, preloaded_py
     [row] = command("runs", "--json")["runs"]
     assert (row["name"], row["state"], row["step"]) == ("stored", "done", 20)
     command("clean", "--yes")
+    command("fetch", "stored", "--model")
+    assert "torch_dtype" in json.loads((tmp_path / "stored-model/config.json").read_text())
     stages = command("evaluate", "stored@20", "--json")["stages"]
     assert stages["convert"]["status"] == stages["evaluate"]["status"] == "cached"
     [compared] = command("compare", "stored", "--json")["runs"]

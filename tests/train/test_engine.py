@@ -116,9 +116,12 @@ def test_a_save_runs_no_validation_and_the_best_step_is_kept(engine, tmp_path, c
     from jobs.train.engines.torch.loop import _TorchTrainee
 
     scripted, summed = iter([3.0, 2.0, 1.0, 4.0, 5.0]), _TorchTrainee.summed_losses
-    monkeypatch.setattr(
-        _TorchTrainee, "summed_losses", lambda *given: (0 * loss + next(scripted) for loss in summed(*given))
-    )
+
+    def as_scripted(*given):
+        value = next(scripted)
+        return (0 * loss + value for loss in summed(*given))
+
+    monkeypatch.setattr(_TorchTrainee, "summed_losses", as_scripted)
     settings = {"checkpoint_every": 2, "validate_every": 3, "keep_checkpoints": 2}
     engine(max_steps=9, **settings)
     engine(max_steps=14, **settings)

@@ -69,7 +69,10 @@ def test_checkpoint_every_takes_steps_or_a_duration(given, meant):
         ({"model": {"config": {"hidden_size": 8}}}, "needs a model_type"),
         ({"model": {"config": "nowhere/config.json"}}, "can't read nowhere"),
         ({"model": {"config": {"model_type": "gpt2"}, "layers": 2}}, "layers has no effect"),
-        ({"model": {"config": {"model_type": "gpt2", "n_positions": 32}}}, "allows 32 positions"),
+        (
+            {"model": {"config": {"model_type": "gpt2", "n_positions": 32}, "context": 64}},
+            "allows 32 positions",
+        ),
         ({"model": {"config": {"model_type": "gpt2"}}, "tensor_parallel": 2}, "needs a train.model.arch"),
         ({"pipeline_parallel": 2}, "belongs to the Megatron engine"),
         ({"tensor_parallel": 4}, "must divide the job's 2 processes"),

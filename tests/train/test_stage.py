@@ -87,7 +87,7 @@ def test_a_fork_names_a_kept_step_of_the_same_model(scripted, corpus):
         ({"resume_from": "parent@3"}, "It has 2, 4, 6"),
         ({"resume_from": "nobody"}, "has no checkpoint"),
         ({"resume_from": "parent"}, "must be above the fork's step"),
-        ({"resume_from": "parent@2", "model": {"heads": 2}}, "train.model.heads was 4"),
+        ({"resume_from": "parent@2", "model": {"heads": 8}}, "train.model.heads was 4"),
     ]:
         with pytest.raises(Mistake, match=said):
             train.admit(scripted(**settings))

@@ -33,9 +33,9 @@ def mask_chat(template: Template, chat: Chat) -> Masked:
     try:
         located = _whole(template, chat)
     except _Unmarkable:
-        if not (template.is_marked and len(chat.learnt) == _count_answers(chat)):
+        if not template.is_marked:
             raise
-        return Masked(template.render(chat), template.marks(chat))
+        return Masked(template.render(chat), _marks_alone(template, chat))
     answers = dict(_answers(template, located))
     if template.is_marked and located.text == template.render(chat):
         spans = _by_marks(template, chat, located.text, answers)
@@ -44,8 +44,16 @@ def mask_chat(template: Template, chat: Chat) -> Masked:
     return _with_ends(template, located, spans)
 
 
-def _count_answers(chat: Chat) -> int:
-    return sum(each["role"] == "assistant" for each in chat.messages)
+def _marks_alone(template: Template, chat: Chat) -> list[Span]:
+    """For a template that rewrites the texts, so that only its own marks say where they are."""
+    marks = template.marks(chat)
+    answers = [turn for turn, each in enumerate(chat.messages) if each["role"] == "assistant"]
+    if answers == chat.learnt:
+        return marks
+    if len(marks) != len(answers):
+        raise BadChat("only some of its answers are learnt, so each needs one {% generation %} block")
+    by_turn = dict(zip(answers, marks, strict=True))
+    return [by_turn[turn] for turn in chat.learnt]
 
 
 class _Unmarkable(BadChat):

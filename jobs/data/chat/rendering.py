@@ -30,6 +30,7 @@ _TOOLS = [
         },
     }
 ]
+_DATE = re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")
 _CALL_FORMS = (("", False), (None, False), ("", True), (None, True))
 """What a template may want as a call's missing content, and whether it wants the arguments as JSON text."""
 
@@ -46,12 +47,42 @@ class Template:
         whole = sorted((text for text in self.token_ids if text.strip()), key=len, reverse=True)
         self.token = re.compile("|".join(map(re.escape, whole)) or "(?!)")
         """Matches the tokenizer's added tokens."""
+        self._variables = tokens
         # One date for all renderings, which are compared with each other.
-        self._variables = tokens | {"strftime_now": _Today()}
+        self._dated = _DATE.sub(lambda call: json.dumps(datetime.now().strftime(call[2])), source)
 
     def render(self, chat: Chat, messages: list[Message] | None = None, prompts: bool = False) -> str:
         """The text of the chat, or of other `messages` with its tools. `prompts` adds an answer's header."""
-        return self._render(chat, self._with_calls(messages or chat.messages, self._call_form), prompts)[0]
+        messages = self._with_calls(messages or chat.messages, self._call_form)
+        text = self._render(chat, messages, prompts)[0]
+        if messages[-1]["role"] != "assistant":
+            return text
+        return text.removesuffix(self._unasked_header) + self._unwritten_ends["tool_calls" in messages[-1]]
+
+    @cached_property
+    def _unasked_header(self) -> str:
+        """Llama 3's first template ends every chat with the header of one more answer."""
+        lead, _, ending = self._raw(_plain()[:2]).rpartition(_ANSWER)
+        header = ending[found.end() :].lstrip() if (found := self.token.search(ending)) else ""
+        return header if header and lead.rstrip().endswith(header.rstrip()) else ""
+
+    @cached_property
+    def _unwritten_ends(self) -> tuple[str, str]:
+        """GLM's templates close nothing, and its models stop on the next role's token. For text and calls."""
+
+        def next_token(messages: list[Message], word: str) -> str:
+            last, earlier = (self._raw(each).rpartition(word)[2] for each in (messages[:2], messages))
+            found = self.token.match(earlier.removeprefix(last).lstrip())
+            return found[0] if found else ""
+
+        if self._raw(_plain()[:2]).rpartition(_ANSWER)[2].strip():
+            return "", ""
+        return next_token(_plain(), _ANSWER), next_token(_called(), _VALUE)
+
+    def _raw(self, messages: list[Message]) -> str:
+        with suppress(BadChat):
+            return self._render(_probe(messages), self._with_calls(messages, self._call_form))[0]
+        return ""
 
     def marks(self, chat: Chat) -> list[Span]:
         """What its `{% generation %}` blocks hold."""
@@ -67,7 +98,7 @@ class Template:
             texts, marked = render_jinja_template(
                 [messages],
                 tools=chat.tools,
-                chat_template=self.source,
+                chat_template=self._dated,
                 return_assistant_tokens_mask=marks,
                 add_generation_prompt=prompts,
                 **self._variables | chat.options,
@@ -146,14 +177,6 @@ class Template:
 
     def _ids(self, text: str) -> Iterator[int]:
         return (self.token_ids[each] for each in self.token.findall(text))
-
-
-class _Today:
-    def __init__(self) -> None:
-        self._now = datetime.now()
-
-    def __call__(self, form: str) -> str:
-        return self._now.strftime(form)
 
 
 _PIECE = re.compile(r"<[^<>\s]*>|\[[^][\s]*\]|\w+|.", re.DOTALL)

@@ -30,9 +30,9 @@ def launch(module, request, count):
     return records
 
 
-def index(folder, *files):
+def index(folder, *files, **options):
     inputs = [Input(path=str(path), label=path.name) for path in files]
-    return index_benchmarks(BenchmarkRequest(files=inputs, tasks=[], path=str(folder / "ngrams")))
+    return index_benchmarks(BenchmarkRequest(files=inputs, tasks=[], path=str(folder / "ngrams"), **options))
 
 
 class Curated:

@@ -114,6 +114,26 @@ def test_thirteen_shared_words_contaminate_and_twelve_do_not(tmp_path, name):
     assert (found.dropped, found.scanned[0]["rules"]) == ([[1, 4]], {"contaminated": {name: 2}})
 
 
+def test_short_fields_and_lettered_quizzes_are_found_and_shorter_items_are_counted(tmp_path):
+    question, choices = "Which bird sings at night?", ["the owl", "the lark", "the robin", "the wren"]
+    items = [
+        {"question": " ".join(WORDS[:8]), "answer": "yes"},
+        {"question": question, "choices": choices},
+        {"question": "What is two and two?", "answer": "four"},
+    ]
+    path = save(tmp_path / "b.jsonl", "\n".join(map(json.dumps, items)).encode())
+    benchmarks = index(tmp_path, path, by_field=True)
+    quiz = "".join(f"\n{letter}) {each}" for letter, each in zip("ABCD", choices, strict=True))
+    texts = [
+        f"So: {' '.join(WORDS[:8])}? No.",
+        " ".join(WORDS[:7]),
+        f"3. {question}{quiz}",
+        "What is two and two?",
+    ]
+    assert Curated(tmp_path, texts, benchmarks=benchmarks, dedup="none").dropped == [[0, 2]]
+    assert benchmarks.too_short == [1]
+
+
 def test_a_benchmark_that_could_match_nothing_is_refused(tmp_path):
     with pytest.raises(Mistake, match=r"no text in b\.txt has 13 words"):
         index(tmp_path, save(tmp_path / "b.txt", b"Too short."))

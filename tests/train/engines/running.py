@@ -103,11 +103,10 @@ def converted_loss(summary):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from jobs.train.data.sequences import open_sequences
+    from jobs.train.data.validation_set import ValidationSet
 
-    job = told(summary)
-    held_out = open_sequences(job, "validation")
-    count = job.recipe.validation_batches * job.recipe.global_batch_size
+    validation = ValidationSet(told(summary), 0)
+    held_out, count = validation.sequences[""], validation.counts[""]
     tokens = torch.from_numpy(np.stack([held_out[number] for number in range(count)]))
     model = AutoModelForCausalLM.from_pretrained(
         outputs(summary, "convert")["model_dir"], dtype=torch.float32

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from jobs.contract.errors import Mistake
-from jobs.data.chats import pack
-from jobs.data.conversations import BadChat, Template
-from tests.train.fine_tuning.samples import CHATML, load, logits_apart, publish, steps_of, tune
+from jobs.data.chat_shards import pack
+from tests.train.fine_tuning.samples import load, logits_apart, publish, steps_of, tune
 
 pytestmark = pytest.mark.slow
 ANSWERS = {f"{a}{b}?": f"{b}{a}{b}".upper() for a in "abcdef" for b in "wxyz"}
@@ -89,6 +88,7 @@ def test_a_small_model_learns_its_answers(study, base, tmp_path, lora, command):
     data = chats(tmp_path / "chats.jsonl", ({"messages": chat(*pair)} for pair in ANSWERS.items()))
     optimizer = {"lr": 4e-3, "schedule": "linear", "weight_decay": 0}
     sizes = {"epochs": 150, "split": [1, 0, 0], "global_batch_size": 12, "micro_batch_size": 12}
+    sizes["model"] = {"context": 64}
     run = partial(tune, study, base, data, lora=lora, optimizer=optimizer, **sizes)
     stages = run()
     outputs = stages["convert"].outputs
@@ -103,7 +103,8 @@ def test_a_small_model_learns_its_answers(study, base, tmp_path, lora, command):
         assert command("generate", "gpt", "--prompt=by?", "--temperature=0", "--json")["text"] == "YBY"
         return
     assert logits_apart(model, peft.PeftModel.from_pretrained(load(base), outputs["adapter_dir"])) < 1e-3
-    assert model.lm_head.weight.equal(load(base).lm_head.weight)
+    changed = (model.lm_head.weight != load(base).lm_head.weight).any(dim=1).nonzero().flatten()
+    assert tokenizer.convert_ids_to_tokens(changed) == ["<|im_start|>", "<|im_end|>"]
     study.workdir.joinpath("gpt/checkpoints/step-00000150").rename(tmp_path / "unbroken")
     again = run()
     assert (
@@ -122,38 +123,14 @@ def test_parquet_a_given_template_long_chats_and_bad_records(study, base, tmp_pa
         "{% for m in messages %}{{ m.content }}\r\n{% endfor %}", "utf-8-sig"
     )
     data = {"source": str(tmp_path / "chats.parquet"), "format": "chat", "chat_template": str(template)}
+    short = {"model": {"context": 64}}
     with pytest.raises(Mistake, match=r"chats.parquet, row 4: no message of the assistant's"):
         tune(study, base, data, "download,tokenize")
-    outputs = tune(study, base, data | {"max_bad_records": 1}, "download,tokenize")["tokenize"].outputs
+    outputs = tune(study, base, data | {"max_bad_records": 1}, "download,tokenize", **short)[
+        "tokenize"
+    ].outputs
     counts = ("documents", "tokens", "truncated_chats", "unanswered_chats", "bad_records")
-    assert [outputs[name] for name in counts] == [2, 4 + 65, 1, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("template", "learned"),
-    [
-        (CHATML, ["<think>t</think>b<|im_end|>\n", "d<|im_end|>\n"]),
-        (
-            "{% for m in messages %}[{{ m.role }}]"
-            "{{ m.content if loop.last else m.content.split('</think>')[-1] }};"
-            "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}",
-            ["b;", "d;"],
-        ),
-        (
-            "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}{{ m.content }}{% else %}"
-            "{% generation %}{{ m.content[-1] }}{{ eos_token }}{% endgeneration %} {% endif %}{% endfor %}",
-            ["b<|im_end|>", "d<|im_end|>"],
-        ),
-    ],
-)
-def test_the_assistants_parts_are_found(base, template, learned):
-    messages = chat("a", "<think>t</think>b", "c", "d")
-    text, spans = Template(template, base).apply({"messages": messages})
-    assert [text[start:end] for start, end in spans] == learned
-    text, spans = Template(template, base).apply({"prompt": messages[:3], "completion": messages[3:]})
-    assert [text[start:end] for start, end in spans] == learned[1:]
-    with pytest.raises(BadChat, match="not a list of messages"):
-        Template(template, base).apply({"messages": "hello"})
+    assert [outputs[name] for name in counts] == [2, 5 + 65, 1, 1, 1]
 
 
 def test_packing_takes_each_chat_once_and_wastes_little():

@@ -75,7 +75,9 @@ def test_run_files_chain_from_pretraining_to_a_cooldown_to_lora(study):
     wanted = [rate + (lowest - rate) * done / 4 for done in (1, 2, 3, 4)]
     assert [step["lr"] for step in steps_of(study, "cool")] == pytest.approx(wanted)
 
-    outputs = tune(study, "cool", name="tuned", lora={"rank": 2}, max_steps=12)["convert"].outputs
+    outputs = tune(study, "cool", name="tuned", lora={"rank": 2}, max_steps=12, optimizer={"lr": 7e-3})[
+        "convert"
+    ].outputs
     merged = load(outputs["model_dir"])
     assert logits_apart(merged, load(cooled)) > 0.01
     assert logits_apart(merged, peft.PeftModel.from_pretrained(load(cooled), outputs["adapter_dir"])) < 1e-4
