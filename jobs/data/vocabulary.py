@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from jobs.contract import program
 from jobs.contract.atomic import write_atomically
@@ -41,6 +41,7 @@ _BYTES = 256
 _OF_THE_PUBLISHER = ("model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces")
 _TRAINING_BYTES = 256_000_000
 _OTHER_TOKENS = ("bos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+_TOKEN_KEYS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 _TRAINING_PIECE = 100_000
 
 
@@ -268,13 +269,27 @@ def _as_published(files: list[str], tokenizer: Tokenizer) -> dict[str, Any]:
     tokens = {name: given[name] for name in _OTHER_TOKENS if name in given}
     kept = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
     kept = {name: token for name, token in kept.items() if tokenizer.token_to_id(token) is not None}
-    kept = {"bos_token": None} | kept | {key: given[key] for key in _OF_THE_PUBLISHER if key in given}
+    if any("bos_token" in config for config in configs):
+        kept.setdefault("bos_token", None)
+    kept |= {key: given[key] for key in _OF_THE_PUBLISHER if key in given}
     template, file = given.get("chat_template"), Path(files[0]).with_name(CHAT_TEMPLATE)
     if file.is_file():
         template = file.read_text("utf-8-sig")
     elif isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), "")
     return kept | ({"chat_template": template} if template else {})
+
+
+def _add_listed(tokenizer: Tokenizer, files: list[str]) -> None:
+    """transformers also adds the tokens that only the config lists."""
+    for listed in (
+        _read_json(file).get("added_tokens_decoder", {})
+        for file in files
+        if os.path.basename(file) in CONFIGS
+    ):
+        for number, keys in sorted(listed.items(), key=lambda pair: int(pair[0])):
+            if int(number) == tokenizer.get_vocab_size() and tokenizer.token_to_id(keys["content"]) is None:
+                tokenizer.add_tokens([AddedToken(**{key: keys[key] for key in _TOKEN_KEYS if key in keys})])
 
 
 def _add(tokenizer: Tokenizer, tokens: list[str]) -> list[int]:
@@ -298,7 +313,9 @@ def store(request: TokenizerRequest) -> StoredTokenizer:
         _check_digests(request)
         files = request.files or _fetch(request.hub_id, request.as_published)
         tokenizer, eod_token = _load(files, request.eod_token, request.tiktoken_rule, request.special_tokens)
-        published = _as_published(files, tokenizer) if request.as_published else {}
+        if request.as_published:
+            _add_listed(tokenizer, files)
+            published = _as_published(files, tokenizer)
         _check_digests(request)
     wants_chatml = request.chatml and request.as_published and not published.get("chat_template")
     added_ids = _add(tokenizer, [*request.special_tokens, *CHATML_TOKENS * wants_chatml])

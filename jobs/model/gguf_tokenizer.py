@@ -25,7 +25,8 @@ _SAMPLING = {
 def describe_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab_size: int) -> None:
     generation = json.loads((folder / "generation_config.json").read_bytes())
     tokenizer = load_tokenizer(folder)
-    _describe_vocabulary(writer, json.loads((folder / "tokenizer.json").read_bytes()), vocab_size)
+    definition = json.loads((folder / "tokenizer.json").read_bytes())
+    _describe_vocabulary(writer, definition, vocab_size, bool(tokenizer.chat_template))
     _describe_start(writer, tokenizer)
     _describe_stops(writer, tokenizer, generation.get("eos_token_id"))
     if isinstance(template := tokenizer.chat_template, str):
@@ -38,7 +39,9 @@ def describe_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab_size: int) -
             add(writer, kind(generation[key]))
 
 
-def _describe_vocabulary(writer: gguf.GGUFWriter, definition: dict[str, Any], size: int) -> None:
+def _describe_vocabulary(
+    writer: gguf.GGUFWriter, definition: dict[str, Any], size: int, is_for_chats: bool
+) -> None:
     model, splitting = definition["model"], gguf_pre_tokenizer(definition)
     is_sentencepiece = splitting == SENTENCEPIECE
     known = {
@@ -64,7 +67,9 @@ def _describe_vocabulary(writer: gguf.GGUFWriter, definition: dict[str, Any], si
     ranks = {"".join(each): rank for rank, each in reversed(list(enumerate(merges)))}
     writer.add_token_scores([-float(ranks.get(text, len(merges))) for text, _ in tokens])
     spacing = json.dumps([definition["normalizer"], definition["pre_tokenizer"]])
-    writer.add_add_space_prefix(bool(re.search('"Prepend"|"prepend_scheme": "(first|always)"', spacing)))
+    # llama.cpp's space also follows every special token. A chat would get many where training had none.
+    schemes = "always" if is_for_chats else "first|always"
+    writer.add_add_space_prefix(bool(re.search(f'"Prepend"|"prepend_scheme": "({schemes})"', spacing)))
 
 
 def _describe_start(writer: gguf.GGUFWriter, tokenizer: PreTrainedTokenizerFast) -> None:

@@ -157,10 +157,10 @@ def test_a_spreadsheet_of_chats_with_a_gap_is_not_learnt(tmp_path, content, prob
 
 @pytest.mark.parametrize("role", ["Assistant", " assistant ", "ASSISTANT:", "assistant.", "\uff41ssistant"])
 def test_a_role_is_known_however_it_is_typed(tmp_path, role):
-    roles = ["System", "User", role, "Observation"]
+    roles = ["System", "User", "Observation", "Narrator", role]
     record = {"messages": [{"role": each, "content": "A"} for each in roles]}
     [chat] = chats_in(save(tmp_path / "a.jsonl", json.dumps(record).encode()))
-    assert chat == [("system", "A"), ("user", "A"), ("assistant", "A"), ("Observation", "A")]
+    assert chat == [(each, "A") for each in ("system", "user", "tool", "Narrator", "assistant")]
 
 
 def test_a_tar_archive_that_is_cut_anywhere_is_a_bad_record(tmp_path):

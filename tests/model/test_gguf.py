@@ -130,7 +130,15 @@ def test_a_sentencepiece_tokenizer_like_mistrals_is_kept(converted, tmp_path):
         minloglevel=2,
     )
     tokenizer = json.loads(_load([f"{tmp_path}/pieces.model"], END)[0].to_str())
-    assert_tokenized_alike(with_tokenizer(converted("mistral")[1], tmp_path, tokenizer), tmp_path, TEXTS[:3])
+    record = with_tokenizer(converted("mistral")[1], tmp_path, tokenizer)
+    assert_tokenized_alike(record, tmp_path, TEXTS[:3])
+
+    first = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "first", "split": False}
+    record = with_tokenizer(
+        record, tmp_path / "chat", tokenizer | {"normalizer": None, "pre_tokenizer": first}
+    )
+    Path(record.path, "chat_template.jinja").write_text("{{ eos_token }}{{ messages[0].content }}")
+    assert_tokenized_alike(record, tmp_path / "chat", [f"{END}user\nthe parser{END}\n{END}the end"])
 
 
 def test_a_file_that_reads_back_wrongly_is_discarded(converted, tmp_path, monkeypatch):

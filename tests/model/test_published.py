@@ -36,6 +36,7 @@ def card_rows(shape=None, data=None, **checkpoint):
     card = model_card(
         ConvertJob(output="/fsx/m", checkpoint=checkpoint, trained=trained, corpus=CORPUS, data=data or {}),
         MODEL,
+        has_tokenizer=True,
     )
     assert "fsx" not in card
     return dict(line[2:-2].split(" | ") for line in card.splitlines() if " | " in line[2:-2])
@@ -102,3 +103,15 @@ def test_no_published_file_holds_a_path_and_each_record_has_the_sizes(converted,
             assert not [
                 place for place in (tmp_path.parent, sys.prefix, Path.cwd()) if os.fsencode(place) in content
             ], path
+
+
+@pytest.mark.slow
+def test_a_scripts_card_knows_of_the_tokenizer_that_the_script_saved(converted, corpus, tmp_path):
+    from jobs.model.convert import convert
+    from tests.model.samples import convert_job
+
+    left = Checkpoint(path=converted("llama")[1].path, id="left", step=10, engine="script")
+    without = corpus.model_copy(update={"tokenizer_dir": ""})
+    card = Path(convert(convert_job(left, without, tmp_path)).path, CARD).read_text()
+    assert "AutoTokenizer" in card
+    assert "no tokenizer" not in card

@@ -53,8 +53,8 @@ def custom(**config):
         ({"export": GGUF, "train": custom(model_type="gpt_neox")}, "can't hold a gpt_neox model"),
         ({"export": GGUF, "train": custom(model_type="llama", hidden_act="relu")}, "hidden_act: relu"),
         (
-            {"export": GGUF, "train": custom(model_type="llama", rope_scaling={"type": "yarn"})},
-            "yarn scaling",
+            {"export": GGUF, "train": custom(model_type="llama", rope_scaling={"type": "dynamic"})},
+            "dynamic scaling",
         ),
         ({"train": custom(model_type="mamba")}, "keeps other state"),
         ({"export": {"formats": [], "upload": "s3://bucket"}}, "nothing to upload"),
@@ -87,10 +87,10 @@ def test_a_missing_extra_is_named(mock_run, monkeypatch, settings, extra):
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        ({"model": models.WordPiece()}, "isn't a byte-level BPE"),
-        ({"pre_tokenizer": pre_tokenizers.Metaspace()}, "isn't a byte-level BPE"),
+        ({"model": models.WordPiece()}, "neither a byte-level BPE"),
+        ({"pre_tokenizer": pre_tokenizers.Metaspace()}, "neither a byte-level BPE"),
         ({"normalizer": normalizers.Lowercase()}, r"normalizes text \(Lowercase\)"),
-        ({"pre_tokenizer": pre_tokenizers.ByteLevel(add_prefix_space=True)}, "splits words as neither"),
+        ({"pre_tokenizer": pre_tokenizers.ByteLevel(add_prefix_space=True)}, "splits words as none"),
     ],
 )
 def test_a_tokenizer_that_gguf_cant_hold(mock_run, tmp_path, parts, message):

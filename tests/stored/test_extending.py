@@ -96,7 +96,7 @@ def test_one_of_each_is_added_beside_a_stored_run(later_release):
             later_release, folder / "runs", stored, changed, further, new
         )
 
-        assert {cached["stages"][name]["status"] for name in ("tokenize", "train", "convert")} == {"cached"}
+        assert {cached["stages"][name]["status"] for name in ("tokenize", "train")} == {"cached"}
         assert "train.optimizer.stride was 0.25 and is now 1.0" in refused["error"]
         for name, tensor in load_file(reference_path("aa3dd7e", "fork")).items():
             np.testing.assert_allclose(weights_of(trained)[name], tensor, rtol=0, atol=1e-5)

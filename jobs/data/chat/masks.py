@@ -7,6 +7,7 @@ ending.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -41,6 +42,8 @@ def mask_chat(template: Template, chat: Chat) -> Masked:
         spans = _by_marks(template, chat, located.text, answers)
     else:
         spans = [answers[turn] for turn in located.chat.learnt]
+    if any(start >= stop for turn, (start, stop) in answers.items() if turn in located.chat.learnt):
+        raise BadChat(f"the chat template leaves nothing of an answer. {_FIX}")
     return _with_ends(template, located, spans)
 
 
@@ -77,16 +80,26 @@ def _locate(template: Template, chat: Chat, prompts: bool = False, hides_last: b
         last = chat.messages[-1] | {"content": chat.messages[-1]["content"].replace(_THINK_END, f"{tag}T")}
         plain = template.render(chat, [*chat.messages[:-1], last]).replace(f"{tag}T", _THINK_END)
         messages[-1]["content"] = messages[-1]["content"].replace(_THINK_END, f"{tag}T")
-    marked = template.render(chat, messages, prompts).replace(f"{tag}T", _THINK_END)
-    pieces, places, size = re.split(rf"{tag}(\d+)([cr])([se])", marked), dict[Place, Span](), 0
-    for text, number, kind, side in zip(*[iter(pieces)] * 4, strict=False):
-        size, key = size + len(text), (int(number), "content" if kind == "c" else "reasoning")
-        places[key] = (size if side == "s" else places.get(key, (size, size))[0], size)
-    if "".join(pieces[::4]) != plain:
+    text, places = _without_marks(template.render(chat, messages, prompts), tag)
+    if text != plain and (system := chat.messages[0])["role"] == "system":
+        # Templates read switches out of it, such as SmolLM3's /no_think. No answer's place depends on it.
+        text, places = _without_marks(template.render(chat, [system, *messages[1:]], prompts), tag)
+        if plain != template.render(chat, chat.messages[1:], prompts):
+            places[0, "content"] = (0, 0)
+    if text != plain:
         raise _Unmarkable(
             "the assistant's text can't be told from the template's. Mark it with {% generation %}"
         )
     return _Located(chat, plain, places)
+
+
+def _without_marks(marked: str, tag: str) -> tuple[str, dict[Place, Span]]:
+    pieces = re.split(rf"{tag}(\d+)([cr])([se])", marked.replace(f"{tag}T", _THINK_END))
+    places, size = dict[Place, Span](), 0
+    for text, number, kind, side in zip(*[iter(pieces)] * 4, strict=False):
+        size, key = size + len(text), (int(number), "content" if kind == "c" else "reasoning")
+        places[key] = (size if side == "s" else places.get(key, (size, size))[0], size)
+    return "".join(pieces[::4]), places
 
 
 def _marked(message: Message, tag: str) -> Message:
@@ -116,7 +129,8 @@ def _wrapped(text: str, tag: str, inside_tags: bool = False) -> str:
 def _whole(template: Template, chat: Chat) -> _Located:
     """The rendering in which nothing of the record is lost."""
     located = _locate(template, chat)
-    if chat.messages[0]["role"] == "system" and (0, "content") not in located.places:
+    first = chat.messages[0]
+    if first["role"] == "system" and first["content"].strip() and (0, "content") not in located.places:
         located = _locate(template, _as_at_inference(template, chat))
     last = len(located.chat.messages) - 1
     if _reasoning(located.chat.messages[last]) and (last, "reasoning") not in located.places:
@@ -265,7 +279,9 @@ def _end(template: Template, text: str, position: int, limit: int, pair: list[Me
     if "tool_calls" not in message:
         ending, blank = template.endings[0], _BLANK.match(text, position, limit)
         assert blank
-        found = text.find(ending, position, blank.end() + len(ending)) if ending.strip() else -1
+        # An empty answer has no place, so some of its header may still lie ahead.
+        reach = blank.end() + len(ending) if message["content"].strip() else limit
+        found = text.find(ending, position, reach) if ending.strip() else -1
         return (
             found + len(ending) if found >= 0 else position + len(shared_start(ending, text[position:limit]))
         )
@@ -284,10 +300,13 @@ def _end(template: Template, text: str, position: int, limit: int, pair: list[Me
 
 
 def _require_calls(message: Message, written: str) -> None:
+    """Each call's name, keys and simple values must be there, as often as the calls have them."""
+    needed = Counter[str]()
     for function in (call["function"] for call in message.get("tool_calls", ())):
-        keys = function["arguments"] if isinstance(function["arguments"], dict) else ()
-        words = (word for word in (function["name"], *keys) if re.fullmatch(r"[\w.-]+", word, re.ASCII))
-        if any(word not in written for word in words):
+        given = function["arguments"] if isinstance(function["arguments"], dict) else {}
+        texts = (each for each in (function["name"], *given, *given.values()) if isinstance(each, str))
+        needed.update(words := {each for each in texts if re.fullmatch(r"[\w.-]+", each, re.ASCII)})
+        if any(written.count(word) < needed[word] for word in words):
             raise BadChat(f"the chat template drops the call of {function['name']!r:.60}. {_FIX}")
 
 

@@ -9,19 +9,25 @@ Message = dict[str, Any]
 CHAT_FIELDS = (
     *("messages", "conversations", "conversation", "prompt", "completion", "response"),
     *("instruction", "input", "output", "history", "system", "tools", "functions", "chat_template_kwargs"),
+    *("context", "system_prompt", "question", "answer"),
 )
 COLUMN_PAIRS = (
     ("prompt", "completion"),
     ("prompt", "response"),
     ("instruction", "output"),
     ("instruction", "response"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("input", "output"),
 )
-"""The fields of a question and its answer. The last two are Alpaca's."""
+"""The fields of a question and its answer."""
+_BESIDE_A_QUESTION = ("input", "context")
+"""Alpaca's and Dolly's names for the text that a question is about."""
 REASONING = ("reasoning_content", "thinking", "reasoning")
 """The names under which templates look for a message's reasoning."""
 _ROLES = {
     **{name: name for name in ("system", "user", "assistant", "tool", "function_call")},
-    **dict.fromkeys(("gpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
     "human": "user",
 }
@@ -45,13 +51,13 @@ class Chat:
 def read_chat(record: dict[str, Any]) -> Chat:
     prompt, rest = _turns(record)
     tools = _tools(record)
-    system = _given(record, "system")
+    system = _given(record, "system", "system_prompt")
     messages = [_message(each, tools) for each in (*prompt, *rest)]
     if system and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, _message({"role": "system", "content": system}, tools))
     elif system and messages[0]["content"] != system:
         raise BadChat('it has both a "system" and another system message')
-    weights = [_weight(each.pop("weight", 1)) for each in messages]
+    weights = [_weight(each.pop("weight", each.pop("train", 1))) for each in messages]
     answers = [n for n, each in enumerate(messages) if each["role"] == "assistant"]
     if not (learnt := [n for n in answers if n and n >= len(messages) - len(rest) and weights[n]]):
         unweighted = " with a weight of 1" * (not all(weights))
@@ -59,7 +65,8 @@ def read_chat(record: dict[str, Any]) -> Chat:
     options = _decoded(_given(record, "chat_template_kwargs") or {})
     if not isinstance(options, dict):
         raise BadChat('"chat_template_kwargs" is not an object')
-    return Chat(messages, learnt, tools, options)
+    # Later messages teach nothing, and with them a template would write the last answer as an earlier one.
+    return Chat(messages[: learnt[-1] + 1], learnt, tools, options)
 
 
 def without_padding(value: Any) -> Any:
@@ -85,12 +92,13 @@ def _turns(record: dict[str, Any]) -> tuple[list[Message], list[Message]]:
     """The messages that are only the prompt, and the others."""
     for name in ("messages", "conversations", "conversation"):
         if record.get(name) is not None:
-            return [], _listed(_decoded(record[name]), name)
+            return [], _with_answer(_listed(_decoded(record[name]), name), record)
     for asked, answered in COLUMN_PAIRS:
         if record.get(asked) is not None and record.get(answered) is not None:
             question = record[asked]
-            if asked == "instruction" and (more := record.get("input")):
-                question = f"{question}\n\n{more}" if question else more
+            more = [record[name] for name in _BESIDE_A_QUESTION if name != asked and record.get(name)]
+            if more and isinstance(question, str):
+                question = "\n\n".join(_text(each, "user") for each in (question, *more) if each)
             prompt, answer = (
                 _listed(question, asked, "user"),
                 _listed(record[answered], answered, "assistant"),
@@ -100,6 +108,14 @@ def _turns(record: dict[str, Any]) -> tuple[list[Message], list[Message]]:
         'there is neither "messages", nor "prompt" and "completion", nor "conversations", '
         'nor "instruction" and "output" (data.format is chat)'
     )
+
+
+def _with_answer(messages: list[Message], record: dict[str, Any]) -> list[Message]:
+    """Some sets keep the last answer in a field beside the messages."""
+    answer = _given(record, "completion", "response", "output")
+    if answer and messages and _role(_given(messages[-1], "role", "from")) != "assistant":
+        return [*messages, *_listed(answer, "completion", "assistant")]
+    return messages
 
 
 def _history(record: dict[str, Any]) -> list[Message]:
@@ -128,6 +144,9 @@ def _message(written: Message, tools: list[Any] | None) -> Message:
     if role == "function_call":
         role, calls, content = "assistant", _decoded(content), ""
     reasoning = next((written[name] for name in REASONING if written.get(name)), "")
+    if isinstance(content, list) and (thoughts := [each for each in content if _is_thought(each)]):
+        reasoning = reasoning or "".join(str(_given(each, "text", *REASONING) or "") for each in thoughts)
+        content = [each for each in content if not _is_thought(each)]
     if content is None and not (calls or reasoning):
         raise BadChat('a message lacks a "content" that is text')
     message = {key: value for key, value in written.items() if key not in known and value is not None}
@@ -137,6 +156,10 @@ def _message(written: Message, tools: list[Any] | None) -> Message:
             _call(each, tools) for each in (calls if isinstance(calls, list) else [calls])
         ]
     return message | (dict.fromkeys(REASONING, _text(reasoning, role)) if reasoning else {})
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in REASONING
 
 
 def _role(written: Any) -> str:

@@ -7,7 +7,7 @@ import pytest
 
 from jobs.data.chat.masks import mask_chat
 from jobs.data.chat.records import BadChat, read_chat
-from tests.data.chat.support import TOOLS, learnt, published, turns, with_a_call
+from tests.data.chat.support import CALL, TOOLS, learnt, published, turns, with_a_call
 
 WITH_TOOLS = [
     "llama3_1",
@@ -137,3 +137,26 @@ def test_a_longer_chat_is_rendered_no_more_often(name, tmp_path, monkeypatch):
     short = len(counts)
     assert len(learnt(template, {"messages": PLAIN * 100})) == 200
     assert len(counts) == 2 * short
+
+
+@pytest.mark.parametrize("name", ["smollm3", "gptoss", "mistral_nemo"])
+@pytest.mark.parametrize("system", ["", "Be brief. /no_think"])
+def test_an_odd_system_prompt_and_a_last_question_change_nothing_that_is_learnt(name, system, tmp_path):
+    template = published(name, tmp_path)
+    messages = [SYSTEM | {"content": system}, *PLAIN, PLAIN[0]]
+    assert learnt(template, {"messages": messages}) == learnt(template, {"messages": PLAIN})
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_empty_answer_is_learnt_with_its_end(name, tmp_path):
+    template = published(name, tmp_path)
+    assert template.token.search(learnt(template, {"messages": turns("a", "", "b", "c")})[0])
+
+
+def test_a_second_call_in_one_turn_is_learnt_or_refused(tmp_path):
+    messages = with_a_call()
+    messages[1]["tool_calls"].append(CALL | {"function": {"name": "tide", "arguments": {"port": "Bergen"}}})
+    record = {"messages": messages, "tools": TOOLS}
+    assert re.search("Oslo.*Bergen", learnt(published("qwen2_5", tmp_path), record)[0], re.DOTALL)
+    with pytest.raises(BadChat, match="drops the call of 'tide'"):
+        learnt(published("gptoss", tmp_path), record)

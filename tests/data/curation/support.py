@@ -30,9 +30,9 @@ def launch(module, request, count):
     return records
 
 
-def index(folder, *files, **options):
+def index(folder, *files):
     inputs = [Input(path=str(path), label=path.name) for path in files]
-    return index_benchmarks(BenchmarkRequest(files=inputs, tasks=[], path=str(folder / "ngrams"), **options))
+    return index_benchmarks(BenchmarkRequest(files=inputs, tasks=[], path=str(folder / "ngrams")))
 
 
 class Curated:

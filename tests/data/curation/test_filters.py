@@ -122,7 +122,7 @@ def test_short_fields_and_lettered_quizzes_are_found_and_shorter_items_are_count
         {"question": "What is two and two?", "answer": "four"},
     ]
     path = save(tmp_path / "b.jsonl", "\n".join(map(json.dumps, items)).encode())
-    benchmarks = index(tmp_path, path, by_field=True)
+    benchmarks = index(tmp_path, path)
     quiz = "".join(f"\n{letter}) {each}" for letter, each in zip("ABCD", choices, strict=True))
     texts = [
         f"So: {' '.join(WORDS[:8])}? No.",
@@ -135,7 +135,7 @@ def test_short_fields_and_lettered_quizzes_are_found_and_shorter_items_are_count
 
 
 def test_a_benchmark_that_could_match_nothing_is_refused(tmp_path):
-    with pytest.raises(Mistake, match=r"no text in b\.txt has 13 words"):
+    with pytest.raises(Mistake, match=r"no text in b\.txt has 8 words"):
         index(tmp_path, save(tmp_path / "b.txt", b"Too short."))
 
 

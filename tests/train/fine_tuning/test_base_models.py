@@ -99,7 +99,7 @@ def test_lora_learns_tokens_that_are_added_to_a_base_with_no_room_for_them(study
 def test_a_thousand_short_chats_get_many_steps_and_the_whole_rate(study, tmp_path):
     data = chats(tmp_path / "chats.jsonl", ({"messages": chat(f"q{n}", "a")} for n in range(1000)))
     base = publish(tmp_path / "base", "llama", max_position_embeddings=512)
-    stages = tune(study, base, data, "download,tokenize,train", global_batch_size=None)
+    stages = tune(study, base, data, "download,tokenize,train", global_batch_size=0)
     assert stages["train"].outputs["steps"] >= 100
     assert max(each["lr"] for each in steps_of(study)) == pytest.approx(2e-5)
 
@@ -120,3 +120,16 @@ def test_a_trained_tokenizer_has_chatmls_tokens_and_the_users_within_its_size(st
     [path] = Path(study.workdir).glob("data/tokenizers/*/files/tokenizer.json")
     tokenizer = Tokenizer.from_file(str(path))
     assert (len(tokenizer.encode("<|im_start|><tool><|im_end|>").ids), tokenizer.get_vocab_size()) == (3, 280)
+
+
+@pytest.mark.slow
+def test_a_token_that_only_the_bases_config_lists_is_kept(study, tmp_path):
+    from transformers import AutoTokenizer
+
+    config = Path(base := publish(tmp_path / "base", "llama"), "tokenizer_config.json")
+    listed = {"258": {"content": "<part>", "special": False, "normalized": False}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"added_tokens_decoder": listed}))
+    tune(study, base, stages="download,tokenize")
+    [stored] = study.workdir.glob("data/tokenizers/*/files")
+    ours, theirs = (AutoTokenizer.from_pretrained(each).encode("a<part>") for each in (stored, base))
+    assert ours == theirs == [64, 258]

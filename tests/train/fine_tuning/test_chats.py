@@ -88,7 +88,7 @@ def test_a_small_model_learns_its_answers(study, base, tmp_path, lora, command):
     data = chats(tmp_path / "chats.jsonl", ({"messages": chat(*pair)} for pair in ANSWERS.items()))
     optimizer = {"lr": 4e-3, "schedule": "linear", "weight_decay": 0}
     sizes = {"epochs": 150, "split": [1, 0, 0], "global_batch_size": 12, "micro_batch_size": 12}
-    sizes["model"] = {"context": 64}
+    sizes |= {"model": {"context": 64}, "checkpoint_every": 50}
     run = partial(tune, study, base, data, lora=lora, optimizer=optimizer, **sizes)
     stages = run()
     outputs = stages["convert"].outputs
