@@ -47,7 +47,7 @@ test-lowest: dev
 		tests/train/fine_tuning/test_init_from.py --ignore tests/data/test_model_files.py -k "not megatrons" $(ARGS)
 
 chaos: dev
-	CHAOS_MOMENTS=25 DAMAGE_ALL=1 $(BIN)/pytest -s -o faulthandler_timeout=0 --timeout 0 tests/chaos $(ARGS)
+	CHAOS_SEQUENCES=1000 CHAOS_MOMENTS=25 DAMAGE_ALL=1 $(BIN)/pytest -s -o faulthandler_timeout=0 --timeout 0 tests/chaos $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from blocks.cluster import Connection, Files, Unreachable
 from blocks.settings import ClusterSettings
+from blocks.sharing import share_if_group_writable
 
 T = TypeVar("T")
 
@@ -24,6 +25,8 @@ def connected(cluster: ClusterSettings) -> Iterator[Connection]:
     if key in dict(outer):
         yield dict(outer)[key]
         return
+    if cluster.is_here:
+        share_if_group_writable(cluster.workdir)
     connection = reconnecting(cluster.connect)
     _connections.set((*outer, (key, connection)))
     try:

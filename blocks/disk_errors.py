@@ -1,13 +1,15 @@
 """Telling a disk that is away from a file that is missing, and from what the user must fix."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from blocks.cluster import Unreachable
 from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.failures import Cause
 
+T = TypeVar("T")
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 """The only errors that mean that a path leads to no file."""
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -42,7 +44,26 @@ def disk_error(action: str, subject: str, number: int | None, words: str) -> Pre
     message = f"Can't {action} {subject}: {words}."
     if number in _FULL:
         return Mistake(f"{message} Free some space there, and run the same command again.", Cause.DISK_FULL)
+    if number in (errno.EACCES, errno.EPERM):
+        return Mistake(message, Cause.DENIED)
     return Mistake(message) if number in _LASTING else Unreachable(message)
+
+
+def where_allowed(
+    many: Callable[[Sequence[str]], dict[str, T]], paths: Sequence[str]
+) -> tuple[dict[str, T], list[str]]:
+    """What a `*_many` operation gives for the paths that this user may reach, and the other paths."""
+    try:
+        return many(paths), []
+    except Mistake as error:
+        if error.cause != Cause.DENIED:
+            raise
+    if len(paths) == 1:
+        return {}, [*paths]
+    first, second = (
+        where_allowed(many, half) for half in (paths[: len(paths) // 2], paths[len(paths) // 2 :])
+    )
+    return first[0] | second[0], first[1] + second[1]
 
 
 @contextmanager

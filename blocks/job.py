@@ -76,6 +76,14 @@ class JobRef(BaseModel):
     elements: tuple[int, ...]
 
 
+FLOW_LOGINS = ("PREFECT_API_KEY", "PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING")
+"""Jobs inherit the flow's variables, but not these."""
+
+
+class Private(bytes):
+    """An input that only its owner may read."""
+
+
 @dataclass(frozen=True)
 class JobSpec:
     """One submission: a single job, or an array with one element for each of `elements`."""

@@ -15,6 +15,7 @@ from shlex import quote
 
 from blocks.cluster import FileInfo, Usage
 from blocks.disk_errors import ABSENT, disk_error, error_number
+from blocks.sharing import sharing_command
 from jobs.contract.atomic import NO_HARD_LINKS, no_hard_links
 from jobs.contract.errors import Mistake
 
@@ -188,7 +189,7 @@ class ShellFiles:
 
     def _execute(self, commands: Sequence[str]) -> RawResult:
         # In braces, a script whose end the connection lost doesn't run at all.
-        script = "\n".join(["{", _FUNCTIONS, *commands, "exit $failed", "}"])
+        script = "\n".join(["{", _FUNCTIONS, sharing_command(self.workdir), *commands, "exit $failed", "}"])
         return self._run(script.encode(errors="surrogateescape"))
 
 

@@ -1,8 +1,10 @@
 """What the flows give Prefect to call: a run's name, and what Cancel does."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 from prefect.blocks.core import Block
 from prefect.client.orchestration import get_client
@@ -15,7 +17,7 @@ from pydantic import TypeAdapter
 from blocks.base_block import synchronously
 from blocks.cluster import Connection
 from blocks.connecting import connected
-from blocks.kinds import load_cluster
+from blocks.kinds import KINDS, load_cluster, parse_cluster
 from blocks.provision.provisioner import NotProvisioned
 from blocks.registered import AnyCluster
 from blocks.settings import ClusterSettings
@@ -27,6 +29,8 @@ from tasks.reporting.prefect_display import PrefectDisplay
 from tasks.reporting.report import displaying
 from tasks.runs.control import cancel_run
 from tasks.settings import RunSettings
+
+_PLACE, _OWNER = "pretrain-flows.place", "pretrain-flows.flow-run"
 
 
 def cluster_of(settings: RunSettings, cluster: ClusterSettings | None) -> ClusterSettings:
@@ -42,20 +46,45 @@ def cancel_jobs(flow: Any, flow_run: Any, state: Any) -> None:
 
 
 def cancel_if_asked(flow_run: Any, read_settings: Callable[[], RunSettings], title: str = "") -> None:
-    """Prefect calls hooks in another process than the flow's, so this works from the parameters alone."""
+    """Prefect calls hooks in another process than the flow's, so this works from the flow run alone."""
     if not someone_cancelled(flow_run):
         return
     try:
-        settings = read_settings()
-        cluster = locate(cluster_of(settings, stored_cluster(flow_run.parameters)))
-        with connected(cluster) as connection:
-            cancel_flow_run(flow_run, cluster, connection, settings.name, title)
+        name, named = _remembered(flow_run) or _from_parameters(flow_run, read_settings())
+        with connected(cluster := locate(named)) as connection:
+            cancel_flow_run(flow_run, cluster, connection, name, title)
     except NotProvisioned:
         flow_run_logger(flow_run).info("Cancelled before its cluster was up, so there is no job to stop.")
     except (PretrainError, ValueError, RuntimeError) as error:
         flow_run_logger(flow_run).error(
             "No job was cancelled. `pretrain-flows cancel` tries again.\n%s", error
         )
+
+
+def remember_for_cancel(name: str, cluster: ClusterSettings) -> None:
+    """Label the flow run with its run and cluster, since the files that name them may move or change."""
+    if flow_run_id := current_flow_run.id:
+        # The jobs' variables are no help in reaching them, and needn't be on Prefect's server.
+        keys = cluster.model_dump(
+            mode="json", exclude_unset=True, include=set(KINDS[cluster.kind].model_fields) - {"env"}
+        )
+        place = json.dumps([name, keys | {"kind": cluster.kind, "workdir": cluster.workdir}])
+        with get_client(sync_client=True) as client:
+            client.update_flow_run_labels(UUID(flow_run_id), {_PLACE: place, _OWNER: flow_run_id})
+
+
+def _remembered(flow_run: Any) -> tuple[str, ClusterSettings] | None:
+    with get_client(sync_client=True) as client:
+        labels = client.read_flow_run(flow_run.id).labels or {}
+    # A subflow starts with its parent's labels.
+    if labels.get(_OWNER) != str(flow_run.id):
+        return None
+    name, keys = json.loads(str(labels[_PLACE]))
+    return name, parse_cluster(keys, "the flow run's label")
+
+
+def _from_parameters(flow_run: Any, settings: RunSettings) -> tuple[str, ClusterSettings]:
+    return settings.name, cluster_of(settings, stored_cluster(flow_run.parameters))
 
 
 def cancel_flow_run(

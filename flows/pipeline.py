@@ -29,6 +29,7 @@ from tasks.runs.grid import members_of
 from tasks.runs.mirror import mirroring
 from tasks.runs.opening import dry_run, new_report, open_run
 from tasks.runs.request import Request
+from tasks.runtime.retries import remaking
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Missing, Stage, context_of
 from tasks.settings import RunSettings
@@ -63,11 +64,13 @@ def _stages(run: Run) -> None:
         if not isinstance(corpus, Missing):
             check_tokenizer(run, corpus)
         with evaluating_beside(run):
-            trained = then("train", train(run, corpus, _awaited(health)))
+            training = partial(train, run, corpus, _awaited(health))
+            trained = then("train", remaking(run.report, training, partial(tokenize, run, texts)))
             on_trained()
         model = then("convert", convert(run, trained, corpus))
         evaluation = then("evaluate", evaluate.submit(run, model))
-        then("export", export(run, model, evaluation.result() if needs_evaluation(run) else None))
+        exporting = partial(export, run, model, evaluation.result() if needs_evaluation(run) else None)
+        then("export", remaking(run.report, exporting, partial(convert, run, trained, corpus)))
         then.wait()
 
 

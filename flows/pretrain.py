@@ -13,7 +13,7 @@ from prefect import Flow
 
 from blocks.registered import AnyCluster, as_block
 from blocks.settings import ClusterSettings
-from flows.hooks import cancel_jobs, cluster_of, named_after_run, with_grid
+from flows.hooks import cancel_jobs, cluster_of, named_after_run, remember_for_cancel, with_grid
 from flows.own_flow import ending, own_flow
 from flows.pipeline import run_pipeline
 from jobs.contract.data import DataSettings
@@ -32,7 +32,8 @@ def _flow(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[str
 
 def run_to_its_end(settings: RunSettings, cluster: ClusterSettings | None) -> dict[str, Any]:
     """The body of each flow that runs the pipeline."""
-    state = run_pipeline(settings, cluster_of(settings, cluster), _as_subflow)
+    remember_for_cancel(settings.name, chosen := cluster_of(settings, cluster))
+    state = run_pipeline(settings, chosen, _as_subflow)
     facts = facts_of(state)
     if "cached" in facts:
         return ending(state.summary(), facts["cached"].text, "Cached")

@@ -4,20 +4,26 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 
 from blocks.cluster import Connection
 from blocks.settings import ClusterSettings
 from flows import cluster_lifecycle
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from jobs.contract.failures import Cause
-from tasks.lineage.training_state import training_ledger
+from tasks.lineage.base_model import base_model
+from tasks.lineage.past import recall_past
+from tasks.lineage.training_state import checkpoint_folders, training_ledger
 from tasks.reporting.report import Display, Report, displaying_only
 from tasks.reporting.state import RunState
 from tasks.runs.comparing import compare_runs, publish_comparison
 from tasks.runs.grid import members_of, store_members
+from tasks.runs.opening import as_part_of
 from tasks.runtime.run import Run
 from tasks.runtime.submission import NAME_PREFIX
 from tasks.settings import RunSettings
+from tasks.train.identity import find_fork, pin_fork
+from tasks.train.resolve import resolve
 from tasks.validate.stage import validate
 
 Member = Callable[[RunSettings, ClusterSettings], object]
@@ -33,6 +39,8 @@ def sweep_over(run: Run, call: Member) -> None:
     cluster_lifecycle.finish_bringing_up(run)
     ledgers = {name: training_ledger(run, f"{workdir}/{name}") for name in names}
     new = [name for name in names if not ledgers[name].head().number]
+    for member in members:
+        run.patiently(partial(_pin_parent_of, run, member))
     health = validate(run, len(new) == len(names))
     for name in new:
         for node, reason in health.avoid.items() if health else ():
@@ -54,6 +62,19 @@ def sweep_over(run: Run, call: Member) -> None:
         raise Mistake(f"{len(errors)} of the sweep's {len(names)} runs didn't finish:{told}", Cause.SWEEP)
 
 
+def _pin_parent_of(sweep: Run, member: RunSettings) -> None:
+    """A run may wait for its turn for longer than a live parent keeps the step that it starts from."""
+    if (member.train.resume_from or member.train.init_from) and member.selects("train"):
+        connection = Connection(sweep.scheduler, sweep.files, sweep.nodes)
+        run = Run(member, sweep.cluster, connection, Report(RunState(name=member.name), []), aside=True)
+        # The run itself says what is wrong with it, when its turn comes.
+        with suppress(Mistake):
+            recall_past(run)
+            if not checkpoint_folders(run):
+                base = base_model(run)
+                pin_fork(run, find_fork(run, resolve(run)) or (base.checkpoint if base else None))
+
+
 def _side_by_side(run: Run, members: list[RunSettings], call: Member) -> dict[str, str]:
     """The error of each run that didn't finish."""
     waiting, errors = iter(members), {member.name: "It wasn't started." for member in members}
@@ -63,7 +84,8 @@ def _side_by_side(run: Run, members: list[RunSettings], call: Member) -> dict[st
             with suppress(Cancelled), displaying_only(_Member(run.report.of(member.name))):
                 run.patiently(run.dispatcher.raise_if_stopping)
                 try:
-                    call(member, run.cluster)
+                    with as_part_of(run, f"{run.cluster.workdir}/{member.name}"):
+                        call(member, run.cluster)
                     del errors[member.name]
                 except Exception as error:
                     errors[member.name] = str(error) if isinstance(error, PretrainError) else repr(error)

@@ -12,7 +12,7 @@ from typing import Any
 from prefect.runtime import flow_run as current_flow_run
 
 from blocks.registered import AnyCluster, saved_name
-from flows.hooks import cancel_if_asked, cluster_of, stored_cluster
+from flows.hooks import cancel_if_asked, cluster_of, remember_for_cancel, stored_cluster
 from flows.own_flow import ending, own_flow
 from flows.validation_run import ValidationRun, run_validation
 from jobs.contract.validation import Health
@@ -54,7 +54,9 @@ def validate(cluster: AnyCluster | None = None, settings: ValidationRun = Valida
         cluster: Where the jobs run. Without one, the mock in ./runs.
         settings: Which nodes, which checks, and whom to tell.
     """
-    health = run_validation(settings.of_cluster(saved_name(cluster)), cluster_of(settings.as_run(), cluster))
+    own, chosen = settings.of_cluster(saved_name(cluster)), cluster_of(settings.as_run(), cluster)
+    remember_for_cancel(own.as_run().name, chosen)
+    health = run_validation(own, chosen)
     if health.status == "fail":
         return ending(health, headline(health), "FoundFault", alarming=True)
     return ending(health, headline(health))

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.resources import files as packaged
 from typing import Any
 
@@ -136,9 +137,8 @@ def _identity(run: Run, value: Any) -> Any:
 
 def bundle_of(run: Run, settings: JobSettings) -> Bundle:
     """A custom stage's files are read once, so its job gets what was checked, however late it starts."""
-    if isinstance(settings, CustomStage):
-        return run.once(("files", settings.name), lambda: read_bundle(settings.files, settings.files_from))
-    return read_bundle(settings.files, settings.files_from)
+    read = partial(read_bundle, settings.files, settings.files_from, run.secret_places())
+    return run.once(("files", settings.name), read) if isinstance(settings, CustomStage) else read()
 
 
 def _run_command(ctx: Context, settings: JobSettings, inputs: list[Any]) -> JobOutput:

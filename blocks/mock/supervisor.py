@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from blocks.job import State, Status
+from blocks.job import FLOW_LOGINS, State, Status
 from blocks.mock.element import CANCEL_GRACE, WARNING_GRACE, Element
 from blocks.mock.processes import CANCEL_SIGNAL, kill_survivors
 from blocks.mock.spool import NodeMark, Order, Snapshot, Spool, Strike, exists, is_locked, load, try_lock
@@ -104,7 +104,13 @@ class Supervisor:
         secrets = json.loads(path.read_bytes()) if path.exists() else {}
         with suppress(OSError):
             path.unlink()
-        env = {**os.environ, "PYTHONUNBUFFERED": "1", **self._order.env, **secrets}
+        env = {
+            **os.environ,
+            **dict.fromkeys(FLOW_LOGINS),
+            "PYTHONUNBUFFERED": "1",
+            **self._order.env,
+            **secrets,
+        }
         return {name: value for name, value in env.items() if value is not None}
 
     def _waiting(self) -> list[int]:

@@ -66,6 +66,11 @@ class AwsSettings(ProvisionSettings):
     import_path: str = Field(
         "", pattern=r"^(s3://[^/]+.*)?$", description="An s3:// prefix whose files appear in /fsx/import."
     )
+    mirror: str = Field(
+        "",
+        pattern=r"^(s3://[a-z0-9.-]+(/[\w./-]*)?)?$",
+        description="A folder in S3 that the nodes may read and write, for `train.mirror`.",
+    )
     volume_gib: int = Field(500, ge=50, le=16384, description="Each node's own disk, which holds images.")
     tags: dict[str, str] = Field({}, description="More tags for all that is created.")
     overrides: dict[str, Any] = Field({}, description="Merged over the cluster's config, in AWS's own keys.")
@@ -98,9 +103,9 @@ class ParallelClusterFields(AwsSettings):
     os: Literal["ubuntu2204", "ubuntu2404"] = Field("ubuntu2204", description="The nodes' system.")
     public_subnet: str = Field("", description="With `subnet`: the head node's. Empty puts it in `subnet`.")
     ssh_from: str = Field(
-        "0.0.0.0/0",
-        pattern=r"^\d+(\.\d+){3}/\d+$",
-        description="The addresses that may reach SSH, as a CIDR.",
+        "",
+        pattern=r"^(\d+(\.\d+){3}/\d+)?$",
+        description="The addresses that may reach SSH, as a CIDR. A new public head node needs it.",
     )
     key_pair: str = Field("", description="An existing EC2 key pair. Empty makes one from `ssh.key_file`.")
     efa: bool = Field(True, description="Join the nodes by EFA.")

@@ -77,3 +77,9 @@ def public_key(named: str) -> str:
             "ssh.key_file names the private key; one with a passphrase needs its .pub beside it."
         ) from error
     return " ".join(line.split()[:2])
+
+
+def with_controller_python(script: str) -> str:
+    """A node's set-up script, which now first sees to a Python for the controller."""
+    shebang, _, rest = script.partition("\n") if script.startswith("#!") else ("", "", script)
+    return f"{shebang}\n{template('controller-python.sh')}\n{rest}"

@@ -4,10 +4,13 @@ import re
 from collections.abc import Sequence
 
 from blocks.cluster import Unreachable
+from blocks.job import FLOW_LOGINS
 from blocks.ssh.shell import CommandResult, Shell, join
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 
+WITHOUT_LOGINS = f"unset {' '.join(FLOW_LOGINS)};"
+"""sbatch gives its variables to the job, and Slurm stores them."""
 _AWAY = re.compile(
     r"timed out|unable to contact|connect failure|connection (refused|reset)|zero bytes|standby mode|munge"
     r"|temporarily (unavailable|unable|disabled)|transport endpoint|communication"
@@ -42,7 +45,7 @@ class Commands:
 
     def attempt(self, *command: str) -> CommandResult:
         """The result, even a refusal. Raises if Slurm is missing or didn't answer."""
-        result = self.shell.run(*command)
+        result = self.shell.script(f"{WITHOUT_LOGINS} {join(command)}")
         if result.code == 127:
             raise Mistake(
                 f"{_program(command)} isn't on the PATH of a login shell on {self.shell.name}. "

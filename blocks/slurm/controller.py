@@ -7,6 +7,7 @@ from blocks.cluster import Connection
 from blocks.job import Container, JobSpec, Resources
 from blocks.settings import ControllerHost, Training
 from blocks.slurm.fields import SlurmFields
+from blocks.slurm.login_node import ends_at_logout
 from blocks.slurm.scheduler import SlurmScheduler
 from jobs.contract.errors import Mistake
 
@@ -15,6 +16,16 @@ _NO_NOTIFY = "The controller's node has no internet, so `notify` reaches only th
 
 
 def host_controller(cluster: SlurmFields, connection: Connection, training: Training) -> ControllerHost:
+    host = _host(cluster, connection, training)
+    if host.job.on_login_node and ends_at_logout(cast(SlurmScheduler, connection.scheduler).commands.shell):
+        raise Mistake(
+            "controller: the login node ends your processes when you log out (logind's KillUserProcesses).\n"
+            "Set controller.partition to one of CPU nodes, or ask for `loginctl enable-linger` to be allowed."
+        )
+    return host
+
+
+def _host(cluster: SlurmFields, connection: Connection, training: Training) -> ControllerHost:
     wishes = cluster.controller
     python = wishes.python or ("" if cluster.container.image else cluster.python)
     job = JobSpec((), service=True, container=Container(), python=python, resources=_resources(cluster))

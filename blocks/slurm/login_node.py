@@ -5,6 +5,7 @@ import uuid
 
 from blocks.cluster import FileInfo, Files, Unreachable
 from blocks.job import JobRef, State, Status
+from blocks.slurm.commands import WITHOUT_LOGINS
 from blocks.slurm.poll import read_exit_codes
 from blocks.slurm.script import SCRIPT_FILE
 from blocks.ssh.shell import Shell, join, quote
@@ -24,6 +25,21 @@ for process in /proc/[0-9]*; do
 done 2>/dev/null
 """
 
+# With logind's KillUserProcesses, all of a session's processes end with it, but not those in a scope of a
+# lingering user's own.
+_OWN_SCOPE = """
+scope= doomed=
+case $(busctl get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager \\
+  KillUserProcesses 2>/dev/null) in *true)
+  scope="systemd-run --user --scope --quiet"
+  { loginctl enable-linger && $scope true; } >/dev/null 2>&1 </dev/null || scope= doomed=yes
+esac
+"""
+
+
+def ends_at_logout(shell: Shell) -> bool:
+    return shell.script(f'{_OWN_SCOPE}\necho "$doomed"').output.strip() == "yes"
+
 
 def new_id() -> str:
     return f"{_PREFIX}{uuid.uuid4().hex[:6]}"
@@ -40,7 +56,8 @@ class LoginNode:
     def release(self, job: JobRef) -> None:
         runner = join(["bash", SCRIPT_FILE, job.id, job.name, job.folder])
         started = self._shell.script(
-            f"cd {quote(job.folder)} && setsid -f {runner} </dev/null >>runner.out 2>&1"
+            f"{WITHOUT_LOGINS} {_OWN_SCOPE}\n"
+            f"cd {quote(job.folder)} && setsid -f $scope {runner} </dev/null >>runner.out 2>&1"
         )
         if started.code:
             raise Unreachable(f"Couldn't start job {job.id} on the login node: {started.errors}")

@@ -8,6 +8,7 @@ import jinja2
 from blocks import containers
 from blocks.job import Container, JobSpec
 from blocks.platforms import job_environment, load_platform
+from blocks.sharing import sharing_command
 from blocks.slurm import options
 from blocks.slurm.fields import SlurmFields
 from blocks.ssh.shell import join, quote
@@ -60,6 +61,7 @@ def render(cluster: SlurmFields, job: JobSpec) -> str:
         job=job,
         directives=[] if on_login_node else [_directive(option) for option in options.sbatch_options(job)],
         secrets_file=SECRETS_FILE,
+        sharing=_Code(sharing_command(cluster.workdir)),
         exported=[f"{k}={v}" for k, v in variables.items() if v is not None and _FOR_LAUNCHERS.fullmatch(k)],
         srun=[*srun, *options.srun_options(job, platform.mpi)],
         launcher=launcher,

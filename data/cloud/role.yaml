@@ -5,7 +5,36 @@ Parameters:
     Type: String
   Cluster:
     Type: String
+  MirrorBucket:
+    Type: String
+    Default: ""
+  MirrorKeys:
+    Type: String
+    Default: ""
+Conditions:
+  HasMirror: !Not [!Equals [!Ref MirrorBucket, ""]]
 Resources:
+  MirrorPolicy:
+    Type: AWS::IAM::Policy
+    Condition: HasMirror
+    Properties:
+      PolicyName: mirror
+      Roles: [!Ref Role]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action:
+              - s3:AbortMultipartUpload
+              - s3:DeleteObject
+              - s3:GetObject
+              - s3:ListBucket
+              - s3:ListBucketMultipartUploads
+              - s3:ListMultipartUploadParts
+              - s3:PutObject
+            Resource:
+              - !Sub "arn:${AWS::Partition}:s3:::${MirrorBucket}"
+              - !Sub "arn:${AWS::Partition}:s3:::${MirrorBucket}/${MirrorKeys}"
   Role:
     Type: AWS::IAM::Role
     Properties:

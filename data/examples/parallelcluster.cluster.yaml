@@ -8,6 +8,7 @@ provision:
   zone: us-east-2a
   instance_type: p5.48xlarge
   nodes: 2
+  ssh_from: 203.0.113.0/24                # put in your own network's addresses
   # capacity_reservation: cr-0123456789abcdef0
   # parent_ami: ami-0123456789abcdef0     # build the nodes' AMI on a Deep Learning AMI
   # import_path: s3://my-bucket/corpus    # appears in /fsx/import

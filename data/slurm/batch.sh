@@ -39,6 +39,18 @@ export PF_BATCH_HOST=$SLURMD_NODENAME
 # A node that is frozen would keep the step, and so the whole allocation. scancel would read as someone's cancel.
 (until [ -e over ]; do sleep 5; done; sleep 30; pkill -KILL -x -P $$ srun) >/dev/null 2>&1 &
 watcher=$!
+{% if job.nodes > 1 %}
+# With --no-kill, Slurm lets the job run on when this node dies, with no log and no end. Two other nodes watch
+# for that, and end it as if its time were up, which isn't mistaken for someone's cancel.
+guard='while sleep 10; do
+  left=$(squeue -h -j "$1" -o %N) && left=$(scontrol show hostnames "$left") || continue
+  echo "$left" | grep -qxF "$2" || scontrol update jobid="$1" timelimit=1
+done'
+for node in $(echo "$nodes" | tr , '\n' | grep -vxF "$SLURMD_NODENAME" | tail -n 2); do
+  (srun --overlap --no-kill --job-name=guard --mpi=none --nodes=1 --ntasks=1 --nodelist="$node" \
+    sh -c "$guard" sh "$SLURM_JOB_ID" "$SLURMD_NODENAME" </dev/null >/dev/null 2>&1 &)
+done
+{% endif %}
 
 {% endif %}
 away='srun: error: (Unable to (confirm|create) .*(contact|timed out)|Task launch .*(onnection|timed out))'

@@ -1,4 +1,5 @@
 cd {{ job.folder }} || exit
+{{ sharing }}
 [ ! -e {{ secrets_file }} ] || . ./{{ secrets_file }}
 {% for variable in exported %}
 export {{ variable }}

@@ -41,18 +41,22 @@ class CheckedBlocks:
 
     async def _refusal(self, request: Request, sent: dict[str, Any]) -> Response | None:
         if request.method == "POST":
-            kind, values = await self._read(f"/api/block_types/{sent['block_type_id']}"), sent["data"]
+            kind, values = (
+                await self._read(request, f"/api/block_types/{sent['block_type_id']}"),
+                sent["data"],
+            )
         else:
-            stored = await self._read(request.url.path)
+            stored = await self._read(request, request.url.path)
             kept = stored["data"] if sent.get("merge_existing_data", True) else {}
             kind, values = stored["block_type"], kept | sent["data"]
         problem = _problem(kind["slug"], values)
         return JSONResponse({"detail": problem}, HTTPStatus.UNPROCESSABLE_ENTITY) if problem else None
 
-    async def _read(self, path: str) -> Any:
-        """Within this process."""
+    async def _read(self, request: Request, path: str) -> Any:
+        """Within this process, and with the asker's own password."""
+        login = {"Authorization": request.headers.get("Authorization", "")}
         transport = httpx.ASGITransport(self.app, raise_app_exceptions=False)
-        async with httpx.AsyncClient(transport=transport) as client:
+        async with httpx.AsyncClient(transport=transport, headers=login) as client:
             return (await client.get(f"http://127.0.0.1{path}")).json()
 
 

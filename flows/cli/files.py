@@ -1,7 +1,9 @@
 """The commands that copy and remove a run's files: `fetch` and `clean`."""
 
+import posixpath
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +17,14 @@ from flows.cli.model import exported
 from flows.cli.one_checkpoint import converted
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake, PretrainError
+from jobs.contract.failures import Cause
 from jobs.contract.model import FOLDER_LAYOUT, Format
 from tasks.reporting.console import new_console, print_rows
+from tasks.reporting.state import RunState
 from tasks.reporting.summary import Row
 from tasks.runs.cleaning import Removable, removable, remove, space_taken
 from tasks.runs.comparing import with_members
-from tasks.runs.fetching import fetch_model, find_model
+from tasks.runs.fetching import fetch_model, find_model, models_of
 from tasks.runs.html import REPORT_FILE, render_report
 from tasks.runs.status import standing
 from tasks.runs.stored import last_account
@@ -72,32 +76,48 @@ def _fetch_model(
     with reached_run(file, cluster, assignments) as (_, connection, run_dir):
         state = last_account(connection, run_dir)
         made_at, found = find_model(connection.files, state, kind, int(step) if step.isdecimal() else None)
+        make_again = partial(_make_again, f"{file or state.name}@{made_at}", cluster, assignments, kind)
         if found.layout < FOLDER_LAYOUT:
-            _make_again(f"{file or state.name}@{made_at}", cluster, assignments, kind)
-            _, found = find_model(connection.files, state, kind, made_at)
+            _bring_up_to_date(make_again)
         folder = to or Path(f"{state.name}{step and f'-{step}'}-{kind or 'model'}")
-        with Progress(console=new_console(stderr=True), transient=True) as bar:
-            task = bar.add_task("fetch")
-            try:
-                fetch_model(
-                    connection.files,
-                    found,
-                    folder,
-                    lambda n, total: bar.update(task, completed=n, total=total),
-                )
-            except OSError as error:
-                raise Mistake(f"Can't write in {folder}: {error.strerror}.") from error
+        try:
+            _copy_model(connection.files, state, kind, made_at, folder)
+        except Mistake as error:
+            if error.cause != Cause.DAMAGED_OUTPUT:
+                raise
+            print(f"{error} Making it again.", file=sys.stderr)
+            _, found = find_model(connection.files, state, kind, made_at)
+            connection.files.remove(f"{posixpath.dirname(found.path)}/records/0.json")
+            make_again()
+            _copy_model(connection.files, state, kind, made_at, folder)
     print(folder)
 
 
+def _copy_model(files: Files, state: RunState, kind: str, step: int, folder: Path) -> None:
+    _, model = find_model(files, state, kind, step)
+    others = [each for _, each in models_of(files, state.run_dir, kind)]
+    with Progress(console=new_console(stderr=True), transient=True) as bar:
+        task = bar.add_task("fetch")
+        try:
+            fetch_model(
+                files, model, folder, lambda n, total: bar.update(task, completed=n, total=total), others
+            )
+        except OSError as error:
+            raise Mistake(f"Can't write in {folder}: {error.strerror}.") from error
+
+
 def _make_again(name: str, cluster: str, assignments: Assignments, kind: str) -> None:
-    """Make the model anew, in today's layout. Its checkpoint may be gone, and then the old files must do."""
+    if kind:
+        exported(name, cluster, [*assignments, f"export.formats={kind}", "export.upload=''"])
+    else:
+        with converted(name, cluster, assignments, lambda _: []):
+            pass
+
+
+def _bring_up_to_date(make_again: Callable[[], None]) -> None:
+    """The checkpoint may be gone, and then the old files must do."""
     try:
-        if kind:
-            exported(name, cluster, [*assignments, f"export.formats={kind}", "export.upload=''"])
-        else:
-            with converted(name, cluster, assignments, lambda _: []):
-                pass
+        make_again()
     except PretrainError as error:
         print(
             f"This model can't be converted again: {error}\n"

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import secrets
 import socket
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import flows
+from flows.cli import password
 from jobs.contract.errors import Mistake
 from tasks.prefect.internals import deliver_logs_and_events, reload_settings
 from tasks.prefect.server import server_answers
@@ -24,6 +24,7 @@ def use_prefect(port: int = 0) -> str:
     silence()
     from prefect.settings import get_current_settings
 
+    _log_in()
     if url := get_current_settings().api.url:
         _require_answer(url)
         return str(url)
@@ -40,9 +41,18 @@ def configured_server() -> dict[str, str]:
     silence()
     from prefect.settings import get_current_settings
 
+    _log_in()
     variables = get_current_settings().to_environment_variables(exclude_unset=True, include_secrets=True)
     wanted = ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_API_AUTH_STRING")
     return {name: variables[name] for name in wanted if name in variables and wanted[0] in variables}
+
+
+def _log_in() -> None:
+    from prefect.settings import get_current_settings
+
+    api = get_current_settings().api
+    if api.url and not (api.key or api.auth_string) and password.find_password(str(api.url)):
+        reload_settings()
 
 
 def leave_if_prefect_is_gone(code: int) -> None:
@@ -78,6 +88,7 @@ def silence() -> None:
 
 
 def _require_answer(url: str) -> None:
+    import httpx
     from prefect.client.orchestration import get_client
 
     with get_client(sync_client=True) as client:
@@ -85,6 +96,14 @@ def _require_answer(url: str) -> None:
             raise Mistake(
                 f"Prefect's server at {url} doesn't answer ({error}). Start it, or unset PREFECT_API_URL."
             )
+        try:
+            client.api_version()
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code == httpx.codes.UNAUTHORIZED:
+                raise Mistake(
+                    f"Prefect's server at {url} wants another password. Set {password.VARIABLE}, "
+                    "or for Prefect Cloud PREFECT_API_KEY."
+                ) from error
 
 
 def _start_server(port: int) -> dict[str, str]:
@@ -98,9 +117,10 @@ def _start_server(port: int) -> dict[str, str]:
         ) from error
     with listener, tempfile.TemporaryFile() as log:
         env = {"PREFECT_API_URL": f"http://127.0.0.1:{listener.getsockname()[1]}/api"}
-        if not port:
-            # Others on a login node can reach its loopback, and the database holds the user's Secret blocks.
-            env["PREFECT_API_AUTH_STRING"] = f"flow:{secrets.token_urlsafe()}"
+        # Others on a login node can reach its loopback, and the database holds the user's Secret blocks.
+        env[password.VARIABLE] = password.configured_password() or (
+            password.lasting_password(port) if port else password.new_password()
+        )
         server = _spawn(listener, env, log, with_ui=bool(port))
         atexit.register(_stop, server)
         assert server.stdout
@@ -119,9 +139,8 @@ def _spawn(
     own = {
         "PREFECT_UI_API_URL": env["PREFECT_API_URL"],
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_API_AUTH_STRING": env[password.VARIABLE],
     }
-    if password := env.get("PREFECT_API_AUTH_STRING"):
-        own["PREFECT_SERVER_API_AUTH_STRING"] = password
     return subprocess.Popen(
         [
             sys.executable,

@@ -1,6 +1,7 @@
 """The commands that work on one checkpoint of a run: `evaluate`, `export` and `generate`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -10,11 +11,12 @@ from flows.cli.common import Assignments, Cluster, JsonFlag, Step
 from flows.cli.one_checkpoint import conclude, converted
 from flows.cli.output import print_json
 from jobs.contract.model import GenerateSettings
-from tasks.model.convert import check_hugging_face
+from tasks.model.convert import check_hugging_face, convert
 from tasks.model.evaluate import evaluate as evaluate_stage
 from tasks.model.export import export as export_stage
 from tasks.model.generate import generate as generate_stage
 from tasks.reporting.console import printable
+from tasks.runtime.retries import remaking
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
 from tasks.settings import RunSettings
@@ -38,7 +40,8 @@ def export(
 
 def exported(name: str, cluster: str, assignments: Sequence[str]) -> Run:
     with converted(name, cluster, assignments, _stages_of_export) as (run, model):
-        export_stage(run, model, evaluate_stage(run, model) if run.selected("evaluate") else None)
+        evaluation = evaluate_stage(run, model) if run.selected("evaluate") else None
+        remaking(run.report, partial(export_stage, run, model, evaluation), partial(convert, run, model.step))
     return run
 
 

@@ -9,7 +9,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from deployments.nightly import load_schedules, nightly_deployment
-from flows.cli.local_prefect import use_prefect
+from flows.cli.local_prefect import configured_server, use_prefect
+from flows.cli.password import configured_password, password_file
 from tasks.reporting.console import new_console
 
 
@@ -25,6 +26,7 @@ def serve(
     """Serve the flows and nightly validation in Prefect's UI."""
     schedules = load_schedules(schedules_file)
     with new_console(stderr=True).status("Starting Prefect"):
+        is_own_server, has_password = not configured_server(), bool(configured_password())
         api = use_prefect(0 if work_pool else port)
         from prefect.exceptions import TerminationSignal
         from prefect.runner import Runner
@@ -46,6 +48,8 @@ def serve(
         runner.add_deployment(deployment)
     address = (get_current_settings().ui_url or api.removesuffix("/api")).rstrip("/")
     print(f"Serving {names}.\nOpen {address} and choose Deployments, then train-a-model.", flush=True)
+    if is_own_server and not has_password:
+        print(f"To log in, paste the password from {password_file()}.", flush=True)
     print("Ctrl-C stops serving and the schedules. A real cluster's jobs keep running.", flush=True)
     with suppress(KeyboardInterrupt, TerminationSignal):
         asyncio.run(runner.start())

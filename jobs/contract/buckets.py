@@ -21,6 +21,7 @@ def store_client(endpoint: str, environment: Mapping[str, str] = os.environ) -> 
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
         retries={"mode": "standard"},
+        max_pool_connections=64,
     )
     return boto3.Session().client(
         "s3",
@@ -58,6 +59,10 @@ def _explain(error: Exception, message: str, setting: str) -> PretrainError:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
         if status >= 500 or status == 429 or error_code(error) in _TRANSIENT_CODES:
             return TransientError(message, Cause.NETWORK)
+        if error_code(error) in ("ExpiredToken", "InvalidToken", "TokenRefreshRequired"):
+            return Mistake(
+                f"{message}\nThose credentials have expired. Give new ones, or give the nodes a role."
+            )
         if status in (401, 403):
             return Mistake(f"{message}\nIt must be allowed to write and read there. {_CREDENTIALS}")
         return Mistake(f"{message}\nCheck {setting}, and that the bucket exists.")

@@ -100,6 +100,8 @@ class Cause(str, Enum):
     BAD_RECORD = "bad_record"
     CHECKPOINTS_LOST = "checkpoints_lost"
     DAMAGED = "damaged"
+    DAMAGED_OUTPUT = "damaged_output"
+    """An earlier stage's output is damaged, and no longer counts as done."""
     DENIED = "denied"
     MISMATCH = "mismatch"
     MISSING_INPUT = "missing_input"

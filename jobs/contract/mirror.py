@@ -6,7 +6,7 @@ NAME/step-00000100-<id>/manifest.json     written last; only this means whole
 """
 
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -17,9 +17,10 @@ from jobs.contract.buckets import explained_s3
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.model import MANIFEST, Manifest
+from jobs.contract.recipe import Recipe
 from jobs.contract.records import Record
 from jobs.contract.remote import split_s3
-from jobs.contract.train import Checkpoint
+from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, Milestones
 
 CHECKPOINT, SETTINGS = "checkpoint/", "training/settings.json"
 MIRRORED = "train/mirrored"
@@ -49,6 +50,19 @@ class MirrorPlace(BaseModel):
     endpoint: str = ""
 
 
+class Course(BaseModel):
+    """Where a run is going now. Checkpoints of the same step may lie on it or off it."""
+
+    recipe: Recipe
+    max_time: float
+    skips: dict[int, int]
+
+    def has(self, checkpoint: Checkpoint) -> bool:
+        return not (
+            checkpoint.is_cooled_for_another_end(self.recipe, self.max_time) or checkpoint.lacks(self.skips)
+        )
+
+
 class MirrorJob(MirrorPlace):
     name: str
     token: str
@@ -57,7 +71,8 @@ class MirrorJob(MirrorPlace):
     sources: dict[str, str]
     """What else is needed to resume, by its name in the mirror."""
     keep: int
-    keep_every: int
+    milestones: Milestones
+    course: Course
 
 
 class RestoreJob(MirrorPlace):
@@ -103,6 +118,12 @@ class Mirror:
             )
         )
 
+    def checkpoints(self, manifests: list[MirrorManifest]) -> dict[str, Checkpoint]:
+        """Their records by id, without any that has rotted."""
+        found = {each.id: self._get(f"{each.folder}/{CHECKPOINT}{CHECKPOINT_RECORD}") for each in manifests}
+        records = (Checkpoint.found_in(self.address, each["Body"].read()) for each in found.values() if each)
+        return {each.id: each for each in records if each}
+
     def remove(self, folder: str) -> None:
         """The manifest first, so that what is left passes for nothing."""
         self.client.delete_object(**self.at(f"{folder}/{MANIFEST}"))
@@ -112,6 +133,18 @@ class Mirror:
         ):
             for each in page.get("Contents", []):
                 self.client.delete_object(Bucket=top["Bucket"], Key=each["Key"])
+        self._abort_uploads(folder)
+
+    def _abort_uploads(self, folder: str) -> None:
+        """Their parts are billed until then. Listing them takes a right that the mirror can do without."""
+        top = self.at(f"{folder}/")
+        with suppress(self.client.exceptions.ClientError):
+            for each in self.client.list_multipart_uploads(Bucket=top["Bucket"], Prefix=top["Key"]).get(
+                "Uploads", []
+            ):
+                self.client.abort_multipart_upload(
+                    Bucket=top["Bucket"], Key=each["Key"], UploadId=each["UploadId"]
+                )
 
     def writer(self) -> tuple[Writer | None, float]:
         """Return the mirror's writer, and the seconds since its last heartbeat by the store's own clock."""

@@ -141,6 +141,8 @@ class ConvertedModel(Record):
     files: list[str] = []
     file_sizes: FileSizes = {}
     """By name. The card has none: its owner may edit it, and converting again would undo that."""
+    sha256: Annotated[dict[str, str], UNFINGERPRINTED] = {}
+    """Of the same files."""
 
     def paths(self) -> list[str]:
         return [f"{self.path}/{name}" for name in self.files] or [self.path]

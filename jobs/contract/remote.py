@@ -67,13 +67,19 @@ def _check_status(response: Any, location: str) -> None:
     status = response.status_code
     answer = f"{location} answered {status} {response.reason_phrase}".rstrip()
     if status in TRANSIENT_STATUSES:
-        raise Busy(f"{answer}.", _seconds_until(response.headers.get("retry-after", "")))
+        raise Busy(f"{answer}.", _seconds_to_wait(response.headers))
     if status in (401, 403):
         raise Mistake(
             f"{answer}. Check the login or signature; the hub takes HF_TOKEN from `secrets`.", Cause.DENIED
         )
     if status not in (200, 206):
         raise Mistake(f"{answer}. Check data.source, or data.mirror for the Pile.", Cause.NOT_FOUND)
+
+
+def _seconds_to_wait(headers: Mapping[str, str]) -> float:
+    """The hub sends no Retry-After, but says when a spent limit is lifted: `"resolvers";r=0;t=240`."""
+    spent = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("ratelimit", ""))
+    return _seconds_until(headers.get("retry-after", spent[1] if spent else ""))
 
 
 def _seconds_until(retry_after: str) -> float:

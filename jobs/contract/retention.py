@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jobs.contract.train import Checkpoint, pin_path
+from jobs.contract.train import Checkpoint, Milestones, pin_path
 
 EVALUATION = "evaluate"
 """The reader for which training pins the steps of `evaluate.every`."""
@@ -14,7 +14,9 @@ def best(found: list[Checkpoint]) -> Checkpoint | None:
     return validated[min(validated)] if validated else None
 
 
-def surplus(found: list[Checkpoint], keep: int, keep_every: int, names: Iterable[str]) -> list[Checkpoint]:
+def surplus(
+    found: list[Checkpoint], keep: int, milestones: Milestones, names: Iterable[str]
+) -> list[Checkpoint]:
     """All but the newest `keep` that were due, the newest of all, the best, milestones and the pinned.
 
     The step before a cooldown is a milestone. `names` are those in the folder of checkpoints.
@@ -25,6 +27,6 @@ def surplus(found: list[Checkpoint], keep: int, keep_every: int, names: Iterable
     return [
         each
         for each in found
-        if each not in spared and not (keep_every and each.step % keep_every == 0)
+        if each not in spared and each.step not in milestones
         if not any(pin.startswith(pin_path(each.path, "").rpartition("/")[2]) for pin in pins)
     ]

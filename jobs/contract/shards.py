@@ -170,6 +170,8 @@ class ShardRequest(BaseModel):
     may_be_empty: bool = False
     """It is one of several, so it needn't hold any document."""
     drops: Drops | None = None
+    with_sums: bool = False
+    """A stage's tokens get `SUMS`. Those that are made by hand are the user's own to change."""
 
 
 class TokenizeRequest(Settings):
@@ -206,6 +208,14 @@ class Counts(BaseModel):
         return whole
 
 
+SUMS, SUMMED_BLOCK = ".sums", 4096
+"""The ending of the file that has a sum for each block of another."""
+
+
+def sums_size(size: int) -> int:
+    return 8 * -(-size // SUMMED_BLOCK)
+
+
 class Irregularities(BaseModel):
     """Records that weren't taken as they stood."""
 
@@ -240,6 +250,8 @@ class TokenizedShard(Record):
     """Of the `.bin`'s bytes. Empty if unknown."""
     bin_size: Annotated[int | None, UNFINGERPRINTED] = None
     idx_size: Annotated[int | None, UNFINGERPRINTED] = None
+    is_summed: Annotated[bool, UNFINGERPRINTED] = False
+    """Its tokens and its mask have `SUMS`."""
     rows: int = 0
     """The sequences that its chats are packed into."""
     special_ids: Annotated[list[int], UNFINGERPRINTED] = []
@@ -251,7 +263,9 @@ class TokenizedShard(Record):
     def sizes(self) -> dict[str, int | None]:
         tokens = self.bin_size if self.counts.tokens else 0
         mask = {f"{self.prefix}.mask": self.counts.tokens} if self.rows else {}
-        return {f"{self.prefix}.bin": tokens, f"{self.prefix}.idx": self.idx_size, **mask}
+        read = {f"{self.prefix}.bin": tokens, **mask}
+        sums = {path + SUMS: sums_size(size or 0) for path, size in read.items() if self.is_summed}
+        return {**read, f"{self.prefix}.idx": self.idx_size, **sums}
 
     def sized(self, vocab_size: int) -> "TokenizedShard":
         """Return this record with the sizes that follow from its counts, if it has none of its own."""

@@ -158,6 +158,25 @@ def is_checkpoint_name(name: str) -> bool:
     return bool(re.fullmatch(r"step-\d{8,}", name))
 
 
+class Milestones(BaseModel):
+    """The steps that are kept for good."""
+
+    every: int = 0
+    earlier: dict[int, int] = {}
+    """By each value that `train.keep_every` had before, the step that the run had saved by then."""
+
+    def __contains__(self, step: int) -> bool:
+        return any(
+            every and step <= last and step % every == 0
+            for every, last in [(self.every, step), *self.earlier.items()]
+        )
+
+    def changed_to(self, every: int, saved: int) -> "Milestones":
+        """With another interval after the step `saved`. What was a milestone stays one."""
+        ended = {self.every: max(saved, self.earlier.get(self.every, 0))}
+        return Milestones(every=every, earlier=self.earlier | (ended if self.every not in (0, every) else {}))
+
+
 class StartingWeights(Record):
     """The model of `train.init_from`, ready to be read a tensor at a time."""
 
@@ -204,6 +223,8 @@ class TrainJob(BaseModel):
     """How many had sent the run back to a checkpoint before this job, for `checkpoint_every: auto`."""
     evaluate_every: Annotated[int, UNFINGERPRINTED] = 0
     """Those steps are saved, and pinned until the flow has evaluated them."""
+    earlier_milestones: Annotated[dict[int, int], UNFINGERPRINTED] = {}
+    """As `Milestones.earlier`."""
     fork_pin: Annotated[StoredPath, UNFINGERPRINTED] = ""
     """What keeps `fork` from being pruned, until the run has a checkpoint of its own."""
     rehearsal: bool = False
@@ -225,6 +246,10 @@ class TrainJob(BaseModel):
     @property
     def checkpoints(self) -> str:
         return f"{self.folder}/checkpoints"
+
+    @property
+    def milestones(self) -> Milestones:
+        return Milestones(every=self.settings.keep_every, earlier=self.earlier_milestones)
 
     def must_save(self, step: int) -> bool:
         cooldown, intervals = self.recipe.optimizer.cooldown, (self.settings.keep_every, self.evaluate_every)

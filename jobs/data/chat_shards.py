@@ -13,6 +13,7 @@ import numpy as np
 
 from jobs.contract.atomic import output_file
 from jobs.contract.shards import Counts, Irregularities, ShardRequest, TokenizedShard, TokenizeRequest
+from jobs.data.block_sums import summing
 from jobs.data.chat.masks import mask_chat
 from jobs.data.chat.records import BadChat, read_chat
 from jobs.data.chat.rendering import Template
@@ -39,7 +40,8 @@ def tokenize_chats(shard: ShardRequest, request: TokenizeRequest) -> TokenizedSh
     counts, odd, digest, rows = Counts(), Irregularities(), new_digest(), 0
     progress, used = ByteProgress(reader.size), np.zeros(vocabulary.size, bool)
     with (
-        write_indexed(shard.prefix, vocabulary.size) as writer,
+        write_indexed(shard.prefix, vocabulary.size, with_sums=True) as writer,
+        summing(f"{shard.prefix}.mask") as mask_sums,
         output_file(Path(f"{shard.prefix}.mask")) as mask,
         inputs_unchanged(shard.inputs),
     ):
@@ -53,6 +55,7 @@ def tokenize_chats(shard: ShardRequest, request: TokenizeRequest) -> TokenizedSh
                 used[tokens] = True
                 writer.add(tokens, np.array([len(chats[n].tokens) for n in row]))
                 mask.write(flags.tobytes())
+                mask_sums.add(flags.tobytes())
                 digest.update(tokens.tobytes() + flags.tobytes())
                 rows, counts.documents, counts.tokens = (
                     rows + 1,
@@ -72,6 +75,7 @@ def tokenize_chats(shard: ShardRequest, request: TokenizeRequest) -> TokenizedSh
         format_checked=True,
         digest=digest.hexdigest(),
         rows=rows,
+        is_summed=True,
         special_ids=sorted(token for token in template.token_ids.values() if used[token]),
     ).measured()
 

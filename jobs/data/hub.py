@@ -1,10 +1,11 @@
 """Stream one job's part of a Hugging Face data set into a shard in the Pile's format."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 import zstandard
@@ -21,6 +22,7 @@ from jobs.data.chat.records import CHAT_FIELDS, without_padding
 from jobs.data.progress import ByteProgress
 from jobs.data.rows import columns_for, missing_field, subset_of
 
+T = TypeVar("T")
 _ROWS_AT_ONCE = 256
 _NETWORK_ERRORS = {"TransportError", "ConnectionError", "TimeoutError", "ClientError", "OfflineModeIsEnabled"}
 
@@ -29,46 +31,66 @@ def stream_part(request: HubRequest) -> ShardFiles:
     """Fetch the part that this array element stands for."""
     (download,) = request.shards[Placement().element]
     part = int(download.source.name.partition(".")[0])
-    progress, size = ByteProgress(0), 0
-    with output_file(Path(download.path)) as file:
-        compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
-        for lines in _explained(_lines(request, part), request.address):
-            file.write(compressor.compress(lines))
-            progress.update(size := size + len(lines))
-        file.write(compressor.flush())
+    target, progress, size = Path(download.path), ByteProgress(0), 0
+    # A part may have thousands of files. Each is kept as it arrives, so that another try goes on from there.
+    arrived, pieces = target.with_name(f".{target.name}.files"), []
+    # Streaming keeps only locks there, and a node's home folder may not be writable.
+    with tempfile.TemporaryDirectory() as cache:
+        for number, file in enumerate(_explained(_files(request, part, cache), request.address)):
+            pieces.append(piece := arrived / f"{number:05d}.zst")
+            if piece.exists():
+                continue
+            with output_file(piece) as written:
+                compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
+                for lines in _explained(_lines(request, file), request.address):
+                    written.write(compressor.compress(lines))
+                    progress.update(size := size + len(lines))
+                written.write(compressor.flush())
+    _join(pieces, target)
+    shutil.rmtree(arrived, ignore_errors=True)
     return ShardFiles.measured([Input(path=download.path, label=download.source.location)])
 
 
-def _lines(request: HubRequest, part: int) -> Iterator[bytes]:
+def _join(pieces: list[Path], target: Path) -> None:
+    with output_file(target) as joined:
+        joined.write(b"" if pieces else zstandard.compress(b""))
+        for piece in pieces:
+            with piece.open("rb") as file:
+                shutil.copyfileobj(file, joined)
+
+
+def _files(request: HubRequest, part: int, cache: str) -> Iterator[Any]:
+    """Each file of the part, as a data set of its own."""
     import datasets
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
-    name, _, files = split_hub(request.address)
-    hub, field = request.hub, request.text_field
-    # Streaming keeps only locks there, and a node's home folder may not be writable.
-    with tempfile.TemporaryDirectory() as cache:
-        whole = datasets.load_dataset(
-            name,
-            hub.config or None,
-            data_files={hub.split: files} if files else None,
-            split=hub.split,
-            revision=hub.revision,
-            streaming=True,
-            cache_dir=cache,
-        )
-        # Parts are whole files: sharing one would have each job download all of it.
-        parts = min(hub.jobs, whole.num_shards)
-        if part >= parts:
-            return
-        for table in whole.shard(parts, part).with_format("arrow").iter(_ROWS_AT_ONCE):
-            if request.format == "chat":
-                yield b"".join(map(_chat_line, table.to_pylist()))
-                continue
-            if not columns_for(table.column_names, [field]):
-                raise Mistake(f"{request.address}: {missing_field(field, table.column_names)}.")
-            rows = table.select(columns_for(table.column_names, [field, request.subset_field]))
-            yield b"".join(_line(row, field, request.subset_field) for row in rows.to_pylist())
+    (name, _, files), hub = split_hub(request.address), request.hub
+    whole = datasets.load_dataset(
+        name,
+        hub.config or None,
+        data_files={hub.split: files} if files else None,
+        split=hub.split,
+        revision=hub.revision,
+        streaming=True,
+        cache_dir=cache,
+    )
+    # Parts are whole files: sharing one would have each job download all of it.
+    if part < (parts := min(hub.jobs, whole.num_shards)):
+        own = whole.shard(parts, part)
+        yield from (own.shard(own.num_shards, number) for number in range(own.num_shards))
+
+
+def _lines(request: HubRequest, file: Any) -> Iterator[bytes]:
+    field = request.text_field
+    for table in file.with_format("arrow").iter(_ROWS_AT_ONCE):
+        if request.format == "chat":
+            yield b"".join(map(_chat_line, table.to_pylist()))
+            continue
+        if not columns_for(table.column_names, [field]):
+            raise Mistake(f"{request.address}: {missing_field(field, table.column_names)}.")
+        rows = table.select(columns_for(table.column_names, [field, request.subset_field]))
+        yield b"".join(_line(row, field, request.subset_field) for row in rows.to_pylist())
 
 
 def _line(row: dict[str, Any], text_field: str, subset_field: str) -> bytes:
@@ -92,7 +114,7 @@ def _chat_line(row: dict[str, Any]) -> bytes:
     )
 
 
-def _explained(lines: Iterator[bytes], address: str) -> Iterator[bytes]:
+def _explained(lines: Iterator[T], address: str) -> Iterator[T]:
     try:
         yield from lines
     except (PretrainError, MemoryError):

@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +18,7 @@ import numpy as np
 from jobs.contract.atomic import make_durable, output_file
 from jobs.contract.errors import Mistake
 from jobs.contract.shards import token_bytes
+from jobs.data.block_sums import Checked, Summer, summing
 
 LEARNED, STARTS_CHAT, STARTS_ROW = 1, 2, 4
 """The flags in the `.mask` of chats."""
@@ -78,6 +79,10 @@ def read_tokens(prefix: str) -> np.memmap:
     return np.memmap(f"{prefix}.bin", dtype=index.dtype, mode="r")
 
 
+def checked_tokens(prefix: str) -> Checked:
+    return Checked(read_tokens(prefix), f"{prefix}.bin")
+
+
 class _GrowingFile:
     """Has the disk work while more is being made, so that little is left for `make_durable` to wait for."""
 
@@ -107,7 +112,8 @@ class _GrowingFile:
 class IndexedWriter:
     """Writes one sequence a document, and keeps nothing in memory."""
 
-    def __init__(self, tokens: _GrowingFile, index: BinaryIO, dtype: np.dtype) -> None:
+    def __init__(self, tokens: _GrowingFile, index: BinaryIO, dtype: np.dtype, summer: Summer | None) -> None:
+        self._summer = summer
         self._tokens = tokens
         self._index = index
         self._dtype = dtype
@@ -116,7 +122,9 @@ class IndexedWriter:
 
     def add(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
         """Append documents that lie end to end in `tokens`, each with its end-of-document token."""
-        self._tokens.write(np.ascontiguousarray(tokens, self._dtype).data)
+        self._tokens.write(content := np.ascontiguousarray(tokens, self._dtype).data)
+        if self._summer:
+            self._summer.add(content)
         self._index.write(np.ascontiguousarray(lengths, "<i4").data)
         self._documents += len(lengths)
 
@@ -139,13 +147,14 @@ class IndexedWriter:
 
 
 @contextmanager
-def write_indexed(prefix: str, vocab_size: int) -> Iterator[IndexedWriter]:
+def write_indexed(prefix: str, vocab_size: int, with_sums: bool = False) -> Iterator[IndexedWriter]:
     """Give a writer of a `.bin` and an `.idx`. Both appear when the block ends well, the `.idx` last."""
     index_path = Path(f"{prefix}.idx")
-    with output_file(index_path) as index, output_file(Path(f"{prefix}.bin")) as tokens:
+    sums = summing(f"{prefix}.bin") if with_sums else nullcontext()
+    with output_file(index_path) as index, output_file(Path(f"{prefix}.bin")) as tokens, sums as summer:
         with ThreadPoolExecutor(1) as thread:
             output = _GrowingFile(tokens, thread)
-            writer = IndexedWriter(output, index, token_dtype(vocab_size))
+            writer = IndexedWriter(output, index, token_dtype(vocab_size), summer)
             yield writer
             writer._finish()
             output.wait()

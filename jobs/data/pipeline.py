@@ -74,7 +74,10 @@ class _Pass:
         gc.freeze()
         gc.enable()
         reader = Reader(shard.inputs, reading, cores=self._cores)
-        with write_indexed(shard.prefix, self._vocabulary.size) as writer, inputs_unchanged(shard.inputs):
+        with (
+            write_indexed(shard.prefix, self._vocabulary.size, shard.with_sums) as writer,
+            inputs_unchanged(shard.inputs),
+        ):
             self._pump(reader, shard.drops, writer)
             if not (self._subsets or shard.may_be_empty):
                 raise Mistake(f"{shard.inputs[0].label} holds no documents, so nothing was written.")
@@ -89,6 +92,7 @@ class _Pass:
             encoder=self._encoder.name,
             rerouted=self._rerouted,
             format_checked=True,
+            is_summed=shard.with_sums,
             digest=self._digest.hexdigest(),
         ).measured()
 

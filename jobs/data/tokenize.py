@@ -24,6 +24,7 @@ def tokenize_element(request: TokenizeRequest) -> TokenizedShard:
             return _inspect(shard, request.tokenizer.vocab_size)
     if request.reading.format == "chat":
         return tokenize_chats(shard, request)
+    shard = shard.model_copy(update={"with_sums": True})
     return tokenize_shard(shard, Vocabulary.stored(request.tokenizer), request.reading, placement.cpus)
 
 

@@ -21,7 +21,7 @@ from jobs.contract.records import measure
 from jobs.contract.tokenizer_files import CHAT_TEMPLATE, is_hub_id
 from jobs.contract.train import Checkpoint
 from jobs.model.card import CARD, model_card
-from jobs.model.folders import file_names
+from jobs.model.folders import file_names, sha256_of
 from jobs.model.loading import prepare_process, skeleton
 from jobs.model.publishing import as_published, write_config, write_generation_config, write_tokenizer
 from jobs.model.reference import Reference
@@ -83,6 +83,7 @@ def convert(job: ConvertJob) -> ConvertedModel:
         (folder / CARD).write_text(model_card(job, model, bool(tokenizer)), encoding="utf-8")
         model.files = file_names(folder)
         model.file_sizes = measure(folder, (name for name in model.files if name != CARD))
+        model.sha256 = sha256_of(folder, list(model.file_sizes))
     return model
 
 

@@ -4,10 +4,15 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jobs.contract.atomic import output_folder
-from jobs.contract.model import MANIFEST, Exported, ExportJob, FileSum, Manifest
+from jobs.contract.errors import Mistake
+from jobs.contract.failures import Cause
+from jobs.contract.model import MANIFEST, ConvertedModel, Exported, ExportJob, FileSum, Manifest
+
+_READERS = 8
 
 
 def file_names(folder: Path) -> list[str]:
@@ -32,8 +37,22 @@ def checksum(path: Path) -> FileSum:
         return FileSum(size=file.tell(), sha256=digest.hexdigest())
 
 
+def sha256_of(folder: Path, names: list[str]) -> dict[str, str]:
+    with ThreadPoolExecutor(_READERS) as pool:
+        return dict(zip(names, pool.map(lambda name: checksum(folder / name).sha256, names), strict=True))
+
+
+def _require_intact(model: ConvertedModel) -> None:
+    """An export would give a damaged model a valid manifest. Without its record, it is converted again."""
+    found = sha256_of(Path(model.path), list(model.sha256))
+    if damaged := next((name for name, digest in found.items() if digest != model.sha256[name]), ""):
+        Path(model.path).with_name("records").joinpath("0.json").unlink(missing_ok=True)
+        raise Mistake(f"{model.path}/{damaged} isn't as it was converted.", Cause.DAMAGED_OUTPUT)
+
+
 def export_with(job: ExportJob, write: Callable[[Path], str]) -> Exported:
     """Publish what `write` puts into a folder, with its manifest. `write` returns how it checked that."""
+    _require_intact(job.model)
     with output_folder(Path(job.output)) as folder:
         checked = write(folder)
         files = {name: checksum(folder / name) for name in file_names(folder)}

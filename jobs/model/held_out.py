@@ -16,7 +16,7 @@ from jobs.contract.events import emit
 from jobs.contract.failures import Cause
 from jobs.contract.model import Evaluation, HeldOutJob
 from jobs.contract.program import main
-from jobs.data.indexed import read_tokens
+from jobs.data.indexed import checked_tokens
 from jobs.data.text_size import TextSize
 from jobs.model.loading import (
     input_device,
@@ -146,7 +146,9 @@ def _held_out(job: HeldOutJob) -> tuple[str, list[np.ndarray]]:
     """The test split comes first, as the validation split has helped to choose the best checkpoint."""
     for part in ("test", "validation"):
         ranges = token_ranges(job.corpus, job.split, part) if job.corpus else []
-        if streams := [read_tokens(prefix)[start:stop] for prefix, start, stop in ranges if stop - start > 1]:
+        if streams := [
+            checked_tokens(prefix)[start:stop] for prefix, start, stop in ranges if stop - start > 1
+        ]:
             return f"the {part} split", streams
     return "", []
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -21,7 +22,9 @@ from jobs.model.folders import checksum
 
 _PART_BYTES = 32 << 20
 _MOST_PARTS = 10_000
-_CONNECTIONS = 8
+FILES_AT_ONCE, _PARTS_AT_ONCE = 8, 16
+_READ_BYTES, _READS_AHEAD = 8 << 20, 8
+_SUM = "sha256"
 
 
 def upload(job: UploadJob) -> Uploaded:
@@ -31,71 +34,96 @@ def upload(job: UploadJob) -> Uploaded:
 
 
 class Upload:
-    def __init__(self, client: Any, job: UploadJob, check: Callable[[], None] = ensure_newest) -> None:
-        """`check` raises if the manifest may no longer be written."""
-        self._s3, self._job, self._check = client, job, check
+    def __init__(
+        self,
+        client: Any,
+        job: UploadJob,
+        check: Callable[[], None] = ensure_newest,
+        are_sums_fresh: bool = False,
+    ) -> None:
+        """`check` raises if the manifest may no longer be written.
+
+        With `are_sums_fresh`, the manifest's sums were just taken from the files, and aren't checked.
+        """
+        self._s3, self._job, self._check, self._are_sums_fresh = client, job, check, are_sums_fresh
         self._bucket, _, self._prefix = job.address.removeprefix("s3://").partition("/")
         self._total = sum(file.size for file in job.manifest.files.values())
         self._done = self._sent = 0
+        self._counting = threading.Lock()
+        # All files share it, so that the parts in memory are few however many files there are.
+        self._parts = ThreadPoolExecutor(_PARTS_AT_ONCE)
 
     def run(self) -> Uploaded:
-        for name, expected in self._job.manifest.files.items():
-            if self._holds(name, expected):
-                self._advance(expected.size, sent=False)
-            else:
-                self._send(name, Path(self._job.sources[name]), expected)
+        with self._parts, ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+            list(pool.map(self._bring, self._job.manifest.files))
         self._check()
         self._put(MANIFEST, self._job.manifest.encode())
         return Uploaded(address=self._job.address, sent_bytes=self._sent)
+
+    def _bring(self, name: str) -> None:
+        expected = self._job.manifest.files[name]
+        if self._holds(name, expected):
+            self._advance(expected.size, sent=False)
+        else:
+            self._send(name, Path(self._job.sources[name]), expected)
 
     def _at(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": f"{self._prefix}/{name}".removeprefix("/")}
 
     def _advance(self, size: int, sent: bool) -> None:
-        self._done += size
-        self._sent += size * sent
-        emit("progress", done=self._done, total=self._total, unit="bytes")
+        with self._counting:
+            self._done += size
+            self._sent += size * sent
+            emit("progress", done=self._done, total=self._total, unit="bytes")
 
     def _holds(self, name: str, expected: FileSum) -> bool:
-        """Reads the object back, as an ETag is no hash once a bucket is encrypted with KMS."""
+        """By the sum that an upload stores with an object. An ETag is no hash in a bucket that uses KMS."""
         try:
-            stored = self._s3.get_object(**self._at(name))
+            stored = self._s3.head_object(**self._at(name))
         except exceptions.ClientError as error:
             # Without the right to list a bucket, a missing key is "denied".
-            if error_code(error) in ("NoSuchKey", "AccessDenied"):
+            if error_code(error) in ("404", "403"):
                 return False
             raise
-        with closing(stored["Body"]) as body:
-            if stored["ContentLength"] != expected.size:
-                return False
-            digest = hashlib.sha256()
-            while block := body.read(1 << 23):
-                digest.update(block)
-        return digest.hexdigest() == expected.sha256
+        return (stored["ContentLength"], stored["Metadata"].get(_SUM)) == (expected.size, expected.sha256)
 
     def _send(self, name: str, path: Path, expected: FileSum) -> None:
-        if checksum(path) != expected:
+        if not self._are_sums_fresh and checksum(path) != expected:
             raise Mistake(f"{path} has changed since it was exported. Remove it, to have it made again.")
         if expected.size <= _PART_BYTES:
-            self._put(name, path.read_bytes())
+            self._put(name, path.read_bytes(), Metadata={_SUM: expected.sha256})
             self._advance(expected.size, sent=True)
         else:
-            self._send_parts(name, path, expected.size)
-        # This raises if reading isn't allowed, which another try wouldn't fix.
-        self._s3.head_object(**self._at(name))
-        if not self._holds(name, expected):
+            self._send_parts(name, path, expected)
+        if self._read_back(name, expected.size) != expected.sha256:
+            self._s3.delete_object(**self._at(name))
             raise TransientError(
                 f"{self._job.address}/{name} doesn't read back as it was sent.", Cause.NETWORK
             )
 
-    def _put(self, name: str, content: bytes) -> None:
+    def _read_back(self, name: str, size: int) -> str:
+        """The object's SHA-256, over a few connections."""
+
+        def part(start: int) -> bytes:
+            ranged = {"Range": f"bytes={start}-{start + _READ_BYTES - 1}"} if size > _READ_BYTES else {}
+            with closing(self._s3.get_object(**self._at(name), **ranged)["Body"]) as body:
+                return bytes(body.read())
+
+        digest, starts = hashlib.sha256(), range(0, size, _READ_BYTES)
+        for first in range(0, len(starts), _READS_AHEAD):
+            for content in self._parts.map(part, starts[first : first + _READS_AHEAD]):
+                digest.update(content)
+        return digest.hexdigest()
+
+    def _put(self, name: str, content: bytes, **more: Any) -> None:
         self._s3.put_object(
-            **self._at(name), Body=content, ContentMD5=base64.b64encode(_md5(content)).decode()
+            **self._at(name), Body=content, ContentMD5=base64.b64encode(_md5(content)).decode(), **more
         )
 
-    def _send_parts(self, name: str, path: Path, size: int) -> None:
+    def _send_parts(self, name: str, path: Path, expected: FileSum) -> None:
+        size = expected.size
         part_bytes = max(_PART_BYTES, -(-size // _MOST_PARTS))
-        upload, stored = self._resume(name)
+        upload, stored = self._resume(name, expected)
 
         def send(number: int) -> tuple[str, int, bool]:
             with path.open("rb") as file:
@@ -109,15 +137,14 @@ class Upload:
             return answer["ETag"], len(content), True
 
         parts = []
-        with ThreadPoolExecutor(_CONNECTIONS) as pool:
-            for number, (tag, length, sent) in enumerate(
-                pool.map(send, range(1, -(-size // part_bytes) + 1)), 1
-            ):
-                parts.append({"PartNumber": number, "ETag": tag})
-                self._advance(length, sent)
+        for number, (tag, length, sent) in enumerate(
+            self._parts.map(send, range(1, -(-size // part_bytes) + 1)), 1
+        ):
+            parts.append({"PartNumber": number, "ETag": tag})
+            self._advance(length, sent)
         self._s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
 
-    def _resume(self, name: str) -> tuple[dict[str, str], dict[int, str]]:
+    def _resume(self, name: str, expected: FileSum) -> tuple[dict[str, str], dict[int, str]]:
         """The unfinished upload of this file or a new one, and the ETags of the parts that it has."""
         place = self._at(name)
         # Listing takes rights of its own, and without them the file is only sent again.
@@ -131,7 +158,8 @@ class Upload:
                 return upload, {
                     part["PartNumber"]: part["ETag"] for page in pages for part in page.get("Parts", [])
                 }
-        return {**place, "UploadId": self._s3.create_multipart_upload(**place)["UploadId"]}, {}
+        begun = self._s3.create_multipart_upload(**place, Metadata={_SUM: expected.sha256})
+        return {**place, "UploadId": begun["UploadId"]}, {}
 
 
 def _md5(content: bytes) -> bytes:

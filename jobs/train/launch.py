@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from jobs.bound_store import host_store, host_store_if_first
 from jobs.contract import program
 from jobs.contract.errors import TransientError
 from jobs.contract.failures import Cause
@@ -79,6 +80,7 @@ def become_worker(module: str, processes: int, gpus: bool) -> bool:
     # Not LOCAL_RANK, which enroot sets in every container of PyTorch's.
     if "TORCHELASTIC_RUN_ID" in os.environ:
         report_to_launcher()
+        host_store_if_first()
         return True
     placement = Placement()
     prepare_node(placement, gpus)
@@ -94,6 +96,7 @@ def become_worker(module: str, processes: int, gpus: bool) -> bool:
         MASTER_ADDR=placement.master_addr,
         MASTER_PORT=str(placement.master_port),
     )
+    host_store_if_first()
     return True
 
 
@@ -130,6 +133,8 @@ def torchrun(placement: Placement, processes: int, worker: Sequence[str]) -> Non
         "max-restarts": 0,
     }
     arguments = parse_args([*(f"--{name}={value}" for name, value in options.items()), *worker])
+    if placement.node_rank == 0:
+        host_store(placement.master_addr, placement.master_port)
     _share_cores(placement, processes)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
     dumps = NodeDumps()

@@ -11,6 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+from jobs.bound_store import host_store_if_first
 from jobs.contract.errors import PretrainError
 from jobs.contract.events import emit
 from jobs.contract.placement import NETWORK_FIX, Placement, driver_version
@@ -119,6 +120,7 @@ def _try_parts(local_rank: int, names: list[str]) -> None:
     layout = {"RANK": rank, "WORLD_SIZE": place.nodes * per_node, "LOCAL_RANK": local_rank}
     layout |= {"LOCAL_WORLD_SIZE": per_node, "MASTER_PORT": place.master_port}
     os.environ.update({name: str(value) for name, value in layout.items()}, MASTER_ADDR=place.master_addr)
+    host_store_if_first()
     for name in names:
         try:
             detail = PARTS[name].run()

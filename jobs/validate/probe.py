@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from jobs.bound_store import host_store
 from jobs.contract.placement import Placement
 
 _FLOAT_BYTES = 4
@@ -106,6 +107,8 @@ def _run_rank(local_rank: int, options: argparse.Namespace) -> None:
     device = torch.device(f"cuda:{local_rank}" if place.gpus else "cpu")
     if place.gpus:
         torch.cuda.set_device(device)
+    if place.node_rank == local_rank == 0:
+        host_store(place.master_addr, place.master_port)
     dist.init_process_group(
         "nccl" if place.gpus else "gloo",
         init_method=f"tcp://{place.master_addr}:{place.master_port}",

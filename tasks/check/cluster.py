@@ -16,7 +16,7 @@ from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.events import parse_event
 from tasks.check.training import try_training
 from tasks.runs.opening import new_report
-from tasks.runtime.job_code import environment_command, requirements
+from tasks.runtime.job_code import environment_command, flow_python, requirements
 from tasks.runtime.run import Run
 from tasks.runtime.stage import context_of
 from tasks.runtime.work import Ending, Packages
@@ -93,6 +93,18 @@ def _probes(run: Run, start_within: float) -> Iterator[Finding]:
         fix = "Check container.runtime, container.image and container.mounts, and the registry's login."
         yield _round_trip(run, "container", None, start_within, fix)
     yield _interpreter(run, bool(image), start_within)
+    if on_host and not run.cluster.simulated:
+        yield _controllers_python(run, "" if image else run.cluster.python, start_within)
+
+
+def _controllers_python(run: Run, usual: str, start_within: float) -> Finding:
+    """Only `--detach` needs it, so its lack fails no check."""
+    python = run.cluster.model_dump()["controller"]["python"] or usual
+    ending, log = _probe(
+        run, JobSpec((*flow_python(python), "--version"), container=Container()), start_within
+    )
+    said = next(iter(log.strip().splitlines()[-1:]), "")
+    return Finding("controller", True, said if ending.kind == "done" else f"--detach won't work here. {said}")
 
 
 def _round_trip(

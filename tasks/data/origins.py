@@ -116,7 +116,11 @@ def _listing(run: Run, data: DataSettings) -> Seen[Listing]:
     hub = [data.hub, data.text_field, *["chat"] * (data.format == "chat")] if kind_of(data) == "hub" else []
     hub += [data.subset_field] * (bool(hub) and data.subset_field != PILE_SUBSETS)
     name = f"text-{fingerprint(named, data.shards, *hub)}"
-    seen = _look(run, name, Listing, lambda run: list_source(run, data))
+    # Any commit to a data set, even to its README, would have all of it fetched again.
+    is_pinned = kind_of(data) == "hub" and bool(
+        run.restarted or ((trained := lineage(run)) and trained.is_own)
+    )
+    seen = _look(run, name, Listing, lambda run: list_source(run, data), is_pinned)
     if seen.own and seen.own.has_unseen_files:
         # The run was built on files that it never saw, and learning their versions doesn't change them.
         return replace(seen, record=seen.own, error=None)
@@ -136,10 +140,12 @@ def _with_files_that_are_gone(run: Run, seen: Seen[Listing]) -> Seen[Listing]:
     return replace(seen, record=Listing(files=list((before | now).values())), error=error)
 
 
-def _look(run: Run, name: str, record_type: type[R], find: Callable[[Run], R]) -> Seen[R]:
+def _look(
+    run: Run, name: str, record_type: type[R], find: Callable[[Run], R], is_pinned: bool = False
+) -> Seen[R]:
     places = _places(run, name)
     own, shared = map(read_whole(run.files, places, record_type).get, places)
-    if own and not any(map(run.selected, DATA_STAGES)):
+    if own and (is_pinned or not any(map(run.selected, DATA_STAGES))):
         return Seen(own, name, own, shared)
     try:
         return Seen(find(run), name, own, shared)

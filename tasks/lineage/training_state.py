@@ -19,7 +19,7 @@ from jobs.contract.paths import MayHoldPaths, RunFolder, StoredPath, load_settin
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import Record
 from jobs.contract.script import SCRIPT_FOLDER
-from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, TrainJob, is_checkpoint_name
+from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, Milestones, TrainJob, is_checkpoint_name
 from tasks.recipes.rules import Fitted
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
@@ -239,6 +239,17 @@ def job_that_trained(run: Run, checkpoint: Checkpoint) -> TrainJob | None:
             if (job := load_settings(TrainJob, content, path)).identity == checkpoint.identity:
                 return job
     return None
+
+
+def milestones_of(run: Run) -> Milestones:
+    """Those of the run's settings, and those that its earlier jobs have kept."""
+    every = run.settings.train.keep_every
+    for path, content in job_input(run, run.dir, SETTINGS_FILE):
+        with suppress(ValidationError):
+            before = load_settings(TrainJob, content, path).milestones
+            steps = [] if before.every == every else [each.step for each in kept_checkpoints(run)]
+            return before.changed_to(every, max(steps, default=0))
+    return Milestones(every=every)
 
 
 def training_job(run: Run, checkpoint: Checkpoint) -> TrainJob:

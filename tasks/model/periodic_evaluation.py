@@ -8,7 +8,7 @@ from blocks.cluster import Unreachable
 from jobs.contract.errors import Cancelled, PretrainError
 from jobs.contract.retention import EVALUATION, surplus
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, is_checkpoint_name, pin_path
-from tasks.lineage.training_state import kept_checkpoints, read_checkpoint
+from tasks.lineage.training_state import kept_checkpoints, milestones_of, read_checkpoint
 from tasks.model.convert import convert
 from tasks.model.evaluate import evaluate
 from tasks.model.evaluation_history import publish_history
@@ -109,7 +109,7 @@ class _InTheWay:
 def _prune(run: Run, released: set[int]) -> None:
     """Remove the checkpoints that outlived training only for their evaluation."""
     settings, names = run.settings.train, run.files.list(f"{run.dir}/checkpoints")
-    for each in surplus(kept_checkpoints(run), settings.keep_checkpoints, settings.keep_every, names):
+    for each in surplus(kept_checkpoints(run), settings.keep_checkpoints, milestones_of(run), names):
         if each.step in released and each.step != run.settings.convert.checkpoint:
             # The record first, so that a kill leaves nothing that passes for a checkpoint.
             run.files.remove(f"{each.path}/{CHECKPOINT_RECORD}")

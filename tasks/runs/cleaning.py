@@ -1,5 +1,6 @@
 """What takes the space in a workdir, and what of that is safe to remove. When in doubt, it stays."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +19,7 @@ from jobs.contract.train import TrainJob
 from tasks.data.sources import Listing
 from tasks.lineage.training_state import checkpoints_in
 from tasks.reporting.state import RunState, StageState
-from tasks.runs.listing import is_followed, stored_states
+from tasks.runs.listing import has_unreadable_runs, is_followed, stored_states
 from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.submission import NAME_PREFIX
 
@@ -57,11 +58,13 @@ def removable(connection: Connection, workdir: str, name: str = "") -> list[Remo
     chosen = [run for run in runs if not name or run.dir == f"{workdir}/{name}"]
     found = [each for run in chosen if not run.is_live for each in (*run.set_aside(), *run.superseded())]
     # A run that prepares data may be about to read any of it, and a damaged account names none.
-    if not any(run.state is None or (run.is_live and not run.has_tokens) for run in runs):
+    is_unsure = any(run.state is None or (run.is_live and not run.has_tokens) for run in runs)
+    if not (is_unsure or has_unreadable_runs(files, workdir)):
         shared = list(_shared_data(files, workdir, runs, live))
         found += [each for each in shared if not name or any(run.reads(each.path) for run in chosen)]
-    theirs = [path for run in runs for path in run.users_paths()]
-    found = [each for each in found if not any(f"{path}/".startswith(f"{each.path}/") for path in theirs)]
+    # Each has a hash in its name, which a path to it holds however that is written.
+    theirs = "\n".join(text for run in runs for text in run.users_paths())
+    found = [each for each in found if each.path.rpartition("/")[2] not in theirs]
     usage = files.usage([each.path for each in found])
     return [each.model_copy(update={"bytes": usage[each.path].bytes}) for each in found if each.path in usage]
 
@@ -99,9 +102,7 @@ class _Run:
 
     def users_paths(self) -> Iterator[str]:
         """What its settings name, which may lie in a folder of ours."""
-        yield from (
-            text for text in _texts(self.state.settings if self.state else {}) if text.startswith("/")
-        )
+        yield from _texts(self.state.settings if self.state else {})
         names = [name for name in self.files.list(f"{self.dir}/sources") if name.startswith("text-")]
         for listing in read_whole(
             self.files, [f"{self.dir}/sources/{name}" for name in names], Listing
@@ -110,7 +111,7 @@ class _Run:
 
     def set_aside(self) -> Iterator[Removable]:
         # With no whole checkpoint, a damaged one is all that might be rescued.
-        for name in self.files.list(f"{self.dir}/checkpoints") if self._kept_steps else ():
+        for name in self.files.list(f"{self.dir}/checkpoints") if self._kept_ids else ():
             if found := _SET_ASIDE.fullmatch(name):
                 why = f"a checkpoint that is {found[1] or 'unfinished'}".replace("-", " ")
                 yield Removable(path=f"{self.dir}/checkpoints/{name}", why=why)
@@ -123,8 +124,19 @@ class _Run:
         for folder in (f"{top}/{name}" for top, names in listed.items() for name in names):
             if not any(text.startswith(f"{folder}/") for text in outputs):
                 step = self._step_of(folder)
-                if step in self._kept_steps:
+                if step is not None and self._checkpoint_of(folder) in self._kept_ids:
                     yield Removable(path=folder, why=f"superseded, and step {step:,} can give it again")
+
+    def _checkpoint_of(self, folder: str) -> str:
+        """The id of the checkpoint that a model or an export was made from, as its job was told."""
+        attempt = Ledger(self.files, f"{folder}/ledger").latest()
+        content = self.files.read(f"{attempt.job.folder}/{SETTINGS_FILE}") if attempt else None
+        with suppress(ValueError, KeyError):
+            job = json.loads(content or b"")
+            if "checkpoint" in job:
+                return str(job["checkpoint"]["id"])
+            return self._checkpoint_of(f"{self.dir}/convert/{job['model']['fingerprint']}")
+        return ""
 
     def _step_of(self, folder: str) -> int | None:
         """Return the step of a model or an export, if its folder holds nothing but what its record lists."""
@@ -153,11 +165,11 @@ class _Run:
         return self.state.stages.get(name, StageState()) if self.state else StageState()
 
     @cached_property
-    def _kept_steps(self) -> set[int]:
+    def _kept_ids(self) -> set[str]:
         kept = checkpoints_in(self.files, self.dir)
         found = self.files.stat_many([path for each in kept for path in each.sizes()])
         return {
-            each.step
+            each.id
             for each in kept
             if all(path in found and size in (None, found[path].size) for path, size in each.sizes().items())
         }

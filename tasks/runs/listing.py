@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Iterable
+from functools import partial
 
 from pydantic import BaseModel
 
 from blocks.cluster import Connection, Files
+from blocks.disk_errors import where_allowed
 from jobs.contract.events import parse_event
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, is_checkpoint_name
 from tasks.reporting.state import HEARTBEAT_SECONDS, RUN_FILE, RunState, StageState
 from tasks.runtime.submission import NAME_PREFIX
 
 _TAIL_BYTES = 4096
-_NOT_RUNS = ("data", "environments", "tools")
 
 
 class Listed(BaseModel):
@@ -29,19 +30,28 @@ class Listed(BaseModel):
 
 
 def stored_states(files: Files, workdir: str) -> dict[str, RunState | None]:
-    """Return each run's state by name, or None where its `run.json` is damaged or missing."""
+    """Return each run's state by name, or None where its `run.json` is damaged or missing.
+
+    A folder that this user can't read is left out.
+    """
     listed = files.list(workdir)
-    names = sorted(n for n, info in listed.items() if info.is_folder and n[0] != "." and n not in _NOT_RUNS)
+    names = sorted(n for n, info in listed.items() if info.is_folder and n[0] != "." and n != "data")
     paths = {name: f"{workdir}/{name}/{RUN_FILE}" for name in names}
-    contents = files.read_many(list(paths.values()))
-    parts = files.stat_many(
-        [f"{workdir}/{name}/train/ledger" for name in names if paths[name] not in contents]
-    )
+    contents, denied = where_allowed(files.read_many, list(paths.values()))
+    lacking = [name for name in names if paths[name] not in contents and paths[name] not in denied]
+    parts, _ = where_allowed(files.stat_many, [f"{workdir}/{name}/train/ledger" for name in lacking])
     return {
         name: RunState.if_whole(contents.get(path), path)
         for name, path in paths.items()
         if path in contents or f"{workdir}/{name}/train/ledger" in parts
     }
+
+
+def has_unreadable_runs(files: Files, workdir: str) -> bool:
+    """Whether a folder that may be a colleague's run is closed to this user."""
+    names = [name for name, info in files.list(workdir).items() if info.is_folder and name[0] != "."]
+    paths = [f"{workdir}/{name}/{RUN_FILE}" for name in names if name != "lost+found"]
+    return bool(where_allowed(partial(files.tail_many, size=1), paths)[1])
 
 
 def is_followed(state: RunState | None) -> bool:

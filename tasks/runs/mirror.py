@@ -1,17 +1,29 @@
 """`train.mirror`: going on from a copy in S3, and keeping that copy up with training."""
 
 import posixpath
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 from blocks.cluster import Files, Unreachable
-from blocks.job import SETTINGS_FILE, JobSpec, Resources
+from blocks.containers import is_file
+from blocks.job import SETTINGS_FILE, Container, JobSpec, Resources
 from jobs.contract.buckets import store_client
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
-from jobs.contract.mirror import MIRRORED, SETTINGS, Mirror, Mirrored, MirrorJob, MirrorManifest, RestoreJob
+from jobs.contract.mirror import (
+    MIRRORED,
+    SETTINGS,
+    Course,
+    Mirror,
+    Mirrored,
+    MirrorJob,
+    MirrorManifest,
+    RestoreJob,
+)
 from jobs.contract.shards import TOKENIZER_FILES
 from jobs.contract.train import Checkpoint, pin_path
 from tasks.lineage.past import recall_mirrored_past
@@ -21,6 +33,7 @@ from tasks.lineage.training_state import (
     bound_identity,
     job_input,
     kept_checkpoints,
+    milestones_of,
     read_checkpoint,
     stored_identity,
     trained_on,
@@ -35,11 +48,13 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import context_of
 from tasks.runtime.work import Packages, Work
 from tasks.train.identity import identity_changes
+from tasks.train.recovery.blame import skips_in
 from tasks.train.resolve import resolve
 
 PACKAGES = Packages(("mirror",))
 _STAGE = "mirror"
 _HELD = "mirror/held.json"
+_OUTAGE_SECONDS = 60
 
 
 @contextmanager
@@ -57,11 +72,47 @@ def mirroring(run: Run) -> Iterator[Callable[[], None]]:
     mirror = Mirror(
         store_client(settings.mirror_endpoint, environment(run)), f"{settings.mirror}/{run.settings.name}"
     )
-    token, held = with_retries(lambda: _admit(run, mirror), ctx.report, run.settings.retries, ctx.pause)
-    with mirror_lease.holding(run, mirror, token):
-        with_retries(lambda: _restore(ctx, mirror, held), ctx.report, run.settings.retries, ctx.pause)
-        with BackgroundWork(run, _Copier(mirror, token, {each.id for each in held})) as background:
+    token = run.patiently(lambda: mirror_lease.writer_token(run))
+    with ExitStack() as stack:
+        copier = _Copier(mirror, token, stack)
+        try:
+            with_retries(
+                lambda: copier.admit(run),
+                ctx.report,
+                0 if _is_under_way(run) else run.settings.retries,
+                ctx.pause,
+            )
+        except PretrainError as error:
+            if not (_is_outage(error) and _is_under_way(run)):
+                raise
+            ctx.report.note(text := f"Training goes on without its mirror, until that answers. {error}")
+            run.notify(f"{run.settings.name}: its mirror has fallen behind", text)
+        else:
+            with_retries(
+                lambda: _restore(ctx, mirror, copier.manifests), ctx.report, run.settings.retries, ctx.pause
+            )
+        with BackgroundWork(run, copier) as background:
             yield background.training_ended.set
+
+
+def _is_outage(error: PretrainError) -> bool:
+    return not isinstance(error, Cancelled) and error.cause not in (
+        Cause.IDENTITY_CHANGED,
+        Cause.MIRROR_TAKEN,
+    )
+
+
+def _is_under_way(run: Run) -> bool:
+    """Whether training needs nothing from the mirror: it has a job, or its controller has only restarted."""
+
+    def look() -> bool:
+        _, attempt, outcome = training_ledger(run).head()
+        return bool(
+            (attempt and not outcome and run.dispatcher.is_live(attempt))
+            or (run.restarted and kept_checkpoints(run))
+        )
+
+    return run.patiently(look)
 
 
 def mirrored_ids(files: Files, run_dir: str) -> list[str]:
@@ -70,63 +121,96 @@ def mirrored_ids(files: Files, run_dir: str) -> list[str]:
     return (Mirrored.if_whole(files.read(path), path) or Mirrored()).ids
 
 
-def _admit(run: Run, mirror: Mirror) -> tuple[str, list[MirrorManifest]]:
-    with mirror.explained():
-        newest = [Identity.model_validate(each.identity) for each in mirror.manifests()[-1:]]
+def _require_same_run(run: Run, mirror: Mirror, held: list[MirrorManifest], recalls: bool) -> None:
+    newest = [Identity.model_validate(each.identity) for each in held[-1:]]
+    if recalls:
         recall_mirrored_past(run, newest[0] if newest else None)
-        for theirs in newest:
-            ours = bound_identity(run)
-            changes = identity_changes(run, resolve(run), theirs)
-            if changes or (ours and ours.hash != theirs.hash):
-                told = "; ".join(changes) or "its data differs"
-                raise Mistake(
-                    f"train.mirror: {mirror.address} holds another run: {told}."
-                    "\nNothing was changed. Put that back, or give this run another name or mirror.",
-                    Cause.IDENTITY_CHANGED,
-                )
-        mirror_lease.await_silence(run, mirror, token := mirror_lease.writer_token(run))
-        return token, mirror.manifests()
+    for theirs in newest:
+        ours = bound_identity(run)
+        changes = identity_changes(run, resolve(run), theirs)
+        if changes or (ours and ours.hash != theirs.hash):
+            told = "; ".join(changes) or "its data differs"
+            raise Mistake(
+                f"train.mirror: {mirror.address} holds another run: {told}."
+                "\nNothing was changed. Put that back, or give this run another name or mirror.",
+                Cause.IDENTITY_CHANGED,
+            )
 
 
 def _restore(ctx: Context, mirror: Mirror, held: list[MirrorManifest]) -> None:
-    """Fetch the mirror's newest checkpoint, if that is further than the run's own."""
+    """Fetch the mirror's newest checkpoint on the run's course, if that is further than the run's own."""
     run = ctx.run
     _, attempt, outcome = training_ledger(run).head()
     if attempt and not outcome and run.dispatcher.is_live(attempt):
         return
-    reached = max(
-        (each.step for each in run.intact(dict(enumerate(kept_checkpoints(run)))).values()), default=0
-    )
-    ahead = [each for each in held if each.step > reached]
-    for manifest in reversed(ahead):
-        ctx.report.note(f"Fetching step {manifest.step:,} from {mirror.address}.")
-        job = RestoreJob(
-            address=mirror.address,
-            endpoint=run.settings.train.mirror_endpoint,
-            manifest=manifest,
-            run_dir=run.dir,
-            workdir=run.cluster.workdir,
-        )
-        run.write(f"{run.dir}/{MIRRORED}/{IDENTITY_FILE}", Identity.model_validate(manifest.identity))
-        work = _work(run, "restore", job, manifest.id)
-        # An earlier fetch of it has since been lost.
-        run.files.remove(work.record_path(0))
-        try:
-            ctx.execute(work)
-            break
-        except Mistake as error:
-            if error.cause != Cause.DAMAGED or manifest is ahead[0]:
-                raise
-            ctx.report.note(str(error).partition("\n")[0])
+    if held:
+        with mirror.explained():
+            records = mirror.checkpoints(held)
+        _restore_newest(ctx, mirror, {each.id: each for each in held}, list(records.values()))
     run.write(f"{run.dir}/{_HELD}", Mirrored(ids=[each.id for each in held]))
     run.forget(
         "lineage", *((what, n) for what in ("origins", "curation") for n in run.settings.data.by_corpus())
     )
 
 
+def _restore_newest(
+    ctx: Context, mirror: Mirror, manifests: dict[str, MirrorManifest], held: list[Checkpoint]
+) -> None:
+    run = ctx.run
+    course = _course(run, Identity.model_validate([*manifests.values()][-1].identity))
+    own = list(run.intact(dict(enumerate(kept_checkpoints(run)))).values())
+    reached = max((each.step for each in own if course.has(each)), default=0)
+    ahead = [each for each in held if course.has(each) and each.step > reached]
+    if not (ahead or own):
+        if not held:
+            raise Mistake(f"train.mirror: every checkpoint in {mirror.address} is damaged.", Cause.DAMAGED)
+        # Without it the run would pass for a new one. The checks then say why it can't go on from there.
+        ahead = held[-1:]
+    for checkpoint in reversed(ahead):
+        if _fetch(ctx, mirror, manifests[checkpoint.id], is_last_hope=checkpoint is ahead[0]):
+            # A run that is extended later goes on from before its cooldown.
+            stable = [each for each in held if each.precedes_cooldown and each.step < checkpoint.step]
+            if checkpoint.is_cooled and stable and stable[-1].step > reached:
+                _fetch(ctx, mirror, manifests[stable[-1].id], is_last_hope=False)
+            return
+
+
+def _course(run: Run, identity: Identity) -> Course:
+    training = resolve(run).under(identity)
+    skips = Counter(training.settings.skips) + skips_in(training_ledger(run).outcomes(), identity.hash)
+    return Course(recipe=training.recipe, max_time=training.settings.max_time, skips=dict(skips))
+
+
+def _fetch(ctx: Context, mirror: Mirror, manifest: MirrorManifest, is_last_hope: bool) -> bool:
+    """False if the mirror's copy is damaged."""
+    run = ctx.run
+    ctx.report.note(f"Fetching step {manifest.step:,} from {mirror.address}.")
+    job = RestoreJob(
+        address=mirror.address,
+        endpoint=run.settings.train.mirror_endpoint,
+        manifest=manifest,
+        run_dir=run.dir,
+        workdir=run.cluster.workdir,
+    )
+    if not any(each.step > manifest.step for each in kept_checkpoints(run)):
+        run.write(f"{run.dir}/{MIRRORED}/{IDENTITY_FILE}", Identity.model_validate(manifest.identity))
+    work = _work(run, "restore", job, manifest.id)
+    # An earlier fetch of it has since been lost.
+    run.files.remove(work.record_path(0))
+    try:
+        ctx.execute(work)
+    except Mistake as error:
+        if error.cause != Cause.DAMAGED or is_last_hope:
+            raise
+        ctx.report.note(str(error).partition("\n")[0])
+        return False
+    return True
+
+
 def _work(run: Run, program: str, job: MirrorJob | RestoreJob, checkpoint_id: str) -> Work[Mirrored]:
     try:
-        has_room = any(node.state == "idle" for node in run.nodes.list(run.resources(_STAGE).partition))
+        # Training may need one idle node to recover.
+        has_room = sum(node.state == "idle" for node in run.nodes.list(run.resources(_STAGE).partition)) > 1
     except Mistake:
         has_room = True
     spec = JobSpec.module(
@@ -137,6 +221,11 @@ def _work(run: Run, program: str, job: MirrorJob | RestoreJob, checkpoint_id: st
         # It would otherwise wait for the end of training, which has every node.
         on_login_node=not has_room,
     )
+    if run.cluster.runs_on_host and (spec.on_login_node or getattr(run.cluster, "internet", "") == "login"):
+        container = run.cluster.container
+        # A login node can't start a registry's image, and the copy needs only a few small packages.
+        if container.image and container.runtime == "pyxis" and not is_file(container.image):
+            spec = replace(spec, container=Container())
     folder = f"{run.dir}/mirror/{program}-{checkpoint_id}-{fingerprint(job.address, job.endpoint)}"
     return Work(spec, folder, Mirrored, lambda _: Mirrored())
 
@@ -145,8 +234,32 @@ def _work(run: Run, program: str, job: MirrorJob | RestoreJob, checkpoint_id: st
 class _Copier:
     mirror: Mirror
     token: str
-    held: set[str]
+    stack: ExitStack
+    """Holds the lease, once there is one."""
+    manifests: list[MirrorManifest] = field(default_factory=list)
+    held: set[str] | None = None
+    """The ids of the mirror's checkpoints. None until it has answered."""
     failed: dict[str, PretrainError] = field(default_factory=dict)
+    asked_at: float = 0
+
+    def admit(self, run: Run, recalls: bool = True) -> None:
+        """Become the mirror's writer. Only before any stage may the run recall its past from it."""
+        with self.mirror.explained():
+            _require_same_run(run, self.mirror, self.mirror.manifests(), recalls)
+            mirror_lease.await_silence(run, self.mirror, self.token)
+            self.manifests = self.mirror.manifests()
+        self.stack.enter_context(mirror_lease.holding(run, self.mirror, self.token))
+        self.held = {each.id for each in self.manifests}
+
+    def _is_admitted(self, run: Run, is_last_look: bool) -> bool:
+        if self.held is None and (is_last_look or time.monotonic() - self.asked_at > _OUTAGE_SECONDS):
+            self.asked_at = time.monotonic()
+            try:
+                self.admit(run, recalls=False)
+            except PretrainError as error:
+                if is_last_look:
+                    self.failed[""] = error
+        return self.held is not None
 
     def __call__(self, background: BackgroundWork) -> None:
         run, was_last_look = background.run, False
@@ -157,7 +270,8 @@ class _Copier:
                 self.failed.clear()
             was_last_look = is_last_look
             with suppress(Unreachable):
-                if (due := self._due(run)) and (is_last_look or run.is_training.is_set()):
+                due = self._due(run) if self._is_admitted(run, is_last_look) else []
+                if due and (is_last_look or run.is_training.is_set()):
                     self._copy(background, due[-1])
                 elif is_last_look:
                     break
@@ -165,10 +279,14 @@ class _Copier:
             raise Mistake(f"mirror: the run is trained, and its mirror isn't complete: {error}", error.cause)
 
     def _due(self, run: Run) -> list[Checkpoint]:
-        """The newest, which takes the place of any that came while another was copied, and the milestones."""
-        kept, every = kept_checkpoints(run), run.settings.train.keep_every
-        wanted = [each for each in kept if each is kept[-1] or (every and each.step % every == 0)]
-        return [each for each in wanted if each.id not in self.held and each.id not in self.failed]
+        """The newest, in place of any that came while another was copied, and those kept for good."""
+        kept, done = kept_checkpoints(run), {*(self.held or ()), *self.failed}
+        if not (lacking := [each for each in kept if each.id not in done]):
+            return []
+        milestones = milestones_of(run)
+        return [
+            each for each in lacking if each is kept[-1] or each.precedes_cooldown or each.step in milestones
+        ]
 
     def _copy(self, background: BackgroundWork, checkpoint: Checkpoint) -> None:
         run, pin = background.run, pin_path(checkpoint.path, _STAGE)
@@ -226,5 +344,6 @@ class _Copier:
             identity=identity.model_dump(mode="json"),
             sources=sources,
             keep=settings.keep_checkpoints,
-            keep_every=settings.keep_every,
+            milestones=milestones_of(run),
+            course=_course(run, identity),
         )

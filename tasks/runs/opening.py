@@ -20,6 +20,7 @@ from tasks.reporting.state import Follower, RunState, StageState
 from tasks.runs.control import cancel_run
 from tasks.runs.state_updates import FreshReport, publish_report, sum_up_training
 from tasks.runs.stored import StoredDisplay
+from tasks.runtime.markers import Markers
 from tasks.runtime.run import Run
 from tasks.runtime.stage import Stage
 from tasks.settings import RunSettings
@@ -33,6 +34,8 @@ class _Admission(NamedTuple):
     controller: bool = False
     restarted: bool = False
     node: str = ""
+    sweep: Markers | None = None
+    """Of the sweep that the run is a part of."""
 
 
 # It lasts for a `with` block, and reaches into the flow that this calls, whose parameters can't carry it.
@@ -94,6 +97,11 @@ def as_controller(run_dir: str, restarted: bool, node: str) -> AbstractContextMa
     return _admitting(_Admission(run_dir, controller=True, restarted=restarted, node=node))
 
 
+def as_part_of(sweep: Run, run_dir: str) -> AbstractContextManager[None]:
+    """The sweep's cancel stops the run too, also while it is too new for `cancel` to find it."""
+    return _admitting(_Admission(run_dir, sweep=sweep.dispatcher.markers))
+
+
 @contextmanager
 def _admitting(admission: _Admission) -> Iterator[None]:
     token = _admitted.set(admission)
@@ -135,11 +143,15 @@ def open_run(
         run = Run(settings, cluster, connection, report)
         admission = found if (found := _admitted.get()) and found.run_dir == run.dir else _Admission()
         run.restarted, run.own_node = admission.restarted, admission.node
+        if admission.sweep:
+            run.dispatcher.markers.withdrawn = admission.sweep.cancelled
         _checked(run, stages, run.patiently)
         if settings.notify:
             with suppress(Exception):  # It is tried again for each message.
                 run.notifier()
-        stored = run.patiently(lambda: _begin(run, lifts_cancel=not admission.run_dir))
+        stored = run.patiently(
+            lambda: _begin(run, lifts_cancel=bool(admission.sweep) or not admission.run_dir)
+        )
         report.displays.extend([stored, FreshReport(run, stored)])
         report.state.follower = Follower(controller=admission.controller)
         report.changed()

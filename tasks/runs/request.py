@@ -12,6 +12,8 @@ import yaml
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from blocks.cluster import Files
+from blocks.job import Private
+from jobs.contract.atomic import write_atomically
 from jobs.contract.data import SHOWN
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
@@ -34,6 +36,10 @@ class _File(BaseModel):
 
     content: bytes
     executable: bool = False
+    private: bool = False
+
+    def is_like(self, other: "_File | None") -> bool:
+        return other is not None and (self.content, self.executable) == (other.content, other.executable)
 
 
 class Request(Record):
@@ -69,7 +75,9 @@ class Request(Record):
 
     def _add_files(self, bundle: Bundle, folder: str, keys: dict[str, Any]) -> None:
         for name, content in bundle.contents.items():
-            self.files[f"{folder}/{name}"] = _File(content=content, executable=name in bundle.executables)
+            self.files[f"{folder}/{name}"] = _File(
+                content=content, executable=name in bundle.executables, private=isinstance(content, Private)
+            )
         keys |= {"files": sorted(bundle.contents), "files_from": folder}
 
     def _add_recipe(self, settings: RunSettings) -> None:
@@ -87,9 +95,8 @@ class Request(Record):
     def unpack(self, folder: Path) -> dict[str, Any]:
         """Write the files into a folder of this machine, and give a run file's keys that name them there."""
         for name, file in self.files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(file.content)
-            (folder / name).chmod(0o700 if file.executable else 0o600)
+            mode = (0o777 if file.executable else 0o666) & (0o700 if file.private else 0o777)
+            write_atomically(folder / name, file.content, mode)
         keys: dict[str, Any] = json.loads(json.dumps(self.settings))
         if _RECIPE in self.files:
             keys["train"]["recipe"] = str(folder / _RECIPE)
@@ -102,7 +109,9 @@ class Request(Record):
         """What `other` asks for that this doesn't, in words."""
         before, now = (flat(RunSettings(**each.settings).shown()) for each in (self, other))
         names = sorted(
-            name for name in self.files | other.files if self.files.get(name) != other.files.get(name)
+            name
+            for name in self.files | other.files
+            if not (name in self.files and self.files[name].is_like(other.files.get(name)))
         )
         return changed_settings(dict.fromkeys(now) | before, now) + [f"{name} differs" for name in names]
 
@@ -110,7 +119,7 @@ class Request(Record):
         """Returns its path."""
         path, content = f"{run_dir}/requests/{fingerprint(self)}.json", self.encode()
         if not ((found := files.stat(path)) and found.size == len(content)):
-            files.write(path, content)
+            files.write(path, content, private=any(each.private for each in self.files.values()))
         return path
 
 

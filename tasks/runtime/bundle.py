@@ -2,14 +2,21 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+import re
+import stat
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from blocks.job import Private
+from blocks.secrets import resolve_secret
 from jobs.contract.errors import Mistake
 
 _MOST_BYTES, _MOST_FILES = 64 << 20, 2000
 _LEFT_OUT = {"__pycache__", ".git", ".venv"}
+_DOTENV = re.compile(r"\.env(\.(?!example$|sample$|template$).+)?|\.envrc|\.netrc")
+_SHORTEST_SECRET = 8
+"""A shorter value, such as a region's name, may be in any file by chance."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +31,17 @@ class Bundle:
         return {**listed, **{f"work/{name}": content for name, content in self.contents.items()}}
 
 
-def read_bundle(files: list[str], start: str) -> Bundle:
+def read_bundle(files: list[str], start: str, secrets: Collection[str] = ()) -> Bundle:
+    """`secrets` are the places of the run's. A folder is sent without their files, and without `.env`."""
+    hidden = {
+        Path(place.removeprefix("file:")).expanduser().resolve()
+        for place in secrets
+        if place.startswith("file:")
+    }
     sources: dict[str, Path] = {}
     size = 0
     try:
-        for name, path in (pair for each in files for pair in _files_of(each, start)):
+        for name, path in (pair for each in files for pair in _files_of(each, start, hidden)):
             if sources.setdefault(name, path) != path:
                 raise Mistake(f"files: {sources[name]} and {path} would both be {name} in the job's folder.")
             if (size := size + path.stat().st_size) > _MOST_BYTES or len(sources) > _MOST_FILES:
@@ -36,13 +49,35 @@ def read_bundle(files: list[str], start: str) -> Bundle:
                     f"files: at most {_MOST_FILES:,} files and {_MOST_BYTES >> 20} MiB are sent, and {path} "
                     "is past that. Put large data on the cluster, and give the command its path."
                 )
-        contents = {name: path.read_bytes() for name, path in sources.items()}
+        contents = {name: _content(path) for name, path in sources.items()}
     except OSError as error:
         raise Mistake(f"files: can't read {error.filename}: {error.strerror}.") from error
+    _refuse_secrets(contents, secrets)
     return Bundle(contents, sorted(name for name, path in sources.items() if os.access(path, os.X_OK)))
 
 
-def _files_of(written: str, start: str) -> Iterator[tuple[str, Path]]:
+def _content(path: Path) -> bytes:
+    """A file that others can't read stays so, unless it is one that its whole group works on."""
+    is_open = path.stat().st_mode & (stat.S_IROTH | stat.S_IWGRP) and not _DOTENV.fullmatch(path.name)
+    return path.read_bytes() if is_open else Private(path.read_bytes())
+
+
+def _refuse_secrets(contents: dict[str, bytes], places: Collection[str]) -> None:
+    for place in (each for each in places if not each.startswith("block:")):
+        try:
+            value = resolve_secret(place).get_secret_value().encode()
+        except Mistake:
+            continue
+        if len(value) >= _SHORTEST_SECRET and (
+            name := next((n for n, c in contents.items() if value in c), "")
+        ):
+            raise Mistake(
+                f"files: {name} holds the secret {place}, and would be stored on the cluster. "
+                "Leave it out, and let the job read the secret from its variable."
+            )
+
+
+def _files_of(written: str, start: str, hidden: set[Path]) -> Iterator[tuple[str, Path]]:
     """Each keeps its relative path. One from outside the starting folder keeps only its name."""
     path, name = Path(start, Path(written).expanduser()), posixpath.normpath(written)
     if name.startswith(("/", "~")) or name.split("/")[0] == "..":
@@ -55,4 +90,5 @@ def _files_of(written: str, start: str) -> Iterator[tuple[str, Path]]:
     for folder, folders, names in os.walk(path, followlinks=True):
         folders[:] = sorted(set(folders) - _LEFT_OUT)
         for each in filter(Path.is_file, (Path(folder, each) for each in sorted(names))):
-            yield posixpath.normpath(f"{name}/{each.relative_to(path).as_posix()}"), each
+            if not (_DOTENV.fullmatch(each.name) or each.resolve() in hidden):
+                yield posixpath.normpath(f"{name}/{each.relative_to(path).as_posix()}"), each

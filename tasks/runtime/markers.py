@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from blocks.cluster import FileInfo, Files
+from blocks.disk_errors import where_allowed
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.paths import StoredPath
 from jobs.contract.records import Record
@@ -61,7 +62,7 @@ class Markers:
         workdir = self._run_dir.rpartition("/")[0]
         runs = {f"{workdir}/{name}" for name in self._files.list(workdir)} - {self._run_dir}
         marks = {_pointer_path(f"{run}/live", ledger, number): f"{run}/cancelled" for run in runs}
-        found = self._files.stat_many([*marks, *marks.values()])
+        found, _ = where_allowed(self._files.stat_many, [*marks, *marks.values()])
         return any(pointer in found and cancel not in found for pointer, cancel in marks.items())
 
     def cancelled(self) -> bool:

@@ -63,6 +63,7 @@ def _with_environment(ctx: Context, job: JobSpec) -> JobSpec:
     builder = JobSpec(
         environment_command(python or ("python3" if image else ""), mode, folder, wanted),
         container=job.container,
+        on_login_node=job.on_login_node,
         excluded=job.excluded,
         needs_internet=mode != "check",
         resources=job.resources.model_copy(update=modest),
@@ -82,7 +83,7 @@ def _with_environment(ctx: Context, job: JobSpec) -> JobSpec:
 def _wanted(ctx: Context, job: JobSpec, mode: str) -> list[str]:
     """All that the run will need of this interpreter, so that a gap shows now and not after the training."""
     own, everyone = ctx.run.packages.get(ctx.stage, Packages()), list(ctx.run.packages.values())
-    if mode == "venv":
+    if mode == "venv" and not (job.container and ctx.run.cluster.container.image):
         return requirements(extras=[extra for each in everyone for extra in each.extras])
     alone = own.apart or job.python or job.container
     sharing = [own] if alone else [each for each in everyone if not each.apart]

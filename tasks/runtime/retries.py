@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from blocks.cluster import Unreachable
-from jobs.contract.errors import TransientError
+from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.failures import Cause
 from tasks.reporting.report import Report
 from tasks.runtime.failures import GaveUp, JobFault
 
 T = TypeVar("T")
+_MOST_REMAKES = 3
 
 _OUTAGE_SECONDS = 3600
 
@@ -42,3 +43,19 @@ def with_retries(
             text, used, delay = str(fault), 0 if patient else faults, min(60, 2 ** min(faults - 1, 6))
         with report.waiting_to_retry(text, used, retries, delay):
             pause(delay)
+
+
+def remaking(report: Report, call: Callable[[], T], remake: Callable[[], object]) -> T:
+    """If the call finds an earlier stage's output damaged, `remake` that, and call it again.
+
+    Each time more may turn up, and a disk that spoils all that it is given must not keep this going.
+    """
+    for _ in range(_MOST_REMAKES):
+        try:
+            return call()
+        except Mistake as error:
+            if error.cause != Cause.DAMAGED_OUTPUT:
+                raise
+            report.note("Making the damaged files again.")
+            remake()
+    return call()

@@ -84,6 +84,13 @@ class Run:
     def secrets(self) -> dict[str, SecretStr]:
         return {name: self.secret(place) for name, place in self.settings.secrets.items() if place}
 
+    def secret_places(self) -> set[str]:
+        """All that the run and its cluster declare."""
+        ssh = getattr(self.cluster, "ssh", None)
+        logins = [ssh.password, ssh.passphrase, ssh.key_file and f"file:{ssh.key_file}"] if ssh else []
+        own = [*self.settings.secrets.values(), self.settings.train.wandb.api_key]
+        return set(filter(None, [*own, self.cluster.ngc_key, *logins]))
+
     def secret(self, place: str) -> SecretStr:
         """The value, which from now on is redacted in all that the run shows."""
         if self.dry:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pydantic import TypeAdapter, ValidationError
 
 from blocks.cluster import Connection
-from blocks.job import JobRef, JobSpec
+from blocks.job import JobRef, JobSpec, Private
 from jobs.contract import placement
 from jobs.contract.errors import PretrainError
 from jobs.contract.failures import Failure
@@ -50,7 +50,12 @@ def submit(
 ) -> Attempt:
     """Queue a placed job held and claim the attempt for it. Returns the claim that won, still held."""
     inputs = {name: text.encode() if isinstance(text, str) else text for name, text in job.inputs.items()}
-    connection.files.write_many({f"{job.folder}/{n}": text for n, text in ({".keep": b""} | inputs).items()})
+    inputs = {f"{job.folder}/{name}": text for name, text in ({".keep": b""} | inputs).items()}
+    connection.files.write_many(
+        {path: text for path, text in inputs.items() if not isinstance(text, Private)}
+    )
+    for path in (path for path, text in inputs.items() if isinstance(text, Private)):
+        connection.files.write(path, inputs[path], private=True)
     held = JobRef(
         id=connection.scheduler.submit(job), name=job.name, folder=job.folder, elements=job.elements
     )

@@ -9,7 +9,13 @@ from jobs.contract.errors import Mistake
 from jobs.contract.train import StartingWeights, TrainedModel, TrainJob, vocabulary_of
 from jobs.contract.validation import Health
 from tasks.lineage.base_model import base_model
-from tasks.lineage.training_state import IDENTITY_FILE, Identity, checkpoint_folders, training_ledger
+from tasks.lineage.training_state import (
+    IDENTITY_FILE,
+    Identity,
+    checkpoint_folders,
+    milestones_of,
+    training_ledger,
+)
 from tasks.provision.training_site import network_fix
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
@@ -53,6 +59,7 @@ class _Start:
     fork_pin: str = ""
     reached: int = 0
     failures: int = 0
+    earlier_milestones: dict[int, int] = field(default_factory=dict)
     skips: Counter[int] = field(default_factory=Counter)
 
 
@@ -135,6 +142,7 @@ def _prepare_start(
         fork_pin=pin_fork(run, identity.fork or (base.checkpoint if base else None)),
         reached=reached,
         failures=failures_in(outcomes),
+        earlier_milestones=milestones_of(run).earlier,
         skips=skips_in(outcomes, identity.hash),
     )
 
@@ -157,6 +165,7 @@ def _job(run: Run, training: Training, corpus: Corpus, identity: Identity, start
         reached=start.reached,
         skips=dict(Counter(plan.settings.skips) + start.skips),
         failures=start.failures,
+        earlier_milestones=start.earlier_milestones,
         evaluate_every=0 if plan.settings.rehearse else run.evaluate_every,
         fork_pin=start.fork_pin,
         flops_per_token=_sized(plan, corpus).size.flops_per_token if counts_flops else 0,

@@ -18,6 +18,9 @@ from tests.conftest import free_port, unavailable, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ui")]
 PATIENCE_MS = 120_000
+PASSWORD = "prefect/pretrain-flows.password"
+LOGINS = {}
+"""By the address of each `serve`."""
 
 
 @contextmanager
@@ -35,6 +38,7 @@ def serving(folder):
     try:
         wait_for(lambda: "Open " in log.read_text() or process.poll() is not None, 400, "serve")
         assert f"Open http://127.0.0.1:{port} " in log.read_text(), log.read_text()[-2000:]
+        LOGINS[f"http://127.0.0.1:{port}"] = tuple((folder / PASSWORD).read_text().split(":"))
         yield process, f"http://127.0.0.1:{port}"
     finally:
         process.terminate()
@@ -53,7 +57,7 @@ def live_server(tmp_path_factory, preloaded_python):
             mock = api(address, "block_types/slug/mock-cluster/block_documents/name/mock")
             change = {"data": {"python": preloaded_python}}
             httpx.patch(
-                f"{address}/api/block_documents/{mock['id']}", json=change, timeout=60
+                f"{address}/api/block_documents/{mock['id']}", json=change, timeout=60, auth=LOGINS[address]
             ).raise_for_status()
             started.append((folder, process, address))
         return started[-1]
@@ -63,8 +67,13 @@ def live_server(tmp_path_factory, preloaded_python):
 
 
 @pytest.fixture
-def served(live_server):
-    return live_server()
+def served(live_server, page):
+    folder, _, address = started = live_server()
+    page.goto(f"{address}/v2/login")
+    page.locator("input[type=password]").fill((folder / PASSWORD).read_text())
+    page.keyboard.press("Enter")
+    page.wait_for_url(lambda url: "login" not in url)
+    return started
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +92,28 @@ def page():
 
 def api(address, path, body=None):
     method = "GET" if body is None else "POST"
-    return httpx.request(method, f"{address}/api/{path}", json=body, timeout=60).raise_for_status().json()
+    return (
+        httpx.request(method, f"{address}/api/{path}", json=body, timeout=60, auth=LOGINS[address])
+        .raise_for_status()
+        .json()
+    )
+
+
+def test_only_its_owner_gets_in_and_their_commands_find_the_password(served, cli):
+    folder, _, address = served
+    assert (
+        httpx.post(f"{address}/api/block_documents/filter", json={"include_secrets": True}).status_code == 401
+    )
+    assert (folder / PASSWORD).stat().st_mode & 0o777 == 0o600
+    (folder / "lab.yaml").write_text("kind: mock")
+
+    def save(home):
+        env = {"PREFECT_API_URL": f"{address}/api", "PREFECT_HOME": str(home)}
+        return cli("save-cluster", "lab.yaml", cwd=folder, env=env)
+
+    assert "wants another password" in save(folder / "stranger").stderr
+    assert save(folder / "prefect").returncode == 0
+    assert api(address, "block_types/slug/mock-cluster/block_documents/name/lab")["name"] == "lab"
 
 
 def start_from_form(page, address, name, steps):
@@ -290,7 +320,7 @@ def test_a_typo_in_a_block_is_refused_and_the_night_after_an_edit_stands_out(ser
     page.get_by_role("button", name="Save").click()
     page.get_by_text('Did you mean "node-03"?').wait_for()
     typo = {"data": {"faults": [{"kind": "slow_link", "node": "node-3"}]}}
-    assert httpx.patch(document, json=typo, timeout=60).status_code == 422
+    assert httpx.patch(document, json=typo, timeout=60, auth=LOGINS[address]).status_code == 422
     assert not api(address, f"block_documents/{mock['id']}")["data"].get("faults")
     page.get_by_label("Node (Optional)", exact=True).fill("node-03")
     try:
@@ -299,7 +329,9 @@ def test_a_typo_in_a_block_is_refused_and_the_night_after_an_edit_stands_out(ser
         night = start(address, "validate/nightly-mock")
         state = wait_for_state(address, night, "FAILED")
     finally:
-        httpx.patch(document, json={"data": {"faults": []}}, timeout=60).raise_for_status()
+        httpx.patch(
+            document, json={"data": {"faults": []}}, timeout=60, auth=LOGINS[address]
+        ).raise_for_status()
     assert (state["name"], "faulty: node-03" in state["message"]) == ("FoundFault", True)
     log = log_of(address, night, "Finished in state FoundFault")
     assert [line["level"] for line in log if line["message"].startswith("node-03 faulty")] == [30]

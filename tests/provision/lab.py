@@ -47,7 +47,7 @@ class Lab:
         aws = {"region": REGION, "zone": f"{REGION}a"}
         defaults = {
             "hyperpod": aws | {"lifecycle_scripts": str(self / "scripts")},
-            "parallelcluster": aws,
+            "parallelcluster": aws | {"ssh_from": "203.0.113.0/24"},
             "nephele": {"checkout": str(self / "nephele"), "region": "West US 2"},
             "gcp-toolkit": {"project": "my-project", "zone": "us-central1-a"},
         }[kind]

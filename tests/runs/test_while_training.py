@@ -4,7 +4,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from jobs.contract.retention import surplus
-from jobs.contract.train import Checkpoint, pin_path
+from jobs.contract.train import Checkpoint, Milestones, pin_path
 from tests.conftest import wait_for
 from tests.runs.study import TRAINING, weights_of
 
@@ -75,8 +75,8 @@ def test_milestones_the_best_and_pinned_checkpoints_stay():
         for step, loss in losses.items()
     ]
     pins = [pin_path(found[3].path, "fork").rpartition("/")[2]]
-    assert [each.step for each in surplus(found, 1, 30, pins)] == [10, 50]
-    assert [each.step for each in surplus(found, 3, 0, [])] == [10, 30, 40]
+    assert [each.step for each in surplus(found, 1, Milestones(every=30), pins)] == [10, 50]
+    assert [each.step for each in surplus(found, 3, Milestones(), [])] == [10, 30, 40]
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import urllib.request
 import zlib
 from pathlib import Path
 
+from blocks.provision import local
 from blocks.provision.fields import HyperPodFields
 from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.failures import Cause
@@ -27,6 +28,8 @@ def load(settings: HyperPodFields) -> dict[str, bytes]:
         scripts = _read(Path(settings.lifecycle_scripts).expanduser())
     else:
         scripts = _download(ARCHIVE.format(commit=settings.lifecycle_commit))
+        if ENTRY in scripts:
+            scripts[ENTRY] = local.with_controller_python(scripts[ENTRY].decode()).encode()
     if ENTRY not in scripts:
         raise Mistake(f"There is no {ENTRY} in {source(settings)}, and HyperPod starts each node with it.")
     return scripts

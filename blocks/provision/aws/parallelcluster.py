@@ -12,6 +12,7 @@ from blocks.provision.aws.pcluster_config import (
     cluster_config,
     image_config,
     image_id,
+    is_open_to_all,
     shape,
 )
 from blocks.provision.aws.prerequisites import Prerequisites
@@ -25,6 +26,10 @@ from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 
 _SERVING = ("CREATE_COMPLETE", "UPDATE_IN_PROGRESS", "UPDATE_COMPLETE", "UPDATE_FAILED")
+_OPEN_TO_ALL = (
+    "provision.ssh_from isn't set, and the head node would take SSH from the whole internet.\n"
+    "Set it to your network's addresses, such as 203.0.113.0/24."
+)
 
 
 class ParallelCluster:
@@ -38,8 +43,12 @@ class ParallelCluster:
 
     def plan(self, report: ProvisionReport) -> Access:
         settings, foundation = self._settings, self._prerequisites.placeholders()
+        if is_open_to_all(settings):
+            report.show("A new cluster would be refused", _OPEN_TO_ALL)
         self._prerequisites.plan(report)
-        report.show(foundation.scripts + NODE_SCRIPT, local.template(NODE_SCRIPT))
+        report.show(
+            foundation.scripts + NODE_SCRIPT, local.with_controller_python(local.template(NODE_SCRIPT))
+        )
         if not settings.key_pair:
             report.show("EC2 key pair", f"The public half of {self._login.key_file or 'your usual SSH key'}")
         if settings.parent_ami:
@@ -53,6 +62,8 @@ class ParallelCluster:
         self._pcluster.require(to_create=True)
         key = local.public_key(self._login.key_file)
         stack = self._adoptable()
+        if is_open_to_all(self._settings) and (not stack or stack["StackStatus"] == "DELETE_IN_PROGRESS"):
+            raise Mistake(_OPEN_TO_ALL)
         zone = self._prerequisites.check()
         new = not stack or stack["StackStatus"] not in _SERVING
         if stack and stack["StackStatus"] == "DELETE_IN_PROGRESS":
@@ -135,7 +146,9 @@ class ParallelCluster:
 
     def _create(self, report: ProvisionReport, key: str) -> None:
         settings = self._settings
-        foundation = self._prerequisites.ensure(report, {NODE_SCRIPT: local.template(NODE_SCRIPT).encode()})
+        foundation = self._prerequisites.ensure(
+            report, {NODE_SCRIPT: local.with_controller_python(local.template(NODE_SCRIPT)).encode()}
+        )
         ami = self._ami.ensure(foundation, report) if settings.parent_ami else settings.ami
         config = cluster_config(settings, foundation, settings.key_pair or self._import_key(key), ami)
         options = ("--cluster-name", self._name, "--rollback-on-failure", str(settings.rollback).lower())

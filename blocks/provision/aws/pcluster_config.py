@@ -7,20 +7,28 @@ from blocks.provision.fields import ParallelClusterFields
 from blocks.provision.provisioner import PARTITION
 from blocks.provision.shapes import merged
 from jobs.contract.fingerprints import fingerprint
+from jobs.contract.remote import split_s3
 
 NODE_SCRIPT = "parallelcluster-node.sh"
 SHAPE_TAG = "pretrain-flows:shape:"
+_EVERYWHERE = "0.0.0.0/0"
 _SHAPE = (
     *("nodes", "instance_type", "head_type", "os", "volume_gib", "efa", "placement_group"),
-    *("capacity_reservation", "ami", "parent_ami", "subnet", "file_system", "ssh_from"),
+    *("capacity_reservation", "ami", "parent_ami", "subnet", "file_system", "mirror"),
 )
 
 
 def shape(settings: ParallelClusterFields) -> dict[str, str]:
     """Kept in the cluster's tags, as `pcluster` gives back the config only behind a signed link."""
     values = {name: str(getattr(settings, name)) for name in _SHAPE}
+    values["ssh_from"] = settings.ssh_from or _EVERYWHERE
     values["overrides"] = fingerprint(settings.overrides) if settings.overrides else ""
     return {name: value for name, value in values.items() if value}
+
+
+def is_open_to_all(settings: ParallelClusterFields) -> bool:
+    """Whether the whole internet could reach the head node's SSH, though nobody has asked for that."""
+    return not settings.ssh_from and bool(settings.public_subnet or not settings.subnet)
 
 
 def cluster_config(settings: ParallelClusterFields, foundation: Foundation, key_pair: str, ami: str) -> Reply:
@@ -30,9 +38,9 @@ def cluster_config(settings: ParallelClusterFields, foundation: Foundation, key_
             "SubnetId": settings.public_subnet or foundation.public_subnet or foundation.subnet,
             "AdditionalSecurityGroups": [foundation.security_group],
         },
-        "Ssh": {"KeyName": key_pair, "AllowedIps": settings.ssh_from},
+        "Ssh": {"KeyName": key_pair, "AllowedIps": settings.ssh_from or _EVERYWHERE},
         "LocalStorage": {"RootVolume": {"Size": settings.volume_gib}},
-        **_set_up("head", foundation),
+        **_set_up("head", foundation, settings.mirror),
     }
     storage = {"FsxLustreSettings": {"FileSystemId": foundation.file_system.id}}
     config = {
@@ -85,12 +93,16 @@ def _queue(settings: ParallelClusterFields, foundation: Foundation) -> Reply:
             # A Capacity Block is placed already, and a group of ours could put it out of reach.
             "PlacementGroup": {"Enabled": settings.placement_group and not settings.capacity_block},
         },
-        **_set_up("compute", foundation),
+        **_set_up("compute", foundation, settings.mirror),
     }
 
 
-def _set_up(node: str, foundation: Foundation) -> Reply:
+def _set_up(node: str, foundation: Foundation, mirror: str) -> Reply:
+    access: list[Reply] = [{"BucketName": foundation.bucket, "KeyName": f"{foundation.prefix}*"}]
+    if mirror:
+        bucket, keys = split_s3(f"{mirror.rstrip('/')}/*")
+        access.append({"BucketName": bucket, "KeyName": keys, "EnableWriteAccess": True})
     return {
-        "Iam": {"S3Access": [{"BucketName": foundation.bucket, "KeyName": f"{foundation.prefix}*"}]},
+        "Iam": {"S3Access": access},
         "CustomActions": {"OnNodeConfigured": {"Script": foundation.scripts + NODE_SCRIPT, "Args": [node]}},
     }

@@ -13,6 +13,7 @@ from blocks.provision.local import as_yaml
 from blocks.provision.provisioner import ProvisionReport
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
+from jobs.contract.remote import split_s3
 
 _DELETE_BATCH = 1000
 
@@ -98,7 +99,13 @@ class Prerequisites:
         if network:
             self._gateway.ensure(report, **{key: network[key] for key in ("PublicSubnet", "PrivateRoutes")})
         bucket = settings.bucket or self._bucket.ensure(report, Bucket=self._bucket_name())["Bucket"]
-        role = self._role.ensure(report, Bucket=bucket, Cluster=settings.name) if self._needs_role else {}
+        place = split_s3(f"{settings.mirror.rstrip('/')}/*")
+        mirror = {"MirrorBucket": place[0], "MirrorKeys": place[1]} if settings.mirror else {}
+        role = (
+            self._role.ensure(report, Bucket=bucket, Cluster=settings.name, **mirror)
+            if self._needs_role
+            else {}
+        )
         self.upload(bucket, scripts)
         return Foundation(
             subnet=subnet,

@@ -119,6 +119,10 @@ def _undo_other_cooldown(job: TrainJob) -> None:
         ):
             ensure_newest()
             (aside := Path(job.folder, f"cooled-{each.id}")).mkdir(exist_ok=True)
+            if (aside / Path(each.path).name).exists():
+                # The same save, which has come back from the mirror.
+                store.set_aside(Path(each.path), "rolled-back")
+                continue
             moved = Path(each.path).rename(aside / Path(each.path).name)
             emit("note", text=f"Step {each.step} was of the earlier cooldown. It is now {moved}.")
 

@@ -105,7 +105,7 @@ class Saves:
             Path(pin_path(checkpoint_folder(job.checkpoints, draft.step), EVALUATION)).touch()
         saved = store.commit(folder, draft)
         emit("checkpoint", step=saved.step)
-        store.prune(job.checkpoints, job.settings.keep_checkpoints, job.settings.keep_every)
+        store.prune(job.checkpoints, job.settings.keep_checkpoints, job.milestones)
         if job.fork_pin:
             with suppress(OSError):
                 os.unlink(job.fork_pin)

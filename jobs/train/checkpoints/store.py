@@ -11,7 +11,14 @@ from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.placement import ensure_newest
 from jobs.contract.retention import surplus
-from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, checkpoint_folder, is_checkpoint_name, pin_path
+from jobs.contract.train import (
+    CHECKPOINT_RECORD,
+    Checkpoint,
+    Milestones,
+    checkpoint_folder,
+    is_checkpoint_name,
+    pin_path,
+)
 
 _UNFINISHED = ".unfinished-"
 
@@ -96,8 +103,8 @@ def commit(written: Path, draft: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def prune(checkpoints: str, keep: int, keep_every: int = 0) -> None:
-    for checkpoint in surplus(kept(checkpoints), keep, keep_every, os.listdir(checkpoints)):
+def prune(checkpoints: str, keep: int, milestones: Milestones | None = None) -> None:
+    for checkpoint in surplus(kept(checkpoints), keep, milestones or Milestones(), os.listdir(checkpoints)):
         ensure_newest()
         # Renamed first, so that a kill never leaves half a checkpoint under its own name.
         aside = Path(checkpoint.path).rename(unfinished_folder(checkpoints))

@@ -5,7 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from jobs.contract.train import TrainJob
-from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW, read_tokens
+from jobs.data.block_sums import Checked
+from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW, checked_tokens
 from jobs.train.data.order import Blend
 
 IGNORED = -100
@@ -17,9 +18,9 @@ class ChatShard:
         self._prefix = prefix
 
     @cached_property
-    def _files(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        flags = np.memmap(f"{self._prefix}.mask", np.uint8, "r")
-        return read_tokens(self._prefix), flags, np.append(np.flatnonzero(flags >= STARTS_ROW), len(flags))
+    def _files(self) -> tuple[Checked, np.ndarray, np.ndarray]:
+        flags = Checked(np.memmap(path := f"{self._prefix}.mask", np.uint8, "r"), path)[:]
+        return checked_tokens(self._prefix), flags, np.append(np.flatnonzero(flags >= STARTS_ROW), len(flags))
 
     def chats(self, row: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """The tokens of each, and the same with `IGNORED` for those that aren't the assistant's."""

@@ -10,13 +10,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake, TransientError
 from jobs.contract.events import emit
 from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import Placement
+from jobs.contract.shards import SUMS
 from jobs.contract.train import TrainJob
+from jobs.data.block_sums import COPY_STAMP, Checked
 from jobs.train.checkpoints.store import checksum
 
 J = TypeVar("J", bound=TrainJob)
@@ -37,7 +41,11 @@ def with_local_shards(job: J) -> J:
     local = job.corpus.model_copy(update={"prefixes": prefixes})
     with _one_at_a_time(folder.parent):
         _keep_in_use(folder)
-        _bring(dict(zip(map(Path, local.paths()), map(Path, job.corpus.paths()), strict=True)))
+        sources = dict(zip(local.paths(), job.corpus.paths(), strict=True))
+        sums = {
+            copy + SUMS: source + SUMS for copy, source in sources.items() if Path(source + SUMS).exists()
+        }
+        _bring({Path(copy): Path(source) for copy, source in (sources | sums).items()})
     return job.model_copy(update={"corpus": local})
 
 
@@ -82,8 +90,10 @@ def _bring(sources: dict[Path, Path]) -> None:
 def _copy(source: Path, copy: Path) -> Iterator[None]:
     """Yields as it goes. Only a copy that reads back the same gets its stamp."""
     size = crc = 0
-    with source.open("rb") as original, copy.open("wb") as written:
-        while chunk := original.read(_CHUNK):
+    original = Checked(np.memmap(source, np.uint8, "r"), str(source)) if source.stat().st_size else b""
+    with copy.open("wb") as written:
+        for start in range(0, len(original), _CHUNK):
+            chunk = bytes(original[start : start + _CHUNK])
             size, crc = size + written.write(chunk), zlib.crc32(chunk, crc)
             yield
         written.flush()
@@ -97,7 +107,7 @@ def _copy(source: Path, copy: Path) -> Iterator[None]:
 
 
 def _stamp_path(copy: Path) -> Path:
-    return copy.with_name(f"{copy.name}.checked")
+    return copy.with_name(copy.name + COPY_STAMP)
 
 
 def _stamp(copy: Path, source: Path) -> bytes:

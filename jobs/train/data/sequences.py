@@ -8,7 +8,8 @@ import numpy as np
 from jobs.contract.data import Corpus, share_of
 from jobs.contract.errors import Mistake
 from jobs.contract.train import Checkpoint, TrainJob
-from jobs.data.indexed import read_tokens
+from jobs.data.block_sums import Checked
+from jobs.data.indexed import checked_tokens
 from jobs.train.data.chat_rows import ChatRows
 from jobs.train.data.order import Blend, mix
 
@@ -86,7 +87,7 @@ class _Mapped:
         self.size = blend.size
         self._ranges, self._blend = ranges, blend
         self._context, self._vocab_size = job.recipe.model.context, job.vocab_size
-        self._open: dict[str, np.ndarray] = {}
+        self._open: dict[str, Checked] = {}
 
     def __getitem__(self, number: int) -> np.ndarray:
         shard, window = self._blend[number]
@@ -101,12 +102,12 @@ class _Mapped:
             )
         return tokens
 
-    def _tokens(self, prefix: str) -> np.ndarray:
+    def _tokens(self, prefix: str) -> Checked:
         if prefix not in self._open:
-            # Each map holds a file open, and a process may often have only 1,024.
-            if len(self._open) >= 256:
+            # Each holds two files open, and a process may often have only 1,024.
+            if len(self._open) >= 200:
                 del self._open[next(iter(self._open))]
-            self._open[prefix] = np.asarray(read_tokens(prefix))
+            self._open[prefix] = checked_tokens(prefix)
         return self._open[prefix]
 
 

@@ -216,7 +216,7 @@ class _Follower:
         if validated:
             emit("validation", step=saved.step, loss=saved.validation_loss)
         emit("checkpoint", step=saved.step)
-        store.prune(job.checkpoints, job.settings.keep_checkpoints, job.settings.keep_every)
+        store.prune(job.checkpoints, job.settings.keep_checkpoints, job.milestones)
 
 
 if __name__ == "__main__":
