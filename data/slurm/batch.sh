@@ -44,7 +44,7 @@ watcher=$!
 # for that, and end it as if its time were up, which isn't mistaken for someone's cancel.
 guard='while sleep 10; do
   left=$(squeue -h -j "$1" -o %N) && left=$(scontrol show hostnames "$left") || continue
-  echo "$left" | grep -qxF "$2" || scontrol update jobid="$1" timelimit=1
+  echo "$left" | grep -qxF "$2" || { scontrol update jobid="$1" endtime=now+5 && exit; }
 done'
 for node in $(echo "$nodes" | tr , '\n' | grep -vxF "$SLURMD_NODENAME" | tail -n 2); do
   (srun --overlap --no-kill --job-name=guard --mpi=none --nodes=1 --ntasks=1 --nodelist="$node" \

@@ -10,6 +10,7 @@ from tasks.settings import RunSettings
 from tests.chaos.runs import Witnessed, weights_of
 from tests.clusters.kubernetes.fixtures import kubernetes, kubernetes_lab  # noqa: F401
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
+from tests.data.fixtures import site  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,14 @@
 """With the client gone, a run meets each kind of interruption on a real cluster, and ends unchanged."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
 
 from tests.chaos.runs import Detached
 from tests.conftest import wait_for
+from tests.data.test_hub import hub
 
 pytestmark = pytest.mark.slow
 
@@ -85,6 +86,74 @@ def test_on_slurm_over_ssh(calm, slurm, partitions, python, detach, tmp_path):
     assert causes(run) == ["timed_out", "node_failed"]
     assert not slurm.run("squeue", "-h")
     assert not [path for path in run.dir.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def lose_the_batch_host(slurm, job):
+    """As when its power fails: its processes vanish, and only then does Slurm notice."""
+    host, doomed = slurm.run("squeue", "-h", "-j", job, "-o", "%B"), []
+    for process in psutil.process_iter(["environ", "cwd"]):
+        variables = process.info["environ"] or {}
+        is_this_labs = (process.info["cwd"] or "").startswith(str(slurm.folder))
+        if (variables.get("SLURMD_NODENAME"), variables.get("SLURM_JOB_ID")) == (host, job) and is_this_labs:
+            doomed += [process, *(each for each in process.parents() if each.name() == "slurmstepd")]
+    for act in ("suspend", "kill"):
+        for process in doomed:
+            with suppress(psutil.NoSuchProcess):
+                getattr(process, act)()
+    slurm.run("scontrol", "update", f"nodename={host}", "state=down", "reason=test")
+
+
+@pytest.mark.slurm
+@pytest.mark.xdist_group("flows")
+def test_on_slurm_while_s3_and_the_hub_refuse_and_without_its_batch_host(
+    slurm, partitions, python, site, bucket, s3_endpoint, tmp_path, monkeypatch
+):
+    site.meddle = hub
+    monkeypatch.setenv("HF_ENDPOINT", site.url)
+    monkeypatch.setenv("HF_TOKEN", "hf_letmein")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    names = ("HF_ENDPOINT", "HF_TOKEN", "HF_HOME", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+    mirror = {"mirror": f"s3://{bucket.name}/kept", "mirror_endpoint": s3_endpoint}
+    source = {
+        "source": "hf://datasets/team/texts",
+        "hub": {"config": "second", "split": "extra", "revision": "v1", "jobs": 1},
+    }
+    run = Detached(
+        tmp_path / "run",
+        slurm.cluster(**partitions),
+        python,
+        name="sample",
+        stages="download,extract,tokenize,train",
+        data=source | {"tokenizer": "train", "vocab_size": 270},
+        train={"max_steps": 10, "nodes": 2, "spares": 1, "model": {"context": 8}} | mirror,
+        secrets={name: f"env:{name}" for name in names},
+    )
+
+    def reaching(address):
+        return slurm.reaching(int(address.rpartition(":")[2]))
+
+    (run.folder / "hold").touch()
+    try:
+        with reaching(site.url), reaching(s3_endpoint):
+            first = run.start()
+            run.until(lambda: [job for job in run.standing().jobs if job.stage == "train" and job.nodes])
+        slurm.run("scancel", "--signal=KILL", "--full", first)
+        run.until(lambda: "Training goes on without its mirror" in run.said())
+        [job] = run.standing().jobs
+        lose_the_batch_host(slurm, job.id)
+        run.until(lambda: list(run.dir.glob("train/ledger/0002-*/0*.log")))
+        with reaching(s3_endpoint):
+            (run.folder / "hold").unlink()
+            wait_for(lambda: not run.is_going(), 400, "the run's end")
+        assert run.standing().status == "done"
+        run.require_no_job_ran_twice()
+        assert any(
+            each.key.endswith("manifest.json")
+            for each in bucket.objects.filter(Prefix="kept/sample/step-00000010")
+        )
+    finally:
+        print(run.said())
+        run.stop()
 
 
 @pytest.mark.kubernetes

@@ -4,9 +4,11 @@ import hashlib
 import json
 from urllib.parse import unquote
 
+import httpx
 import pytest
 
 from jobs.contract.errors import Mistake
+from jobs.contract.remote import Busy, describe
 from tests.data.stage_support import DIRECT, Prepared
 from tests.data.support import TEXTS, assert_holds, jsonl, right_ids, small_tokenizer
 
@@ -78,3 +80,35 @@ def test_a_data_set_is_streamed_and_divided_among_jobs(tmp_path, site, tokenizer
     assert_holds(prepared.corpus.prefixes, right_ids(small_tokenizer(), texts))
     assert [row["documents"] for row in prepared.tables["tokens-by-shard"]] == [10, 5]
     assert prepared.tables["tokens-by-subset"][0]["pile_set_name"] == "Pile-CC"
+
+
+@pytest.mark.slow
+def test_a_part_goes_on_from_the_file_at_which_it_broke_off(tmp_path, site, tokenizer_dir):
+    fetched, refused = [], {"wanted/2.jsonl"}
+
+    def failing(request):
+        name = request.name.rpartition(f"{COMMIT}/")[2]
+        fetched.extend([name] if name in FILES and request.command == "GET" else [])
+        return request.answer(403) if name in refused and request.command == "GET" else hub(request)
+
+    site.meddle = failing
+    settings = {
+        "env": {"HF_ENDPOINT": site.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "hf_letmein"},
+        "source": "hf://datasets/team/texts",
+        "hub": {"config": "second", "split": "extra", "revision": "v1", "jobs": 1},
+        "tokenizer": str(tokenizer_dir),
+    }
+    with pytest.raises(Mistake, match="403"):
+        Prepared(tmp_path, DIRECT, **settings)
+    refused.clear()
+    fetched.clear()
+    texts = [text for number in range(3) for text in (f"file {number}", *TEXTS)]
+    assert_holds(Prepared(tmp_path, DIRECT, **settings).corpus.prefixes, right_ids(small_tokenizer(), texts))
+    assert "wanted/1.jsonl" not in fetched
+
+
+def test_the_hubs_rate_limit_says_how_long_to_wait():
+    response = httpx.Response(429, headers={"RateLimit": '"resolvers";r=0;t=240'})
+    with pytest.raises(Busy) as busy:
+        describe(response, "a file")
+    assert busy.value.wait == 240

@@ -141,3 +141,9 @@ def test_failures_give_the_clouds_reason(aws, lab):
     )
     with pytest.raises(Mistake, match=r"(?s)InsufficientInstanceCapacity.*2 x p5.48xlarge.*paid by the hour"):
         provision(lab.cluster("parallelcluster", **own), lab.report, dry=False)
+
+
+def test_a_head_node_that_anyone_could_reach_is_refused_before_anything_is_made(lab):
+    with pytest.raises(Mistake, match="ssh_from isn't set"):
+        provision(lab.cluster("parallelcluster", ssh_from=""), lab.report, dry=False)
+    assert not boto3.client("cloudformation", region_name=REGION).describe_stacks()["Stacks"]

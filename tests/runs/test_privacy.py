@@ -4,11 +4,14 @@ import os
 import stat
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from blocks.sharing import share_if_group_writable, sharing_command
+from blocks.slurm.login_node import ends_at_logout
+from blocks.ssh.shell import Shell
 from flows.pipeline import run_pipeline
 from jobs.contract.errors import Mistake
 from tasks.settings import RunSettings
@@ -53,8 +56,13 @@ def test_a_folder_is_sent_without_its_secrets_and_a_private_file_stays_so(study,
 
 @pytest.mark.slurm
 @pytest.mark.xdist_group("runs")
-def test_slurms_jobs_get_no_prefect_login_and_write_for_the_team(study, project, slurm):
-    study.use(slurm.cluster(setup="export PREFECT_API_KEY=the-flows-key"))
+def test_slurms_jobs_get_no_prefect_login_and_write_for_the_team(study, project, slurm, monkeypatch):
+    # As on a login node, where the flow's shell has the flow's own variables.
+    script = Shell.script
+    monkeypatch.setattr(
+        Shell, "script", lambda shell, text: script(shell, f"export PREFECT_API_KEY=key; {text}")
+    )
+    study.use(slurm.cluster())
     study.workdir.mkdir(parents=True)
     study.workdir.chmod(0o2775)
     (project / "notes").unlink()
@@ -103,3 +111,26 @@ def test_torchs_store_listens_only_on_the_jobs_address(tmp_path, processes):
             assert listening(psutil.Process(job.pid)) == {"127.0.0.1"}
         finally:
             (tmp_path / "seen").touch()
+
+
+@pytest.mark.parametrize(
+    ("kills", "lingers", "is_doomed"), [(False, False, False), (True, True, False), (True, False, True)]
+)
+def test_a_login_node_that_ends_processes_at_logout_is_noticed(tmp_path, kills, lingers, is_doomed):
+    """systemd's three tools are played."""
+    tools = {
+        "busctl": f"echo b {str(kills).lower()}",
+        "loginctl": f"exit {int(not lingers)}",
+        "systemd-run": ":",
+    }
+    for name, text in tools.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def script(text):
+        done = subprocess.run(
+            ["/bin/sh", "-c", text], env={"PATH": str(tmp_path)}, capture_output=True, text=True, check=True
+        )
+        return SimpleNamespace(output=done.stdout)
+
+    assert ends_at_logout(SimpleNamespace(script=script)) == is_doomed
