@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import boto3
 import pytest
 import yaml
 

@@ -69,7 +69,10 @@ def test_slurms_jobs_get_no_prefect_login_and_write_for_the_team(study, project,
     send(project, study.cluster, "echo key: $PREFECT_API_KEY.; mkdir made; touch made/file")
     [log] = study.dir.glob("jobs/look/*/ledger/*/0.log")
     assert "key: ." in log.read_text()
-    assert [path for path in study.workdir.rglob("*") if not path.stat().st_mode & stat.S_IWGRP] == []
+    # Slurm makes that one itself, and nobody writes to it later.
+    assert {path.name for path in study.workdir.rglob("*") if not path.stat().st_mode & stat.S_IWGRP} <= {
+        "slurm-0.out"
+    }
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def load(settings: HyperPodFields) -> dict[str, bytes]:
     else:
         scripts = _download(ARCHIVE.format(commit=settings.lifecycle_commit))
         if ENTRY in scripts:
-            scripts[ENTRY] = local.with_controller_python(scripts[ENTRY].decode()).encode()
+            scripts[ENTRY] = local.with_controller_python(scripts[ENTRY].decode("latin-1")).encode("latin-1")
     if ENTRY not in scripts:
         raise Mistake(f"There is no {ENTRY} in {source(settings)}, and HyperPod starts each node with it.")
     return scripts
