@@ -11,7 +11,7 @@ from blocks.job import State, Status
 
 SQUEUE_COLUMNS = (
     "ArrayJobID ArrayTaskID Name State exit_code NodeList Partition NumNodes TimeLimit ReqNodes "
-    "StartTime EndTime Reason"
+    "StartTime EndTime Reason BatchHost"
 )
 SACCT_COLUMNS = "JobID,JobName,State,ExitCode,NodeList,Start,End"
 UNIX_TIMES = "SLURM_TIME_FORMAT=%s"
@@ -81,6 +81,7 @@ class Row:
     reason: str = ""
     start: str = ""
     end: str = ""
+    batch_host: str = ""
 
     @property
     def ended(self) -> bool:
@@ -115,7 +116,7 @@ def _exit_status(text: str) -> tuple[int, int]:
 
 def queue_rows(lines: list[list[str]]) -> Iterator[Row]:
     for job_id, task, name, state, status, nodes, partition, count, limit, required, *rest in lines:
-        start, end, reason, *_ = rest
+        start, end, reason, batch_host, *_ = *rest, ""
         code, signal = _exit_status(status)
         least = int(re.sub(r"\D.*", "", count) or 1)
         for index in _indices(task):
@@ -134,6 +135,7 @@ def queue_rows(lines: list[list[str]]) -> Iterator[Row]:
                 reason,
                 start,
                 end,
+                batch_host,
             )
 
 

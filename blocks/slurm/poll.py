@@ -29,6 +29,8 @@ _FAILED_LAUNCH = re.compile(r"Prolog (error|fail)|env setup|batch job complete f
 _MAY_CHANGE = (State.WAITING, State.RUNNING, State.GONE, State.CANNOT_START)
 
 _Rows = dict[tuple[str, str], dict[int | None, Row]]
+_HOST_LOST = "host-lost"
+"""The note of a job that was cancelled because its batch host is gone."""
 
 
 class Poller:
@@ -50,8 +52,20 @@ class Poller:
             for row in self._accounted(forgotten):
                 rows.setdefault((row.job_id, row.name), {}).setdefault(row.index, row)
         nodes = cache(lambda: node_rows(self._commands))
+        for job in jobs:
+            if len(job.elements) == 1 and (row := rows.get((job.id, job.name), {}).get(None)):
+                self._end_if_headless(job, row, nodes)
         # By name too, because Slurm gives out an id again after it has wrapped or lost its state.
         return {job.id: self._statuses(job, rows.get((job.id, job.name), {}), nodes) for job in jobs}
+
+    def _end_if_headless(self, job: JobRef, row: Row, nodes: Callable[[], list[NodeRow]]) -> None:
+        """With --no-kill, a job whose batch host has left it holds its other nodes, and can never end."""
+        host, held = row.batch_host, parse.expand(row.nodes)
+        has_left = row.state == "RUNNING" and host and held and host not in held
+        # Where batch scripts run on a front end, that is no node at all.
+        if has_left and any(node.name == host for node in nodes()):
+            self._files.write_many({f"{job.folder}/{_HOST_LOST}": host.encode()})
+            self._commands.attempt("scancel", job.id)
 
     def _queue(self, jobs: Sequence[JobRef]) -> _Rows:
         columns = ",".join(f"{column}:|" for column in parse.SQUEUE_COLUMNS.split())
@@ -190,6 +204,15 @@ class _Folder:
         return succeeded and not self._with_content([look.slurm_log])
 
     def status(self, look: _Look, has_siblings: bool) -> Status:
+        if look.told.state is State.CANCELLED and _HOST_LOST in self._listing:
+            path = f"{self._path}/{_HOST_LOST}"
+            host = self._files.read_many([path]).get(path, b"").decode(errors="replace").strip()
+            return Status(
+                State.NODE_FAILED,
+                f"Its batch host, {host}, was lost.",
+                (host, *look.told.nodes),
+                first_failed=host,
+            )
         if not look.needs_files:
             return look.told
         if look.group:

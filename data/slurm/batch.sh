@@ -41,12 +41,13 @@ export PF_BATCH_HOST=$SLURMD_NODENAME
 watcher=$!
 {% if job.nodes > 1 %}
 # With --no-kill, Slurm lets the job run on when this node dies, with no log and no end. Two other nodes watch
-# for that, and end it as if its time were up, which isn't mistaken for someone's cancel.
+# for that, and cancel it. So does a flow that polls it. A note keeps that from reading as someone's cancel.
 guard='while sleep 10; do
   left=$(squeue -h -j "$1" -o %N) && left=$(scontrol show hostnames "$left") || continue
-  echo "$left" | grep -qxF "$2" || { scontrol update jobid="$1" endtime=now+5 && exit; }
+  echo "$left" | grep -qxF "$2" || { echo "$2" >host-lost; scancel "$1"; }
 done'
 for node in $(echo "$nodes" | tr , '\n' | grep -vxF "$SLURMD_NODENAME" | tail -n 2); do
+  [[ ,$nodes, = *,$SLURMD_NODENAME,* ]] || break
   (srun --overlap --no-kill --job-name=guard --mpi=none --nodes=1 --ntasks=1 --nodelist="$node" \
     sh -c "$guard" sh "$SLURM_JOB_ID" "$SLURMD_NODENAME" </dev/null >/dev/null 2>&1 &)
 done

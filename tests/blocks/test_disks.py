@@ -169,7 +169,7 @@ def test_a_script_whose_end_was_lost_removes_nothing(tmp_path):
     ("names", "operations", "kind", "cause"),
     [
         ("ESTALE EIO ETIMEDOUT ENODEV ENOTCONN ESHUTDOWN", READS | WRITES, Unreachable, "connection"),
-        ("EACCES", READS | WRITES, Mistake, "error"),
+        ("EACCES", READS | WRITES, Mistake, "denied"),
         ("EROFS", WRITES, Mistake, "error"),
         ("ENOSPC EDQUOT", WRITES, Mistake, "disk_full"),
     ],

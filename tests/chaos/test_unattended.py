@@ -141,11 +141,11 @@ def test_on_slurm_while_s3_and_the_hub_refuse_and_without_its_batch_host(
         run.until(lambda: "Training goes on without its mirror" in run.said())
         [job] = run.standing().jobs
         lose_the_batch_host(slurm, job.id)
-        run.until(lambda: list(run.dir.glob("train/ledger/0002-*/0*.log")))
+        wait_for(lambda: list(run.dir.glob("train/ledger/0002-*/0*.log")), 200, "the next job")
         with reaching(s3_endpoint):
             (run.folder / "hold").unlink()
             wait_for(lambda: not run.is_going(), 400, "the run's end")
-        assert run.standing().status == "done"
+        assert (run.standing().status, causes(run)) == ("done", ["node_failed"])
         run.require_no_job_ran_twice()
         assert any(
             each.key.endswith("manifest.json")

@@ -13,6 +13,7 @@ import pytest
 from pydantic import ValidationError
 
 from blocks.kinds import load_cluster
+from blocks.provision import local
 from blocks.provision.aws import lifecycle
 from blocks.provision.local import public_key
 from blocks.provision.shapes import merged
@@ -126,7 +127,10 @@ def test_aws_lifecycle_scripts_are_taken_whole_or_not_at_all(lab, monkeypatch):
             member.size = len(body)
             tar.addfile(member, io.BytesIO(body))
     monkeypatch.setattr(lifecycle, "ARCHIVE", f"{lab.folder.as_uri()}/{{commit}}.tar.gz")
-    assert lifecycle.load(settings) == scripts
+    loaded = lifecycle.load(settings)
+    added = loaded["on_create.sh"].removesuffix(scripts["on_create.sh"])
+    assert (loaded.keys(), loaded["utils/a.sh"]) == (scripts.keys(), scripts["utils/a.sh"])
+    assert added.decode().strip() == local.template("controller-python.sh").strip()
 
     whole = archive.read_bytes()
     for size in range(0, 80_000, 4_001):

@@ -21,7 +21,9 @@ def test_a_sound_cluster_passes_and_is_left_clean(slurm, cli, tmp_path):
     file = slurm.cluster_file(tmp_path / "cluster.yaml", workdir=workdir, gpus_per_node=8)
     checked = cli("check", "--cluster", file, "--json")
     findings = json.loads(checked.stdout)["findings"]
-    assert [(finding["subject"], finding["ok"]) for finding in findings] == [(s, True) for s in SUBJECTS]
+    assert [(finding["subject"], finding["ok"]) for finding in findings] == [
+        (s, True) for s in (*SUBJECTS, "controller")
+    ]
     assert checked.returncode == 0
     assert os.listdir(workdir) == [".code"]
 
