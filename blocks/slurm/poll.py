@@ -53,8 +53,8 @@ class Poller:
                 rows.setdefault((row.job_id, row.name), {}).setdefault(row.index, row)
         nodes = cache(lambda: node_rows(self._commands))
         for job in jobs:
-            if len(job.elements) == 1 and (row := rows.get((job.id, job.name), {}).get(None)):
-                self._end_if_headless(job, row, nodes)
+            if len(job.elements) == 1 and (own := rows.get((job.id, job.name), {}).get(None)):
+                self._end_if_headless(job, own, nodes)
         # By name too, because Slurm gives out an id again after it has wrapped or lost its state.
         return {job.id: self._statuses(job, rows.get((job.id, job.name), {}), nodes) for job in jobs}
 

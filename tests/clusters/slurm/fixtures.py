@@ -43,8 +43,13 @@ class Slurm:
     def reaching(self, port):
         """Lets the nodes, which have a network of their own, reach a test's loopback server."""
         bridge = self.folder / f"port-{port}.sock"
-        outer = ["socat", f"UNIX-LISTEN:{bridge},fork", f"TCP:127.0.0.1:{port}"]
-        inner = [self.folder / "in", "socat", f"TCP-LISTEN:{port},bind=127.0.0.1,fork", f"UNIX:{bridge}"]
+        outer = ["socat", f"UNIX-LISTEN:{bridge},fork,unlink-early", f"TCP:127.0.0.1:{port}"]
+        inner = [
+            self.folder / "in",
+            "socat",
+            f"TCP-LISTEN:{port},bind=127.0.0.1,fork,reuseaddr",
+            f"UNIX:{bridge}",
+        ]
         relays = [subprocess.Popen(argv, start_new_session=True) for argv in (outer, inner)]
         try:
             yield
