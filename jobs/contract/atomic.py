@@ -102,7 +102,7 @@ def _output(path: Path) -> Iterator[Path]:
     """Give a temporary path to publish from, and remove what earlier attempts have left beside `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     ensure_newest()
-    for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.*.part"):
+    for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.????????.part"):
         _discard(left_by_a_kill)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:

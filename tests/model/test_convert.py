@@ -155,7 +155,7 @@ def test_the_card_has_data_settings_and_results_as_text(converted, corpus, tmp_p
     model, record = converted("llama")
     job = convert_job(save_checkpoint(model, tmp_path, validation_loss=3.25), corpus, tmp_path)
     job.name, job.data = "<b>run</b>", {"source": "a|b\n<script>*.jsonl"}
-    card = model_card(job, record)
+    card = model_card(job, record, has_tokenizer=True)
 
     assert r"| source | a\|b \<script\>\*.jsonl |" in card
     assert "<b>" not in card
