@@ -27,6 +27,13 @@ Read = Callable[[str], torch.Tensor]
 _GENERATION = "generation_config.json"
 _NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_PLAIN_TOKENIZER = """from transformers import PreTrainedTokenizerFast
+
+
+class PlainTokenizer(PreTrainedTokenizerFast):
+    pass
+"""
+"""It is run only for those who trust a model's code, and the others get the class that it is made from."""
 _PROBE = " The quick brown fox's 12345 jumps,\n\n  über 犬! They'RE self.parse(args)\r\n e\u0301"
 
 
@@ -83,8 +90,10 @@ def write_tokenizer(source: str, folder: Path) -> None:
     if _loads_as_written(folder):
         return
     # For some families version 5 swaps in their usual tokenizer, unless the config maps classes of its own.
-    _write_json(path, keys | {"auto_map": {"AutoTokenizer": [None, None]}})
+    (module := folder / "tokenizer_plain.py").write_text(_PLAIN_TOKENIZER, encoding="utf-8")
+    _write_json(path, keys | {"auto_map": {"AutoTokenizer": [None, f"{module.stem}.PlainTokenizer"]}})
     if not _loads_as_written(folder):
+        module.unlink()
         _write_json(path, keys)
         text = "For this family, AutoTokenizer splits text by rules of its own. Use PreTrainedTokenizerFast."
         emit("note", text=text)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -55,17 +56,18 @@ class Upload:
 
     def run(self) -> Uploaded:
         with self._parts, ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-            list(pool.map(self._bring, self._job.manifest.files))
+            names = list(self._job.manifest.files)
+            lacking = list(compress(names, pool.map(self._lacks, names)))
+            list(pool.map(self._require_unchanged, [] if self._are_sums_fresh else lacking))
+            list(pool.map(self._send, lacking))
         self._check()
         self._put(MANIFEST, self._job.manifest.encode())
         return Uploaded(address=self._job.address, sent_bytes=self._sent)
 
-    def _bring(self, name: str) -> None:
-        expected = self._job.manifest.files[name]
-        if self._holds(name, expected):
+    def _lacks(self, name: str) -> bool:
+        if is_held := self._holds(name, expected := self._job.manifest.files[name]):
             self._advance(expected.size, sent=False)
-        else:
-            self._send(name, Path(self._job.sources[name]), expected)
+        return not is_held
 
     def _at(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": f"{self._prefix}/{name}".removeprefix("/")}
@@ -87,9 +89,12 @@ class Upload:
             raise
         return (stored["ContentLength"], stored["Metadata"].get(_SUM)) == (expected.size, expected.sha256)
 
-    def _send(self, name: str, path: Path, expected: FileSum) -> None:
-        if not self._are_sums_fresh and checksum(path) != expected:
+    def _require_unchanged(self, name: str) -> None:
+        if checksum(path := Path(self._job.sources[name])) != self._job.manifest.files[name]:
             raise Mistake(f"{path} has changed since it was exported. Remove it, to have it made again.")
+
+    def _send(self, name: str) -> None:
+        path, expected = Path(self._job.sources[name]), self._job.manifest.files[name]
         if expected.size <= _PART_BYTES:
             self._put(name, path.read_bytes(), Metadata={_SUM: expected.sha256})
             self._advance(expected.size, sent=True)
@@ -106,8 +111,14 @@ class Upload:
 
         def part(start: int) -> bytes:
             ranged = {"Range": f"bytes={start}-{start + _READ_BYTES - 1}"} if size > _READ_BYTES else {}
-            with closing(self._s3.get_object(**self._at(name), **ranged)["Body"]) as body:
-                return bytes(body.read())
+            try:
+                with closing(self._s3.get_object(**self._at(name), **ranged)["Body"]) as body:
+                    return bytes(body.read())
+            except exceptions.ClientError as error:
+                # The object is shorter than what was sent.
+                if error_code(error) == "InvalidRange":
+                    return b""
+                raise
 
         digest, starts = hashlib.sha256(), range(0, size, _READ_BYTES)
         for first in range(0, len(starts), _READS_AHEAD):

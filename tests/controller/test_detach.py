@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -218,8 +219,10 @@ class _Partitions:
     ],
 )
 def test_on_slurm_it_never_takes_a_gpu_node(keys, on_login_node, excluded):
+    shell = SimpleNamespace(script=lambda text: SimpleNamespace(output=""))
+    scheduler = SimpleNamespace(commands=SimpleNamespace(shell=shell))
     cluster = SlurmSettings(workdir="/w", gpus_per_node=8, constraint="h100", exclusive=True, **keys)
-    job = cluster.host_controller(Connection(None, None, _Partitions()), Training(cluster, 2)).job
+    job = cluster.host_controller(Connection(scheduler, None, _Partitions()), Training(cluster, 2)).job
     assert (job.on_login_node, len(job.excluded), job.gpus) == (on_login_node, excluded, 0)
     assert (job.resources.cpus, job.resources.constraint, job.resources.exclusive) == (1, "", False)
 

@@ -91,7 +91,7 @@ def test_wrong_parts_and_objects_of_an_earlier_try_are_sent_again(job, bucket):
 
 def test_no_manifest_vouches_for_an_object_that_reads_back_wrongly(job, bucket, before_each_call):
     before_each_call(
-        lambda name, params: name == "HeadObject" and bucket.put_object(Key=params["Key"], Body=b"[]")
+        lambda name, params: name == "GetObject" and bucket.put_object(Key=params["Key"], Body=b"[]")
     )
     with pytest.raises(TransientError, match="doesn't read back"):
         upload(job)
