@@ -69,6 +69,8 @@ def live_server(tmp_path_factory, preloaded_python):
 @pytest.fixture
 def served(live_server, page):
     folder, _, address = started = live_server()
+    if address in {each["origin"] for each in page.context.storage_state()["origins"]}:
+        return started
     page.goto(f"{address}/v2/login")
     page.locator("input[type=password]").fill((folder / PASSWORD).read_text())
     page.keyboard.press("Enter")
