@@ -86,7 +86,7 @@ def test_smaller_types_run_too(converted, tmp_path, architecture, dtype, types):
 def with_tokenizer(record, folder, tokenizer):
     copy = shutil.copytree(record.path, folder / "model")
     (copy / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return record.model_copy(update={"path": str(copy)})
+    return record.model_copy(update={"path": str(copy), "sha256": {}})
 
 
 def assert_tokenized_alike(record, folder, texts=TEXTS):
