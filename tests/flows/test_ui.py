@@ -363,6 +363,7 @@ def test_a_cancel_that_the_runner_missed_ends_the_run_all_the_same(served):
     api(address, f"flow_runs/{flow_run}/set_state", {"state": {"type": "CANCELLING"}})
     env = os.environ | {
         "PREFECT_API_URL": f"{address}/api",
+        "PREFECT_API_AUTH_STRING": ":".join(LOGINS[address]),
         "PREFECT__FLOW_RUN_ID": flow_run,
         "PREFECT__ENABLE_CANCELLATION_AND_CRASHED_HOOKS": "false",
     }

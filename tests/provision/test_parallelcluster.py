@@ -5,7 +5,6 @@ import shlex
 import shutil
 from pathlib import Path
 
-import boto3
 import pytest
 import yaml
 
@@ -144,7 +143,8 @@ def test_failures_give_the_clouds_reason(aws, lab):
         provision(lab.cluster("parallelcluster", **own), lab.report, dry=False)
 
 
-def test_a_head_node_that_anyone_could_reach_is_refused_before_anything_is_made(lab):
+def test_a_head_node_that_anyone_could_reach_is_refused_before_anything_is_made(lab, aws):
+    before = aws.contents()
     with pytest.raises(Mistake, match="ssh_from isn't set"):
         provision(lab.cluster("parallelcluster", ssh_from=""), lab.report, dry=False)
-    assert not boto3.client("cloudformation", region_name=REGION).describe_stacks()["Stacks"]
+    assert aws.contents() == before
