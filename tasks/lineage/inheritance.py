@@ -85,9 +85,7 @@ def _as_last_run(run: Run, folder: str, job: TrainJob) -> dict[str, Keys]:
     path = f"{folder}/{RUN_FILE}"
     state = RunState.if_whole(run.files.read(path), path)
     if not (state and state.settings):
-        raise Mistake(
-            f"train.resume_from: {path} is missing or damaged. Run the parent once more to mend it."
-        )
+        raise Mistake(f"train.resume_from: {path} is missing or damaged. Run the parent again to repair it.")
     trained = {"engine", "seed", "init_from", "lora", "document_masking", "z_loss"}
     train = state.settings["train"] | job.settings.model_dump(mode="json", include=trained)
     fields = TrainSettings.model_fields

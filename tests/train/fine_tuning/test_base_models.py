@@ -78,7 +78,7 @@ def test_text_gets_the_bases_start_token_unless_that_is_turned_off(study, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_tied", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("is_tied", [False, True])
 def test_lora_learns_tokens_that_are_added_to_a_base_with_no_room_for_them(study, tmp_path, is_tied):
     import peft
 
