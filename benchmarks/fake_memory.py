@@ -9,7 +9,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from jobs.contract.train import TrainJob
 from jobs.train.engines.torch.learner import Learner
 from jobs.train.model import loss, parallel
-from jobs.train.world import World
+from jobs.train.world import World, lay_out
 
 
 class _FakeWorld(World):
@@ -51,17 +51,14 @@ def fake_ranks(size: int) -> Iterator[None]:
 @contextmanager
 def fake_job(job: TrainJob, size: int) -> Iterator[World]:
     """Meanwhile tensors take no memory, and the loss has a GPU's chunks."""
-    tensor = job.recipe.tensor_parallel
-    shards = job.settings.shards(size // tensor, tensor)
     with fake_ranks(size):
-        shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        mesh, context = lay_out(job, "cpu")
         with (
             patch.dict(loss._LOGITS_AT_ONCE, cpu=loss._LOGITS_AT_ONCE["cuda"]),
             patch.object(parallel, "initialize", _without_values),
             FakeTensorMode(allow_non_fake_inputs=True),
         ):
-            yield _FakeWorld(torch.device("cpu"), mesh, 0, size, tensor, None)
+            yield _FakeWorld(torch.device("cpu"), mesh, 0, size, job.recipe.tensor_parallel, None, context)
 
 
 def _without_values(model: Any, part: str, modules: list[torch.nn.Module], *more: object) -> None:

@@ -60,8 +60,16 @@ _COMMANDS = {
     ),
     "evaluate": _Command(
         "model",
-        "Measure any kept checkpoint of a run.",
-        ["evaluate gpt@5000 --cluster cluster.yaml --set evaluate.tasks=piqa"],
+        "Measure any kept checkpoint of a run, or a published model.",
+        [
+            "evaluate gpt@5000 --cluster cluster.yaml --set evaluate.tasks=piqa",
+            "evaluate Qwen/Qwen3-0.6B-Base --like gpt --cluster cluster.yaml",
+        ],
+    ),
+    "average": _Command(
+        "derived_runs",
+        "Make a model from the mean of some kept checkpoints.",
+        ["average gpt@8000 gpt@9000 gpt@10000 --name gpt-mean --cluster cluster.yaml"],
     ),
     "export": _Command(
         "model",

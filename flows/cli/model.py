@@ -8,8 +8,10 @@ from cyclopts import Parameter
 
 from blocks.parsing import parse_settings
 from flows.cli.common import Assignments, Cluster, JsonFlag, Step
+from flows.cli.derived_runs import evaluate_baseline, is_published
 from flows.cli.one_checkpoint import conclude, converted
 from flows.cli.output import print_json
+from jobs.contract.errors import Mistake
 from jobs.contract.model import GenerateSettings
 from tasks.model.convert import check_hugging_face, convert
 from tasks.model.evaluate import evaluate as evaluate_stage
@@ -23,19 +25,33 @@ from tasks.settings import RunSettings
 
 
 def evaluate(
-    name: Step, /, *, cluster: Cluster = "", assignments: Assignments = (), as_json: JsonFlag = False
+    name: Annotated[
+        str,
+        Parameter(name="NAME[@STEP]", help="A run's name or file, or a Hugging Face folder or OWNER/NAME."),
+    ],
+    /,
+    *,
+    like: Annotated[str, Parameter(help="Score a folder or a hub id as this run is scored.")] = "",
+    cluster: Cluster = "",
+    assignments: Assignments = (),
+    as_json: JsonFlag = False,
 ) -> None:
-    """Convert and measure any kept checkpoint. The run may be training, and is left as it is."""
+    """Convert and measure any kept checkpoint, or measure a published model. The run is left as it is."""
+    if is_published(name, cluster):
+        evaluate_baseline(name, like, cluster, assignments, as_json)
+        return
+    if like:
+        raise Mistake(f'--like is for a Hugging Face folder or an OWNER/NAME on the hub, and not "{name}".')
     with converted(name, cluster, assignments, lambda _: [evaluate_stage]) as (run, model):
         evaluate_stage(run, model)
-    conclude(run, as_json)
+    conclude(run.report.state, as_json)
 
 
 def export(
     name: Step, /, *, cluster: Cluster = "", assignments: Assignments = (), as_json: JsonFlag = False
 ) -> None:
     """Convert and export any kept checkpoint. The run may be training, and is left as it is."""
-    conclude(exported(name, cluster, assignments), as_json)
+    conclude(exported(name, cluster, assignments).report.state, as_json)
 
 
 def exported(name: str, cluster: str, assignments: Sequence[str]) -> Run:

@@ -15,6 +15,7 @@ from tasks.lineage.past import recall_past
 from tasks.model.convert import Model, convert
 from tasks.provision.stage import locate
 from tasks.reporting.console import ConsoleDisplay, new_console, print_summary
+from tasks.reporting.state import RunState
 from tasks.runs.opening import new_report
 from tasks.runs.stored import ViewsDisplay, last_account
 from tasks.runtime.run import Run
@@ -38,7 +39,7 @@ def converted(
             use_prefect()
         located, following = locate(named), [convert, *stages(settings)]
         own = {"stages": [s.name for s in following if s.name in STAGES], "custom_stages": [], "notify": ""}
-        settings = settings.model_copy(update=own | {"secrets": _readable(settings.secrets)})
+        settings = settings.model_copy(update=own | {"secrets": readable_secrets(settings.secrets)})
         with connected(located) as connection, closing(ConsoleDisplay()) as console:
             run = Run(settings, located, connection, new_report(settings), aside=True)
             last_account(connection, run.dir)
@@ -50,8 +51,7 @@ def converted(
             yield run, convert(run, settings.convert.checkpoint)
 
 
-def conclude(run: Run, as_json: bool) -> None:
-    state = run.report.state
+def conclude(state: RunState, as_json: bool) -> None:
     state.status = "done"
     if as_json:
         print_json(state.summary())
@@ -59,7 +59,7 @@ def conclude(run: Run, as_json: bool) -> None:
     print_summary(state.model_copy(update={"stages": shown}), new_console(stderr=as_json))
 
 
-def _readable(secrets: dict[str, str]) -> dict[str, str]:
+def readable_secrets(secrets: dict[str, str]) -> dict[str, str]:
     """The run's secrets may be on another machine, and these jobs seldom need them."""
     found = {}
     for name, place in secrets.items():

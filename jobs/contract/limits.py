@@ -17,6 +17,14 @@ _GGUF_MODELS: dict[str, dict[str, tuple[object, ...]]] = {
     "mistral": {"hidden_act": ("silu",)},
     "qwen2": {"hidden_act": ("silu",), "use_sliding_window": (False,)},
     "qwen3": {"hidden_act": ("silu",), "use_sliding_window": (False,), "attention_bias": (False,)},
+    "qwen3_moe": {
+        "hidden_act": ("silu",),
+        "use_sliding_window": (False,),
+        "attention_bias": (False,),
+        "decoder_sparse_step": (1,),
+        "mlp_only_layers": (None, []),
+    },
+    "olmo3": {"hidden_act": ("silu",), "attention_bias": (False,)},
     "stablelm": {"hidden_act": ("silu",), "qk_layernorm": (False,), "use_parallel_residual": (False,)},
 }
 """The values that llama.cpp takes for granted. Each key's default in transformers is among them."""
@@ -76,12 +84,29 @@ def check_gguf_model(config: Mapping[str, Any]) -> None:
     for key, allowed in _GGUF_MODELS[kind].items():
         if config.get(key, allowed[0]) not in allowed:
             raise _no_gguf(f"a {kind} model with {key}: {config[key]}")
+    if kind == "qwen3_moe" and not config.get("norm_topk_prob"):
+        raise _no_gguf("a qwen3_moe model without norm_topk_prob")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if kind == "olmo3":
+        rope = _olmo3_rope(config, rope)
     if (scaling := rope.get("rope_type", rope.get("type", "default"))) not in _SCALINGS:
         raise _no_gguf(f"a model with {scaling} scaling of its rotary embeddings")
     usual = {"beta_fast": 32, "beta_slow": 1, "truncate": True, **dict.fromkeys(_OWN_YARN_KEYS)}
     if key := next((key for key, value in usual.items() if rope.get(key) not in (None, value)), ""):
         raise _no_gguf(f"a model whose rotary embeddings have {key}: {rope[key]}")
+
+
+def _olmo3_rope(config: Mapping[str, Any], rope: Mapping[str, Any]) -> Mapping[str, Any]:
+    """That of the layers that see all. For llama.cpp those are every fourth, and the others aren't scaled."""
+    kinds = config.get("layer_types") or []
+    whole = [number for number, kind in enumerate(kinds, 1) if kind == "full_attention"]
+    if len(whole) < len(kinds) and whole != list(range(4, len(kinds) + 1, 4)):
+        raise _no_gguf("an olmo3 model with layer_types of its own")
+    full = rope.get("full_attention", rope)
+    plain = {"rope_type": "default", "rope_theta": full.get("rope_theta")}
+    if not plain.items() <= rope.get("sliding_attention", plain).items():
+        raise _no_gguf("an olmo3 model whose sliding layers have rotary embeddings of their own")
+    return dict(full)
 
 
 def gguf_pre_tokenizer(tokenizer: Mapping[str, Any]) -> str:

@@ -11,7 +11,7 @@ from jobs.contract.paths import StoredPath
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import FileSizes, Record
 from jobs.contract.settings import CommaSeparated, Endpoint, Settings, check_bucket
-from jobs.contract.train import Checkpoint, TrainedModel, vocabulary_of
+from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, vocabulary_of
 
 LAUNCHER_TASKS = ("lambada_openai", "boolq", "race", "piqa", "hellaswag", "winogrande", "wikitext")
 HELD_OUT_METRICS = ("loss", "perplexity", "bits_per_byte")
@@ -242,6 +242,23 @@ class ConvertJob(BaseModel):
         return vocabulary_of(Recipe.model_validate(self.trained.recipe), self.corpus)
 
 
+class AverageJob(TrainJob):
+    """It repeats the training job of its newest source, so that the average's folder reads like any run's."""
+
+    sources: dict[str, ConvertJob]
+    """By `NAME@STEP`, with the newest last."""
+
+
+class BaselineJob(BaseModel):
+    """A published model, in `folder` or on the hub."""
+
+    output: str
+    fingerprint: str
+    folder: str = ""
+    hub_id: str = ""
+    commit: str = ""
+
+
 class StartingWeightsJob(BaseModel):
     """One of `folder`, `hub_id` and `run` says where the model is."""
 
@@ -250,6 +267,8 @@ class StartingWeightsJob(BaseModel):
     hub_id: str = ""
     commit: str = ""
     run: ConvertJob | None = None
+    positions: dict[str, Any] = {}
+    """The config's keys for RoPE, if the run changes them. The reference outputs then follow those."""
 
 
 class TensorBoardTarget(BaseModel):
@@ -292,6 +311,8 @@ class HeldOutJob(BaseModel):
     split: list[float] = []
     weights: list[float] = []
     """Of each corpus of a mixture, or else of each shard. Empty: every token counts alike."""
+    is_baseline: bool = False
+    """The model wasn't trained on `corpus`, and reads its text with a tokenizer of its own."""
     tensorboard: TensorBoardTarget | None = None
 
 

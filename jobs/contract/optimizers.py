@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel
 
 from jobs.contract.errors import Mistake
-from jobs.contract.roles import BUILT_IN, TORCH, identity
+from jobs.contract.roles import BUILT_IN, NOT_NEMO, TORCH, identity
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
 
@@ -23,6 +23,13 @@ class OptimizerKind:
     """Its `ShardedOptimizer`, as `module:Class`. Only the training job imports it."""
     moments: int
     """How many fp32 values it keeps for each parameter, for the plan's memory and disk."""
+    hidden_moments: int | None = None
+    """The same for the matrices in the blocks, where that differs."""
+
+    def values_kept(self, in_blocks: float, outer: float) -> float:
+        """The size of its state for so many parameters. The blocks' vectors are too few to matter."""
+        hidden = self.moments if self.hidden_moments is None else self.hidden_moments
+        return hidden * in_blocks + self.moments * outer
 
 
 _KINDS: dict[str, OptimizerKind] = {}
@@ -33,6 +40,9 @@ def register_optimizer(kind: OptimizerKind) -> None:
 
 
 register_optimizer(OptimizerKind("adamw", "jobs.train.optim.adamw:ShardedAdamW", moments=2))
+register_optimizer(OptimizerKind("muon", "jobs.train.optim.muon:ShardedMuon", moments=2, hidden_moments=1))
+MUON_UPDATE_RMS = 0.2
+"""About the size of AdamW's updates. Muon's are scaled to it, so that one learning rate serves both."""
 
 
 class TimedCooldown(BaseModel):
@@ -51,7 +61,11 @@ class TimedCooldown(BaseModel):
 class Optimizer(Settings):
     """The optimizer, with a linear warm-up and a schedule of the learning rate."""
 
-    name: str = identity("adamw", TORCH, description="The rule that updates the weights.")
+    name: str = identity(
+        "adamw",
+        NOT_NEMO,
+        description="adamw, or muon for the blocks' matrices and AdamW for the rest. Both take one `lr`.",
+    )
     lr: float = identity(3e-4, BUILT_IN, gt=0, description="The highest learning rate.")
     min_lr_ratio: float = identity(
         0.1, BUILT_IN, ge=0, le=1, description="The share of `lr` at which the decay ends."
@@ -65,17 +79,18 @@ class Optimizer(Settings):
     )
     schedule: Literal["cosine", "wsd", "linear", "constant"] = identity(
         "cosine",
-        TORCH,
+        NOT_NEMO,
         description="What follows the warm-up. wsd holds the rate, and then cools down linearly.",
     )
     cooldown_steps: int = identity(
-        0, TORCH, ge=0, description="The length of wsd's decay. 0: a tenth of the steps."
+        0, NOT_NEMO, ge=0, description="The length of wsd's decay. 0: a tenth of the steps."
     )
     weight_decay: float = identity(0.1, BUILT_IN, ge=0, description="Weight decay, on matrices only.")
     decay_embeddings: bool = identity(True, TORCH, description="Apply weight decay to the embeddings too.")
     beta1: float = identity(0.9, BUILT_IN, ge=0, lt=1, description="Adam's first beta.")
     beta2: float = identity(0.95, BUILT_IN, ge=0, lt=1, description="Adam's second beta.")
     epsilon: float = identity(1e-8, BUILT_IN, gt=0, description="Adam's epsilon.")
+    momentum: float = identity(0.95, NOT_NEMO, ge=0, lt=1, description="Muon's Nesterov momentum.")
     clip: float = identity(1.0, BUILT_IN, ge=0, description="The largest gradient norm. 0: no clipping.")
     from_step: Annotated[int, DERIVED] = 0
     from_lr: Annotated[float, DERIVED] = 0

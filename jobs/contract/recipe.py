@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, create_model
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import FirstDefault
 from jobs.contract.optimizers import DERIVED, Optimizer
-from jobs.contract.roles import ALL, BUILT_IN, TORCH, identity
+from jobs.contract.roles import ALL, BUILT_IN, NOT_NEMO, TORCH, identity
 from jobs.contract.settings import Settings
 
 VOCABULARY_MULTIPLE = 128
@@ -21,12 +21,18 @@ CONFIG_SIZES = {
     "hidden": ("hidden_size", "n_embd", "d_model"),
     "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
     "kv_heads": ("num_key_value_heads",),
+    "head_dim": ("head_dim",),
     "ffn": ("intermediate_size", "n_inner", "ffn_dim"),
     "vocab_size": ("vocab_size",),
     "tie_embeddings": ("tie_word_embeddings",),
 }
 """What transformers' configs call the sizes that the estimates need."""
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+_FAMILIES = {"gpt": "gpt_bigcode", "gpt_improved": "stablelm"}
+RECIPES_OPTIONS = ("document_masking", "z_loss")
+"""Settings whose `auto` is the recipe's value. Unlike with its sizes, a 0 of the user's counts."""
+FULL_ATTENTION_EVERY = 4
+"""With a sliding window, every so many layers look at the whole sequence."""
 
 
 class Parameters(BaseModel):
@@ -69,17 +75,29 @@ class Census(BaseModel):
 class ModelShape(Settings):
     """The model."""
 
-    architecture: Literal["gpt", "gpt_improved", "llama"] = identity(
+    architecture: Literal["gpt", "gpt_improved", "llama", "qwen3", "olmo3"] = identity(
         "llama",
         BUILT_IN,
-        description="gpt is GPT-3. gpt_improved adds SwiGLU and rotary embeddings, and drops biases.",
+        description="gpt is GPT-3. gpt_improved adds SwiGLU and rotary embeddings, and drops biases. "
+        "qwen3 is Llama with QK-norm. olmo3 also normalizes each layer's output in place of its input.",
     )
     layers: int = identity(2, BUILT_IN, ge=1, description="Transformer blocks.")
     hidden: int = identity(128, BUILT_IN, ge=1, description="The width of the residual stream.")
     heads: int = identity(4, BUILT_IN, ge=1, description="Attention heads.")
     kv_heads: int = identity(0, BUILT_IN, ge=0, description="Key and value heads. 0: as many as `heads`.")
+    head_dim: int = identity(0, NOT_NEMO, ge=0, description="A head's width. 0: `hidden / heads`.")
     ffn: int = identity(
-        0, BUILT_IN, ge=0, description="The width of the feed-forward layer. 0: four times `hidden`."
+        0,
+        BUILT_IN,
+        ge=0,
+        description="The width of the feed-forward layer, or of each expert. 0: four times `hidden`.",
+    )
+    experts: int = identity(
+        0, NOT_NEMO, ge=0, description="Experts in each block, for qwen3. 0: it is dense."
+    )
+    experts_per_token: int = identity(2, NOT_NEMO, ge=1, description="How many of them a token is routed to.")
+    sliding_window: int = identity(
+        0, TORCH, ge=0, description="For olmo3: how far three layers in four look back. 0: all the way."
     )
     context: int = identity(128, ALL, ge=2, description="Tokens in a sequence.")
     vocab_size: int = identity(
@@ -97,6 +115,12 @@ class ModelShape(Settings):
     rotary_base: float = identity(
         10000.0, BUILT_IN, gt=0, description="The base of rotary position embeddings."
     )
+    yarn_factor: float = identity(
+        1.0, NOT_NEMO, ge=1, description="Stretch the rotary embeddings so many times, with YaRN."
+    )
+    yarn_context: int = identity(
+        0, NOT_NEMO, ge=0, description="The context that YaRN stretches. 0: the parent's or the base model's."
+    )
     norm_epsilon: float = identity(
         1e-5, BUILT_IN, gt=0, description="The epsilon of the normalization layers."
     )
@@ -105,8 +129,9 @@ class ModelShape(Settings):
     )
     config: str | dict[str, Any] = identity(
         "",
-        TORCH,
-        description="Any transformers causal-LM config, in place of the shape above, `context` aside: "
+        NOT_NEMO,
+        description="Any transformers causal-LM config, in place of all above but `context`, `rotary_base` "
+        "and YaRN: "
         "its keys with `model_type`, or the path of a config.json on the flow's machine.",
     )
 
@@ -120,32 +145,54 @@ class ModelShape(Settings):
         """Whether the blocks have Llama's layers, and the logits are the output layer's own."""
         return self.config["model_type"] in _LLAMA_LIKE if isinstance(self.config, dict) else False
 
-    def takes_chunked_loss(self, tensor_parallel: int) -> bool:
-        """Whether the loss is computed in chunks.
+    @property
+    def family(self) -> str:
+        """transformers' `model_type` for the model that is trained."""
+        if isinstance(self.config, dict):
+            return str(self.config["model_type"])
+        return "qwen3_moe" if self.experts else _FAMILIES.get(self.architecture, self.architecture)
 
-        Models that always made whole logits still do, since the two round differently.
-        """
-        return not self.config or (self.is_llama_like and (self.is_pretrained or tensor_parallel > 1))
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_dim or self.hidden
+
+    @property
+    def key_width(self) -> int:
+        return self.kv_heads * self.head_width
+
+    @property
+    def windowed_layers(self) -> int:
+        return self.layers - self.layers // FULL_ATTENTION_EVERY if self.sliding_window else 0
 
     @property
     def attention_parameters(self) -> int:
         """The number of parameters in one layer's attention matrices."""
-        return 2 * self.hidden * (self.hidden + self.hidden // self.heads * self.kv_heads)
+        return 2 * self.hidden * (self.query_width + self.key_width)
 
     def feed_forward_parameters(self, width: int) -> int:
         is_gpt = self.architecture == "gpt"
         return 2 * self.hidden * width + self.hidden + width if is_gpt else 3 * self.hidden * width
 
     def count(self, vocab_size: int) -> Parameters:
-        """Exact for the three architectures, and an estimate for any other config."""
-        vectors = {"gpt": 8, "gpt_improved": 4, "llama": 2}[self.architecture] * self.hidden
-        layer = self.attention_parameters + self.feed_forward_parameters(self.ffn) + vectors
+        """Exact for the built-in architectures, and an estimate for any other config."""
+        vectors = {"gpt": 8, "gpt_improved": 4}.get(self.architecture, 2) * self.hidden
+        qk_norms = {"qwen3": 2 * self.head_width, "olmo3": self.query_width + self.key_width}
+        router, feed_forward = self.experts * self.hidden, self.feed_forward_parameters(self.ffn)
+        layer = self.attention_parameters + vectors + qk_norms.get(self.architecture, 0) + router
         output = padded_vocabulary(vocab_size) * self.hidden
         positions = self.context * self.hidden if self.architecture == "gpt" else 0
         looked_up = positions + (0 if self.tie_embeddings else output)
-        last_norm = self.hidden * (1 if self.architecture == "llama" else 2)
+        last_norm = self.hidden * (2 if self.architecture in ("gpt", "gpt_improved") else 1)
         return Parameters(
-            in_blocks=self.layers * layer, outer=output + looked_up + last_norm, looked_up=looked_up
+            in_blocks=self.layers * (layer + max(1, self.experts) * feed_forward),
+            outer=output + looked_up + last_norm,
+            in_experts=self.layers * self.experts * feed_forward,
+            idle=self.layers * max(0, self.experts - self.experts_per_token) * feed_forward,
+            looked_up=looked_up,
         )
 
     def parameters(self, vocab_size: int) -> int:
@@ -153,7 +200,9 @@ class ModelShape(Settings):
 
     def flops_per_token(self, parameters: Parameters) -> int:
         """Forward and backward, as the PaLM paper counts them."""
-        return 6 * parameters.multiplied + 12 * self.layers * self.hidden * self.context
+        windowed = self.windowed_layers
+        seen = (self.layers - windowed) * self.context + windowed * min(self.sliding_window, self.context)
+        return 6 * parameters.multiplied + 12 * self.query_width * seen
 
 
 class Recipe(Settings):
@@ -168,6 +217,10 @@ class Recipe(Settings):
     """The shares of training, validation and test data. They add up to 1 once resolved."""
     tensor_parallel: int = Field(1, ge=1)
     pipeline_parallel: int = Field(1, ge=1)
+    context_parallel: int = Field(1, ge=1)
+    expert_parallel: int = Field(1, ge=1)
+    document_masking: bool = False
+    z_loss: float = Field(0, ge=0)
     checkpoint_every: Annotated[int | str, FirstDefault("30m")] = "auto"
     """Steps, a duration with its unit, or auto."""
     validate_every: int = Field(2000, ge=1)
@@ -183,6 +236,15 @@ class Recipe(Settings):
         return self.global_batch_size * self.model.context
 
     @property
+    def takes_chunked_loss(self) -> bool:
+        """Whether the torch engine computes the loss in chunks.
+
+        Models that always made whole logits still do, since the two round differently.
+        """
+        model, is_split = self.model, self.tensor_parallel * self.context_parallel > 1
+        return not model.config or (model.is_llama_like and (model.is_pretrained or is_split))
+
+    @property
     def validation_sequences(self) -> int:
         """The most that a validation takes."""
         tokens = self.validation_batches * (self.validation_batch_tokens or self.tokens_per_step)
@@ -195,6 +257,10 @@ def refuse_unknown_keys(config: dict[str, Any], unknown: dict[str, str]) -> None
             f'train.model.config: a {config["model_type"]} model has no "{key}", so it would be ignored.'
             + (f' Did you mean "{meant}"?' if meant else " Remove it.")
         )
+
+
+def yarn_keys(factor: float, original: int) -> dict[str, Any]:
+    return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
 
 
 def padded_vocabulary(vocab_size: int) -> int:

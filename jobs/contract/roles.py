@@ -12,12 +12,14 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 from pydantic.fields import FieldInfo
 
-Family = Literal["torch", "nvidia", "script"]
-"""Each engine belongs to one family. NVIDIA's are megatron, nemo2 and nemo1."""
+Family = Literal["torch", "megatron", "nemo", "script"]
+"""Each engine belongs to one family. NeMo's has nemo2 and nemo1."""
 TORCH: tuple[Family, ...] = ("torch",)
-NVIDIA: tuple[Family, ...] = ("nvidia",)
+MEGATRON: tuple[Family, ...] = ("megatron",)
+NVIDIA: tuple[Family, ...] = ("megatron", "nemo")
 SCRIPT: tuple[Family, ...] = ("script",)
 BUILT_IN = TORCH + NVIDIA
+NOT_NEMO = TORCH + MEGATRON
 ALL = BUILT_IN + SCRIPT
 
 

@@ -56,6 +56,8 @@ class Checkpoint(Record):
     engine: str = "torch"
     validation_loss: float | None = None
     validation_bits_per_byte: Annotated[float | None, UNFINGERPRINTED] = None
+    validation_by_position: Annotated[dict[str, float], UNFINGERPRINTED] = {}
+    """By bands of positions, such as `64-127`. With document masking, those count from a document's start."""
     identity: str = ""
     """The `TrainJob.identity` that it was trained under."""
     first_step: Annotated[int, UNFINGERPRINTED] = 0
@@ -76,6 +78,8 @@ class Checkpoint(Record):
     """The `TrainJob.skips` that it has passed. `skipped_batches` includes them."""
     trend: Annotated[LossTrend, UNFINGERPRINTED] = LossTrend()
     mixing: Annotated[Mixing | None, UNFINGERPRINTED] = None
+    averaged: Annotated[dict[str, str], UNFINGERPRINTED] = {}
+    """By `NAME@STEP`, the ids of the checkpoints that this is the mean of. It then holds weights alone."""
     files: dict[str, tuple[int, int]] = {}
     """Each file's size and CRC-32, by its name in the folder."""
     file_sizes: FileSizes = {}
@@ -134,6 +138,7 @@ class Checkpoint(Record):
             self.skips, self.skipped_batches = self.skips | {step: skipped}, self.skipped_batches + skipped
         self.trend.add(step, loss)
         self.step, self.validation_loss, self.validation_bits_per_byte = step, None, None
+        self.validation_by_position = {}
         self.first_loss = loss if self.first_loss is None else self.first_loss
         self.recent_losses = [*self.recent_losses, loss][-_LOSSES_AVERAGED:]
 

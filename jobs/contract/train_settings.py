@@ -9,7 +9,18 @@ from jobs.contract.fingerprints import FirstDefault
 from jobs.contract.mixture import Phase
 from jobs.contract.pace import FIXED_HANG_SECONDS
 from jobs.contract.recipe import ModelOverrides, OptimizerOverrides
-from jobs.contract.roles import ALL, BUILT_IN, NVIDIA, SCRIPT, TORCH, extent, identity, operational
+from jobs.contract.roles import (
+    ALL,
+    BUILT_IN,
+    MEGATRON,
+    NOT_NEMO,
+    NVIDIA,
+    SCRIPT,
+    TORCH,
+    extent,
+    identity,
+    operational,
+)
 from jobs.contract.script import ScriptSettings
 from jobs.contract.settings import (
     Bucket,
@@ -43,6 +54,14 @@ def _timeout_or_auto(value: Any) -> Any:
     return value
 
 
+def _token_count(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbt]?)", value.strip().lower())):
+        raise ValueError("give a number of tokens, such as 500M, 20B or 1.5T")
+    return round(float(found[1]) * 1000 ** " kmbt".index(found[2] or " "))
+
+
 def _as_numbers(value: Any) -> Any:
     return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
@@ -70,6 +89,13 @@ RECIPES = (
     "gpt3/175b",
     "llama/180m",
     "llama3/8b",
+    "llama3/70b",
+    "olmo3/7b",
+    "qwen3/0.6b",
+    "qwen3/1.7b",
+    "qwen3/4b",
+    "qwen3/8b",
+    "qwen3/30b-a3b",
     "finetune",
 )
 """The files of data/recipes, for the Prefect form to offer."""
@@ -78,6 +104,7 @@ RecipeName = Annotated[str, WithJsonSchema({"anyOf": [_NAMED_RECIPES, {"title": 
 HangTimeout = Annotated[
     float | Literal["auto"], BeforeValidator(_timeout_or_auto), WithJsonSchema({"type": ["string", "number"]})
 ]
+TokenCount = Annotated[int, BeforeValidator(_token_count), WithJsonSchema({"type": ["string", "integer"]})]
 Switch = bool | Literal["auto"]
 USUAL_AUX_LOSS = 0.01
 """The weight of the load-balancing loss in Switch Transformers and OLMoE."""
@@ -140,17 +167,19 @@ class TrainSettings(Settings):
     )
     init_from: str = identity(
         "",
-        TORCH,
+        NOT_NEMO,
         description="Start from a model's weights alone: a hub id, a Hugging Face folder or NAME[@STEP].",
     )
     lora: LoraSettings = identity(
         LoraSettings(), TORCH, description="Train adapters on the model of `init_from`."
     )
-    document_masking: bool = identity(
-        False, TORCH, description="Attention and positions stop at document borders."
+    document_masking: Annotated[Switch, FirstDefault(False)] = identity(
+        "auto", NOT_NEMO, description="Attention and positions stop at document borders. auto: the recipe's."
     )
-    z_loss: float = identity(
-        0, TORCH, ge=0, description="The weight of the logits' squared log-sum, such as 1e-4."
+    z_loss: Annotated[NonNegativeFloat | Literal["auto"], FirstDefault(0)] = identity(
+        "auto",
+        NOT_NEMO,
+        description="The weight of the logits' squared log-sum, such as 1e-4. auto: the recipe's.",
     )
     # "config" is what runs did before there was a usual weight.
     aux_loss: Annotated[NonNegativeFloat | Literal["auto", "config"], FirstDefault("config")] = identity(
@@ -175,6 +204,14 @@ class TrainSettings(Settings):
     )
 
     max_steps: int = extent(0, ALL, ge=0, description="The step at which training ends. 0: the recipe's.")
+    max_tokens: TokenCount = extent(
+        0,
+        BUILT_IN,
+        inherited=False,
+        ge=0,
+        description="The run's length in tokens, such as 20B, in place of `max_steps`. "
+        "A fork counts its parent's too.",
+    )
     epochs: float = extent(
         0,
         BUILT_IN,
@@ -225,6 +262,12 @@ class TrainSettings(Settings):
     )
     pipeline_parallel: int = operational(
         0, BUILT_IN, ge=0, description="Pipeline stages. Not for torch. 0: the recipe's."
+    )
+    context_parallel: int = operational(
+        0, NOT_NEMO, ge=0, description="GPUs that split each sequence. 0: the recipe's."
+    )
+    expert_parallel: int = operational(
+        0, MEGATRON, ge=0, description="GPUs that share out the experts. For megatron. 0: the recipe's."
     )
     sequence_parallel: Switch = operational(
         "auto", NVIDIA, description="Split sequences across tensor-parallel GPUs. Not for torch."

@@ -38,11 +38,17 @@ def model_card(job: ConvertJob, model: ConvertedModel, has_tokenizer: bool) -> s
     recipe = Recipe.model_validate(job.trained.recipe)
     forked_at = job.checkpoint.first_step or job.trained.first_step
     origin = f" It was forked from another run at step {forked_at:,}." if forked_at else ""
+    if parts := job.checkpoint.averaged:
+        origin += f" Its weights are the mean of {_text(', '.join(parts))}."
     settings = {
         "engine": job.checkpoint.engine,
         **job.trained.recipe,
         "model": _shape(recipe, job.vocab_size),
-        "optimizer": {name: value for name, value in recipe.optimizer if value or name not in _UNUSED_AT_0},
+        "optimizer": {
+            name: value
+            for name, value in recipe.optimizer
+            if (value or name not in _UNUSED_AT_0) and (name != "momentum" or recipe.optimizer.name == "muon")
+        },
     }
     is_ours, is_chat = not job.checkpoint.is_from_script, bool(job.corpus.shard_rows)
     is_base = is_ours and not is_chat and STARTED_FROM not in job.data
@@ -88,6 +94,9 @@ def _shape(recipe: Recipe, vocab_size: int) -> dict[str, object]:
     if isinstance(shape.config, dict):
         return {"context": shape.context, "vocab_size": vocab_size, "config": _as_trained(shape.config)}
     unused = {"rotary_base"} if shape.architecture == "gpt" else set()
+    unused |= {name for name in ("head_dim", "sliding_window") if not getattr(shape, name)}
+    unused |= set() if shape.experts else {"experts", "experts_per_token"}
+    unused |= set() if shape.yarn_factor > 1 else {"yarn_factor", "yarn_context"}
     return shape.model_dump(exclude=unused) | {"vocab_size": vocab_size}
 
 

@@ -1,5 +1,7 @@
 """Writes a model as one GGUF file for llama.cpp, a tensor at a time, and reads it back."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,8 @@ _ARCHITECTURES = {
     "mistral": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "olmo3": gguf.MODEL_ARCH.OLMO2,
     "stablelm": gguf.MODEL_ARCH.STABLELM,
 }
 _TYPES = {
@@ -35,6 +39,7 @@ _TYPES = {
     "bfloat16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
+_EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
 _ROUNDING = 1 / 127
 """One step of q8_0, the coarsest type, as a share of a tensor's largest value."""
 
@@ -68,7 +73,21 @@ class _Computed:
         return self.values
 
 
-Tensors = dict[str, _Tensor | _Computed]
+@dataclass(frozen=True)
+class _Stacked:
+    """One projection of all a layer's experts, which are published one by one."""
+
+    experts: dict[int, _Tensor]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.experts), *self.experts[0].shape
+
+    def read(self) -> np.ndarray:
+        return np.stack([self.experts[number].read() for number in range(len(self.experts))])
+
+
+Tensors = dict[str, _Tensor | _Computed | _Stacked]
 
 
 def export(job: ExportJob) -> Exported:
@@ -104,15 +123,21 @@ def _plan(folder: Path, config: dict[str, Any]) -> Tensors:
         else {}
     )
     tensors: Tensors = {}
+    experts: defaultdict[str, dict[int, _Tensor]] = defaultdict(dict)
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         for name, shape in shapes.items():
-            if (target := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
+            if (target := names.get_name(_EXPERT.sub("", name), try_suffixes=(".weight", ".bias"))) is None:
                 raise Mistake(f"GGUF has no place for {name}. Take gguf out of export.formats.")
             transposed = name.startswith("transformer.h.") and len(shape) == 2
             heads = config[rotary[layer]] if (layer := name.split(".")[-2]) in rotary else 0
-            tensors[target] = _Tensor(path, name, shape[::-1] if transposed else shape, transposed, heads)
+            tensors[target] = tensor = _Tensor(
+                path, name, shape[::-1] if transposed else shape, transposed, heads
+            )
+            if expert := _EXPERT.search(name):
+                experts[target][int(expert[1])] = tensor
+    tensors |= {target: _Stacked(own) for target, own in experts.items()}
     if kind == "stablelm":
         # For this architecture llama.cpp doesn't fall back on the embedding.
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
@@ -130,8 +155,8 @@ def _frequency_divisors(folder: Path) -> _Computed:
 
 
 def _type_of(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
-    """llama.cpp needs vectors and positions in float32, and quantizes only rows of whole blocks."""
-    if len(shape) == 1 or name == "position_embd.weight":
+    """llama.cpp needs vectors, positions and routers in float32, and quantizes only rows of whole blocks."""
+    if len(shape) == 1 or name.endswith(("position_embd.weight", "ffn_gate_inp.weight")):
         return Type.F32
     return Type.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
@@ -173,6 +198,12 @@ def _describe_model(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         _describe_gpt2(writer, config)
     else:
         _describe_rotary(writer, config)
+    if config["model_type"] == "qwen3_moe":
+        writer.add_expert_count(config.get("num_local_experts") or config["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+    if config["model_type"] == "olmo3" and "sliding_attention" in config["layer_types"]:
+        writer.add_sliding_window(config["sliding_window"])
 
 
 def _describe_gpt2(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -185,7 +216,7 @@ def _describe_gpt2(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 
 def _describe_rotary(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    rope = config["rope_parameters"]
+    rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     # llama.cpp has no sliding window for Mistral, so it may not look further than that.
     window = config.get("sliding_window") if config["model_type"] == "mistral" else None
     writer.add_context_length(min(filter(None, (config["max_position_embeddings"], window))))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from jobs.contract.data import Corpus, share_of
 from jobs.contract.errors import Mistake
@@ -55,7 +55,7 @@ def evaluate(job: HeldOutJob) -> Evaluation:
     prepare_process()
     has_tokenizer = job.corpus is None or job.corpus.tokenizer_dir
     tokenizer = load_tokenizer(job.model) if has_tokenizer else None
-    if tokenizer and job.corpus and not job.settings.text:
+    if tokenizer and job.corpus and not (job.settings.text or job.is_baseline):
         _require_same_tokens(tokenizer, job.corpus)
     with loaded_for_scoring(job.model) as model, torch.no_grad():
         context = usable_context(job.model, job.context)
@@ -117,7 +117,47 @@ def _windows(job: HeldOutJob, tokenizer: PreTrainedTokenizerBase, context: int) 
     if job.corpus and job.corpus.shard_rows and not job.settings.text:
         return _held_out_chats(job.corpus, job.split, -(-job.settings.max_tokens // context))
     source, streams = _text_tokens(job.settings.text, tokenizer) if job.settings.text else _held_out(job)
-    return source, [(each, each) for each in choose_windows(streams, context, job.settings.max_tokens)]
+    if job.is_baseline and job.corpus and not job.settings.text:
+        # The very text that the run is scored on.
+        theirs = choose_windows(streams, job.context, job.settings.max_tokens)
+        windows = choose_windows(_retokenized(theirs, job.corpus, tokenizer, job.model), context, 0)
+    else:
+        windows = choose_windows(streams, context, job.settings.max_tokens)
+    start = _start_token(tokenizer) if job.is_baseline else []
+    return source, [_after(start, each, context) for each in windows]
+
+
+def _retokenized(
+    windows: list[np.ndarray], corpus: Corpus, tokenizer: PreTrainedTokenizerBase, model: str
+) -> list[np.ndarray]:
+    theirs = load_tokenizer(corpus.tokenizer_dir)
+    if theirs.get_vocab().items() <= tokenizer.get_vocab().items():
+        return windows
+    end = tokenizer.eos_token_id
+    end = np.ravel(AutoConfig.from_pretrained(model).eos_token_id or [])[:1] if end is None else [end]
+
+    def encoded(document: np.ndarray) -> list[int]:
+        text = theirs.decode(document.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        ids = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+        return [*ids, *(end if len(document) and document[-1] == corpus.eod_id else ())]
+
+    documents = (np.split(each, np.flatnonzero(each == corpus.eod_id) + 1) for each in windows)
+    streams = (np.array([token for each in own for token in encoded(each)]) for own in documents)
+    return [each for each in streams if len(each) > 1]
+
+
+def _start_token(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the tokenizer puts before every text. Some models, such as Gemma, are far worse without it."""
+    plain, marked = (tokenizer("a", add_special_tokens=each).input_ids for each in (False, True))
+    return marked[:1] if marked[0] != plain[0] else []
+
+
+def _after(start: list[int], window: np.ndarray, context: int) -> Window:
+    """The same tokens are scored, but for a full window's last one, which makes room for `start`."""
+    if not start:
+        return window, window
+    ids, labels = np.array([*start, *window]), np.array([IGNORED, IGNORED, *window[1:]])
+    return ids[: context + 1], labels[: context + 1]
 
 
 def _held_out_chats(corpus: Corpus, split: list[float], most_rows: int) -> tuple[str, list[Window]]:

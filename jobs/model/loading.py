@@ -12,6 +12,7 @@ import transformers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoTokenizer,
     PretrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerFast,
@@ -38,7 +39,8 @@ def skeleton(config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
 
 def load_tokenizer(folder: str | Path) -> PreTrainedTokenizerFast:
     """Exactly what tokenizer.json says, which for some model types `AutoTokenizer` overrules."""
-    return PreTrainedTokenizerFast.from_pretrained(folder)
+    is_older = Path(folder).is_dir() and not Path(folder, "tokenizer.json").exists()
+    return (AutoTokenizer if is_older else PreTrainedTokenizerFast).from_pretrained(folder)
 
 
 def load_whole(folder: str | Path, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
@@ -52,7 +54,7 @@ def load_whole(folder: str | Path, dtype: torch.dtype, **options: Any) -> PreTra
 
 
 @contextmanager
-def loaded(folder: str | Path, dtype: torch.dtype) -> Iterator[PreTrainedModel]:
+def loaded(folder: str | Path, dtype: torch.dtype, **options: Any) -> Iterator[PreTrainedModel]:
     """The model on the GPUs, then in memory, and for the rest read from the disk as each layer runs."""
     size = skeleton(AutoConfig.from_pretrained(folder), dtype).num_parameters() * dtype.itemsize
     free: dict[int | str, int] = {
@@ -60,10 +62,12 @@ def loaded(folder: str | Path, dtype: torch.dtype) -> Iterator[PreTrainedModel]:
     }
     room = {device: int(_SHARE_FOR_WEIGHTS * n) for device, n in {**free, "cpu": available_memory()}.items()}
     if not free and size <= room["cpu"]:
-        yield load_whole(folder, dtype)
+        yield load_whole(folder, dtype, **options)
         return
     with tempfile.TemporaryDirectory() as offload:
-        yield load_whole(folder, dtype, device_map="sequential", max_memory=room, offload_folder=offload)
+        yield load_whole(
+            folder, dtype, device_map="sequential", max_memory=room, offload_folder=offload, **options
+        )
 
 
 @contextmanager

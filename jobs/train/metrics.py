@@ -123,11 +123,13 @@ class Metrics:
         emit("step", step=step, total=total, **short, time=round(time.time(), 3))
         self._each(lambda sink: sink.log(step, values))
 
-    def validation(self, step: int, loss: float, by_corpus: dict[str, float]) -> None:
+    def validation(
+        self, step: int, loss: float, by_corpus: dict[str, float], by_position: dict[str, float]
+    ) -> None:
         emit("validation", step=step, loss=loss, **({"by_corpus": by_corpus} if by_corpus else {}))
-        values = {"validation_loss": loss} | {
-            f"validation_loss/{name}": own for name, own in by_corpus.items()
-        }
+        values = {"validation_loss": loss}
+        values |= {f"validation_loss/{name}": own for name, own in by_corpus.items()}
+        values |= {f"validation_loss_by_position/{band}": own for band, own in by_position.items()}
         self._each(lambda sink: sink.log(step, values))
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from jobs.contract.placement import ATTEMPT, Placement
 from jobs.contract.rounds import GROW_MARKER
 from jobs.contract.spikes import LossTrend
 from jobs.contract.train import TrainedModel, TrainJob
+from jobs.train.by_position import mean_by_position
 from jobs.train.checkpoints import store
 from jobs.train.checkpoints.resuming import starting_point
 from jobs.train.checkpoints.saving import Probe, Saves, Writer
@@ -49,7 +50,7 @@ class Trainee(Protocol):
     """A rank's share of a step's loss is what it computed itself."""
 
     def summed_losses(self, sequences: Sequences, count: int) -> Iterator[torch.Tensor]:
-        """This rank's share of the loss of each global batch, over the first `count` sequences."""
+        """This rank's share of each global batch's `sum_by_position`, over the first `count` sequences."""
 
     def probe(self, sequences: Sequences) -> Probe | None:
         """Compute the reference outputs. Only one rank returns them."""
@@ -291,15 +292,19 @@ class TrainingSession:
         """Measure the loss on the same held-out sequences each time."""
         if not (held_out := self._validation):
             return
-        losses = {name: self._loss_on(name) for name in held_out.counts}
+        sums = {name: self._summed_losses(name) for name in held_out.counts}
+        losses = {name: own[0].sum().item() / held_out.labels(name) for name, own in sums.items()}
+        self._require_finite(sum(losses.values()), self.standing.step)
         self.standing.validation_loss = loss = held_out.mean(losses)
+        by_position = mean_by_position(sum(sums.values()), self.job.recipe.model.context)
+        self.standing.validation_by_position = by_position
         if self.standing.mixing:
             self.standing.mixing.validation_losses = losses
         if self._metrics:
             self.standing.validation_bits_per_byte = held_out.bits_per_byte(loss)
-            self._metrics.validation(self.standing.step, loss, losses if self._mixture else {})
+            self._metrics.validation(self.standing.step, loss, losses if self._mixture else {}, by_position)
 
-    def _loss_on(self, corpus: str) -> float:
+    def _summed_losses(self, corpus: str) -> torch.Tensor:
         held_out, count = self._validation, self._validation.counts[corpus]
         losses, total = self._model.summed_losses(held_out.sequences[corpus], count), torch.zeros(())
         for _ in range(0, count, self.job.recipe.global_batch_size):
@@ -308,9 +313,7 @@ class TrainingSession:
             total = total + next(losses)
             self._will_compile = False
         dist.all_reduce(total)
-        loss = total.item() / self._model.copies / held_out.labels(corpus)
-        self._require_finite(loss, self.standing.step)
-        return loss
+        return total.cpu().double() / self._model.copies
 
     def _is_best(self) -> bool:
         """Whether this step's validation loss is the lowest so far, and is wanted."""

@@ -32,18 +32,25 @@ class World:
     tensor_size: int
     side_group: Any
     """On CPUs, for checkpoints: a save in the background hangs if it shares training's group."""
+    context_group: Any = None
+    """The ranks that split this one's sequences. They shard the weights as data-parallel ranks do."""
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     @property
+    def readers(self) -> int:
+        """How many ranks read each sequence."""
+        return self.tensor_size * (self.context_group.size() if self.context_group else 1)
+
+    @property
     def data_rank(self) -> int:
-        return self.rank // self.tensor_size
+        return self.rank // self.readers
 
     @property
     def data_size(self) -> int:
-        return self.size // self.tensor_size
+        return self.size // self.readers
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value. Not for use during a save, which has the group to itself."""
@@ -73,16 +80,27 @@ def join(job: TrainJob) -> World:
         dist.all_reduce(torch.zeros(1, device=device))
         transport.report(job.network_fix, leads=dist.get_rank() == 0)
     size, tensor = dist.get_world_size(), job.recipe.tensor_parallel
-    shards = job.settings.shards(size // tensor, tensor)
-    shape, names = (size // tensor // shards, shards, tensor), ("replicate", "shard", "tensor")
-    mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+    mesh, context = lay_out(job, device.type)
     # torch has given this a public name, and warns of the private one.
     set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-    for group in mesh.get_all_groups():
+    for group in filter(None, [*mesh.get_all_groups(), context]):
         # A mesh's groups start with their back end's own timeout, which for NCCL is 10 minutes.
         set_timeout(_patience(job), group)
     require_open_files(size)
-    return World(device, mesh, dist.get_rank(), size, tensor, sparse_group(_patience(job)))
+    return World(device, mesh, dist.get_rank(), size, tensor, sparse_group(_patience(job)), context)
+
+
+def lay_out(job: TrainJob, device_type: str) -> tuple[DeviceMesh, Any]:
+    """The mesh, and this rank's context-parallel group if there is one."""
+    tensor, context = job.recipe.tensor_parallel, job.recipe.context_parallel
+    others = dist.get_world_size() // tensor
+    shards = job.settings.shards(others, tensor)
+    shape, names = (others // shards, shards, tensor), ("replicate", "shard", "tensor")
+    mesh = init_device_mesh(device_type, shape, mesh_dim_names=names)
+    if context == 1:
+        return mesh, None
+    ranks = torch.arange(others * tensor).view(-1, context, tensor).mT.reshape(-1, context)
+    return mesh, dist.new_subgroups_by_enumeration(ranks.tolist())[0]
 
 
 def _patience(job: TrainJob) -> timedelta:

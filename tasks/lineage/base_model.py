@@ -80,22 +80,43 @@ def training_context(run: Run) -> int:
 def keep_base_model(run: Run) -> None:
     """Store what `init_from` names. Only a stage calls this, so a run that is refused leaves no trace."""
     if base := base_model(run):
-        run.once("base model kept", lambda: run.write(_place(run), base))
+        run.once(
+            "base model kept", lambda: run.write(base_model_path(run.dir, run.settings.train.init_from), base)
+        )
 
 
-def _place(run: Run, folder: str = "") -> str:
-    return f"{folder or run.dir}/sources/model-{fingerprint(run.settings.train.init_from)}.json"
+def base_model_path(folder: str, init_from: str) -> str:
+    return f"{folder}/sources/model-{fingerprint(init_from)}.json"
+
+
+def kept_base_model(run: Run, folder: str, init_from: str) -> Base | None:
+    """What the run in `folder` found under that name."""
+    path = base_model_path(folder, init_from)
+    return Base.if_whole(run.files.read(path), path) if init_from else None
 
 
 def _recall(run: Run, asks_hub: bool = True) -> Base:
-    kept = Base.if_whole(run.files.read(_place(run)), _place(run))
+    source = run.settings.train.init_from
+    kept = kept_base_model(run, run.dir, source)
     # Until the run has saved, what is on the cluster must be looked at again.
     if kept and (kept.hub_id or checkpoint_folders(run)):
         return kept
     # A fork has the weights in its checkpoint, so the model that its parent started from may be gone.
-    path = _place(run, parent.folder) if (parent := past_of(run).parent) else ""
-    inherited = Base.if_whole(run.files.read(path), path) if path else None
-    return inherited or _look_up(run, run.settings.train.init_from, asks_hub)
+    inherited = kept_base_model(run, parent.folder, source) if (parent := past_of(run).parent) else None
+    return inherited or _look_up(run, source, asks_hub)
+
+
+def published_model(run: Run, source: str) -> Base:
+    """A Hugging Face folder on the cluster, or a hub id at today's commit."""
+    path = run.cluster.locate(source)
+    try:
+        if (config := run.files.read(f"{path}/config.json", 0, _LARGEST_CONFIG)) is not None:
+            return _of_folder(run, path, config)
+        if is_hub_id(source) and not run.files.stat(path):
+            return _of_hub(run, source)
+    except Mistake as error:
+        raise Mistake(str(error).removeprefix("train.init_from: "), error.cause) from error
+    raise Mistake(f"There is no Hugging Face folder with a config.json at {path} on the cluster.")
 
 
 def _look_up(run: Run, source: str, asks_hub: bool) -> Base:
@@ -123,8 +144,7 @@ def _of_run(run: Run, folder: str, step: str) -> Base:
     if not job.corpus.tokenizer_dir:
         raise Mistake(f"train.init_from: {folder} was trained on synthetic data, and has no tokenizer.")
     # What its own base had is passed on.
-    path = f"{run_folder_of(checkpoint.path)}/sources/model-{fingerprint(job.settings.init_from)}.json"
-    earlier = Base.if_whole(run.files.read(path), path) if job.settings.init_from else None
+    earlier = kept_base_model(run, run_folder_of(checkpoint.path), job.settings.init_from)
     return Base(
         checkpoint=checkpoint,
         recipe=job.recipe,

@@ -34,6 +34,7 @@ _OF_THE_SOURCE = {"source", "corpora", "shards", "sha256", "hub", "exclude_subse
 _REPLACED_BY = {
     "nodes": {"min_nodes", "spares"},
     "max_steps": {"max_time"},
+    "max_tokens": {"max_time"},
     "skip_batches": {"skips"},
     "global_batch_size": {"skips"},
     "seed": {"skips"},
@@ -58,13 +59,18 @@ def find_parent(run: Run) -> Parent | None:
     checkpoint = named_checkpoint(run, *fork_source(run), "train.resume_from")
     if checkpoint.is_from_script:
         raise Mistake("train.resume_from: a script's checkpoints are its own. Use train.init_from instead.")
+    if checkpoint.averaged:
+        raise Mistake("train.resume_from: an average has no optimizer's state. Use train.init_from instead.")
     folder = run_folder_of(checkpoint.path)
     if not ((job := job_that_trained(run, checkpoint)) and (identity := stored_identity(run, folder))):
         return None
     settings = identity.settings or _as_last_run(run, folder, job)
     skips = {str(step): count for step, count in job.skips.items() if step > checkpoint.step}
     train = {key: value for key, value in settings["train"].items() if key != "skips"}
+    forked_at = checkpoint.first_step
+    before = identity.parent.tokens_at(forked_at) if identity.parent else None
     return Parent(
+        token_offset=0 if before is None else before - forked_at * job.recipe.tokens_per_step,
         folder=folder,
         settings={"data": settings["data"], "train": train | ({"skips": skips} if skips else {})},
         recipe=job.recipe,
@@ -192,7 +198,9 @@ def _curve(parent: Recipe, asked: Keys, settings: TrainSettings) -> Keys:
             **({} if keeps_cooldown else {"cooldown_steps": 0}),
         }
         return {key: value for key, value in reset.items() if key not in asked}
-    would_stop_learning = not theirs.min_lr_ratio and settings.max_steps > theirs.decay_steps
+    would_stop_learning = not theirs.min_lr_ratio and (
+        settings.max_tokens or settings.max_steps > theirs.decay_steps
+    )
     follows_the_end = theirs.movable and theirs.decay_steps == parent.max_steps
     return {"decay_steps": asked.get("decay_steps", 0)} if follows_the_end or would_stop_learning else {}
 

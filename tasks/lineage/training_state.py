@@ -42,6 +42,11 @@ class Parent(BaseModel):
     data_rules: int = 0
     trained_rows: list[int] = []
     """These two are as `Identity` has them."""
+    token_offset: int = 0
+    """What its own parents' steps had of tokens beyond as many steps of its own size."""
+
+    def tokens_at(self, step: int) -> int:
+        return self.token_offset + step * self.recipe.tokens_per_step
 
 
 class Identity(Record):
@@ -68,6 +73,8 @@ class Identity(Record):
     """None also for a fork of release 0.1.0, which inherited nothing."""
     settings: dict[str, MayHoldPaths] = {}
     """What its forks get as `Parent.settings`. It follows the run's edits, such as new phases."""
+    averaged: list[str] = []
+    """For a run that `average` made, its sources as `NAME@STEP`. All else is the newest one's."""
     hash: str = ""
     """What the run's checkpoints know it by. It is stored, since a move changes the paths in `train`."""
 

@@ -35,8 +35,8 @@ from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
 from tasks.train.resolve import resolve
 
-_SCRIPTS_CONTEXT = 2048
-"""Or the model's own, if that is shorter."""
+USUAL_CONTEXT = 2048
+"""For a model that no recipe describes, unless its own is shorter."""
 
 
 class Model(ConvertedModel):
@@ -49,6 +49,8 @@ class Model(ConvertedModel):
     """The first ones of its corpora or its shards. Empty where they went by size."""
     weights_key: str = ""
     """Like `fingerprint`, but the same for any layout of the folder."""
+    is_baseline: bool = False
+    """It is a published model. Its `corpus` is that of the run that it is compared with, or is empty."""
 
 
 def _check(run: Run) -> None:
@@ -133,7 +135,7 @@ def convert(
             f"the script left no Hugging Face folder in {run_folder_of(chosen.path)}/{SCRIPT_FOLDER}.\n"
             "Have it call save_pretrained there, set train.script.model, or end the stages at train."
         )
-    with _pinned(ctx, chosen):
+    with pinned(ctx, chosen):
         own = engine_named(chosen.engine).convert(ctx, trained, chosen)
         model = own or _to_hugging_face(ctx, trained, chosen, corpus)
     ctx.outputs(model_dir=model.path, step=model.step)
@@ -143,8 +145,8 @@ def convert(
     ctx.report.asset(model.path, step=model.step)
     context = Recipe.model_validate(trained.recipe).model.context
     if chosen.is_from_script:
-        context = ctx.settings.train.model.model_dump()["context"] or _SCRIPTS_CONTEXT
-    weights = _first_weights(ctx.run, chosen, corpus)
+        context = ctx.settings.train.model.model_dump()["context"] or USUAL_CONTEXT
+    weights = first_weights(ctx.run, chosen, corpus)
     return Model(
         **dict(model),
         corpus=corpus,
@@ -155,7 +157,7 @@ def convert(
     )
 
 
-def _first_weights(run: Run, checkpoint: Checkpoint, corpus: Corpus) -> list[float]:
+def first_weights(run: Run, checkpoint: Checkpoint, corpus: Corpus) -> list[float]:
     """As the validation loss has them. A run of release 0.1.0 keeps its evaluations by size."""
     job = job_that_trained(run, checkpoint)
     if not (job and job.recipe.validation_batch_tokens):
@@ -167,7 +169,7 @@ def _first_weights(run: Run, checkpoint: Checkpoint, corpus: Corpus) -> list[flo
 
 
 @contextmanager
-def _pinned(ctx: Context, checkpoint: Checkpoint) -> Iterator[None]:
+def pinned(ctx: Context, checkpoint: Checkpoint) -> Iterator[None]:
     """Keep a live training job from pruning it, for as long as a job may be reading it."""
     if not ctx.run.selected(ctx.stage):
         yield
@@ -250,14 +252,14 @@ def _choose(ctx: Context, given: TrainedModel | Checkpoint | int | str | None) -
     if isinstance(given, TrainedModel):
         if wanted in ("latest", given.checkpoint.step) or run.dry:
             return given.checkpoint
-        return _pick(kept_checkpoints(run, run_folder_of(given.checkpoint.path)), wanted)
+        return pick_checkpoint(kept_checkpoints(run, run_folder_of(given.checkpoint.path)), wanted)
     if given is not None:
         wanted = parse_settings(ConvertSettings, {"checkpoint": given}).checkpoint
     if not (kept := kept_checkpoints(run)):
         raise NotDone(f'run "{run.settings.name}" has no checkpoint yet.')
     # Once for each call, or a retry would take whichever checkpoint a live run has saved since.
-    chosen = run.once(("checkpoint", ctx), lambda: _pick(kept, wanted))
-    if wanted == "latest" and given is None:
+    chosen = run.once(("checkpoint", ctx), lambda: pick_checkpoint(kept, wanted))
+    if wanted == "latest" and given is None and not chosen.averaged:
         ctx.report.note(f"Training hasn't ended with these settings. This is its step {chosen.step:,}.")
         ctx.report.headline(
             "converted",
@@ -268,7 +270,9 @@ def _choose(ctx: Context, given: TrainedModel | Checkpoint | int | str | None) -
     return chosen
 
 
-def _pick(kept: list[Checkpoint], wanted: int | str) -> Checkpoint:
+def pick_checkpoint(
+    kept: list[Checkpoint], wanted: int | str, asker: str = "convert.checkpoint"
+) -> Checkpoint:
     if wanted == "latest":
         return kept[-1]
     if wanted == "best":
@@ -284,7 +288,7 @@ def _pick(kept: list[Checkpoint], wanted: int | str) -> Checkpoint:
         return found[0]
     else:
         problem = f"there is no checkpoint of step {wanted}"
-    raise Mistake(f"convert.checkpoint: {problem}.{_listed([checkpoint.step for checkpoint in kept])}")
+    raise Mistake(f"{asker}: {problem}.{_listed([checkpoint.step for checkpoint in kept])}")
 
 
 def _listed(steps: list[int]) -> str:

@@ -102,7 +102,7 @@ def _packages(settings: RunSettings) -> Packages:
 )
 def evaluate(ctx: Context, model: Model) -> Evaluation:
     """Measure the model that `convert` gave."""
-    if not model.corpus.prefixes:
+    if not (model.corpus.prefixes or model.is_baseline):
         ctx.report.note("Synthetic data leaves nothing to measure the model on.")
         return Evaluation()
     evaluation = _held_out(ctx, model)
@@ -132,7 +132,8 @@ def _held_out(ctx: Context, model: Model) -> Evaluation:
         settings=settings,
         batch_size=ctx.settings.evaluate.batch_size,
         context=model.context,
-        corpus=model.corpus,
+        corpus=model.corpus if model.corpus.prefixes else None,
+        is_baseline=model.is_baseline,
         split=model.split,
         weights=model.weights,
         tensorboard=_tensorboard_target(run, model),
@@ -220,7 +221,8 @@ def _present(ctx: Context, evaluation: Evaluation, step: int) -> None:
     if "loss" in results:
         ctx.report.headline(
             "held_out_loss",
-            f"{results['loss']:.3f} (perplexity {results['perplexity']:,.1f}) at step {step:,}",
+            f"{results['loss']:.3f} (perplexity {results['perplexity']:,.1f})"
+            + f" at step {step:,}" * bool(step),
             label="Held-out loss",
             section="model",
         )

@@ -3,6 +3,7 @@
 import json
 
 from blocks.job import JobSpec
+from jobs.contract.architectures import config_keys
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
@@ -42,11 +43,9 @@ def _check(run: Run) -> None:
         raise Mistake(
             f"{needy[0]} needs a tokenizer, and a model of synthetic data has none.\nChange export.formats."
         )
-    # The built-in architectures fit every format.
-    config = resolve(run).recipe.model.config
-    if isinstance(config, dict) and config:
-        for writer in _writers(settings):
-            writer.check_model(config)
+    config = config_keys(resolve(run).recipe.model)
+    for writer in _writers(settings):
+        writer.check_model(config)
     check_thresholds(run)
     if _has_thresholds(run) and run.selected("train") and not run.selected("evaluate"):
         raise _not_evaluated()

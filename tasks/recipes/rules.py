@@ -56,8 +56,14 @@ def _for_its_size(settings: TrainSettings, processes: int) -> Recipe | None:
     ):
         return None
     usual = ModelShape(context=_usual_context(given)) if given.get("config") else _usual_shape(given)
-    if is_toy(shape := resolve_model(usual, given)):
+    if is_toy(resolve_model(usual, given)):
         return None
+    return by_the_rule(settings, usual, processes)
+
+
+def by_the_rule(settings: TrainSettings, usual: ModelShape, processes: int = 1) -> Recipe:
+    """The recipe for a model of the `usual` shape under the run's overrides."""
+    shape = resolve_model(usual, settings.model.model_dump(exclude_none=True))
     parameters, context = _active_parameters(shape), shape.context
     scale = parameters / _PARAMETERS
     best_tokens = _BATCH_TOKENS * scale ** (2 / 3)
@@ -67,25 +73,27 @@ def _for_its_size(settings: TrainSettings, processes: int) -> Recipe | None:
     # A batch that is chosen far below the rule's has noisier gradients, and takes a lower rate.
     chosen_smaller = min(1.0, (settings.global_batch_size or batch) / batch)
     steps = math.ceil(_TOKENS_A_PARAMETER * parameters / tokens)
+    length = settings.max_steps or settings.max_tokens // tokens or steps
     return Recipe(
         model=usual,
         optimizer=Optimizer(
             lr=float(f"{_RATE * scale ** (-1 / 3) * math.sqrt(chosen_smaller):.2g}"),
             warmup_steps=math.ceil(parameters / tokens),
             beta2=0.95 if tokens >= _LARGE_BATCH_TOKENS else 0.99,
-            schedule="wsd" if _takes_wsd(settings) else "cosine",
+            **({"schedule": "wsd", "min_lr_ratio": 0} if _takes_wsd(settings) else {}),
         ),
         global_batch_size=batch,
         micro_batch_size=max(1, _MICRO_BATCH_TOKENS // context),
         max_steps=steps,
         split=[990, 5, 5],
-        validate_every=min(2000, max(50, (settings.max_steps or steps) // _VALIDATIONS)),
+        validate_every=min(2000, max(50, length // _VALIDATIONS)),
         validation_batches=_VALIDATION_BATCHES,
         validation_batch_tokens=_VALIDATION_BATCH_TOKENS,
     )
 
 
 def _takes_wsd(settings: TrainSettings) -> bool:
+    """An engine that is alone in its family has the family's name."""
     return settings.engine in declaration_of(Optimizer.model_fields["schedule"]).engines
 
 

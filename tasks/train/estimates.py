@@ -20,7 +20,11 @@ def with_experts(shape: ModelShape, experts: int, top_k: int, width: int) -> Siz
 
 
 GIB = 1 << 30
-ASSUMED_MFU = 0.4
+DENSE_MFU = 0.4
+EXPERTS_MFU = 0.2
+"""Experts multiply small matrices, and their tokens must first be sorted and sent to them."""
+NETWORK_BYTES_A_SECOND = 350e9
+"""About the bus bandwidth of a collective across H100 nodes with 3,200 Gbit/s each."""
 ASSUMED_TFLOPS = 989
 """An H100's."""
 _OVERHEAD = 3 * GIB
@@ -45,10 +49,14 @@ def value_bytes(settings: TrainSettings) -> int:
 
 def _layer_values(shape: ModelShape, settings: TrainSettings, tensor: int, fused: bool) -> float:
     """What a block keeps of each token for the backward pass, with attention that stores no scores."""
-    attention = 2 * shape.hidden + 2 * shape.hidden * shape.kv_heads / shape.heads
+    queries_and_keys, has_qk_norm = (
+        shape.query_width + shape.key_width,
+        shape.architecture in ("qwen3", "olmo3"),
+    )
+    attention = queries_and_keys * (2 + (has_qk_norm and (1 if fused else 3)))
     is_gpt = shape.architecture == "gpt"
     feed_forward = shape.ffn * (2 if is_gpt else 3 if fused else 4)
-    unsplit = shape.hidden * (4 if fused or shape.architecture != "llama" else 8)
+    unsplit = shape.hidden * (4 if fused or shape.architecture in ("gpt", "gpt_improved") else 8)
     return unsplit / (tensor if settings.sequence_parallel else 1) + (attention + feed_forward) / tensor
 
 
@@ -61,10 +69,7 @@ def activation_bytes(
     kept = shape.layers * shape.hidden + layer if settings.activation_checkpointing else shape.layers * layer
     if settings.activation_checkpointing == "selective":
         # What the matrix products and attention gave.
-        is_gpt, queries_and_keys = (
-            shape.architecture == "gpt",
-            shape.hidden * (1 + shape.kv_heads / shape.heads),
-        )
+        is_gpt, queries_and_keys = shape.architecture == "gpt", shape.query_width + shape.key_width
         widths = 2 * queries_and_keys + shape.ffn * (1 if is_gpt else 2)
         # The compiler also keeps them as they are after the rotation.
         widths += queries_and_keys if settings.compile and not is_gpt else 0
@@ -81,8 +86,8 @@ def checkpoints_at_once(recipe: Recipe, settings: TrainSettings) -> int:
     return milestones + (min(most, -(-recipe.max_steps // every)) if isinstance(every, int) else most)
 
 
-def seconds_a_step(flops: int, settings: TrainSettings, gpus: int) -> float:
-    return flops / (gpus * (settings.gpu_tflops or ASSUMED_TFLOPS) * 1e12 * ASSUMED_MFU)
+def seconds_a_step(flops: int, settings: TrainSettings, gpus: int, mfu: float) -> float:
+    return flops / (gpus * (settings.gpu_tflops or ASSUMED_TFLOPS) * 1e12 * mfu)
 
 
 def format_size(count: float) -> str:

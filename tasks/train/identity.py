@@ -2,7 +2,6 @@
 
 import math
 import posixpath
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,6 +10,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from jobs.contract.architectures import POSITION_KEY
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import changed_values, fingerprint, first_default
@@ -38,16 +38,16 @@ from tasks.lineage.training_state import (
     run_folder_of,
     stored_identity,
 )
+from tasks.recipes.rotary import ROTARY_SETTINGS
 from tasks.runtime.run import Run
 from tasks.train.plan import Training
 
 _FREE_IN_A_FORK = (
     "train.model.dropout",
     "train.model.init_std",
-    "train.model.rotary_base",
+    *(f"train.model.{name}" for name in ROTARY_SETTINGS),
     "train.model.context",
 )
-_POSITION_KEY = re.compile(r"rope_(theta|scaling|parameters)|rotary_emb_base|max_position_embeddings")
 
 
 def settle_identity(run: Run, training: Training, corpus: Corpus) -> Identity:
@@ -147,9 +147,9 @@ def find_fork(run: Run, training: Training) -> Checkpoint | None:
     if run.dry:
         if past_of(run).parent and (seen := visible(run)):
             with suppress(Mistake):
-                return _named_by_the_fork(seen, past_of(run).parent)
+                return named_by_the_fork(seen, past_of(run).parent)
         return Checkpoint(path=f"<{source}>", id="<id>", step=0, engine=run.settings.train.engine)
-    recipe, fork = training.recipe, _named_by_the_fork(run, past_of(run).parent)
+    recipe, fork = training.recipe, named_by_the_fork(run, past_of(run).parent)
     parent = run_folder_of(fork.path)
     if parent == run.dir:
         raise Mistake("train.resume_from names this run, which resumes by itself. Give the fork a new name.")
@@ -180,11 +180,11 @@ def _without_positions(values: dict[str, Any]) -> dict[str, Any]:
     """A config's keys for the context and for RoPE are as free as the settings of those names."""
     if not isinstance(config := values.get("train.model.config"), dict):
         return values
-    fixed = {key: value for key, value in config.items() if not _POSITION_KEY.fullmatch(key)}
+    fixed = {key: value for key, value in config.items() if not POSITION_KEY.fullmatch(key)}
     return values | {"train.model.config": fixed}
 
 
-def _named_by_the_fork(run: Run, parent: Parent | None) -> Checkpoint:
+def named_by_the_fork(run: Run, parent: Parent | None) -> Checkpoint:
     """A fork that names only the run, and keeps its curve, trains on as that run itself would."""
     folder, step = fork_source(run)
     fork = named_checkpoint(run, folder, step, "train.resume_from")

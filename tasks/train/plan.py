@@ -21,6 +21,7 @@ from tasks.train.recipes import resolve_recipe
 
 _COMFORTABLE = 0.8
 """The share of a GPU's memory that `auto` plans to use, since the estimate is rough."""
+_LONG_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,13 @@ class Training:
         settings, recipe = self.settings, self.recipe
         if not (settings.max_time and self.gpus_per_node and self.has_model):
             return recipe.max_steps
-        flops = size_of(recipe.model).flops_per_token * recipe.tokens_per_step
+        size = size_of(recipe.model)
+        flops, mfu = (
+            size.flops_per_token * recipe.tokens_per_step,
+            self.engine.assumed_mfu(size, recipe, settings),
+        )
         gpus = settings.nodes * (settings.processes_per_node or self.gpus_per_node)
-        allowed = max(1, int(settings.max_time / estimates.seconds_a_step(flops, settings, gpus)))
+        allowed = max(1, int(settings.max_time / estimates.seconds_a_step(flops, settings, gpus, mfu)))
         return min(recipe.max_steps, (self.fork.step if self.fork else 0) + allowed)
 
     @property
@@ -138,7 +143,15 @@ def _settle(asked: TrainingPlan) -> TrainingPlan:
     _check_counts(plan)
     if engine.follows_recipe:
         _check_layout(plan)
-    return _fit_memory(engine.with_batches(plan))
+    return _fit_memory(engine.with_batches(_with_long_rows(plan)))
+
+
+def _with_long_rows(plan: TrainingPlan) -> TrainingPlan:
+    """A recipe's micro-batch is for its own context. With a much longer one, a row is all that fits."""
+    own_tokens = plan.recipe.model.context // plan.context_parallel
+    if plan.settings.micro_batch_size or own_tokens <= _LONG_CONTEXT:
+        return plan
+    return plan.with_recipe(micro_batch_size=1)
 
 
 def _check_counts(plan: TrainingPlan) -> None:
@@ -175,8 +188,9 @@ def _check_layout(plan: TrainingPlan) -> None:
         )
     if plan.world_size % (replica := tensor * pipeline * plan.context_parallel):
         raise Mistake(
-            f"train.overrides: with a context parallel size of {plan.context_parallel}, a copy of the model "
-            f"takes {replica} processes. Those must divide the job's {plan.world_size}."
+            f"train.{'context_parallel' if recipe.context_parallel > 1 else 'overrides'}: with a context "
+            f"parallel size of {plan.context_parallel}, a copy of the model takes {replica} processes. "
+            f"Those must divide the job's {plan.world_size}."
         )
     for name in ("heads", "kv_heads", "ffn"):
         if getattr(shape, name) % tensor:

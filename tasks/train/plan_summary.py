@@ -61,9 +61,12 @@ def show_plan(ctx: Context, training: Training, plan: TrainingPlan) -> None:
             f"{HARMLESS_EPOCHS} epochs add little. Give more data, or fewer steps."
         )
     if plan.gpus_per_node and plan.memory.total > plan.settings.gpu_memory_gb * estimates.GIB:
-        ctx.report.note(
-            "That may not fit a GPU. Lower train.micro_batch_size, or try it with train.rehearse."
+        remedy = (
+            "Lower train.micro_batch_size"
+            if plan.recipe.micro_batch_size > 1
+            else "Raise train.context_parallel"
         )
+        ctx.report.note(f"That may not fit a GPU. {remedy}, or try it with train.rehearse.")
 
 
 def plan_figures(run: Run, training: Training, plan: TrainingPlan) -> dict[str, Any]:
@@ -78,6 +81,7 @@ def plan_figures(run: Run, training: Training, plan: TrainingPlan) -> dict[str, 
         "tokens": training.tokens,
         "epochs": float(f"{training.passes:.3g}") if training.sequences else training.epochs or None,
         "global_batch_size": recipe.global_batch_size,
+        "optimizer": recipe.optimizer.name,
         "lr": recipe.optimizer.lr,
         "warmup_steps": recipe.optimizer.warmup_steps,
         "schedule": recipe.optimizer.schedule,
@@ -118,7 +122,7 @@ def _size_and_time(training: Training, plan: TrainingPlan) -> dict[str, Any]:
         figures |= {"parameters": counted.total, "active_parameters": counted.total - counted.idle}
     if training.has_model and plan.gpus_per_node:
         seconds = estimates.seconds_a_step(
-            plan.size.flops_per_token * training.tokens, plan.settings, plan.world_size
+            plan.size.flops_per_token * training.tokens, plan.settings, plan.world_size, plan.assumed_mfu
         )
         is_cut = training.steps_in_time() < plan.recipe.max_steps
         seconds = plan.settings.max_time if is_cut else min(seconds, plan.settings.max_time or seconds)
@@ -145,6 +149,7 @@ def _describe(plan: TrainingPlan, figures: dict[str, Any], is_estimate: bool) ->
         **_describe_course(plan, figures, is_estimate),
         "layout": _describe_layout(plan),
         **(_describe_needs(plan, figures) if figures["parameters"] else {}),
+        "advice": plan.engine.advice(plan) if figures["parameters"] else "",
         "set by": _describe_origins(figures["origins"]),
     }
     return {name: text for name, text in lines.items() if text}
@@ -172,7 +177,11 @@ def _describe_course(plan: TrainingPlan, figures: dict[str, Any], is_estimate: b
         lines["batch"] = f"{recipe.global_batch_size:,} sequences of {recipe.model.context:,} tokens"
     if figures["lr"]:
         curve = f", {figures['schedule']} after {recipe.optimizer.warmup_steps:,} steps of warm-up"
-        lines["learning rate"] = f"{figures['lr']:g}" + curve * bool(figures["schedule"])
+        lines["learning rate"] = (
+            f"{figures['lr']:g}"
+            + f" for {recipe.optimizer.name}" * (recipe.optimizer.name != "adamw")
+            + curve * bool(figures["schedule"])
+        )
     every = {"saves": "checkpoint_every", "validations": "validate_every", "snapshots": "snapshot_every"}
     intervals = {name: figures[key] for name, key in every.items() if figures[key]}
     lines["intervals"] = ", ".join(
@@ -191,6 +200,7 @@ def _describe_layout(plan: TrainingPlan) -> str:
         "tensor": recipe.tensor_parallel,
         "pipeline": recipe.pipeline_parallel,
         "context": plan.context_parallel,
+        "expert": recipe.expert_parallel,
     }
     layout += [f"{size} {name}-parallel" for name, size in sizes.items() if size > 1]
     layout += ["activation checkpointing"] * bool(settings.activation_checkpointing)
@@ -211,7 +221,7 @@ def _describe_needs(plan: TrainingPlan, figures: dict[str, Any]) -> dict[str, st
     if figures["seconds"] is not None:
         lines["duration"] = (
             f"about {format_duration(figures['seconds'])} ({figures['gpu_hours']:,.0f} GPU-hours) at "
-            f"{estimates.ASSUMED_MFU:.0%} of {settings.gpu_tflops or estimates.ASSUMED_TFLOPS:g} TFLOP/s"
+            f"{plan.assumed_mfu:.0%} of {settings.gpu_tflops or estimates.ASSUMED_TFLOPS:g} TFLOP/s"
         )
     return lines
 

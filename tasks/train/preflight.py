@@ -33,6 +33,11 @@ from tasks.train.work import extent_folder, finished
 
 def check_training(run: Run) -> None:
     past = past_of(run)
+    if past.begun and past.begun.averaged:
+        raise Mistake(
+            f'run "{run.settings.name}" is an average, which can\'t be trained on. '
+            "Choose another name, and give this one as train.init_from."
+        )
     # A run that goes on from its mirror no longer needs its parent.
     if past.no_parent and past.is_new and not run.dry:
         raise past.no_parent
@@ -160,7 +165,7 @@ def _check_data_fits(run: Run, plan: TrainingPlan) -> None:
     if kind_of(data) == SYNTHETIC and (settings.init_from or data.format == "chat"):
         raise Mistake("train.init_from and chats need real data, and data.source is synthetic.")
     has_dropout = plan.recipe.model.dropout or run.settings.train.model.model_dump()["dropout"]
-    if (settings.document_masking or data.format == "chat") and plan.gpus_per_node:
+    if (plan.recipe.document_masking or data.format == "chat") and plan.gpus_per_node:
         if has_dropout:
             raise Mistake("On GPUs, attention within documents needs train.model.dropout=0.")
         config = plan.recipe.model.config if isinstance(plan.recipe.model.config, dict) else {}

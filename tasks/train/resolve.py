@@ -12,9 +12,10 @@ from jobs.contract.recipe import ModelOverrides, ModelShape, Recipe
 from jobs.contract.train_settings import AUTO_RECIPE, TrainSettings
 from tasks.data.checks import estimate_tokens
 from tasks.lineage.base_model import Base, base_model_to_plan, training_context
-from tasks.lineage.past import base_recipe, past_of
+from tasks.lineage.past import base_recipe, past_of, visible
 from tasks.lineage.training_state import trained_on
 from tasks.recipes.files import load_recipe
+from tasks.recipes.rotary import ROTARY_SETTINGS, with_rotary
 from tasks.recipes.rules import (
     DEMO,
     FINETUNE,
@@ -28,9 +29,10 @@ from tasks.runtime.bundle import Bundle, read_bundle
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
+from tasks.train.identity import named_by_the_fork
 from tasks.train.mixture import phases_of, shard_weights, training_sequences
 from tasks.train.plan import Training
-from tasks.train.recipes import resolve_recipe
+from tasks.train.recipes import Start, resolve_recipe
 
 RUN_FILE = "the run file"
 """The origin of a value that the user gave."""
@@ -74,7 +76,9 @@ def _from_settings(run: Run) -> Training:
         digests = sorted(f"{hashlib.sha256(text).hexdigest()} {name}" for name, text in contents)
         changes["script"] = given.script.model_copy(update={"files": digests, "files_from": ""})
     settings, epochs = given.model_copy(update=changes), _epochs_of(run.settings)
-    recipe = resolve_recipe(settings, base_recipe(run))
+    fitted = _for_a_longer_context(run)
+    batch = {"global_batch_size": settings.global_batch_size or fitted.global_batch_size}
+    recipe = resolve_recipe(settings.model_copy(update=batch), base_recipe(run), _start(run))
     return Training(
         settings=settings,
         recipe=recipe,
@@ -82,8 +86,35 @@ def _from_settings(run: Run) -> Training:
         epochs=epochs,
         phases=phases_of(run.settings, None),
         origins=_origins(run, recipe.model.context, epochs),
+        fitted=fitted,
         has_model=bool(changes.get("model") or past_of(run).parent or not given.init_from),
     )
+
+
+def _for_a_longer_context(run: Run) -> Fitted:
+    """A fork that lengthens its context keeps its parent's tokens in a step, as far as its GPUs allow."""
+    settings, past = run.settings.train, past_of(run)
+    context = settings.model.model_dump()["context"] or 0
+    if settings.global_batch_size or not past.parent or context <= past.parent.recipe.model.context:
+        return Fitted()
+    if past.begun:
+        return past.begun.fitted
+    recipe, gpus = base_recipe(run), 0 if run.cluster.simulated else run.resources("train").gpus_per_node
+    sizes = ("tensor_parallel", "context_parallel")
+    split = math.prod(getattr(settings, name) or getattr(recipe, name) for name in sizes)
+    copies = max(1, settings.nodes * (settings.processes_per_node or gpus or 1) // split)
+    return Fitted(global_batch_size=copies * math.ceil(recipe.tokens_per_step / context / copies))
+
+
+def _start(run: Run) -> Start:
+    """Only a length in tokens depends on it."""
+    past = past_of(run)
+    if not (run.settings.train.max_tokens and run.settings.train.resume_from) or past.no_parent:
+        return Start(0, 0)
+    if not past.parent:
+        raise Mistake("train.max_tokens counts the parent's tokens, which aren't known. Use train.max_steps.")
+    fork = (past.begun and past.begun.fork) or named_by_the_fork(visible(run) or run, past.parent)
+    return Start(fork.step, past.parent.tokens_at(fork.step))
 
 
 def _origins(run: Run, context: int, epochs: float) -> dict[str, str]:
@@ -101,6 +132,8 @@ def _origins(run: Run, context: int, epochs: float) -> dict[str, str]:
                 origins[f"{name}.{key}"] = usual if value is None else RUN_FILE
         else:
             origins[name] = RUN_FILE if getattr(given, name, None) else from_recipe
+    if given.max_tokens:
+        origins["max_steps"] = RUN_FILE
     if origins["model.context"] == model_origin and context == base.model.context:
         origins["model.context"] = from_recipe
     return origins | ({"max_steps": f"{from_recipe}, until the epochs are counted"} if epochs else {})
@@ -126,8 +159,12 @@ def is_demo(run: Run) -> bool:
 def _epochs_of(run_file: RunSettings) -> float:
     """Chats, and a model that is tuned by no recipe, get one epoch unless the user gives another length."""
     settings, engine = run_file.train, engine_named(run_file.train.engine)
-    has_other_length = bool(settings.max_steps or settings.resume_from)
-    if settings.epochs and (has_other_length or run_file.data.source == "synthetic"):
+    has_other_length = bool(settings.max_steps or settings.max_tokens or settings.resume_from)
+    if (
+        settings.epochs
+        and not settings.max_tokens
+        and (has_other_length or run_file.data.source == "synthetic")
+    ):
         raise Mistake("train.epochs counts passes over real data from step 0, in place of train.max_steps.")
     trains_on_chats = run_file.data.format == "chat" and engine.takes_chats
     is_tuned = trains_on_chats or (settings.init_from and settings.recipe == AUTO_RECIPE)
@@ -144,7 +181,7 @@ def _sequences(run: Run, recipe: Recipe, corpus: Corpus | None) -> int:
 
 def _for_its_data(run: Run, training: Training) -> Training:
     """The same training, with a batch and epochs by which a small set is really learnt."""
-    settings, recipe, fitted = training.settings, training.recipe, Fitted()
+    settings, recipe, fitted = training.settings, training.recipe, training.fitted
     if begun := past_of(run).begun:
         fitted = begun.fitted
     elif (
@@ -214,14 +251,14 @@ def _fit(training: Training) -> Fitted:
 
 def _model_of(base: Base, settings: TrainSettings, context: int) -> dict[str, Any]:
     given = settings.model.model_dump(exclude_none=True) | {"context": context}
-    if fixed := sorted(given.keys() - {"context", "dropout"}):
+    if fixed := sorted(given.keys() - {"context", "dropout", *ROTARY_SETTINGS}):
         raise Mistake(f"train.init_from gives the model. Leave out train.model.{fixed[0]}.")
     if base.recipe and not base.recipe.model.config:
         return _of_our_own(base.recipe.model, given)
     config = base.recipe.model.config if base.recipe else base.config
     assert isinstance(config, dict)
     dropout = {key: given.get("dropout", 0.0) for key in config if _DROPOUT.fullmatch(key)}
-    return {"config": config | dropout, "context": context}
+    return {"config": with_rotary(config | dropout, given, context), "context": context}
 
 
 def _of_our_own(shape: ModelShape, given: dict[str, Any]) -> dict[str, Any]:
@@ -229,4 +266,6 @@ def _of_our_own(shape: ModelShape, given: dict[str, Any]) -> dict[str, Any]:
         raise Mistake(
             f"train.model.context: the model of train.init_from has learnt {shape.context} positions."
         )
-    return shape.model_dump() | {"dropout": 0.0} | given
+    is_stretched = given.get("yarn_factor", shape.yarn_factor) > 1
+    stretched = {"yarn_context": (shape.yarn_context or shape.context) if is_stretched else 0}
+    return shape.model_dump() | {"dropout": 0.0} | stretched | given

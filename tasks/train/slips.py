@@ -127,7 +127,9 @@ def _check_repeats(run: Run, training: Training) -> None:
     """A built-in length is for a corpus of that size. On a smaller one it would only learn that by heart."""
     settings = run.settings.train
     is_built_in = settings.recipe in (AUTO_RECIPE, *recipe_names()) and not is_demo(run)
-    is_chosen = settings.max_steps or settings.max_time or training.epochs or settings.resume_from
+    is_chosen = any(
+        (settings.max_steps, settings.max_tokens, settings.max_time, training.epochs, settings.resume_from)
+    )
     if is_built_in and not (is_chosen or settings.rehearse) and training.passes > HARMLESS_EPOCHS:
         raise Mistake(
             f"the {training.recipe.max_steps:,} steps of {training.origins['max_steps']} would repeat "

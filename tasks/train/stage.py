@@ -17,6 +17,7 @@ from tasks.lineage.training_state import (
     training_ledger,
 )
 from tasks.provision.training_site import network_fix
+from tasks.reporting.views import Table
 from tasks.runtime.context import Context
 from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
@@ -208,6 +209,7 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
         excluded_nodes=kept_off(ledger, ledger.outcomes()),
         skips={str(step): batches for step, batches in trained.checkpoint.skips.items()},
     )
+    _present_by_position(ctx, trained.checkpoint.validation_by_position)
     if skips := trained.checkpoint.skips:
         ctx.report.headline(
             "skipped",
@@ -217,6 +219,13 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
     ctx.report.asset(trained.checkpoint.path, step=trained.steps)
     summarize(ctx, ledger)
     return result
+
+
+def _present_by_position(ctx: Context, losses: dict[str, float]) -> None:
+    if losses:
+        ctx.outputs(validation_by_position=losses)
+        rows = [{"positions": band, "loss": round(loss, 4)} for band, loss in losses.items()]
+        ctx.report.publish(Table(key="train-by-position", title="Validation loss by position", rows=rows))
 
 
 def _sized(plan: TrainingPlan, corpus: Corpus) -> TrainingPlan:

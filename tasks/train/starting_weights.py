@@ -1,8 +1,10 @@
 """Getting the weights of `train.init_from` ready for a run's first job."""
 
 from dataclasses import replace
+from typing import Any
 
 from blocks.job import JobSpec
+from jobs.contract.architectures import POSITION_KEY, config_keys
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
@@ -30,10 +32,24 @@ def starting_weights(ctx: Context, training: Training, corpus: Corpus) -> Starti
     return _prepare(ctx, base, training.recipe.model)
 
 
+def _changed_positions(base: Base, model: ModelShape) -> dict[str, Any]:
+    """Empty unless the run rotates otherwise than its base model."""
+    theirs, ours = (
+        {key: value for key, value in config.items() if POSITION_KEY.fullmatch(key)}
+        for config in (config_keys(base.recipe.model) if base.recipe else base.config, config_keys(model))
+    )
+    any_length = {"max_position_embeddings": None}
+    return {} if theirs | any_length == ours | any_length else ours
+
+
 def _prepare(ctx: Context, base: Base, model: ModelShape) -> StartingWeights:
     """Prepare the weights once for all runs in the workdir, by a job that takes no GPU."""
-    folder = f"{ctx.run.data_dir}/models/{fingerprint(base.checkpoint.id if base.checkpoint else base)}"
-    job = StartingWeightsJob(output=folder, folder=base.folder, hub_id=base.hub_id, commit=base.commit)
+    positions = _changed_positions(base, model)
+    key = fingerprint(base.checkpoint.id if base.checkpoint else base, *([positions] if positions else []))
+    folder = f"{ctx.run.data_dir}/models/{key}"
+    job = StartingWeightsJob(
+        output=folder, folder=base.folder, hub_id=base.hub_id, commit=base.commit, positions=positions
+    )
     if base.checkpoint and base.recipe and base.corpus:
         trained = TrainedModel.at(base.checkpoint, base.recipe)
         job.run = ConvertJob(output=folder, checkpoint=base.checkpoint, trained=trained, corpus=base.corpus)

@@ -25,7 +25,7 @@ _GPUS_OF_A_WHOLE_NODE = 8
 
 def extent_folder(run: Run, folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> str:
     """Named for how far training goes, and for nothing that is free to change."""
-    changed = changed_values(settings).keys() - {"max_steps", "epochs", "max_time"}
+    changed = changed_values(settings).keys() - {"max_steps", "max_tokens", "epochs", "max_time"}
     # An edited script is among these. It runs again, and goes on from its own checkpoints.
     others = [getattr(settings, name) for name in fields_with(Role.EXTENT, TrainSettings) if name in changed]
     more = [recipe.optimizer.cooldown, *others] if recipe.optimizer.cooldown else others

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from jobs.contract.architectures import config_keys
 from jobs.contract.data import Corpus
 from jobs.contract.model import ConvertJob, ConvertSettings
 from jobs.contract.recipe import ModelShape, Recipe
@@ -29,6 +30,9 @@ _SHAPE = {
     "max_position_embeddings": CONTEXT,
 }
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96}
+_OLMO3 = ModelShape(
+    architecture="olmo3", layers=4, hidden=64, kv_heads=4, ffn=96, context=CONTEXT, rotary_base=500
+).model_copy(update={"sliding_window": 8, "yarn_factor": 4, "yarn_context": 16})
 
 
 def _scaled(kind, **keys):
@@ -59,7 +63,8 @@ _CONFIGS = {
     "qwen3": ("qwen3", _GROUPED | {"head_dim": 32, "rope_theta": 1e6, "tie_word_embeddings": True}),
     "qwen3_moe": (
         "qwen3_moe",
-        _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        _GROUPED
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True},
     ),
     "gemma3": (
         "gemma3_text",
@@ -74,6 +79,7 @@ _CONFIGS = {
     "neox": ("gpt_neox", {"intermediate_size": 96, "rotary_emb_base": 500, "rotary_pct": 0.5}),
     "phi3": ("phi3", _GROUPED | {"rope_theta": 500.0, "pad_token_id": 0}),
     "olmo2": ("olmo2", _GROUPED | {"rope_theta": 500.0, "pad_token_id": 0}),
+    "olmo3": ("olmo3", {key: value for key, value in config_keys(_OLMO3).items() if key != "model_type"}),
 }
 ARCHITECTURES = list(_CONFIGS)
 

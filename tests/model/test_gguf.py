@@ -43,7 +43,19 @@ def generate(ask, prompt, count, banned):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["gpt", "llama", "gpt_improved", "llama3", "llama_linear", "mistral", "qwen2", "qwen3"]
+    "architecture",
+    [
+        "gpt",
+        "llama",
+        "gpt_improved",
+        "llama3",
+        "llama_linear",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "olmo3",
+    ],
 )
 def test_llama_cpp_tokenizes_and_generates_alike(converted, tmp_path, architecture):
     from transformers import AutoModelForCausalLM, AutoTokenizer

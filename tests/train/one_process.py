@@ -13,29 +13,48 @@ from tests.train.samples import stored_tensors
 
 def plain_losses(job):
     """Each step's loss and gradient norm."""
+    return plain_training(job)[0]
+
+
+def plain_training(job):
+    """The same, and the trained model."""
     model, settings, recipe = _first_model(job), job.recipe.optimizer, job.recipe
-    spared = None if settings.decay_embeddings else model.get_input_embeddings().weight
-    groups = [
-        {
-            "params": [p for p in model.parameters() if p.dim() > 1 and p is not spared],
-            "weight_decay": settings.weight_decay,
-        },
-        {"params": [p for p in model.parameters() if p.dim() < 2 or p is spared], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.epsilon)
+    optimizers = _optimizers(model, settings)
     sequences, size, results = open_sequences(job, "train"), recipe.global_batch_size, []
     for step in range(recipe.max_steps):
         tokens = torch.from_numpy(np.stack([sequences[step * size + row] for row in range(size)]))
-        logits = _logits(model, tokens[:, :-1], job.corpus.eod_id if job.settings.document_masking else None)
+        logits = _logits(model, tokens[:, :-1], job.corpus.eod_id if recipe.document_masking else None)
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
-        (loss + job.settings.z_loss * logits.logsumexp(-1).square().mean()).backward()
+        (loss + recipe.z_loss * logits.logsumexp(-1).square().mean()).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip)
-        for group in optimizer.param_groups:
-            group["lr"] = settings.rate(step + 1)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = settings.rate(step + 1)
+            optimizer.step()
+        model.zero_grad()
         results.append((loss.item(), norm.item()))
-    return np.array(results)
+    return np.array(results), model
+
+
+def _optimizers(model, settings):
+    in_blocks = [p for block in blocks_of(model).values() for p in block.parameters() if p.dim() == 2]
+    hidden = in_blocks if settings.name == "muon" else []
+    others = [p for p in model.parameters() if not any(p is each for each in hidden)]
+    spared = None if settings.decay_embeddings else model.get_input_embeddings().weight
+    groups = [
+        {
+            "params": [p for p in others if p.dim() > 1 and p is not spared],
+            "weight_decay": settings.weight_decay,
+        },
+        {"params": [p for p in others if p.dim() < 2 or p is spared], "weight_decay": 0},
+    ]
+    adamw = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.epsilon)
+    if not hidden:
+        return [adamw]
+    return [
+        adamw,
+        torch.optim.Muon(hidden, weight_decay=settings.weight_decay, adjust_lr_fn="match_rms_adamw"),
+    ]
 
 
 def _logits(model, ids, eod_id):

@@ -28,13 +28,26 @@ def test_every_training_setting_declares_itself(settings):
     [
         ("compile", {"compile": True}),
         ("data_parallel", {"data_parallel": "sharded"}),
-        ("z_loss", {"z_loss": 1e-4}),
-        ("optimizer.name", {"optimizer": {"name": "other"}}),
-        ("optimizer.schedule", {"optimizer": {"schedule": "wsd"}}),
+        ("optimizer.decay_embeddings", {"optimizer": {"decay_embeddings": False}}),
     ],
 )
 def test_nvidias_engines_refuse_what_they_would_ignore(engine, key, asked):
     with pytest.raises(Mistake, match=f"train.{key} is for the torch engine, and train.engine is {engine}"):
+        make_plan(TrainSettings(engine=engine, **asked), gpus_per_node=8)
+
+
+@pytest.mark.parametrize("engine", ["nemo2", "nemo1"])
+@pytest.mark.parametrize(
+    ("key", "asked"),
+    [
+        ("z_loss", {"z_loss": 1e-4}),
+        ("context_parallel", {"context_parallel": 2}),
+        ("optimizer.name", {"optimizer": {"name": "muon"}}),
+        ("optimizer.schedule", {"optimizer": {"schedule": "wsd"}}),
+    ],
+)
+def test_nemo_refuses_what_only_megatron_and_torch_do(engine, key, asked):
+    with pytest.raises(Mistake, match=f"train.{key} is for the torch and megatron engines"):
         make_plan(TrainSettings(engine=engine, **asked), gpus_per_node=8)
 
 

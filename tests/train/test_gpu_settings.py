@@ -37,6 +37,12 @@ CASES = {
         "data_parallel": "sharded",
         "activation_checkpointing": True,
     },
+    "qwen3, context parallel": {
+        "processes_per_node": 2,
+        "context_parallel": 2,
+        "model": {"architecture": "qwen3", "kv_heads": 1, "head_dim": 16},
+        "document_masking": True,
+    },
     "split llama": SPLIT | {"model": {"kv_heads": 2}},
     "split gpt": SPLIT | {"model": {"architecture": "gpt"}},
     "split qwen, selective": SPLIT | {"model": QWEN, "activation_checkpointing": "selective"},

@@ -41,6 +41,8 @@ OPTIONS = {
     "selective": {"activation_checkpointing": "selective"},
     "wsd": {"optimizer": {"schedule": "wsd", "cooldown_steps": 2, "warmup_steps": 1}},
     "fp8": {"precision": "fp8"},
+    "olmo3": {"model": {"architecture": "olmo3", "layers": 4, "sliding_window": 4}},
+    "yarn": {"model": {"architecture": "qwen3", "yarn_factor": 4, "yarn_context": 4}},
 }
 
 

@@ -21,7 +21,7 @@ class Source:
 
 
 def open_source(job: ConvertJob) -> Source:
-    module = f"{__package__}.{job.checkpoint.engine}"
+    module = f"{__package__}.{'folder' if job.checkpoint.averaged else job.checkpoint.engine}"
     try:
         return importlib.import_module(module).open_source(job)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""A Hugging Face folder, read a tensor at a time."""
+"""A Hugging Face folder, read and written a tensor at a time."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,16 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, PreTrainedModel
 
 from jobs.contract.errors import Mistake
+from jobs.contract.model import ConvertJob
 from jobs.model.loading import load_whole, skeleton
+from jobs.model.shards import without_tied_copies, write_shards
 from jobs.model.sources.base import Source
+
+_SHARD_BYTES = 5e9
+
+
+def open_source(job: ConvertJob) -> Source:
+    return open_folder(Path(job.checkpoint.path))
 
 
 def open_folder(folder: Path) -> Source:
@@ -24,6 +32,13 @@ def open_folder(folder: Path) -> Source:
             return file.get_tensor(places[name][1])
 
     return Source(config, read)
+
+
+def write_plain(source: Source, folder: Path) -> None:
+    """Write the tensors in float32, under the names that the model's modules have for them."""
+    layout = without_tied_copies(skeleton(source.config, torch.float32).state_dict(keep_vars=True))
+    write_shards(folder, layout, lambda name: source.read(name).to(layout[name].dtype), _SHARD_BYTES)
+    source.config.save_pretrained(folder)
 
 
 def tensor_places(folder: Path, model: PreTrainedModel) -> dict[str, tuple[Path, str]] | None:

@@ -1,4 +1,4 @@
-"""Checkpoints of Megatron Core, which stack all layers in one tensor, and fuse the projections."""
+"""Checkpoints of Megatron Core in any layout, expert parallelism included."""
 
 import re
 from pathlib import Path
@@ -7,37 +7,17 @@ import torch
 
 from jobs.contract.errors import Mistake
 from jobs.contract.model import ConvertJob
-from jobs.contract.recipe import ModelShape, Recipe
+from jobs.contract.recipe import Recipe
 from jobs.model.sources.base import Source
 from jobs.model.sources.distributed import DistributedCheckpoint
+from jobs.train.engines.megatron.layout import (
+    LAYERS,
+    NORM_BEFORE_EXPERTS,
+    OUTSIDE_LAYERS,
+    name_in_layer,
+    part_of,
+)
 from jobs.train.model.build import build_on_meta
-
-_OUTSIDE_LAYERS = {
-    "transformer.wte": "embedding.word_embeddings",
-    "transformer.wpe": "embedding.position_embeddings",
-    "transformer.ln_f": "decoder.final_layernorm",
-    "model.embed_tokens": "embedding.word_embeddings",
-    "model.norm": "decoder.final_layernorm",
-    "lm_head": "output_layer",
-}
-_QKV, _FC1 = "self_attention.linear_qkv.", "mlp.linear_fc1."
-_IN_LAYERS = {
-    "ln_1": _QKV + "layer_norm_",
-    "attn.c_attn": _QKV,
-    "attn.c_proj": "self_attention.linear_proj.",
-    "ln_2": _FC1 + "layer_norm_",
-    "mlp.c_fc": _FC1,
-    "mlp.c_proj": "mlp.linear_fc2.",
-    "input_layernorm": _QKV + "layer_norm_",
-    "self_attn.q_proj": _QKV,
-    "self_attn.k_proj": _QKV,
-    "self_attn.v_proj": _QKV,
-    "self_attn.o_proj": "self_attention.linear_proj.",
-    "post_attention_layernorm": _FC1 + "layer_norm_",
-    "mlp.gate_proj": _FC1,
-    "mlp.up_proj": _FC1,
-    "mlp.down_proj": "mlp.linear_fc2.",
-}
 
 
 def open_source(job: ConvertJob) -> Source:
@@ -52,24 +32,14 @@ def megatron_source(job: ConvertJob, folder: Path, prefix: str) -> Source:
 
     def read(name: str) -> torch.Tensor:
         module, _, kind = name.rpartition(".")
-        if module in _OUTSIDE_LAYERS:
-            return stored.read(f"{prefix}{_OUTSIDE_LAYERS[module]}.{kind}")
-        layer, part = re.split(r"\.(\d+)\.", module)[1:]
-        return _part_of(
-            stored.read(f"{prefix}decoder.layers.{_IN_LAYERS[part]}{kind}", int(layer)), part, shape
+        if module in OUTSIDE_LAYERS:
+            return stored.read(f"{prefix}{OUTSIDE_LAYERS[module]}.{kind}")
+        layer, theirs = re.split(r"\.(\d+)\.", name)[1:]
+        ours = name_in_layer(theirs)
+        names = (
+            prefix + LAYERS + each for each in (NORM_BEFORE_EXPERTS if ours in NORM_BEFORE_EXPERTS else ())
         )
+        key = next((each for each in names if each in stored.shapes), prefix + LAYERS + ours)
+        return part_of(stored.read(key, int(layer)), theirs, shape)
 
     return Source(build_on_meta(shape, job.vocab_size, job.corpus.eod_id).config, read)
-
-
-def _part_of(fused: torch.Tensor, part: str, shape: ModelShape) -> torch.Tensor:
-    if part in ("mlp.gate_proj", "mlp.up_proj"):
-        return fused.chunk(2)[part == "mlp.up_proj"]
-    if part in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"):
-        # Each group of heads has its queries, then its one key and its one value.
-        queries = shape.heads // shape.kv_heads
-        groups = fused.unflatten(0, (shape.kv_heads, queries + 2, -1))
-        return groups.split([queries, 1, 1], dim=1)["qkv".index(part.removeprefix("self_attn.")[0])].flatten(
-            0, 2
-        )
-    return fused

@@ -16,7 +16,7 @@ MicroBatches = list[tuple[torch.Tensor, ...]]
 
 
 def stops_at_borders(job: TrainJob) -> bool:
-    return job.settings.document_masking or bool(job.corpus.shard_rows)
+    return job.recipe.document_masking or bool(job.corpus.shard_rows)
 
 
 def as_rows(sequence: np.ndarray, eod_id: int | None = None) -> Sequence[np.ndarray]:

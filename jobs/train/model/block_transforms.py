@@ -25,7 +25,7 @@ _RECOMPUTING_LIMITS = (
 _MOST_GRAPHS = 512
 _FP8_MULTIPLE = 16
 _FUSED_GROUPS = {"self_attn": ("q_proj", "k_proj", "v_proj"), "mlp": ("gate_proj", "up_proj")}
-"""In the order in which Llama and StableLM call them."""
+"""In the order in which the built-in architectures call them."""
 
 
 def transform_block(block: nn.Module, job: TrainJob, tensor_mesh: DeviceMesh) -> None:
@@ -38,7 +38,7 @@ def transform_block(block: nn.Module, job: TrainJob, tensor_mesh: DeviceMesh) ->
     if tensor_mesh.size() > 1:
         split_tensors(block, shape.architecture, tensor_mesh)
     elif settings.compile and not (shape.config or shape.architecture == "gpt" or replaces_layers):
-        _fuse_projections(block)
+        _fuse_projections(block, ("self_attn",) if shape.experts else tuple(_FUSED_GROUPS))
     if settings.compile:
         _let_compiler_recompute(is_selective)
         # In some families every block differs, and past this limit the rest would run uncompiled.
@@ -136,10 +136,10 @@ class _LaterFusedLinear(nn.Linear):
         return self.waiting.pop(0)
 
 
-def _fuse_projections(block: nn.Module) -> None:
-    """Join the projections of a Llama or StableLM block that has no biases and no tensor parallelism."""
-    for owner, names in _FUSED_GROUPS.items():
-        first, *others = (block.get_submodule(f"{owner}.{name}") for name in names)
+def _fuse_projections(block: nn.Module, owners: tuple[str, ...]) -> None:
+    """Join the projections of a built-in block that has no biases and no tensor parallelism."""
+    for owner in owners:
+        first, *others = (block.get_submodule(f"{owner}.{name}") for name in _FUSED_GROUPS[owner])
         first.__class__, first.others, first.waiting = _FirstFusedLinear, tuple(others), []
         for other in others:
             other.__class__, other.waiting = _LaterFusedLinear, first.waiting

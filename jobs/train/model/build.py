@@ -10,18 +10,20 @@ from unittest.mock import patch
 import torch
 import transformers
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import masking_utils
 from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from jobs.contract.architectures import config_keys
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import PRETRAINED, ModelShape, padded_vocabulary
 from jobs.contract.suggest import did_you_mean
 from jobs.train.data.order import mix
 
 # transformers builds no mask for an attention of a name that it doesn't know, whichever its version.
-_CAUSAL_SDPA = "causal_sdpa"
-transformers.AttentionInterface.register(_CAUSAL_SDPA, sdpa_attention_forward)
+CAUSAL_SDPA = "causal_sdpa"
+transformers.AttentionInterface.register(CAUSAL_SDPA, sdpa_attention_forward)
 # Under a name of ours, since some classes that can use it don't say so. It needs no dense mask.
 BLOCK_SPARSE = "block_sparse"
 transformers.AttentionInterface.register(BLOCK_SPARSE, flex_attention_forward)
@@ -29,7 +31,7 @@ transformers.AttentionMaskInterface.register(BLOCK_SPARSE, masking_utils.flex_at
 
 
 def build_on_meta(shape: ModelShape, vocab_size: int, eod_id: int, attention: str = "") -> Any:
-    keys = dict(shape.config) if isinstance(shape.config, dict) else _keys_of(shape)
+    keys = config_keys(shape)
     tokens = {"bos_token_id": eod_id, "eos_token_id": eod_id, "pad_token_id": None}
     # Padding would take part in the softmax, with logits that may be far above a trained model's.
     own = (
@@ -42,9 +44,7 @@ def build_on_meta(shape: ModelShape, vocab_size: int, eod_id: int, attention: st
     if (kind := keys["model_type"]) not in transformers.CONFIG_MAPPING:
         hint = did_you_mean(kind, transformers.CONFIG_MAPPING.keys())
         raise Mistake(f'train.model.config: transformers has no model_type "{kind}".{hint}')
-    has_window = keys.get("sliding_window", kind == "mistral") and keys.get("use_sliding_window", True)
-    is_plainly_causal = not shape.config or (shape.is_pretrained and shape.is_llama_like and not has_window)
-    attention = attention or (_CAUSAL_SDPA if is_plainly_causal else "")
+    attention = attention or CAUSAL_SDPA * is_plainly_causal(shape)
     chosen = {"attn_implementation": attention} if attention else {}
     try:
         with torch.device("meta"):
@@ -54,6 +54,16 @@ def build_on_meta(shape: ModelShape, vocab_size: int, eod_id: int, attention: st
         raise Mistake(f"train.model: transformers can't build it: {str(error).splitlines()[0]}") from error
     model.config.architectures = [type(model).__name__]
     return model
+
+
+def is_plainly_causal(shape: ModelShape) -> bool:
+    """Whether every layer sees all earlier tokens, and is known to need no mask for that."""
+    if not isinstance(keys := shape.config, dict):
+        return not shape.sliding_window
+    has_window = keys.get("sliding_window", shape.family == "mistral") and keys.get(
+        "use_sliding_window", True
+    )
+    return shape.is_pretrained and shape.is_llama_like and not has_window
 
 
 def known_borders(has_borders: bool) -> AbstractContextManager[object]:
@@ -69,49 +79,19 @@ def known_borders(has_borders: bool) -> AbstractContextManager[object]:
     return patch.object(masking_utils, "find_packed_sequence_indices", documents, create=True)
 
 
-def _keys_of(shape: ModelShape) -> dict[str, Any]:
-    common = {"initializer_range": shape.init_std, "tie_word_embeddings": shape.tie_embeddings}
-    if shape.architecture == "gpt":
-        # GPT-2 with nn.Linear in place of Conv1D, which tensor parallelism can't split.
-        return common | {
-            "model_type": "gpt_bigcode",
-            "multi_query": False,
-            "n_layer": shape.layers,
-            "n_embd": shape.hidden,
-            "n_head": shape.heads,
-            "n_inner": shape.ffn,
-            "n_positions": shape.context,
-            "layer_norm_epsilon": shape.norm_epsilon,
-            **dict.fromkeys(["attn_pdrop", "resid_pdrop", "embd_pdrop"], shape.dropout),
-        }
-    rotary = {"rope_type": "default", "rope_theta": shape.rotary_base}
-    common |= {
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.hidden,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "intermediate_size": shape.ffn,
-        "max_position_embeddings": shape.context,
-        "attention_dropout": shape.dropout,
-    }
-    if shape.architecture == "llama":
-        return common | {"model_type": "llama", "rms_norm_eps": shape.norm_epsilon, "rope_parameters": rotary}
-    rotary["partial_rotary_factor"] = 0.5
-    return common | {
-        "model_type": "stablelm",
-        "layer_norm_eps": shape.norm_epsilon,
-        "rope_parameters": rotary,
-    }
-
-
 def blocks_of(model: Any) -> dict[str, nn.Module]:
     """The repeated layers, by name."""
     blocks: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         nested = any(name.startswith(f"{outer}.") for outer in blocks)
-        if type(module).__name__ in (model._no_split_modules or ()) and not nested:
+        if any(each.__name__ in (model._no_split_modules or ()) for each in _classes(module)) and not nested:
             blocks[name] = module
     return blocks
+
+
+def _classes(module: nn.Module) -> tuple[type, ...]:
+    """Sharding puts a class of another name in front of the module's own."""
+    return type(module).__mro__ if isinstance(module, FSDPModule) else (type(module),)
 
 
 def has_recurrent_layers(model: Any) -> bool:
@@ -158,6 +138,9 @@ def initialize(model: Any, part: str, modules: list[nn.Module], device: torch.de
 @torch.no_grad()
 def scale_residual_outputs(block: nn.Module, layers: int) -> None:
     """Scale the outputs as GPT-2 and Megatron do, so that the residual stream doesn't grow with depth."""
+    if hasattr(block, "post_feedforward_layernorm"):
+        # OLMo normalizes these outputs, and leaves them as they are drawn.
+        return
     for name, parameter in block.named_parameters():
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
+        if name.endswith(("o_proj.weight", "down_proj.weight", "experts.down_proj")):
             parameter /= math.sqrt(2 * layers)

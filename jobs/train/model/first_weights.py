@@ -31,7 +31,7 @@ def load_into(
                 stored = file.get_tensor(key)
             stored = stored[: len(tensor)] if name.endswith("wpe.weight") else stored
             if added_ids and id(tensor) in _of_vocabulary(model):
-                stored = _with_new_rows(stored, len(tensor), added_ids)
+                stored = with_new_rows(stored, len(tensor), added_ids)
             if stored.shape != tensor.shape:
                 shapes = f"{list(stored.shape)}, and the model needs {list(tensor.shape)}"
                 raise Mistake(f"train.init_from: {name} has the shape {shapes}.")
@@ -44,7 +44,7 @@ def _of_vocabulary(model: Any) -> set[int]:
     return {id(each) for layer in layers for each in layer.parameters()}
 
 
-def _with_new_rows(stored: torch.Tensor, rows: int, added_ids: Sequence[int]) -> torch.Tensor:
+def with_new_rows(stored: torch.Tensor, rows: int, added_ids: Sequence[int]) -> torch.Tensor:
     """A new token starts as the mean of the others, so that it takes next to nothing of their chances."""
     mean = stored[: min(added_ids)].float().mean(0).to(stored.dtype)
     grown = torch.cat([stored, mean.expand(max(0, rows - len(stored)), *mean.shape)])
@@ -52,9 +52,19 @@ def _with_new_rows(stored: torch.Tensor, rows: int, added_ids: Sequence[int]) ->
     return grown
 
 
+def weights_to_start_from(job: TrainJob, has_state: bool) -> StartingWeights | None:
+    """None where the run has a checkpoint or a snapshot, or starts from random weights."""
+    if job.settings.init_from and not (has_state or job.first_weights):
+        raise Mistake(
+            f"{job.checkpoints} holds no usable checkpoint now. Run again to start from train.init_from."
+        )
+    return None if has_state else job.first_weights
+
+
 def require_same_logits(
     job: TrainJob, weights: StartingWeights, probe: Callable[[torch.Tensor], torch.Tensor]
 ) -> None:
+    """`probe` may answer for fewer rows and tokens than it is asked about."""
     with safe_open(weights.reference, "pt") as file:
         ids, expected = (
             file.get_tensor(name)[:, : job.recipe.model.context] for name in ("input_ids", "logits")
@@ -64,6 +74,7 @@ def require_same_logits(
     known = min([job.vocab_size, *job.corpus.added_ids])
     usable = (ids < known).cumprod(1).bool()
     logits = probe(ids.clamp(max=known - 1))
+    usable, expected = (each[: len(logits), : logits.shape[1]] for each in (usable, expected))
     error = logit_error(*(each[usable][..., :known].float().numpy() for each in (logits, expected)))
     if error > (FULL_PRECISION if exact else _HALF_PRECISION):
         raise Mistake(

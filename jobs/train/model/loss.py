@@ -56,7 +56,8 @@ class _Chunked(torch.autograd.Function):
             if learn and ctx.needs_input_grad[1]:
                 to_weight.addmm_(to_logits.T, rows, beta=1 if number else 0)
         ctx.save_for_backward(to_hidden, to_weight, counted)
-        return (torch.cat(losses) * counted).sum()
+        each = torch.cat(losses) * counted
+        return each.sum() if learn else each
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -65,7 +66,7 @@ class _Chunked(torch.autograd.Function):
 
 
 class OutputLoss:
-    """The loss, summed over the tokens whose label isn't `IGNORED`."""
+    """The loss, summed over the tokens whose label isn't `IGNORED`. Without gradients, it is each token's."""
 
     def __init__(self, compiled: bool, z_loss: float = 0) -> None:
         kernel = torch.compile(_losses_and_gradient, dynamic=False) if compiled else _losses_and_gradient
@@ -73,12 +74,15 @@ class OutputLoss:
 
     def __call__(self, hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         rows, wanted = hidden.flatten(0, 1), labels.reshape(-1, 1)
-        return _Chunked.apply(rows, weight, wanted, self._kernel, torch.is_grad_enabled())
+        loss = _Chunked.apply(rows, weight, wanted, self._kernel, torch.is_grad_enabled())
+        return loss if torch.is_grad_enabled() else loss.view_as(labels)
 
 
 def cross_entropy(logits: torch.Tensor, labels: torch.Tensor, z_loss: float) -> torch.Tensor:
     """The same as `OutputLoss`, of logits that a model has made itself."""
     rows, wanted = logits.float().flatten(0, 1), labels.flatten()
+    if not torch.is_grad_enabled():
+        return torch.nn.functional.cross_entropy(rows, wanted, reduction="none").view_as(labels)
     loss = torch.nn.functional.cross_entropy(rows, wanted, reduction="sum")
     if not z_loss:
         return loss

@@ -15,12 +15,15 @@ from jobs.train.model.balancing import Balancing, Routers, asked_weight
 from jobs.train.model.block_transforms import transform_block
 from jobs.train.model.build import (
     BLOCK_SPARSE,
+    CAUSAL_SDPA,
     blocks_of,
     build_on_meta,
     initialize,
+    is_plainly_causal,
     known_borders,
     scale_residual_outputs,
 )
+from jobs.train.model.context_parallel import SequenceSplit, split_attention, split_sequences
 from jobs.train.model.first_weights import load_into
 from jobs.train.model.loss import OutputLoss, cross_entropy
 from jobs.train.world import World
@@ -30,6 +33,7 @@ class Losses(NamedTuple):
     """Each is a sum over tokens, so that micro-batches and ranks add up."""
 
     language: torch.Tensor
+    """Without gradients, this one is each token's."""
     aux: torch.Tensor | None = None
     """A mixture of experts' load-balancing loss, unweighted."""
 
@@ -45,6 +49,10 @@ class WithLoss(nn.Module):
         self._routers = Routers(model, self.balancing) if self.balancing else None
         self._z_loss = z_loss
         self.rows: TrainedRows | None = None
+        self.split: SequenceSplit | None = None
+
+    def own_tokens(self, whole: torch.Tensor) -> torch.Tensor:
+        return self.split.own(whole) if self.split else whole
 
     def forward(
         self,
@@ -59,12 +67,14 @@ class WithLoss(nn.Module):
             output = (self.model.base_model if chunked else self.model)(**inputs, use_cache=False)
         if labels is None:
             return output.logits.float().clone()
+        labels = self.own_tokens(labels)
         if chunked:
             weight = self.model.lm_head.weight
             weight = self.rows.in_output_layer(weight) if self.rows else weight
-            return Losses(chunked(output.last_hidden_state, weight, labels))
-        # An unknown model may scale or cap its logits, so it has to make them itself.
-        loss = cross_entropy(output.logits, labels, self._z_loss)
+            loss = chunked(output.last_hidden_state, weight, labels)
+        else:
+            # An unknown model may scale or cap its logits, so it has to make them itself.
+            loss = cross_entropy(output.logits, labels, self._z_loss)
         return Losses(loss, _balance(self._routers, labels) if self._routers and self.training else None)
 
 
@@ -79,7 +89,8 @@ def _balance(routers: Routers, labels: torch.Tensor) -> torch.Tensor:
 def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None = None) -> WithLoss:
     """The model with random or given weights. No more than one block is ever whole on a device."""
     shape, settings = job.recipe.model, job.settings
-    model = build_on_meta(shape, job.vocab_size, min(job.corpus.eod_id, job.vocab_size - 1), _attention(job))
+    attention = split_attention(_attention(job) or "sdpa") if world.context_group else _attention(job)
+    model = build_on_meta(shape, job.vocab_size, min(job.corpus.eod_id, job.vocab_size - 1), attention)
     if settings.lora.rank:
         add_adapters(model, settings.lora)
     blocks = blocks_of(model)
@@ -107,9 +118,12 @@ def build_parallel(job: TrainJob, world: World, weights: StartingWeights | None 
             scale_residual_outputs(block, shape.layers)
         transform_block(block, job, tensor_mesh)
         shard(block, reshard_after_forward=world.mesh["shard"].size() > 1)
-    chunked = shape.takes_chunked_loss(job.recipe.tensor_parallel)
-    output_loss = OutputLoss(bool(settings.compile), settings.z_loss) if chunked else None
-    whole = WithLoss(model, output_loss, settings.z_loss, asked_weight(job))
+    z_loss = job.recipe.z_loss
+    output_loss = OutputLoss(bool(settings.compile), z_loss) if job.recipe.takes_chunked_loss else None
+    whole = WithLoss(model, output_loss, z_loss, asked_weight(job))
+    if world.context_group:
+        key_heads = model.config.num_key_value_heads // world.tensor_size
+        whole.split = split_sequences(list(blocks.values()), world.context_group, key_heads)
     if job.trained_rows:
         whole.rows = TrainedRows(model, job.trained_rows, world.device)
     return shard(whole, reshard_after_forward=False)
@@ -128,7 +142,7 @@ def _shard(module: Any, **options: Any) -> Any:
 
 def _attention(job: TrainJob) -> str:
     """Empty for the usual one. The block-sparse kernel has no backward pass on CPUs."""
-    if not stops_at_borders(job):
-        return ""
-    is_known = not job.recipe.model.config or job.recipe.model.is_llama_like
-    return BLOCK_SPARSE if job.gpus else "sdpa" * is_known
+    shape = job.recipe.model
+    if not (stops_at_borders(job) or shape.sliding_window):
+        return CAUSAL_SDPA * is_plainly_causal(shape)
+    return BLOCK_SPARSE if job.gpus else "sdpa" * (not shape.config or shape.is_llama_like)

@@ -6,6 +6,7 @@ in one kernel, and they dispatch each distributed tensor in Python. Local tensor
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Container
 from typing import ClassVar
 
@@ -27,13 +28,14 @@ class ShardedOptimizer(ABC):
         settings: Optimizer,
         world: World,
         spared: Container[str] = (),
+        hidden: Container[str] = (),
     ) -> None:
-        """`spared` names matrices that have no weight decay."""
-        self.parameters, self.settings, self.world = parameters, settings, world
-        self.moments = {
-            kind: {name: torch.zeros_like(each.detach()) for name, each in parameters.items()}
-            for kind in self.moment_names
-        }
+        """`spared` names matrices that have no weight decay, and `hidden` those that lie in the blocks."""
+        self.parameters, self.settings, self.world, self.hidden = parameters, settings, world, hidden
+        self.moments: defaultdict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name, each in parameters.items():
+            for kind in self.moments_of(name):
+                self.moments[kind][name] = torch.zeros_like(each.detach())
         self._decayed = {name for name, each in parameters.items() if each.dim() > 1 and name not in spared}
         self._shares = torch.tensor([self._share(each) for each in parameters.values()], device=world.device)
 
@@ -42,6 +44,16 @@ class ShardedOptimizer(ABC):
         self, gradients: dict[str, torch.Tensor], step: int, decay: float, divisor: torch.Tensor | None
     ) -> None:
         """Update this rank's shards of the named parameters. Dividing by `divisor` clips the gradients."""
+
+    def moments_of(self, name: str) -> tuple[str, ...]:
+        return self.moment_names
+
+    def apply_all(self, gradients: dict[str, torch.Tensor], step: int, divisor: torch.Tensor | None) -> None:
+        """Every rank calls this once a step with the same names, so it may use collectives."""
+        for decays in (True, False):
+            group = {n: g for n, g in gradients.items() if g.numel() and (n in self._decayed) == decays}
+            if group:
+                self.apply(group, step, self.settings.weight_decay if decays else 0.0, divisor)
 
     def state(self) -> dict[str, torch.Tensor]:
         """The moments, by their names in a checkpoint."""
@@ -59,11 +71,7 @@ class ShardedOptimizer(ABC):
         dist.all_reduce(squared)
         norm, clip = squared.sqrt(), self.settings.clip
         # A fused kernel divides by this as it reads, which saves clipping a pass of its own.
-        divisor = (norm / clip).clamp(min=1) if clip else None
-        for decays in (True, False):
-            group = {n: g for n, g in gradients.items() if g.numel() and (n in self._decayed) == decays}
-            if group:
-                self.apply(group, step, self.settings.weight_decay if decays else 0.0, divisor)
+        self.apply_all(gradients, step, (norm / clip).clamp(min=1) if clip else None)
         for parameter in self.parameters.values():
             parameter.grad = None
         return norm

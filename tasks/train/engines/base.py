@@ -38,7 +38,7 @@ class TrainingPlan:
 
     @property
     def context_parallel(self) -> int:
-        return self.engine.context_parallel(self.settings)
+        return self.engine.context_parallel(self)
 
     @property
     def data_parallel_size(self) -> int:
@@ -62,7 +62,14 @@ class TrainingPlan:
     @property
     def checkpoint_bytes(self) -> int:
         """The weights and the optimizer's moments, in fp32."""
-        return 4 * (1 + self.recipe.optimizer.kind.moments) * self.size.parameters.total
+        counted = self.size.parameters
+        return round(
+            4 * (counted.total + self.recipe.optimizer.kind.values_kept(counted.in_blocks, counted.outer))
+        )
+
+    @property
+    def assumed_mfu(self) -> float:
+        return self.engine.assumed_mfu(self.size, self.recipe, self.settings)
 
     @property
     def snapshot_bytes(self) -> float:
@@ -93,6 +100,7 @@ class Engine(ABC):
     follows_recipe: ClassVar[bool] = True
     """Otherwise the model, its size and its length are unknown, and its checkpoints are its own."""
     pipeline_parallel: ClassVar[bool] = False
+    expert_parallel: ClassVar[bool] = False
     sequence_parallel: ClassVar[bool] = False
     shards_weights: ClassVar[bool] = False
     """Data parallelism can shard the weights, so a built-in recipe's tensor parallelism may be needless."""
@@ -132,9 +140,16 @@ class Engine(ABC):
     def size(self, plan: TrainingPlan) -> Size:
         return size_of(plan.recipe.model)
 
-    def context_parallel(self, settings: TrainSettings) -> int:
+    def context_parallel(self, plan: TrainingPlan) -> int:
         """Return over how many GPUs each sequence is split."""
-        return 1
+        return plan.recipe.context_parallel
+
+    def assumed_mfu(self, size: Size, recipe: Recipe, settings: TrainSettings) -> float:
+        return estimates.EXPERTS_MFU if size.parameters.in_experts else estimates.DENSE_MFU
+
+    def advice(self, plan: TrainingPlan) -> str:
+        """A faster way to train the same, if there is one."""
+        return ""
 
     def with_batches(self, plan: TrainingPlan) -> TrainingPlan:
         """The plan with micro-batches that this engine takes."""

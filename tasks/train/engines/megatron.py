@@ -1,12 +1,15 @@
 """Megatron Core's training loop, from the megatron-core wheel."""
 
+import math
 from typing import Any
 
 from blocks.job import JobSpec
 from jobs.contract.engines import MegatronJob
-from jobs.contract.recipe import ModelShape, padded_vocabulary
+from jobs.contract.errors import Mistake
+from jobs.contract.optimizers import MUON_UPDATE_RMS, Optimizer
 from jobs.contract.train import TrainJob
 from tasks.train.engines.base import TrainingPlan
+from tasks.train.engines.megatron_model import model_flags
 from tasks.train.engines.shared import (
     ORDERED_KERNELS,
     OURS,
@@ -44,12 +47,6 @@ _DECIDED_BY = {
         reset-position-ids reset-attention-mask exit-signal-handler yaml-cfg""",
 }
 _RESERVED = {flag: setting for setting, flags in _DECIDED_BY.items() for flag in flags.split()}
-_GATED = {"swiglu": True, "disable-bias-linear": True, "position-embedding-type": "rope"}
-_ARCHITECTURES: dict[str, dict[str, Any]] = {
-    "gpt": {"position-embedding-type": "learned_absolute"},
-    "gpt_improved": _GATED | {"rotary-percent": 0.5},
-    "llama": _GATED | {"normalization": "RMSNorm"},
-}
 # The job's session feeds the data, validates, checks the loss and decides when to save.
 _LEFT_TO_THE_SESSION = {
     "mock-data": True,
@@ -66,49 +63,81 @@ _RECOMPUTED = {"recompute-granularity": "full", "recompute-method": "uniform", "
 
 
 class Megatron(NvidiaEngine):
+    family = "megatron"
+
+    expert_parallel = True
+
+    def with_batches(self, plan: TrainingPlan) -> TrainingPlan:
+        """Transformer Engine keeps documents apart in one row. A recipe's experts fit the GPUs at hand."""
+        recipe = plan.recipe
+        if recipe.document_masking and plan.gpus_per_node:
+            if plan.settings.micro_batch_size > 1:
+                raise Mistake("With document masking, Megatron takes a train.micro_batch_size of 1.")
+            plan = plan.with_recipe(micro_batch_size=1)
+        if not plan.settings.expert_parallel:
+            plan = plan.with_recipe(
+                expert_parallel=math.gcd(
+                    recipe.expert_parallel, recipe.model.experts, _room_for_experts(plan)
+                )
+            )
+        return super().with_batches(plan)
+
     def check(self, plan: TrainingPlan) -> None:
-        overrides = _overrides(plan)
-        refuse_reserved(overrides, _RESERVED)
+        overrides, recipe = _overrides(plan), plan.recipe
+        flags = model_flags(recipe.model, recipe.model.vocab_size)
+        refuse_reserved(overrides, _RESERVED | _reserved_where_set(plan, flags))
         check_gpus(plan)
+        _optimizer(recipe.optimizer)
+        _check_experts(plan, flags.get("num-experts") or overrides.get("num-experts", 0))
+        if recipe.document_masking and plan.context_parallel > 1:
+            raise Mistake(
+                "Megatron takes either document masking or context parallelism. "
+                "Set train.document_masking to false, or train.engine to torch."
+            )
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:
-        flags = (
-            _model(plan.recipe.model, task.vocab_size)
-            | _training(plan)
-            | _layout(plan)
-            | _LEFT_TO_THE_SESSION
-        )
-        weight = balancing(plan.settings, "moe-aux-loss-coeff")
-        told = MegatronJob(**dict(task), flags=flags | _overrides(plan) | weight)
+        flags = model_flags(plan.recipe.model, task.vocab_size) | _training(plan) | _layout(plan)
+        if (rows := flags["padded-vocab-size"]) % plan.recipe.tensor_parallel:
+            raise Mistake(
+                f"train.tensor_parallel must divide the {rows:,} tokens of train.init_from's model."
+            )
+        weight = balancing(plan.settings, "moe-aux-loss-coeff", has_experts="num-experts" in flags)
+        told = MegatronJob(**dict(task), flags=flags | _LEFT_TO_THE_SESSION | _overrides(plan) | weight)
         return JobSpec.module("jobs.train.engines.megatron.pretrain", told, env=ORDERED_KERNELS)
+
+
+def _room_for_experts(plan: TrainingPlan) -> int:
+    return plan.world_size // (plan.recipe.tensor_parallel * plan.recipe.pipeline_parallel)
+
+
+def _check_experts(plan: TrainingPlan, experts: int) -> None:
+    if (size := plan.recipe.expert_parallel) == 1:
+        return
+    if not experts:
+        raise Mistake("train.expert_parallel needs a model with experts. See train.model.experts.")
+    if experts % size or _room_for_experts(plan) % size:
+        raise Mistake(
+            f"train.expert_parallel ({size}) must divide both the {experts} experts and the "
+            f"{_room_for_experts(plan)} processes that tensor and pipeline parallelism leave."
+        )
+
+
+def _reserved_where_set(plan: TrainingPlan, model: dict[str, Any]) -> dict[str, str]:
+    """Flags that overrides may give, unless one of our settings has given them."""
+    recipe = plan.recipe
+    of_model = ("num-experts", "moe-router-topk", "moe-ffn-hidden-size", "qk-layernorm", "kv-channels")
+    given = {
+        "context-parallel-size": recipe.context_parallel > 1 and "train.context_parallel",
+        "expert-model-parallel-size": recipe.expert_parallel > 1 and "train.expert_parallel",
+        "optimizer": recipe.optimizer.name != "adamw" and "train.optimizer.name",
+        "moe-router-pre-softmax": "num-experts" in model and "train.model",
+        **{flag: model.get(flag) and "train.model" for flag in of_model},
+    }
+    return {flag: setting for flag, setting in given.items() if setting}
 
 
 def _overrides(plan: TrainingPlan) -> dict[str, Any]:
     return {key.lstrip("-").replace("_", "-"): value for key, value in plan.settings.overrides.items()}
-
-
-def _model(model: ModelShape, vocab_size: int) -> dict[str, Any]:
-    is_gpt = model.architecture == "gpt"
-    return _ARCHITECTURES[model.architecture] | {
-        "num-layers": model.layers,
-        "hidden-size": model.hidden,
-        "ffn-hidden-size": model.ffn,
-        "num-attention-heads": model.heads,
-        "group-query-attention": model.kv_heads != model.heads,
-        "num-query-groups": model.kv_heads,
-        "seq-length": model.context,
-        "max-position-embeddings": model.context,
-        "rotary-base": None if is_gpt else round(model.rotary_base),
-        "norm-epsilon": model.norm_epsilon,
-        "attention-dropout": model.dropout,
-        "hidden-dropout": model.dropout if is_gpt else 0,
-        "init-method-std": model.init_std,
-        "untie-embeddings-and-output-weights": not model.tie_embeddings,
-        "vocab-size": vocab_size,
-        # Megatron's own padding grows with tensor parallelism, and would tie a checkpoint to its layout.
-        "padded-vocab-size": padded_vocabulary(vocab_size),
-        "make-vocab-size-divisible-by": 1,
-    }
 
 
 def _training(plan: TrainingPlan) -> dict[str, Any]:
@@ -131,6 +160,24 @@ def _training(plan: TrainingPlan) -> dict[str, Any]:
         "adam-beta2": optimizer.beta2,
         "adam-eps": optimizer.epsilon,
         "clip-grad": optimizer.clip,
+        **_optimizer(optimizer),
+    }
+
+
+def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    """Megatron's Muon is set to the torch engine's, but it orthogonalizes a gate and its partner together."""
+    if optimizer.name == "adamw":
+        return {}
+    if optimizer.kind.name != "muon":
+        raise Mistake(f"train.optimizer.name: Megatron has no {optimizer.name}. Set train.engine to torch.")
+    return {
+        "optimizer": "muon",
+        "muon-momentum": optimizer.momentum,
+        "muon-nesterov": True,
+        "muon-scale-mode": "spectral",
+        "muon-extra-scale-factor": MUON_UPDATE_RMS,
+        # Of its modes, this one gives the same update in every layout.
+        "muon-tp-mode": "duplicated",
     }
 
 
@@ -139,6 +186,8 @@ def _layout(plan: TrainingPlan) -> dict[str, Any]:
     return {
         "tensor-model-parallel-size": recipe.tensor_parallel,
         "pipeline-model-parallel-size": recipe.pipeline_parallel,
+        "context-parallel-size": recipe.context_parallel,
+        "expert-model-parallel-size": recipe.expert_parallel,
         "sequence-parallel": settings.sequence_parallel,
         "use-distributed-optimizer": True,
         "overlap-grad-reduce": True,

@@ -31,6 +31,7 @@ from tasks.train.engines.shared import (
     NvidiaEngine,
     balancing,
     check_gpus,
+    check_nemo_model,
     flatten,
     refuse_reserved,
 )
@@ -54,6 +55,7 @@ class Nemo1(NvidiaEngine):
         settings = plan.settings
         overrides = flatten(settings.overrides)
         refuse_reserved(overrides, RESERVED)
+        check_nemo_model(plan)
         check_gpus(plan)
         problems = {
             "train.precision: NeMo 1 trains in bf16 or fp8, on GPUs.": settings.precision == "fp32",

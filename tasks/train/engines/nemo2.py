@@ -13,6 +13,7 @@ from tasks.train.engines.shared import (
     NvidiaEngine,
     balancing,
     check_gpus,
+    check_nemo_model,
     flatten,
     refuse_reserved,
 )
@@ -57,6 +58,7 @@ class Nemo2(NvidiaEngine):
     def check(self, plan: TrainingPlan) -> None:
         overrides = flatten(plan.settings.overrides)
         refuse_reserved(overrides, _RESERVED)
+        check_nemo_model(plan)
         check_gpus(plan)
 
     def job(self, plan: TrainingPlan, task: TrainJob) -> JobSpec:

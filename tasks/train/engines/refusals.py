@@ -8,31 +8,34 @@ from pydantic.fields import FieldInfo
 
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import changed_values, first_default
-from jobs.contract.recipe import Recipe
-from jobs.contract.roles import Family, declaration_of
+from jobs.contract.recipe import RECIPES_OPTIONS, Recipe
+from jobs.contract.roles import MEGATRON, NOT_NEMO, NVIDIA, SCRIPT, TORCH, Family, declaration_of
 from jobs.contract.train_settings import TrainSettings
 from tasks.train.engines.base import Engine
 
-_ADVICE: dict[Family, str] = {
-    "torch": "is for the torch engine, and train.engine is {engine}. Leave it out, or see train.overrides.",
-    "nvidia": "is for NVIDIA's engines. Leave it out, or set train.engine to megatron.",
-    "script": "is for train.engine: script. Set that as well.",
+_ADVICE: dict[tuple[Family, ...], str] = {
+    TORCH: "is for the torch engine, and train.engine is {engine}. Leave it out, or see train.overrides.",
+    NOT_NEMO: "is for the torch and megatron engines, and train.engine is {engine}. See train.overrides.",
+    MEGATRON: "is for train.engine: megatron. Leave it out, or set that as well.",
+    NVIDIA: "is for NVIDIA's engines. Leave it out, or set train.engine to megatron.",
+    SCRIPT: "is for train.engine: script. Set that as well.",
 }
-"""By the family that does honour the setting."""
+"""By the families that do honour the setting."""
 _BESIDE_A_SCRIPT = "has no effect on a script. Leave it out, or give it in train.script.run."
 
 
 def refuse_ignored_settings(settings: TrainSettings, recipe: Recipe, engine: Engine) -> None:
     for key, field in _asked_for(settings, recipe, engine):
         if engine.family not in (honoured_by := declaration_of(field).engines):
-            advice = _ADVICE[honoured_by[0]] if engine.follows_recipe else _BESIDE_A_SCRIPT
+            advice = _ADVICE[honoured_by] if engine.follows_recipe else _BESIDE_A_SCRIPT
             raise Mistake(f"train.{key} {advice.format(engine=settings.engine)}")
 
 
 def _asked_for(settings: TrainSettings, recipe: Recipe, engine: Engine) -> Iterator[tuple[str, FieldInfo]]:
     """The settings that ask for something. A recipe's file can ask as well as the run file."""
     for name, field in TrainSettings.model_fields.items():
-        if name in settings.model_fields_set and _asks(field, getattr(settings, name)):
+        is_given = name in settings.model_fields_set and _asks(field, getattr(settings, name))
+        if is_given or (name in RECIPES_OPTIONS and getattr(recipe, name) and engine.follows_recipe):
             yield name, field
     for section in ("model", "optimizer"):
         resolved, overrides = getattr(recipe, section), getattr(settings, section)

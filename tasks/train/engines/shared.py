@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import padded_vocabulary
+from jobs.contract.roles import Family
 from jobs.contract.train_settings import USUAL_AUX_LOSS, TrainSettings
-from tasks.recipes.shapes import Size
+from tasks.recipes.shapes import Size, size_of
 from tasks.train import estimates
 from tasks.train.engines.base import Engine, TrainingPlan
 from tasks.train.estimates import with_experts
@@ -17,7 +18,7 @@ OURS = ""
 
 # Tensor parallelism overlaps its collectives with compute only if kernels start in the order of their launch.
 ORDERED_KERNELS = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-# Each gives a model that the transformers classes of our three architectures can't hold.
+# Each gives a model that the transformers classes of our architectures can't hold.
 _RESHAPING = """num-experts num-moe-experts qk-layernorm qk-l2-norm multi-latent-attention mtp-num-layers
     add-qkv-bias apply-layernorm-1p layernorm-zero-centered-gamma rotary-interleaved use-rope-scaling
     rotary-seq-len-interpolation-factor seq-len-interpolation-factor no-rope-freq kv-channels window-size
@@ -28,7 +29,7 @@ _BALANCING = ("moe-aux-loss-coeff", "moe-router-load-balancing-type", "moe-route
 
 
 class NvidiaEngine(Engine):
-    family = "nvidia"
+    family: ClassVar[Family] = "nemo"
     own_image: ClassVar[tuple[str, ...]] = ("train",)
     pipeline_parallel = sequence_parallel = fuses_kernels = True
 
@@ -39,23 +40,23 @@ class NvidiaEngine(Engine):
                 f"With {settings.engine}, see train.overrides."
             )
 
-    def context_parallel(self, settings: TrainSettings) -> int:
-        return _override(settings, "context-parallel-size") or 1
+    def context_parallel(self, plan: TrainingPlan) -> int:
+        return _override(plan.settings, "context-parallel-size") or plan.recipe.context_parallel
 
     def size(self, plan: TrainingPlan) -> Size:
         shape, settings = plan.recipe.model, plan.settings
         if not (experts := _experts(settings)):
-            return Size(shape, shape.count(shape.vocab_size))
+            return size_of(shape)
         top_k = min(experts, _override(settings, "moe-router-topk") or _USUAL_TOP_K)
         return with_experts(shape, experts, top_k, _override(settings, "moe-ffn-hidden-size") or shape.ffn)
 
     def state_bytes(self, plan: TrainingPlan) -> float:
         recipe, counted = plan.recipe, plan.size.parameters
-        spread = _override(plan.settings, "expert-model-parallel-size") or 1
+        spread = _override(plan.settings, "expert-model-parallel-size") or recipe.expert_parallel
         layers = counted.in_blocks - counted.in_experts * (1 - 1 / spread)
         held = (layers / recipe.pipeline_parallel + counted.outer) / recipe.tensor_parallel
         # Megatron's distributed optimizer shards the master weights and the moments over all copies.
-        return held * (estimates.value_bytes(plan.settings) + 4) + 12 * counted.total / plan.world_size
+        return held * (estimates.value_bytes(plan.settings) + 4) + plan.checkpoint_bytes / plan.world_size
 
     def loss_bytes(self, plan: TrainingPlan, tokens: float) -> float:
         logits = tokens * padded_vocabulary(plan.recipe.model.vocab_size) / plan.recipe.tensor_parallel
@@ -131,15 +132,26 @@ def _experts(settings: TrainSettings) -> int:
     return _override(settings, "num-experts") or _override(settings, "num-moe-experts")
 
 
-def balancing(settings: TrainSettings, key: str) -> dict[str, float]:
-    """`train.aux_loss` under the engine's own `key`. Megatron's default is 0, which balances nothing."""
+def balancing(settings: TrainSettings, key: str, has_experts: bool = False) -> dict[str, float]:
+    """`train.aux_loss` under the engine's own `key`. Megatron's default is 0, which balances nothing.
+
+    `has_experts` is for a model that has them without overrides, and so has a weight of its own.
+    """
     weight = settings.aux_loss
-    if not _experts(settings) or weight == "config":
+    if not (has_experts or _experts(settings)) or weight == "config":
         return {}
     if weight != "auto":
         return {key: float(weight)}
     has_own = any(_as_flag(each) in _BALANCING for each in flatten(settings.overrides))
-    return {} if has_own else {key: USUAL_AUX_LOSS}
+    return {} if has_own or has_experts else {key: USUAL_AUX_LOSS}
+
+
+def check_nemo_model(plan: TrainingPlan) -> None:
+    if (architecture := plan.recipe.model.architecture) not in ("gpt", "gpt_improved", "llama"):
+        raise Mistake(
+            f"train.engine: {plan.settings.engine} doesn't take the {architecture} architecture. "
+            "Set train.engine to torch, or for qwen3 to megatron."
+        )
 
 
 def check_gpus(plan: TrainingPlan) -> None:

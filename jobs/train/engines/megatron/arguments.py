@@ -16,6 +16,7 @@ _WITHOUT_TRANSFORMER_ENGINE = {
     "no-masked-softmax-fusion": True,
     "no-rope-fusion": True,
     "sequence-parallel": False,
+    "moe-grouped-gemm": False,
 }
 
 

@@ -8,8 +8,9 @@ import torch
 from jobs.contract.errors import Mistake
 from jobs.contract.events import emit
 from jobs.train.checkpoints.saving import Writer
-from jobs.train.engines.megatron.forward import SplitModel
+from jobs.train.engines.megatron.forward import Forward, SplitModel
 from jobs.train.engines.megatron.samples import Samples
+from jobs.train.model.first_weights import require_same_logits, weights_to_start_from
 from jobs.train.session import StepShares, TrainingSession
 
 
@@ -20,9 +21,12 @@ class Bridge:
         self.job, self.start = session.job, session.standing.path
         """`start` is the checkpoint to load, or empty."""
         self._session = session
+        self.first_weights = weights_to_start_from(self.job, bool(self.start))
+        self.forward = Forward(self.job)
 
     def fit_to(self, transformer_engine: bool) -> None:
         """Refuse what can't be done without Transformer Engine, and say what is done differently."""
+        self.forward.packs_documents = transformer_engine
         if transformer_engine:
             return
         if self.job.settings.precision == "fp8":
@@ -34,14 +38,17 @@ class Bridge:
     def samples(self, consumed: int = 0, masked: bool = False) -> Samples:
         """The training data, numbered so that this attempt's first sample is number `consumed`."""
         done = self._session.standing.step * self.job.recipe.global_batch_size
-        return Samples(self._session.sequences, done - consumed, masked)
+        return Samples(self._session.sequences, done - consumed, masked, self.forward.eod_id)
 
     def begin(self, step: int, chunks: Sequence[Any], writer: Writer) -> None:
         """The engine has built its model, and stands at `step`."""
         # Megatron starts afresh, with only a warning, when it can't make sense of a folder.
         if step != (wanted := self._session.standing.step):
             raise Mistake(f"{self.start} holds step {wanted}, but the engine loaded step {step}.")
-        self._session.begin(SplitModel(chunks, self.job), writer)
+        model = SplitModel(chunks, self.job, self.forward)
+        if self.first_weights:
+            require_same_logits(self.job, self.first_weights, model.logits)
+        self._session.begin(model, writer)
 
     def before_step(self, parameter_groups: Iterable[dict[str, Any]]) -> None:
         """Set the optimizer by the recipe. An engine would take these from the checkpoint, even in a fork."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,14 +15,19 @@ from megatron.training.callbacks import CallbackManager
 from megatron.training.losses import build_loss_func
 
 from jobs.contract.engines import MegatronJob
+from jobs.contract.errors import Mistake
 from jobs.train.checkpoints.saving import Written
 from jobs.train.engines.megatron.arguments import configure, fitted, has_transformer_engine
 from jobs.train.engines.megatron.bridge import Bridge
-from jobs.train.engines.megatron.forward import own_share
+from jobs.train.engines.megatron.first_weights import load_first_weights
+from jobs.train.engines.megatron.forward import Forward, own_share
+from jobs.train.engines.megatron.z_loss import add_z_loss
 
 
 def train(bridge: Bridge) -> None:
     bridge.fit_to(has_transformer_engine())
+    if bridge.job.recipe.optimizer.name == "muon" and not find_spec("emerging_optimizers"):
+        raise Mistake("Megatron's Muon needs the package emerging-optimizers in train.python or train.image.")
     load = {"load": bridge.start or None}
     config = configure(fitted(cast(MegatronJob, bridge.job).flags) | load)
     hooks = _MegatronHooks(bridge, config)
@@ -30,7 +36,7 @@ def train(bridge: Bridge) -> None:
     # It would run `make` for its own data sets, which aren't used, and the wheel has no Makefile.
     dataset_utils.compile_helpers = lambda: None
     _allow_another_rate()
-    forward = partial(_forward, build_loss_func(config))
+    forward = partial(_forward, bridge.forward, build_loss_func(config))
 
     def data_sets(sizes: Any, vp_stage: int | None = None) -> tuple[Any, None, None]:
         return bridge.samples(consumed=hooks.context.train_state.consumed_train_samples), None, None
@@ -49,11 +55,11 @@ def _allow_another_rate() -> None:
     )
 
 
-def _forward(loss: Callable[..., Any], batches: Any, model: Any) -> tuple[Any, Callable[..., Any]]:
+def _forward(
+    forward: Forward, loss: Callable[..., Any], batches: Any, model: Any
+) -> tuple[Any, Callable[..., Any]]:
     batch = own_share(next(batches))
-    # With no mask, attention makes the causal one itself.
-    losses = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
-    return losses, partial(loss, batch["loss_mask"], model=model)
+    return forward(model, batch), partial(loss, batch["loss_mask"], model=model)
 
 
 class _MegatronHooks:
@@ -85,4 +91,10 @@ class _MegatronHooks:
         """There is nothing to wait for, since this engine's saves have ended when they return."""
 
     def _begin(self, context: Any) -> None:
+        job = self._bridge.job
+        if weights := self._bridge.first_weights:
+            load_first_weights(context.model, job, weights)
+            context.optimizer.reload_model_params()
+        if job.recipe.z_loss:
+            add_z_loss(context.model, job.recipe.z_loss)
         self._bridge.begin(context.train_state.iteration, context.model, self)

@@ -11,10 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jobs.contract.errors import Mistake
 from jobs.contract.train import StartingWeights, TrainJob
+from jobs.train.by_position import sum_by_position
 from jobs.train.data.batches import MicroBatches
 from jobs.train.data.chat_rows import IGNORED
 from jobs.train.data.order import mix
-from jobs.train.model.build import has_recurrent_layers
+from jobs.train.model.balancing import is_experts
+from jobs.train.model.build import blocks_of, has_recurrent_layers
 from jobs.train.model.parallel import Losses, build_parallel
 from jobs.train.model.tensor_parallel import join_head_norms
 from jobs.train.optim.base import ShardedOptimizer
@@ -40,7 +42,7 @@ class Learner:
         learning = {name: each for name, each in self._parameters.items() if each.requires_grad}
         optimizer_class = resolve_name(job.optimizer_class)
         self._optimizer: ShardedOptimizer = optimizer_class(
-            learning, job.recipe.optimizer, world, self._spared_decay()
+            learning, job.recipe.optimizer, world, self._spared_decay(), self._hidden_matrices()
         )
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -58,14 +60,14 @@ class Learner:
             return self._job.recipe.tokens_per_step
         count = torch.stack([(rows[1] != IGNORED).sum() for rows in batch]).sum()
         dist.all_reduce(count)
-        return count // self._world.tensor_size
+        return count // self._world.readers
 
     def learn(
         self, step: int, batch: MicroBatches, tokens: int | torch.Tensor | None = None
     ) -> tuple[Losses, torch.Tensor]:
         """Returns this rank's summed losses and the gradient's norm, without waiting for the device."""
         # Dropout then needs no saved state. Ranks that split a layer must drop the same residuals.
-        torch.manual_seed(mix(self._job.settings.seed, step, self._world.data_rank))
+        torch.manual_seed(mix(self._job.settings.seed, step, self._world.rank // self._world.tensor_size))
         # Gradients are summed over the ranks, and the loss is a mean over the step's tokens.
         count = torch.as_tensor(self._job.recipe.tokens_per_step if tokens is None else tokens).double()
         scale = count.clamp(min=1).reciprocal().float()
@@ -84,14 +86,22 @@ class Learner:
         return Losses(total, aux if self.balancing else None), self._optimizer.update(step)
 
     def measure(self, batch: MicroBatches) -> torch.Tensor:
-        """This rank's summed loss."""
+        """This rank's losses, as `sum_by_position` gives them."""
         with self._evaluating(), self._attention():
-            return torch.stack([self._module(*rows).language for rows in batch]).sum()
+            return torch.stack([self._measure(*rows) for rows in batch]).sum(0)
+
+    def _measure(
+        self, ids: torch.Tensor, labels: torch.Tensor, positions: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        losses, context = self._module(ids, labels, positions).language, self._job.recipe.model.context
+        places = torch.arange(context, device=ids.device)[None] if positions is None else positions
+        own = self._module.own_tokens
+        return sum_by_position(losses, own(labels) != IGNORED, own(places), context)
 
     def probe(self, input_ids: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
         """The logits. Every rank must ask, with the same ids."""
         eager = torch.compiler.set_stance("force_eager") if self._job.settings.compile else nullcontext()
-        with self._evaluating(), eager:
+        with self._evaluating(), eager, self._module.split.off() if self._module.split else nullcontext():
             places = None if positions is None else positions.to(self._world.device)
             return self._module(input_ids.to(self._world.device), None, places).cpu()
 
@@ -111,6 +121,18 @@ class Learner:
             return set()
         modules = self._module.named_modules()
         return {f"{name}.weight" for name, module in modules if isinstance(module, torch.nn.Embedding)}
+
+    def _hidden_matrices(self) -> set[str]:
+        """The blocks' linear maps. Experts stack theirs in three dimensions."""
+        return {
+            name
+            for prefix, block in blocks_of(self._module.model).items()
+            for path, module in block.named_modules(prefix=f"model.{prefix}")
+            for name, each in module.named_parameters(path, recurse=False)
+            if not isinstance(module, torch.nn.Embedding)
+            and (each.ndim == 2 or (each.ndim == 3 and is_experts(path, module)))
+            and not name.endswith("bias")
+        }
 
     def _exchange_gradients(self, last: bool) -> None:
         """Replicas talk once a step. Shards scatter after every micro-batch, to stay small."""

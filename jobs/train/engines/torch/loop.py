@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from jobs.contract.errors import Mistake
 from jobs.contract.train import TrainedModel, TrainJob
 from jobs.train.checkpoints.saving import PROBE_ROWS, PROBE_TOKENS, Probe
 from jobs.train.data.batches import Batches, as_rows, stops_at_borders
@@ -14,7 +13,7 @@ from jobs.train.data.sequences import Sequences
 from jobs.train.engines.torch.checkpoint_files import DistributedFiles
 from jobs.train.engines.torch.learner import Learner
 from jobs.train.model.config_keys import require_known_keys
-from jobs.train.model.first_weights import require_same_logits
+from jobs.train.model.first_weights import require_same_logits, weights_to_start_from
 from jobs.train.node import share_kernels, take_shared_kernels
 from jobs.train.profiling import profiled
 from jobs.train.recovery.stragglers import time_ranks
@@ -33,15 +32,11 @@ def train(job: TrainJob, world: World, watchdog: Watchdog, began: float) -> Trai
 def _loop(session: TrainingSession) -> None:
     job, world, standing = session.job, session.world, session.standing
     has_state = standing.path or session.restored
-    if job.settings.init_from and not (has_state or job.first_weights):
-        raise Mistake(
-            f"{job.checkpoints} holds no usable checkpoint now. Run again to start from train.init_from."
-        )
+    weights = weights_to_start_from(job, bool(has_state))
     if not has_state:
         require_known_keys(job.recipe.model)
     if shares_kernels := bool(job.settings.compile and job.settings.spares):
         take_shared_kernels()
-    weights = None if has_state else job.first_weights
     learner, batches = Learner(job, world, weights), Batches(session.sequences, job, world)
     files = DistributedFiles(learner, world, job.settings.lora, job.trained_rows)
     if standing.path and not session.restored:

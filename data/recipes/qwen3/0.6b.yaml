@@ -1,0 +1,23 @@
+# Qwen 3 0.6B. Its makers published no rate or batch, so these follow OLMo-core's ladder, as does the length.
+model:
+  architecture: qwen3
+  layers: 28
+  hidden: 1024
+  heads: 16
+  kv_heads: 8
+  head_dim: 128
+  ffn: 3072
+  context: 4096
+  vocab_size: 151936
+  rotary_base: 1000000
+  norm_epsilon: 1.0e-6
+  tie_embeddings: true
+optimizer: {lr: 1.5e-03, warmup_steps: 420, schedule: wsd, min_lr_ratio: 0}
+document_masking: true
+z_loss: 1.0e-5
+global_batch_size: 256
+micro_batch_size: 4
+max_steps: 8400
+split: [9990, 8, 2]
+validate_every: 500
+validation_batches: 1
