@@ -48,6 +48,9 @@ CASES: dict[str, dict[str, Any]] = {
     "llama/180m": {"nodes": 4},
     "llama3/8b": {"nodes": 16},
     "llama3/8b, split": {"nodes": 16, "tensor_parallel": 2, "data_parallel": "sharded"},
+    "qwen3/0.6b": {"nodes": 4},
+    "qwen3/8b": {"nodes": 16},
+    "olmo3/7b": {"nodes": 16},
 }
 
 

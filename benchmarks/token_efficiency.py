@@ -25,6 +25,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from benchmarks.distinct_text import gather
 from jobs.contract.data import Corpus
+from jobs.contract.optimizers import Optimizer
 from jobs.contract.recipe import ModelShape, Recipe
 from jobs.contract.train import TrainJob
 from jobs.contract.train_settings import TrainSettings
@@ -32,7 +33,7 @@ from jobs.data.indexed import write_indexed
 from jobs.train.engines.torch.loop import train
 from jobs.train.world import join
 from tasks.recipes.files import load_recipe
-from tasks.recipes.rules import by_the_rule, fitted_warmup
+from tasks.recipes.rules import by_the_rule, fitted_momentum, fitted_warmup
 from tasks.train.plan import Training
 from tasks.train.recipes import resolve_recipe
 
@@ -121,9 +122,11 @@ def compare(runs: Runs, size: str) -> dict[str, Any]:
     ours = default_recipe(size)
     rates = [ours.optimizer.lr * factor for factor in RATE_FACTORS]
     swept = {rate: round(runs.one(ours, STEPS, SEEDS[0], lr=rate)["loss"], 3) for rate in rates}
+    fewer = int(STEPS / MUON_TARGET)
+    momentum = fitted_momentum(Optimizer(name="muon"), fewer)
     arms = {
         "best adamw": runs.seeded(ours, STEPS, lr=min(rates, key=swept.__getitem__)),
-        "muon": runs.seeded(ours, int(STEPS / MUON_TARGET), name="muon"),
+        "muon": runs.seeded(ours, fewer, name="muon", momentum=momentum),
         "gpt-3": runs.seeded(gpt3_recipe(size), STEPS),
         "default": runs.seeded(ours, STEPS // RECIPE_TARGET),
     }

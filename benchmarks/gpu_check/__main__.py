@@ -22,12 +22,12 @@ from benchmarks.gpu_check.correctness import correctness
 from benchmarks.gpu_check.experts import experts
 from benchmarks.gpu_check.flex_attention import flex_attention
 from benchmarks.gpu_check.memory import memory
-from benchmarks.gpu_check.throughput import fp8, mfu, saves, speed
+from benchmarks.gpu_check.throughput import fp8, mfu, muon, saves, speed
 
 _CHECKS = (correctness, agent, flex_attention, experts)
 """A miss in these is a wrong result and not a slow one, so the program exits 1."""
 PARTS: dict[str, Callable[[Bench], Result]] = {
-    part.__name__: part for part in (*_CHECKS, memory, speed, mfu, saves, fp8)
+    part.__name__: part for part in (*_CHECKS, memory, speed, mfu, saves, fp8, muon)
 }
 
 

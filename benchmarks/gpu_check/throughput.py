@@ -1,4 +1,4 @@
-"""The parts that time whole steps against a target: `speed`, `mfu`, `saves` and `fp8`."""
+"""The parts that time whole steps against a target: `speed`, `mfu`, `saves`, `fp8` and `muon`."""
 
 import sys
 
@@ -63,3 +63,22 @@ def fp8(bench: Bench) -> Result:
     ratio = bench.seconds_a_step(ran["bf16"]) / bench.seconds_a_step(ran["fp8"])
     losses = {name: each.losses[-1] for name, each in ran.items()}
     return {"last_losses": losses, "ratio": ratio, "target": 1.25, "met": ratio >= 1.25}
+
+
+def muon(bench: Bench) -> Result:
+    """What Muon adds to AdamW's step, at the recipe's own batch. More GPUs share out both alike."""
+    size = {"global_batch_size": 0, "max_steps": 3 * bench.warm_up} if bench.gpu else {}
+    ran = {
+        name: bench.run(bench.job("llama/180m", **size, optimizer={"name": name}))
+        for name in ("adamw", "muon")
+    }
+    seconds = {name: bench.seconds_a_step(each) for name, each in ran.items()}
+    share = 1 - seconds["adamw"] / seconds["muon"]
+    losses = {name: each.losses[-1] for name, each in ran.items()}
+    return {
+        "seconds_a_step": seconds,
+        "last_losses": losses,
+        "share": share,
+        "target": 0.05,
+        "met": share < 0.05,
+    }

@@ -90,7 +90,13 @@ class Optimizer(Settings):
     beta1: float = identity(0.9, BUILT_IN, ge=0, lt=1, description="Adam's first beta.")
     beta2: float = identity(0.95, BUILT_IN, ge=0, lt=1, description="Adam's second beta.")
     epsilon: float = identity(1e-8, BUILT_IN, gt=0, description="Adam's epsilon.")
-    momentum: float = identity(0.95, NOT_NEMO, ge=0, lt=1, description="Muon's Nesterov momentum.")
+    momentum: float = identity(
+        0.95,
+        NOT_NEMO,
+        ge=0,
+        lt=1,
+        description="Muon's Nesterov momentum. A run of under 1,000 steps takes 0.9.",
+    )
     clip: float = identity(1.0, BUILT_IN, ge=0, description="The largest gradient norm. 0: no clipping.")
     from_step: Annotated[int, DERIVED] = 0
     from_lr: Annotated[float, DERIVED] = 0

@@ -77,6 +77,9 @@ def export(job: ExportJob) -> Exported:
 
     def write(folder: Path) -> str:
         model = load_whole(job.model.path, dtype, attn_implementation="eager")
+        if getattr(model.config, "_experts_implementation", "eager") != "eager":
+            # ONNX has no grouped product, so each token gathers its experts' weights.
+            model.set_experts_implementation("batched_mm")
         emit("progress", done=0, total=0, unit="", text="tracing the model for ONNX")
         _write_graph(model, folder / "model.onnx")
         expected = expectations(model.float())

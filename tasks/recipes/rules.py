@@ -19,6 +19,7 @@ _LARGEST_TOY = 4_000_000
 """Parameters in the blocks. Below this, the rule's learning rate would be above the demo's."""
 _LONGEST_SHORT_WARMUP = 10
 _ENOUGH_STEPS, _MOST_EPOCHS = 100, 3
+_SHORT_RUN, _SHORT_RUNS_MOMENTUM = 1000, 0.9
 
 # OLMo-core's ladder, for a model with this many parameters outside its embeddings.
 _PARAMETERS, _BATCH_TOKENS, _RATE = 108e6, 2048 * 160, 0.0047 / 2
@@ -136,6 +137,12 @@ def fitted_warmup(warmup: int, steps: int) -> int:
     """A recipe's warm-up, or a tenth of the run where it would take up most of it."""
     outlasts = warmup >= steps or warmup > max(_LONGEST_SHORT_WARMUP, steps // 2)
     return max(1, steps // 10) if outlasts else warmup
+
+
+def fitted_momentum(optimizer: Optimizer, steps: int) -> float:
+    """Muon's usual momentum remembers 20 steps, which is too long a share of a short run."""
+    is_usual = optimizer.name == "muon" and optimizer.momentum == Optimizer().momentum
+    return _SHORT_RUNS_MOMENTUM if is_usual and steps < _SHORT_RUN else optimizer.momentum
 
 
 def fitted_to_small_set(sequences: int, batch: int, epochs: float) -> tuple[int, int]:

@@ -162,18 +162,29 @@ def find_fork(run: Run, training: Training) -> Checkpoint | None:
     if early := [step for step in run.asked.train.skips if step <= fork.step]:
         raise Mistake(f"train.skips names step {early[0]}, and the fork starts after step {fork.step}.")
     if theirs := stored_identity(run, parent):
-        ours = _train_values(run, training)
-        model = {
-            k: v
-            for k, v in _with_first_defaults(theirs.train, ours).items()
-            if k.startswith(("train.model.", "train.lora")) and k not in _FREE_IN_A_FORK
-        }
-        if changes := changed_settings(_without_positions(model), _without_positions(ours)):
-            raise Mistake(f"train.resume_from: a fork keeps its model, and {'; '.join(changes)}.")
+        _require_same_state(theirs, _train_values(run, training))
         # The place in the data is counted in batches, which the fork may have resized.
         seen = (fork.step + fork.skipped_batches) * theirs.train["train.global_batch_size"]
         fork.skipped_batches = math.ceil(seen / recipe.global_batch_size) - fork.step
     return fork
+
+
+def _require_same_state(parent: Identity, ours: dict[str, Any]) -> None:
+    """A fork loads its parent's weights and its optimizer's moments."""
+    theirs = _with_first_defaults(parent.train, ours)
+    model = {
+        k: v
+        for k, v in theirs.items()
+        if k.startswith(("train.model.", "train.lora")) and k not in _FREE_IN_A_FORK
+    }
+    if changes := changed_settings(_without_positions(model), _without_positions(ours)):
+        raise Mistake(f"train.resume_from: a fork keeps its model, and {'; '.join(changes)}.")
+    before, now = (each.get("train.optimizer.name", "adamw") for each in (theirs, ours))
+    if before != now:
+        raise Mistake(
+            f"train.resume_from: the parent has the state of {before}, and train.optimizer.name is {now}. "
+            "To start another optimizer from its weights, use train.init_from."
+        )
 
 
 def _without_positions(values: dict[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,10 @@ def resolve_recipe(
         recipe.pipeline_parallel = 1
     if not (settings.expert_parallel or (engine.expert_parallel and recipe.model.experts)):
         recipe.expert_parallel = 1
-    if recipe.optimizer.name != "muon" and recipe.optimizer.momentum != Optimizer().momentum:
+    momentum = (
+        settings.optimizer.model_dump()["momentum"] if settings.resume_from else recipe.optimizer.momentum
+    )
+    if recipe.optimizer.name != "muon" and momentum not in (None, Optimizer().momentum):
         raise Mistake("train.optimizer.momentum is Muon's. Set train.optimizer.name to muon, or use beta1.")
     return recipe
 

@@ -20,6 +20,7 @@ from tasks.recipes.rules import (
     DEMO,
     FINETUNE,
     Fitted,
+    fitted_momentum,
     fitted_rate,
     fitted_to_small_set,
     fitted_warmup,
@@ -227,8 +228,8 @@ def _fitted(run: Run, training: Training) -> Training:
         "optimizer": recipe.optimizer.model_copy(update=chosen),
         "validation_batch_tokens": fitted.validation_batch_tokens,
     }
-    why = {"lr": "LoRA's practice", "warmup_steps": "the run's length", "decay_steps": "train.max_time"}
-    origins = training.origins | {f"optimizer.{key}": why[key] for key in chosen}
+    why = {"lr": "LoRA's practice", "decay_steps": "train.max_time"}
+    origins = training.origins | {f"optimizer.{key}": why.get(key, "the run's length") for key in chosen}
     return replace(training, recipe=recipe.model_copy(update=update), fitted=fitted, origins=origins)
 
 
@@ -241,6 +242,7 @@ def _fit(training: Training) -> Fitted:
     values = {
         "lr": fitted_rate(settings, optimizer.lr),
         "warmup_steps": fitted_warmup(optimizer.warmup_steps, steps),
+        "momentum": fitted_momentum(optimizer, steps),
     }
     if not training.engine.cools_down_in_time:
         values["decay_steps"] = steps if steps < recipe.max_steps else optimizer.decay_steps

@@ -115,9 +115,7 @@ def make_corpus(folder):
 def make_model(architecture, seed=0):
     """Every tensor is far from its first value, norms and biases too, so that no mix-up goes unseen."""
     kind, options = _CONFIGS[architecture]
-    config = AutoConfig.for_model(
-        kind, vocab_size=PADDED, bos_token_id=0, eos_token_id=0, **_SHAPE, **options
-    )
+    config = AutoConfig.for_model(kind, vocab_size=PADDED, bos_token_id=0, eos_token_id=0, **_SHAPE | options)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for parameter in model.parameters():

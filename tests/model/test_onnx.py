@@ -44,7 +44,7 @@ def triton_config(repository, name):
     return text_format.Parse(Path(repository.path, name, "config.pbtxt").read_text(), ModelConfig())
 
 
-@pytest.mark.parametrize("architecture", ["gpt", "llama"])
+@pytest.mark.parametrize("architecture", ["gpt", "llama", "qwen3_moe", "olmo3"])
 def test_onnx_runtime_gives_transformers_logits_and_tokens(converted, onnx_export, architecture):
     import numpy as np
     import torch

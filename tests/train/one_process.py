@@ -53,7 +53,12 @@ def _optimizers(model, settings):
         return [adamw]
     return [
         adamw,
-        torch.optim.Muon(hidden, weight_decay=settings.weight_decay, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(
+            hidden,
+            weight_decay=settings.weight_decay,
+            momentum=settings.momentum,
+            adjust_lr_fn="match_rms_adamw",
+        ),
     ]
 
 

@@ -9,9 +9,12 @@ from blocks.slurm.settings import SlurmSettings
 from flows.pipeline import check_offline, show_pipeline
 from jobs.contract.errors import Mistake
 from jobs.contract.pace import snapshots_fit
+from jobs.contract.train_settings import TrainSettings
 from jobs.train.host_memory import job_memory
+from tasks.recipes.files import recipe_names
 from tasks.reporting.report import Display, displaying
 from tasks.settings import RunSettings
+from tasks.train.plan import make_plan
 from tasks.train.resolve import resolve
 from tasks.train.stage import train
 from tests.train.test_stage import last_task
@@ -80,6 +83,50 @@ def test_the_rules_batch_divides_among_the_gpus(engine):
 )
 def test_a_published_model_gets_fine_tunings_rate(settings, rate):
     assert plan_of(init_from="HuggingFaceTB/SmolLM2-135M", **settings)["lr"] == rate
+
+
+@pytest.mark.parametrize(
+    ("written", "tokens"), [("20B", 20e9), ("1.5T", 1.5e12), ("500m", 5e8), ("2e10", 2e10), (2e10, 2e10)]
+)
+def test_a_length_in_tokens_is_rounded_up_to_whole_steps(written, tokens):
+    plan = plan_of(recipe="qwen3/0.6b", max_tokens=written)
+    assert 0 <= plan["tokens"] - tokens < plan["global_batch_size"] * plan["context"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"max_tokens": 20}, "Give it with its unit"),
+        ({"max_tokens": "1B", "max_steps": 5}, "both give the run's length"),
+        ({"model": {"experts": 4, "architecture": "llama"}}, "needs a train.model.architecture of qwen3"),
+        ({"model": {"yarn_context": 1024}}, "no effect without a train.model.yarn_factor"),
+    ],
+)
+def test_a_setting_of_the_current_recipes_that_cannot_be_meant_is_refused(settings, said):
+    with pytest.raises(Mistake, match=said):
+        plan_of(recipe="qwen3/0.6b", **settings)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in recipe_names() if name.startswith(("qwen", "olmo", "llama3/70"))]
+)
+def test_a_current_recipe_gets_the_tuned_path_and_a_run_can_turn_its_options_off(name):
+    plan = make_plan(TrainSettings(recipe=name, nodes=32), gpus_per_node=8)
+    recipe = plan.recipe
+    assert (recipe.optimizer.schedule, recipe.document_masking, recipe.z_loss) == ("wsd", True, 1e-5)
+    assert (plan.settings.compile, plan.settings.precision, recipe.takes_chunked_loss) == (True, "bf16", True)
+    plain = make_plan(TrainSettings(recipe=name, nodes=32, z_loss=0, document_masking=False), 8).recipe
+    assert (plain.document_masking, plain.z_loss) == (False, 0)
+
+
+def test_large_experts_are_timed_as_experts_and_megatron_is_advised():
+    sharded, spread = (
+        make_plan(TrainSettings(recipe="qwen3/30b-a3b", nodes=8, engine=engine), 8)
+        for engine in ("torch", "megatron")
+    )
+    assert sharded.assumed_mfu < spread.assumed_mfu == 0.2
+    assert "train.engine: megatron" in sharded.engine.advice(sharded)
+    assert (spread.recipe.expert_parallel, spread.engine.advice(spread)) == (8, "")
 
 
 def test_the_plan_counts_max_time():

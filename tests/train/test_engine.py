@@ -29,6 +29,14 @@ PARAMETERS = {
     "gpt3/175b": 174_604_836_864,
     "llama/180m": 172_837_632,
     "llama3/8b": 8_030_261_248,
+    # These are the counts of the published models. OLMo's includes its padding.
+    "llama3/70b": 70_553_706_496,
+    "olmo3/7b": 7_298_617_344,
+    "qwen3/0.6b": 596_049_920,
+    "qwen3/1.7b": 1_720_574_976,
+    "qwen3/4b": 4_022_468_096,
+    "qwen3/8b": 8_190_735_360,
+    "qwen3/30b-a3b": 30_532_122_624,
 }
 
 

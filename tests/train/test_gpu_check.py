@@ -30,6 +30,9 @@ def gpu_check(*arguments):
         pytest.param(
             "speed", lambda result: min(result["tokens_per_second"].values()) > 0, marks=pytest.mark.thorough
         ),
+        pytest.param(
+            "muon", lambda result: len({*result["last_losses"].values()}) == 2, marks=pytest.mark.thorough
+        ),
         pytest.param("mfu", lambda result: 0 < result["mfu"] < 1, marks=pytest.mark.thorough),
         pytest.param(
             "saves",

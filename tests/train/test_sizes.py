@@ -99,8 +99,9 @@ def test_the_torch_engine_drops_megatrons_tensor_parallelism_where_sharding_fits
             "data_parallel": "sharded",
             "activation_checkpointing": True,
         },
+        {"recipe": "qwen3/4b", "model": {"layers": 4}, "optimizer": {"name": "muon"}},
     ],
-    ids=["replicated", "hybrid", "sharded", "recomputed"],
+    ids=["replicated", "hybrid", "sharded", "recomputed", "muon"],
 )
 def test_the_memory_estimate_is_within_15_percent_of_fake_tensors(settings):
     from benchmarks.fake_memory import peak_bytes
@@ -108,6 +109,16 @@ def test_the_memory_estimate_is_within_15_percent_of_fake_tensors(settings):
     plan = planned(compile=False, **settings)
     job = TrainJob(folder="", settings=plan.settings, recipe=plan.recipe, corpus=NO_DATA)
     assert plan.memory.state + plan.memory.activations == pytest.approx(peak_bytes(job, 16), rel=0.15)
+
+
+def test_8b_at_128k_tokens_fits_one_node_with_context_parallelism_as_the_plan_says():
+    from benchmarks.fake_memory import peak_bytes
+
+    plan = planned(1, recipe="llama3/8b", model={"context": 131072}, context_parallel=8, compile=False)
+    peak = peak_bytes(TrainJob(folder="", settings=plan.settings, recipe=plan.recipe, corpus=NO_DATA), 8)
+    assert peak < 75 * 2**30
+    assert plan.memory.state + plan.memory.activations == pytest.approx(peak, rel=0.15)
+    print(peak / 2**30, (plan.memory.state + plan.memory.activations) / 2**30)
 
 
 @pytest.mark.parametrize("recomputing", [False, "selective"])

@@ -5,6 +5,7 @@ import pytest
 pytestmark = pytest.mark.slow
 IN_CI = ["llama/180m", "llama3/8b, split"]
 OTHERS = ["tiny", "gpt3/126m", "gpt3/5b", "gpt3/7b_improved", "gpt3/20b", "gpt3/175b", "llama3/8b"]
+OTHERS += ["qwen3/0.6b", "qwen3/8b", "olmo3/7b"]
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from tests.train.engines.running import (
     resumed_at,
     shimmed_python,
 )
+from tests.train.fine_tuning.samples import publish
 
 pytestmark = [pytest.mark.slow, pytest.mark.megatron]
 # Nodes of 8 GPUs, and the copies of the model that fit on them.
@@ -35,6 +36,12 @@ FULL_SIZES = {
     "gpt3/175b": (128, 32),
     "llama/180m": (2, 16),
     "llama3/8b": (16, 128),
+    "llama3/70b": (32, 16),
+    "qwen3/0.6b": (2, 16),
+    "qwen3/1.7b": (2, 16),
+    "qwen3/4b": (4, 16),
+    "qwen3/8b": (8, 16),
+    "qwen3/30b-a3b": (8, 64),
 }
 
 
@@ -53,7 +60,8 @@ def run(python, preloaded_python, tmp_path_factory):
 
     def trained(name, stages, cluster=None, **train):
         # Large first weights, so that a tensor in the wrong place shows after a few steps.
-        train["model"] = SMALL | {"init_std": 0.1} | train.get("model", {})
+        if "init_from" not in train:
+            train["model"] = SMALL | {"init_std": 0.1} | train.get("model", {})
         usual = {
             "engine": "megatron",
             "python": python,
@@ -61,7 +69,8 @@ def run(python, preloaded_python, tmp_path_factory):
             "global_batch_size": 8,
             "micro_batch_size": 4,
         }
-        return pipeline(workdir, name, stages, usual | train, {"python": preloaded_python} | (cluster or {}))
+        cluster = {"python": preloaded_python} | (cluster or {})
+        return pipeline(workdir, name, stages, usual | train, cluster, data={"source": "sample"})
 
     return trained
 
@@ -136,13 +145,58 @@ def test_a_model_trained_in_bf16_converts(run):
     assert converted_loss(summary) == pytest.approx(losses(attempts(summary)[0], "validation")[4], abs=0.01)
 
 
+@pytest.fixture(scope="module")
+def experts(run):
+    model = {"architecture": "qwen3", "kv_heads": 2, "head_dim": 32, "experts": 4, "ffn": 32}
+    settings = LLAMA | {"model": model, "max_steps": 12, "processes_per_node": 2, "expert_parallel": 2}
+    killed = {"env": {"SHIM_KILL_WHILE_SAVING": "8"}}
+    return run("experts", ["train", "convert"], killed, **settings)
+
+
+def test_parallel_experts_survive_a_kill_and_convert_to_a_model_with_megatrons_loss(experts):
+    first, second = attempts(experts)
+    assert resumed_at(second) == 4
+    assert [losses(second)[step] for step in (5, 6, 7, 8)] == [losses(first)[step] for step in (5, 6, 7, 8)]
+    assert converted_loss(experts) == pytest.approx(losses(second, "validation")[12], abs=1e-4)
+    config = json.loads(Path(outputs(experts, "convert")["model_dir"], "config.json").read_text())
+    assert config["architectures"] == ["Qwen3MoeForCausalLM"]
+
+
+def from_a_folder(run, name, folder, **train):
+    """Each step's loss and gradient norm."""
+    usual = {"init_from": folder, "model": {"context": 32}, "max_steps": 4, "validation_batches": 1}
+    usual["optimizer"] = {"lr": 3e-3, "warmup_steps": 1, "schedule": "wsd", "cooldown_steps": 2}
+    usual["optimizer"] |= train.pop("optimizer", {})
+    [events] = attempts(run(name, ["train"], **usual | train))
+    return [
+        number for each in events if each["kind"] == "step" for number in (each["loss"], each["grad_norm"])
+    ]
+
+
+def test_from_a_published_qwen3_it_learns_as_the_torch_engine_does(run, tmp_path):
+    base = publish(tmp_path / "base", "qwen3", head_dim=32, max_position_embeddings=8)
+    options = {"z_loss": 0.01, "document_masking": True, "model": {"context": 32, "yarn_factor": 4}}
+    ours = from_a_folder(run, "qwen", base, processes_per_node=2, tensor_parallel=2, **options)
+    theirs = from_a_folder(run, "qwen-torch", base, engine="torch", python="", **options)
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_from_published_experts_with_muon_it_learns_about_as_the_torch_engine_does(run, experts):
+    base, options = outputs(experts, "convert")["model_dir"], {"optimizer": {"name": "muon"}, "aux_loss": 0}
+    ours = from_a_folder(run, "tuned", base, processes_per_node=2, expert_parallel=2, **options)
+    theirs = from_a_folder(run, "tuned-torch", base, engine="torch", python="", **options)
+    assert ours[:2] == pytest.approx(theirs[:2], rel=1e-4)
+    # Its Newton-Schulz iteration has other coefficients, and takes a gate and its partner as one matrix.
+    assert ours[::2] == pytest.approx(theirs[::2], abs=0.02)
+
+
 def test_megatrons_own_checks_accept_every_recipe_at_its_full_size(python):
     def case(nodes, **train):
         job = job_for(engine="megatron", nodes=nodes, **train)
         return 8 * nodes, json.loads(job.inputs[SETTINGS_FILE])["flags"]
 
-    # That one has no model, and is for the torch engine.
-    assert sorted([*FULL_SIZES, "finetune"]) == recipe_names()
+    # The first has no model, and the second is for the torch engine.
+    assert sorted([*FULL_SIZES, "finetune", "olmo3/7b"]) == recipe_names()
     cases = {name: case(nodes, recipe=name) for name, (nodes, _) in FULL_SIZES.items()}
     tuned = {"num-layers-per-virtual-pipeline-stage": 1, "recompute-granularity": "selective"}
     cases["tuned"] = case(128, recipe="gpt3/175b", activation_checkpointing=False, overrides=tuned)

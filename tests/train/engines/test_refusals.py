@@ -28,7 +28,11 @@ def check(engine, stages=TO_TRAIN, cluster=CLUSTER, **train):
         ("megatron", {"model": {"config": {"model_type": "gemma2"}}}, "doesn't take gemma2 models"),
         ("megatron", {"recipe": "olmo3/7b"}, "is for the torch engine"),
         ("megatron", {"expert_parallel": 2}, "needs a model with experts"),
-        ("megatron", {"recipe": "qwen3/30b-a3b", "expert_parallel": 3, "nodes": 8}, "must divide both the 128 experts"),
+        (
+            "megatron",
+            {"recipe": "qwen3/30b-a3b", "expert_parallel": 3, "nodes": 8},
+            "must divide both the 128 experts",
+        ),
         ("megatron", {"recipe": "qwen3/0.6b", "context_parallel": 2}, "either document masking or context"),
         ("nemo2", {"model": {"architecture": "qwen3"}}, "doesn't take the qwen3 architecture"),
         ("torch", {"recipe": "qwen3/30b-a3b", "expert_parallel": 8}, "is for train.engine: megatron"),

@@ -181,6 +181,21 @@ def test_with_no_spare_a_crash_and_a_hang_restart_on_the_same_nodes_and_a_slow_d
     assert "Rank 0 on node-00 stopped at" in rounds[2].after.failure.message
 
 
+def test_muon_goes_on_bit_for_bit_from_a_snapshot(mock, corpus, planted):
+    settings = {
+        "data_parallel": "sharded",
+        "max_steps": 12,
+        "checkpoint_every": 100,
+        "optimizer": {"name": "muon"},
+    }
+    with opened(mock(), **settings) as run:
+        calm = train(run, corpus, None)
+    cluster = mock().model_copy(update={"python": planted("step kill 0 9 1")})
+    with opened(cluster, snapshot_every=3, **settings) as run:
+        assert largest_difference(train(run, corpus, None).checkpoint.path, calm.checkpoint.path) == 0
+        assert rounds_of(run)[1].snapshot.step == 6
+
+
 def test_uneven_shards_outlast_a_fault_during_a_restart_and_lose_no_milestone(mock, corpus, planted):
     # Step 8's save never ends, so the snapshot of step 10 would leave that milestone out.
     plan = ["commit hang 0 8 0", "step kill 0 12 0", "step raise 1 19 0", "start kill 2 0 0"]

@@ -22,14 +22,14 @@ def load_first_weights(chunks: Sequence[Any], job: TrainJob, weights: StartingWe
         apply_factories(pieces := chunk.sharded_state_dict())
         for piece in nested_values(pieces):
             if isinstance(piece, ShardedTensor):
-                place = piece.global_slice()
-                stacked, within = place[: piece.prepend_axis_num], place[piece.prepend_axis_num :]
-                whole = (
-                    _in_layer(piece.key, *stacked, job=job, weights=weights)
-                    if stacked
-                    else _outer(piece, job, weights)
-                )
-                piece.data.copy_(whole[within])
+                piece.data.copy_(_share(piece, job, weights))
+
+
+def _share(piece: ShardedTensor, job: TrainJob, weights: StartingWeights) -> torch.Tensor:
+    """The axes that Megatron puts in front are the layer's and the expert's."""
+    stacked, starts = piece.global_offset[: piece.prepend_axis_num], piece.global_offset[piece.prepend_axis_num :]
+    whole = _in_layer(piece.key, *stacked, job=job, weights=weights) if stacked else _outer(piece, job, weights)
+    return whole[tuple(slice(start, start + size) for start, size in zip(starts, piece.local_shape, strict=True))]
 
 
 def _outer(piece: ShardedTensor, job: TrainJob, weights: StartingWeights) -> torch.Tensor:

@@ -48,7 +48,10 @@ class _OnCpu(TorchFunctionMode):
 
 
 class _Stream:
-    __init__ = wait_stream = synchronize = wait_event = record = wait = record_event = _nothing
+    __init__ = wait_stream = synchronize = wait_event = record = wait = _nothing
+
+    def record_event(self):
+        return self
 
     def elapsed_time(self, other):
         return 0.0
@@ -111,7 +114,13 @@ def _use_gloo_and_fork():
     def join_by_gloo(backend=None, *args, device_id=None, **options):
         return join("gloo", *args, **options)
 
-    dist.init_process_group = join_by_gloo
+    def exchange_by_lists(output, given, output_split_sizes=None, input_split_sizes=None, **options):
+        # Megatron makes lists of its experts' counts only as it copies them off a GPU.
+        sizes = (each.tolist() if torch.is_tensor(each) else each for each in (output_split_sizes, input_split_sizes))
+        return exchange(output, given, *sizes, **options)
+
+    exchange = dist.all_to_all_single
+    dist.init_process_group, dist.all_to_all_single = join_by_gloo, exchange_by_lists
     # A spawned checkpoint writer would start without these patches.
     torch.multiprocessing.get_context = lambda *args, **options: context("fork")
 
