@@ -183,15 +183,17 @@ def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
 
 def _layout(plan: TrainingPlan) -> dict[str, Any]:
     settings, recipe = plan.settings, plan.recipe
+    # Megatron can shard Muon's state only beside weights in bf16.
+    is_sharded = recipe.optimizer.name == "adamw" or settings.precision != "fp32"
     return {
         "tensor-model-parallel-size": recipe.tensor_parallel,
         "pipeline-model-parallel-size": recipe.pipeline_parallel,
         "context-parallel-size": recipe.context_parallel,
         "expert-model-parallel-size": recipe.expert_parallel,
         "sequence-parallel": settings.sequence_parallel,
-        "use-distributed-optimizer": True,
+        "use-distributed-optimizer": is_sharded,
         "overlap-grad-reduce": True,
-        "overlap-param-gather": True,
+        "overlap-param-gather": is_sharded,
         **(_RECOMPUTED if settings.activation_checkpointing else {}),
         "ckpt-format": "torch_dist",
         "dist-ckpt-optim-fully-reshardable": True,

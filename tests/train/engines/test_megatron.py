@@ -190,6 +190,16 @@ def test_from_published_experts_with_muon_it_learns_about_as_the_torch_engine_do
     assert ours[::2] == pytest.approx(theirs[::2], abs=0.02)
 
 
+def test_muon_in_bf16_is_sharded_and_resumes_after_a_kill(run):
+    settings = LLAMA | {"optimizer": {"name": "muon", "warmup_steps": 2}, "precision": "bf16", "max_steps": 8}
+    killed = {"env": {"SHIM_KILL_WHILE_SAVING": "8"}}
+    summary = run("muon", ["train", "convert"], killed, processes_per_node=2, **settings)
+    first, second = attempts(summary)
+    assert losses(second) == {step: losses(first)[step] for step in (5, 6, 7, 8)}
+    assert losses(second)[8] < losses(first)[1] - 0.2
+    assert converted_loss(summary) == pytest.approx(losses(second, "validation")[8], abs=0.01)
+
+
 def test_megatrons_own_checks_accept_every_recipe_at_its_full_size(python):
     def case(nodes, **train):
         job = job_for(engine="megatron", nodes=nodes, **train)

@@ -27,9 +27,16 @@ def load_first_weights(chunks: Sequence[Any], job: TrainJob, weights: StartingWe
 
 def _share(piece: ShardedTensor, job: TrainJob, weights: StartingWeights) -> torch.Tensor:
     """The axes that Megatron puts in front are the layer's and the expert's."""
-    stacked, starts = piece.global_offset[: piece.prepend_axis_num], piece.global_offset[piece.prepend_axis_num :]
-    whole = _in_layer(piece.key, *stacked, job=job, weights=weights) if stacked else _outer(piece, job, weights)
-    return whole[tuple(slice(start, start + size) for start, size in zip(starts, piece.local_shape, strict=True))]
+    stacked, starts = (
+        piece.global_offset[: piece.prepend_axis_num],
+        piece.global_offset[piece.prepend_axis_num :],
+    )
+    whole = (
+        _in_layer(piece.key, *stacked, job=job, weights=weights) if stacked else _outer(piece, job, weights)
+    )
+    return whole[
+        tuple(slice(start, start + size) for start, size in zip(starts, piece.local_shape, strict=True))
+    ]
 
 
 def _outer(piece: ShardedTensor, job: TrainJob, weights: StartingWeights) -> torch.Tensor:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
+from megatron.core import optimizer as optimizers
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
 from megatron.core.optimizer import optimizer
@@ -26,8 +26,11 @@ from jobs.train.engines.megatron.z_loss import add_z_loss
 
 def train(bridge: Bridge) -> None:
     bridge.fit_to(has_transformer_engine())
-    if bridge.job.recipe.optimizer.name == "muon" and not find_spec("emerging_optimizers"):
-        raise Mistake("Megatron's Muon needs the package emerging-optimizers in train.python or train.image.")
+    if bridge.job.recipe.optimizer.name == "muon" and not _has_muon():
+        raise Mistake(
+            "Megatron can't import its Muon. It needs NVIDIA's Emerging-Optimizers in train.python or "
+            "train.image, and for megatron-core 0.21 a commit that is newer than release 0.3.0."
+        )
     load = {"load": bridge.start or None}
     config = configure(fitted(cast(MegatronJob, bridge.job).flags) | load)
     hooks = _MegatronHooks(bridge, config)
@@ -45,6 +48,10 @@ def train(bridge: Bridge) -> None:
     # It leaves by `sys.exit`. Whether it reached the end is told by the session's result.
     with suppress(SystemExit):
         training.pretrain(config, data_sets, ModelType.encoder_or_decoder, forward, callbacks=hooks.callbacks)
+
+
+def _has_muon() -> bool:
+    return bool(getattr(optimizers, "HAVE_EMERGING_OPTIMIZERS", False))
 
 
 def _allow_another_rate() -> None:

@@ -116,7 +116,10 @@ def _use_gloo_and_fork():
 
     def exchange_by_lists(output, given, output_split_sizes=None, input_split_sizes=None, **options):
         # Megatron makes lists of its experts' counts only as it copies them off a GPU.
-        sizes = (each.tolist() if torch.is_tensor(each) else each for each in (output_split_sizes, input_split_sizes))
+        sizes = (
+            each.tolist() if torch.is_tensor(each) else each
+            for each in (output_split_sizes, input_split_sizes)
+        )
         return exchange(output, given, *sizes, **options)
 
     exchange = dist.all_to_all_single
