@@ -118,7 +118,6 @@ def test_8b_at_128k_tokens_fits_one_node_with_context_parallelism_as_the_plan_sa
     peak = peak_bytes(TrainJob(folder="", settings=plan.settings, recipe=plan.recipe, corpus=NO_DATA), 8)
     assert peak < 75 * 2**30
     assert plan.memory.state + plan.memory.activations == pytest.approx(peak, rel=0.15)
-    print(peak / 2**30, (plan.memory.state + plan.memory.activations) / 2**30)
 
 
 @pytest.mark.parametrize("recomputing", [False, "selective"])

@@ -50,6 +50,6 @@ def _kill_once_while_saving(step):
 
 # Megatron is written for Python 3.12.
 typing.override = typing_extensions.override
-# It also imports SOAP from where it lies only after the last release of emerging-optimizers. Muon needs none of it.
+# It also imports SOAP, which Muon doesn't use, from a module that emerging-optimizers 0.3.0 lacks.
 sys.modules["emerging_optimizers.legacy_soap"] = types.SimpleNamespace(SOAP=None)
 sys.meta_path.insert(0, _Finder())
