@@ -48,6 +48,8 @@ class ClusterSettings(Resources):
 
     simulated: ClassVar[bool] = False
     """Its GPUs are simulated, and its jobs run on the flow's own machine."""
+    simulated_gpus: ClassVar[int] = 0
+    """How many each node then seems to have."""
     runs_mpi: ClassVar[bool] = True
     runs_on_host: ClassVar[bool] = True
     """A job with no container is possible."""
@@ -71,6 +73,7 @@ class ClusterSettings(Resources):
         pattern=r"^(/.*)?$",
         description="A folder on each node's own disk, for a copy of training's tokens.",
     )
+    node_hour_price: float = Field(0, ge=0, description="What a node costs an hour. 0: no money is shown.")
     ngc_key: SecretReference = Field("", description="Where the NGC API key is: env:, file: or block:NAME.")
 
     @property

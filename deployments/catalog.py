@@ -10,6 +10,7 @@ from prefect.types.entrypoint import EntrypointType
 
 from blocks.base_block import synchronously
 from blocks.registered import BLOCKS, saved_mock
+from flows.plan import plan
 from flows.pretrain import prepare_data, pretrain, sweep
 from flows.provision import provision, teardown
 from flows.short_form import train_a_model
@@ -27,6 +28,7 @@ def register_blocks() -> dict[str, Any]:
 def on_demand(default_cluster: dict[str, Any]) -> list[RunnerDeployment]:
     preset = {"cluster": default_cluster}
     flows: list[tuple[Any, dict[str, Any]]] = [
+        (plan, preset),
         (train_a_model, preset),
         (pretrain, preset),
         (sweep, preset),

@@ -17,6 +17,7 @@ import tasks.model.convert
 import tasks.model.evaluate
 import tasks.model.export
 import tasks.train.stage
+import tasks.tune.stage
 import tasks.validate.stage
 from blocks.connecting import connected
 from blocks.kinds import KINDS, load_cluster
@@ -25,8 +26,10 @@ from blocks.settings import ClusterSettings
 from flows import cluster_lifecycle
 from flows.hooks import cancel_flow_run, someone_cancelled
 from flows.pipeline import all_stages, check_offline, warn
+from flows.planning import forecast_of, plan_of
 from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
+from tasks.planning.capacity import PlanRequest
 from tasks.provision.stage import locate
 from tasks.reporting.notify import load_notifier
 from tasks.runs import opening
@@ -34,6 +37,8 @@ from tasks.runtime.run import Run
 from tasks.settings import RunSettings
 
 Cluster = ClusterSettings | str | os.PathLike[str]
+Given = Mapping[str, Any] | RunSettings | str | os.PathLike[str]
+"""A run file's keys, or its path."""
 
 validate = tasks.validate.stage.validate.task
 download = tasks.data.stages.download.task
@@ -45,6 +50,7 @@ convert = tasks.model.convert.convert.task
 evaluate = tasks.model.evaluate.evaluate.task
 export = tasks.model.export.export.task
 job = tasks.custom.job.task
+tune = tasks.tune.stage.tune.task
 
 
 @task(cache_policy=NO_CACHE, persist_result=False)
@@ -57,10 +63,34 @@ def provision(cluster: Cluster) -> ClusterSettings:
     return reached
 
 
+@task(cache_policy=NO_CACHE, persist_result=False)
+def plan(
+    cluster: Cluster | None = None, settings: Given | None = None, **budget: float | str
+) -> dict[str, Any]:
+    """A run for a budget, as `plan --json` gives it. Its `settings` are for `open_run`.
+
+    Args:
+        budget: The command's options: gpus, days, gpu_hours, cost, parameters, tokens and data_tokens.
+    """
+    summary, keys = plan_of(parse_settings(PlanRequest, budget), *_located(cluster, settings))
+    return summary | {"settings": keys}
+
+
+@task(cache_policy=NO_CACHE, persist_result=False)
+def forecast(cluster: Cluster | None = None, settings: Given | None = None) -> dict[str, Any]:
+    """Train a ladder of small runs, and predict this one's final loss, as `forecast --json` gives it."""
+    return forecast_of(*_located(cluster, settings))[1]
+
+
+def _located(cluster: Cluster | None, settings: Given | None) -> tuple[RunSettings, ClusterSettings]:
+    chosen, folder = _settings(settings or {})
+    return chosen, _cluster(chosen.cluster, folder) if cluster is None else _cluster(cluster)
+
+
 @contextmanager
 def open_run(
     cluster: Cluster | None = None,
-    settings: Mapping[str, Any] | RunSettings | str | os.PathLike[str] | None = None,
+    settings: Given | None = None,
 ) -> Iterator[Run]:
     """Open a run, or carry on with the one of this name. It closes once all submitted stages have ended.
 
@@ -70,8 +100,7 @@ def open_run(
         cluster: A block, a saved block's name, a cluster file's path, or `mock`. By default, the settings'.
         settings: A run file's keys, or its path.
     """
-    chosen, folder = _settings(settings or {})
-    named = _cluster(chosen.cluster, folder) if cluster is None else _cluster(cluster)
+    chosen, named = _located(cluster, settings)
     check_offline(chosen, named)
     if chosen.notify:
         load_notifier(chosen.notify)
@@ -91,7 +120,7 @@ def open_run(
             raise
 
 
-def _settings(given: Mapping[str, Any] | RunSettings | str | os.PathLike[str]) -> tuple[RunSettings, Path]:
+def _settings(given: Given) -> tuple[RunSettings, Path]:
     """Return the settings, and the folder that their `cluster` starts from."""
     if isinstance(given, str | os.PathLike):
         settings, folder = read_run_file(Path(given))

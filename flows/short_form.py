@@ -1,6 +1,7 @@
 """The pipeline behind a form of seven fields."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -37,6 +38,11 @@ def settings_of(
         "train.max_steps": steps,
     }
     given = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in fields.items() if value]
+    return read_pasted(run_file, given)
+
+
+def read_pasted(run_file: str, given: Sequence[str] = ()) -> RunSettings:
+    """A form's run file, which may be its text, its path or nothing."""
     text = run_file.strip()
     if "\n" not in text and ": " not in text:
         return read_run_file(Path(text).expanduser() if text else None, given)[0]

@@ -31,11 +31,14 @@ from flows.composing import (
     evaluate,
     export,
     extract,
+    forecast,
     job,
     open_run,
+    plan,
     provision,
     tokenize,
     train,
+    tune,
     validate,
 )
 
@@ -51,6 +54,7 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from jobs.contract.model import Evaluation, Exported
 from jobs.contract.train import Checkpoint, TrainedModel
+from jobs.contract.tuning import Tuning
 from jobs.contract.validation import Health
 from tasks.custom import JobOutput
 from tasks.data.stages import Shards
@@ -83,6 +87,7 @@ __all__ = [
     "Shards",
     "SlurmCluster",
     "TrainedModel",
+    "Tuning",
     "Unfit",
     "convert",
     "curate",
@@ -90,10 +95,13 @@ __all__ = [
     "evaluate",
     "export",
     "extract",
+    "forecast",
     "job",
     "open_run",
+    "plan",
     "provision",
     "tokenize",
     "train",
+    "tune",
     "validate",
 ]

@@ -85,15 +85,41 @@ class SweepSettings(Settings):
         {}, description="The values for each key, such as {train.optimizer.lr: [3e-4, 6e-4]}."
     )
     at_once: int = Field(2, ge=1, description="The most runs that are under way at once.")
+    labels: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.+-]{0,59}$")]] = Field(
+        [], description="What ends each run's name, in the grid's order. Empty: its values."
+    )
 
     @model_validator(mode="after")
     def _is_a_grid(self) -> Self:
         if (count := math.prod(map(len, self.vary.values()))) > _MOST_RUNS:
             raise ValueError(f"that makes {count:,} runs, and a sweep takes at most {_MOST_RUNS}")
+        if self.labels and len(self.labels) != count:
+            raise ValueError(f"it has {len(self.labels)} labels for {count} runs")
         for key in self.vary:
-            if key.partition(".")[0] in ("name", "cluster", "stages", "sweep", "teardown"):
+            if key.partition(".")[0] in ("name", "cluster", "stages", "sweep", "teardown", "budget"):
                 raise ValueError(f"{key} is the same for all runs of a sweep, so it can't be varied")
         return self
+
+
+class BudgetSettings(Settings):
+    """The most that a run may use over all of its jobs, spares included. The first that is reached counts."""
+
+    gpu_hours: float = Field(0, ge=0, description="0: no limit.")
+    node_hours: float = Field(0, ge=0, description="0: no limit.")
+    cost: float = Field(0, ge=0, description="At the cluster's `node_hour_price`. 0: no limit.")
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return {name: limit for name, limit in self if limit}
+
+
+class ForecastSettings(Settings):
+    """The ladder of small runs that `forecast` trains."""
+
+    share: float = Field(0.05, gt=0, le=0.5, description="Their compute, as a share of the run's.")
+    runs: int = Field(
+        6, ge=5, le=12, description="How many there are. Each has half the compute of the next."
+    )
 
 
 class RunSettings(Settings):
@@ -119,6 +145,10 @@ class RunSettings(Settings):
     # Prefect has a flow of its own for it.
     sweep: SkipJsonSchema[SweepSettings] = Field(SweepSettings(), description="Makes it a grid of runs.")
     resources: dict[_AnyStage, StageResources] = Field({}, description="By stage, over the cluster's own.")
+    budget: BudgetSettings = Field(BudgetSettings(), description="Training cools down and ends within it.")
+    forecast: SkipJsonSchema[ForecastSettings] = Field(
+        ForecastSettings(), description="For `forecast` alone."
+    )
     retries: int = Field(5, ge=0, description="How often a job is tried again while it gets nothing done.")
     notify: str = Field("", description="A Prefect notification block, such as slack-webhook/NAME.")
     secrets: dict[VariableName, SecretReference] = Field(
@@ -216,9 +246,9 @@ class RunSettings(Settings):
         """Whether the stage's result is wanted, for its own sake or a later stage's."""
         return stage in self._wanted() or stage in STAGES[: STAGES.index(self.last_stage)]
 
-    def shown(self) -> dict[str, Any]:
+    def shown(self, only_given: bool = False) -> dict[str, Any]:
         """Return the settings for printing and storing, without any password or signature in an address."""
-        return self.model_dump(mode="json", context=SHOWN)
+        return self.model_dump(mode="json", context=SHOWN, exclude_unset=only_given)
 
     @classmethod
     def for_data(cls, data: DataSettings) -> Self:

@@ -23,7 +23,6 @@ from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.placement import MOCK_DEFECTS
 
-_SIMULATED_GPUS = 8
 _on_the_spool = explained("use", "the mock's queue, in .mock in its workdir")
 
 
@@ -71,8 +70,12 @@ class MockNodes:
 
     def _node(self, name: str) -> Node:
         if mark := self._spool.out_of_service(name, self._fault_keys):
-            return Node(name, "down" if mark.state == "down" else "drained", _SIMULATED_GPUS, mark.reason)
-        return Node(name, "busy" if is_locked(self._spool.node_lock(name)) else "idle", _SIMULATED_GPUS)
+            return Node(
+                name, "down" if mark.state == "down" else "drained", MockFields.simulated_gpus, mark.reason
+            )
+        return Node(
+            name, "busy" if is_locked(self._spool.node_lock(name)) else "idle", MockFields.simulated_gpus
+        )
 
 
 class MockScheduler:

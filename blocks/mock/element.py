@@ -139,6 +139,7 @@ class Element:
             "PF_MASTER_PORT": str(_free_port()),
             "PF_GPUS": str(order.gpus),
             "PF_CPUS": threads,
+            "PF_STARTED": str(round(time.time())),
             "PF_DEADLINE": str(round(self._deadline)),
         }
         # The jobs that a service submits would inherit it.

@@ -47,6 +47,8 @@ class MockFields(ClusterSettings):
     simulated: ClassVar[bool] = True
     poll_seconds: ClassVar[tuple[float, float]] = (0.1, 0.5)
 
+    simulated_gpus: ClassVar[int] = 8
+
     kind: Literal["mock"] = Field("mock", description="The kind of cluster.")
     workdir: str = Field("./runs", description="The folder that holds runs and prepared data.")
     nodes: int = Field(8, ge=1, le=1024, description="How many nodes there are: node-00, node-01 and so on.")

@@ -10,6 +10,7 @@ from blocks.provision.provisioner import Login, Provisioner
 from blocks.settings import VariableName
 from jobs.contract.settings import Duration, SecretReference, Settings
 
+_SHORTEST_IDLE = 600
 _WORD = r"^[A-Za-z0-9][A-Za-z0-9._-]*$"
 
 
@@ -25,6 +26,24 @@ class ProvisionSettings(Settings):
     )
     nodes: int = Field(2, ge=1, le=5000, description="How many GPU nodes to create.")
     timeout: Duration = Field(7200, gt=0, description="The longest to wait for one step of the cloud's.")
+    idle_teardown: Duration = Field(
+        0,
+        description="Release a GPU node that has had no job for so long, until the next. 0: never.",
+    )
+
+    @model_validator(mode="after")
+    def _can_scale_to_zero(self) -> Self:
+        if self.idle_teardown and (why := self.why_nodes_stay()):
+            raise ValueError(
+                f"idle_teardown can't be had: {why}. Leave it out, and see the run file's teardown"
+            )
+        if 0 < self.idle_teardown < _SHORTEST_IDLE:
+            raise ValueError("idle_teardown must be 10m or more, or nodes would go between a run's stages")
+        return self
+
+    def why_nodes_stay(self) -> str:
+        """Why the cloud can't release idle nodes by itself, if it can't."""
+        return f"{self.kind} doesn't scale a Slurm cluster to zero"
 
     @field_validator("name")
     @classmethod
@@ -131,6 +150,9 @@ class ParallelClusterFields(AwsSettings):
             raise ValueError("public_subnet goes with subnet and security_group")
         return self
 
+    def why_nodes_stay(self) -> str:
+        return "a Capacity Block is paid for whether or not its nodes run" * self.capacity_block
+
 
 _LIFECYCLE_COMMIT = "e1234e98fd8382f3c4bbef26ca0dbc675093f308"
 _BROKEN_LIFECYCLE_COMMIT = "7217859f67bc693c52ff175ccc6082c41dbd7a1b"
@@ -207,6 +229,11 @@ class GcpToolkitFields(ProvisionSettings):
     storage_gib: int = Field(2560, ge=2560, description="The size of the Filestore that is mounted at /home.")
     blueprint: str = Field("", description="Your own blueprint, in place of the one that is rendered.")
     overrides: dict[str, Any] = Field({}, description="Merged over the blueprint, in the Toolkit's own keys.")
+
+    def why_nodes_stay(self) -> str:
+        return "your own blueprint decides that, by node_count_dynamic_max and suspend_time" * bool(
+            self.blueprint
+        )
 
 
 class ImageBuild(Settings):

@@ -100,8 +100,8 @@ def _default(settings: GcpToolkitFields) -> Blueprint:
             _SLURM.format("compute", "nodeset"),
             "network",
             machine_type=settings.machine_type,
-            node_count_static=settings.nodes,
-            node_count_dynamic_max=0,
+            node_count_static=0 if settings.idle_teardown else settings.nodes,
+            node_count_dynamic_max=settings.nodes if settings.idle_teardown else 0,
             bandwidth_tier="gvnic_enabled",
             disk_type="pd-ssd",
             disk_size_gb=200,
@@ -115,6 +115,7 @@ def _default(settings: GcpToolkitFields) -> Blueprint:
             partition_name=PARTITION,
             is_default=True,
             exclusive=False,
+            **({"suspend_time": round(settings.idle_teardown)} if settings.idle_teardown else {}),
         ),
         _module("login", _SLURM.format("scheduler", "login"), "network", machine_type="n2-standard-4"),
         _module(

@@ -76,6 +76,7 @@ set_variables() {
   done
   [ -z "$PF_UNSET" ] || unset $PF_UNSET
   # Counted from here, since Kubernetes' own deadline also counts the wait for a node.
+  export PF_STARTED="$(date +%s)"
   [ "$PF_TIME_LIMIT" = 0 ] || export PF_DEADLINE=$(($(date +%s) + PF_TIME_LIMIT))
 }
 

@@ -16,7 +16,7 @@ nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -sd,)
 deadline=${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue -h -o %e \
   -j "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}" 2>/dev/null)}
 [[ $deadline =~ ^[0-9]+$ ]] || deadline=0
-export PF_DEADLINE=$deadline PF_CPUS={% if job.resources.cpus %}{{ job.resources.cpus }}{% else %}$SLURM_CPUS_ON_NODE{% endif %}
+export PF_STARTED=$(date +%s) PF_DEADLINE=$deadline PF_CPUS={% if job.resources.cpus %}{{ job.resources.cpus }}{% else %}$SLURM_CPUS_ON_NODE{% endif %}
 
 
 {% if several_tasks %}

@@ -27,6 +27,22 @@ _COMMANDS = {
         "Try a cluster's connection, scheduler, disk and interpreter.",
         ["check --cluster cluster.yaml"],
     ),
+    "plan": _Command(
+        "planning",
+        "Turn GPUs and days, GPU-hours or money into a run file.",
+        [
+            "plan --gpus 64 --days 10 --to run.yaml",
+            "plan data.yaml --cost 40000 --parameters 3B --cluster cluster.yaml",
+        ],
+    ),
+    "tune": _Command(
+        "planning", "Find the fastest layout on the real nodes.", ["tune run.yaml --to tuned.yaml"]
+    ),
+    "forecast": _Command(
+        "planning",
+        "Predict a run's final loss from a ladder of small ones.",
+        ["forecast run.yaml --set forecast.share=0.02"],
+    ),
     "pretrain": _Command(
         "pretrain",
         "Run the pipeline, or carry on where it stopped.",

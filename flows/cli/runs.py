@@ -23,7 +23,7 @@ from flows.cli.local_prefect import use_prefect
 from flows.cli.output import print_json
 from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
-from jobs.contract.settings import format_duration
+from jobs.contract.settings import format_duration, format_money
 from tasks.reporting.console import new_console, print_rows, print_summary, printable
 from tasks.reporting.redaction import Redactor
 from tasks.reporting.summary import Row
@@ -40,22 +40,27 @@ from tasks.runs.listing import Listed, list_runs
 from tasks.runs.log_view import stage_log
 from tasks.runs.status import Standing, standing
 from tasks.runs.stored import stored_state
+from tasks.runtime.cost import enter_cost, spans_of
 
 
 def runs(*, cluster: Cluster = "", as_json: JsonFlag = False) -> None:
     """List the runs in a cluster's workdir, the most recently changed first."""
     with reached_cluster(cluster) as (located, connection):
-        found = list_runs(connection, located.workdir)
+        found = list_runs(connection, located.workdir, located.node_hour_price)
     if as_json:
         print_json({"runs": [run.model_dump() for run in found]})
     elif found:
-        print_rows([_row(run) for run in found], new_console(stderr=False))
+        print_rows(
+            [_row(run, any(each.cost is not None for each in found)) for run in found],
+            new_console(stderr=False),
+        )
     else:
         print(printable(f"There is no run in {located.workdir}."))
 
 
-def _row(run: Listed) -> Row:
+def _row(run: Listed, priced: bool) -> Row:
     shown = run.model_dump(include={"name", "state", "step", "loss", "owner"})
+    shown |= {"cost": "" if run.cost is None else format_money(run.cost)} if priced else {}
     return shown | {"age": format_duration(run.age_seconds), "size": decimal(run.bytes)}
 
 
@@ -68,8 +73,10 @@ def status(
     as_json: JsonFlag = False,
 ) -> None:
     """Show where a run stands."""
-    with reached_run(run_file, cluster, assignments) as (_, connection, run_dir):
+    with reached_run(run_file, cluster, assignments) as (located, connection, run_dir):
         state = with_members(connection, standing(connection, run_dir))
+        state.node_hour_price = located.node_hour_price or state.node_hour_price
+        enter_cost(state, spans_of(connection.files, state, connection.scheduler))
     print_standing(state, as_json)
 
 

@@ -11,7 +11,7 @@ FIXED_HANG_SECONDS = 600.0
 _STEPS_TO_TELL, _STEPS_ALLOWED = 3, 5
 _LEAST_ON_GPUS, _LEAST_ON_CPUS = 60.0, 30.0
 """NCCL rides out a link that flaps for half a minute."""
-_GPU_SECONDS_A_FAILURE = 54 * 86400 * 16384 / 419
+GPU_SECONDS_A_FAILURE = 54 * 86400 * 16384 / 419
 """Llama 3's, which counts as one failure seen."""
 _MOST_STRAGGLERS, _STRAGGLER_SECONDS = 2, 6 * 3600
 _FIRST_SAVE, _SHORTEST, _LONGEST = 300.0, 60.0, 3600.0
@@ -57,7 +57,7 @@ def checkpoint_interval(pause: float, write: float, ranks: int, failures: int, s
     """
     if not pause:
         return _FIRST_SAVE
-    expected = _GPU_SECONDS_A_FAILURE / ranks
+    expected = GPU_SECONDS_A_FAILURE / ranks
     # A small job is expected to run for months, which must not drown the failures that it does have.
     prior = min(expected, 86400.0)
     between_failures = (prior + seconds) / (prior / expected + failures)

@@ -49,6 +49,8 @@ class Placement:
     granted_cpus: int = _variable("PF_CPUS", 0)
     deadline: float = _variable("PF_DEADLINE", 0.0)
     """When the time limit ends the job, in Unix time, or 0."""
+    started: float = _variable("PF_STARTED", 0.0)
+    """When the job got this node, in Unix time, or 0."""
     batch_host: str = _variable("PF_BATCH_HOST", "")
     """The node that the job can't outlive, if there is one."""
     round: int = _variable(ROUND, 0)

@@ -116,6 +116,10 @@ def format_duration(seconds: float) -> str:
     return f"{whole}s"
 
 
+def format_money(amount: float) -> str:
+    return f"${amount:,.0f}" if amount >= 100 else f"${amount:,.2f}"
+
+
 def _check_secret_reference(value: str) -> str:
     if value and not re.fullmatch(r"(env|file|block):.+", value):
         raise ValueError("give the secret's place, not its value: env:NAME, file:PATH or block:NAME")

@@ -198,6 +198,14 @@ class StartingWeights(Record):
         return dict(self.file_sizes)
 
 
+class Allowance(BaseModel):
+    """What the run's budget leaves one job, by the clock from when it got its nodes."""
+
+    seconds: float
+    grace: float
+    """How much longer it may take to finish its cooldown, as after a restart."""
+
+
 class TrainJob(BaseModel):
     """What an engine's program is told. Sizes and values that a recipe has are read from `recipe`."""
 
@@ -232,6 +240,7 @@ class TrainJob(BaseModel):
     """As `Milestones.earlier`."""
     fork_pin: Annotated[StoredPath, UNFINGERPRINTED] = ""
     """What keeps `fork` from being pruned, until the run has a checkpoint of its own."""
+    allowance: Annotated[Allowance | None, UNFINGERPRINTED] = None
     rehearsal: bool = False
     """Time each rank as well."""
     flops_per_token: Annotated[int, UNFINGERPRINTED] = 0

@@ -289,6 +289,9 @@ class TrainSettings(Settings):
         False, BUILT_IN, description="Train on if NCCL uses TCP in place of the fast network."
     )
     gpu_memory_gb: float = operational(80, ALL, gt=0, description="A GPU's memory in GiB, for the plan.")
+    mfu: float = operational(
+        0, BUILT_IN, ge=0, le=1, description="The MFU that plans count on, as `tune` writes it. 0: assumed."
+    )
     gpu_tflops: float = operational(
         0, BUILT_IN, ge=0, description="A GPU's peak bf16 TFLOP/s, for MFU. 0: by its name."
     )

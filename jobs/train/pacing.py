@@ -1,17 +1,22 @@
 """When to save and when to stop. Each rank votes, and any vote carries."""
 
+import os
 import signal
 import time
 from collections import deque
+from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
+from jobs.contract.atomic import create_exclusively
 from jobs.contract.pace import checkpoint_interval, timed_cooldown_steps
-from jobs.contract.placement import Placement
+from jobs.contract.placement import ATTEMPT, Placement
 from jobs.contract.settings import parse_duration
 from jobs.contract.train import Checkpoint, TrainJob
 
 _SLOW_DISK_BYTES_A_SECOND = 100e6
 _EXIT_SECONDS = 5
+_STEPS_TO_TELL = 5
 _PACED_STEPS = 2000
 """Enough for their mean time to include the validations and saves between them."""
 
@@ -24,7 +29,7 @@ def has_ended(job: TrainJob, checkpoint: Checkpoint) -> bool:
 class Votes(NamedTuple):
     save: bool
     cool_down: bool
-    """`max_time` is nearly used up, with steps still to go."""
+    """`max_time` or the budget is nearly used up, with steps still to go."""
     near_limit: bool
     terminated: bool
     leave: bool = False
@@ -39,7 +44,7 @@ class Votes(NamedTuple):
 class Pacing:
     def __init__(self, job: TrainJob, began: float, earlier_seconds: float, state_bytes: int) -> None:
         """`began` is when this attempt did, by the monotonic clock."""
-        self._job, self._origin = job, began - earlier_seconds
+        self._job, self._began, self._origin = job, began, began - earlier_seconds
         self._saved = self._voted = time.monotonic()
         self._turns: list[float] = []
         self._paces: deque[float] = deque(maxlen=_PACED_STEPS)
@@ -68,8 +73,11 @@ class Pacing:
         """`pause` is how long the save kept training waiting, if it was timed."""
         self._saved, self._pause = time.monotonic() - ago, pause or self._pause
 
-    def vote(self, step: int, first_step: int, longest_save: float) -> Votes:
-        """`first_step` is the one that the run forked from."""
+    def vote(self, step: int, first_step: int, longest_save: float, leads: bool = False) -> Votes:
+        """`first_step` is the one that the run forked from.
+
+        Only the rank that `leads` asks for a cooldown, since all must agree on its length.
+        """
         now, every = time.monotonic(), self._job.recipe.checkpoint_every
         # The first step compiles, so it says nothing of the others.
         self._paces.extend([now - self._voted] if self._turns else [])
@@ -79,17 +87,36 @@ class Pacing:
         # A save under way may have to end before the last one can begin.
         needed = 2 * (self._longest_turn(now) + (longest_save or self._guessed_save)) + _EXIT_SECONDS
         near_limit = 0 < self._deadline <= time.time() + needed
-        return Votes(due, self._must_cool_down(step, first_step, longest_save), near_limit, self._terminated)
+        cool_down = leads and self._must_cool_down(step, first_step, longest_save)
+        return Votes(due, cool_down, near_limit, self._terminated)
 
     def _must_cool_down(self, step: int, first_step: int, longest_save: float) -> bool:
         if not (max_time := self._job.settings.max_time):
             return False
         pace = sum(self._paces) / len(self._paces) if self._paces else 0
-        left = max_time - self.seconds - longest_save
-        if (steps := timed_cooldown_steps(max_time, left, pace, step - first_step)) is None:
+        if allowance := self._job.allowance:
+            # A budget is a hard limit, so it gives a late cooldown no least length.
+            left, taken = allowance.seconds - (time.time() - self._job_started) - longest_save, 0
+        else:
+            left, taken = max_time - self.seconds - longest_save, step - first_step
+        if timed := self._job.recipe.optimizer.timed_cooldown:
+            is_timed = allowance and len(self._paces) >= _STEPS_TO_TELL
+            steps = int(max(0.0, left + allowance.grace) / pace) if allowance and is_timed else None
+        else:
+            steps = timed_cooldown_steps(max_time, left, pace, taken)
+        if steps is None:
             return False
         self.cooldown_steps = steps
-        return step + steps < self._job.recipe.max_steps
+        return step + steps < (timed.end if timed else self._job.recipe.max_steps)
+
+    @cached_property
+    def _job_started(self) -> float:
+        """The first leader writes it down, since one that follows a lost node may have joined later."""
+        own = Placement().started or time.time() - (time.monotonic() - self._began)
+        if ATTEMPT not in os.environ:
+            return own
+        create_exclusively(path := Path(os.environ[ATTEMPT], "started"), str(own).encode())
+        return float(path.read_text())
 
     def _interval(self, longest_save: float) -> float:
         if (every := self._job.recipe.checkpoint_every) != "auto":

@@ -178,13 +178,20 @@ class TrainingSession:
         return last
 
     def _begin_timed_cooldown(self) -> None:
-        """This step's checkpoint records the cooldown, so a resume repeats it whatever its clock says."""
-        start = self.standing.step
-        end = start + self.world.from_leader(self._pacing.cooldown_steps)
+        """This step's checkpoint records the cooldown, so a resume repeats it whatever its clock says.
+
+        Only a budget cuts one short that has begun.
+        """
+        step, begun = self.standing.step, self.standing.timed_cooldown
+        start, end = (
+            begun.start if begun else step,
+            step + self.world.from_leader(self._pacing.cooldown_steps),
+        )
         timed = TimedCooldown(start=start, end=end, max_time=self.job.settings.max_time)
         self.standing.timed_cooldown = self.job.recipe.optimizer.timed_cooldown = timed
-        if self.world.leads and end > start:
-            emit("note", text=f"train.max_time is near, so it cools down from step {start:,} to {end:,}.")
+        if self.world.leads and end > start and not begun:
+            limit = "The budget's end" if self.job.allowance else "train.max_time"
+            emit("note", text=f"{limit} is near, so it cools down from step {start:,} to {end:,}.")
 
     def _is_milestone(self) -> bool:
         timed, step = self.standing.timed_cooldown, self.standing.step
@@ -254,10 +261,8 @@ class TrainingSession:
         balanced = shares.aux_loss is not None
         aux = shares.aux_loss if balanced else torch.zeros_like(shares.loss)
         snapshot, copying = self._snapshots.vote(step) if self._snapshots else (False, False)
-        own_votes = self._pacing.vote(step, self.standing.first_step, self._saves.longest)
+        own_votes = self._pacing.vote(step, self.standing.first_step, self._saves.longest, self.world.leads)
         own_votes = own_votes._replace(
-            # One clock decides, since all ranks must agree on the cooldown's length.
-            cool_down=own_votes.cool_down and self.world.leads and not self.standing.timed_cooldown,
             leave=self._stragglers.may_leave,
             rephase=self.world.leads and self._phases.must_stop(step),
             snapshot=snapshot,

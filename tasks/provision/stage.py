@@ -10,6 +10,7 @@ from blocks.settings import ClusterSettings
 from blocks.slurm.settings import SlurmSettings
 from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.failures import Cause
+from jobs.contract.settings import format_duration, format_money
 from jobs.contract.validation import Health
 from tasks.provision import readiness
 from tasks.provision.image import build_image, for_training, with_image
@@ -30,6 +31,7 @@ def provision(cluster: ClusterSettings, report: ProvisionReport, dry: bool) -> C
     if not cluster.provision:
         return with_image(cluster)
     provisioner = _provisioner(cluster, cluster.provision)
+    _tell_costs(cluster.provision, cluster.node_hour_price, report)
     if dry:
         return _reached(cluster, provisioner.plan(report))
     if cluster.ngc_key:
@@ -41,6 +43,20 @@ def provision(cluster: ClusterSettings, report: ProvisionReport, dry: bool) -> C
         if access.new:
             readiness.await_slurm(reached, cluster.provision.nodes, report)
     return reached
+
+
+def _tell_costs(settings: ProvisionSettings, price: float, report: ProvisionReport) -> None:
+    if hourly := settings.nodes * price:
+        until = "while they run" if settings.idle_teardown else "until the teardown, busy or not"
+        report.note(
+            f"Its {settings.nodes} GPU nodes cost {format_money(hourly)} an hour, or "
+            f"{format_money(24 * hourly)} a day, {until}. The other nodes and the storage come on top."
+        )
+    if settings.idle_teardown:
+        report.note(
+            f"Warning: a GPU node is released after {format_duration(settings.idle_teardown)} without a job, "
+            "and the cloud may have no capacity to give it back. A reservation keeps that, at its own price."
+        )
 
 
 def locate(cluster: ClusterSettings) -> ClusterSettings:

@@ -23,7 +23,9 @@ _SHORT_RUN, _SHORT_RUNS_MOMENTUM = 1000, 0.9
 
 # OLMo-core's ladder, for a model with this many parameters outside its embeddings.
 _PARAMETERS, _BATCH_TOKENS, _RATE = 108e6, 2048 * 160, 0.0047 / 2
-_TOKENS_A_PARAMETER = 20
+TOKENS_A_PARAMETER = 20
+HIGHEST_RATE = 7e-3
+"""The demo's. Models too small for the rule learn best at about this."""
 _LARGE_BATCH_TOKENS = 524_288
 _MICRO_BATCH_TOKENS = 8192
 _VALIDATIONS, _VALIDATION_BATCHES, _VALIDATION_BATCH_TOKENS = 20, 16, 65_536
@@ -66,31 +68,45 @@ def by_the_rule(settings: TrainSettings, usual: ModelShape, processes: int = 1) 
     """The recipe for a model of the `usual` shape under the run's overrides."""
     shape = resolve_model(usual, settings.model.model_dump(exclude_none=True))
     parameters, context = _active_parameters(shape), shape.context
-    scale = parameters / _PARAMETERS
-    best_tokens = _BATCH_TOKENS * scale ** (2 / 3)
-    batch = 2 ** max(0, round(math.log2(best_tokens / context)))
+    batch = 2 ** max(0, round(math.log2(rule_batch_tokens(parameters) / context)))
     batch = -(-batch // processes) * processes
     tokens = (settings.global_batch_size or batch) * context
     # A batch that is chosen far below the rule's has noisier gradients, and takes a lower rate.
     chosen_smaller = min(1.0, (settings.global_batch_size or batch) / batch)
-    steps = math.ceil(_TOKENS_A_PARAMETER * parameters / tokens)
+    steps = math.ceil(TOKENS_A_PARAMETER * parameters / tokens)
     length = settings.max_steps or settings.max_tokens // tokens or steps
     return Recipe(
         model=usual,
         optimizer=Optimizer(
-            lr=float(f"{_RATE * scale ** (-1 / 3) * math.sqrt(chosen_smaller):.2g}"),
+            lr=float(f"{rule_rate(parameters) * math.sqrt(chosen_smaller):.2g}"),
             warmup_steps=math.ceil(parameters / tokens),
-            beta2=0.95 if tokens >= _LARGE_BATCH_TOKENS else 0.99,
+            beta2=rule_beta2(tokens),
             **({"schedule": "wsd", "min_lr_ratio": 0} if _takes_wsd(settings) else {}),
         ),
         global_batch_size=batch,
         micro_batch_size=max(1, _MICRO_BATCH_TOKENS // context),
         max_steps=steps,
         split=[990, 5, 5],
-        validate_every=min(2000, max(50, length // _VALIDATIONS)),
+        validate_every=rule_validate_every(length),
         validation_batches=_VALIDATION_BATCHES,
         validation_batch_tokens=_VALIDATION_BATCH_TOKENS,
     )
+
+
+def rule_batch_tokens(parameters: float) -> float:
+    return float(_BATCH_TOKENS * (parameters / _PARAMETERS) ** (2 / 3))
+
+
+def rule_rate(parameters: float) -> float:
+    return float(_RATE * (parameters / _PARAMETERS) ** (-1 / 3))
+
+
+def rule_beta2(batch_tokens: float) -> float:
+    return 0.95 if batch_tokens >= _LARGE_BATCH_TOKENS else 0.99
+
+
+def rule_validate_every(steps: int) -> int:
+    return min(2000, max(50, steps // _VALIDATIONS))
 
 
 def _takes_wsd(settings: TrainSettings) -> bool:

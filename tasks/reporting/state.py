@@ -86,6 +86,15 @@ class RunState(Record):
     follower: Follower | None = None
     runs: list[dict[str, Any]] = []
     """Of a sweep, as `compare` gives them."""
+    node_hour_price: float = 0
+    node_hours: float = 0
+    gpu_hours: float = 0
+    """What its jobs had used when its report was last written. A sweep's include its runs'."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def cost(self) -> float | None:
+        return round(self.node_hours * self.node_hour_price, 2) if self.node_hour_price else None
 
     def mark_cancelled(self) -> None:
         self.status = "cancelled"
@@ -95,7 +104,7 @@ class RunState(Record):
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints, and the flows return."""
-        hidden = dict.fromkeys(("format", "settings", "request", "follower"), True)
+        hidden = dict.fromkeys(("format", "settings", "request", "follower", "node_hour_price"), True)
         hidden |= {} if self.runs else {"runs": True}
         return self.model_dump(
             mode="json", exclude=hidden | {"stages": {"__all__": {"ledgers", "earlier_jobs", "facts"}}}

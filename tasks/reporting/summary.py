@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jobs.contract.failures import Cause
-from jobs.contract.settings import format_duration
+from jobs.contract.settings import format_duration, format_money
 from tasks.reporting.facts import Fact, Facts
 from tasks.reporting.state import RunState, StageState
 
@@ -40,7 +40,23 @@ def facts_of(state: RunState) -> Facts:
     if goodput := goodput_facts(outputs_of(state, "train")):
         # The outputs are more exact than the stage's own fact, and their facts are shown together.
         facts.pop("goodput", None)
-    return _cached(state) | facts | goodput
+    return _cached(state) | facts | goodput | _money(state)
+
+
+def _money(state: RunState) -> Facts:
+    """What the run has used of its budget, and in money."""
+    facts, limits = {}, state.settings.get("budget") or {}
+    if state.cost is not None:
+        cap = f" of {format_money(limits['cost'])}" if limits.get("cost") else ""
+        facts["cost"] = Fact(label="Cost", text=format_money(state.cost) + cap, section="cost")
+    units = {"node_hours": "node-hours", "gpu_hours": "GPU-hours"}
+    if used := [
+        f"{format_hours(getattr(state, name))} of {format_hours(limits[name])} {unit}"
+        for name, unit in units.items()
+        if limits.get(name)
+    ]:
+        facts["budget"] = Fact(label="Budget", text=", ".join(used), section="cost")
+    return facts
 
 
 def _after_failures(failures: str, validated: Fact | None) -> Fact:

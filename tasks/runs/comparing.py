@@ -9,18 +9,19 @@ from blocks.cluster import Connection
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.model import HELD_OUT_METRICS
+from jobs.contract.settings import format_money
 from tasks.lineage.training_state import flat
 from tasks.reporting.charts import draw
 from tasks.reporting.report import Report
 from tasks.reporting.state import RUN_FILE, RunState, StageState
 from tasks.reporting.summary import Row
 from tasks.reporting.views import LineChart, Table, Text, View
-from tasks.runs.cost import cost_of, spans_of
 from tasks.runs.grid import stored_members
 from tasks.runs.html import template
 from tasks.runs.likeness import last_training, unlike
 from tasks.runs.status import standing
 from tasks.runs.stored import stored_views
+from tasks.runtime.cost import cost_of, spans_of
 from tasks.settings import RunSettings
 
 S = TypeVar("S", bound=RunState)
@@ -61,6 +62,7 @@ class Compared(BaseModel):
     evaluation: dict[str, float] = {}
     node_hours: float = 0
     gpu_hours: float = 0
+    cost: float | None = None
     curves: dict[Curve, list[tuple[float, float]]] = Field({}, exclude=True)
 
 
@@ -140,6 +142,7 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
         for prefix, stage in _COMPARED_CHARTS.items()
         if isinstance(view, LineChart) and view.key.startswith(prefix)
         for name, points in view.series.items()
+        if not name.startswith("forecast")
     }
     validation = curves.get(Curve("train", "validation"))
     # An older release's settings lack the newer keys, which it had at their defaults.
@@ -158,6 +161,7 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
         | evaluated.get("tasks", {}),
         node_hours=round(cost.node_hours, 4),
         gpu_hours=round(cost.gpu_hours, 4),
+        cost=round(cost.node_hours * state.node_hour_price, 2) if state.node_hour_price else None,
         curves=curves,
     )
 
@@ -178,6 +182,9 @@ def table_of(runs: Sequence[Mapping[str, Any]]) -> list[Row]:
             **{_metric_label(key): run["evaluation"].get(key) for key in results},
             "node-hours": run.get("node_hours"),
             "GPU-hours": run["gpu_hours"],
+            **(
+                {"cost": format_money(run.get("cost") or 0)} if any(each.get("cost") for each in runs) else {}
+            ),
         }
         for run in runs
     ]
@@ -203,4 +210,6 @@ def publish_comparison(report: Report, runs: Sequence[Compared]) -> None:
 
 
 def render_comparison(runs: Sequence[Compared]) -> str:
-    return template("comparison.html").render(views=_views(runs), count=len(runs), draw=draw)
+    return template("comparison.html").render(
+        views=_views(runs), title=f"{len(runs)} runs compared", draw=draw
+    )

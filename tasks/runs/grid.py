@@ -14,6 +14,8 @@ from tasks.settings import SWEEP_SUFFIX, RunSettings
 
 _MEMBERS_FILE = "members.json"
 _LONGEST_LABEL = 60
+_SHARE_FOR_RUNS = 0.98
+"""Of a sweep's budget, in equal parts. The rest is for its own validation."""
 
 
 class _Members(Record):
@@ -26,9 +28,12 @@ def members_of(sweep: RunSettings) -> list[RunSettings]:
     # The sweep itself brings the cluster up, and validates it once.
     base["stages"] = [name for name in sweep.stages if name not in ("provision", "validate")] or ["provision"]
     members: dict[str, RunSettings] = {}
-    for values in product(*sweep.sweep.vary.values()):
+    grid, labels = list(product(*sweep.sweep.vary.values())), iter(sweep.sweep.labels)
+    if limits := sweep.budget.limits:
+        base["budget"] = {name: _SHARE_FOR_RUNS * limit / len(grid) for name, limit in limits.items()}
+    for values in grid:
         given = dict(zip(sweep.sweep.vary, map(_as_text, values), strict=True))
-        name = f"{sweep.name.removesuffix(SWEEP_SUFFIX)}-{_label(given)}"
+        name = f"{sweep.name.removesuffix(SWEEP_SUFFIX)}-{next(labels, None) or _label(given)}"
         keys = with_assignments(base | {"name": name}, [f"{key}={text}" for key, text in given.items()])
         if sweep.train.resume_from and "train.optimizer.lr" in given:
             # The arm with the parent's own rate would otherwise go on from the end of the parent's decay.

@@ -22,9 +22,9 @@ from tasks.reporting.summary import (
     warnings_of,
 )
 from tasks.reporting.views import Page
-from tasks.runs.cost import Span, cost_of, spans_of
 from tasks.runs.status import Standing
 from tasks.runs.stored import stored_views
+from tasks.runtime.cost import Span, enter_cost, spans_of
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -56,6 +56,7 @@ def template(name: str) -> "Template":
 
 def _page(files: Files, state: RunState, scheduler: Scheduler | None) -> Page:
     spans = spans_of(files, state, scheduler)
+    enter_cost(state, spans)
     opening, warnings = _opening(state, spans), warnings_of(state)
     title = ", ".join([f"{state.name}: {state.status}", *warnings])
     began = min((span.submitted for span in spans), default=0.0)
@@ -81,7 +82,7 @@ def _page(files: Files, state: RunState, scheduler: Scheduler | None) -> Page:
 
 def _opening(state: RunState, spans: Sequence[Span]) -> dict[Section, Facts]:
     """The facts that the report opens with, by section. A section that has none is left out."""
-    facts = _happened(state, spans) | _cost(state, spans) | facts_of(state)
+    facts = _happened(state, spans) | _cost(state) | facts_of(state)
     if "nodes" in facts:
         # Its usual label would repeat the heading above it.
         facts["nodes"] = facts["nodes"].model_copy(update={"label": "Health"})
@@ -121,14 +122,10 @@ def _clock(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
 
 
-def _cost(state: RunState, spans: Sequence[Span]) -> Facts:
-    """The cost of a sweep includes that of its runs."""
-    own = cost_of(spans)
-    node_hours = own.node_hours + sum(run.get("node_hours", 0) for run in state.runs)
-    gpu_hours = own.gpu_hours + sum(run.get("gpu_hours", 0) for run in state.runs)
+def _cost(state: RunState) -> Facts:
     return {
-        "node_hours": Fact(label="Node-hours", text=format_hours(node_hours), section="cost"),
-        "gpu_hours": Fact(label="GPU-hours", text=format_hours(gpu_hours), section="cost"),
+        "node_hours": Fact(label="Node-hours", text=format_hours(state.node_hours), section="cost"),
+        "gpu_hours": Fact(label="GPU-hours", text=format_hours(state.gpu_hours), section="cost"),
     }
 
 

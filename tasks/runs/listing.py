@@ -27,6 +27,8 @@ class Listed(BaseModel):
     age_seconds: float = 0
     """Since it last changed."""
     bytes: int = 0
+    cost: float | None = None
+    """As of the last report of a flow's, which is at most five minutes old while one follows the run."""
 
 
 def stored_states(files: Files, workdir: str) -> dict[str, RunState | None]:
@@ -63,7 +65,7 @@ def is_followed(state: RunState | None) -> bool:
     )
 
 
-def list_runs(connection: Connection, workdir: str) -> list[Listed]:
+def list_runs(connection: Connection, workdir: str, price: float = 0) -> list[Listed]:
     """The most recently changed first."""
     files, states = connection.files, stored_states(connection.files, workdir)
     folders = {name: f"{workdir}/{name}" for name in states}
@@ -81,6 +83,9 @@ def list_runs(connection: Connection, workdir: str) -> list[Listed]:
         _add_progress(
             row, state, newest.get(folder), [t for p, t in logs.items() if p.startswith(f"{folder}/train/")]
         )
+        if state and (state.node_hours or not state.report):
+            state.node_hour_price = price or state.node_hour_price
+            row.cost = state.cost
         row.bytes, row.owner = usage.get(folder, (0, ""))
         times = [
             info.modified for part in (RUN_FILE, "checkpoints") if (info := changed.get(f"{folder}/{part}"))

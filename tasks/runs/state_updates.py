@@ -35,7 +35,8 @@ def publish_report(run: Run, state: RunState) -> None:
     if run.settings.sweep.vary:
         state = with_members(Connection(run.scheduler, run.files, run.nodes), state.model_copy())
     page = write_report(run.files, state, run.scheduler)
-    run.report.state.report = page.path
+    own = run.report.state
+    own.report, own.node_hours, own.gpu_hours = page.path, state.node_hours, state.gpu_hours
     run.report.page(page)
 
 

@@ -67,7 +67,11 @@ class StoredDisplay(ViewsDisplay):
         stages = stored.stages | {
             name: self._merged(name, own, stored.stages.get(name, own)) for name, own in state.stages.items()
         }
-        whole = state.model_copy(update={"stages": stages, "request": state.request or stored.request})
+        kept = {
+            name: getattr(state, name) or getattr(stored, name)
+            for name in ("request", "node_hours", "gpu_hours")
+        }
+        whole = state.model_copy(update={"stages": stages, **kept})
         unfinished = {stage.status for stage in stages.values()} & {"running", "failed", "cancelled"}
         if state.status == "done" and unfinished and (found := self.found) and found.status != "done":
             # Doing some stages doesn't finish a run whose other stages failed, or are still going.

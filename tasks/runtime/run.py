@@ -50,6 +50,7 @@ class Run:
         """As the user gave them. `settings` also has what a fork inherits, and a begun run's defaults."""
         self.files, self.nodes, self.scheduler = connection.files, connection.nodes, connection.scheduler
         self.dir = report.state.run_dir = f"{cluster.workdir}/{settings.name}"
+        report.state.node_hour_price = cluster.node_hour_price
         self.data_dir = f"{cluster.workdir}/data"
         self.dispatcher = Dispatcher(cluster, connection, self.dir, settings.retries, aside)
         self.dispatcher.alert = lambda what, body: self.notify(f"{settings.name} {what}", body)
@@ -63,6 +64,8 @@ class Run:
         """Its training job has its nodes."""
         self.evaluate_every = 0
         """Set by whoever will evaluate those steps, and release their checkpoints."""
+        self.forecast_lines: dict[str, list[tuple[float, float]]] = {}
+        """What a forecast expects of its validation loss, for the chart."""
         self.packages: dict[str, Packages] = {}
         """By stage, for those that are known to run."""
         self.outputs: defaultdict[str, dict[str, Any]] = defaultdict(dict)

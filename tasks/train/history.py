@@ -24,6 +24,7 @@ def furthest_save(run: Run, ledger: Ledger) -> int:
 
 def publish_charts(ctx: Context, all_metrics: list[AttemptMetrics]) -> None:
     losses = {"training": _line(all_metrics, "losses"), "validation": _line(all_metrics, "validation_losses")}
+    losses |= ctx.run.forecast_lines
     rates = {"training": _line(all_metrics, "rates")}
     for title, unit, lines in (("Loss", "loss", losses), ("Throughput", "tokens/s", rates)):
         if series := {name: line for name, line in lines.items() if line}:

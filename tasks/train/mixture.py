@@ -74,12 +74,10 @@ def shard_weights(corpus: Corpus, phases: list[Phase]) -> list[float]:
     ]
 
 
-def check_past(run: Run, recipe: Recipe, phases: list[Phase]) -> None:
+def check_past(run: Run, recipe: Recipe, max_time: float, phases: list[Phase]) -> None:
     """Refuse other weights for steps that have been saved. An earlier cooldown's will be set aside."""
     kept = kept_checkpoints(run) if phases else []
-    if lasting := [
-        each for each in kept if not each.is_cooled_for_another_end(recipe, run.settings.train.max_time)
-    ]:
+    if lasting := [each for each in kept if not each.is_cooled_for_another_end(recipe, max_time)]:
         require_phases(run, lasting[-1], phases)
 
 

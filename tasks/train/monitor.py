@@ -25,6 +25,7 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.work import Attempt, Observer
 from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, metrics_path, read_attempts
 from tasks.train.engines.base import TrainingPlan
+from tasks.train.forecast import kept_forecast
 from tasks.train.history import publish_account, publish_charts
 from tasks.train.recovery import blame
 from tasks.train.recovery.in_place import failure_of_round, restarts_in_place
@@ -67,6 +68,9 @@ class TrainingObserver(Observer):
         self._ctx, self._ledger, self._task, self._plan = ctx, ledger, task, plan
         self._attempt: Attempt | None = None
         self._has_agents = restarts_in_place(plan.settings)
+        run = ctx.run
+        self._forecast = None if run.dry or task.rehearsal else kept_forecast(run.files, run.dir, task.recipe)
+        run.forecast_lines = self._forecast.lines() if self._forecast else {}
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +117,7 @@ class TrainingObserver(Observer):
         elif kind == "resumed" and not event.get("round"):
             metrics.resumed, self._has_read_start = event["step"], True
         elif kind == "validation":
-            metrics.validation_losses[event["step"]] = event["loss"]
+            self._validated(event["step"], event["loss"])
         elif kind == "transport":
             self._ctx.report.note(f"NCCL uses the network {event['network']}.")
             self._ctx.outputs(transport=event["network"])
@@ -229,6 +233,17 @@ class TrainingObserver(Observer):
             metrics.resumed = first.resumed
         elif metrics.losses:
             metrics.resumed = min(metrics.resumed, min(metrics.losses) - 1)
+
+    def _validated(self, step: int, loss: float) -> None:
+        """Only the first loss that leaves the forecast is told, until one has come back to it."""
+        known = {s: each for m in (*self._earlier, self._metrics) for s, each in m.validation_losses.items()}
+        self._metrics.validation_losses[step] = loss
+        if not self._forecast or step in known or not (text := self._forecast.departure(step, loss)):
+            return
+        if not (known and self._forecast.departure(max(known), known[max(known)])):
+            self._ctx.report.note(text)
+            self._ctx.run.notify(f"{self._ctx.settings.name} has left its forecast", text)
+        self._store()
 
     def _tell_of_spike(self, event: Event) -> None:
         self._metrics.spiked = event["step"]

@@ -44,6 +44,8 @@ class Training:
     fitted: Fitted = field(default_factory=Fitted)
     sequences: int = 0
     """How many the data has to train on. It is 0 until that is known, and an estimate in a dry run."""
+    limit: str = "train.max_time"
+    """What `settings.max_time` stands for, which may be the budget."""
     has_model: bool = True
     """False in a dry run that can't see the model of `train.init_from`."""
 
@@ -73,10 +75,8 @@ class Training:
         if not (settings.max_time and self.gpus_per_node and self.has_model):
             return recipe.max_steps
         size = size_of(recipe.model)
-        flops, mfu = (
-            size.flops_per_token * recipe.tokens_per_step,
-            self.engine.assumed_mfu(size, recipe, settings),
-        )
+        flops = size.flops_per_token * recipe.tokens_per_step
+        mfu = settings.mfu or self.engine.assumed_mfu(size, recipe, settings)
         gpus = settings.nodes * (settings.processes_per_node or self.gpus_per_node)
         allowed = max(1, int(settings.max_time / estimates.seconds_a_step(flops, settings, gpus, mfu)))
         return min(recipe.max_steps, (self.fork.step if self.fork else 0) + allowed)
@@ -121,7 +121,7 @@ def _lay_out(asked: TrainingPlan) -> TrainingPlan:
             recomputes_unasked = (
                 settings.activation_checkpointing == "auto" and plan.settings.activation_checkpointing
             )
-            if _fits(plan) and not recomputes_unasked:
+            if fits_memory(plan) and not recomputes_unasked:
                 return plan
     return _settle(asked)
 
@@ -210,7 +210,7 @@ def _check_layout(plan: TrainingPlan) -> None:
         )
 
 
-def _fits(plan: TrainingPlan) -> bool:
+def fits_memory(plan: TrainingPlan) -> bool:
     return plan.memory.total <= _COMFORTABLE * plan.settings.gpu_memory_gb * estimates.GIB
 
 
@@ -231,7 +231,7 @@ def _fit_memory(plan: TrainingPlan) -> TrainingPlan:
     ]
     if not plan.gpus_per_node:
         return choices[0]
-    chosen = next((each for each in choices if _fits(each)), choices[-1])
+    chosen = next((each for each in choices if fits_memory(each)), choices[-1])
     if chosen.memory.state > room:
         raise Mistake(
             f"weights and optimizer alone need {chosen.memory.state / estimates.GIB:,.0f} GiB on "

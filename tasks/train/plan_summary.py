@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from jobs.contract.pace import snapshots_fit
-from jobs.contract.settings import format_duration
+from jobs.contract.settings import format_duration, format_money
 from tasks.lineage.past import past_of
 from tasks.reporting.views import Table
 from tasks.runtime.context import Context
@@ -89,16 +89,18 @@ def plan_figures(run: Run, training: Training, plan: TrainingPlan) -> dict[str, 
         "validate_every": recipe.validate_every,
         "snapshot_every": settings.snapshot_every if _snapshots_fit(run, plan) else 0,
         "hang_timeout": settings.hang_timeout,
-        **_size_and_time(training, plan),
+        **_size_and_time(training, plan, run.cluster.node_hour_price),
     }
     origins = {name: training.origins[key] for name, (key, _) in _TRACED.items()}
     if figures["steps"] < recipe.max_steps:
-        origins["steps"] = "train.max_time"
+        origins["steps"] = training.limit
     unknown = (
         {name for name, origin in origins.items() if origin != RUN_FILE} if past_of(run).no_parent else set()
     )
     if past_of(run).no_parent or (training.epochs and not training.sequences):
-        unknown |= {"tokens", "seconds", "gpu_hours"} | ({"steps", "max_steps"} if training.epochs else set())
+        unknown |= {"tokens", "seconds", "gpu_hours", "cost"} | (
+            {"steps", "max_steps"} if training.epochs else set()
+        )
     if past_of(run).no_parent:
         unknown |= {"parameters", "active_parameters", "epochs"}
     return {name: None if name in unknown else value for name, value in figures.items()} | {
@@ -113,20 +115,23 @@ def _snapshots_fit(run: Run, plan: TrainingPlan) -> bool:
     return plan.settings.asks_for_snapshots or fits
 
 
-def _size_and_time(training: Training, plan: TrainingPlan) -> dict[str, Any]:
+def _size_and_time(training: Training, plan: TrainingPlan, price: float) -> dict[str, Any]:
     figures: dict[str, Any] = dict.fromkeys(
         ("parameters", "active_parameters", "seconds", "gpu_hours", "cost")
     )
     if training.has_model:
         counted = plan.size.parameters
         figures |= {"parameters": counted.total, "active_parameters": counted.total - counted.idle}
-    if training.has_model and plan.gpus_per_node:
+    if training.has_model and (plan.gpus_per_node or plan.settings.mfu):
         seconds = estimates.seconds_a_step(
             plan.size.flops_per_token * training.tokens, plan.settings, plan.world_size, plan.assumed_mfu
         )
         is_cut = training.steps_in_time() < plan.recipe.max_steps
         seconds = plan.settings.max_time if is_cut else min(seconds, plan.settings.max_time or seconds)
         figures |= {"seconds": round(seconds, 1), "gpu_hours": round(seconds * plan.world_size / 3600, 2)}
+        figures["cost"] = (
+            round(seconds / 3600 * (plan.nodes + plan.settings.spares) * price, 2) if price else None
+        )
     return figures
 
 
@@ -147,7 +152,7 @@ def _describe(plan: TrainingPlan, figures: dict[str, Any], is_estimate: bool) ->
         "starts from": settings.resume_from or settings.init_from,
         "model": _describe_model(plan) if figures["parameters"] else "",
         **_describe_course(plan, figures, is_estimate),
-        "layout": _describe_layout(plan),
+        "layout": describe_layout(plan),
         **(_describe_needs(plan, figures) if figures["parameters"] else {}),
         "advice": plan.engine.advice(plan) if figures["parameters"] else "",
         "set by": _describe_origins(figures["origins"]),
@@ -164,7 +169,9 @@ def _describe_model(plan: TrainingPlan) -> str:
 def _describe_course(plan: TrainingPlan, figures: dict[str, Any], is_estimate: bool) -> dict[str, str]:
     recipe, max_time, lines = plan.recipe, plan.settings.max_time, {}
     if figures["steps"] and figures["steps"] < recipe.max_steps:
-        lines["steps"] = f"about {figures['steps']:,} of {recipe.max_steps:,}, as train.max_time ends it"
+        lines["steps"] = (
+            f"about {figures['steps']:,} of {recipe.max_steps:,}, as {figures['origins']['steps']} ends it"
+        )
     elif figures["steps"]:
         lines["steps"] = f"{figures['steps']:,}" + f", or what fits in {format_duration(max_time)}" * bool(
             max_time
@@ -193,7 +200,7 @@ def _describe_course(plan: TrainingPlan, figures: dict[str, Any], is_estimate: b
     return lines
 
 
-def _describe_layout(plan: TrainingPlan) -> str:
+def describe_layout(plan: TrainingPlan) -> str:
     recipe, settings = plan.recipe, plan.settings
     layout = [f"{plan.data_parallel_size} data-parallel ({settings.data_parallel})"]
     sizes = {
@@ -221,8 +228,11 @@ def _describe_needs(plan: TrainingPlan, figures: dict[str, Any]) -> dict[str, st
     if figures["seconds"] is not None:
         lines["duration"] = (
             f"about {format_duration(figures['seconds'])} ({figures['gpu_hours']:,.0f} GPU-hours) at "
-            f"{plan.assumed_mfu:.0%} of {settings.gpu_tflops or estimates.ASSUMED_TFLOPS:g} TFLOP/s"
+            f"{'a measured ' * bool(settings.mfu)}{100 * plan.assumed_mfu:.2g}% of "
+            f"{settings.gpu_tflops or estimates.ASSUMED_TFLOPS:g} TFLOP/s"
         )
+    if figures["cost"] is not None:
+        lines["cost"] = f"about {format_money(figures['cost'])}"
     return lines
 
 

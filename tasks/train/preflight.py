@@ -54,7 +54,7 @@ def check_training(run: Run) -> None:
     _check_data_fits(run, plan)
     if not settings.rehearse and plan.engine.follows_recipe:
         _check_extent(run, plan)
-        check_past(run, plan.recipe, training.phases)
+        check_past(run, plan.recipe, settings.max_time, training.phases)
     if will_start(run, training):
         if not (settings.rehearse or settings.mirror):
             check_checkpoints(run)
@@ -88,6 +88,7 @@ def refuse_another_extent(run: Run) -> None:
     if attempt.records != f"{wanted}/records" and run.dispatcher.is_live(attempt):
         raise Mistake(
             f"train: job {attempt.job.id} is training with another train.max_steps or train.max_time"
+            f"{', or another budget' * bool(run.settings.budget.limits)}"
             f"{', or another script' * bool(training.settings.script.run)}. "
             "Wait for it, or stop it with `pretrain-flows cancel`."
         )

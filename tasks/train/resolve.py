@@ -29,6 +29,7 @@ from tasks.recipes.rules import (
 from tasks.runtime.bundle import Bundle, read_bundle
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings
+from tasks.train.budget import BUDGET, budget_seconds
 from tasks.train.engines import engine_named
 from tasks.train.identity import named_by_the_fork
 from tasks.train.mixture import phases_of, shard_weights, training_sequences
@@ -76,6 +77,8 @@ def _from_settings(run: Run) -> Training:
         contents = script_files(run).contents.items()
         digests = sorted(f"{hashlib.sha256(text).hexdigest()} {name}" for name, text in contents)
         changes["script"] = given.script.model_copy(update={"files": digests, "files_from": ""})
+    if is_capped := 0 < (cap := budget_seconds(run)) < (given.max_time or math.inf):
+        changes["max_time"] = round(cap, 1)
     settings, epochs = given.model_copy(update=changes), _epochs_of(run.settings)
     fitted = _for_a_longer_context(run)
     batch = {"global_batch_size": settings.global_batch_size or fitted.global_batch_size}
@@ -88,6 +91,7 @@ def _from_settings(run: Run) -> Training:
         phases=phases_of(run.settings, None),
         origins=_origins(run, recipe.model.context, epochs),
         fitted=fitted,
+        limit=BUDGET if is_capped else "train.max_time",
         has_model=bool(changes.get("model") or past_of(run).parent or not given.init_from),
     )
 
@@ -228,7 +232,7 @@ def _fitted(run: Run, training: Training) -> Training:
         "optimizer": recipe.optimizer.model_copy(update=chosen),
         "validation_batch_tokens": fitted.validation_batch_tokens,
     }
-    why = {"lr": "LoRA's practice", "decay_steps": "train.max_time"}
+    why = {"lr": "LoRA's practice", "decay_steps": training.limit}
     origins = training.origins | {f"optimizer.{key}": why.get(key, "the run's length") for key in chosen}
     return replace(training, recipe=recipe.model_copy(update=update), fitted=fitted, origins=origins)
 

@@ -111,7 +111,7 @@ def _check_warmup(run: Run, training: Training) -> None:
         return
     if warmup > steps:
         length = f" that its {training.epochs:g} epochs take" if training.epochs else ""
-        length = " that should fit in train.max_time" if steps < training.recipe.max_steps else length
+        length = f" that should fit in {training.limit}" if steps < training.recipe.max_steps else length
         raise Mistake(
             f"train.optimizer.warmup_steps is {warmup:,}, so the warm-up outlasts the run's {steps:,} "
             f"steps{length}. Lower it, or leave it out to get one that fits."
@@ -128,7 +128,13 @@ def _check_repeats(run: Run, training: Training) -> None:
     settings = run.settings.train
     is_built_in = settings.recipe in (AUTO_RECIPE, *recipe_names()) and not is_demo(run)
     is_chosen = any(
-        (settings.max_steps, settings.max_tokens, settings.max_time, training.epochs, settings.resume_from)
+        (
+            settings.max_steps,
+            settings.max_tokens,
+            training.settings.max_time,
+            training.epochs,
+            settings.resume_from,
+        )
     )
     if is_built_in and not (is_chosen or settings.rehearse) and training.passes > HARMLESS_EPOCHS:
         raise Mistake(

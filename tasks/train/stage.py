@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.train import StartingWeights, TrainedModel, TrainJob, vocabulary_of
+from jobs.contract.train import Allowance, StartingWeights, TrainedModel, TrainJob, vocabulary_of
 from jobs.contract.validation import Health
 from tasks.lineage.base_model import base_model
 from tasks.lineage.training_state import (
@@ -24,6 +24,7 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages
 from tasks.settings import RunSettings
+from tasks.train.budget import allowance_of
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.fork_summary import show_differences
@@ -60,6 +61,7 @@ class _Start:
     fork_pin: str = ""
     reached: int = 0
     failures: int = 0
+    allowance: Allowance | None = None
     earlier_milestones: dict[int, int] = field(default_factory=dict)
     skips: Counter[int] = field(default_factory=Counter)
 
@@ -101,7 +103,7 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         return rehearse(ctx, start.plan, _job(run, training, corpus, identity, start), health)
 
     start = _Start(training.plan)
-    check_past(run, training.recipe, training.phases)
+    check_past(run, training.recipe, training.settings.max_time, training.phases)
     unfinished = run.selected("train") and not finished(
         run, run.dir, identity.hash, training.recipe, training.settings
     )
@@ -117,7 +119,7 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         run.files.remove(start.fork_pin)
     require_phases(run, trained.checkpoint, training.phases)
     present_mixture(ctx, trained.checkpoint, job)
-    result = _present(ctx, start.plan, trained, ledger)
+    result = _present(ctx, start.plan, trained, ledger, training.limit)
     if is_new:
         run.notify(
             f"{ctx.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}"
@@ -133,7 +135,7 @@ def _prepare_start(
     if training.phases and not training.engine.orders_data and not run.dry:
         hand_over_phases(ctx, ledger, training)
     summarize(ctx, ledger)
-    reached = check_checkpoints(run) if will_start(run, training) else 0
+    reached = check_checkpoints(run) if (starts := will_start(run, training)) else 0
     plan, excluded = heal(ctx, ledger, training.plan, health, outcomes := ledger.outcomes())
     base = base_model(run)
     return _Start(
@@ -143,6 +145,7 @@ def _prepare_start(
         fork_pin=pin_fork(run, identity.fork or (base.checkpoint if base else None)),
         reached=reached,
         failures=failures_in(outcomes),
+        allowance=None if run.dry else allowance_of(run, plan, starts),
         earlier_milestones=milestones_of(run).earlier,
         skips=skips_in(outcomes, identity.hash),
     )
@@ -166,6 +169,7 @@ def _job(run: Run, training: Training, corpus: Corpus, identity: Identity, start
         reached=start.reached,
         skips=dict(Counter(plan.settings.skips) + start.skips),
         failures=start.failures,
+        allowance=start.allowance,
         earlier_milestones=start.earlier_milestones,
         evaluate_every=0 if plan.settings.rehearse else run.evaluate_every,
         fork_pin=start.fork_pin,
@@ -183,7 +187,7 @@ def _show_plans(ctx: Context, training: Training, corpus: Corpus) -> None:
         show_mixture(ctx, training, corpus)
 
 
-def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Ledger) -> str:
+def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Ledger, limit: str) -> str:
     steps = trained.steps - trained.first_step
     result = f"{trained.first_loss:.2f} to {trained.final_loss:.2f} in {steps:,} steps"
     if trained.first_step:
@@ -192,7 +196,7 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
         result = "nowhere that train.script.progress could read"
     if trained.steps < plan.recipe.max_steps and plan.engine.follows_recipe:
         timed = trained.checkpoint.timed_cooldown
-        result += ", when train.max_time ran out"
+        result += f", when {limit} ran out"
         result += f", with a cooldown from step {timed.start:,}" if timed and timed.end > timed.start else ""
     ctx.report.of_step(trained.steps)
     ctx.report.headline("loss", result, section="model")

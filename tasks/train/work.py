@@ -59,6 +59,7 @@ def train_on(
 
     # A run that has shrunk takes the restart at its time limit to grow again.
     queues = plan.settings.queue_next and plan.nodes == plan.settings.nodes and not task.rehearsal
+    successor = _successor_of(task, ctx.resources().time_limit) if queues else None
     ledger, last = training_ledger(ctx.run, task.folder), task.recipe.max_steps
     placeholder = Checkpoint(
         path=checkpoint_folder(task.checkpoints, last), id="<id>", step=last, engine=plan.settings.engine
@@ -74,18 +75,28 @@ def train_on(
             inputs=lambda _: task.corpus.paths(),
             ledger=ledger.folder,
             observer=observer,
-            # Its predecessor has saved, so it must never start over.
-            successor=job_of(task.model_copy(update={"reached": 1})) if queues else None,
+            successor=job_of(successor) if successor else None,
         )
         return ctx.execute(work)[0]
 
 
+def _successor_of(task: TrainJob, time_limit: float) -> TrainJob | None:
+    """The job before it has saved, so it must never start over. That one has used its whole time limit."""
+    if (allowance := task.allowance) is None:
+        return task.model_copy(update={"reached": 1})
+    if not 0 < time_limit < allowance.seconds:
+        return None
+    rest = allowance.model_copy(update={"seconds": allowance.seconds - time_limit})
+    return task.model_copy(update={"reached": 1, "allowance": rest})
+
+
 def training_job(run: Run, plan: TrainingPlan, task: TrainJob) -> JobSpec:
     """The engine's job with its agents, resources, image, interpreter and secrets."""
-    return _complete(run, plan, with_agents(run, plan, task))
+    return as_training(run, plan, with_agents(run, plan, task))
 
 
-def _complete(run: Run, plan: TrainingPlan, job: JobSpec) -> JobSpec:
+def as_training(run: Run, plan: TrainingPlan, job: JobSpec) -> JobSpec:
+    """Any job, with training's GPUs, cores, image, interpreter and secrets."""
     settings = plan.settings
     return replace(
         job,

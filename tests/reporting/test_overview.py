@@ -12,10 +12,10 @@ from blocks.mock.settings import MockSettings
 from flows.cli.runs import print_standing
 from jobs.contract.failures import Failure
 from tasks.reporting.summary import facts_of
-from tasks.runs.cost import cost_of, spans_of
 from tasks.runs.html import render_report
 from tasks.runs.opening import open_run
 from tasks.runs.status import standing
+from tasks.runtime.cost import cost_of, spans_of
 from tasks.runtime.work import Attempt, Outcome
 from tasks.settings import RunSettings
 from tests.runtime.shell_work import download, shell_work, tokenize

@@ -1,5 +1,7 @@
 """The configs that the `pcluster` command reads."""
 
+import math
+
 from blocks.provision.aws.account import Account, Reply
 from blocks.provision.aws.lustre import MOUNT
 from blocks.provision.aws.prerequisites import Foundation
@@ -22,6 +24,7 @@ def shape(settings: ParallelClusterFields) -> dict[str, str]:
     """Kept in the cluster's tags, as `pcluster` gives back the config only behind a signed link."""
     values = {name: str(getattr(settings, name)) for name in _SHAPE}
     values["ssh_from"] = settings.ssh_from or _EVERYWHERE
+    values["idle_teardown"] = f"{settings.idle_teardown:.0f}s" if settings.idle_teardown else ""
     values["overrides"] = fingerprint(settings.overrides) if settings.overrides else ""
     return {name: value for name, value in values.items() if value}
 
@@ -43,11 +46,13 @@ def cluster_config(settings: ParallelClusterFields, foundation: Foundation, key_
         **_set_up("head", foundation, settings.mirror),
     }
     storage = {"FsxLustreSettings": {"FileSystemId": foundation.file_system.id}}
+    minutes = math.ceil(settings.idle_teardown / 60)
+    scaling = {"SlurmSettings": {"ScaledownIdletime": minutes}} if minutes else {}
     config = {
         "Region": settings.region,
         "Image": {"Os": settings.os, **({"CustomAmi": ami} if ami else {})},
         "HeadNode": head,
-        "Scheduling": {"Scheduler": "slurm", "SlurmQueues": [_queue(settings, foundation)]},
+        "Scheduling": {"Scheduler": "slurm", "SlurmQueues": [_queue(settings, foundation)], **scaling},
         "SharedStorage": [{"Name": "fsx", "MountDir": MOUNT, "StorageType": "FsxLustre", **storage}],
     }
     marks = [{"Key": SHAPE_TAG + name, "Value": value} for name, value in shape(settings).items()]
@@ -77,7 +82,7 @@ def _queue(settings: ParallelClusterFields, foundation: Foundation) -> Reply:
     nodes = {
         "Name": "node",
         "InstanceType": settings.instance_type,
-        "MinCount": settings.nodes,
+        "MinCount": 0 if settings.idle_teardown else settings.nodes,
         "MaxCount": settings.nodes,
         "Efa": {"Enabled": settings.efa},
         **(reservation if settings.capacity_reservation else {}),

@@ -69,7 +69,7 @@ class TrainingPlan:
 
     @property
     def assumed_mfu(self) -> float:
-        return self.engine.assumed_mfu(self.size, self.recipe, self.settings)
+        return self.settings.mfu or self.engine.assumed_mfu(self.size, self.recipe, self.settings)
 
     @property
     def snapshot_bytes(self) -> float:

@@ -79,7 +79,7 @@ class TorchEngine(Engine):
         return mfu * computing / (computing + _SENT_BYTES * counted.total / estimates.NETWORK_BYTES_A_SECOND)
 
     def advice(self, plan: TrainingPlan) -> str:
-        gain = estimates.EXPERTS_MFU / plan.assumed_mfu
+        gain = estimates.EXPERTS_MFU / self.assumed_mfu(plan.size, plan.recipe, plan.settings)
         if not plan.gpus_per_node or gain < _WORTH_A_CHANGE or plan.recipe.model.family != "qwen3_moe":
             return ""
         return (

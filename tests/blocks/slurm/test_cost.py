@@ -9,8 +9,8 @@ import pytest
 
 from blocks.slurm.scheduler import SlurmScheduler
 from tasks.runs.control import cancel_run
-from tasks.runs.cost import cost_of, spans_of
 from tasks.runs.status import standing
+from tasks.runtime.cost import cost_of, spans_of
 from tests.blocks.slurm.small_flow import RUN, UNTIL_GO, run_script, starts
 from tests.conftest import wait_for
 from tests.runtime.shell_work import Killed, die_at

@@ -45,6 +45,13 @@ def cost_of(spans: Sequence[Span]) -> Cost:
     )
 
 
+def enter_cost(state: RunState, spans: Sequence[Span]) -> None:
+    """The cost of a sweep includes that of its runs."""
+    own = cost_of(spans)
+    state.node_hours = round(own.node_hours + sum(run.get("node_hours", 0) for run in state.runs), 4)
+    state.gpu_hours = round(own.gpu_hours + sum(run.get("gpu_hours", 0) for run in state.runs), 4)
+
+
 def spans_of(files: Files, state: RunState, scheduler: Scheduler | None = None) -> list[Span]:
     """Return the run's jobs, oldest first. Without a scheduler, one that has no outcome costs nothing yet."""
     attempts, polled = list(_own_attempts(files, state)), {}
