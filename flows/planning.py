@@ -33,7 +33,8 @@ def plan_of(
     planned = parse_settings(RunSettings, keys)
     dry_run(planned, cluster, all_stages(), presume_new=True)
     written = settings.train.model_dump(exclude_unset=True, exclude_defaults=True)
-    return summary_of(plan, written) | {"settings": planned.shown(only_given=True)}, keys
+    shown = {key: value for key, value in planned.shown(only_given=True).items() if key in keys}
+    return summary_of(plan, written) | {"settings": shown}, keys
 
 
 def tune_run(settings: RunSettings, cluster: ClusterSettings, trials: int) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from tasks.validate.stage import validate
 
 Member = Callable[[RunSettings, ClusterSettings], object]
 """Takes one run through the pipeline."""
+_NOT_STARTED = "It wasn't started."
 
 
 def sweep_over(run: Run, call: Member) -> None:
@@ -50,10 +51,13 @@ def sweep_over(run: Run, call: Member) -> None:
     members.sort(key=lambda each: not any(folder.startswith(f"{workdir}/{each.name}/") for folder in live))
     run.report.of("train").mark("running")
     errors = _side_by_side(run, members, call)
-    run.report.of("train").mark("failed" if errors else "done")
+    is_cancelled = bool(errors) and run.patiently(run.dispatcher.markers.cancelled)
+    run.report.of("train").mark("cancelled" if is_cancelled else "failed" if errors else "done")
     rows = run.patiently(
         lambda: compare_runs(Connection(run.scheduler, run.files, run.nodes), workdir, names, errors)
     )
+    for row in (row for row in rows if is_cancelled and row.error == _NOT_STARTED):
+        row.status = "cancelled"
     run.report.state.runs = [row.model_dump(mode="json") for row in rows]
     publish_comparison(run.report.of("train"), rows)
     run.dispatcher.raise_if_stopping()
@@ -77,7 +81,7 @@ def _pin_parent_of(sweep: Run, member: RunSettings) -> None:
 
 def _side_by_side(run: Run, members: list[RunSettings], call: Member) -> dict[str, str]:
     """The error of each run that didn't finish."""
-    waiting, errors = iter(members), {member.name: "It wasn't started." for member in members}
+    waiting, errors = iter(members), {member.name: _NOT_STARTED for member in members}
 
     def work() -> None:
         for member in waiting:

@@ -137,7 +137,7 @@ def _identity(run: Run, value: Any) -> Any:
 
 def bundle_of(run: Run, settings: JobSettings) -> Bundle:
     """A custom stage's files are read once, so its job gets what was checked, however late it starts."""
-    read = partial(read_bundle, settings.files, settings.files_from, run.secret_places())
+    read = partial(read_bundle, settings.files, settings.files_from, run.secret_places(), run.cluster.workdir)
     return run.once(("files", settings.name), read) if isinstance(settings, CustomStage) else read()
 
 

@@ -246,6 +246,11 @@ class RunSettings(Settings):
         """Whether the stage's result is wanted, for its own sake or a later stage's."""
         return stage in self._wanted() or stage in STAGES[: STAGES.index(self.last_stage)]
 
+    def as_written(self) -> dict[str, Any]:
+        """The keys of a run file that gives these settings."""
+        is_whole = [stage for stage in self.stages if stage in STAGES] == STAGES
+        return self.model_dump(mode="json", exclude_unset=True, exclude={"stages"} if is_whole else None)
+
     def shown(self, only_given: bool = False) -> dict[str, Any]:
         """Return the settings for printing and storing, without any password or signature in an address."""
         return self.model_dump(mode="json", context=SHOWN, exclude_unset=only_given)

@@ -26,10 +26,13 @@ from tasks.runs.cleaning import Removable, removable, remove, space_taken
 from tasks.runs.comparing import with_members
 from tasks.runs.fetching import fetch_model, find_model, models_of
 from tasks.runs.html import REPORT_FILE, render_report
+from tasks.runs.proving import proven
 from tasks.runs.status import standing
 from tasks.runs.stored import last_account
 
 _CHUNK = 4 << 20
+_OUR_PAGES = b'''content="default-src 'none'; style-src 'unsafe-inline'"'''
+"""Every release's reports have this."""
 
 
 def fetch(
@@ -53,6 +56,10 @@ def fetch(
         folder = to or Path(f"{state.name}-report")
         events = list(_walk(connection.files, run_dir, "tensorboard"))
         try:
+            if (page := folder / REPORT_FILE).exists() and _OUR_PAGES not in page.read_bytes():
+                raise Mistake(
+                    f"{page} is no report of ours, so nothing was written. Move it, or choose --to."
+                )
             folder.mkdir(parents=True, exist_ok=True)
             (folder / REPORT_FILE).write_text(html, encoding="utf-8")
             for name in events:
@@ -162,7 +169,8 @@ def clean(
         if doomed and not dry_run and (yes or _is_confirmed()):
             # A run may have started while the question waited.
             still = {each.path for each in (doomed if yes else removable(connection, workdir, only))}
-            remove(connection.files, removed := [each for each in doomed if each.path in still])
+            removed = proven(located, connection, [each for each in doomed if each.path in still], _warn)
+            remove(connection.files, removed)
             print(f"Removed {decimal(sum(each.bytes for each in removed))}.", file=sys.stderr)
     if as_json:
         listed = [each.model_dump() for each in doomed]
@@ -190,6 +198,10 @@ def _show(workdir: str, taken: dict[str, int], doomed: list[Removable], as_json:
     console.print(
         f"{total} of {decimal(sum(taken.values()))} can go." if doomed else "Nothing is safe to remove."
     )
+
+
+def _warn(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def _is_confirmed() -> bool:

@@ -90,7 +90,7 @@ def tune(
         with displaying(console):
             summary = tune_run(settings, named, trials)
     if to:
-        keys = settings.model_dump(mode="json", exclude_unset=True)
+        keys = settings.as_written()
         keys["train"] = keys.get("train", {}) | summary["best"] | {"mfu": summary["mfu"]}
         _write(
             to,

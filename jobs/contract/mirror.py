@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from jobs.contract.buckets import explained_s3
+from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.model import MANIFEST, Manifest
@@ -70,6 +71,8 @@ class MirrorJob(MirrorPlace):
     identity: dict[str, Any]
     sources: dict[str, str]
     """What else is needed to resume, by its name in the mirror."""
+    corpus: Corpus
+    """Without its shards. It tells whether the tokenizer is whole."""
     keep: int
     milestones: Milestones
     course: Course
@@ -117,6 +120,20 @@ class Mirror:
                 None, (MirrorManifest.if_whole(each["Body"].read(), self.address) for each in found if each)
             )
         )
+
+    def whole(self, manifests: list[MirrorManifest]) -> list[str]:
+        """The ids of those whose objects are all there, with their sizes."""
+        top = self.at("")
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=top["Bucket"], Prefix=top["Key"])
+        sizes = {each["Key"]: each["Size"] for page in pages for each in page.get("Contents", [])}
+        return [
+            each.id
+            for each in manifests
+            if all(
+                sizes.get(f"{top['Key']}{each.folder}/{name}") == file.size
+                for name, file in each.files.items()
+            )
+        ]
 
     def checkpoints(self, manifests: list[MirrorManifest]) -> dict[str, Checkpoint]:
         """Their records by id, without any that has rotted."""

@@ -149,6 +149,15 @@ class Checkpoint(Record):
         return checkpoint.model_copy(update={"path": folder}) if checkpoint else None
 
 
+class VerifyJob(BaseModel):
+    checkpoints: list[Checkpoint]
+
+
+class Verified(Record):
+    damage: dict[str, str] = {}
+    """By the folder of each checkpoint that isn't as it was written."""
+
+
 def checkpoint_folder(checkpoints: str, step: int) -> str:
     return f"{checkpoints}/step-{step:08d}"
 

@@ -62,6 +62,10 @@ def _token_count(value: Any) -> Any:
     return round(float(found[1]) * 1000 ** " kmbt".index(found[2] or " "))
 
 
+def _as_steps(value: Any) -> Any:
+    return [value] if isinstance(value, int) else _as_numbers(value)
+
+
 def _as_numbers(value: Any) -> Any:
     return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
@@ -318,6 +322,9 @@ class TrainSettings(Settings):
         BUILT_IN,
         inherited=False,
         description="An s3://BUCKET/PREFIX for copies of checkpoints, to go on from.",
+    )
+    restore_steps: Annotated[list[int], BeforeValidator(_as_steps)] = operational(
+        [], BUILT_IN, inherited=False, description="Older steps to fetch from the mirror, such as milestones."
     )
     mirror_endpoint: Endpoint = operational(
         "", BUILT_IN, inherited=False, description="The address of an S3-compatible store. Empty: Amazon's."

@@ -84,10 +84,14 @@ class Checked:
                 raise self._damage(offset)
 
     def _damage(self, offset: int) -> Exception:
-        text = f"{self._path} isn't as it was written, from byte {offset:,} on."
-        if (stamp := Path(self._path + COPY_STAMP)).exists():
-            stamp.unlink(missing_ok=True)
-            return TransientError(f"{text} It will be copied again.", Cause.DISK_ERROR)
-        with suppress(OSError):
-            write_atomically(Path(self._path + SUMS), b"")
-        return Mistake(f"{text} None of that was used, and it will be tokenized again.", Cause.DAMAGED_OUTPUT)
+        return damage_of(self._path, f"{self._path} isn't as it was written, from byte {offset:,} on.")
+
+
+def damage_of(path: str, text: str) -> Exception:
+    """Mark the file of tokens so that it is made or copied again, and return the error that says so."""
+    if (stamp := Path(path + COPY_STAMP)).exists():
+        stamp.unlink(missing_ok=True)
+        return TransientError(f"{text} It will be copied again.", Cause.DISK_ERROR)
+    with suppress(OSError):
+        write_atomically(Path(path + SUMS), b"")
+    return Mistake(f"{text} None of that was used, and it will be tokenized again.", Cause.DAMAGED_OUTPUT)

@@ -17,8 +17,9 @@ import numpy as np
 
 from jobs.contract.atomic import make_durable, output_file
 from jobs.contract.errors import Mistake
-from jobs.contract.shards import token_bytes
-from jobs.data.block_sums import Checked, Summer, summing
+from jobs.contract.failures import Cause
+from jobs.contract.shards import SUMS, token_bytes
+from jobs.data.block_sums import Checked, Summer, damage_of, summing
 
 LEARNED, STARTS_CHAT, STARTS_ROW = 1, 2, 4
 """The flags in the `.mask` of chats."""
@@ -80,7 +81,13 @@ def read_tokens(prefix: str) -> np.memmap:
 
 
 def checked_tokens(prefix: str) -> Checked:
-    return Checked(read_tokens(prefix), f"{prefix}.bin")
+    try:
+        return Checked(read_tokens(prefix), f"{prefix}.bin")
+    except Mistake as error:
+        # Only tokens that we made have sums, and only those can be made again.
+        if error.cause != Cause.DAMAGED_OUTPUT and Path(f"{prefix}.bin{SUMS}").exists():
+            raise damage_of(f"{prefix}.bin", str(error)) from error
+        raise
 
 
 class _GrowingFile:

@@ -18,6 +18,7 @@ from jobs.model.reference import Reference
 from jobs.model.sources.base import Source, open_source
 from jobs.model.sources.folder import write_plain
 from jobs.train.checkpoints import store
+from jobs.train.checkpoints.verify import find_damage
 
 
 def average(job: AverageJob) -> Checkpoint:
@@ -46,7 +47,7 @@ def average(job: AverageJob) -> Checkpoint:
 def _require_whole(sources: Sequence[ConvertJob]) -> None:
     for done, source in enumerate(sources):
         emit("progress", done=done, total=len(sources), unit="checkpoints verified")
-        if found := store.damage(source.checkpoint):
+        if found := find_damage(source.checkpoint):
             raise Mistake(f"{source.checkpoint.path} is damaged: {found}.\nAverage other steps.")
 
 

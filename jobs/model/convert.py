@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import safetensors.torch
@@ -21,17 +20,16 @@ from jobs.contract.records import measure
 from jobs.contract.tokenizer_files import CHAT_TEMPLATE, is_hub_id
 from jobs.contract.train import Checkpoint
 from jobs.model.card import CARD, model_card
-from jobs.model.folders import file_names, sha256_of
+from jobs.model.folders import file_names, keep_owners_files, sha256_of, tokenizer_damage
 from jobs.model.loading import prepare_process, skeleton
 from jobs.model.publishing import as_published, write_config, write_generation_config, write_tokenizer
 from jobs.model.reference import Reference
 from jobs.model.shards import without_tied_copies, write_shards
 from jobs.model.sources.base import Source, open_source
 from jobs.model.sources.torch import Adapter
-from jobs.train.checkpoints.store import damage
+from jobs.train.checkpoints.verify import find_damage
 from jobs.train.model.logits import FULL_PRECISION, HALF_PRECISION
 
-_READERS = 8
 _GPT2_CONFIG_KEYS = (
     "vocab_size",
     "n_positions",
@@ -56,11 +54,13 @@ def convert(job: ConvertJob) -> ConvertedModel:
     """Turn a checkpoint into a Hugging Face folder that gives the checkpoint's reference outputs."""
     prepare_process()
     _check_whole(job.checkpoint)
+    has_its_own = Path(job.checkpoint.path, "tokenizer.json").exists()
+    if not has_its_own and (found := tokenizer_damage(job.corpus)):
+        raise Mistake(found)
     reference, trained_in = _reference(job.checkpoint)
     dtype = job.settings.dtype.replace("auto", trained_in)
     with output_folder(Path(job.output)) as folder:
         config, parameters = write_model(job, folder, getattr(torch, dtype))
-        has_its_own = Path(job.checkpoint.path, "tokenizer.json").exists()
         if tokenizer := job.checkpoint.path if has_its_own else job.corpus.tokenizer_dir:
             write_tokenizer(tokenizer, folder)
         if template := job.corpus.chat_template or job.chat_template:
@@ -84,6 +84,7 @@ def convert(job: ConvertJob) -> ConvertedModel:
         model.files = file_names(folder)
         model.file_sizes = measure(folder, (name for name in model.files if name != CARD))
         model.sha256 = sha256_of(folder, list(model.file_sizes))
+        keep_owners_files(Path(job.output), folder)
     return model
 
 
@@ -99,9 +100,7 @@ def _reference(checkpoint: Checkpoint) -> tuple[Reference, str]:
 def _check_whole(checkpoint: Checkpoint) -> None:
     """Comparing logits would miss a flipped bit, or a rare token's embedding."""
     emit("progress", done=0, total=0, unit="", text="verifying the checkpoint")
-    with ThreadPoolExecutor(_READERS) as pool:
-        findings = list(pool.map(lambda share: damage(checkpoint, share, _READERS), range(_READERS)))
-    if found := next(filter(None, findings), ""):
+    if found := find_damage(checkpoint):
         raise Mistake(f"{checkpoint.path} is damaged: {found}.\nChoose another step with convert.checkpoint.")
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from jobs.contract.buckets import store_client
 from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.events import emit
-from jobs.contract.mirror import CHECKPOINT, Mirror, Mirrored, MirrorJob, MirrorManifest
+from jobs.contract.mirror import CHECKPOINT, SETTINGS, Mirror, Mirrored, MirrorJob, MirrorManifest
 from jobs.contract.model import FileSum, UploadJob
 from jobs.contract.placement import ensure_newest
 from jobs.contract.program import main
 from jobs.contract.train import Checkpoint
-from jobs.model.folders import file_names
+from jobs.model.folders import file_names, tokenizer_damage
 from jobs.model.upload import FILES_AT_ONCE, Upload
 
 _BLOCK = 8 << 20
@@ -24,7 +24,9 @@ def send(job: MirrorJob) -> Mirrored:
     """Copy a checkpoint to S3."""
     checkpoint, mirror = job.checkpoint, Mirror(store_client(job.endpoint), job.address)
     sources = {CHECKPOINT + name: f"{checkpoint.path}/{name}" for name in file_names(Path(checkpoint.path))}
-    sources |= job.sources
+    if damage := tokenizer_damage(job.corpus):
+        emit("note", text=f"The checkpoint is mirrored without its tokenizer. {damage}")
+    sources |= {name: path for name, path in job.sources.items() if name == SETTINGS or not damage}
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
         files = dict(zip(sources, pool.map(partial(_checked_sum, checkpoint), sources.values()), strict=True))
     if lost := next(
@@ -48,7 +50,8 @@ def send(job: MirrorJob) -> Mirrored:
             held = _prune(mirror, held, manifest, job)
     except PretrainError as error:
         emit("note", text=f"The mirror's older checkpoints weren't removed. {error}")
-    return Mirrored(ids=[each.id for each in held])
+    with mirror.explained():
+        return Mirrored(ids=mirror.whole(held))
 
 
 def _checked_sum(checkpoint: Checkpoint, path: str) -> FileSum:

@@ -57,7 +57,7 @@ def _download(mirror: Mirror, name: str, path: Path) -> None:
         try:
             mirror.client.download_fileobj(**mirror.at(name), Fileobj=file)
         except mirror.client.exceptions.ClientError as error:
-            if error_code(error) != "404":
+            if error_code(error) not in ("404", "NoSuchKey"):
                 raise
         make_durable(file)
 

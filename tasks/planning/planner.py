@@ -79,7 +79,7 @@ def _refuse_other_runs(request: PlanRequest, settings: RunSettings) -> None:
 
 
 def _as_written(settings: RunSettings) -> dict[str, Any]:
-    written = settings.model_dump(mode="json", exclude_unset=True)
+    written = settings.as_written()
     if written.get("train", {}).get("recipe") == AUTO_RECIPE:
         del written["train"]["recipe"]
     return written

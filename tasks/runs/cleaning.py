@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from blocks.cluster import Connection, Files
 from blocks.job import SETTINGS_FILE
 from jobs.contract.mirror import MIRRORED
 from jobs.contract.model import MANIFEST, ConvertedModel, Exported, Manifest
 from jobs.contract.paths import load_settings
-from jobs.contract.train import TrainJob
+from jobs.contract.train import Checkpoint, TrainJob
 from tasks.data.sources import Listing
 from tasks.lineage.training_state import checkpoints_in
 from tasks.reporting.state import RunState, StageState
@@ -33,6 +33,8 @@ class Removable(BaseModel):
     path: str
     why: str
     bytes: int = 0
+    replaced_by: Checkpoint | None = Field(None, exclude=True)
+    """It may go only if this is whole, of which its files' sizes are no proof."""
 
 
 def space_taken(files: Files, workdir: str, name: str) -> dict[str, int]:
@@ -111,10 +113,14 @@ class _Run:
 
     def set_aside(self) -> Iterator[Removable]:
         # With no whole checkpoint, a damaged one is all that might be rescued.
-        for name in self.files.list(f"{self.dir}/checkpoints") if self._kept_ids else ():
+        for name in self.files.list(f"{self.dir}/checkpoints") if self._kept else ():
             if found := _SET_ASIDE.fullmatch(name):
                 why = f"a checkpoint that is {found[1] or 'unfinished'}".replace("-", " ")
-                yield Removable(path=f"{self.dir}/checkpoints/{name}", why=why)
+                yield Removable(
+                    path=f"{self.dir}/checkpoints/{name}",
+                    why=why,
+                    replaced_by=[*self._kept.values()][-1] if found[1] else None,
+                )
 
     def superseded(self) -> Iterator[Removable]:
         if self.state is None or self.state.status != "done":
@@ -124,8 +130,9 @@ class _Run:
         for folder in (f"{top}/{name}" for top, names in listed.items() for name in names):
             if not any(text.startswith(f"{folder}/") for text in outputs):
                 step = self._step_of(folder)
-                if step is not None and self._checkpoint_of(folder) in self._kept_ids:
-                    yield Removable(path=folder, why=f"superseded, and step {step:,} can give it again")
+                if step is not None and (source := self._kept.get(self._checkpoint_of(folder))):
+                    why = f"superseded, and step {step:,} can give it again"
+                    yield Removable(path=folder, why=why, replaced_by=source)
 
     def _checkpoint_of(self, folder: str) -> str:
         """The id of the checkpoint that a model or an export was made from, as its job was told."""
@@ -165,11 +172,11 @@ class _Run:
         return self.state.stages.get(name, StageState()) if self.state else StageState()
 
     @cached_property
-    def _kept_ids(self) -> set[str]:
+    def _kept(self) -> dict[str, Checkpoint]:
         kept = checkpoints_in(self.files, self.dir)
         found = self.files.stat_many([path for each in kept for path in each.sizes()])
         return {
-            each.id
+            each.id: each
             for each in kept
             if all(path in found and size in (None, found[path].size) for path, size in each.sizes().items())
         }

@@ -81,7 +81,8 @@ def fetch_model(
     def tell(before: int, size: int) -> None:
         progress(before + size, total)
 
-    for name, size in sizes.items():
+    # Those without a recorded sum last, so that a model which turns out damaged leaves none of them behind.
+    for name, size in sorted(sizes.items(), key=lambda item: item[0] not in _recorded(model)):
         _fetch_file(
             files,
             f"{model.path}/{name}",

@@ -89,7 +89,10 @@ def mirroring(run: Run) -> Iterator[Callable[[], None]]:
             run.notify(f"{run.settings.name}: its mirror has fallen behind", text)
         else:
             with_retries(
-                lambda: _restore(ctx, mirror, copier.manifests), ctx.report, run.settings.retries, ctx.pause
+                lambda: _restore(ctx, mirror, copier.manifests, copier.held or set()),
+                ctx.report,
+                run.settings.retries,
+                ctx.pause,
             )
         with BackgroundWork(run, copier) as background:
             yield background.training_ended.set
@@ -137,7 +140,7 @@ def _require_same_run(run: Run, mirror: Mirror, held: list[MirrorManifest], reca
             )
 
 
-def _restore(ctx: Context, mirror: Mirror, held: list[MirrorManifest]) -> None:
+def _restore(ctx: Context, mirror: Mirror, held: list[MirrorManifest], whole: set[str]) -> None:
     """Fetch the mirror's newest checkpoint on the run's course, if that is further than the run's own."""
     run = ctx.run
     _, attempt, outcome = training_ledger(run).head()
@@ -147,7 +150,8 @@ def _restore(ctx: Context, mirror: Mirror, held: list[MirrorManifest]) -> None:
         with mirror.explained():
             records = mirror.checkpoints(held)
         _restore_newest(ctx, mirror, {each.id: each for each in held}, list(records.values()))
-    run.write(f"{run.dir}/{_HELD}", Mirrored(ids=[each.id for each in held]))
+    _restore_named(ctx, mirror, [each for each in held if each.id in whole])
+    run.write(f"{run.dir}/{_HELD}", Mirrored(ids=[each.id for each in held if each.id in whole]))
     run.forget(
         "lineage", *((what, n) for what in ("origins", "curation") for n in run.settings.data.by_corpus())
     )
@@ -173,6 +177,30 @@ def _restore_newest(
             if checkpoint.is_cooled and stable and stable[-1].step > reached:
                 _fetch(ctx, mirror, manifests[stable[-1].id], is_last_hope=False)
             return
+
+
+def _restore_named(ctx: Context, mirror: Mirror, held: list[MirrorManifest]) -> None:
+    """Older checkpoints may be many terabytes, so they come back only if `train.restore_steps` names them."""
+    run, on_course = ctx.run, {}
+    if held:
+        course = _course(run, Identity.model_validate(held[-1].identity))
+        with mirror.explained():
+            records = mirror.checkpoints(held)
+        on_course = {each.step: each for each in held if each.id in records and course.has(records[each.id])}
+    absent = on_course.keys() - {each.step for each in kept_checkpoints(run)}
+    for step in run.settings.train.restore_steps:
+        if step not in on_course:
+            steps = ", ".join(map(str, on_course)) or "none"
+            raise Mistake(f"train.restore_steps: {mirror.address} has no step {step}. It has {steps}.")
+        if step in absent:
+            _fetch(ctx, mirror, on_course[step], is_last_hope=True)
+    if others := sorted(
+        step for step in absent - {*run.settings.train.restore_steps} if step in milestones_of(run)
+    ):
+        steps = ", ".join(map(str, others))
+        ctx.report.note(
+            f"The mirror also has steps {steps}. train.restore_steps fetches those that you name."
+        )
 
 
 def _course(run: Run, identity: Identity) -> Course:
@@ -248,8 +276,9 @@ class _Copier:
             _require_same_run(run, self.mirror, self.mirror.manifests(), recalls)
             mirror_lease.await_silence(run, self.mirror, self.token)
             self.manifests = self.mirror.manifests()
+            whole = self.mirror.whole(self.manifests)
         self.stack.enter_context(mirror_lease.holding(run, self.mirror, self.token))
-        self.held = {each.id for each in self.manifests}
+        self.held = set(whole)
 
     def _is_admitted(self, run: Run, is_last_look: bool) -> bool:
         if self.held is None and (is_last_look or time.monotonic() - self.asked_at > _OUTAGE_SECONDS):
@@ -343,6 +372,7 @@ class _Copier:
             checkpoint=checkpoint,
             identity=identity.model_dump(mode="json"),
             sources=sources,
+            corpus=corpus.model_copy(update={"prefixes": [], "shard_tokens": []}),
             keep=settings.keep_checkpoints,
             milestones=milestones_of(run),
             course=_course(run, identity),

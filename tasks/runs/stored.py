@@ -12,6 +12,7 @@ from jobs.contract.suggest import did_you_mean
 from tasks.reporting.report import Display
 from tasks.reporting.state import HEARTBEAT_SECONDS, RUN_FILE, RunState, StageState
 from tasks.reporting.views import View
+from tasks.settings import SWEEP_SUFFIX
 from tasks.stages import STAGES
 
 _KEPT_LEDGERS = 100
@@ -34,7 +35,9 @@ def last_account(connection: Connection, run_dir: str) -> RunState:
     others = [
         other for other in connection.files.list(workdir) if not other.startswith(".") and other != "data"
     ]
-    raise Mistake(f'There is no run "{name}" in {workdir}.{did_you_mean(name, others)}', Cause.NO_RUN)
+    sweep = name + SWEEP_SUFFIX
+    hint = f' Its sweep is named "{sweep}".' if sweep in others else did_you_mean(name, others)
+    raise Mistake(f'There is no run "{name}" in {workdir}.{hint}', Cause.NO_RUN)
 
 
 class ViewsDisplay(Display):

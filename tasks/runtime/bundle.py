@@ -31,9 +31,10 @@ class Bundle:
         return {**listed, **{f"work/{name}": content for name, content in self.contents.items()}}
 
 
-def read_bundle(files: list[str], start: str, secrets: Collection[str] = ()) -> Bundle:
-    """`secrets` are the places of the run's. A folder is sent without their files, and without `.env`."""
-    hidden = {
+def read_bundle(files: list[str], start: str, secrets: Collection[str] = (), workdir: str = "") -> Bundle:
+    """A folder is sent without the files that hold the run's `secrets`, `.env` or the `workdir`."""
+    hidden = {Path(workdir).resolve()} if workdir else set()
+    hidden |= {
         Path(place.removeprefix("file:")).expanduser().resolve()
         for place in secrets
         if place.startswith("file:")
@@ -88,7 +89,7 @@ def _files_of(written: str, start: str, hidden: set[Path]) -> Iterator[tuple[str
         yield name, path
         return
     for folder, folders, names in os.walk(path, followlinks=True):
-        folders[:] = sorted(set(folders) - _LEFT_OUT)
+        folders[:] = sorted(n for n in set(folders) - _LEFT_OUT if Path(folder, n).resolve() not in hidden)
         for each in filter(Path.is_file, (Path(folder, each) for each in sorted(names))):
             if not (_DOTENV.fullmatch(each.name) or each.resolve() in hidden):
                 yield posixpath.normpath(f"{name}/{each.relative_to(path).as_posix()}"), each

@@ -163,6 +163,8 @@ def _check_counts(plan: TrainingPlan) -> None:
             f"train.processes_per_node is {settings.processes_per_node}, and a node has "
             f"{plan.gpus_per_node} GPUs. Leave it out for one process a GPU."
         )
+    if settings.restore_steps and not settings.mirror:
+        raise Mistake("train.restore_steps fetches from the mirror. Set train.mirror as well.")
     if settings.skip_batches and not settings.resume_from:
         raise Mistake("train.skip_batches counts from a fork's step. Set train.resume_from as well.")
     if settings.lora.rank and not (settings.init_from or settings.resume_from):

@@ -136,7 +136,9 @@ def _size_and_time(training: Training, plan: TrainingPlan, price: float) -> dict
 
 
 def _nodes(plan: TrainingPlan) -> str:
-    return f"{plan.nodes} nodes" + f" and {plan.settings.spares} on standby" * bool(plan.settings.spares)
+    return f"{plan.nodes:,} node{'s' * (plan.nodes > 1)}" + f" and {plan.settings.spares} on standby" * bool(
+        plan.settings.spares
+    )
 
 
 def _describe_script(plan: TrainingPlan) -> dict[str, str]:

@@ -112,9 +112,13 @@ def check_checkpoints(run: Run) -> int:
 def _check_extent(run: Run, plan: TrainingPlan) -> None:
     kept = kept_checkpoints(run)
     if kept and kept[-1].step > plan.recipe.max_steps:
+        cools = plan.recipe.optimizer.cooldown and not kept[-1].is_cooled
+        advice = (
+            "Raise it, so that its cooldown lies ahead" if cools else f"Set it to {kept[-1].step} or more"
+        )
         raise Mistake(
             f"train.max_steps is {plan.recipe.max_steps}, and this run is at step {kept[-1].step} already. "
-            f"Set it to {kept[-1].step} or more. convert.checkpoint picks an earlier checkpoint."
+            f"{advice}. convert.checkpoint picks an earlier checkpoint."
         )
     _check_cooldown(run, plan, kept)
     _check_timed_cooldown(run, plan, kept)

@@ -64,7 +64,10 @@ def resolve(run: Run, corpus: Corpus | None = None) -> Training:
 def script_files(run: Run) -> Bundle:
     """Read once, so that every job gets what was checked."""
     script = run.settings.train.script
-    return run.once("script files", lambda: read_bundle(script.files, script.files_from, run.secret_places()))
+    return run.once(
+        "script files",
+        lambda: read_bundle(script.files, script.files_from, run.secret_places(), run.cluster.workdir),
+    )
 
 
 def _from_settings(run: Run) -> Training:

@@ -56,11 +56,64 @@ def test_a_flipped_bit_in_a_model_is_neither_fetched_nor_exported(finished, comm
     assert Path(exported["outputs"]["huggingface"], "model.safetensors").read_bytes() == whole
 
 
+def test_a_damaged_index_is_made_again(study, undisturbed):
+    study.run("stages=download,extract,tokenize")
+    [index] = study.workdir.glob("data/tokens/*/*/*.idx")
+    index.write_bytes(bytes(index.stat().st_size))
+    assert weights_of(study.run()) == undisturbed[1]
+
+
+def test_a_damaged_tokenizer_never_reaches_a_model(finished, command):
+    [tokenizer] = finished.workdir.glob("data/tokenizers/*/files/tokenizer.json")
+    whole = tokenizer.read_bytes()
+    tokenizer.write_bytes(whole.replace(b'"a"', b'"c"', 1))
+    assert "tokenizer.json is damaged" in command(
+        "export", "gpt@50", "--set=export.formats=huggingface", code=1
+    )
+    tokenizer.unlink()
+    finished.run()
+    assert tokenizer.read_bytes() == whole
+
+
+def test_a_model_that_is_made_again_keeps_its_owners_files(finished, command):
+    [folder] = finished.dir.glob("convert/*/model")
+    (folder / "LICENSE").write_text("Mine")
+    (folder / "README.md").write_text(edited := (folder / "README.md").read_text() + "My words")
+    flip_a_bit(folder / "model.safetensors")
+    command("fetch", "gpt", "--model")
+    assert (folder / "LICENSE").read_text() == "Mine"
+    assert edited in [path.read_text() for path in folder.glob("README*.md")]
+
+
+def test_clean_keeps_a_model_whose_checkpoint_has_a_flipped_bit(finished, command):
+    [first] = finished.dir.glob("convert/*")
+    finished.run("convert.dtype=bfloat16")
+    flip_a_bit(next(finished.dir.glob("checkpoints/step-00000060/*.distcp")))
+    assert "isn't as it was written" in command("clean", "--yes")
+    assert (first / "model/model.safetensors").exists()
+
+
+def test_a_folder_is_sent_without_the_workdir_in_it(finished):
+    stage = {
+        "name": "own",
+        "after": "provision",
+        "files": ["."],
+        "files_from": str(finished.folder),
+        "run": ["true"],
+    }
+    for _ in range(2):
+        state = finished.run("name=own", "stages=provision", f"custom_stages=[{json.dumps(stage)}]")
+    assert state.stages["own"].status == "cached"
+
+
 def test_fetch_replaces_the_runs_own_files_and_none_of_the_users(finished, command):
     (mine := finished.folder / "mine").mkdir()
     (mine / "README.md").write_text("My notes")
     assert "README.md is none of this run's files" in command("fetch", "gpt", "--model", "--to=mine", code=1)
     assert {path.name: path.read_text() for path in mine.iterdir()} == {"README.md": "My notes"}
+    (mine / "report.html").write_text("My page")
+    assert "no report of ours" in command("fetch", "gpt", "--to=mine", code=1)
+    assert command("fetch", "gpt") == command("fetch", "gpt")
     command("fetch", "gpt", "--model")
     newer = Path(finished.run("convert.dtype=bfloat16").stages["convert"].outputs["model_dir"])
     command("fetch", "gpt", "--model")

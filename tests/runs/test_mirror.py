@@ -81,6 +81,29 @@ def test_another_identity_and_a_live_writer_are_refused(study, elsewhere, mirror
     assert '"kind": "resumed", "step": 10' in log.read_text()
 
 
+def test_missing_objects_are_sent_again_or_passed_over_and_a_milestone_comes_back(
+    study, elsewhere, mirror, bucket
+):
+    def weights(step):
+        return [
+            each for each in bucket.objects.all() if f"step-{step:08d}" in each.key and ".distcp" in each.key
+        ]
+
+    keys = (*mirror, TRAIN, "train.max_steps=30", "train.keep_every=10")
+    study.run(*keys)
+    weights(10)[0].delete()
+    study.run(*keys)
+    assert weights(10)
+
+    weights(30)[0].delete()
+    elsewhere.run(*keys)
+    assert elsewhere.steps() == [20, 30]
+    elsewhere.run(*keys, "train.restore_steps=10")
+    assert elsewhere.steps() == [10, 20, 30]
+    with pytest.raises(Mistake, match="has no step 15"):
+        elsewhere.run(*keys, "train.restore_steps=15")
+
+
 def test_a_bucket_that_is_not_there_is_refused_before_any_job(study, s3_endpoint):
     with pytest.raises(Mistake, match=r"Check train\.mirror, and that the bucket exists"):
         study.run("train.mirror=s3://nowhere/x", f"train.mirror_endpoint={s3_endpoint}", SECRETS)
