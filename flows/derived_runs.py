@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from blocks.cluster import Connection
 from blocks.settings import ClusterSettings
-from jobs.contract.errors import PretrainError
+from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.fingerprints import fingerprint
 from tasks.lineage.base_model import published_model
 from tasks.lineage.past import recall_past
@@ -49,21 +49,24 @@ def run_average(source: Run, name: str, parts: Sequence[Part]) -> RunState:
     return run.report.state
 
 
-def baseline_name(source: str) -> str:
+def baseline_name(source: str, like: str) -> str:
+    """Scores on the text of another run don't replace these."""
     words = re.sub(r"[^\w.-]+", "-", source.rstrip("/").rpartition("/")[2], flags=re.ASCII)
-    return f"baseline-{words[:60]}-{fingerprint(source.rstrip('/'))[:6]}"
+    return f"baseline-{words[:60]}-{fingerprint(source.rstrip('/'), like)[:6]}"
 
 
 def run_baseline(looker: Run, source: str, like: str) -> RunState:
     """Score a folder or a hub id on the held-out text of the run named `like`, if any."""
     settings, base = looker.settings, published_model(looker, source)
+    if not (like or settings.evaluate.text or settings.evaluate.tasks):
+        raise Mistake("There is nothing to score it on. Give --like RUN, evaluate.text or evaluate.tasks.")
     scoring = scoring_like(looker, like) if like else Scoring()
     scoring.context = settings.train.model.model_dump()["context"] or scoring.context
     with open_run(
         settings, looker.cluster, [baseline, evaluate], _starting_with("baseline", settings)
     ) as run:
         if not evaluate(run, baseline(run, base, scoring)).results:
-            run.report.note("Nothing was scored. Give --like RUN, evaluate.text or evaluate.tasks.")
+            raise Mistake(f'Nothing was scored, since "{like}" holds no data out. Give evaluate.text.')
     return run.report.state
 
 

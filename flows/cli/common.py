@@ -100,7 +100,11 @@ def whole_run(
     located = locate(named)
     with connected(located) as connection, TemporaryDirectory() as folder:
         run_dir = f"{located.workdir}/{settings.name}"
-        last_account(connection, run_dir)
+        if "baseline" in last_account(connection, run_dir).stages:
+            raise Mistake(
+                f'"{settings.name}" only holds the scores of a published model, which `status` and `compare` '
+                "show. To score it again, give `evaluate` its folder or its hub id."
+            )
         request = stored_request(connection.files, run_dir)
         keys = request.unpack(Path(folder)) | {"name": settings.name, "cluster": settings.cluster}
         settings = parse_settings(RunSettings, with_assignments(keys, assignments))

@@ -96,7 +96,7 @@ def evaluate_baseline(
     source: str, like: str, cluster: str, assignments: Sequence[str], as_json: bool
 ) -> None:
     _refuse_other_keys("A published model", assignments, ("evaluate", "train.model.context"))
-    keys: dict[str, Any] = {"name": baseline_name(source), "stages": ["evaluate"]}
+    keys: dict[str, Any] = {"stages": ["evaluate"]}
     if like:
         with whole_run(Path(like), cluster, (), reads_source=False) as (theirs, named):
             like, keys = (
@@ -106,6 +106,7 @@ def evaluate_baseline(
         keys = with_assignments(keys, ["evaluate.every=0", "evaluate.at_most={}", "evaluate.at_least={}"])
     else:
         named = named_run(None, cluster, ())[1]
+    keys["name"] = baseline_name(source, like)
     settings = _for_here(parse_settings(RunSettings, with_assignments(keys, assignments)), named)
     with connected(located := locate(named)) as connection:
         _show(lambda: run_baseline(looking(settings, located, connection), source, like), as_json)

@@ -28,6 +28,8 @@ _EFFECTS = {
 """The mean and the spread of each, before any trial. Those of the parallel sizes are for each doubling."""
 _UNEXPLAINED = 0.02
 _WORTH_A_TRIAL = 1e-4
+_MISJUDGED, _MISJUDGED_BY = 0.3, 0.3
+"""The chance that a layout at the estimated limit fits, and the share of the range over which that fades."""
 
 
 def _effects(layout: Layout) -> list[float]:
@@ -77,8 +79,25 @@ def _chances_to_fit(
         min(too_large, default=1.25 * max(gpu_memory, memory.max())),
     )
     chances = np.clip((high - memory) / max(1.0, high - low), 0, 1)
+    if too_large:
+        # The estimate may put two layouts in the wrong order, but not where one only asks for more.
+        failed = [candidates[p].layout for p, each in trials.items() if each.status == "out of memory"]
+        asked = np.array([_demands(each.layout) for each in candidates])
+        hopeless = np.any([(asked >= _demands(each)).all(1) for each in failed], axis=0)
+        excess = np.maximum(0, memory - high) / max(1.0, high - memory.min())
+        chances = np.maximum(chances, _MISJUDGED * np.exp(-excess / _MISJUDGED_BY)) * ~hopeless
     chances[list(trials)] = 0
     return chances
+
+
+def _demands(layout: Layout) -> list[int]:
+    """For each choice, a number that grows with the memory that it takes."""
+    return [
+        int(layout["micro_batch_size"]),
+        ["sharded", "hybrid", "replicated"].index(str(layout.get("data_parallel", "replicated"))),
+        [True, "selective", False].index(layout["activation_checkpointing"]),
+        *(-int(size) for name, size in layout.items() if name.endswith("_parallel") and name in _EFFECTS),
+    ]
 
 
 def _posterior(candidates: Sequence[Candidate], times: Mapping[int, float]) -> tuple[np.ndarray, np.ndarray]:

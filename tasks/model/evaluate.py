@@ -215,13 +215,14 @@ def _identity(run: Run, key: str, path: str) -> list[tuple[str, int, float]]:
 
 
 def _present(ctx: Context, evaluation: Evaluation, step: int) -> None:
-    results = evaluation.results
+    results, is_baseline = evaluation.results, "baseline" in ctx.report.state.stages
     ctx.report.of_step(step)
     ctx.outputs(step=step, **{name: results[name] for name in HELD_OUT_METRICS if name in results})
     if "loss" in results:
         ctx.report.headline(
             "held_out_loss",
             f"{results['loss']:.3f} (perplexity {results['perplexity']:,.1f})"
+            + (f", {results['bits_per_byte']:.3f} bits per byte" if is_baseline else "")
             + f" at step {step:,}" * bool(step),
             label="Held-out loss",
             section="model",

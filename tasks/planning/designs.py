@@ -1,9 +1,11 @@
 """A model's shape, and the batch, rate and layout that suit it at some length on some GPUs."""
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -61,7 +63,13 @@ def shapes(given: Keys) -> Iterator[Keys]:
 
 def size_by(keys: Keys) -> Size:
     shape = {name: keys[name] for name in ("recipe", "model", "engine") if name in keys}
-    return size_of(resolve_recipe(parse_settings(TrainSettings, shape)).model)
+    return _size_by(json.dumps(shape))
+
+
+@lru_cache(maxsize=1024)
+def _size_by(shape: str) -> Size:
+    """A plan asks for each model of the family several times."""
+    return size_of(resolve_recipe(parse_settings(TrainSettings, json.loads(shape))).model)
 
 
 @dataclass(frozen=True)

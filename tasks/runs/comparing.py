@@ -60,6 +60,7 @@ class Compared(BaseModel):
     unlike: list[str] = []
     """What makes its losses unlike those of the first run that has trained."""
     evaluation: dict[str, float] = {}
+    evaluated_step: int | None = None
     node_hours: float = 0
     gpu_hours: float = 0
     cost: float | None = None
@@ -146,7 +147,8 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
     }
     validation = curves.get(Curve("train", "validation"))
     # An older release's settings lack the newer keys, which it had at their defaults.
-    settings = flat(RunSettings().shown()) | flat(state.settings) if state.settings else {}
+    has_settings = state.settings and "baseline" not in state.stages
+    settings = flat(RunSettings().shown()) | flat(state.settings) if has_settings else {}
     cost = cost_of(spans_of(connection.files, state, connection.scheduler))
     return Compared(
         name=run_dir.rpartition("/")[2],
@@ -159,6 +161,7 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
         bits_per_byte=trained.get("validation_bits_per_byte"),
         evaluation={key: evaluated[key] for key in HELD_OUT_METRICS if key in evaluated}
         | evaluated.get("tasks", {}),
+        evaluated_step=evaluated.get("step"),
         node_hours=round(cost.node_hours, 4),
         gpu_hours=round(cost.gpu_hours, 4),
         cost=round(cost.node_hours * state.node_hour_price, 2) if state.node_hour_price else None,
@@ -170,6 +173,7 @@ def table_of(runs: Sequence[Mapping[str, Any]]) -> list[Row]:
     """`runs` are as `--json` gives them."""
     keys = dict.fromkeys(key for run in runs for key in run["settings"])
     results = dict.fromkeys(key for run in runs for key in run["evaluation"])
+    lags = any(run.get("evaluated_step") not in (None, run["step"]) for run in runs)
     return [
         {
             "run": run["name"],
@@ -179,6 +183,7 @@ def table_of(runs: Sequence[Mapping[str, Any]]) -> list[Row]:
             "final loss": run["final_loss"],
             "validation loss": run["validation_loss"],
             **({"validation bits per byte": run.get("bits_per_byte")} if caveat(runs) else {}),
+            **({"evaluated at step": run.get("evaluated_step")} if lags else {}),
             **{_metric_label(key): run["evaluation"].get(key) for key in results},
             "node-hours": run.get("node_hours"),
             "GPU-hours": run["gpu_hours"],

@@ -16,6 +16,8 @@ BUDGET = "the budget"
 _LATER_STAGES = ("convert", "evaluate", "export")
 _STAGE_SECONDS, _SECONDS_A_BILLION, _TASKS_SECONDS = 20, 120, 3600
 """A guess at each later stage's time on one node: by itself, for the parameters, and for the harness."""
+_GPU_START_SECONDS = 60
+"""A job with less time than this would spend it all before its first step."""
 _SLACK_SHARE, _SLACK_SECONDS = 0.01, 20
 """For a restart during the cooldown, the last validation and the job's own end."""
 
@@ -62,7 +64,8 @@ def allowance_of(run: Run, plan: TrainingPlan, starts: bool) -> Allowance | None
     }
     tightest, whole = min(left, key=left.__getitem__), budget_seconds(run)
     slack = min(_SLACK_SHARE * whole + _SLACK_SECONDS, whole / 6)
-    if starts and left[tightest] <= (needed := _seconds_needed(plan, kept)) and not _has_ended(plan, kept):
+    needed, to_start = _seconds_needed(plan, kept), _GPU_START_SECONDS if plan.gpus_per_node else 2
+    if starts and left[tightest] <= needed + to_start and not _has_ended(plan, kept):
         raise _spent_error(tightest, spent[tightest], limits[tightest], kept, needed)
     seconds = left[tightest] - slack
     if max_time := run.settings.train.max_time:

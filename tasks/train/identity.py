@@ -146,6 +146,8 @@ def find_fork(run: Run, training: Training) -> Checkpoint | None:
         return None
     if run.dry:
         if past_of(run).parent and (seen := visible(run)):
+            if theirs := stored_identity(seen, run_folder_of(fork_source(run)[0])):
+                _require_same_state(theirs, _train_values(run, training))
             with suppress(Mistake):
                 return named_by_the_fork(seen, past_of(run).parent)
         return Checkpoint(path=f"<{source}>", id="<id>", step=0, engine=run.settings.train.engine)

@@ -262,7 +262,9 @@ class TrainingObserver(Observer):
         return AttemptMetrics(resumed=start, best=best, best_rate=last.best_rate)
 
     def _newest_step(self) -> int:
-        return max((each.step for each in kept_checkpoints(self._ctx.run, self._task.folder)), default=0)
+        kept, task = kept_checkpoints(self._ctx.run, self._task.folder), self._task
+        usable = (c for c in kept if not c.is_cooled_for_another_end(task.recipe, task.settings.max_time))
+        return max((each.step for each in usable), default=0)
 
     def _store(self) -> None:
         # A write that fails must neither end the job nor hide why it ended.

@@ -222,7 +222,8 @@ def _describe_needs(plan: TrainingPlan, figures: dict[str, Any]) -> dict[str, st
     if plan.gpus_per_node and (staged := plan.engine.save_bytes(plan)):
         lines["saves"] = f"up to {format_size(staged)} of each node's host memory"
     if figures["snapshot_every"] and (plan.gpus_per_node or settings.asks_for_snapshots):
-        lines["snapshots"] = f"about {format_size(plan.snapshot_bytes)} of each node's host memory"
+        proviso = "" if settings.asks_for_snapshots else ", if it has room for them"
+        lines["snapshots"] = f"about {format_size(plan.snapshot_bytes)} of each node's host memory{proviso}"
     if plan.gpus_per_node:
         lines["memory"] = (
             f"about {format_size(plan.memory.total)} of each GPU's {settings.gpu_memory_gb:g} GiB"

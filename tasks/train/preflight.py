@@ -8,7 +8,7 @@ from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import Checkpoint
 from tasks.data.plan import DataPlan
 from tasks.data.sources import SYNTHETIC, kind_of
-from tasks.lineage.past import past_of
+from tasks.lineage.past import past_of, visible
 from tasks.lineage.training_state import (
     checkpoint_folders,
     has_saved,
@@ -53,7 +53,8 @@ def check_training(run: Run) -> None:
         find_fork(run, training)
     _check_data_fits(run, plan)
     if not settings.rehearse and plan.engine.follows_recipe:
-        _check_extent(run, plan)
+        # A dry run doesn't know the steps of a length in epochs.
+        _check_extent(run if training.epochs else visible(run) or run, plan)
         check_past(run, plan.recipe, settings.max_time, training.phases)
     if will_start(run, training):
         if not (settings.rehearse or settings.mirror):
@@ -116,8 +117,11 @@ def _check_extent(run: Run, plan: TrainingPlan) -> None:
         advice = (
             "Raise it, so that its cooldown lies ahead" if cools else f"Set it to {kept[-1].step} or more"
         )
+        length = f"train.max_steps is {plan.recipe.max_steps}"
+        if plan.settings.max_tokens:
+            length, advice = f"train.max_tokens gives {plan.recipe.max_steps} steps", "Raise it"
         raise Mistake(
-            f"train.max_steps is {plan.recipe.max_steps}, and this run is at step {kept[-1].step} already. "
+            f"{length}, and this run is at step {kept[-1].step} already. "
             f"{advice}. convert.checkpoint picks an earlier checkpoint."
         )
     _check_cooldown(run, plan, kept)

@@ -9,11 +9,13 @@ from jobs.contract.errors import Mistake
 from jobs.contract.train import Allowance, StartingWeights, TrainedModel, TrainJob, vocabulary_of
 from jobs.contract.validation import Health
 from tasks.lineage.base_model import base_model
+from tasks.lineage.past import past_of, visible
 from tasks.lineage.training_state import (
     IDENTITY_FILE,
     Identity,
     checkpoint_folders,
     milestones_of,
+    trained_on,
     training_ledger,
 )
 from tasks.provision.training_site import network_fix
@@ -182,7 +184,10 @@ def _job(run: Run, training: Training, corpus: Corpus, identity: Identity, start
 
 def _show_plans(ctx: Context, training: Training, corpus: Corpus) -> None:
     show_differences(ctx, training)
-    show_plan(ctx, training, _sized(training.plan, corpus))
+    parent, seen = past_of(ctx.run).parent, visible(ctx.run)
+    # A dry run has only a placeholder for the tokenizer that a fork takes over.
+    theirs = trained_on(seen, parent.folder) if ctx.run.dry and parent and seen else None
+    show_plan(ctx, training, _sized(training.plan, theirs or corpus))
     if training.phases and training.engine.follows_recipe:
         show_mixture(ctx, training, corpus)
 

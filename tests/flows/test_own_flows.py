@@ -239,3 +239,16 @@ def test_a_file_that_hides_a_package_of_ours_is_named(tmp_path, name):
     argv, env = [sys.executable, "-c", "import pretrain_flows"], os.environ | {"PYTHONPATH": str(PROJECT)}
     done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert f"{tmp_path / name} hides pretrain-flows' own package" in done.stderr
+
+
+def test_a_flow_plans_a_run_and_tunes_it(pf, as_flow, preloaded_python):
+    def body():
+        planned = pf.plan("mock", {"data": {"source": "synthetic"}}, gpus=64, days=10)
+        cluster = MockSettings(python=preloaded_python)
+        with pf.open_run(cluster, {"data": {"source": "synthetic"}, "train": small_training()}) as run:
+            return planned, pf.tune(run, pf.tokenize(run, pf.download(run)), trials=1)
+
+    planned, tuning = as_flow(body)[0].result()
+    assert planned["settings"]["budget"] == {"gpu_hours": 64 * 240}
+    assert tuning.best == tuning.trials[0].settings
+    assert tuning.mfu > 0

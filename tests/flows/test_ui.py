@@ -308,6 +308,15 @@ def test_the_short_form_needs_a_name_and_says_when_there_was_nothing_to_do(serve
     assert re.match('Nothing new was done.*"from-the-form".*another name', state["message"])
 
 
+def test_the_plan_deployment_gives_a_run_file(served):
+    address = served[2]
+    flow_run = start(address, "plan/plan", gpus=64, days=10, parameters="7B")
+    assert "parameters on" in wait_for_state(address, flow_run, "COMPLETED")["message"]
+    assert any(
+        "gpu_hours: 15360" in str(each["data"]) for each in of_flow_run(address, "artifacts", flow_run)
+    )
+
+
 def test_a_typo_in_a_block_is_refused_and_the_night_after_an_edit_stands_out(served, page):
     address = served[2]
     mock = api(address, "block_types/slug/mock-cluster/block_documents/name/mock")

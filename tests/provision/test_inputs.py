@@ -60,11 +60,31 @@ def test_an_example_is_shown_with_no_tool_key_credentials_or_network(lab, monkey
         ("hyperpod", {"tags": {"pretrain-flows:cluster": "x"}}, "are ours"),
         ("parallelcluster", {"ami": "ami-1", "parent_ami": "ami-2"}, "not both"),
         ("parallelcluster", {"capacity_block": True}, "capacity_reservation"),
+        ("hyperpod", {"idle_teardown": "1h"}, "doesn't scale a Slurm cluster to zero"),
+        ("nephele", {"idle_teardown": "1h"}, "doesn't scale a Slurm cluster to zero"),
+        ("gcp-toolkit", {"idle_teardown": "1h", "blueprint": "mine.yaml"}, "your own blueprint decides"),
+        ("parallelcluster", {"idle_teardown": "2m"}, "10m or more"),
     ],
 )
 def test_settings_that_cant_work_are_refused(lab, kind, settings, named):
     with pytest.raises(ValidationError, match=named):
         lab.cluster(kind, **settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("parallelcluster", ["MinCount: 0", "MaxCount: 4", "ScaledownIdletime: 30"]),
+        ("gcp-toolkit", ["node_count_static: 0", "node_count_dynamic_max: 4", "suspend_time: 1800"]),
+    ],
+)
+def test_idle_nodes_are_released_by_the_clouds_own_scaling(lab, kind, expected):
+    cluster = lab.cluster(kind, nodes=4, idle_teardown="30m").model_copy(update={"node_hour_price": 50})
+    provision(cluster, lab.report, dry=True)
+    assert [word for word in expected if word not in "".join(lab.report.shown.values())] == []
+    notes = " ".join(lab.report.notes)
+    assert "$4,800 a day" in notes
+    assert "may have no capacity" in notes
 
 
 def test_a_teardown_that_would_take_the_workdir_is_refused(lab):

@@ -55,7 +55,7 @@ def test_the_real_pcluster_accepts_our_configs_and_we_read_its_answers(aws, lab,
     )
     assert real_pcluster.describe("describe-cluster", "--cluster-name", "absent") is None
     assert real_pcluster.describe("describe-image", "--image-id", "absent") is None
-    cluster = lab.cluster("parallelcluster", ami=ami, capacity_reservation=RESERVATION)
+    cluster = lab.cluster("parallelcluster", ami=ami, capacity_reservation=RESERVATION, idle_teardown="1h")
     provision(cluster, lab.report, dry=False)
     config = yaml.safe_load((lab / "cluster.yaml").read_text())
     off = ["--suppress-validators", *BEYOND_MOTO]

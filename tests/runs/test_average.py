@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from jobs.contract.errors import Mistake
+from tasks.runs.comparing import table_of
 from tests.runs.study import Study
 from tests.train.fine_tuning.samples import load, logits_apart, tune
 
@@ -99,3 +100,23 @@ def test_another_run_is_never_written_to_and_a_flipped_bit_is_found(trained, stu
         ]
         == "done"
     )
+
+
+def test_a_dry_run_refuses_what_the_run_would(trained, study, command):
+    study.copy(trained)
+    fork = ("--set", "name=other", "--set", "train.resume_from=gpt@10", "--dry-run")
+    assert "the state of adamw" in command("pretrain", *fork, "--set", "train.optimizer.name=muon", code=1)
+    real = command("status", "gpt", "--json")["stages"]["train"]["outputs"]
+    dry = command("pretrain", *fork, "--set", "train.max_steps=40", "--json")
+    assert dry["plan"]["parameters"] == real["parameters"]
+    shorter = ("--set", "train.max_steps=5", "--dry-run")
+    assert "at step 30 already" in command("pretrain", "gpt", *shorter, code=1)
+
+
+def test_compare_says_which_step_was_evaluated(trained, study, command):
+    study.copy(trained)
+    study.run("stages=convert,evaluate", "train.max_steps=30")
+    study.run(TO_TRAIN, "train.max_steps=32")
+    [row, _] = rows = command("compare", "gpt", "fork", "--json")["runs"]
+    assert (row["step"], row["evaluated_step"]) == (32, 30)
+    assert table_of(rows)[0]["evaluated at step"] == 30

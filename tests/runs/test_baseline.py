@@ -49,7 +49,9 @@ def test_a_folder_whose_tokenizer_has_a_start_token(study, command, words, tmp_p
     assert found["loss"] == pytest.approx(plain_loss(tmp_path / "base", start=1), abs=1e-4)
 
     Path(path).unlink()
-    assert "has no tokenizer" in command("evaluate", tmp_path / "base", "--set", "retries=0", code=1)
+    assert "has no tokenizer" in command(
+        "evaluate", tmp_path / "base", *words[:2], "--set", "retries=0", code=1
+    )
 
 
 def test_like_a_run_it_scores_that_runs_held_out_text(undisturbed, study, command, tmp_path):
@@ -64,14 +66,20 @@ def test_like_a_run_it_scores_that_runs_held_out_text(undisturbed, study, comman
     assert other["bits_per_byte"] == pytest.approx(other["loss"] / math.log(2), rel=0.02)
     assert other["bits_per_byte"] > 3 * results(own)["bits_per_byte"]
 
+    name = next(study.workdir.glob("baseline-base-*")).name
+    assert "only holds the scores" in command("resume", name, code=1)
+    ours, theirs = command("compare", "gpt", name, "--json")["runs"]
+    assert (ours["settings"], theirs["evaluation"]["loss"]) == ({}, other["loss"])
 
-def test_what_cannot_be_scored_is_named(study, command, tmp_path):
+
+def test_what_cannot_be_scored_is_named(study, command, words, tmp_path):
     from transformers import BertConfig, BertForMaskedLM
 
     assert "no Hugging Face folder" in command("evaluate", tmp_path / "absent", code=1)
     assert 'There is no run "gtp"' in command("evaluate", "gtp", code=1)
     base = publish(tmp_path / "base", "llama")
     assert "no use for data.source" in command("evaluate", base, "--set", "data.source=x.jsonl", code=1)
+    assert "nothing to score it on" in command("evaluate", base, code=1)
     assert not list(study.workdir.glob("baseline-*"))
     BertForMaskedLM(BertConfig(hidden_size=12, num_hidden_layers=1, vocab_size=262)).save_pretrained(base)
-    assert "only a causal model" in command("evaluate", base, code=1)
+    assert "only a causal model" in command("evaluate", base, *words[:2], code=1)

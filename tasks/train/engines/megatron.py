@@ -80,6 +80,9 @@ class Megatron(NvidiaEngine):
                     recipe.expert_parallel, recipe.model.experts, _room_for_experts(plan)
                 )
             )
+        elif recipe.model.experts:
+            # Before the memory is judged, for which more nodes would be the wrong advice.
+            _check_experts(plan, recipe.model.experts)
         return super().with_batches(plan)
 
     def check(self, plan: TrainingPlan) -> None:

@@ -28,7 +28,19 @@ def refuse_ignored_settings(settings: TrainSettings, recipe: Recipe, engine: Eng
     for key, field in _asked_for(settings, recipe, engine):
         if engine.family not in (honoured_by := declaration_of(field).engines):
             advice = _ADVICE[honoured_by] if engine.follows_recipe else _BESIDE_A_SCRIPT
+            if engine.follows_recipe and not _is_given(settings, key):
+                raise Mistake(
+                    f"train.engine: {settings.engine} can't train {settings.recipe}, which needs "
+                    f"train.{key}. Set train.engine to {honoured_by[0]}."
+                )
             raise Mistake(f"train.{key} {advice.format(engine=settings.engine)}")
+
+
+def _is_given(settings: TrainSettings, key: str) -> bool:
+    """Whether the user wrote it, where a built-in recipe may have."""
+    section, _, name = key.rpartition(".")
+    written = getattr(settings, section) if section else settings
+    return name in written.model_fields_set or "/" not in settings.recipe or settings.recipe.endswith("yaml")
 
 
 def _asked_for(settings: TrainSettings, recipe: Recipe, engine: Engine) -> Iterator[tuple[str, FieldInfo]]:

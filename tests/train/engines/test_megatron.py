@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 from blocks.job import SETTINGS_FILE
+from blocks.mock.settings import MockSettings
+from flows.planning import tune_run
 from tasks.recipes.files import recipe_names
+from tasks.settings import RunSettings
 from tests.conftest import unavailable
 from tests.preloaded.interpreter import preloaded
 from tests.train.engines.running import (
@@ -223,3 +226,11 @@ def test_megatrons_own_checks_accept_every_recipe_at_its_full_size(python):
     assert verdicts.pop("tuned") == ["data parallel 32"] * 2
     # With Transformer Engine's flags, and without.
     assert verdicts == {name: [f"data parallel {copies}"] * 2 for name, (_, copies) in FULL_SIZES.items()}
+
+
+def test_tune_times_its_layouts(python, preloaded_python, tmp_path):
+    train = {"engine": "megatron", "python": python, "nodes": 2, "global_batch_size": 8, "model": SMALL}
+    settings = RunSettings(data={"source": "synthetic"}, train=train)
+    found = tune_run(settings, MockSettings(workdir=str(tmp_path), python=preloaded_python), trials=2)
+    assert [each["status"] for each in found["trials"]] == ["done", "done"]
+    assert found["best"].keys() >= {"pipeline_parallel", "expert_parallel"}
