@@ -106,7 +106,7 @@ def test_a_dry_run_refuses_what_the_run_would(trained, study, command):
     study.copy(trained)
     fork = ("--set", "name=other", "--set", "train.resume_from=gpt@10", "--dry-run")
     assert "the state of adamw" in command("pretrain", *fork, "--set", "train.optimizer.name=muon", code=1)
-    real = command("status", "gpt", "--json")["stages"]["train"]["outputs"]
+    real = command("pretrain", "gpt", "--set", "train.max_steps=40", "--dry-run", "--json")["plan"]
     dry = command("pretrain", *fork, "--set", "train.max_steps=40", "--json")
     assert dry["plan"]["parameters"] == real["parameters"]
     shorter = ("--set", "train.max_steps=5", "--dry-run")
