@@ -46,7 +46,8 @@ def tune_run(settings: RunSettings, cluster: ClusterSettings, trials: int) -> di
     with open_run(settings.model_copy(update=own), locate(cluster), [*all_stages(), tune]) as run:
         texts = extract(run, download(run))
         tuned = tune(run, tokenize(run, curate(run, texts) if run.selected("curate") else texts), trials)
-    return {"status": "done", "name": settings.name, **tuned.model_dump(mode="json", exclude={"format"})}
+    told = tuned.model_dump(mode="json", exclude={"format"})
+    return {"status": "done", "name": settings.name, **told, "cost": run.report.state.cost}
 
 
 def forecast_of(settings: RunSettings, cluster: ClusterSettings) -> tuple[Forecast, dict[str, Any]]:
@@ -60,5 +61,6 @@ def forecast_of(settings: RunSettings, cluster: ClusterSettings) -> tuple[Foreca
     told = predicted.final.model_dump(exclude={"progress"}) | {
         "share": predicted.share,
         "poor_fit": predicted.doubt,
+        "cost": round(sum(each["cost"] or 0 for each in state.runs), 2) if cluster.node_hour_price else None,
     }
     return predicted, {"status": "done", "name": settings.name, **told, "runs": state.runs}

@@ -16,7 +16,9 @@ from flows.cli.common import Assignments, Cluster, JsonFlag, RunFile, is_name, n
 from flows.cli.local_prefect import use_prefect
 from flows.cli.output import print_json
 from flows.planning import forecast_of, plan_of, tune_run
+from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import Mistake
+from jobs.contract.settings import format_money
 from tasks.forecast.prediction import render_forecast
 from tasks.planning.capacity import PlanRequest
 from tasks.planning.summary import choices_of
@@ -55,11 +57,8 @@ def plan(
     summary, keys = plan_of(request, settings, named)
     if to:
         lines = [f"{row['what']}: {row['value']} ({row['rule']})" for row in summary["rules"]]
-        _write(
-            to,
-            _beside(to, keys, run_file, cluster),
-            ["`pretrain-flows plan` chose:", *lines, *summary["notes"]],
-        )
+        comments = ["`pretrain-flows plan` chose:", *lines, *summary["notes"]]
+        _write_run_file(to, _beside(to, keys, run_file, cluster), comments, run_file)
     if as_json:
         print_json(summary | {"file": str(to.absolute()) if to else None})
         return
@@ -92,15 +91,13 @@ def tune(
     if to:
         keys = settings.as_written()
         keys["train"] = keys.get("train", {}) | summary["best"] | {"mfu": summary["mfu"]}
-        _write(
-            to,
-            _beside(to, keys, run_file, cluster),
-            ["`pretrain-flows tune` measured the layout and its MFU."],
-        )
+        comments = ["`pretrain-flows tune` measured the layout and its MFU."]
+        _write_run_file(to, _beside(to, keys, run_file, cluster), comments, run_file)
     if as_json:
         print_json(summary | {"file": str(to.absolute()) if to else None})
         return
     print_rows(table_of(summary["trials"]), new_console(stderr=False))
+    _tell_cost(summary)
     best = yaml.safe_dump({"train": summary["best"] | {"mfu": summary["mfu"]}}, sort_keys=False)
     print(
         f"\nThe fastest is in {to}."
@@ -121,19 +118,19 @@ def forecast(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a ladder of small runs on the run's data, and predict its final validation loss."""
+    if to.suffix.lower() not in (".html", ".htm"):
+        raise Mistake(f"forecast --to takes the page for its plot, such as forecast.html, and not {to}.")
     with whole_run(run_file, cluster, assignments) as (settings, named), closing(ConsoleDisplay()) as console:
         _use_blocks(settings, named)
         with displaying(console):
             predicted, summary = forecast_of(settings, named)
-    try:
-        to.write_text(render_forecast(settings.name, predicted), encoding="utf-8")
-    except OSError as error:
-        raise Mistake(f"Can't write {to}: {error.strerror}.") from error
+    _write(to, render_forecast(settings.name, predicted))
     if as_json:
         print_json(summary | {"report": str(to.absolute())})
         return
     print_rows(predicted.rows(), new_console(stderr=False))
     print(f"\n{predicted.in_words()}")
+    _tell_cost(summary)
     print(f"The plot is in {to}.", file=sys.stderr)
 
 
@@ -154,15 +151,25 @@ def _beside(target: Path, keys: dict[str, Any], source: Path | None, cluster: st
     return {"cluster": os.path.relpath(start / Path(named).expanduser(), target.parent)} | others
 
 
-def _write(target: Path, keys: dict[str, Any], comments: list[str]) -> None:
-    """A file that is there already is kept beside the new one, since it may be the user's own."""
+def _write_run_file(target: Path, keys: dict[str, Any], comments: list[str], source: Path | None) -> None:
+    """It is as private as its source, which may hold a webhook's address."""
     text = "".join(f"# {' '.join(line.split())}\n" for line in comments)
-    text += yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
+    mode = source.stat().st_mode & 0o666 | 0o600 if source else 0o666
+    _write(target, text + yaml.safe_dump(keys, sort_keys=False, allow_unicode=True), mode)
+
+
+def _write(target: Path, text: str, mode: int = 0o666) -> None:
+    """A file that is there already is kept beside the new one, since it may be the user's own."""
     try:
         if target.is_file() and target.read_bytes() != text.encode():
             names = (target.with_name(f"{target.name}.{number}") for number in range(1, 1_000_000))
             kept = target.rename(next(name for name in names if not name.exists()))
             print(f"The earlier {target} is now {kept}.", file=sys.stderr)
-        target.write_text(text, encoding="utf-8")
+        write_atomically(target, text.encode(), mode)
     except OSError as error:
         raise Mistake(f"Can't write {target}: {error.strerror}.") from error
+
+
+def _tell_cost(summary: dict[str, Any]) -> None:
+    if summary["cost"] is not None:
+        print(f"It has cost {format_money(summary['cost'])}, beside the run's own budget.")

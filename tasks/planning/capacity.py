@@ -1,9 +1,10 @@
 """What a budget buys: so many GPUs, for so long, of which some time is lost."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from blocks.job import Resources
 from blocks.settings import ClusterSettings
@@ -15,6 +16,7 @@ from tasks.settings import BudgetSettings, RunSettings
 
 _DAY = 86400
 _USUAL_DAYS = 10
+_FEWEST = 100_000
 _STEPPING_SHARE = 0.96
 """The rest goes to saves, validation, the data's jobs and the budget's slack."""
 _RESTART_SECONDS, _ONE_OFF_SECONDS = 600, 900
@@ -36,6 +38,13 @@ class PlanRequest(Settings):
         0, ge=0, description="How many tokens the data has, where that can't be seen."
     )
 
+    @field_validator("parameters", "tokens", "data_tokens")
+    @classmethod
+    def _has_its_unit(cls, count: int) -> int:
+        if 0 < count < _FEWEST:
+            raise ValueError(f"{count:,} is too few. Add the unit, as in {count}B")
+        return count
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -45,6 +54,9 @@ class Capacity:
     gpus_per_node: int
     price: float
     budget: BudgetSettings
+    max_time: float = 0
+    notes: tuple[str, ...] = ()
+    """Why it is less than was asked for."""
 
     @property
     def gpus(self) -> int:
@@ -59,7 +71,8 @@ class Capacity:
         """How long the budget lets it take steps that are kept."""
         hourly = self.spent_in(3600)
         hours = min((limit / hourly[name] for name, limit in self.budget.limits.items()), default=math.inf)
-        return max(3600 * hours - _ONE_OFF_SECONDS, 3600 * hours * 3 / 4) * self.goodput
+        paid = max(3600 * hours - _ONE_OFF_SECONDS, 3600 * hours * 3 / 4) * self.goodput
+        return min(paid, _STEPPING_SHARE * (self.max_time or math.inf))
 
     def duration(self, stepping_seconds: float) -> float:
         """The reverse of `stepping_seconds`."""
@@ -72,12 +85,14 @@ class Capacity:
 
 
 def capacity_of(request: PlanRequest, settings: RunSettings, cluster: ClusterSettings) -> Capacity:
-    """The request's limits take the place of the run file's budget."""
+    """A limit of the request's takes the place of the run file's in the same unit. The others still hold."""
     per_node = cluster.overridden_by(settings.resources.get("train", Resources())).gpus_per_node
     if not (per_node := per_node or cluster.simulated_gpus):
         raise Mistake("plan: the cluster file has no gpus_per_node, so there is nothing to plan for.")
-    is_asked = request.days or request.gpu_hours or request.cost
-    limits = request.model_dump(include={"gpu_hours", "cost"}) if is_asked else settings.budget.limits
+    asked = request.model_dump(include={"gpu_hours", "cost"}, exclude_defaults=True)
+    replaced = {*asked, *["gpu_hours"] * bool(request.days)}
+    kept = {name: limit for name, limit in settings.budget.limits.items() if name not in replaced}
+    limits = kept | asked
     if limits.get("cost") and not cluster.node_hour_price:
         raise Mistake("plan: a cost needs --cluster, and a node_hour_price in that file.")
     gpus = request.gpus or per_node * _nodes(request, settings, cluster, limits, per_node)
@@ -87,7 +102,21 @@ def capacity_of(request: PlanRequest, settings: RunSettings, cluster: ClusterSet
     if request.days:
         limits["gpu_hours"] = min(limits.get("gpu_hours") or math.inf, 24 * request.days * nodes * per_node)
     budget = BudgetSettings(**{name: limit for name, limit in limits.items() if limit})
-    return Capacity(nodes - spares, spares, per_node, cluster.node_hour_price, budget)
+    capacity = Capacity(
+        nodes - spares, spares, per_node, cluster.node_hour_price, budget, settings.train.max_time
+    )
+    return replace(capacity, notes=tuple(_why_less(capacity, gpus, kept if replaced else {})))
+
+
+def _why_less(capacity: Capacity, gpus: int, kept: dict[str, float]) -> Iterator[str]:
+    """`kept` are the run file's limits that stand beside the request's."""
+    if unused := gpus % capacity.gpus_per_node:
+        yield f"A job takes whole nodes, so {unused} of the {gpus:,} stay unused."
+    hours = {name: limit / capacity.spent_in(3600)[name] for name, limit in capacity.budget.limits.items()}
+    if capacity.stepping_seconds < replace(capacity, max_time=0).stepping_seconds:
+        yield "The run file's train.max_time is the tighter limit. Remove it to use the whole budget."
+    elif kept and (tightest := min(hours, key=hours.__getitem__)) in kept:
+        yield f"The run file's budget.{tightest} is the tighter limit. Remove it to plan for more."
 
 
 def _nodes(

@@ -20,6 +20,7 @@ from tasks.train.recipes import resolve_recipe
 
 _FEWEST_TOKENS_A_PARAMETER = 5
 """Where the data runs out, a model that is larger than this allows gains next to nothing."""
+_NEAR_ENOUGH = 1.25
 _PILE_SHARD_TOKENS = 9e9
 _LENGTHS = ("max_steps", "max_tokens", "epochs")
 
@@ -58,6 +59,11 @@ def make_a_plan(request: PlanRequest, settings: RunSettings, cluster: ClusterSet
     if _gives_the_size(settings):
         chosen = design(given, capacity, most, bool(tokens))
     elif request.parameters:
+        if not family[0][0] / _NEAR_ENOUGH <= request.parameters <= family[-1][0] * _NEAR_ENOUGH:
+            raise Mistake(
+                f"plan chooses among models of {family[0][0]:,} to {family[-1][0]:,} parameters. "
+                "For another size, give train.model."
+            )
         chosen = design(_nearest(family, request.parameters)[0], capacity, most, bool(tokens))
     else:
         chosen = _best(family, capacity, most, bool(tokens))

@@ -112,7 +112,10 @@ def _explained(plan: Plan, written: dict[str, Any]) -> list[Row]:
         ),
         "intervals": (
             f"saves {recipe.checkpoint_every}, validation every {recipe.validate_every:,} steps",
-            "saves follow their cost and the failures, and about 20 validations draw the curve",
+            rule(
+                "validate_every",
+                "saves follow their cost and the failures, and 20 validations draw the curve",
+            ),
         ),
         "duration": (
             f"{format_duration(figures['seconds'])}, {figures['gpu_hours']:,.0f} GPU-hours",
@@ -152,8 +155,18 @@ def _why_the_tokens(plan: Plan) -> str:
     )
 
 
+def _why_so_little(plan: Plan) -> str:
+    if "tokens" in plan.fixed:
+        return (
+            ", since its length is fixed. To let the plan choose, leave out train.max_steps or the like"
+            + ", and train.recipe or train.model" * ("size" in plan.fixed)
+            + "."
+        )
+    return ", as it has no more tokens to train on." if _is_short_of_data(plan) else "."
+
+
 def _notes(plan: Plan) -> list[str]:
-    chosen, capacity, notes = plan.chosen, plan.chosen.capacity, []
+    chosen, capacity, notes = plan.chosen, plan.chosen.capacity, [*plan.chosen.capacity.notes]
     needed = f"The run needs {in_short(chosen.tokens)} tokens, or at least a quarter of that to repeat."
     if not plan.has_data:
         notes.append(f"No data was named, so the run file has the Pile. Put yours in data.source. {needed}")
@@ -165,5 +178,5 @@ def _notes(plan: Plan) -> list[str]:
         < (share := max((spent[name] / limit for name, limit in capacity.budget.limits.items()), default=0))
         < 0.8
     ):
-        notes.append(f"It takes only {share:.0%} of the budget, as it has no more tokens to train on.")
+        notes += [f"It takes only {share:.0%} of the budget{_why_so_little(plan)}"]
     return [*notes, *filter(None, [chosen.plan.engine.advice(chosen.plan)])]

@@ -57,7 +57,13 @@ def allowance_of(run: Run, plan: TrainingPlan, starts: bool) -> Allowance | None
     kept = kept_checkpoints(run)
     spent, rates = _spent(run, plan, kept), _a_second(run, plan.nodes + plan.settings.spares)
     later = _in_each_unit(run, _later_stages(run, plan))
-    # A very small budget is still half for training.
+    if starts and not kept and (name := next((n for n in limits if later[n] >= limits[n]), "")):
+        shown = format_money if name == "cost" else format_hours
+        raise Mistake(
+            f"budget.{name} is {shown(limits[name])}, and the stages after training alone may take "
+            f"{shown(later[name])}.\nRaise it to carry on."
+        )
+    # The later stages' time is a guess, so most of a small budget is still for training.
     left = {
         name: (limit - spent[name] - min(later[name], limit / 3)) / rates[name]
         for name, limit in limits.items()
@@ -65,7 +71,7 @@ def allowance_of(run: Run, plan: TrainingPlan, starts: bool) -> Allowance | None
     tightest, whole = min(left, key=left.__getitem__), budget_seconds(run)
     slack = min(_SLACK_SHARE * whole + _SLACK_SECONDS, whole / 6)
     needed, to_start = _seconds_needed(plan, kept), _GPU_START_SECONDS if plan.gpus_per_node else 2
-    if starts and left[tightest] <= needed + to_start and not _has_ended(plan, kept):
+    if starts and left[tightest] <= max(needed, slack) + to_start and not _has_ended(plan, kept):
         raise _spent_error(tightest, spent[tightest], limits[tightest], kept, needed)
     seconds = left[tightest] - slack
     if max_time := run.settings.train.max_time:
@@ -105,8 +111,9 @@ def _has_ended(plan: TrainingPlan, kept: list[Checkpoint]) -> bool:
     """Then a job only has to say so."""
     if not kept or kept[-1].is_cooled_for_another_end(plan.recipe, plan.settings.max_time):
         return False
-    timed = kept[-1].timed_cooldown
-    return kept[-1].step >= (timed.end if timed else plan.recipe.max_steps)
+    timed, last = kept[-1].timed_cooldown, plan.recipe.max_steps
+    # A cooldown of no steps leaves nothing to go back to, and under another limit the job trains on.
+    return kept[-1].step >= (timed.end if timed and timed.suits(plan.settings.max_time, last) else last)
 
 
 def _seconds_needed(plan: TrainingPlan, kept: list[Checkpoint]) -> float:

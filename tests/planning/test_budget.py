@@ -8,10 +8,13 @@ from blocks.slurm.settings import SlurmSettings
 from flows.pipeline import check_offline
 from jobs.contract.errors import Mistake
 from jobs.contract.optimizers import TimedCooldown
-from jobs.contract.train import Allowance
+from jobs.contract.train import Allowance, Checkpoint
+from jobs.contract.train_settings import TrainSettings
 from jobs.train.checkpoints import store
 from tasks.runs.grid import members_of
 from tasks.settings import RunSettings
+from tasks.train.budget import _has_ended
+from tasks.train.plan import make_plan
 from tests.chaos.runs import Detached
 from tests.runs.conftest import command, slurm, slurm_session, study, text  # noqa: F401
 from tests.train.fine_tuning.samples import steps_of
@@ -25,32 +28,26 @@ ENDLESS = ("train.max_steps=1000000", "train.checkpoint_every=1000", "train.vali
 def test_a_run_cools_down_within_its_budget_shows_its_cost_and_goes_on_with_more(study, command):
     # A dollar a second.
     study.use({"kind": "mock", "node_hour_price": 3600})
-    first = study.run(*ENDLESS, "budget.cost=30")
+    study.run("name=prepared", "stages=download,tokenize")
+    first = study.run(*ENDLESS, "budget.cost=45")
     last = store.kept(f"{study.dir}/checkpoints")[-1]
     assert (last.is_cooled, first.stages["convert"].outputs["step"]) == (True, last.timed_cooldown.end)
     assert steps_of(study)[-1]["lr"] == pytest.approx(7e-4, rel=1e-3)
     assert "when the budget ran out" in first.stages["train"].facts["loss"].text
-    assert 10 < first.cost <= 30
+    assert 10 < first.cost <= 45
     assert (
         command("status", "gpt", "--json")["cost"]
         == command("runs", "--json")["runs"][0]["cost"]
         == first.cost
     )
     for shown in (command("status", "gpt"), Path(first.report).read_text()):
-        assert f"${first.cost:.2f} of $30.00" in shown
+        assert f"${first.cost:.2f} of $45.00" in shown
 
-    assert study.run(*ENDLESS, "budget.cost=30").stages["train"].status == "cached"
-    with pytest.raises(Mistake, match="Raise it to carry on"):
-        study.run(
-            *ENDLESS,
-            "budget.cost=30",
-            "train.nodes=1",
-            "budget.node_hours=0.0001",
-            "train.max_steps=9",
-            "name=none",
-        )
-    second = study.run(*ENDLESS, "budget.cost=55")
-    assert first.cost < second.cost <= 55
+    assert study.run(*ENDLESS, "budget.cost=45").stages["train"].status == "cached"
+    with pytest.raises(Mistake, match="after training alone may take"):
+        study.run(*ENDLESS, "budget.cost=5", "name=none")
+    second = study.run(*ENDLESS, "budget.cost=85")
+    assert first.cost < second.cost <= 85
     assert second.stages["convert"].outputs["step"] > last.step
 
 
@@ -126,3 +123,10 @@ def test_a_detached_run_on_slurm_that_loses_a_node_ends_within_its_budget_by_sac
     assert 0.6 * seconds < used <= seconds
     last = store.kept(f"{run.dir}/checkpoints")[-1]
     assert (last.is_cooled, state.stages["convert"].outputs["step"]) == (True, last.step)
+
+
+def test_after_a_cooldown_of_no_steps_another_budget_is_not_taken_for_spent():
+    plan = make_plan(TrainSettings(max_steps=100, max_time=50), 0)
+    ended = Checkpoint(path="", id="", step=1, timed_cooldown=TimedCooldown(start=1, end=1, max_time=50))
+    assert _has_ended(plan, [ended])
+    assert not _has_ended(plan.with_settings(max_time=90), [ended])

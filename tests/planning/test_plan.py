@@ -14,6 +14,9 @@ from flows.planning import plan_of
 from jobs.contract.errors import Mistake
 from tasks.planning.capacity import PlanRequest
 from tasks.settings import RunSettings
+from tests.runs.conftest import command  # noqa: F401
+
+# ruff: noqa: F811
 
 KEYS = {"workdir": "/fsx/runs", "gpus_per_node": 8, "python": "python3", "ssh": {"host": "login"}}
 GPUS = SlurmSettings(**KEYS, node_hour_price=55)
@@ -24,12 +27,12 @@ def planned(settings=None, cluster=GPUS, **request):
 
 
 @pytest.mark.parametrize(
-    "part", [0, *(pytest.param(part, marks=pytest.mark.thorough) for part in range(1, 5))]
+    "part", [0, *(pytest.param(part, marks=pytest.mark.thorough) for part in range(1, 10))]
 )
 def test_seeded_budgets_pass_a_dry_run_and_fit(part, tmp_path):
-    """Each part has 40."""
+    """Each part has 20."""
     chance = random.Random(part)
-    for number in range(40):
+    for number in range(20):
         gpus = (1, 16384)[number] if number < 2 else round(2 ** chance.uniform(0, 14))
         days = round(math.exp(chance.uniform(math.log(0.25), math.log(120))), 2)
         summary, keys = planned(gpus=gpus, days=days)
@@ -135,3 +138,37 @@ def test_the_command_writes_a_file_that_finds_its_cluster_and_keeps_an_earlier_o
         < 40000
     )
     assert "node_hour_price" in cli("plan", "--cost", 40000).stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "figure", "most", "said"),
+    [
+        ({"budget": {"cost": 5000}}, "cost", 5000, "budget.cost is the tighter limit"),
+        ({"train": {"max_time": "1d"}}, "seconds", 1.02 * 86400, "max_time is the tighter limit"),
+    ],
+)
+def test_the_run_files_own_limit_holds_beside_the_request(keys, figure, most, said):
+    summary, written = planned(keys, gpus=64, days=10)
+    assert 0.9 * most < summary["plan"][figure] <= most
+    assert said in " ".join(summary["notes"])
+    assert show_pipeline(RunSettings(**written), GPUS)["plan"]["tokens"] == summary["plan"]["tokens"]
+
+
+def test_it_says_what_it_leaves_unused_and_refuses_a_size_with_no_unit():
+    assert "4 of the 12 stay unused" in planned(gpus=12, days=2)[0]["notes"][0]
+    fixed = planned({"train": {"recipe": "gpt3/126m", "max_steps": 1000}}, gpus=64, days=10)[0]
+    assert "since its length is fixed" in " ".join(fixed["notes"])
+    with pytest.raises(ValueError, match="Add the unit, as in 7B"):
+        PlanRequest(parameters="7")
+    with pytest.raises(Mistake, match="For another size"):
+        planned(gpus=8, days=1, parameters="1M")
+
+
+def test_a_private_run_file_stays_private_and_is_never_a_forecasts_page(command, tmp_path):
+    (tmp_path / "cluster.yaml").write_text("kind: mock")
+    (path := tmp_path / "run.yaml").write_text("notify: https://hooks.example.org/secret")
+    path.chmod(0o600)
+    command("plan", path, "--gpus", 8, "--days", 1, "--to", "new/planned.yaml")
+    assert (tmp_path / "new/planned.yaml").stat().st_mode & 0o777 == 0o600
+    assert "such as forecast.html" in command("forecast", path, "--to", path, code=1)
+    assert path.read_text().startswith("notify")
