@@ -8,6 +8,7 @@ from typing import Any
 from blocks.local_paths import with_paths_beside, with_secrets_beside
 from blocks.parsing import parse_settings, with_assignments
 from blocks.yaml_file import read_yaml
+from jobs.contract.alignment import TrlSettings
 from jobs.contract.filters import OWN_FILTER
 from jobs.contract.script import ScriptSettings
 from jobs.contract.train_settings import AUTO_RECIPE
@@ -28,8 +29,8 @@ def read_run_file(
     written = _located(read_yaml(file), folder) if file else {}
     values = _with_filters_beside(Path(), with_assignments(written, assignments))
     settings = parse_settings(RunSettings, values, source="" if assignments or not file else str(file))
-    senders: list[CustomStage | ScriptSettings] = [*settings.custom_stages]
-    for each in senders + [settings.train.script] * bool(settings.train.script.files):
+    senders: list[CustomStage | ScriptSettings | TrlSettings] = [*settings.custom_stages]
+    for each in senders + [settings.train.sender] * bool(settings.train.sender.sent_files):
         each.files_from = str((folder / Path(each.files_from).expanduser()).absolute())
     return settings, folder if values.get("cluster") == written.get("cluster") else Path()
 

@@ -177,6 +177,16 @@ class RunSettings(Settings):
             raise ValueError(f"data.corpora.{lacking[0]}.source is missing")
         return self
 
+    def completed(self) -> Self:
+        """With what follows from the trl engine's method."""
+        if self.train.engine != "trl":
+            return self
+        holds = "prompts" if self.train.trl.method == "grpo" else "pairs"
+        update: dict[str, Any] = {"data": self.data.model_copy(update={"format": holds})}
+        if self.train.trains_a_reward_model and self.export.formats == ExportSettings().formats:
+            update["export"] = self.export.model_copy(update={"formats": ["huggingface"]})
+        return self.model_copy(update=update)
+
     @model_validator(mode="after")
     def _stages_are_known(self) -> Self:
         known = list(STAGES)

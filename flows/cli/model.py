@@ -13,7 +13,7 @@ from flows.cli.one_checkpoint import conclude, converted
 from flows.cli.output import print_json
 from jobs.contract.errors import Mistake
 from jobs.contract.model import GenerateSettings
-from tasks.model.convert import check_hugging_face, convert
+from tasks.model.convert import check_hugging_face, check_writes_text, convert
 from tasks.model.evaluate import evaluate as evaluate_stage
 from tasks.model.export import export as export_stage
 from tasks.model.generate import generate as generate_stage
@@ -85,6 +85,7 @@ def generate(
     settings = parse_settings(GenerateSettings, given)
     with converted(name, cluster, assignments, lambda _: [generate_stage]) as (run, model):
         check_hugging_face(run)
+        check_writes_text(run, "generate")
         settings.prompt = prompt or run.settings.evaluate.prompt
         text = generate_stage(run, model, settings)
     if as_json:

@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from jobs.contract.alignment import RECORDS
 from jobs.contract.curate_settings import CurateSettings, Filters
 from jobs.contract.fingerprints import UNFINGERPRINTED, fingerprint
 from jobs.contract.paths import StoredPath
@@ -143,8 +144,10 @@ class HubSettings(Settings):
 class ReadingSettings(Settings):
     """How files become documents."""
 
-    format: Literal["text", "chat"] = Field(
-        "text", description="chat: `messages`, `prompt` and `completion`, ShareGPT's or Alpaca's fields."
+    format: Literal["text", "chat", "pairs", "prompts"] = Field(
+        "text",
+        description="chat: `messages`, `prompt` and `completion`, ShareGPT's or Alpaca's fields. "
+        "The trl engine's method chooses pairs or prompts.",
     )
     text_field: str = Field(
         "text", min_length=1, description="The field or column that holds the text, such as doc.body."
@@ -282,8 +285,8 @@ class DataSettings(ReadingSettings, _Essentials):
             raise ValueError("with corpora, give source, shards and sha256 under each corpus")
         if not self.curate and (names := [n for n, each in self.corpora.items() if each.filters]):
             raise ValueError(f"corpora.{names[0]}.filters needs the curate stage; set data.curate")
-        if self.format == "chat" and (self.curate or self.start_token):
-            raise ValueError("curate and start_token are for text, and format is chat")
+        if self.format != "text" and (self.curate or self.start_token):
+            raise ValueError(f"curate and start_token are for text, and format is {self.format}")
         if self.curate and self.source == "synthetic":
             raise ValueError("synthetic data can't be curated")
         return self
@@ -334,6 +337,8 @@ class Corpus(Record):
     tokenizer_digest: Annotated[str, UNFINGERPRINTED] = ""
     shard_rows: list[int] = []
     """Of chats: into how many sequences each shard's are packed. Each prefix then has a `.mask` too."""
+    holds: Literal["pairs", "prompts"] | None = None
+    """Each row is then one of those, and each prefix has `RECORDS`. Its tokens are the chosen chat's."""
     chat_template: str | None = None
     """Never "", which is one object: Prefect would draw an edge to every task that is given it."""
     start_id: int | None = None
@@ -384,7 +389,8 @@ class Corpus(Record):
 
     def paths(self) -> list[str]:
         endings = (".bin", ".idx", ".mask") if self.shard_rows else (".bin", ".idx")
-        return [prefix + ending for prefix in self.prefixes for ending in endings]
+        more = [RECORDS] * bool(self.holds)
+        return [prefix + ending for prefix in self.prefixes for ending in (*endings, *more)]
 
     def sequences(self, context: int) -> list[int]:
         """How many each shard holds."""

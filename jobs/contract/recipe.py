@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, create_model
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import FirstDefault
 from jobs.contract.optimizers import DERIVED, Optimizer
-from jobs.contract.roles import ALL, BUILT_IN, NOT_NEMO, TORCH, identity
+from jobs.contract.roles import ALL, BUILT_IN, NOT_NEMO, ON_TRANSFORMERS, identity
 from jobs.contract.settings import Settings
 
 VOCABULARY_MULTIPLE = 128
@@ -97,7 +97,10 @@ class ModelShape(Settings):
     )
     experts_per_token: int = identity(2, NOT_NEMO, ge=1, description="How many of them a token is routed to.")
     sliding_window: int = identity(
-        0, TORCH, ge=0, description="For olmo3: how far three layers in four look back. 0: all the way."
+        0,
+        ON_TRANSFORMERS,
+        ge=0,
+        description="For olmo3: how far three layers in four look back. 0: all the way.",
     )
     context: int = identity(128, ALL, ge=2, description="Tokens in a sequence.")
     vocab_size: int = identity(

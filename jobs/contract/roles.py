@@ -12,14 +12,16 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 from pydantic.fields import FieldInfo
 
-Family = Literal["torch", "megatron", "nemo", "script"]
+Family = Literal["torch", "megatron", "nemo", "trl", "script"]
 """Each engine belongs to one family. NeMo's has nemo2 and nemo1."""
 TORCH: tuple[Family, ...] = ("torch",)
 MEGATRON: tuple[Family, ...] = ("megatron",)
 NVIDIA: tuple[Family, ...] = ("megatron", "nemo")
 SCRIPT: tuple[Family, ...] = ("script",)
-BUILT_IN = TORCH + NVIDIA
-NOT_NEMO = TORCH + MEGATRON
+TRL: tuple[Family, ...] = ("trl",)
+ON_TRANSFORMERS = TORCH + TRL
+BUILT_IN = ON_TRANSFORMERS + NVIDIA
+NOT_NEMO = ON_TRANSFORMERS + MEGATRON
 ALL = BUILT_IN + SCRIPT
 
 

@@ -10,7 +10,7 @@ from jobs.contract.settings import Settings
 
 SCRIPT_FOLDER = "script"
 """In the run's folder: what `{checkpoints}` stands for."""
-PLACEHOLDER = re.compile(r"(?<![${])\{(checkpoints|data|tokenizer|max_steps)\}")
+PLACEHOLDER = re.compile(r"(?<![${])\{(checkpoints|data|tokenizer|max_steps|init_from)\}")
 _NUMBER = r"[-+]?(?:\d[\d.]*(?:[eE][-+]?\d+)?|nan|inf)"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LONGEST_LINE = 4096
@@ -52,7 +52,8 @@ class ScriptSettings(Settings):
 
     run: list[str] = Field(
         [],
-        description="What follows `torchrun`. It may name {checkpoints}, {data}, {tokenizer}, {max_steps}.",
+        description="What follows `torchrun`. It may name {checkpoints}, {data}, {tokenizer}, {max_steps} "
+        "and {init_from}.",
     )
     files: list[str] = Field([], description="Files and folders of this machine, for its working folder.")
     files_from: str = Field("", description="Where `files` start from. By default, beside the run file.")
@@ -64,6 +65,10 @@ class ScriptSettings(Settings):
     model: str = Field(
         "", description="The Hugging Face folder that it leaves, from {checkpoints}. Empty: the newest there."
     )
+
+    @property
+    def sent_files(self) -> list[str]:
+        return self.files
 
 
 class Reading(NamedTuple):

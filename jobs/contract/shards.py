@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from jobs.contract.alignment import RECORDS
 from jobs.contract.data import PILE_SUBSETS, HubSettings, ReadingSettings
 from jobs.contract.fingerprints import UNFINGERPRINTED
 from jobs.contract.paths import StoredPath
@@ -180,7 +181,9 @@ class TokenizeRequest(Settings):
     reading: ReadingSettings
     chat_template: str = ""
     context: int = 0
-    """The length that chats are packed to."""
+    """The length that chats are packed to, or the longest pair or prompt."""
+    needs_answers: bool = False
+    """Each prompt must have its right answer beside it."""
 
 
 class DigestRequest(Settings):
@@ -229,6 +232,8 @@ class Irregularities(BaseModel):
     """Chats that were cut to the context."""
     unanswered: int = 0
     """Chats that were left out, since no token of the assistant's lies within the context."""
+    tied: int = 0
+    """Pairs that were left out, since their answers are the same within the context."""
     excluded: dict[str, int] = {}
     """By subset."""
 
@@ -254,6 +259,8 @@ class TokenizedShard(Record):
     """Its tokens and its mask have `SUMS`."""
     rows: int = 0
     """The sequences that its chats are packed into."""
+    records_size: Annotated[int, UNFINGERPRINTED] = 0
+    """Of its `RECORDS`, if it holds pairs or prompts."""
     special_ids: Annotated[list[int], UNFINGERPRINTED] = []
     """The tokenizer's added tokens that its chats use."""
 
@@ -264,6 +271,7 @@ class TokenizedShard(Record):
         tokens = self.bin_size if self.counts.tokens else 0
         mask = {f"{self.prefix}.mask": self.counts.tokens} if self.rows else {}
         read = {f"{self.prefix}.bin": tokens, **mask}
+        read |= {self.prefix + RECORDS: self.records_size} if self.records_size else {}
         sums = {path + SUMS: sums_size(size or 0) for path, size in read.items() if self.is_summed}
         return {**read, f"{self.prefix}.idx": self.idx_size, **sums}
 

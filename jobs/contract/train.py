@@ -6,6 +6,8 @@ One process of each engine's job prints these events, or the engine translates i
 |---|---|
 | `step` | `step` (from 1), `total`, `loss`; where known `lr`, `grad_norm`, `seconds`, `mfu`, `time` |
 | | `seconds_left`, `peak_memory_gib`, and for a mixture of experts `aux_loss`, which is no part of `loss` |
+| | from the trl engine its `scores` by name, and the `tokens` that it read |
+| `held_out` | `step`, and the trl engine's `scores` on held-out records |
 | `resumed` | `step`: the one it goes on from, 0 on a fresh start |
 | `validation` | `step`, `loss`, and for a mixture of corpora `by_corpus` |
 | `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |
@@ -23,6 +25,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, model_validator
 
+from jobs.contract.alignment import Alignment
 from jobs.contract.data import Corpus
 from jobs.contract.fingerprints import UNFINGERPRINTED
 from jobs.contract.mixture import Mixing, Phase, first_difference
@@ -78,6 +81,7 @@ class Checkpoint(Record):
     """The `TrainJob.skips` that it has passed. `skipped_batches` includes them."""
     trend: Annotated[LossTrend, UNFINGERPRINTED] = LossTrend()
     mixing: Annotated[Mixing | None, UNFINGERPRINTED] = None
+    alignment: Annotated[Alignment | None, UNFINGERPRINTED] = None
     averaged: Annotated[dict[str, str], UNFINGERPRINTED] = {}
     """By `NAME@STEP`, the ids of the checkpoints that this is the mean of. It then holds weights alone."""
     files: dict[str, tuple[int, int]] = {}
@@ -97,6 +101,10 @@ class Checkpoint(Record):
     def is_from_script(self) -> bool:
         """Whether it is a Hugging Face folder that a user's trainer left, of which no recipe tells."""
         return self.engine == "script"
+
+    @property
+    def is_reward_model(self) -> bool:
+        return bool(self.alignment and self.alignment.method == "reward")
 
     @property
     def is_cooled(self) -> bool:
@@ -200,11 +208,25 @@ class StartingWeights(Record):
     """By its name in the model, each one's safetensors file and its key there."""
     file_sizes: SizesByPath = {}
 
+    @property
+    def folder(self) -> str:
+        """transformers can load it."""
+        return os.path.dirname(next(iter(self.file_sizes), self.reference))
+
     def paths(self) -> list[str]:
         return list(self.file_sizes)
 
     def sizes(self) -> dict[str, int | None]:
         return dict(self.file_sizes)
+
+
+class RewardModel(BaseModel):
+    """A run of method reward, ready to score answers."""
+
+    weights: StartingWeights
+    corpus: Corpus
+    """Its tokenizer and its template."""
+    context: int
 
 
 class Allowance(BaseModel):
@@ -235,6 +257,8 @@ class TrainJob(BaseModel):
     """Where to start while the run has no checkpoint of its own."""
     first_weights: Annotated[StartingWeights | None, UNFINGERPRINTED] = None
     """The weights of step 0, in place of random ones."""
+    reward_models: Annotated[dict[str, RewardModel], UNFINGERPRINTED] = {}
+    """By their names in `train.trl.reward`."""
     trained_rows: Annotated[list[int], UNFINGERPRINTED] = []
     """The tokens whose rows of the embedding and the output layer are trained beside LoRA's adapters."""
     reached: Annotated[int, UNFINGERPRINTED] = 0
@@ -334,7 +358,9 @@ class TrainedModel(Record):
             first_step=checkpoint.first_step,
             first_loss=losses[0] if checkpoint.first_loss is None else checkpoint.first_loss,
             final_loss=sum(losses) / len(losses),
-            tokens_seen=(checkpoint.step - checkpoint.first_step) * recipe.tokens_per_step,
+            tokens_seen=checkpoint.alignment.tokens
+            if checkpoint.alignment
+            else (checkpoint.step - checkpoint.first_step) * recipe.tokens_per_step,
             split=recipe.split,
             recipe=recipe.model_dump(mode="json"),
         )

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveInt, WithJsonSchema
 
+from jobs.contract.alignment import TrlSettings
 from jobs.contract.fingerprints import FirstDefault
 from jobs.contract.mixture import Phase
 from jobs.contract.pace import FIXED_HANG_SECONDS
@@ -15,8 +16,10 @@ from jobs.contract.roles import (
     MEGATRON,
     NOT_NEMO,
     NVIDIA,
+    ON_TRANSFORMERS,
     SCRIPT,
     TORCH,
+    TRL,
     extent,
     identity,
     operational,
@@ -171,11 +174,11 @@ class TrainSettings(Settings):
     )
     init_from: str = identity(
         "",
-        NOT_NEMO,
+        NOT_NEMO + SCRIPT,
         description="Start from a model's weights alone: a hub id, a Hugging Face folder or NAME[@STEP].",
     )
     lora: LoraSettings = identity(
-        LoraSettings(), TORCH, description="Train adapters on the model of `init_from`."
+        LoraSettings(), ON_TRANSFORMERS, description="Train adapters on the model of `init_from`."
     )
     document_masking: Annotated[Switch, FirstDefault(False)] = identity(
         "auto", NOT_NEMO, description="Attention and positions stop at document borders. auto: the recipe's."
@@ -228,14 +231,17 @@ class TrainSettings(Settings):
         0, BUILT_IN, description="Cool down and end within this much training time. 0: no limit."
     )
 
-    engine: Literal["torch", "megatron", "nemo2", "nemo1", "script"] = identity(
+    engine: Literal["torch", "megatron", "nemo2", "nemo1", "trl", "script"] = identity(
         "torch", ALL, description="What trains."
     )
     script: ScriptSettings = extent(
         ScriptSettings(), SCRIPT, description="Your own trainer, for `engine: script`."
     )
+    trl: TrlSettings = identity(
+        TrlSettings(), TRL, description="DPO, a reward model or GRPO, for `engine: trl`."
+    )
     overrides: dict[str, Any] = operational(
-        {}, NVIDIA, description="Settings in the engine's own terms. Not for torch."
+        {}, NVIDIA + TRL, description="Settings in the engine's own terms. Not for torch."
     )
     python: str = operational("", ALL, description="The engine's own interpreter, in place of the cluster's.")
     image: str = operational(
@@ -259,7 +265,9 @@ class TrainSettings(Settings):
         0, BUILT_IN, ge=0, description="Most sequences on a GPU at once. 0: the recipe's."
     )
     data_parallel: Literal["auto", "replicated", "sharded", "hybrid"] = operational(
-        "auto", TORCH, description="hybrid shards within a node. auto takes the least sharding that fits."
+        "auto",
+        ON_TRANSFORMERS,
+        description="hybrid shards within a node. auto takes the least sharding that fits.",
     )
     tensor_parallel: int = operational(
         0, BUILT_IN, ge=0, description="GPUs that split each layer. 0: the recipe's."
@@ -384,6 +392,15 @@ class TrainSettings(Settings):
     @property
     def asks_for_snapshots(self) -> bool:
         return self.snapshot_every not in (0, "auto")
+
+    @property
+    def sender(self) -> ScriptSettings | TrlSettings:
+        """The section whose files go with the job."""
+        return self.trl if self.engine == "trl" else self.script
+
+    @property
+    def trains_a_reward_model(self) -> bool:
+        return self.engine == "trl" and self.trl.method == "reward"
 
     def allowance(self, phase: str) -> float:
         """How long a job may go without a sign of life in this phase."""

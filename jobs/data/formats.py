@@ -56,8 +56,11 @@ def read_rows(member: Member, settings: ReadingSettings, cores: int) -> tuple[st
         return "row", delimited_rows(stream, delimiter, settings, member.label)
     if _holds_records(head[:4096], member.label):
         return "line", json_lines(stream, settings, cores)
-    if settings.format == "chat":
-        raise Mistake(f"{member.label} is plain text, and data.format is chat. Give JSONL, Parquet or Arrow.")
+    if settings.format != "text":
+        raise Mistake(
+            f"{member.label} is plain text, and data.format is {settings.format}. "
+            "Give JSONL, Parquet or Arrow."
+        )
     return "line", _text_rows(stream, settings)
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -84,8 +84,9 @@ def _files(request: HubRequest, part: int, cache: str) -> Iterator[Any]:
 def _lines(request: HubRequest, file: Any) -> Iterator[bytes]:
     field = request.text_field
     for table in file.with_format("arrow").iter(_ROWS_AT_ONCE):
-        if request.format == "chat":
-            yield b"".join(map(_chat_line, table.to_pylist()))
+        if request.format != "text":
+            names = CHAT_FIELDS if request.format == "chat" else table.column_names
+            yield b"".join(_record_line(row, names) for row in table.to_pylist())
             continue
         if not columns_for(table.column_names, [field]):
             raise Mistake(f"{request.address}: {missing_field(field, table.column_names)}.")
@@ -108,9 +109,9 @@ def _as_text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def _chat_line(row: dict[str, Any]) -> bytes:
+def _record_line(row: dict[str, Any], names: Sequence[str]) -> bytes:
     return orjson.dumps(
-        without_padding({name: row.get(name) for name in CHAT_FIELDS}), str, orjson.OPT_APPEND_NEWLINE
+        without_padding({name: row.get(name) for name in names}), str, orjson.OPT_APPEND_NEWLINE
     )
 
 

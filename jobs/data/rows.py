@@ -34,7 +34,7 @@ Good records may also come many at once, as a `DocumentBatch` under the last one
 
 
 def takes_records(settings: ReadingSettings) -> bool:
-    return settings.format == "chat" or settings.text_field == WHOLE_RECORD
+    return settings.format != "text" or settings.text_field == WHOLE_RECORD
 
 
 def row_of(number: int, record: dict[str, Any], settings: ReadingSettings) -> Row:

@@ -13,6 +13,7 @@ from typing import IO, Any
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.data.archives import CHUNK, Damaged, Member
+from jobs.data.chat.preferences import ANSWERS, PROMPT_FIELDS
 from jobs.data.chat.records import CHAT_FIELDS, COLUMN_PAIRS, without_padding
 from jobs.data.lines import read_lines, with_line_feeds
 from jobs.data.rows import (
@@ -178,24 +179,28 @@ def delimited_rows(
             yield number, Problem(f"it has {len(cells)} cells, and the header has {len(names)}"), ""
         else:
             record = dict(zip(names, cells, strict=False))
-            if settings.format == "chat" and (
-                empty := [n for n in _chat_columns(names) if not record.get(n, "").strip()]
-            ):
+            if empty := [n for n in _needed_columns(names, settings) if not record.get(n, "").strip()]:
                 yield number, Problem(f'its "{empty[0]}" is empty'), ""
             else:
                 yield row_of(number, record, settings)
 
 
-def _chat_columns(names: list[str]) -> tuple[str, ...]:
-    """Those that hold a row's chat, or else the usual ones."""
-    forms = [("messages",), ("conversations",), *COLUMN_PAIRS]
-    return next((each for each in forms if set(each) <= set(names)), COLUMN_PAIRS[0])
+def _needed_columns(names: list[str], settings: ReadingSettings) -> tuple[str, ...]:
+    """Those that hold a row's chat, pair or prompt, or else the usual ones."""
+    forms: dict[str, list[tuple[str, ...]]] = {
+        "text": [()],
+        "chat": [("messages",), ("conversations",), *COLUMN_PAIRS],
+        "pairs": [ANSWERS],
+        "prompts": [(name,) for name in PROMPT_FIELDS],
+    }
+    usual = COLUMN_PAIRS[0] if settings.format == "chat" else forms[settings.format][0]
+    return next((each for each in forms[settings.format] if set(each) <= set(names)), usual)
 
 
 def _missing_column(names: list[str], settings: ReadingSettings) -> str:
-    if settings.format == "chat":
-        lacking = [name for name in _chat_columns(names) if name not in names]
-        return f'there is no column "{lacking[0]}" (data.format is chat)' if lacking else ""
+    if settings.format != "text":
+        lacking = [name for name in _needed_columns(names, settings) if name not in names]
+        return f'there is no column "{lacking[0]}" (data.format is {settings.format})' if lacking else ""
     is_there = takes_records(settings) or settings.text_field in names
     return "" if is_there else missing_field(settings.text_field, names)
 
@@ -203,7 +208,7 @@ def _missing_column(names: list[str], settings: ReadingSettings) -> str:
 def _column_names(header: list[str], settings: ReadingSettings) -> list[str]:
     """A spreadsheet's `Text` serves for `text`, where no column has the very name."""
     names = [name.strip() for name in header]
-    fields = CHAT_FIELDS if settings.format == "chat" else (settings.text_field,)
+    fields = (settings.text_field,) if settings.format == "text" else (*CHAT_FIELDS, *ANSWERS, *PROMPT_FIELDS)
     wanted = {field.lower(): field for field in (*fields, settings.subset_field) if field not in names}
     return [wanted.get(name.lower(), name) for name in names]
 

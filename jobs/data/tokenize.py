@@ -9,6 +9,7 @@ from jobs.data.digest import digest_of
 from jobs.data.indexed import read_index, read_tokens
 from jobs.data.input_checks import inputs_unchanged
 from jobs.data.pipeline import tokenize_shard
+from jobs.data.record_shards import tokenize_records
 from jobs.data.vocabulary import Vocabulary
 
 _CHECKED_PLACES = 64
@@ -24,6 +25,8 @@ def tokenize_element(request: TokenizeRequest) -> TokenizedShard:
             return _inspect(shard, request.tokenizer.vocab_size)
     if request.reading.format == "chat":
         return tokenize_chats(shard, request)
+    if request.reading.format != "text":
+        return tokenize_records(shard, request)
     shard = shard.model_copy(update={"with_sums": True})
     return tokenize_shard(shard, Vocabulary.stored(request.tokenizer), request.reading, placement.cpus)
 

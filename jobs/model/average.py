@@ -13,12 +13,12 @@ from jobs.contract.model import AverageJob, ConvertJob
 from jobs.contract.program import main
 from jobs.contract.train import REFERENCE_FILE, Checkpoint
 from jobs.model.convert import convert
-from jobs.model.loading import prepare_process
 from jobs.model.reference import Reference
 from jobs.model.sources.base import Source, open_source
 from jobs.model.sources.folder import write_plain
 from jobs.train.checkpoints import store
 from jobs.train.checkpoints.verify import find_damage
+from jobs.train.model.loading import prepare_process
 
 
 def average(job: AverageJob) -> Checkpoint:

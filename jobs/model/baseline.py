@@ -10,7 +10,7 @@ from jobs.contract.model import BaselineJob, ConvertedModel
 from jobs.contract.program import main
 from jobs.contract.records import measure
 from jobs.model.hub_download import download_model
-from jobs.model.loading import prepare_process, skeleton
+from jobs.train.model.loading import prepare_process, skeleton
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")
 _BESIDE_THEM = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

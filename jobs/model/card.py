@@ -25,6 +25,11 @@ model = AutoModelForCausalLM.from_pretrained(folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ```
 """
+_ALIGNED = {
+    "dpo": " It is aligned on preference pairs, by DPO.",
+    "reward": " It is a reward model, which scores a chat and writes no text.",
+    "grpo": " It is aligned on rewards, by GRPO.",
+}
 _NO_TOKENIZER = "It was trained without a tokenizer, so it takes and gives token ids.\n"
 _UNUSED_AT_0 = ("cooldown_steps", "from_step", "from_lr", "rewarms", "timed_cooldown")
 _ADDRESS = re.compile(r"(https?|s3|hf)://")
@@ -54,12 +59,15 @@ def model_card(job: ConvertJob, model: ConvertedModel, has_tokenizer: bool) -> s
     is_base = is_ours and not is_chat and STARTED_FROM not in job.data
     kind = "base model" if is_base else "model"
     tuning = " It is not tuned to follow instructions." if is_base else " It is tuned on chats." * is_chat
+    usage = _USAGE.replace("CausalLM", "SequenceClassification") if job.checkpoint.is_reward_model else _USAGE
+    if alignment := job.checkpoint.alignment:
+        tuning = _ALIGNED[alignment.method]
     sections = [
         _HEADER,
         f"# {_text(job.name)}\n",
         f"A `{model.model_type}` {kind} of {model.parameters:,} parameters in {model.dtype}, from step "
         f"{job.checkpoint.step:,} of {job.trained.steps:,}.{origin}{tuning}\n",
-        _USAGE if has_tokenizer else _NO_TOKENIZER,
+        usage if has_tokenizer else _NO_TOKENIZER,
         # What a user's own trainer did with the data and the recipe isn't known.
         *[table("Data", _data(job, recipe, forked_at)), table("Settings", dict(_flatten(settings)))]
         * is_ours,
@@ -109,11 +117,12 @@ def _as_trained(config: dict[str, object]) -> dict[str, object]:
 
 
 def _results(job: ConvertJob, model: ConvertedModel) -> dict[str, object]:
-    losses, first = job.checkpoint.recent_losses, job.trained.first_loss
+    losses, first, alignment = job.checkpoint.recent_losses, job.trained.first_loss, job.checkpoint.alignment
     return {
         "first training loss": first if math.isfinite(first) else None,
         f"training loss, mean of the last {len(losses)} steps": sum(losses) / len(losses) if losses else None,
         "validation loss": job.checkpoint.validation_loss,
+        **{f"held-out {name}": score for name, score in (alignment.last if alignment else {}).items()},
         "relative error of the logits, against the checkpoint": model.logit_error,
     }
 

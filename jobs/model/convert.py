@@ -21,13 +21,13 @@ from jobs.contract.tokenizer_files import CHAT_TEMPLATE, is_hub_id
 from jobs.contract.train import Checkpoint
 from jobs.model.card import CARD, model_card
 from jobs.model.folders import file_names, keep_owners_files, sha256_of, tokenizer_damage
-from jobs.model.loading import prepare_process, skeleton
 from jobs.model.publishing import as_published, write_config, write_generation_config, write_tokenizer
 from jobs.model.reference import Reference
 from jobs.model.shards import without_tied_copies, write_shards
 from jobs.model.sources.base import Source, open_source
 from jobs.model.sources.torch import Adapter
 from jobs.train.checkpoints.verify import find_damage
+from jobs.train.model.loading import prepare_process, skeleton
 from jobs.train.model.logits import FULL_PRECISION, HALF_PRECISION
 
 _GPT2_CONFIG_KEYS = (
@@ -66,7 +66,8 @@ def convert(job: ConvertJob) -> ConvertedModel:
         if template := job.corpus.chat_template or job.chat_template:
             (folder / CHAT_TEMPLATE).write_text(template, encoding="utf-8")
         write_generation_config(job, config, folder)
-        if adapter := Adapter.of(job.checkpoint.path):
+        # A reward model's adapters are of no use without its head.
+        if (adapter := Adapter.of(job.checkpoint.path)) and not job.checkpoint.is_reward_model:
             _write_adapter(adapter, folder / ADAPTER, job.data.get(STARTED_FROM, ""))
         emit("progress", done=0, total=0, unit="", text="checking the logits")
         model = ConvertedModel(
@@ -106,7 +107,7 @@ def _check_whole(checkpoint: Checkpoint) -> None:
 
 def write_model(job: ConvertJob, folder: Path, dtype: torch.dtype) -> tuple[PretrainedConfig, int]:
     """Write the weights and their config. Returns that config and the number of parameters."""
-    source = _as_gpt2(open_source(job))
+    source = open_source(job) if job.checkpoint.is_reward_model else _as_gpt2(open_source(job))
     model = skeleton(_published_config(job, source), dtype)
     layout = without_tied_copies(model.state_dict(keep_vars=True))
     _check_room(folder, sum(tensor.nbytes for tensor in layout.values()))
@@ -127,7 +128,8 @@ def _published_config(job: ConvertJob, source: Source) -> PretrainedConfig:
     text.bos_token_id = text.eos_token_id = job.corpus.eod_id if job.corpus.has_vocabulary else None
     if job.corpus.start_id is not None:
         text.bos_token_id = job.corpus.start_id
-    text.pad_token_id = None
+    # By its padding, a reward model finds the last token.
+    text.pad_token_id = text.pad_token_id if job.checkpoint.is_reward_model else None
     return config
 
 

@@ -5,7 +5,7 @@ import torch
 from jobs.contract.errors import Mistake
 from jobs.contract.model import Generated, GenerateJob
 from jobs.contract.program import main
-from jobs.model.loading import (
+from jobs.train.model.loading import (
     input_device,
     load_tokenizer,
     loaded_for_scoring,

@@ -9,7 +9,7 @@ import gguf
 from transformers import PreTrainedTokenizerFast
 
 from jobs.contract.limits import SENTENCEPIECE, gguf_pre_tokenizer
-from jobs.model.loading import load_tokenizer
+from jobs.train.model.loading import load_tokenizer
 
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")

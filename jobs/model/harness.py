@@ -18,14 +18,14 @@ from jobs.contract.events import emit
 from jobs.contract.model import Evaluation, HarnessJob, HarnessSettings
 from jobs.contract.program import main
 from jobs.contract.suggest import did_you_mean
-from jobs.model.loading import (
+from jobs.model.tensorboard import log_to_tensorboard
+from jobs.train.model.loading import (
     input_device,
     load_tokenizer,
     loaded_for_scoring,
     prepare_process,
     usable_context,
 )
-from jobs.model.tensorboard import log_to_tensorboard
 
 
 def evaluate(job: HarnessJob) -> Evaluation:

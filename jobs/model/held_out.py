@@ -18,16 +18,16 @@ from jobs.contract.model import Evaluation, HeldOutJob
 from jobs.contract.program import main
 from jobs.data.indexed import checked_tokens
 from jobs.data.text_size import TextSize
-from jobs.model.loading import (
+from jobs.model.tensorboard import log_to_tensorboard
+from jobs.train.data.chat_rows import IGNORED, ChatShard
+from jobs.train.data.sequences import token_ranges
+from jobs.train.model.loading import (
     input_device,
     load_tokenizer,
     loaded_for_scoring,
     prepare_process,
     usable_context,
 )
-from jobs.model.tensorboard import log_to_tensorboard
-from jobs.train.data.chat_rows import IGNORED, ChatShard
-from jobs.train.data.sequences import token_ranges
 
 _LARGEST_TEXT = 64 << 20
 _SAMPLE_TOKENS = 32

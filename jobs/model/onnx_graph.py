@@ -23,7 +23,7 @@ from jobs.contract.model import Exported, ExportJob
 from jobs.contract.placement import Placement
 from jobs.contract.program import main
 from jobs.model.folders import export_with
-from jobs.model.loading import available_memory, load_whole, prepare_process
+from jobs.train.model.loading import available_memory, load_whole, prepare_process
 from jobs.train.model.logits import FULL_PRECISION, HALF_PRECISION, logit_error
 
 _OPSET = 18

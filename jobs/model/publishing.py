@@ -19,8 +19,8 @@ from jobs.contract.events import emit
 from jobs.contract.model import ConvertJob
 from jobs.contract.tokenizer_files import CHAT_TEMPLATE
 from jobs.data.chat.rendering import Template
-from jobs.model.loading import load_tokenizer
 from jobs.model.shards import Layout
+from jobs.train.model.loading import load_tokenizer
 
 Keys = dict[str, Any]
 Read = Callable[[str], torch.Tensor]

@@ -10,7 +10,7 @@ from transformers import AutoConfig, PretrainedConfig
 
 from jobs.contract.errors import Mistake
 from jobs.contract.train import REFERENCE_FILE
-from jobs.model.loading import input_device, loaded
+from jobs.train.model.loading import input_device, loaded
 from jobs.train.model.logits import logit_error
 
 

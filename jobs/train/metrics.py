@@ -8,7 +8,7 @@ import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobs.contract.events import emit
 from jobs.contract.fingerprints import fingerprint
@@ -80,6 +80,13 @@ class _Wandb:
         self._run.finish()
 
 
+class Scored(NamedTuple):
+    """A step of the trl engine's."""
+
+    scores: dict[str, float]
+    tokens: int
+
+
 class Metrics:
     """For one process of the job."""
 
@@ -99,7 +106,14 @@ class Metrics:
         return sorted(self._recent_seconds)[(len(self._recent_seconds) - 1) // 2]
 
     def step(
-        self, step: int, loss: float, grad_norm: float, seconds: float, aux_loss: float | None, elapsed: float
+        self,
+        step: int,
+        loss: float,
+        grad_norm: float,
+        seconds: float,
+        aux_loss: float | None,
+        elapsed: float,
+        scored: Scored | None = None,
     ) -> None:
         """`elapsed` is the run's training time so far."""
         recipe, max_time = self._job.recipe, self._job.settings.max_time
@@ -107,7 +121,7 @@ class Metrics:
         total = timed.end if timed else recipe.max_steps
         allowed = max(0.0, max_time - elapsed) if max_time and not timed else math.inf
         self._recent_seconds = [*self._recent_seconds[-49:], seconds]
-        rate = recipe.tokens_per_step / seconds
+        rate = (scored.tokens if scored else recipe.tokens_per_step) / seconds
         values = {
             "loss": loss,
             **({} if aux_loss is None else {"aux_loss": aux_loss}),
@@ -120,8 +134,13 @@ class Metrics:
             **({"mfu": rate / self._peak} if self._peak else {}),
         }
         short = {name: float(f"{value:.7g}") for name, value in values.items()}
-        emit("step", step=step, total=total, **short, time=round(time.time(), 3))
-        self._each(lambda sink: sink.log(step, values))
+        more = scored._asdict() if scored else {}
+        emit("step", step=step, total=total, **short, **more, time=round(time.time(), 3))
+        self._each(lambda sink: sink.log(step, values | more.get("scores", {})))
+
+    def held_out(self, step: int, scores: dict[str, float]) -> None:
+        emit("held_out", step=step, scores=scores)
+        self._each(lambda sink: sink.log(step, {f"held_out/{name}": own for name, own in scores.items()}))
 
     def validation(
         self, step: int, loss: float, by_corpus: dict[str, float], by_position: dict[str, float]

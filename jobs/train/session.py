@@ -28,7 +28,7 @@ from jobs.train.data.mixture import Mixture
 from jobs.train.data.phase_edits import PhaseWatch, rephased
 from jobs.train.data.sequences import Sequences, WithoutSkipped, open_corpora, open_sequences
 from jobs.train.data.validation_set import ValidationSet
-from jobs.train.metrics import Metrics, peak_tflops
+from jobs.train.metrics import Metrics, Scored, peak_tflops
 from jobs.train.pacing import Pacing, Votes, has_ended
 from jobs.train.recovery.failures import not_finite_error, spike_error
 from jobs.train.recovery.simulated import simulate_defects
@@ -64,6 +64,7 @@ class StepShares(NamedTuple):
     tokens: int | torch.Tensor
     """What the summed losses are to be divided by."""
     aux_loss: torch.Tensor | None = None
+    scored: Scored | None = None
 
 
 class TrainingSession:
@@ -284,7 +285,13 @@ class TrainingSession:
         self._stragglers.after_step(step, seconds, block_seconds)
         if self._metrics:
             self._metrics.step(
-                step, loss, grad_norm, seconds, aux_loss if balanced else None, self._pacing.seconds
+                step,
+                loss,
+                grad_norm,
+                seconds,
+                aux_loss if balanced else None,
+                self._pacing.seconds,
+                shares.scored,
             )
         self._watchdog.beat()
         self._watchdog.stepped(step)

@@ -28,8 +28,8 @@ _SIGNATURES_RATIO = 0.15
 
 
 def data_packages(settings: RunSettings) -> Packages:
-    data = settings.data
-    return Packages(("corpus", *["chat"] * (data.format == "chat"), *["curation"] * bool(data.curate)))
+    data, has_chats = settings.data, settings.completed().data.format != "text"
+    return Packages(("corpus", *["chat"] * has_chats, *["curation"] * bool(data.curate)))
 
 
 def check_data(run: Run) -> None:
@@ -44,7 +44,7 @@ def _check_data(run: Run) -> None:
             "The address of the parent's data had a password or a signature, which isn't stored. "
             "Give it in the fork's data.source."
         )
-    if run.settings.data.chat_template and run.settings.data.format != "chat":
+    if run.settings.data.chat_template and run.settings.data.format == "text":
         raise Mistake("data.chat_template is for data.format: chat. Set that as well.")
     plans = data_plans(run)
     for plan in plans:
@@ -61,11 +61,12 @@ def _check_data(run: Run) -> None:
 
 def _check_source(run: Run, plan: DataPlan) -> None:
     data, listing = plan.data, plan.origins.listing
-    if data.format == "chat" and (
+    if data.format != "text" and (
         kind_of(data) in (SAMPLE, PILE) or any(each.tokenized for each in plan.shards)
     ):
         raise Mistake(
-            "data.format is chat, and data.source holds none. Name JSONL or Parquet files, or a data set."
+            f"data.format is {data.format}, and data.source holds none. "
+            "Name JSONL or Parquet files, or a data set."
         )
     if listing.error and listing.error.cause == Cause.MISSING_INPUT and _lacks_files(run, plan):
         raise listing.error

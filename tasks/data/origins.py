@@ -113,7 +113,11 @@ def _places(run: Run, name: str) -> list[str]:
 
 def _listing(run: Run, data: DataSettings) -> Seen[Listing]:
     named = [run.cluster.locate(name) if is_local(name) else unseen(name) for name in addresses(data)]
-    hub = [data.hub, data.text_field, *["chat"] * (data.format == "chat")] if kind_of(data) == "hub" else []
+    hub = (
+        [data.hub, data.text_field, *[data.format] * (data.format != "text")]
+        if kind_of(data) == "hub"
+        else []
+    )
     hub += [data.subset_field] * (bool(hub) and data.subset_field != PILE_SUBSETS)
     name = f"text-{fingerprint(named, data.shards, *hub)}"
     # Any commit to a data set, even to its README, would have all of it fetched again.

@@ -17,6 +17,7 @@ from pydantic import BaseModel, SecretStr
 
 from blocks.job import JobSpec
 from jobs.contract import shards as contract
+from jobs.contract.alignment import ANSWER_CHECK, answer_tokens
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.records import R
 from jobs.contract.shards import (
@@ -272,9 +273,14 @@ class DataPlan:
 
     def _packing(self, tokenizer: StoredTokenizer) -> dict[str, Any]:
         """What else decides the tokens of chats."""
-        if not (template := chat_template(self._run, tokenizer)):
+        if self.data.format == "text":
             return {}
-        return {"chat_template": template, "context": training_context(self._run)}
+        train, context = self._run.settings.train, training_context(self._run)
+        packing = {"chat_template": chat_template(self._run, tokenizer), "context": context}
+        if self.data.format != "prompts":
+            return packing
+        room = context - answer_tokens(train.overrides, context)
+        return packing | {"context": room, "needs_answers": ANSWER_CHECK in train.trl.reward}
 
     def _intact(self, work: Work[R]) -> dict[int, R]:
         return self._run.intact(self._run.recorded(work))
@@ -302,7 +308,7 @@ def tokenizer_work(
     """`texts` is by corpus, and is read only to train a tokenizer."""
     data, source = run.settings.data, source or tokenizer_origin(run).record
     corpora = data.by_corpus() if source.vocab_size else {}
-    as_published, start_token = bool(run.settings.train.init_from or data.format == "chat"), _start_token(run)
+    as_published, start_token = bool(run.settings.train.init_from or data.format != "text"), _start_token(run)
     trained_on = [
         part for n, own in corpora.items() for part in (origins(run, n).source, reading_identity(own))
     ]

@@ -285,6 +285,13 @@ def _corpus(
     with errors_of(plan.name):
         if run.selected("tokenize"):
             refuse_bad_records(plan.data, {name: shard.irregular for name, shard in shards.items()})
+        if not filled and any(
+            shard.irregular.unanswered or shard.irregular.tied for shard in shards.values()
+        ):
+            raise Mistake(
+                "every record is left out, since its prompt is too long or its two answers are the same. "
+                "See train.model.context."
+            )
         if not filled:
             raise Mistake(
                 f"{'curation leaves' if plan.curation else 'the source holds'} no documents. Check "
@@ -309,6 +316,7 @@ def _corpus(
         digests=[shard.digest for shard in filled],
         tokenizer_digest=tokenizer.digest,
         shard_rows=[shard.rows for shard in filled if shard.rows],
+        holds=plan.data.format if plan.data.format in ("pairs", "prompts") else None,
     )
 
 

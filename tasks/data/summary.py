@@ -56,8 +56,9 @@ def summarize(ctx: Context, corpora: dict[str, dict[str, TokenizedShard]]) -> No
         "truncated_chats": (sum(s.irregular.truncated for s in shards), "Chats cut to train.model.context"),
         "unanswered_chats": (
             sum(s.irregular.unanswered for s in shards),
-            "Chats left out, whose prompt alone fills train.model.context",
+            "Chats left out, whose prompt leaves no room for an answer in train.model.context",
         ),
+        "tied_pairs": (sum(s.irregular.tied for s in shards), "Pairs left out, whose answers are the same"),
         "excluded_documents": (excluded.total(), "Documents in subsets that were left out"),
         "rerouted_documents": (
             sum(shard.rerouted for shard in shards),

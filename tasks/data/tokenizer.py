@@ -120,8 +120,8 @@ def given_template(run: Run) -> str:
 
 
 def chat_template(run: Run, tokenizer: StoredTokenizer) -> str:
-    """Empty for data that isn't chats."""
-    if run.settings.data.format != "chat":
+    """Empty for text, and where a model that has none is aligned, since it has never seen ChatML."""
+    if run.settings.data.format == "text":
         return ""
     if run.dry:
         return run.settings.data.chat_template or "<the tokenizer's template>"
@@ -136,5 +136,7 @@ def _inherited(run: Run, tokenizer: StoredTokenizer) -> str:
     config = json.loads(run.files.read(f"{tokenizer.folder}/tokenizer_config.json") or b"{}")
     if template := config.get("chat_template"):
         return str(template)
+    if run.settings.data.format != "chat":
+        return ""
     chatml = packaged("data").joinpath("templates/chatml.jinja").read_text("utf-8")
     return "{{- bos_token -}}\n" * (tokenizer.start_id is not None) + chatml

@@ -36,11 +36,13 @@ def extrapolate(compute: Sequence[float], losses: Sequence[float]) -> Prediction
     from scipy import optimize, stats
 
     shares, measured = np.array(compute), np.array(losses)
+    # The smallest runs are the noisiest and the least like the run itself, and would bend the law early.
+    weights = np.sqrt(shares / shares.max())
 
     def fit(exponent: float) -> tuple[float, Law]:
         """With the exponent given, the law is linear. The errors are relative."""
-        terms = np.stack([np.ones_like(shares), shares**-exponent], axis=1) / measured[:, None]
-        (floor, scale), error = optimize.nnls(terms, np.ones_like(measured))
+        terms = np.stack([np.ones_like(shares), shares**-exponent], axis=1) * (weights / measured)[:, None]
+        (floor, scale), error = optimize.nnls(terms, weights)
         return error**2, Law(float(floor), float(scale), exponent)
 
     fits = [fit(float(exponent)) for exponent in np.geomspace(0.01, 1.0, 400)]

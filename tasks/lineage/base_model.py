@@ -106,6 +106,26 @@ def _recall(run: Run, asks_hub: bool = True) -> Base:
     return inherited or _look_up(run, source, asks_hub)
 
 
+def reward_bases(run: Run) -> dict[str, Base]:
+    """The runs in `train.trl.reward`. As with `init_from`, a run that has saved keeps those that it had."""
+
+    def find(source: str) -> Base:
+        if (kept := kept_base_model(run, run.dir, source)) and checkpoint_folders(run):
+            return kept
+        with suppress(Mistake):
+            if (
+                found := _look_up(run, source, asks_hub=False)
+            ).checkpoint and found.checkpoint.is_reward_model:
+                return found
+        raise Mistake(
+            f'train.trl.reward: "{source}" is neither FILE.py:FUNCTION, nor answer, nor a checkpoint of a '
+            f"run of method reward in {run.cluster.workdir}."
+        )
+
+    names = [] if run.dry else run.settings.train.trl.reward_runs
+    return run.once("reward bases", lambda: {name: find(name) for name in names})
+
+
 def published_model(run: Run, source: str) -> Base:
     """A Hugging Face folder on the cluster, or a hub id at today's commit."""
     path = run.cluster.locate(source)

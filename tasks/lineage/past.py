@@ -114,7 +114,7 @@ def _likely_identity(run: Run) -> Identity | None:
 
 
 def _take_over(run: Run, past: Past) -> None:
-    settings = inherit(run.asked, past.parent) if past.parent else run.asked
+    settings = inherit(run.asked, past.parent) if past.parent else run.asked.completed()
     run.start_over(as_begun(settings, past.begun.defaults) if past.begun else settings)
     run.once("past", lambda: past)
 

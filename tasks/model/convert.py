@@ -245,6 +245,11 @@ def check_hugging_face(run: Run) -> None:
         )
 
 
+def check_writes_text(run: Run, asker: str) -> None:
+    if run.settings.train.trains_a_reward_model:
+        raise Mistake(f"{asker} is for a model that writes text, and this is a reward model.")
+
+
 def _choose(ctx: Context, given: TrainedModel | Checkpoint | int | str | None) -> Checkpoint:
     if isinstance(given, Checkpoint):
         return given

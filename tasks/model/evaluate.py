@@ -22,7 +22,7 @@ from jobs.contract.model import (
 from jobs.contract.settings import Settings
 from jobs.contract.suggest import did_you_mean
 from tasks.data.harness_tasks import check_task_names
-from tasks.model.convert import Model, check_hugging_face
+from tasks.model.convert import Model, check_hugging_face, check_writes_text
 from tasks.model.evaluation_history import enter_in_history, publish_history
 from tasks.reporting.views import Table, Text
 from tasks.runtime.context import Context
@@ -41,6 +41,9 @@ _MOST_TASK_FILES = 5000
 def _check(run: Run) -> None:
     check_hugging_face(run)
     settings = run.settings.evaluate
+    for key in ("tasks", "text", "every", "at_most", "at_least"):
+        if getattr(settings, key):
+            check_writes_text(run, f"evaluate.{key}")
     if run.settings.data.source == "synthetic" and (settings.tasks or settings.text):
         key = "tasks" if settings.tasks else "text"
         raise Mistake(f"evaluate.{key}: a model of synthetic data has no tokenizer, so it can't read text.")
@@ -76,7 +79,7 @@ def check_thresholds(run: Run) -> None:
         task = name.partition("/")[0]
         if name in HELD_OUT_METRICS:
             held_out = run.settings.data.source != "synthetic" and any(resolve(run).recipe.split[1:])
-            if not (held_out or settings.text):
+            if not ((held_out and run.settings.data.format != "prompts") or settings.text):
                 raise Mistake(f"evaluate.{key}: this run holds no data out, so {name} can't be measured.")
         elif task == name:
             raise Mistake(
@@ -102,6 +105,9 @@ def _packages(settings: RunSettings) -> Packages:
 )
 def evaluate(ctx: Context, model: Model) -> Evaluation:
     """Measure the model that `convert` gave."""
+    if ctx.settings.train.trains_a_reward_model:
+        ctx.report.note("A reward model writes no text. Training has measured it on held-out pairs.")
+        return Evaluation()
     if not (model.corpus.prefixes or model.is_baseline):
         ctx.report.note("Synthetic data leaves nothing to measure the model on.")
         return Evaluation()

@@ -20,7 +20,7 @@ from jobs.contract.model import (
     Uploaded,
     UploadJob,
 )
-from tasks.model.convert import check_hugging_face
+from tasks.model.convert import check_hugging_face, check_writes_text
 from tasks.model.evaluate import check_thresholds, missed_thresholds
 from tasks.model.export_formats import FORMATS, ExportFormat
 from tasks.reporting.views import Table
@@ -38,6 +38,8 @@ def _check(run: Run) -> None:
     settings = run.settings.export
     if settings.upload and not _formats(settings):
         raise Mistake("export.upload: there is nothing to upload, as export.formats is empty.")
+    for kind in set(settings.formats) - {"huggingface"}:
+        check_writes_text(run, f"export.formats: {kind}")
     needy = [reader for each in _writers(settings) if (reader := each.tokenizer_reader(settings))]
     if run.settings.data.source == "synthetic" and needy:
         raise Mistake(

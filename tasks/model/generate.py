@@ -18,7 +18,7 @@ def generate(ctx: Context, model: Model, settings: GenerateSettings) -> str:
     if not model.corpus.tokenizer_dir:
         raise Mistake("a model of synthetic data has no tokenizer, so it can't read a prompt.")
     job = GenerateJob(
-        model=model.path, settings=settings, context=model.context, chat=bool(model.corpus.shard_rows)
+        model=model.path, settings=settings, context=model.context, chat=bool(model.corpus.chat_template)
     )
     as_evaluation = ctx.of("evaluate")
     options = on_gpus(as_evaluation, gpus_for(ctx.run, model), 6 * model.parameters)

@@ -13,6 +13,8 @@ from tasks.recipes.files import load_recipe, read_config
 from tasks.recipes.shapes import resolve_model, size_of
 
 DEMO, FINETUNE = "tiny", "finetune"
+_ALIGNMENT_RATES = {"dpo": 1e-6, "reward": 1e-5, "grpo": 1e-6}
+"""For all the weights. TRL's own for a reward model, 1e-4, is what LoRA gets."""
 _LORA_FACTOR = 10
 """Adapters start from zero and learn best at about ten times the rate of all the weights."""
 _LARGEST_TOY = 4_000_000
@@ -35,6 +37,10 @@ def named_recipe(settings: TrainSettings, processes: int = 1) -> Recipe:
     """The recipe before the run file's overrides. The rule's batch is a multiple of `processes`."""
     if settings.recipe != AUTO_RECIPE:
         return load_recipe(settings.recipe)
+    if settings.engine == "trl":
+        recipe = load_recipe(FINETUNE)
+        optimizer = recipe.optimizer.model_copy(update={"lr": _ALIGNMENT_RATES[settings.trl.method]})
+        return recipe.model_copy(update={"optimizer": optimizer, "split": [0.95, 0.05, 0.0]})
     if settings.init_from:
         return load_recipe(FINETUNE)
     return _for_its_size(settings, processes) or load_recipe(DEMO)

@@ -26,7 +26,7 @@ from tasks.runs.stored import stored_state
 from tasks.runtime.bundle import Bundle
 from tasks.runtime.run import Run
 from tasks.settings import RunSettings
-from tasks.train.resolve import script_files
+from tasks.train.resolve import sent_files
 
 _RECIPE = "recipe.yaml"
 
@@ -68,9 +68,9 @@ class Request(Record):
         ):
             with suppress(Mistake):
                 request._add_files(bundle_of(run, custom), f"stages/{custom.name}", keys)
-        if run.settings.train.script.files:
+        if (train := run.settings.train).sender.sent_files:
             with suppress(Mistake):
-                request._add_files(script_files(run), "script", request.settings["train"]["script"])
+                request._add_files(sent_files(run), train.engine, request.settings["train"][train.engine])
         return request
 
     def _add_files(self, bundle: Bundle, folder: str, keys: dict[str, Any]) -> None:
@@ -100,8 +100,8 @@ class Request(Record):
         keys: dict[str, Any] = json.loads(json.dumps(self.settings))
         if _RECIPE in self.files:
             keys["train"]["recipe"] = str(folder / _RECIPE)
-        script = keys.get("train", {}).get("script", {})
-        for custom in [*keys.get("custom_stages", []), *[script] * bool(script.get("files"))]:
+        senders = (keys.get("train", {}).get(engine, {}) for engine in ("script", "trl"))
+        for custom in [*keys.get("custom_stages", []), *(each for each in senders if each.get("files"))]:
             custom["files_from"] = str(folder / custom.get("files_from", ""))
         return keys
 

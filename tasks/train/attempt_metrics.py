@@ -43,6 +43,9 @@ class AttemptMetrics(Record):
     """Tokens a second on each node, over the run's best stretch."""
     losses: dict[int, float] = {}
     validation_losses: dict[int, float] = {}
+    scores: dict[str, dict[int, float]] = {}
+    held_out_scores: dict[str, dict[int, float]] = {}
+    """The trl engine's, by name and step."""
     rates: dict[int, float] = {}
     """Tokens a second, at the steps that `losses` has."""
     started: float = 0
@@ -53,6 +56,13 @@ class AttemptMetrics(Record):
     @model_serializer(mode="wrap")
     def _with_stored_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         return {_TIMINGS_KEY if key == "timings" else key: value for key, value in serialize(self).items()}
+
+    def plot(self, event: dict[str, Any]) -> None:
+        """Keep the loss of a `step` event, and the scores of that or of a `held_out` one."""
+        if is_step := event["kind"] == "step":
+            self.losses[event["step"]] = event["loss"]
+        for name, value in event.get("scores", {}).items():
+            (self.scores if is_step else self.held_out_scores).setdefault(name, {})[event["step"]] = value
 
     @property
     def lacks_timings(self) -> bool:

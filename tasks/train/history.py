@@ -1,6 +1,8 @@
 """The summary that follows from the attempts' all_metrics."""
 
+import re
 import time
+from collections.abc import Iterator
 
 from jobs.contract.failures import Failure
 from jobs.contract.settings import format_duration
@@ -22,24 +24,39 @@ def furthest_save(run: Run, ledger: Ledger) -> int:
     )
 
 
+_Line = list[tuple[float, float]]
+
+
 def publish_charts(ctx: Context, all_metrics: list[AttemptMetrics]) -> None:
-    losses = {"training": _line(all_metrics, "losses"), "validation": _line(all_metrics, "validation_losses")}
+    losses = {
+        "training": _line(all_metrics, [each.losses for each in all_metrics]),
+        "validation": _line(all_metrics, [each.validation_losses for each in all_metrics]),
+    }
     losses |= ctx.run.forecast_lines
-    rates = {"training": _line(all_metrics, "rates")}
-    for title, unit, lines in (("Loss", "loss", losses), ("Throughput", "tokens/s", rates)):
+    rates = {"training": _line(all_metrics, [each.rates for each in all_metrics])}
+    charts = [("Loss", "loss", losses), *_scores(all_metrics), ("Throughput", "tokens/s", rates)]
+    for title, unit, lines in charts:
         if series := {name: line for name, line in lines.items() if line}:
-            key = f"train-{title.lower()}"
+            key = f"train-{re.sub('[^a-z0-9]+', '-', title.lower())}"
             ctx.report.publish(LineChart(key=key, title=title, x_label="step", y_label=unit, series=series))
 
 
-def _line(all_metrics: list[AttemptMetrics], field: str) -> list[tuple[float, float]]:
-    """The steps that a later attempt took again are left out."""
+def _scores(all_metrics: list[AttemptMetrics]) -> Iterator[tuple[str, str, dict[str, _Line]]]:
+    """The title, the unit and the lines of a chart for each of the trl engine's scores."""
+    for name in dict.fromkeys(name for each in all_metrics for name in each.scores):
+        lines = {
+            "training": _line(all_metrics, [each.scores.get(name, {}) for each in all_metrics]),
+            "held out": _line(all_metrics, [each.held_out_scores.get(name, {}) for each in all_metrics]),
+        }
+        yield name.capitalize(), name.partition(" ")[0], lines
+
+
+def _line(all_metrics: list[AttemptMetrics], values: list[dict[int, float]]) -> _Line:
+    """`values` has each attempt's. The steps that a later attempt took again are left out."""
     points: dict[int, float] = {}
-    for metrics in all_metrics:
+    for metrics, own in zip(all_metrics, values, strict=True):
         if metrics.step > metrics.resumed:
-            points = {step: y for step, y in points.items() if step <= metrics.resumed} | getattr(
-                metrics, field
-            )
+            points = {step: y for step, y in points.items() if step <= metrics.resumed} | own
     return [(step, points[step]) for step in sorted(sorted(points)[:: -1 - len(points) // _PLOTTED])]
 
 

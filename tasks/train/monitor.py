@@ -116,8 +116,8 @@ class TrainingObserver(Observer):
             self._follow_rounds(event)
         elif kind == "resumed" and not event.get("round"):
             metrics.resumed, self._has_read_start = event["step"], True
-        elif kind == "validation":
-            self._validated(event["step"], event["loss"])
+        elif kind in ("validation", "held_out"):
+            self._validated(event["step"], event["loss"]) if "loss" in event else metrics.plot(event)
         elif kind == "transport":
             self._ctx.report.note(f"NCCL uses the network {event['network']}.")
             self._ctx.outputs(transport=event["network"])
@@ -219,14 +219,14 @@ class TrainingObserver(Observer):
         assert self._attempt
         self._has_read_start, metrics = True, self._metrics
         for event in _sampled_events(self._ctx.run.files, self._attempt.job.folder, self.translate):
-            if event["kind"] == "stint":
+            if event["kind"] in ("stint", "held_out"):
                 self.event(0, event)
             elif event["kind"] == "validation":
                 metrics.validation_losses[event["step"]] = event["loss"]
             elif event["kind"] == "step" and metrics.step < event["step"] < until:
                 nearest = min((abs(step - event["step"]) for step in metrics.losses), default=total)
                 if nearest >= total / _PLOTTED_STEPS:
-                    metrics.losses[event["step"]] = event["loss"]
+                    metrics.plot(event)
         metrics.losses = dict(sorted(metrics.losses.items()))
         # The newest checkpoint, by which a new metrics begins, may be this attempt's own.
         if first := metrics.timings.get(0):
@@ -286,17 +286,18 @@ class TrainingObserver(Observer):
                 self._backfill(step, total)
         metrics.step = step
         if step - next(reversed(metrics.losses), -total) >= total / _PLOTTED_STEPS:
-            metrics.losses[step] = event["loss"]
+            metrics.plot(event)
         if (seconds := event.get("seconds")) and step > metrics.resumed + 1:
             self._seconds.append(seconds)
+            rate = event.get("tokens", recipe.tokens_per_step) / seconds
             if step in metrics.losses:
-                metrics.rates[step] = round(recipe.tokens_per_step / seconds)
-            self._watch_rate(step, seconds)
+                metrics.rates[step] = round(rate)
+            self._watch_rate(step, rate, seconds)
 
-    def _watch_rate(self, step: int, seconds: float) -> None:
+    def _watch_rate(self, step: int, rate: float, seconds: float) -> None:
         if not self._nodes:
             return
-        share = self._slowdown.add(self._task.recipe.tokens_per_step / seconds / self._nodes, seconds)
+        share = self._slowdown.add(rate / self._nodes, seconds)
         self._metrics.best_rate = self._slowdown.best_rate
         if share is not None:
             text = (
@@ -312,6 +313,7 @@ class TrainingObserver(Observer):
         self._latest, recipe = None, self._task.recipe
         total = event.get("total", recipe.max_steps)
         parts = [f"step {event['step']:,}" + (f"/{total:,}" if total else ""), f"loss {event['loss']:.3f}"]
+        parts += [f"{name} {value:.3g}" for name, value in event.get("scores", {}).items()]
         if validated := self._metrics.validation_losses:
             parts.append(f"val {validated[max(validated)]:.3f}")
         if self._seconds:
@@ -319,7 +321,7 @@ class TrainingObserver(Observer):
             left = event.get("seconds_left", min(seconds * (total - event["step"]), limit))
             parts += [f"{format_duration(left)} left"] if total else []
             parts += [
-                f"{recipe.tokens_per_step / seconds:,.0f} tokens/s",
+                f"{event.get('tokens', recipe.tokens_per_step) / seconds:,.0f} tokens/s",
                 f"{seconds:.3g} s/step",
             ]
         forms = {"mfu": "MFU {:.1%}", "lr": "lr {:.1e}", "grad_norm": "grad {:.2f}"}

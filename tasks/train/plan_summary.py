@@ -101,6 +101,8 @@ def plan_figures(run: Run, training: Training, plan: TrainingPlan) -> dict[str, 
         unknown |= {"tokens", "seconds", "gpu_hours", "cost"} | (
             {"steps", "max_steps"} if training.epochs else set()
         )
+    if not plan.engine.counts_tokens:
+        unknown |= {"tokens", "seconds", "gpu_hours", "cost"}
     if past_of(run).no_parent:
         unknown |= {"parameters", "active_parameters", "epochs"}
     return {name: None if name in unknown else value for name, value in figures.items()} | {
@@ -183,7 +185,8 @@ def _describe_course(plan: TrainingPlan, figures: dict[str, Any], is_estimate: b
     if figures["epochs"]:
         lines["epochs"] = f"{'about ' * is_estimate}{figures['epochs']:,g}"
     if figures["global_batch_size"] and figures["context"]:
-        lines["batch"] = f"{recipe.global_batch_size:,} sequences of {recipe.model.context:,} tokens"
+        rows = plan.engine.describe_rows(plan.settings)
+        lines["batch"] = f"{recipe.global_batch_size:,} {rows} {recipe.model.context:,} tokens"
     if figures["lr"]:
         curve = f", {figures['schedule']} after {recipe.optimizer.warmup_steps:,} steps of warm-up"
         lines["learning rate"] = (

@@ -18,6 +18,7 @@ from tasks.lineage.training_state import (
 )
 from tasks.runtime.run import Run
 from tasks.train import estimates
+from tasks.train.alignment import check_alignment
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.estimates import format_size
@@ -42,6 +43,7 @@ def check_training(run: Run) -> None:
     if past.no_parent and past.is_new and not run.dry:
         raise past.no_parent
     training = resolve(run)
+    check_alignment(run)
     # A sweep trains nothing itself, and its runs may set what it leaves out.
     if is_new := past.is_new and not run.settings.sweep.vary:
         refuse_slips(run, training)
@@ -171,7 +173,8 @@ def _check_data_fits(run: Run, plan: TrainingPlan) -> None:
     data, settings = run.settings.data, plan.settings
     if data.format == "chat" and not plan.engine.takes_chats:
         raise Mistake(f"data.format: chat is for the torch engine, and train.engine is {settings.engine}.")
-    if kind_of(data) == SYNTHETIC and (settings.init_from or data.format == "chat"):
+    needs_text = (settings.init_from and plan.engine.follows_recipe) or data.format == "chat"
+    if kind_of(data) == SYNTHETIC and needs_text:
         raise Mistake("train.init_from and chats need real data, and data.source is synthetic.")
     has_dropout = plan.recipe.model.dropout or run.settings.train.model.model_dump()["dropout"]
     if (plan.recipe.document_masking or data.format == "chat") and plan.gpus_per_node:

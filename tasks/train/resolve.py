@@ -61,12 +61,12 @@ def resolve(run: Run, corpus: Corpus | None = None) -> Training:
     return training
 
 
-def script_files(run: Run) -> Bundle:
+def sent_files(run: Run) -> Bundle:
     """Read once, so that every job gets what was checked."""
-    script = run.settings.train.script
+    sender = run.settings.train.sender
     return run.once(
-        "script files",
-        lambda: read_bundle(script.files, script.files_from, run.secret_places(), run.cluster.workdir),
+        "sent files",
+        lambda: read_bundle(sender.sent_files, sender.files_from, run.secret_places(), run.cluster.workdir),
     )
 
 
@@ -76,10 +76,11 @@ def _from_settings(run: Run) -> Training:
     is_inherited = past_of(run).parent and given.model.model_dump()["dropout"] is None
     if not is_inherited and (base := base_model_to_plan(run)):
         changes["model"] = ModelOverrides.model_validate(_model_of(base, given, training_context(run)))
-    if given.script.files:
-        contents = script_files(run).contents.items()
+    if given.sender.sent_files:
+        contents = sent_files(run).contents.items()
         digests = sorted(f"{hashlib.sha256(text).hexdigest()} {name}" for name, text in contents)
-        changes["script"] = given.script.model_copy(update={"files": digests, "files_from": ""})
+        section = "trl" if given.engine == "trl" else "script"
+        changes[section] = given.sender.model_copy(update={"files": digests, "files_from": ""})
     if is_capped := 0 < (cap := budget_seconds(run)) < (given.max_time or math.inf):
         changes["max_time"] = round(cap, 1)
     settings, epochs = given.model_copy(update=changes), _epochs_of(run.settings)
@@ -174,7 +175,7 @@ def _epochs_of(run_file: RunSettings) -> float:
         and (has_other_length or run_file.data.source == "synthetic")
     ):
         raise Mistake("train.epochs counts passes over real data from step 0, in place of train.max_steps.")
-    trains_on_chats = run_file.data.format == "chat" and engine.takes_chats
+    trains_on_chats = run_file.data.format != "text" and engine.takes_chats
     is_tuned = trains_on_chats or (settings.init_from and settings.recipe == AUTO_RECIPE)
     return settings.epochs or (1 if is_tuned and engine.follows_recipe and not has_other_length else 0)
 
@@ -183,7 +184,11 @@ def _sequences(run: Run, recipe: Recipe, corpus: Corpus | None) -> int:
     """How many the data has to train on, or 0 if that isn't known. A dry run goes by its files' size."""
     if corpus:
         return training_sequences(corpus, recipe)
-    tokens = run.once("tokens", lambda: estimate_tokens(run)) if run.dry else 0
+    tokens = (
+        run.once("tokens", lambda: estimate_tokens(run))
+        if run.dry and run.settings.train.engine != "trl"
+        else 0
+    )
     return round(tokens * recipe.split[0] / recipe.model.context)
 
 
@@ -197,6 +202,11 @@ def _for_its_data(run: Run, training: Training) -> Training:
     ):
         sizes = fitted_to_small_set(training.sequences, recipe.global_batch_size, settings.epochs)
         fitted = Fitted(global_batch_size=sizes[0], epochs=sizes[1])
+    if not (begun or settings.global_batch_size) and settings.engine == "trl":
+        # TRL gives every process the same number of rows.
+        copies = settings.nodes * (settings.processes_per_node or training.gpus_per_node or 1)
+        even = copies * math.ceil((fitted.global_batch_size or recipe.global_batch_size) / copies)
+        fitted = fitted.model_copy(update={"global_batch_size": even})
     batch = settings.global_batch_size or fitted.global_batch_size or recipe.global_batch_size
     origin = {"global_batch_size": "the data's size"} if batch != recipe.global_batch_size else {}
     return replace(
@@ -262,6 +272,8 @@ def _model_of(base: Base, settings: TrainSettings, context: int) -> dict[str, An
     given = settings.model.model_dump(exclude_none=True) | {"context": context}
     if fixed := sorted(given.keys() - {"context", "dropout", *ROTARY_SETTINGS}):
         raise Mistake(f"train.init_from gives the model. Leave out train.model.{fixed[0]}.")
+    if base.checkpoint and base.checkpoint.is_reward_model:
+        raise Mistake("train.init_from names a reward model, which writes no text. See train.trl.reward.")
     if base.recipe and not base.recipe.model.config:
         return _of_our_own(base.recipe.model, given)
     config = base.recipe.model.config if base.recipe else base.config

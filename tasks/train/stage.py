@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
-from jobs.contract.train import Allowance, StartingWeights, TrainedModel, TrainJob, vocabulary_of
+from jobs.contract.train import Allowance, RewardModel, StartingWeights, TrainedModel, TrainJob, vocabulary_of
 from jobs.contract.validation import Health
 from tasks.lineage.base_model import base_model
 from tasks.lineage.past import past_of, visible
@@ -26,6 +26,7 @@ from tasks.runtime.run import Run
 from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages
 from tasks.settings import RunSettings
+from tasks.train.alignment import present_alignment
 from tasks.train.budget import allowance_of
 from tasks.train.engines import engine_named
 from tasks.train.engines.base import TrainingPlan
@@ -46,9 +47,9 @@ from tasks.train.recovery.blame import failures_in, skips_in
 from tasks.train.recovery.heal import heal
 from tasks.train.recovery.spares import kept_off
 from tasks.train.rehearsal import rehearse
-from tasks.train.resolve import resolve, script_files
+from tasks.train.resolve import resolve, sent_files
 from tasks.train.slips import refuse_slips_of_length
-from tasks.train.starting_weights import starting_weights
+from tasks.train.starting_weights import reward_models, starting_weights
 from tasks.train.work import finished, train_on
 
 
@@ -60,6 +61,7 @@ class _Start:
     """It may have fewer nodes or spares than were asked for."""
     excluded: list[str] = field(default_factory=list)
     first_weights: StartingWeights | None = None
+    reward_models: dict[str, RewardModel] = field(default_factory=dict)
     fork_pin: str = ""
     reached: int = 0
     failures: int = 0
@@ -114,7 +116,7 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         run.once("plan shown", lambda: _show_plans(ctx, training, corpus))
         start = _prepare_start(ctx, training, corpus, identity, health)
     job = _job(run, training, corpus, identity, start)
-    inputs = script_files(run).inputs() if training.settings.script.run else {}
+    inputs = sent_files(run).inputs() if training.engine.takes_files else {}
     inputs |= {IDENTITY_FILE: identity.encode(run.dir, run.files.workdir).decode()}
     trained = train_on(ctx, start.plan, job, start.excluded, inputs)
     if start.fork_pin:
@@ -140,10 +142,12 @@ def _prepare_start(
     reached = check_checkpoints(run) if (starts := will_start(run, training)) else 0
     plan, excluded = heal(ctx, ledger, training.plan, health, outcomes := ledger.outcomes())
     base = base_model(run)
+    needs_base = training.engine.always_reads_base or not checkpoint_folders(run)
     return _Start(
         plan,
         excluded,
-        first_weights=None if checkpoint_folders(run) else starting_weights(ctx, training, corpus),
+        first_weights=starting_weights(ctx, training, corpus) if needs_base else None,
+        reward_models=reward_models(ctx),
         fork_pin=pin_fork(run, identity.fork or (base.checkpoint if base else None)),
         reached=reached,
         failures=failures_in(outcomes),
@@ -167,6 +171,7 @@ def _job(run: Run, training: Training, corpus: Corpus, identity: Identity, start
         gpus=plan.gpus_per_node > 0,
         fork=identity.fork,
         first_weights=start.first_weights,
+        reward_models=start.reward_models,
         trained_rows=identity.trained_rows,
         reached=start.reached,
         skips=dict(Counter(plan.settings.skips) + start.skips),
@@ -219,6 +224,8 @@ def _present(ctx: Context, plan: TrainingPlan, trained: TrainedModel, ledger: Le
         skips={str(step): batches for step, batches in trained.checkpoint.skips.items()},
     )
     _present_by_position(ctx, trained.checkpoint.validation_by_position)
+    if alignment := trained.checkpoint.alignment:
+        present_alignment(ctx, alignment)
     if skips := trained.checkpoint.skips:
         ctx.report.headline(
             "skipped",

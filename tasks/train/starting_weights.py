@@ -10,8 +10,8 @@ from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.model import ConvertJob, StartingWeightsJob
 from jobs.contract.recipe import ModelShape
-from jobs.contract.train import StartingWeights, TrainedModel, vocabulary_of
-from tasks.lineage.base_model import Base, base_model, keep_base_model
+from jobs.contract.train import RewardModel, StartingWeights, TrainedModel, vocabulary_of
+from tasks.lineage.base_model import Base, base_model, base_model_path, keep_base_model, reward_bases
 from tasks.runtime.context import Context
 from tasks.runtime.model_resources import on_gpus
 from tasks.runtime.work import Packages, Work
@@ -30,6 +30,17 @@ def starting_weights(ctx: Context, training: Training, corpus: Corpus) -> Starti
             f"train.init_from: its tokenizer has {corpus.vocab_size:,} tokens, and its model {rows:,}."
         )
     return _prepare(ctx, base, training.recipe.model)
+
+
+def reward_models(ctx: Context) -> dict[str, RewardModel]:
+    found = {}
+    for name, base in reward_bases(ctx.run).items():
+        assert base.recipe
+        assert base.corpus
+        ctx.run.write(base_model_path(ctx.run.dir, name), base)
+        weights = _prepare(ctx, base, base.recipe.model)
+        found[name] = RewardModel(weights=weights, corpus=base.corpus, context=base.recipe.model.context)
+    return found
 
 
 def _changed_positions(base: Base, model: ModelShape) -> dict[str, Any]:

@@ -136,7 +136,7 @@ def test_a_model_that_outgrows_memory_is_checked_from_disk(
 ):
     import torch
 
-    from jobs.model import loading
+    from jobs.train.model import loading
 
     model = converted(architecture)[0]
     in_memory = convert_changed(model, corpus, tmp_path / "a", len, dtype="bfloat16")

@@ -47,7 +47,8 @@ def test_seeded_budgets_pass_a_dry_run_and_fit(part, tmp_path):
         assert 6 * plan["active_parameters"] * plan["tokens"] < 0.4 * 989e12 * gpus * days * 86400
         assert plan["tokens"] > 19 * plan["parameters"]
         if number < 4:
-            assert show_pipeline(RunSettings(**keys), MockSettings(workdir=str(tmp_path)))["plan"]
+            mock = MockSettings(workdir=str(tmp_path))
+            assert show_pipeline(RunSettings(**planned(None, mock, gpus=gpus, days=days)[1]), mock)["plan"]
 
 
 def test_chinchillas_compute_gives_about_chinchilla():

@@ -23,6 +23,8 @@ EXPECTED = {
     "hyperpod": ("synthetic", 3e-4, 1000),
     "kubernetes": ("pile", 1.6e-4, 200),
     "parallelcluster": ("pile", 1.4e-4, 100),
+    "alignment-0": ("/fsx/pairs.jsonl", 1e-6, "1 epochs"),
+    "alignment-1": ("/fsx/problems.jsonl", 1e-6, "1 epochs"),
     "engines-0": ("pile", 9e-5, 75_000),
     "engines-1": ("pile", 3e-4, 1000),
     "engines-2": ("synthetic", 1e-4, 300_000),
@@ -51,6 +53,10 @@ def files(tmp_path_factory):
     return found
 
 
+def python_of(page):
+    return re.findall(r"```python\n(.*?)```", (PROJECT / f"docs/{page}.md").read_text(), re.DOTALL)
+
+
 def test_no_run_file_that_trains_a_model_is_left_out(files):
     """The other blocks are parts of a run file, or train with the user's own script."""
     chooses = {"recipe", "model", "init_from", "resume_from"}
@@ -61,20 +67,22 @@ def test_no_run_file_that_trains_a_model_is_left_out(files):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_each_resolves_to_its_data_rate_and_length(files, name):
+def test_each_resolves_to_its_data_rate_and_length(files, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rewards.py").write_text(python_of("alignment")[0])
     run = dry_run(RunSettings(**files[name]), GPUS, ())
     data, training = run.settings.data, resolve(run)
     length = f"{training.epochs:g} epochs" if training.epochs else training.recipe.max_steps
     assert (" ".join(data.corpora) or data.source, training.recipe.optimizer.lr, length) == EXPECTED[name]
 
 
-def shrunk(study, keys, *assignments):
+def shrunk(study, keys, *assignments, runs=True):
     """Runs it with a thousandth of the steps that it names."""
     text = re.sub(r'(@|_steps": |_every": )(\d+)000', r"\1\2", json.dumps(keys))
     usual = ("train.nodes=1", "stages=download,tokenize,train,convert,export", "export.formats=gguf")
-    return run_pipeline(
-        RunSettings(**with_assignments(json.loads(text), [*usual, *assignments])), study.cluster
-    )
+    own = with_assignments(json.loads(text), [*usual, *assignments])
+    (study.folder / f"{own['name']}.yaml").write_text(json.dumps(own))
+    return runs and run_pipeline(RunSettings(**own), study.cluster)
 
 
 def small(study):
@@ -98,7 +106,9 @@ def test_a_fork_past_bad_batches_keeps_its_parents_data_and_rate(study, files):
 
 
 @pytest.mark.slow
-def test_a_model_is_pretrained_cooled_and_tuned_and_then_answers_and_stops_everywhere(study, files, command):
+def test_a_model_is_pretrained_cooled_tuned_and_aligned_and_then_answers_and_stops_everywhere(
+    study, files, command, prefect_server
+):
     from transformers import AutoTokenizer
 
     from tests.model.read_elsewhere import reading
@@ -114,15 +124,21 @@ def test_a_model_is_pretrained_cooled_and_tuned_and_then_answers_and_stops_every
     (source := study.folder / "chats.jsonl").write_text("".join(json.dumps(each) + "\n" for each in chats))
     # A model of this size learns nothing at a real one's rate.
     shrunk(study, files["fine-tuning-3"], f"data.source={source}", "train.optimizer.lr=0.01")
-    command("fetch", "chat", "--model")
-    command("fetch", "chat", "--format=gguf")
+    pairs = [{"prompt": f"job {number}", "chosen": "the node waits", "rejected": "a"} for number in range(9)]
+    (source := study.folder / "pairs.jsonl").write_text("".join(json.dumps(each) + "\n" for each in pairs))
+    shrunk(study, files["alignment-0"], f"data.source={source}", "train.max_steps=3", runs=False)
+    # The flow finds the first three trained.
+    exec(python_of("alignment")[-1], names := {})
+    names["chain"]("cluster.yaml")
+    command("fetch", "aligned", "--model")
+    command("fetch", "aligned", "--format=gguf")
 
-    folder, question = study.folder / "chat-model", [{"role": "user", "content": "job 7"}]
+    folder, question = study.folder / "aligned-model", [{"role": "user", "content": "job 7"}]
     tokenizer = AutoTokenizer.from_pretrained(folder)
     asked = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     written = load(folder).generate(**asked, max_new_tokens=20)[0, asked.input_ids.shape[1] :]
     assert tokenizer.decode(written) == "the node waits<|im_end|>"
     assert_read_alike(*in_transformers_4(folder), reading(folder))
-    with llama_cpp(study.folder / "chat-gguf") as ask:
+    with llama_cpp(study.folder / "aligned-gguf") as ask:
         [choice] = ask("/v1/chat/completions", messages=question, temperature=0, max_tokens=20)["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("the node waits", "stop")

@@ -76,6 +76,18 @@ def without_padding(value: Any) -> Any:
     return [without_padding(each) for each in value] if isinstance(value, list) else value
 
 
+def given_as(record: dict[str, Any], *names: str) -> Any:
+    """The first of these fields that it has. A list or an object may be JSON text, as in a CSV cell."""
+    value = _decoded(written := _given(record, *names))
+    parts = value if isinstance(value, list) else [value]
+    is_messages = parts and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in parts)
+    return parts if is_messages else written
+
+
+def is_answer(message: Message) -> bool:
+    return _role(_given(message, "role", "from")) in ("assistant", "function_call")
+
+
 def _given(record: dict[str, Any], *names: str) -> Any:
     return next((record[name] for name in names if record.get(name) is not None), None)
 
@@ -104,6 +116,8 @@ def _turns(record: dict[str, Any]) -> tuple[list[Message], list[Message]]:
                 _listed(record[answered], answered, "assistant"),
             )
             return ([], _history(record) + prompt + answer) if record.get("history") else (prompt, answer)
+    if "chosen" in record:
+        raise BadChat('it is a pair of "chosen" and "rejected", which is for train.engine: trl')
     raise BadChat(
         'there is neither "messages", nor "prompt" and "completion", nor "conversations", '
         'nor "instruction" and "output" (data.format is chat)'

@@ -9,9 +9,9 @@ from transformers import AutoConfig, PreTrainedModel
 
 from jobs.contract.errors import Mistake
 from jobs.contract.model import ConvertJob
-from jobs.model.loading import load_whole, skeleton
 from jobs.model.shards import without_tied_copies, write_shards
 from jobs.model.sources.base import Source
+from jobs.train.model.loading import load_whole, skeleton
 
 _SHARD_BYTES = 5e9
 

@@ -11,9 +11,9 @@ from transformers import AutoConfig
 from jobs.contract.model import ConvertJob
 from jobs.contract.train import LORA_FILE, ROWS_FILE
 from jobs.contract.train_settings import LoraSettings
-from jobs.model.loading import skeleton
 from jobs.model.sources.base import Source
 from jobs.model.sources.distributed import DistributedCheckpoint
+from jobs.train.model.loading import skeleton
 
 _FIRST = ".lora_A.default.weight"
 

@@ -12,6 +12,7 @@ from jobs.data.block_sums import Checked
 from jobs.data.indexed import checked_tokens
 from jobs.train.data.chat_rows import ChatRows
 from jobs.train.data.order import Blend, mix
+from jobs.train.data.records import Records
 
 Part = Literal["train", "validation", "test"]
 _PARTS = ("train", "validation", "test")
@@ -45,7 +46,7 @@ def open_sequences(job: TrainJob, part: Part) -> Sequences | None:
         return _Synthetic(job, part)
     if job.corpus.shard_rows:
         shares = [share_of(rows, job.recipe.split, _PARTS.index(part)) for rows in job.corpus.shard_rows]
-        return ChatRows(job, shares) if any(shares) else None
+        return (Records if job.corpus.holds else ChatRows)(job, shares) if any(shares) else None
     ranges = token_ranges(job.corpus, job.recipe.split, part)
     sizes = [max(0, stop - start - 1) // job.recipe.model.context for _, start, stop in ranges]
     if not any(size and weight for size, weight in zip(sizes, job.settings.weights or sizes, strict=True)):

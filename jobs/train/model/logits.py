@@ -12,6 +12,9 @@ def logit_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
     A constant added to all of a position's logits changes no prediction, so it counts for neither.
     """
+    if expected.shape[-1] == 1:
+        # A reward model gives each row one score, and only their differences count.
+        actual, expected = actual.T, expected.T
     difference = actual.astype(np.float32) - expected.astype(np.float32)
     if not np.isfinite(difference).all():
         return float("inf")

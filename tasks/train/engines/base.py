@@ -53,7 +53,9 @@ class TrainingPlan:
     def memory(self) -> estimates.Memory:
         recipe = self.recipe
         rows = min(recipe.micro_batch_size, -(-recipe.global_batch_size // self.data_parallel_size))
-        tokens = rows * recipe.model.context / self.context_parallel
+        tokens = (
+            rows * self.engine.sequences_a_row(self.settings) * recipe.model.context / self.context_parallel
+        )
         kept = estimates.activation_bytes(
             self.size.shape, self.settings, recipe.tensor_parallel, tokens, self.engine.fuses_kernels
         )
@@ -109,6 +111,12 @@ class Engine(ABC):
     orders_data: ClassVar[bool] = False
     """It orders the data itself. So it is given each shard's weight, and it has no phases."""
     takes_chats: ClassVar[bool] = False
+    takes_files: ClassVar[bool] = False
+    """The user's own go with its job."""
+    always_reads_base: ClassVar[bool] = False
+    """Each of its jobs needs the model of `init_from`, and not only the first."""
+    counts_tokens: ClassVar[bool] = True
+    """A step's tokens follow from the batch and the context, so a plan can give them and their time."""
     continues_curve: ClassVar[bool] = False
     """A fork's learning rate can start where its parent's was."""
     takes_snapshots: ClassVar[bool] = False
@@ -146,6 +154,14 @@ class Engine(ABC):
 
     def assumed_mfu(self, size: Size, recipe: Recipe, settings: TrainSettings) -> float:
         return estimates.EXPERTS_MFU if size.parameters.in_experts else estimates.DENSE_MFU
+
+    def describe_rows(self, settings: TrainSettings) -> str:
+        """What a batch holds, in the words between its size and the context."""
+        return "sequences of"
+
+    def sequences_a_row(self, settings: TrainSettings) -> int:
+        """How many pass through the model for each row of a micro-batch."""
+        return 1
 
     def advice(self, plan: TrainingPlan) -> str:
         """A faster way to train the same, if there is one."""

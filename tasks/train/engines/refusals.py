@@ -9,12 +9,27 @@ from pydantic.fields import FieldInfo
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import changed_values, first_default
 from jobs.contract.recipe import RECIPES_OPTIONS, Recipe
-from jobs.contract.roles import MEGATRON, NOT_NEMO, NVIDIA, SCRIPT, TORCH, Family, declaration_of
+from jobs.contract.roles import (
+    MEGATRON,
+    NOT_NEMO,
+    NVIDIA,
+    ON_TRANSFORMERS,
+    SCRIPT,
+    TORCH,
+    TRL,
+    Family,
+    declaration_of,
+)
 from jobs.contract.train_settings import TrainSettings
 from tasks.train.engines.base import Engine
 
 _ADVICE: dict[tuple[Family, ...], str] = {
     TORCH: "is for the torch engine, and train.engine is {engine}. Leave it out, or see train.overrides.",
+    ON_TRANSFORMERS: "is for the torch engine and trl, and train.engine is {engine}. See train.overrides.",
+    TRL: "is for train.engine: trl. Set that as well.",
+    NVIDIA + TRL: "is for NVIDIA's engines and trl. Leave it out, or set train.engine to megatron.",
+    NOT_NEMO
+    + SCRIPT: "is for the torch and megatron engines, and train.engine is {engine}. See train.overrides.",
     NOT_NEMO: "is for the torch and megatron engines, and train.engine is {engine}. See train.overrides.",
     MEGATRON: "is for train.engine: megatron. Leave it out, or set that as well.",
     NVIDIA: "is for NVIDIA's engines. Leave it out, or set train.engine to megatron.",
@@ -49,7 +64,8 @@ def _asked_for(settings: TrainSettings, recipe: Recipe, engine: Engine) -> Itera
         is_given = name in settings.model_fields_set and _asks(field, getattr(settings, name))
         if is_given or (name in RECIPES_OPTIONS and getattr(recipe, name) and engine.follows_recipe):
             yield name, field
-    for section in ("model", "optimizer"):
+    # A script's model comes from `init_from`, and none of that is the user's.
+    for section in ("model", "optimizer")[bool(settings.init_from and not engine.follows_recipe) :]:
         resolved, overrides = getattr(recipe, section), getattr(settings, section)
         for name, field in type(resolved).model_fields.items():
             is_given = getattr(overrides, name, None) is not None

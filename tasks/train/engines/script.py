@@ -16,14 +16,16 @@ class ScriptEngine(Engine):
     family = "script"
     own_image = ("train",)
     follows_recipe = False
-    orders_data = takes_chats = True
+    orders_data = takes_chats = takes_files = always_reads_base = True
 
     def packages(self, settings: TrainSettings) -> Packages:
         return Packages(("script",), apart=True)
 
     def identity(self, values: dict[str, Any], run_file: RunSettings) -> dict[str, Any]:
         """The script owns its model and its checkpoints. We answer only for which data it is given."""
-        return {name: values[name] for name in ("engine", "split")}
+        return {
+            name: values[name] for name in ("engine", "split", *["init_from"] * bool(values["init_from"]))
+        }
 
     def check_settings(self, settings: TrainSettings) -> None:
         words = settings.script.run
@@ -38,8 +40,14 @@ class ScriptEngine(Engine):
                 f"train.script.run starts with {words[0]}. Start it with the program: torchrun and its "
                 "options come from train.nodes and train.processes_per_node."
             )
-        if not settings.max_steps and any("max_steps" in PLACEHOLDER.findall(word) for word in words):
-            raise Mistake("train.script.run names {max_steps}. Set train.max_steps.")
+        named = {name for word in words for name in PLACEHOLDER.findall(word)}
+        for name in named & {"max_steps", "init_from"}:
+            if not getattr(settings, name):
+                raise Mistake(f"train.script.run names {{{name}}}. Set train.{name}.")
+        if settings.init_from and "init_from" not in named:
+            raise Mistake(
+                "train.init_from would have no effect. Give it to the script as {init_from} in its run."
+            )
 
     def check(self, plan: TrainingPlan) -> None:
         """Any layout will do."""

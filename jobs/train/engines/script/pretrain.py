@@ -63,6 +63,7 @@ def _start(job: TrainJob) -> Supervised:
         "data": " ".join(job.corpus.prefixes),
         "tokenizer": job.corpus.tokenizer_dir,
         "max_steps": str(job.recipe.max_steps),
+        "init_from": job.first_weights.folder if job.first_weights else "",
     }
     arguments = []
     for word in job.settings.script.run:

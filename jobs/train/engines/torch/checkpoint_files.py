@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -15,15 +16,21 @@ from jobs.contract.train_settings import LoraSettings
 from jobs.train.checkpoints.reader import CheckpointReader, read_index
 from jobs.train.checkpoints.saving import Written
 from jobs.train.checkpoints.staging import HostCopy, local_part, names_to_write
-from jobs.train.engines.torch.learner import Learner
 from jobs.train.world import World
+
+
+class Stateful(Protocol):
+    config: Any
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """What a checkpoint holds, sharing memory with the model."""
 
 
 class DistributedFiles:
     """Every rank makes the same calls."""
 
     def __init__(
-        self, learner: Learner, world: World, lora: LoraSettings, trained_rows: Sequence[int] = ()
+        self, learner: Stateful, world: World, lora: LoraSettings, trained_rows: Sequence[int] = ()
     ) -> None:
         self._learner, self._world, self._lora, self._rows = learner, world, lora, trained_rows
         self._names = names_to_write(learner.state(), world.mesh, world.mesh.get_coordinate())

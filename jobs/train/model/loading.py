@@ -12,6 +12,7 @@ import transformers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     PretrainedConfig,
     PreTrainedModel,
@@ -34,7 +35,13 @@ def prepare_process() -> None:
 def skeleton(config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """The model with shapes and no storage."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+        return _class_of(config).from_config(config, dtype=dtype)
+
+
+def _class_of(config: PretrainedConfig) -> Any:
+    """A reward model of ours has one label, and a classifier's head."""
+    scores = config.num_labels == 1 and "ForSequenceClassification" in str(config.architectures)
+    return AutoModelForSequenceClassification if scores else AutoModelForCausalLM
 
 
 def load_tokenizer(folder: str | Path) -> PreTrainedTokenizerFast:
@@ -44,7 +51,7 @@ def load_tokenizer(folder: str | Path) -> PreTrainedTokenizerFast:
 
 
 def load_whole(folder: str | Path, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = _class_of(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, output_loading_info=True, **options
     )
     # transformers fills a missing tensor with random numbers, and only warns.

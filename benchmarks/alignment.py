@@ -1,0 +1,104 @@
+"""The time of the trl engine's steps, as a ratio to a plain TRL script's on the same batches.
+
+    python -m benchmarks.alignment [--repeats 3]
+
+Both run in one process on one core, by turns. A step's time is that from one log line to the next, so it
+includes all that we do between steps.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+
+from blocks.mock.settings import MockSettings
+from flows.pipeline import run_pipeline
+from jobs.contract.events import parse_event
+from tasks.settings import RunSettings
+
+TOKENIZER, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12
+SHAPE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
+REWARD = (
+    "def starts_right(completions, **more):\n    return [len(each[0]['content']) for each in completions]\n"
+)
+
+
+def _inputs(folder: Path) -> None:
+    tokenizer, chance = transformers.AutoTokenizer.from_pretrained(TOKENIZER), random.Random(0)
+    tokenizer.save_pretrained(folder / "model")
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **SHAPE)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+
+    def said(role: str) -> list[dict[str, str]]:
+        return [{"role": role, "content": " ".join(str(chance.randrange(10)) for _ in range(10))}]
+
+    rows = [
+        {"prompt": said("user"), "chosen": said("assistant"), "rejected": said("assistant"), "letter": ""}
+        for _ in range(60)
+    ]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
+    (folder / "reward.py").write_text(REWARD)
+
+
+def _step_seconds(steps: list[dict[str, Any]]) -> float:
+    return float(median(after["time"] - before["time"] for before, after in pairwise(steps[1:-1])))
+
+
+def _both(folder: Path, method: str, name: str) -> tuple[float, float]:
+    is_grpo = method == "grpo"
+    train = {
+        "engine": "trl",
+        "init_from": str(folder / "model"),
+        "trl": {"method": method, "reward": f"{folder}/reward.py:starts_right" * is_grpo},
+        "overrides": {"max_completion_length": 8, "beta": 0.001} if is_grpo else {},
+        "optimizer": {"schedule": "constant", "warmup_steps": 0},
+        "nodes": 1,
+        "max_steps": STEPS,
+        "global_batch_size": 1 if is_grpo else 4,
+    }
+    keys = {"name": name, "stages": "download,tokenize,train", "data": {"source": str(folder / "rows.jsonl")}}
+    run_pipeline(
+        RunSettings.model_validate(keys | {"train": train}), MockSettings(workdir=str(folder / "runs"))
+    )
+    [job] = (each.parent for each in folder.glob(f"runs/{name}/train/ledger/*/settings.json"))
+    lines = "".join(log.read_text() for log in job.glob("*.log")).splitlines()
+    ours = [event for event in map(parse_event, lines) if event and event["kind"] == "step"]
+    argv = [
+        sys.executable,
+        "-m",
+        "benchmarks.plain_trl",
+        str(job),
+        str(folder / "model"),
+        str(folder / "rows.jsonl"),
+    ]
+    theirs = subprocess.run(argv, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
+    return _step_seconds(ours), _step_seconds(json.loads(theirs))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats = parser.parse_args().repeats
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    with tempfile.TemporaryDirectory() as scratch:
+        _inputs(Path(scratch))
+        for method in ("dpo", "grpo"):
+            times = [_both(Path(scratch), method, f"{method}-{number}") for number in range(repeats)]
+            ours, theirs = (min(each) for each in zip(*times, strict=True))
+            result = {"ours": round(ours, 4), "plain": round(theirs, 4), "ratio": round(ours / theirs, 3)}
+            print(json.dumps({"method": method, **result, "met": ours <= 1.05 * theirs}))
+
+
+if __name__ == "__main__":
+    main()
