@@ -9,6 +9,8 @@ _LEAST_NOISE = 0.003
 """Two seeds of one run differ by about this share of their loss, however well a few points happen to fit."""
 _MOST_NOISE, _WIDEST = 0.01, 0.15
 _CONFIDENCE = 0.95
+_USUAL_EXPONENT, _EXPONENTS_SPREAD = 0.154, 0.3
+"""Chinchilla's, for the loss above its floor, and the spread of its logarithm."""
 
 
 class Law(NamedTuple):
@@ -46,14 +48,23 @@ def extrapolate(compute: Sequence[float], losses: Sequence[float]) -> Prediction
         return error**2, Law(float(floor), float(scale), exponent)
 
     fits = [fit(float(exponent)) for exponent in np.geomspace(0.01, 1.0, 400)]
-    least, best = min(fits)
-    spare = len(losses) - len(Law._fields)
+    least, spare = min(fits)[0], len(losses) - len(Law._fields)
+    best = _likeliest(fits, least / spare)
     noise = max(_LEAST_NOISE, math.sqrt(least / spare))
     allowed = noise * float(stats.t.ppf((1 + _CONFIDENCE) / 2, spare))
-    ends = [law.loss(1) for error, law in fits if error - least <= allowed**2]
+    ends = [law.loss(1) for error, law in fits if error - least <= allowed**2 or law == best]
     # The run has a seed of its own too.
     low, high = min(ends) * (1 - allowed), max(ends) * (1 + allowed)
     return Prediction(best, low, high, _doubt(losses, noise, (high - low) / best.loss(1)))
+
+
+def _likeliest(fits: list[tuple[float, Law]], variance: float) -> Law:
+    """A few noisy points hardly fix the exponent, so it leans to the published one as far as they scatter."""
+
+    def surprise(error: float, law: Law) -> float:
+        return error + variance * (math.log(law.exponent / _USUAL_EXPONENT) / _EXPONENTS_SPREAD) ** 2
+
+    return min(fits, key=lambda each: surprise(*each))[1]
 
 
 def _doubt(losses: Sequence[float], noise: float, width: float) -> str:

@@ -25,9 +25,11 @@ COMPUTE = [0.1 / 2**number for number in reversed(range(6))]
 PLANTED = Law(floor=1.7, scale=0.9, exponent=0.15)
 
 
-def test_a_planted_law_is_recovered():
-    found = extrapolate(COMPUTE, [PLANTED.loss(each) for each in COMPUTE])
-    assert found.law == pytest.approx(PLANTED, rel=0.02)
+@pytest.mark.parametrize("exponent", [0.07, 0.15, 0.3])
+def test_a_planted_law_is_recovered(exponent):
+    planted = PLANTED._replace(exponent=exponent)
+    found = extrapolate(COMPUTE, [planted.loss(each) for each in COMPUTE])
+    assert found.law == pytest.approx(planted, rel=0.02)
     assert (found.law.loss(1), found.doubt) == (pytest.approx(2.6, rel=1e-3), "")
 
 

@@ -26,17 +26,19 @@ EXPECTED = {
     "alignment-0": ("/fsx/pairs.jsonl", 1e-6, "1 epochs"),
     "alignment-1": ("/fsx/problems.jsonl", 1e-6, "1 epochs"),
     "engines-0": ("pile", 9e-5, 75_000),
-    "engines-1": ("pile", 3e-4, 1000),
-    "engines-2": ("synthetic", 1e-4, 300_000),
+    "engines-1": ("pile", 3e-4, 300_000),
+    "engines-2": ("pile", 3e-4, 1000),
+    "engines-3": ("synthetic", 1e-4, 300_000),
     "fine-tuning-0": ("/fsx/chats/*.jsonl", 2e-4, "3 epochs"),
     "fine-tuning-1": ("/fsx/texts/*.jsonl", 3e-4, 50_000),
     "fine-tuning-3": ("/fsx/chats.jsonl", 2e-5, "1 epochs"),
     "mixtures-0": ("web code books", 6e-4, 60_000),
     "training-0": ("pile", 3e-4, 600_000),
-    "training-1": ("pile", 2.5e-3, 6561),
+    "training-1": ("pile", 1.5e-3, 19_074),
+    "training-2": ("pile", 2.5e-3, 6561),
     "tutorial-2": ("/shared/me/texts/*.jsonl", 7e-3, 100),
 }
-FORKS = {"fine-tuning-2", "recovery-2"}
+FORKS = {"fine-tuning-2", "recovery-2", "training-3"}
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ from tasks.train.engines.base import Engine
 
 _ADVICE: dict[tuple[Family, ...], str] = {
     TORCH: "is for the torch engine, and train.engine is {engine}. Leave it out, or see train.overrides.",
-    ON_TRANSFORMERS: "is for the torch engine and trl, and train.engine is {engine}. See train.overrides.",
+    ON_TRANSFORMERS: "is for the torch engine, and train.engine is {engine}. The trl engine takes it too.",
     TRL: "is for train.engine: trl. Set that as well.",
     NVIDIA + TRL: "is for NVIDIA's engines and trl. Leave it out, or set train.engine to megatron.",
     NOT_NEMO

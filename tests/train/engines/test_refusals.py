@@ -26,7 +26,7 @@ def check(engine, stages=TO_TRAIN, cluster=CLUSTER, **train):
         ("megatron", {"overrides": {"context-parallel-size": "two"}}, "must be a whole number"),
         ("megatron", {"model": {"config": {"model_type": "qwen3"}}}, "lacks num_hidden_layers"),
         ("megatron", {"model": {"config": {"model_type": "gemma2"}}}, "doesn't take gemma2 models"),
-        ("megatron", {"recipe": "olmo3/7b"}, "is for the torch engine"),
+        ("megatron", {"recipe": "olmo3/7b"}, "can't train olmo3/7b"),
         ("megatron", {"expert_parallel": 2}, "needs a model with experts"),
         (
             "megatron",
