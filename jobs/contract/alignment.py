@@ -70,10 +70,14 @@ class Sample(BaseModel):
 class Alignment(BaseModel):
     method: Method
     tokens: int = 0
+    held_out: int = 0
+    """How many records the scores are of."""
     first: dict[str, float] = {}
     """The scores on held-out records before the first step."""
     last: dict[str, float] = {}
     """The same at the latest validation."""
     samples: list[Sample] = []
     telling: list[str] = []
-    """The rewards that have given two answers of a step different scores."""
+    """The rewards that have given two answers to a prompt different scores."""
+    has_learnt: bool = False
+    """Some step has had a gradient."""

@@ -62,7 +62,10 @@ def convert(job: ConvertJob) -> ConvertedModel:
     with output_folder(Path(job.output)) as folder:
         config, parameters = write_model(job, folder, getattr(torch, dtype))
         if tokenizer := job.checkpoint.path if has_its_own else job.corpus.tokenizer_dir:
-            write_tokenizer(tokenizer, folder)
+            # A reward model scores padded batches.
+            write_tokenizer(
+                tokenizer, folder, config.pad_token_id if job.checkpoint.is_reward_model else None
+            )
         if template := job.corpus.chat_template or job.chat_template:
             (folder / CHAT_TEMPLATE).write_text(template, encoding="utf-8")
         write_generation_config(job, config, folder)

@@ -86,7 +86,7 @@ def export(job: ExportJob) -> Exported:
         del model
         emit("progress", done=0, total=0, unit="", text="checking with ONNX Runtime")
         for name in job.model.files:
-            if name.endswith(".json") and "safetensors" not in name:
+            if name.endswith(".json") and "safetensors" not in name and "/" not in name:
                 shutil.copyfile(Path(job.model.path, name), folder / name)
         return check_graph(folder / "model.onnx", expected)
 

@@ -80,12 +80,14 @@ def _rope_for_version_4(family: str, rope: Keys) -> Keys:
     return keys | {"rope_scaling": scaling if is_scaled else None}
 
 
-def write_tokenizer(source: str, folder: Path) -> None:
+def write_tokenizer(source: str, folder: Path, pad_id: int | None = None) -> None:
     for path in Path(source).iterdir():
         if path.is_file() and path.name.startswith(("tokenizer", "special_tokens_map", "chat_template")):
             shutil.copyfile(path, folder / path.name)
     path = folder / "tokenizer_config.json"
     keys = _tokenizer_for_version_4(_read_json(path), _read_json(folder / "tokenizer.json"))
+    if pad_id is not None:
+        keys["pad_token"] = load_tokenizer(folder).convert_ids_to_tokens(pad_id)
     _write_json(path, keys)
     if _loads_as_written(folder):
         return

@@ -317,6 +317,7 @@ def tokenizer_work(
     more += [f"with {special_tokens}"] * bool(special_tokens) + ["whole"] * bool(
         as_published and data_rules(run)
     )
+    more += [source.template_digest] * bool(as_published and source.template_digest)
     parts = [source.identity, data.eod_token, *trained_on, *more]
     folder = f"{run.data_dir}/tokenizers/{fingerprint(*parts)}"
     # One that was trained without them is used on, or all the data would be tokenized again.

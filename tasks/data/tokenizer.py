@@ -16,7 +16,7 @@ from jobs.contract.records import Record
 from jobs.contract.shards import StoredTokenizer
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.tiktoken_rules import TiktokenRule, find_rule, is_tiktoken
-from jobs.contract.tokenizer_files import choose_files, is_hub_id
+from jobs.contract.tokenizer_files import CHAT_TEMPLATE, choose_files, is_hub_id
 from tasks.data.paths import missing
 from tasks.data.sources import SAMPLE, kind_of
 from tasks.lineage.base_model import Base, base_model
@@ -35,6 +35,8 @@ class TokenizerSource(Record):
     files: list[str] = Field(default_factory=list)
     digests: list[str] = Field(default_factory=list)
     """The SHA-256 of each of `files`."""
+    template_digest: str = ""
+    """Of the chat template's own file, by which alone a base model and its tuned one may differ."""
     tiktoken_rule: TiktokenRule | None = None
     hub_id: str = ""
     vocab_size: int = 0
@@ -94,6 +96,9 @@ def _of_files(run: Run, files: list[str], beside: Collection[str]) -> TokenizerS
     contents = [run.files.read(file) or b"" for file in files]
     digests = [hashlib.sha256(content).hexdigest() for content in contents]
     source = TokenizerSource(identity=f"files {fingerprint(digests)}", files=files, digests=digests)
+    if CHAT_TEMPLATE in beside:
+        template = run.files.read(posixpath.join(posixpath.dirname(files[0]), CHAT_TEMPLATE)) or b""
+        source.template_digest = hashlib.sha256(template).hexdigest()
     if not is_tiktoken(contents[0]):
         return source
     # A run that began with Llama 3's rule keeps it.

@@ -141,14 +141,15 @@ def _shrunk(training: Training, target: Rung, size: float, vocabulary: dict[str,
         name: scaled(min(steps, getattr(optimizer, name))) for name in ("warmup_steps", "cooldown_steps")
     }
     unscaled = optimizer.model_dump(include=set(type(settings.optimizer).model_fields) - {"decay_steps"})
-    train = settings.model_dump(mode="json", include=_PASSED_ON, exclude_unset=True) | {
+    train = settings.model_dump(mode="json", include=_PASSED_ON, exclude_defaults=True) | {
         "recipe": DEMO,
         "model": shape.model_dump(exclude={"config"}),
         "optimizer": unscaled | curve | {"lr": float(f"{rate:.3g}")},
         "phases": [
             each.model_dump(mode="json") | {"from_step": scaled(each.from_step)} for each in settings.phases
         ],
-        **recipe.model_dump(include={"document_masking", "z_loss", "split"}),
+        **recipe.model_dump(include={"document_masking", "split"}),
+        "z_loss": float(recipe.z_loss),
         "nodes": nodes,
         "global_batch_size": batch,
         "micro_batch_size": 1 if settings.engine != "torch" else max(1, 8192 // shape.context),
@@ -175,7 +176,7 @@ def _sweep(settings: RunSettings, rungs: list[Rung]) -> RunSettings:
     resources = settings.model_dump(mode="json", exclude_unset=True).get("resources", {})
     # A ladder for other settings or data has runs of its own.
     labels = [
-        f"{number}-{fingerprint(each.train, shared.get('data'))[:6]}" for number, each in enumerate(rungs, 1)
+        f"{number}-{fingerprint(each.train, settings.data)[:6]}" for number, each in enumerate(rungs, 1)
     ]
     grid = {"vary": {"train": [each.train for each in rungs]}, "labels": labels}
     keys = {

@@ -46,10 +46,11 @@ def present_alignment(ctx: Context, alignment: Alignment) -> None:
     else:
         ctx.outputs(accuracy=last.get("accuracy"), margin=last.get("margin"))
     if "accuracy" in last:
-        text = f"{last['accuracy']:.1%} of held-out pairs, by a margin of {last['margin']:.3g}"
+        text = f"{last['accuracy']:.1%} of {alignment.held_out:,} held-out pairs"
+        text += f", by a margin of {last['margin']:.3g}"
         ctx.report.headline("accuracy", text, section="model")
     if "reward" in first.keys() & last.keys():
-        text = f"{first['reward']:.3g} to {last['reward']:.3g} on held-out prompts"
+        text = f"{first['reward']:.3g} to {last['reward']:.3g} on {alignment.held_out:,} held-out prompts"
         ctx.report.headline("reward", text, section="model")
     if rows := [each.model_dump() for each in alignment.samples]:
         ctx.report.publish(Table(key="train-answers", title="Answers to held-out prompts", rows=rows))

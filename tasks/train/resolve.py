@@ -155,7 +155,7 @@ def _recipe_origin(run: Run) -> str:
     if settings.recipe != AUTO_RECIPE:
         return f"recipe {settings.recipe}"
     if settings.init_from:
-        return f"recipe {FINETUNE}"
+        return f"the defaults of {settings.trl.method}" if settings.engine == "trl" else f"recipe {FINETUNE}"
     return f"recipe {DEMO}" if is_demo(run) else "the rule for the model's size"
 
 

@@ -94,6 +94,7 @@ def test_a_budget_that_could_not_be_kept_is_refused(keys, said):
         )
 
 
+@pytest.mark.thorough
 @pytest.mark.slurm
 @pytest.mark.slow
 def test_a_detached_run_on_slurm_that_loses_a_node_ends_within_its_budget_by_sacct(

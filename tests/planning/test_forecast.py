@@ -30,7 +30,9 @@ def test_a_planted_law_is_recovered(exponent):
     planted = PLANTED._replace(exponent=exponent)
     found = extrapolate(COMPUTE, [planted.loss(each) for each in COMPUTE])
     assert found.law == pytest.approx(planted, rel=0.02)
-    assert (found.law.loss(1), found.doubt) == (pytest.approx(2.6, rel=1e-3), "")
+    assert found.law.loss(1) == pytest.approx(2.6, rel=1e-3)
+    # So steep a law has an interval that is wide beside its loss.
+    assert bool(found.doubt) == (exponent == 0.3)
 
 
 def test_with_noise_its_interval_holds_the_loss_19_times_in_20():
@@ -118,3 +120,8 @@ def test_a_ladder_is_trained_once_and_the_run_is_drawn_against_it(study, command
     assert views["train-loss"].series["forecast"][-1] == (200, 0.5)
     [body] = [body for subject, body in told if subject == "gpt has left its forecast"]
     assert body.startswith("At step 60 ")
+
+    # A run that has begun has its defaults written out, and still has the same ladder.
+    starts = study.starts("jobs")
+    assert command("forecast", "run.yaml", "--json")["loss"] == found["loss"]
+    assert study.starts("jobs") == starts

@@ -10,7 +10,16 @@ from jobs.data.chat.rendering import Template
 
 Turns = str | list[Message]
 ANSWERS = ("chosen", "rejected")
-PROMPT_FIELDS = ("prompt", "question", "instruction", "problem", "input", "messages", "conversations")
+PROMPT_FIELDS = (
+    "prompt",
+    "question",
+    "instruction",
+    "problem",
+    "query",
+    "input",
+    "messages",
+    "conversations",
+)
 RIGHT_ANSWER_FIELDS = ("answer", "solution", "ground_truth", "target")
 _FOR_THE_TEMPLATE = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "history")
 
@@ -41,6 +50,11 @@ def read_pair(record: dict[str, Any]) -> tuple[Turns, Turns, Turns, bool]:
             raise BadChat('"chosen" and "rejected" answer different prompts')
         return chosen[:shared], chosen[shared:], rejected[shared:], False
     if isinstance(chosen, str) and isinstance(rejected, str) and not any(map(record.get, PROMPT_FIELDS)):
+        texts = {
+            name: value for name, value in record.items() if isinstance(value, str) and name not in ANSWERS
+        }
+        if other := next((name for name, value in texts.items() if " " in value or "?" in value), ""):
+            raise BadChat(f'there is no "prompt". Is it in "{other}"? Rename that field, or remove it')
         if not (start := chosen[: shared_length(chosen, rejected)].rpartition(" ")[0]):
             raise BadChat('there is no "prompt", and "chosen" and "rejected" begin differently')
         return start, chosen[len(start) :], rejected[len(start) :], True

@@ -1,6 +1,8 @@
 """Chat records in the forms that people have them, read as one form: OpenAI's messages."""
 
+import ast
 import json
+import re
 import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +27,8 @@ _BESIDE_A_QUESTION = ("input", "context")
 """Alpaca's and Dolly's names for the text that a question is about."""
 REASONING = ("reasoning_content", "thinking", "reasoning")
 """The names under which templates look for a message's reasoning."""
+_PRINTED_MESSAGES = re.compile(r"\[?\{'(role|content|from|value)': ")
+"""As pandas writes a list into a CSV file."""
 _ROLES = {
     **{name: name for name in ("system", "user", "assistant", "tool", "function_call")},
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"),
@@ -79,6 +83,11 @@ def without_padding(value: Any) -> Any:
 def given_as(record: dict[str, Any], *names: str) -> Any:
     """The first of these fields that it has. A list or an object may be JSON text, as in a CSV cell."""
     value = _decoded(written := _given(record, *names))
+    if isinstance(value, str) and _PRINTED_MESSAGES.match(value):
+        try:
+            value = ast.literal_eval(value)
+        except (ValueError, SyntaxError, RecursionError) as error:
+            raise BadChat("it has messages as Python prints them. Save them as JSON") from error
     parts = value if isinstance(value, list) else [value]
     is_messages = parts and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in parts)
     return parts if is_messages else written

@@ -47,7 +47,7 @@ class Trl(Engine):
 
     def describe_rows(self, settings: TrainSettings) -> str:
         answers = rows_a_record(settings.trl.method, settings.overrides)
-        return f"prompts with {answers} answers each, of up to" if answers > 1 else "pairs of up to"
+        return f"prompts with {answers} answers each, in a context of" if answers > 1 else "pairs of up to"
 
     def check_settings(self, settings: TrainSettings) -> None:
         trl = settings.trl

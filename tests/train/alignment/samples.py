@@ -23,6 +23,10 @@ def broken(completions, **more):
 
 def flat(completions, **more):
     return [1.0] * len(completions)
+
+
+def by_prompt(prompts):
+    return list(map(len, prompts))
 """
 
 

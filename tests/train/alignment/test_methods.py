@@ -33,13 +33,14 @@ def chance_of_a(folder):
 
 
 def test_dpo_with_lora_learns_on_two_nodes_and_shows_it(study, base, tmp_path):
-    source, stages = write(tmp_path / "pairs.jsonl", pairs()), f"{TO_TRAIN},convert,evaluate"
+    source, stages = write(tmp_path / "pairs.jsonl", pairs()), f"{TO_TRAIN},convert,evaluate,export"
     state = align(study, base, source, stages=stages, max_steps=20, optimizer={"lr": 3e-3}, lora={"rank": 4})
     trained, converted = (state.stages[name].outputs for name in ("train", "convert"))
     assert trained["accuracy"] > 0.9
     assert trained["first_loss"] == pytest.approx(0.6931, abs=1e-3)
     assert chance_of_a(base) < 0.4 < 0.8 < chance_of_a(converted["model_dir"])
     assert Path(converted["adapter_dir"], "adapter_config.json").exists()
+    assert Path(state.stages["export"].outputs["onnx"]).exists()
     assert "by DPO" in Path(converted["model_dir"], "README.md").read_text()
     assert state.stages["evaluate"].outputs["loss"] < 0.5
     page = Path(state.report).read_text()
@@ -58,7 +59,7 @@ def test_dpo_with_lora_learns_on_two_nodes_and_shows_it(study, base, tmp_path):
 
 def test_grpo_raises_a_checked_reward_and_names_one_that_is_flat(study, base, rewards, tmp_path, command):
     source = write(tmp_path / "prompts.jsonl", [{"question": each, "answer": "a"} for each in questions(400)])
-    trl = {"method": "grpo", "reward": ["answer", f"{rewards}:flat"]}
+    trl = {"method": "grpo", "reward": ["answer", f"{rewards}:by_prompt"]}
     keys = GRPO | {"overrides": GRPO["overrides"] | {"reward_weights": [1, 0]}}
     state = align(study, base, source, stages=f"{TO_TRAIN},convert,evaluate", trl=trl, **keys)
     trained = state.stages["train"].outputs
@@ -66,7 +67,7 @@ def test_grpo_raises_a_checked_reward_and_names_one_that_is_flat(study, base, re
     page = Path(state.report).read_text()
     assert [word for word in ("Reward answer", "Length", "Divergence") if word not in page] == []
     logs = "".join(each.read_text() for each in study.dir.glob("train/ledger/*/*.log"))
-    assert "rewards.py:flat has given all answers to a prompt the same score" in logs
+    assert "rewards.py:by_prompt has given all answers to a prompt the same score" in logs
 
     # The run's folder has the file, as it must for a controller.
     Path(rewards).unlink()
@@ -74,7 +75,7 @@ def test_grpo_raises_a_checked_reward_and_names_one_that_is_flat(study, base, re
 
 
 def test_grpo_learns_from_a_trained_reward_model(study, base, tmp_path):
-    from transformers import AutoModelForSequenceClassification
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     source = write(tmp_path / "pairs.jsonl", pairs())
     keys = {"trl": {"method": "reward"}, "max_steps": 20, "optimizer": FAST}
@@ -86,6 +87,8 @@ def test_grpo_learns_from_a_trained_reward_model(study, base, tmp_path):
         AutoModelForSequenceClassification.from_pretrained(judge["export"].outputs["huggingface"]).num_labels
         == 1
     )
+
+    assert AutoTokenizer.from_pretrained(judge["export"].outputs["huggingface"]).pad_token == "<|im_end|>"
 
     state = align(study, base, source, trl={"method": "grpo", "reward": "judge"}, **GRPO)
     assert chance_of_a(base) < 0.4 < 0.8 < chance_of_a(state.stages["convert"].outputs["model_dir"])
@@ -113,6 +116,14 @@ def test_a_reward_that_cannot_teach_ends_the_run_by_name(study, base, rewards, t
             **GRPO | {"max_steps": 2},
         )
     assert len(study.starts("jobs.train")) == 2
+
+
+def test_grpo_whose_answers_are_all_cut_and_masked_is_not_done(study, base, rewards, tmp_path):
+    source = write(tmp_path / "prompts.jsonl", [{"prompt": each} for each in questions(40)])
+    options = {"max_completion_length": 1, "mask_truncated_completions": True, "top_k": 4}
+    keys = GRPO | {"max_steps": 2, "nodes": 1, "overrides": options}
+    with pytest.raises(Mistake, match="every gradient has been 0"):
+        align(study, base, source, trl={"method": "grpo", "reward": f"{rewards}:vowels"}, **keys)
 
 
 @pytest.mark.parametrize("method", ["dpo", pytest.param("reward", marks=pytest.mark.thorough), "grpo"])

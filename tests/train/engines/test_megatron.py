@@ -228,6 +228,7 @@ def test_megatrons_own_checks_accept_every_recipe_at_its_full_size(python):
     assert verdicts == {name: [f"data parallel {copies}"] * 2 for name, (_, copies) in FULL_SIZES.items()}
 
 
+@pytest.mark.thorough
 def test_tune_times_its_layouts(python, preloaded_python, tmp_path):
     train = {"engine": "megatron", "python": python, "nodes": 2, "global_batch_size": 8, "model": SMALL}
     settings = RunSettings(data={"source": "synthetic"}, train=train)

@@ -133,3 +133,13 @@ def test_a_token_that_only_the_bases_config_lists_is_kept(study, tmp_path):
     [stored] = study.workdir.glob("data/tokenizers/*/files")
     ours, theirs = (AutoTokenizer.from_pretrained(each).encode("a<part>") for each in (stored, base))
     assert ours == theirs == [64, 258]
+
+
+@pytest.mark.slow
+def test_two_models_that_differ_only_in_their_templates_each_keep_their_own(study, tmp_path):
+    data, tokens = chats(tmp_path / "chats.jsonl", [{"messages": chat("q", "a")}]), []
+    for name in ("short", "longer"):
+        template = Path(base := publish(tmp_path / name, "llama"), "chat_template.jinja")
+        template.write_text(name + template.read_text())
+        tokens.append(tune(study, base, data, "download,tokenize", name)["tokenize"].outputs["tokens"])
+    assert tokens[1] == tokens[0] + 1

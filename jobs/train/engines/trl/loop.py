@@ -26,7 +26,12 @@ from jobs.train.world import World
 _SCORES = {
     "dpo": {"rewards/accuracies": "accuracy", "rewards/margins": "margin"},
     "reward": {"accuracy": "accuracy", "margin": "margin"},
-    "grpo": {"reward": "reward", "completions/mean_length": "length", "kl": "divergence"},
+    "grpo": {
+        "reward": "reward",
+        "completions/mean_length": "length",
+        "completions/clipped_ratio": "cut",
+        "kl": "divergence",
+    },
 }
 """By method, our name for each of TRL's metrics that is shown."""
 _SAMPLES, _SAMPLE_TOKENS, _SAMPLE_CHARACTERS = 4, 128, 1000
@@ -77,7 +82,7 @@ class _Session(TrainingSession, TrainerCallback):
             files.load(self.standing.path)
         self.begin(self._learner, files)
         if not self.standing.step and self._held_out:
-            self._alignment.first = self._measure()[1]
+            self._alignment.first, self._alignment.held_out = self._measure()[1], len(self._held_out)
             self._alignment.samples = [
                 Sample(prompt=_shown(row["asked"]), before=self._answer(row)) for row in self._sampled
             ]
@@ -123,12 +128,20 @@ class _Session(TrainingSession, TrainerCallback):
         rewards, step, alignment = self.job.settings.trl.reward, self.standing.step + 1, self._alignment
         # GRPO learns only from differences between the answers to one prompt.
         if (logs.get("frac_reward_zero_std") or 0) < 1:
-            alignment.telling = [n for n in rewards if n in alignment.telling or logs.get(f"rewards/{n}/std")]
+            alignment.telling = [
+                n for n in rewards if n in alignment.telling or logs.get(f"rewards/{n}/differs")
+            ]
         last = self.standing.timed_cooldown.end if self.standing.timed_cooldown else self.job.recipe.max_steps
         flat = " and ".join(name for name in rewards if name not in alignment.telling)
         told = f"In {step} steps, the reward {flat} has given all answers to a prompt the same score"
         if flat and not alignment.telling and step >= min(_STEPS_TO_GIVE_UP, last):
             raise Mistake(f"{told}, so nothing was learnt. Check it, the prompts and max_completion_length.")
+        alignment.has_learnt |= bool(logs.get("grad_norm"))
+        if rewards and not alignment.has_learnt and step >= min(_STEPS_TO_GIVE_UP, last):
+            raise Mistake(
+                f"In {step} steps, every gradient has been 0, so nothing was learnt. Of the last answers, "
+                f"{logs['completions/clipped_ratio']:.0%} were cut. See max_completion_length."
+            )
         if flat and step == min(_STEPS_TO_WARN, last) and self.world.leads:
             emit("note", text=f"{told}, so it teaches nothing.")
 

@@ -45,6 +45,10 @@ class Reward:
             )
         if odd := [each for each in scores if each is not None and not math.isfinite(each)]:
             raise Mistake(f"The reward {self.__name__} gave {odd[0]}. None leaves an answer unscored.")
+        # TRL's own spread is that of the whole batch, which a reward that only reads the prompt has too.
+        prompts = [row["prompt"] for row in record]
+        differs = len(prompts) < 2 or len(set(zip(prompts, scores, strict=True))) > len(set(prompts))
+        more["log_metric"](f"rewards/{self.__name__}/differs", float(differs))
         return scores
 
 

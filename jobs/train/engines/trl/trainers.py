@@ -65,7 +65,7 @@ def _arguments(job: TrainJob, world: World, start: Path) -> dict[str, Any]:
     answers = rows_a_record(settings.trl.method, settings.overrides)
     arguments = {
         "output_dir": str(Path.cwd()),
-        "model_init_kwargs": {"dtype": torch.float32},
+        "model_init_kwargs": {"dtype": torch.float32, "device_map": None},
         "use_cpu": not job.gpus,
         "bf16": settings.precision == "bf16",
         "gradient_checkpointing": bool(settings.activation_checkpointing),
