@@ -1,6 +1,6 @@
 """The time of the trl engine's steps, as a ratio to a plain TRL script's on the same batches.
 
-    python -m benchmarks.alignment [--repeats 3]
+    python -m benchmarks.alignment [--methods dpo,grpo] [--repeats 2]
 
 Both run in one process on one core, by turns. A step's time is that from one log line to the next, so it
 includes all that we do between steps.
@@ -88,13 +88,14 @@ def _both(folder: Path, method: str, name: str) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--methods", default="dpo,grpo")
+    parser.add_argument("--repeats", type=int, default=2)
+    given = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as scratch:
         _inputs(Path(scratch))
-        for method in ("dpo", "grpo"):
-            times = [_both(Path(scratch), method, f"{method}-{number}") for number in range(repeats)]
+        for method in given.methods.split(","):
+            times = [_both(Path(scratch), method, f"{method}-{number}") for number in range(given.repeats)]
             ours, theirs = (min(each) for each in zip(*times, strict=True))
             result = {"ours": round(ours, 4), "plain": round(theirs, 4), "ratio": round(ours / theirs, 3)}
             print(json.dumps({"method": method, **result, "met": ours <= 1.05 * theirs}))
