@@ -180,6 +180,8 @@ def _begin(run: Run, lifts_cancel: bool) -> StoredDisplay:
 def _finish(run: Run) -> None:
     for wait in run.calls:
         wait()
+    with suppress(PretrainError):
+        run.dispatcher.tidy_unwatched()
     state = run.report.state
     # A flow of the user's own may have caught the error.
     failed = [name for name, stage in state.stages.items() if stage.status in ("failed", "cancelled")]

@@ -120,6 +120,12 @@ class Dispatcher:
         submission.tidy(self._connection, attempt)
         self.markers.withdraw(ledger, attempt.number)
 
+    def tidy_unwatched(self) -> None:
+        """A job that ended while no flow watched leaves its stage cached, and its secrets on the cluster."""
+        for _, ledger, attempt in self.markers.announced():
+            if not (self.is_live(attempt) or self.markers.needed_by_others(ledger, attempt.number)):
+                submission.tidy(self._connection, attempt)
+
     def witnessed(self, attempt: Attempt) -> bool:
         """Whether this flow started it or saw it live, rather than found it ended."""
         return attempt.job.folder in self._witnessed

@@ -179,3 +179,13 @@ def test_a_sweep_pins_its_waiting_forks_and_its_cancel_stops_a_run_that_is_only_
     with pytest.raises(Cancelled):
         run_pipeline(settings, finished.cluster, cancelled_as_it_starts)
     assert (len(pins), finished.starts("jobs")) == (2, [])
+
+
+def test_a_job_that_ended_with_no_flow_watching_leaves_no_secrets(study, monkeypatch):
+    with monkeypatch.context() as gone:
+        gone.setattr("tasks.runtime.dispatcher.Dispatcher.tidy", lambda *given: None)
+        study.run("stages=download,tokenize")
+    [job] = study.workdir.glob("data/tokens/*/*/ledger/0001-*")
+    (job / "secrets.json").write_text("{}")
+    assert study.run("stages=download,tokenize").stages["tokenize"].status == "cached"
+    assert not (job / "secrets.json").exists()
