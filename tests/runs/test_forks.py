@@ -111,9 +111,10 @@ def test_it_starts_by_showing_what_differs_and_plans_with_its_parents_values(fam
     [note] = [each for each in notes if each.startswith("It forks from step 20")]
     assert note.splitlines()[1:] == [
         "  train.model.context was 16 and is now 32",
+        "  train.global_batch_size was 8 and is now 4",
         "  train.max_steps was 20 and is now 30",
     ]
-    assert (plan["lr"], plan["tokens"], plan["origins"]["lr"]) == (0.004, 10 * 8 * 32, "the parent run")
+    assert (plan["lr"], plan["tokens"], plan["origins"]["lr"]) == (0.004, 10 * 4 * 32, "the parent run")
 
 
 def test_a_warm_up_that_would_be_over_before_the_fork_is_refused(family):

@@ -185,7 +185,7 @@ def test_a_job_that_ended_with_no_flow_watching_leaves_no_secrets(study, monkeyp
     with monkeypatch.context() as gone:
         gone.setattr("tasks.runtime.dispatcher.Dispatcher.tidy", lambda *given: None)
         study.run("stages=download,tokenize")
-    [job] = study.workdir.glob("data/tokens/*/*/ledger/0001-*")
+    job = study.workdir / ".mock/jobs/1"
     (job / "secrets.json").write_text("{}")
     assert study.run("stages=download,tokenize").stages["tokenize"].status == "cached"
     assert not (job / "secrets.json").exists()
