@@ -54,8 +54,10 @@ SLOWEST_GROUPS = [
     "runs",
     "model",
     "engines",
+    "alignment",
     "recovery",
     "train",
+    "planning",
     "ui",
     "slurm-endings",
 ]

@@ -221,6 +221,7 @@ def test_metrics_reach_tensorboard_and_wandb(engine, tmp_path, capsys):
         "seconds_left",
         "peak_memory_gib",
     }
+    names |= {f"validation_loss_by_position/{band}" for band in ("0-0", "1-1", "2-3", "4-7", "8-15")}
     assert set(tensorboard.Tags()["scalars"]) == names
     assert [s.value for s in tensorboard.Scalars("loss")] == pytest.approx(
         [e["loss"] for e in events_in(output, "step")]

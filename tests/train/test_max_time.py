@@ -25,7 +25,9 @@ def timed(engine, monkeypatch):
     begin = pacing.Pacing.__init__
     monkeypatch.setattr(pacing.Pacing, "__init__", lambda self, job, _, *rest: begin(self, job, 0, *rest))
     vote = pacing.Pacing.vote
-    monkeypatch.setattr(pacing.Pacing, "vote", lambda self, step, first, _: vote(self, step, first, 0))
+    monkeypatch.setattr(
+        pacing.Pacing, "vote", lambda self, step, first, _, leads: vote(self, step, first, 0, leads)
+    )
 
     def train(name, step_seconds=1, start_up=0, kill_after=None, **settings):
         clock.now, steps = start_up, []
