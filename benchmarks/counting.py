@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch._dynamo.backends.registry import lookup_backend
@@ -90,7 +91,7 @@ class Counting(TorchDispatchMode):
     def read(self, tensor: torch.Tensor) -> Any:
         """`tolist`, which for a CPU's tensor is no operation."""
         self._counted.syncs += 1
-        return [0.0] * len(tensor) if is_fake(tensor) else _tolist(tensor)
+        return np.zeros(tensor.shape).tolist() if is_fake(tensor) else _tolist(tensor)
 
     def take(self) -> Operations:
         """What has been counted since the last call."""
