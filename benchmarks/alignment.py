@@ -28,9 +28,7 @@ from tasks.settings import RunSettings
 
 TOKENIZER, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12
 SHAPE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
-REWARD = (
-    "def starts_right(completions, **more):\n    return [len(each[0]['content']) for each in completions]\n"
-)
+REWARD = "def length(completions, **more):\n    return [len(each[0]['content']) for each in completions]\n"
 
 
 def _inputs(folder: Path) -> None:
@@ -44,7 +42,7 @@ def _inputs(folder: Path) -> None:
         return [{"role": role, "content": " ".join(str(chance.randrange(10)) for _ in range(10))}]
 
     rows = [
-        {"prompt": said("user"), "chosen": said("assistant"), "rejected": said("assistant"), "letter": ""}
+        {"prompt": said("user"), "chosen": said("assistant"), "rejected": said("assistant")}
         for _ in range(60)
     ]
     (folder / "rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
@@ -60,7 +58,7 @@ def _both(folder: Path, method: str, name: str) -> tuple[float, float]:
     train = {
         "engine": "trl",
         "init_from": str(folder / "model"),
-        "trl": {"method": method, "reward": f"{folder}/reward.py:starts_right" * is_grpo},
+        "trl": {"method": method, "reward": f"{folder}/reward.py:length" * is_grpo},
         "overrides": {"max_completion_length": 8, "beta": 0.001} if is_grpo else {},
         "optimizer": {"schedule": "constant", "warmup_steps": 0},
         "nodes": 1,

@@ -6,6 +6,7 @@ It takes the job's hyperparameters and its order of the records. TRL tokenizes t
 """
 
 import json
+import runpy
 import sys
 import time
 from pathlib import Path
@@ -65,7 +66,8 @@ def train(job: TrainJob, model: str, records: list[dict[str, Any]]) -> list[dict
         report_to="none",
         **options,
     )
-    more = {"reward_funcs": starts_right} if method == "grpo" else {}
+    rewards = [runpy.run_path(file)[function] for file, function in job.settings.trl.functions.values()]
+    more = {"reward_funcs": rewards} if rewards else {}
     trainer = getattr(trl, f"{name}Trainer")(
         model, args=arguments, train_dataset=Dataset.from_list(rows), **more
     )
@@ -73,10 +75,6 @@ def train(job: TrainJob, model: str, records: list[dict[str, Any]]) -> list[dict
     trainer.add_callback(timing := Timing(job.settings.seed))
     trainer.train()
     return timing.steps
-
-
-def starts_right(completions: list[Any], letter: list[str], **more: Any) -> list[float]:
-    return [float(each[0]["content"][:1] == own) for each, own in zip(completions, letter, strict=True)]
 
 
 if __name__ == "__main__":
