@@ -13,7 +13,7 @@ def vowels(completions, **more):
     return [float(text[:1] in tuple("aeiou")) for text in completions]
 
 
-def starts_right(completions, letter):
+def starts_right(completions, letter, **more):
     return [float(each[0]["content"][:1] == own) for each, own in zip(completions, letter)]
 
 
