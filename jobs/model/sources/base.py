@@ -21,7 +21,9 @@ class Source:
 
 
 def open_source(job: ConvertJob) -> Source:
-    module = f"{__package__}.{'folder' if job.checkpoint.averaged else job.checkpoint.engine}"
+    # The trl engine saves as the torch engine does.
+    engine = "torch" if job.checkpoint.engine == "trl" else job.checkpoint.engine
+    module = f"{__package__}.{'folder' if job.checkpoint.averaged else engine}"
     try:
         return importlib.import_module(module).open_source(job)
     except ModuleNotFoundError as error:

@@ -14,7 +14,6 @@ pytestmark = pytest.mark.slow
 STEADY = {"optimizer": {"lr": 1e-4, "warmup_steps": 1, "schedule": "constant"}}
 
 
-@pytest.mark.thorough
 @pytest.mark.slurm
 def test_a_detached_dpo_run_that_loses_a_node_on_slurm_ends_on_a_spare_as_an_undisturbed_one(
     slurm, study, base, preloaded_python, tmp_path

@@ -100,9 +100,7 @@ def test_grpo_learns_from_a_trained_reward_model(study, base, tmp_path):
     ("name", "said"),
     [
         ("broken", "rewards.py:broken raised ZeroDivisionError: division by zero, at line 11 of rewards.py"),
-        pytest.param(
-            "flat", "rewards.py:flat has given all .* nothing was learnt", marks=pytest.mark.thorough
-        ),
+        ("flat", "rewards.py:flat has given all .* nothing was learnt"),
     ],
 )
 def test_a_reward_that_cannot_teach_ends_the_run_by_name(study, base, rewards, tmp_path, name, said):
@@ -126,7 +124,7 @@ def test_grpo_whose_answers_are_all_cut_and_masked_is_not_done(study, base, rewa
         align(study, base, source, trl={"method": "grpo", "reward": f"{rewards}:vowels"}, **keys)
 
 
-@pytest.mark.parametrize("method", ["dpo", pytest.param("reward", marks=pytest.mark.thorough), "grpo"])
+@pytest.mark.parametrize("method", ["dpo", "reward", "grpo"])
 def test_the_losses_are_those_of_a_plain_trl_script(method, study, base, rewards, tmp_path):
     answers = {
         name: [{"role": "assistant", "content": text}]
