@@ -3,7 +3,8 @@
     python -m benchmarks.alignment [--methods dpo,grpo] [--repeats 2]
 
 Both run in one process on one core, by turns. A step's time is that from one log line to the next, so it
-includes all that we do between steps.
+includes all that we do between steps. The script is timed as it is, and again with the huge pages that our
+jobs ask for on CPUs, which leaves the cost of our own work.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def _step_seconds(steps: list[dict[str, Any]]) -> float:
     return float(median(after["time"] - before["time"] for before, after in pairwise(steps[1:-1])))
 
 
-def _both(folder: Path, method: str, name: str) -> tuple[float, float]:
+def _times(folder: Path, method: str, name: str) -> tuple[float, float, float]:
     is_grpo = method == "grpo"
     train = {
         "engine": "trl",
@@ -80,8 +81,13 @@ def _both(folder: Path, method: str, name: str) -> tuple[float, float]:
         str(folder / "model"),
         str(folder / "rows.jsonl"),
     ]
-    theirs = subprocess.run(argv, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
-    return _step_seconds(ours), _step_seconds(json.loads(theirs))
+    return _step_seconds(ours), _plain_seconds(argv, "0"), _plain_seconds(argv, "1")
+
+
+def _plain_seconds(argv: list[str], huge_pages: str) -> float:
+    variables = os.environ | {"THP_MEM_ALLOC_ENABLE": huge_pages}
+    output = subprocess.run(argv, capture_output=True, text=True, check=True, env=variables).stdout
+    return _step_seconds(json.loads(output.splitlines()[-1]))
 
 
 def main() -> None:
@@ -93,10 +99,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         _inputs(Path(scratch))
         for method in given.methods.split(","):
-            times = [_both(Path(scratch), method, f"{method}-{number}") for number in range(given.repeats)]
-            ours, theirs = (min(each) for each in zip(*times, strict=True))
-            result = {"ours": round(ours, 4), "plain": round(theirs, 4), "ratio": round(ours / theirs, 3)}
-            print(json.dumps({"method": method, **result, "met": ours <= 1.05 * theirs}))
+            times = [_times(Path(scratch), method, f"{method}-{number}") for number in range(given.repeats)]
+            ours, plain, alike = (round(min(each), 3) for each in zip(*times, strict=True))
+            ratios = {"ratio": round(ours / plain, 3), "ratio_with_huge_pages": round(ours / alike, 3)}
+            print(json.dumps({"method": method, "ours": ours, "plain": plain, "huge_pages": alike} | ratios))
 
 
 if __name__ == "__main__":

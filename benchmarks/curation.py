@@ -1,4 +1,4 @@
-"""Near deduplication and Gopher's filters beside datatrove, as whole processes on the same cores."""
+"""Near deduplication, Gopher's filters and FineWeb's chain beside datatrove, as whole processes on the same cores."""
 
 import argparse
 import json
@@ -20,8 +20,9 @@ from pydantic import BaseModel
 
 from benchmarks import curation_inputs, curation_jobs
 from jobs.contract.curate_settings import CurateSettings
+from jobs.data.curation.filters.language import model_file
 
-_PARTS = ("dedup", "gopher", "accuracy", "scale", "join")
+_PARTS = ("dedup", "gopher", "fineweb", "accuracy", "scale", "join")
 _PEER = Path(__file__).with_name("curation_peer.py")
 
 
@@ -76,9 +77,15 @@ class Bench:
         files = self._prepare(
             curation_inputs.write_text, self._text, self._options.megabytes // 4, self._cores
         )
-        dropped, output = self._beside_datatrove(
-            "gopher", files, CurateSettings(dedup="none", filters=["gopher"])
-        )
+        self._compare_decisions("gopher", files, CurateSettings(dedup="none", filters=["gopher"]))
+
+    def fineweb(self) -> None:
+        files = self._prepare(curation_inputs.write_pages, self._options.html, self._cores)
+        settings = CurateSettings(filters="language:en,gopher,fineweb", redact="email,ip")
+        self._compare_decisions("fineweb", files, settings)
+
+    def _compare_decisions(self, work: str, files: list[Path], settings: CurateSettings) -> None:
+        dropped, output = self._beside_datatrove(work, files, settings)
         kept = {
             (int(p.stem), int(n.rpartition("/")[2]))
             for p in output.glob("*.kept")
@@ -94,7 +101,7 @@ class Bench:
             print(f"Similarity {low} to {high}: {len(self._ours(files)[0]):,} of 20,000 pairs lose a member.")
 
     def scale(self) -> None:
-        settings = CurateSettings(filters=["gopher_repetition"])
+        settings = CurateSettings(filters="language:en,gopher_repetition", redact=True)
         for copies in (1, 10):
             files = self._prepare(curation_inputs.write_text, self._text, self._options.megabytes, 1, copies)
             print(f"One shard of {copies * self._options.megabytes:,} MB: {self._ours(files, settings)[1]}.")
@@ -115,7 +122,7 @@ class Bench:
         runs, output = [self._ours(files, settings) for _ in range(2)], self._new_folder()
         began, argv = (
             time.perf_counter(),
-            [self._options.peer, _PEER, work, files[0].parent, output, str(self._cores)],
+            [self._options.peer, _PEER, work, files[0].parent, output, str(self._cores), model_file()],
         )
         subprocess.run(argv, check=True, stderr=subprocess.DEVNULL)
         theirs = time.perf_counter() - began
@@ -159,6 +166,7 @@ def main() -> None:
     parser.add_argument(
         "--text", type=Path, nargs="*", default=[], help="Folders to take before site-packages."
     )
+    parser.add_argument("--html", type=Path, nargs="*", default=[], help="Folders of pages for FineWeb's chain.")
     parser.add_argument("--megabytes", type=int, default=240, help="The filters get a quarter of it.")
     parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--only", choices=_PARTS, nargs="+", default=_PARTS)

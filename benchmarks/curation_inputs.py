@@ -1,6 +1,7 @@
 """What the curation benchmark runs on."""
 
 import random
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -28,6 +29,25 @@ def write_text(folder: Path, text: list[Path], megabytes: int, shards: int, copi
     return _write(folder, [pieces[number::shards] for number in range(shards)], copies)
 
 
+def pages(folder: Path) -> list[str]:
+    """The main text of its HTML files, as a crawl is extracted. Long pages are cut at their lines."""
+    from resiliparse.extract.html2text import extract_plain_text
+
+    found = []
+    for path in sorted(folder.rglob("*.html")):
+        text = extract_plain_text(path.read_text(errors="ignore"), main_content=True, list_bullets=False)
+        # The source's own line breaks would leave few lines that end a sentence.
+        text = re.sub(r"(?<=[^\n])\n(?=[a-z(])", " ", text)
+        found += re.findall(rf"(?s).{{1,{_CHARACTERS}}}(?:\n|\Z)", text)
+    return found
+
+
+def write_pages(folder: Path, html: list[Path], shards: int) -> list[Path]:
+    texts = [text for each in html for text in pages(each) if text.strip()]
+    random.Random(0).shuffle(texts)
+    return _write(folder, [[(text, "") for text in texts[number::shards]] for number in range(shards)])
+
+
 def write_pairs(folder: Path, low: float, high: float, count: int) -> list[Path]:
     chance = random.Random(1)
     pairs = [planted(chance, low, high, (14, 30, 100, 250, 1000)) for _ in range(count)]
@@ -47,7 +67,7 @@ def count_documents(files: list[Path]) -> int:
 
 def write_signatures(folder: Path, count: int) -> list[dict[str, int]]:
     """Random ones, as scans leave them. Of a later shard's, a tenth are near copies from the one before."""
-    from jobs.data.curation.scan import KeyWriter
+    from jobs.data.curation.keys import KeyWriter
 
     folder.mkdir()
     chance, settings, size = np.random.default_rng(0), CurateSettings(), _SIGNATURES_A_SHARD

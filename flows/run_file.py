@@ -9,7 +9,7 @@ from blocks.local_paths import with_paths_beside, with_secrets_beside
 from blocks.parsing import parse_settings, with_assignments
 from blocks.yaml_file import read_yaml
 from jobs.contract.alignment import TrlSettings
-from jobs.contract.filters import OWN_FILTER
+from jobs.contract.filters import OWN_FUNCTION
 from jobs.contract.script import ScriptSettings
 from jobs.contract.train_settings import AUTO_RECIPE
 from tasks.recipes.files import recipe_names
@@ -52,17 +52,17 @@ def _with_filters_beside(folder: Path, written: dict[str, Any]) -> dict[str, Any
     data = _section(written, "data")
     corpora = _section(data, "corpora")
     for section in (_section(data, "curate"), *(_section(corpora, name) for name in corpora)):
-        names = section.get("filters")
-        names = (
-            [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else names
-        )
-        if isinstance(names, list):
-            section["filters"] = [
-                str((folder / Path(name).expanduser()).absolute())
-                if OWN_FILTER.fullmatch(str(name))
-                else name
-                for name in names
-            ]
+        for key in section.keys() & {"filters", "redact"}:
+            names = section[key]
+            if isinstance(names, str):
+                names = [name.strip() for name in names.split(",") if name.strip()]
+            if isinstance(names, list):
+                section[key] = [
+                    str((folder / Path(name).expanduser()).absolute())
+                    if OWN_FUNCTION.fullmatch(str(name))
+                    else name
+                    for name in names
+                ]
     return written
 
 

@@ -97,6 +97,14 @@ _COMMANDS = {
         "Print a model's continuation of a prompt.",
         ["generate gpt --cluster cluster.yaml --prompt 'Once upon a time'"],
     ),
+    "inspect": _Command(
+        "inspection",
+        "Show the text that a step was trained on, and where it came from.",
+        [
+            "inspect gpt@5210 --cluster cluster.yaml",
+            "inspect gpt@5210 --cluster cluster.yaml --skipped --json",
+        ],
+    ),
     "compare": _Command(
         "runs",
         "Show runs side by side, and write a page with their curves.",

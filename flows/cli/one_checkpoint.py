@@ -1,8 +1,9 @@
-"""What `evaluate`, `export` and `generate` share: work on one checkpoint that leaves its run as it is."""
+"""What `evaluate`, `export`, `generate` and `inspect` share: work that leaves its run as it is."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from blocks.connecting import connected
@@ -34,10 +35,22 @@ def converted(
     """`stages` are those that will follow the conversion."""
     file, step = split_step(given)
     chosen = [*assignments, *([f"convert.checkpoint={step}"] if step else [])]
-    with whole_run(file, cluster, chosen, reads_source=False) as (settings, named):
+    with run_aside(file, cluster, chosen, lambda settings: [convert, *stages(settings)]) as run:
+        yield run, convert(run, run.asked.convert.checkpoint)
+
+
+@contextmanager
+def run_aside(
+    file: Path,
+    cluster: str,
+    assignments: Sequence[str],
+    stages: Callable[[RunSettings], list[Stage[Any, Any]]],
+) -> Iterator[Run]:
+    """Open a run for these stages, beside whichever flow drives it."""
+    with whole_run(file, cluster, assignments, reads_source=False) as (settings, named):
         if "block:" in settings.model_dump_json() + named.model_dump_json():
             use_prefect()
-        located, following = locate(named), [convert, *stages(settings)]
+        located, following = locate(named), stages(settings)
         own = {"stages": [s.name for s in following if s.name in STAGES], "custom_stages": [], "notify": ""}
         settings = settings.model_copy(update=own | {"secrets": readable_secrets(settings.secrets)})
         with connected(located) as connection, closing(ConsoleDisplay()) as console:
@@ -48,7 +61,7 @@ def converted(
             run.dispatcher.markers.overlook_cancel()
             for stage in following:
                 stage.admit(run)
-            yield run, convert(run, settings.convert.checkpoint)
+            yield run
 
 
 def conclude(state: RunState, as_json: bool) -> None:

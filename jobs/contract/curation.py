@@ -1,6 +1,8 @@
 """What the curate stage asks of its jobs, and the records that come back.
 
 benchmarks → scan (each shard) → match (each range of keys) → confirm (each shard)
+
+`quality.py` has the steps that may follow.
 """
 
 from pydantic import BaseModel
@@ -12,7 +14,7 @@ from jobs.contract.records import Record, SizesByPath
 from jobs.contract.settings import Settings
 from jobs.contract.shards import Drops, Input, Irregularities
 
-REASONS = ("exact", "near", "filtered", "contaminated")
+REASONS = ("exact", "near", "filtered", "contaminated", "language", "quality")
 EXAMPLES_A_RULE = 3
 KEYS_A_RANGE = 50_000_000
 """What one element of the join takes on."""
@@ -65,6 +67,9 @@ class ScanRequest(Settings):
     filter_files: dict[str, str] = {}
     """The text of each file that a filter names."""
     benchmarks: Benchmarks | None = None
+    domains: list[str] = []
+    domain_files: list[Input] = []
+    """These two are what `settings.block_domains` names."""
 
 
 class Scanned(Written):
@@ -74,6 +79,10 @@ class Scanned(Written):
     """How many documents were removed, by reason and rule."""
     examples: list[Example] = []
     irregular: Irregularities = Irregularities()
+    languages: dict[str, tuple[int, int]] = {}
+    """For each that is wanted, how many documents are in it, and how many of those other filters removed."""
+    addressed: int = 0
+    """How many have an address, if domains are blocked."""
 
 
 class ScanFolder(BaseModel):
@@ -99,6 +108,7 @@ class ConfirmRequest(Settings):
     folder: str
     reading: ReadingSettings
     settings: CurateSettings
+    filter_files: dict[str, str] = {}
 
 
 class Confirmed(Record):
@@ -106,6 +116,7 @@ class Confirmed(Record):
     dropped: int = 0
     exact: int = 0
     near: int = 0
+    low_quality: int = 0
     examples: list[Example] = []
 
     def paths(self) -> list[str]:

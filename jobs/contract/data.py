@@ -28,6 +28,7 @@ from jobs.contract.settings import CommaSeparated, Settings
 
 PILE_MIRROR = "https://huggingface.co/datasets/monology/pile-uncopyrighted/resolve/main/train"
 PILE_SUBSETS = "meta.pile_set_name"
+USUAL_URL_FIELD = "url"
 GPT2 = "openai-community/gpt2"
 SHOWN = {"shown": True}
 """The context for `model_dump` that hides the queries and logins of addresses."""
@@ -36,6 +37,8 @@ _MOST_CHARACTERS = 200_000_000
 _MOST_RANGES = 16
 _MOST_DIGITS = 64
 _BY_SHARD = ("prefixes", "shard_tokens", "digests", "shard_rows")
+_OWN_RULES = ("filters", "block_domains")
+"""A corpus's settings that replace those of `data.curate`."""
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
@@ -155,6 +158,10 @@ class ReadingSettings(Settings):
     subset_field: str = Field(
         PILE_SUBSETS, min_length=1, description="The field that names a document's subset."
     )
+    url_field: str = Field(
+        "",
+        description="The field with a page's address, for curate.block_domains. Empty: url or metadata.url.",
+    )
     text_documents: Literal["file", "paragraph", "line"] = Field(
         "file", description="What one document is in a plain text file."
     )
@@ -183,6 +190,7 @@ class CorpusSettings(Settings):
     hub: HubSettings | None = Field(None, description="In place of data.hub.")
     text_field: str | None = Field(None, min_length=1, description="In place of data.text_field.")
     subset_field: str | None = Field(None, min_length=1, description="In place of data.subset_field.")
+    url_field: str | None = Field(None, description="In place of data.url_field.")
     text_documents: Literal["file", "paragraph", "line"] | None = Field(
         None, description="In place of data.text_documents."
     )
@@ -195,6 +203,10 @@ class CorpusSettings(Settings):
         None, gt=0, le=2000, description="In place of data.max_document_mb."
     )
     filters: Filters | None = Field(None, description="In place of data.curate.filters.")
+    block_domains: Annotated[list[str], CommaSeparated] | None = Field(
+        None, description="In place of data.curate.block_domains."
+    )
+    quality: bool = Field(True, description="false spares it data.curate.quality, as code should be spared.")
     curate: bool = Field(True, description="false leaves it out of curation, as .bin files must be.")
 
     @field_validator("source")
@@ -283,13 +295,19 @@ class DataSettings(ReadingSettings, _Essentials):
     def _fit_together(self) -> "DataSettings":
         if self.corpora and (self.source != "sample" or self.shards or self.sha256):
             raise ValueError("with corpora, give source, shards and sha256 under each corpus")
-        if not self.curate and (names := [n for n, each in self.corpora.items() if each.filters]):
-            raise ValueError(f"corpora.{names[0]}.filters needs the curate stage; set data.curate")
-        if self.format != "text" and (self.curate or self.start_token):
-            raise ValueError(f"curate and start_token are for text, and format is {self.format}")
+        own = [f"{n}.{key}" for n, each in self.corpora.items() for key in _OWN_RULES if getattr(each, key)]
+        if own and not self.curate:
+            raise ValueError(f"corpora.{own[0]} needs the curate stage; set data.curate")
+        if self.format != "text" and self.start_token:
+            raise ValueError(f"start_token is for text, and format is {self.format}")
         if self.curate and self.source == "synthetic":
             raise ValueError("synthetic data can't be curated")
         return self
+
+    @property
+    def needed_url_field(self) -> str:
+        """Empty unless curation reads the pages' addresses."""
+        return (self.url_field or USUAL_URL_FIELD) if self.curate and self.curate.block_domains else ""
 
     def by_corpus(self) -> dict[str, "DataSettings"]:
         """Each corpus as a source of its own. A single source has the empty name."""
@@ -298,8 +316,9 @@ class DataSettings(ReadingSettings, _Essentials):
     def _of(self, corpus: CorpusSettings) -> "DataSettings":
         own = {key: value for key, value in corpus if value is not None and key in type(self).model_fields}
         curate = self.curate if corpus.curate else None
-        if curate and corpus.filters is not None:
-            curate = curate.model_copy(update={"filters": corpus.filters})
+        if curate:
+            rules = {key: value for key, value in corpus if key in _OWN_RULES and value is not None}
+            curate = curate.model_copy(update=rules | ({} if corpus.quality else {"quality": None}))
         return self.model_copy(update=own | {"corpora": {}, "curate": curate})
 
     @field_validator("vocab_size")

@@ -13,26 +13,41 @@ from functools import cache
 
 from jobs.contract.suggest import did_you_mean
 
-OWN_FILTER = re.compile(r"(.+\.py):([^\W\d]\w*)")
+OWN_FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)")
 """Matches the name of a user's function. The flow sends the file, which is the first group, with the job."""
+LANGUAGE = "language"
+"""Begins the name of the language filter and of its rules, and is the reason that they count under."""
+STOP_WORDS_RULE = "gopher: stop words"
 _BUILT_IN_PACKAGE = "jobs.data.curation.filters"
 
-Filter = Callable[[list[bytes]], list[str]]
-"""Takes UTF-8 texts, and returns for each the name of the rule that removes it, or "" to keep it."""
+
+@dataclass
+class Document:
+    text: bytes
+    """UTF-8. A filter that cleans a text replaces it, for those that follow."""
+    language: str = ""
+    """Set by the language filter, so that rules for English can pass over the others."""
+
+
+Filter = Callable[[list[Document]], list[str]]
+"""Returns for each document the name of the rule that removes it, or "" to keep it."""
 Builder = Callable[[re.Match[str], Mapping[str, str]], Filter]
 """Makes a filter from the match of its name, and from the source of the user's filter files by path."""
+Cleaner = Callable[[bytes], bytes]
 
 
 @dataclass(frozen=True)
-class _Registration:
+class Registration:
     usage: str
     hint: str
     pattern: re.Pattern[str]
     check: Callable[[re.Match[str]], None]
     build: Builder
+    clean: Cleaner | None
+    extras: Mapping[str, str]
 
 
-_registry: list[_Registration] = []
+_registry: list[Registration] = []
 
 
 def register_filter(
@@ -40,6 +55,8 @@ def register_filter(
     pattern: re.Pattern[str] | None = None,
     hint: str = "",
     check: Callable[[re.Match[str]], None] = lambda name: None,
+    clean: Cleaner | None = None,
+    extras: Mapping[str, str] | None = None,
 ) -> Callable[[Builder], Builder]:
     """Register the decorated builder. It is called only in the job, so it may import heavy packages.
 
@@ -48,10 +65,13 @@ def register_filter(
         pattern: What the name of a filter with arguments must match.
         hint: The words that follow `usage` in the reference of settings.
         check: Raises `ValueError` for bad arguments, when the run file is read.
+        clean: What the filter does to a text that it keeps. Tokenizing does that again.
+        extras: Those that it needs, each with a module that shows whether it is installed.
     """
 
     def register(build: Builder) -> Builder:
-        _registry.append(_Registration(usage, hint, pattern or re.compile(re.escape(usage)), check, build))
+        form = pattern or re.compile(re.escape(usage))
+        _registry.append(Registration(usage, hint, form, check, build, clean, extras or {}))
         return build
 
     return register
@@ -64,19 +84,24 @@ def check_filter(name: str) -> str:
     return name
 
 
+def registration_of(name: str) -> Registration:
+    return _find(name)[0]
+
+
 def build_filters(names: Sequence[str], files: Mapping[str, str]) -> Filter:
-    """Make one filter that applies the named ones in their order."""
-    return chain([registration.build(match, files) for registration, match in map(_find, names)])
+    """Make one filter that applies the named ones in their order, but the language filter first."""
+    ordered = sorted(names, key=lambda name: not name.startswith(f"{LANGUAGE}:"))
+    return chain([registration.build(match, files) for registration, match in map(_find, ordered)])
 
 
 def chain(filters: Sequence[Filter]) -> Filter:
-    """Combine filters so that each sees only the texts that those before it have kept."""
+    """Combine filters so that each sees only the documents that those before it have kept."""
 
-    def apply_all(texts: list[bytes]) -> list[str]:
-        rules = [""] * len(texts)
+    def apply_all(documents: list[Document]) -> list[str]:
+        rules = [""] * len(documents)
         for apply in filters:
             if left := [number for number, rule in enumerate(rules) if not rule]:
-                for number, rule in zip(left, apply([texts[n] for n in left]), strict=True):
+                for number, rule in zip(left, apply([documents[n] for n in left]), strict=True):
                     rules[number] = rule
         return rules
 
@@ -89,7 +114,7 @@ def describe_filters() -> str:
     return f"{', '.join(first)}, or {last}."
 
 
-def _find(name: str) -> tuple[_Registration, re.Match[str]]:
+def _find(name: str) -> tuple[Registration, re.Match[str]]:
     for registration in _registrations():
         if match := registration.pattern.fullmatch(name):
             return registration, match
@@ -100,7 +125,7 @@ def _find(name: str) -> tuple[_Registration, re.Match[str]]:
     )
 
 
-def _registrations() -> list[_Registration]:
+def _registrations() -> list[Registration]:
     _import_built_in_filters()
     return _registry
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 from jobs.contract.data import Corpus
 from jobs.contract.fingerprints import UNFINGERPRINTED
 from jobs.contract.paths import StoredPath
+from jobs.contract.provenance import Provenance
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import FileSizes, Record
 from jobs.contract.settings import CommaSeparated, Endpoint, Settings, check_bucket
@@ -235,6 +236,7 @@ class ConvertJob(BaseModel):
     """The base model's generation_config.json."""
     chat_template: str = ""
     """That of a base model which a run of ours tuned, for a model that has since seen only text."""
+    provenance: Provenance | None = None
 
     @property
     def vocab_size(self) -> int:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from jobs.contract.alignment import RECORDS
 from jobs.contract.data import PILE_SUBSETS, HubSettings, ReadingSettings
 from jobs.contract.fingerprints import UNFINGERPRINTED
+from jobs.contract.origins import HashedFile
 from jobs.contract.paths import StoredPath
 from jobs.contract.records import FileSizes, Record, SizesByPath
 from jobs.contract.settings import Settings
@@ -58,6 +59,8 @@ class Input(BaseModel):
     """As the flow saw it. A job refuses the file if this or `version` differs."""
     version: str = ""
     """The time of change of a user's own file, in whole seconds."""
+    archive: Annotated[HashedFile | None, UNFINGERPRINTED] = None
+    """What it was extracted from, which may be removed before it is tokenized."""
 
 
 class ShardFiles(Record):
@@ -97,6 +100,7 @@ class HubRequest(Settings):
     hub: HubSettings
     text_field: str
     subset_field: str = PILE_SUBSETS
+    url_field: str = ""
     format: str = "text"
     shards: dict[int, list[Download]]
 
@@ -158,6 +162,22 @@ class Drops(BaseModel):
     digest: str
     documents: int
     """How many the shard has, with those to drop."""
+    redactions: StoredPath = ""
+    """The scan's list of the documents that are to be redacted."""
+    redactions_digest: str = ""
+    redacted: dict[str, int] = {}
+    """By kind, in the documents that are kept."""
+    removed: dict[str, int] = {}
+    """By reason. The flow adds it, for the shard's provenance."""
+
+
+class Rewriting(BaseModel):
+    """What is done to the texts that curation keeps, whenever they are read."""
+
+    filters: list[str] = []
+    redact: list[str] = []
+    files: dict[str, str] = {}
+    """The text of each file that one of those names."""
 
 
 class ShardRequest(BaseModel):
@@ -171,6 +191,9 @@ class ShardRequest(BaseModel):
     may_be_empty: bool = False
     """It is one of several, so it needn't hold any document."""
     drops: Drops | None = None
+    rewriting: Rewriting = Rewriting()
+    sources: list[Input] = Field(default_factory=list)
+    """The files before any was extracted. If there are some, the tokens get `ORIGINS` and `SOURCES`."""
     with_sums: bool = False
     """A stage's tokens get `SUMS`. Those that are made by hand are the user's own to change."""
 

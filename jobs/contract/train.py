@@ -13,6 +13,7 @@ One process of each engine's job prints these events, or the engine translates i
 | `checkpoint` | `step`: a checkpoint is complete, so the attempt has made progress |
 | `transport` | `network`: what NCCL uses between nodes |
 | `spike` | `step`: the first of a lasting one; `loss`, and the `usual` one before it |
+| `batch` | `step`: that of a spike or a NaN, and the first of its `documents`, as rows of a table |
 | `straggler` | `node` (or empty), `rank`, `ratio` to the others' time, and if replacing it `pays` |
 | `stint` | those of `pace.RoundTiming`, every few seconds |
 | `restart` | `round`: it has begun, in the same allocation |
@@ -23,7 +24,7 @@ import os
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from jobs.contract.alignment import Alignment
 from jobs.contract.data import Corpus
@@ -282,6 +283,8 @@ class TrainJob(BaseModel):
     """What to do if NCCL falls back to sockets. Empty where they are expected."""
     local_disk: Annotated[str, UNFINGERPRINTED] = ""
     """Where each node keeps a copy of the shards. `{node}` stands for its name."""
+    shared_prefixes: list[str] = Field([], exclude=True)
+    """Set by a job that reads such copies: the prefixes of the originals."""
     optimizer_class: Annotated[str, UNFINGERPRINTED] = ""
     """As `module:Class`. The flow fills it in, so that the job needs no registration of its own."""
 
@@ -297,6 +300,11 @@ class TrainJob(BaseModel):
     @property
     def milestones(self) -> Milestones:
         return Milestones(every=self.settings.keep_every, earlier=self.earlier_milestones)
+
+    def skipped_before(self, step: int) -> int:
+        """How many batches lie between those of this step and the one before."""
+        is_first = self.fork is not None and step == self.fork.step + 1
+        return self.skips.get(step, 0) + self.settings.skip_batches * is_first
 
     def must_save(self, step: int) -> bool:
         cooldown, intervals = self.recipe.optimizer.cooldown, (self.settings.keep_every, self.evaluate_every)

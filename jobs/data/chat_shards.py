@@ -6,22 +6,17 @@ The `.bin` and `.idx` hold each chat as a document. `PREFIX.mask` has a byte of 
 import bisect
 import json
 import random
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jobs.contract.atomic import output_file
-from jobs.contract.shards import Counts, Irregularities, ShardRequest, TokenizedShard, TokenizeRequest
-from jobs.data.block_sums import summing
+from jobs.contract.shards import Irregularities, ShardRequest, TokenizedShard, TokenizeRequest
 from jobs.data.chat.masks import mask_chat
 from jobs.data.chat.records import BadChat, read_chat
 from jobs.data.chat.rendering import Template
-from jobs.data.digest import new_digest
-from jobs.data.documents import Reader, replace_surrogates
-from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW, write_indexed
-from jobs.data.input_checks import inputs_unchanged
-from jobs.data.progress import ByteProgress, note
+from jobs.data.masked_shards import MaskedShard
+from jobs.data.documents import replace_surrogates
+from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW
 from jobs.data.rows import Problem
 from jobs.data.vocabulary import Vocabulary
 
@@ -31,53 +26,27 @@ _NEVER = 1 << 62
 class _Chat(NamedTuple):
     tokens: np.ndarray
     flags: np.ndarray
+    origin: int
 
 
 def tokenize_chats(shard: ShardRequest, request: TokenizeRequest) -> TokenizedShard:
     vocabulary = Vocabulary.stored(request.tokenizer)
     template = Template(request.chat_template, request.tokenizer.folder)
-    reader = Reader(shard.inputs, request.reading, lambda record: _rendered(template, record))
-    counts, odd, digest, rows = Counts(), Irregularities(), new_digest(), 0
-    progress, used = ByteProgress(reader.size), np.zeros(vocabulary.size, bool)
-    with (
-        write_indexed(shard.prefix, vocabulary.size, with_sums=True) as writer,
-        summing(f"{shard.prefix}.mask") as mask_sums,
-        output_file(Path(f"{shard.prefix}.mask")) as mask,
-        inputs_unchanged(shard.inputs),
-    ):
-        for batch in reader.batches():
+    used = np.zeros(vocabulary.size, bool)
+    with MaskedShard(shard, request, lambda record: _rendered(template, record)) as stored:
+        for batch in stored.batches():
             rendered = list(map(json.loads, batch.texts))
-            chats = _encode(rendered, vocabulary, request.context, odd)
+            chats = _encode(rendered, batch.origins, vocabulary, request.context, stored.irregular)
             # A chat's last token is only a label.
             for row in pack([len(chat.tokens) - 1 for chat in chats], request.context):
-                tokens, flags = (np.concatenate([chats[n][part] for n in row]) for part in (0, 1))
+                parts, marks, origins = zip(*(chats[number] for number in row), strict=True)
+                tokens, flags = np.concatenate(parts), np.concatenate(marks)
                 flags[0] |= STARTS_ROW
                 used[tokens] = True
-                writer.add(tokens, np.array([len(chats[n].tokens) for n in row]))
-                mask.write(flags.tobytes())
-                mask_sums.add(flags.tobytes())
-                digest.update(tokens.tobytes() + flags.tobytes())
-                rows, counts.documents, counts.tokens = (
-                    rows + 1,
-                    counts.documents + len(row),
-                    counts.tokens + len(tokens),
-                )
-            counts.bytes += sum(len(text.encode()) for text, _ in rendered)
-            progress.update(reader.position, counts.bytes)
-    for problem in reader.bad.first:
-        note(f"Skipped {problem}.")
-    return TokenizedShard(
-        key=shard.key,
-        prefix=shard.prefix,
-        counts=counts,
-        irregular=reader.irregular.model_copy(update=odd.model_dump(exclude_defaults=True)),
-        encoder="tokenizers",
-        format_checked=True,
-        digest=digest.hexdigest(),
-        rows=rows,
-        is_summed=True,
-        special_ids=sorted(token for token in template.token_ids.values() if used[token]),
-    ).measured()
+                stored.add_row(tokens, flags.tobytes(), list(map(len, parts)), origins)
+                stored.digest.update(tokens.tobytes() + flags.tobytes())
+            stored.counts.bytes += sum(len(text.encode()) for text, _ in rendered)
+    return stored.record(special_ids=sorted(token for token in template.token_ids.values() if used[token]))
 
 
 def _rendered(template: Template, record: dict[str, Any]) -> str:
@@ -89,11 +58,13 @@ def _rendered(template: Template, record: dict[str, Any]) -> str:
     return json.dumps([masked.text, masked.spans])
 
 
-def _encode(rendered: list[Any], vocabulary: Vocabulary, context: int, odd: Irregularities) -> list[_Chat]:
+def _encode(
+    rendered: list[Any], origins: list[int], vocabulary: Vocabulary, context: int, odd: Irregularities
+) -> list[_Chat]:
     """Counts in `odd` what it cuts or leaves out."""
     encodings = vocabulary.tokenizer.encode_batch([text for text, _ in rendered], add_special_tokens=False)
     chats = []
-    for encoding, (_, spans) in zip(encodings, rendered, strict=True):
+    for encoding, (_, spans), origin in zip(encodings, rendered, origins, strict=True):
         tokens, (starts, ends) = np.array(encoding.ids, np.int64), np.array(encoding.offsets).reshape(-1, 2).T
         flags = (LEARNED * _overlapping(starts, ends, spans)).astype(np.uint8)
         flags[:1] = STARTS_CHAT
@@ -101,7 +72,7 @@ def _encode(rendered: list[Any], vocabulary: Vocabulary, context: int, odd: Irre
             odd.unanswered += 1
             continue
         odd.truncated += len(tokens) > context + 1
-        chats.append(_Chat(tokens[: context + 1], flags[: context + 1]))
+        chats.append(_Chat(tokens[: context + 1], flags[: context + 1], origin))
     return chats
 
 

@@ -1,4 +1,4 @@
-"""Turn files into batches of documents, count or refuse bad records, and leave out what curation dropped."""
+"""Turn files into batches of documents, and count or refuse bad records."""
 
 import os
 from collections.abc import Callable, Generator, Iterator
@@ -9,15 +9,19 @@ import numpy as np
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
-from jobs.contract.shards import Drops, Input, Irregularities
+from jobs.contract.origins import RECORD_BITS, Members
+from jobs.contract.shards import Input, Irregularities
 from jobs.data.archives import Damaged, Member, members, open_file
-from jobs.data.digest import digest_of
 from jobs.data.formats import read_rows
 from jobs.data.rows import DocumentBatch, Problem, takes_records
 
 BATCH_BYTES = 2 << 20
 _BATCH_DOCUMENTS = 16384
 _REPORTED_PROBLEMS = 5
+_NAMED_MEMBERS = 1000
+"""An archive may hold millions of small files, whose names would outweigh the index."""
+DROPPED = Problem("curation drops it")
+"""What `as_text` gives for a record that is to be passed over."""
 NUMBER = np.dtype("<u4")
 """How a drop list stores the numbers of the documents that curation removes, from 0 and in order."""
 
@@ -72,6 +76,8 @@ class Reader:
         self.size = total_size(inputs)
         self.position = 0
         """How many of the files' `size` bytes have been read."""
+        self.members: list[Members] = []
+        self._member_count = 0
 
     @property
     def irregular(self) -> Irregularities:
@@ -80,41 +86,58 @@ class Reader:
         )
 
     def batches(self) -> Generator[DocumentBatch, None, None]:
-        batch, size, before = DocumentBatch([], []), 0, 0
+        batch, size, before = DocumentBatch([], [], []), 0, 0
         for file in self._inputs:
             with open_file(file.path) as stream:
                 try:
-                    for member in members(stream, file.label):
-                        for texts, subsets in self._documents(member):
+                    for place, member in enumerate(members(stream, file.label), 1):
+                        for texts, subsets, origins in self._documents(
+                            member, self._enter(file, member, place)
+                        ):
                             batch.texts.extend(texts)
                             batch.subsets.extend(subsets)
+                            batch.origins.extend(origins)
                             size += sum(map(len, texts))
                             if size >= BATCH_BYTES or len(batch.texts) >= _BATCH_DOCUMENTS:
                                 self.position = before + (stream.raw.tell() if stream.seekable() else 0)
                                 yield batch
-                                batch, size = DocumentBatch([], []), 0
+                                batch, size = DocumentBatch([], [], []), 0
                 except Damaged as damage:
                     self.bad.add(f"{file.label}, line 1", str(damage))
             self.position = before = before + os.path.getsize(file.path)
         if batch.texts:
             yield batch
 
-    def _documents(self, member: Member) -> Iterator[tuple[list[bytes], list[str]]]:
+    def _enter(self, file: Input, member: Member, place: int) -> int:
+        """Number the member, and return what its records' origins count from."""
+        number, self._member_count = self._member_count, self._member_count + 1
+        if member.label == file.label or len(self.members) < _NAMED_MEMBERS:
+            self.members.append(Members(first=number, label=member.label))
+        elif place == 1 or not self.members[-1].unnamed_from:
+            self.members.append(Members(first=number, label=file.label, unnamed_from=place))
+        return number << RECORD_BITS
+
+    def _documents(self, member: Member, origin: int) -> Iterator[tuple[list[bytes], list[str], list[int]]]:
         excluded, irregular = set(self._settings.exclude_subsets), self._irregular
         unit, number, whole = "line", 0, takes_records(self._settings)
         try:
             unit, rows = read_rows(member, self._settings, self._cores)
             for number, value, subset in rows:
-                text = self._as_text(value) if type(value) is dict and whole else value
-                if type(text) is DocumentBatch:
-                    yield text if excluded.isdisjoint(text.subsets) else self._without(excluded, text)
+                origin += 1
+                if type(value) is DocumentBatch:
+                    value.origins.extend(range(origin, origin + len(value.texts)))
+                    origin = value.origins[-1]
+                    yield value if excluded.isdisjoint(value.subsets) else self._without(excluded, value)
                 elif subset in excluded:
-                    irregular.excluded[subset] = irregular.excluded.get(subset, 0) + 1
-                elif type(text) is str and text:
-                    yield [self._as_utf8(text)], [subset]
+                    irregular.excluded[str(subset)] = irregular.excluded.get(subset, 0) + 1
+                elif (
+                    type(text := self._as_text(value) if type(value) is dict and whole else value) is str
+                    and text
+                ):
+                    yield [self._as_utf8(text)], [subset], [origin]
                 elif text is None or text == "":
                     irregular.empty += 1
-                else:
+                elif text is not DROPPED:
                     self.bad.add(f"{member.label}, {unit} {number}", self._describe(text))
         except Damaged as damage:
             self.bad.add(f"{member.label}, {unit} {number + 1}", str(damage))
@@ -140,25 +163,3 @@ class Reader:
 def replace_surrogates(text: str) -> str:
     """Pairs are joined, and lone ones become U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def without_dropped(batches: Iterator[DocumentBatch], drops: Drops | None) -> Iterator[DocumentBatch]:
-    if drops is None:
-        yield from batches
-        return
-    if digest_of(drops.path) != drops.digest:
-        raise Mistake(f"{drops.path} is damaged. Remove it, and run again.", Cause.SOURCE_CHANGED)
-    numbers, first = np.fromfile(drops.path, NUMBER), 0
-    for batch in batches:
-        kept = np.ones(len(batch.texts), bool)
-        start, stop = numbers.searchsorted(np.array([first, first + len(kept)], NUMBER))
-        kept[numbers[start:stop] - first] = False
-        first += len(kept)
-        if kept.any():
-            yield batch.only(kept.tolist())
-    if first != drops.documents:
-        raise Mistake(
-            f"The shard has {first:,} documents, and had {drops.documents:,} when it was curated. Remove "
-            f"the folder of {drops.path}, and run again.",
-            Cause.SOURCE_CHANGED,
-        )

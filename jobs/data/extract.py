@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jobs.contract import program
@@ -14,6 +15,7 @@ from jobs.contract.shards import ExtractRequest, Input, ShardFiles
 from jobs.data.archives import CHUNK, Damaged, Member, members, open_file
 from jobs.data.documents import total_size
 from jobs.data.input_checks import inputs_unchanged
+from jobs.data.origins import hashed
 from jobs.data.progress import ByteProgress
 from jobs.data.unsupported import PACKING
 
@@ -33,7 +35,12 @@ class _Extraction:
     def unpack(self, file: Input) -> list[Input]:
         made: list[Input] = []
         self._lines = 0
-        with inputs_unchanged([file]) as check, open_file(file.path) as stream:
+        with (
+            inputs_unchanged([file]) as check,
+            open_file(file.path) as stream,
+            ThreadPoolExecutor(1) as thread,
+        ):
+            archive = thread.submit(hashed, file)
             try:
                 # A tar archive may hold millions of files, and is as quick to read as they would be.
                 for member in members(stream, file.label, tars=False):
@@ -50,7 +57,7 @@ class _Extraction:
                     Path(extracted.path).unlink()
                 made = [file]
         self._read += total_size([file])
-        return made
+        return [each.model_copy(update={"archive": archive.result()}) for each in made]
 
     def _write(self, member: Member, archive: io.BufferedReader, check: Callable[[], None]) -> Input:
         # Only the last part of a member's name is used, so that none can lead out of the folder.

@@ -10,7 +10,7 @@ from jobs.contract.errors import Mistake
 from jobs.data.archives import Member
 from jobs.data.json_rows import json_array, json_lines
 from jobs.data.lines import as_utf8, read_lines
-from jobs.data.rows import Row, decode, most_bytes, too_long
+from jobs.data.rows import Row, addressed, decode, most_bytes, too_long
 from jobs.data.tables import COLUMNAR, columnar_rows, delimited_rows, delimiter_of
 from jobs.data.unsupported import (
     HEAD_BYTES,
@@ -44,7 +44,7 @@ def read_rows(member: Member, settings: ReadingSettings, cores: int) -> tuple[st
         return "row", columnar_rows(member, settings)
     if _WARC.match(head) and settings.format == "text":
         return "record", _page_rows(member, settings)
-    stream = as_utf8(member.stream, _encoding_of(head, member.label))
+    stream = as_utf8(member.stream, encoding_of(head, member.label))
     head = stream.peek(HEAD_BYTES)[:HEAD_BYTES]
     if _JSON_RECORD.match(head):
         return "line", json_lines(stream, settings, cores)
@@ -64,7 +64,7 @@ def read_rows(member: Member, settings: ReadingSettings, cores: int) -> tuple[st
     return "line", _text_rows(stream, settings)
 
 
-def _encoding_of(head: bytes, label: str) -> str:
+def encoding_of(head: bytes, label: str) -> str:
     """Name the file's encoding, and refuse a wide one with no byte order mark unless it begins as text.
 
     Without the mark, UTF-16 and UTF-32 show only in their NUL bytes, which a file of token ids has too.
@@ -117,5 +117,6 @@ def _finished(document: bytearray, first: int) -> Iterator[Row]:
 
 
 def _page_rows(member: Member, settings: ReadingSettings) -> Iterator[Row]:
-    for number, page in read_pages(member, most_bytes(settings)):
-        yield number, too_long(settings) if page is None else decode(page), ""
+    for number, page, url in read_pages(member, most_bytes(settings)):
+        labels = addressed("", url) if settings.url_field else ""
+        yield number, too_long(settings) if page is None else decode(page), labels

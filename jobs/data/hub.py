@@ -20,7 +20,7 @@ from jobs.contract.remote import TRANSIENT_STATUSES, scrub, split_hub
 from jobs.contract.shards import HubRequest, Input, ShardFiles
 from jobs.data.chat.records import CHAT_FIELDS, without_padding
 from jobs.data.progress import ByteProgress
-from jobs.data.rows import columns_for, missing_field, subset_of
+from jobs.data.rows import columns_for, missing_field, subset_of, url_fields
 
 T = TypeVar("T")
 _ROWS_AT_ONCE = 256
@@ -90,18 +90,19 @@ def _lines(request: HubRequest, file: Any) -> Iterator[bytes]:
             continue
         if not columns_for(table.column_names, [field]):
             raise Mistake(f"{request.address}: {missing_field(field, table.column_names)}.")
-        rows = table.select(columns_for(table.column_names, [field, request.subset_field]))
-        yield b"".join(_line(row, field, request.subset_field) for row in rows.to_pylist())
+        fields = [field, *url_fields(request.url_field)]
+        rows = table.select(columns_for(table.column_names, [*fields, request.subset_field]))
+        yield b"".join(_line(row, fields, request.subset_field) for row in rows.to_pylist())
 
 
-def _line(row: dict[str, Any], text_field: str, subset_field: str) -> bytes:
+def _line(row: dict[str, Any], fields: list[str], subset_field: str) -> bytes:
     """Write a row as a JSON line with only the fields that are read later, under the same names."""
     record: dict[str, Any] = {}
     if subset := subset_of(row, subset_field):
         record = (
             {"meta": {"pile_set_name": subset}} if subset_field == PILE_SUBSETS else {subset_field: subset}
         )
-    record |= {name: row[name] for name in columns_for(row, [text_field])}
+    record |= {name: row[name] for name in columns_for(row, fields)}
     return orjson.dumps(record, _as_text, orjson.OPT_APPEND_NEWLINE)
 
 

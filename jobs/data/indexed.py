@@ -6,6 +6,7 @@ and the sequence at which each document begins (int64, with a last entry for the
 
 import os
 import struct
+from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -169,3 +170,12 @@ def write_indexed(prefix: str, vocab_size: int, with_sums: bool = False) -> Iter
         make_durable(tokens)
         # An older index must never stand beside the new tokens.
         index_path.unlink(missing_ok=True)
+
+
+def document_starts(prefix: str, start: int, stop: int) -> dict[int, int]:
+    """By its number, the first token of each document that has one in this range of our own files."""
+    index = read_index(prefix)
+    offsets = np.memmap(f"{prefix}.idx", "<i8", "r", _HEADER.size + 4 * index.documents, index.documents)
+    # Not numpy's search, which would copy the whole array, since it isn't aligned.
+    first, last = (bisect_right(offsets, token * index.dtype.itemsize) - 1 for token in (start, stop - 1))
+    return {number: int(offsets[number]) // index.dtype.itemsize for number in range(first, last + 1)}

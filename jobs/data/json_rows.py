@@ -34,7 +34,7 @@ class _Block(NamedTuple):
 
 
 def json_lines(stream: io.BufferedReader, settings: ReadingSettings, cores: int) -> Iterator[Row]:
-    if cores < _CORES_FOR_PYARROW:
+    if cores < _CORES_FOR_PYARROW or settings.url_field:
         return _line_by_line(read_lines(stream, most_bytes(settings)), 0, settings)
     return _block_by_block(stream, settings, cores)
 
@@ -83,7 +83,7 @@ def _parse_at_once(content: bytes, settings: ReadingSettings) -> DocumentBatch |
         return None
     texts, subsets = (_values(table, path) for path in paths)
     names = {name: name.decode() for name in set(subsets)}
-    return DocumentBatch(texts, list(map(names.__getitem__, subsets))) if all(texts) else None
+    return DocumentBatch(texts, list(map(names.__getitem__, subsets)), []) if all(texts) else None
 
 
 def _nested(paths: list[list[str]]) -> list[Any]:

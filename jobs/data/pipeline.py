@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -13,12 +14,14 @@ import psutil
 
 from jobs.contract.data import ReadingSettings
 from jobs.contract.errors import Mistake
-from jobs.contract.shards import Counts, Drops, ShardRequest, TokenizedShard
+from jobs.contract.shards import Counts, ShardRequest, TokenizedShard
+from jobs.data.curation.applying import curated
 from jobs.data.digest import new_digest
-from jobs.data.documents import Reader, without_dropped
+from jobs.data.documents import Reader
 from jobs.data.encoders import Encoded, FastEncoder, ReferenceEncoder, Unsuitable
 from jobs.data.indexed import IndexedWriter, token_dtype, write_indexed
 from jobs.data.input_checks import inputs_unchanged
+from jobs.data.origins import keeping_origins
 from jobs.data.progress import ByteProgress, note
 from jobs.data.rows import DocumentBatch
 from jobs.data.vocabulary import Vocabulary
@@ -77,8 +80,9 @@ class _Pass:
         with (
             write_indexed(shard.prefix, self._vocabulary.size, shard.with_sums) as writer,
             inputs_unchanged(shard.inputs),
+            keeping_origins(shard, reader) as keep_origins,
         ):
-            self._pump(reader, shard.drops, writer)
+            self._pump(reader, shard, writer, keep_origins)
             if not (self._subsets or shard.may_be_empty):
                 raise Mistake(f"{shard.inputs[0].label} holds no documents, so nothing was written.")
         for problem in reader.bad.first:
@@ -96,13 +100,20 @@ class _Pass:
             digest=self._digest.hexdigest(),
         ).measured()
 
-    def _pump(self, reader: Reader, drops: Drops | None, writer: IndexedWriter) -> None:
+    def _pump(
+        self,
+        reader: Reader,
+        shard: ShardRequest,
+        writer: IndexedWriter,
+        keep_origins: Callable[[list[int]], object],
+    ) -> None:
         progress = ByteProgress(reader.size)
         # gigatoken has one worker for each core, and a caller that finds none free spins.
         at_once = self._cores if isinstance(self._encoder, FastEncoder) else 1
         pending: deque[Future[None]] = deque()
         with ThreadPoolExecutor(at_once) as encoding, ThreadPoolExecutor(1) as writing:
-            for number, batch in enumerate(without_dropped(reader.batches(), drops)):
+            for number, batch in enumerate(curated(reader.batches(), shard.drops, shard.rewriting)):
+                keep_origins(batch.origins)
                 pending.append(
                     writing.submit(self._store, encoding.submit(self._encode, batch, number), writer)
                 )

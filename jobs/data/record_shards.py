@@ -7,22 +7,17 @@ import json
 import random
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jobs.contract.alignment import RECORDS
-from jobs.contract.atomic import output_file
-from jobs.contract.shards import Counts, Irregularities, ShardRequest, TokenizedShard, TokenizeRequest
-from jobs.data.block_sums import summing
+from jobs.contract.shards import Irregularities, ShardRequest, TokenizedShard, TokenizeRequest
 from jobs.data.chat.preferences import RIGHT_ANSWER_FIELDS, Wording, read_pair, read_prompt, shared_length
 from jobs.data.chat.records import BadChat
-from jobs.data.digest import new_digest
-from jobs.data.documents import Reader, replace_surrogates
-from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW, write_indexed
-from jobs.data.input_checks import inputs_unchanged
-from jobs.data.progress import ByteProgress, note
+from jobs.data.masked_shards import MaskedShard, summed_file
+from jobs.data.documents import replace_surrogates
+from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW
 from jobs.data.rows import Problem
 from jobs.data.vocabulary import Vocabulary
 
@@ -31,7 +26,7 @@ Encode = Callable[[str], list[int]]
 
 
 def tokenize_records(shard: ShardRequest, request: TokenizeRequest) -> TokenizedShard:
-    stored, tokenizer = request.tokenizer, (vocabulary := Vocabulary.stored(request.tokenizer)).tokenizer
+    stored, tokenizer = request.tokenizer, Vocabulary.stored(request.tokenizer).tokenizer
     start, end = (
         "" if each is None else str(tokenizer.id_to_token(each)) for each in (stored.start_id, stored.eod_id)
     )
@@ -40,50 +35,26 @@ def tokenize_records(shard: ShardRequest, request: TokenizeRequest) -> Tokenized
         request.reading.format == "pairs",
     )
     word = partial(_pair, wording) if has_pairs else partial(_prompt, wording, request.needs_answers)
-    reader = Reader(shard.inputs, request.reading, partial(_as_line, word))
-    counts, odd, digest = Counts(), Irregularities(), new_digest()
-    progress, size = ByteProgress(reader.size), 0
+    fit, size = _fit_pair if has_pairs else _fit_prompt, 0
 
     def encode(text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
     with (
-        write_indexed(shard.prefix, vocabulary.size, with_sums=True) as writer,
-        summing(f"{shard.prefix}.mask") as mask_sums,
-        output_file(Path(f"{shard.prefix}.mask")) as mask,
-        summing(shard.prefix + RECORDS) as record_sums,
-        output_file(Path(shard.prefix + RECORDS)) as records,
-        inputs_unchanged(shard.inputs),
+        MaskedShard(shard, request, partial(_as_line, word)) as rows,
+        summed_file(shard.prefix + RECORDS) as write,
     ):
-        for batch in reader.batches():
+        for batch in rows.batches():
             # The last rows are held out, and a file may be sorted.
-            lines = random.Random(0).sample(batch.texts, len(batch.texts))
-            fit = _fit_pair if has_pairs else _fit_prompt
-            for row in filter(None, (fit(json.loads(each), encode, request.context, odd) for each in lines)):
-                (tokens, flags), line = _as_chat(row), json.dumps(row).encode() + b"\n"
-                writer.add(tokens, np.array([len(tokens)]))
-                for file, sums, content in ((mask, mask_sums, flags), (records, record_sums, line)):
-                    file.write(content)
-                    sums.add(content)
-                digest.update(line)
-                counts.documents, counts.tokens = counts.documents + 1, counts.tokens + len(tokens)
-                size += len(line)
-            counts.bytes += sum(map(len, lines))
-            progress.update(reader.position, counts.bytes)
-    for problem in reader.bad.first:
-        note(f"Skipped {problem}.")
-    return TokenizedShard(
-        key=shard.key,
-        prefix=shard.prefix,
-        counts=counts,
-        irregular=reader.irregular.model_copy(update=odd.model_dump(exclude_defaults=True)),
-        encoder="tokenizers",
-        format_checked=True,
-        digest=digest.hexdigest(),
-        rows=counts.documents,
-        records_size=size,
-        is_summed=True,
-    ).measured()
+            for place in random.Random(0).sample(range(len(batch.texts)), len(batch.texts)):
+                if row := fit(json.loads(batch.texts[place]), encode, request.context, rows.irregular):
+                    (tokens, flags), line = _as_chat(row), json.dumps(row).encode() + b"\n"
+                    rows.add_row(tokens, flags, [len(tokens)], [batch.origins[place]])
+                    write(line)
+                    rows.digest.update(line)
+                    size += len(line)
+            rows.counts.bytes += sum(map(len, batch.texts))
+    return rows.record(records_size=size)
 
 
 def _as_line(word: Callable[[Row], Row], record: Row) -> str:

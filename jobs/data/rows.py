@@ -2,28 +2,48 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import compress
 from typing import Any, NamedTuple
 
-from jobs.contract.data import ReadingSettings
+from jobs.contract.data import USUAL_URL_FIELD, ReadingSettings
 
 WHOLE_RECORD = "*"
 """As a `text_field`, it takes all the text that a record holds."""
 _ABSENT = object()
+_MOST_IN_A_SMALL_BATCH = 2048
 
 
 class Problem(str):
     """Why a record is bad, in place of its text. It continues a sentence that names the file and line."""
 
 
+class Addressed(str):
+    """A document's subset, with its page's address. Readers give these only if there is a `url_field`."""
+
+    url = ""
+
+
 class DocumentBatch(NamedTuple):
     texts: list[bytes]
     """Valid UTF-8, and never empty."""
     subsets: list[str]
+    origins: list[int]
+    """Where each was read, as `jobs.contract.origins` numbers that. A format's reader leaves it empty."""
 
     def only(self, kept: list[bool]) -> "DocumentBatch":
-        return DocumentBatch(list(compress(self.texts, kept)), list(compress(self.subsets, kept)))
+        return DocumentBatch._make(list(compress(each, kept)) for each in self)
+
+
+def small_batches(batch: DocumentBatch, most_bytes: int) -> Iterator[DocumentBatch]:
+    """Its parts, for work that is quickest within the cache. A larger document comes alone."""
+    first = size = 0
+    for place, text in enumerate(batch.texts):
+        if place > first and (size + len(text) > most_bytes or place - first == _MOST_IN_A_SMALL_BATCH):
+            yield DocumentBatch._make(each[first:place] for each in batch)
+            first, size = place, 0
+        size += len(text)
+    yield DocumentBatch._make(each[first:] for each in batch)
 
 
 Row = tuple[int, Any, str]
@@ -41,7 +61,25 @@ def row_of(number: int, record: dict[str, Any], settings: ReadingSettings) -> Ro
     text = record if takes_records(settings) else field_of(record, settings.text_field, _ABSENT)
     if text is _ABSENT:
         return number, missing_field(settings.text_field, _names(record)), ""
-    return number, text, subset_of(record, settings.subset_field)
+    return number, text, labels_of(record, settings)
+
+
+def labels_of(record: dict[str, Any], settings: ReadingSettings) -> str:
+    subset = subset_of(record, settings.subset_field)
+    if not settings.url_field:
+        return subset
+    urls = (field_of(record, name) for name in url_fields(settings.url_field))
+    return addressed(subset, next((url for url in urls if type(url) is str), ""))
+
+
+def addressed(subset: str, url: str) -> Addressed:
+    (labels := Addressed(subset)).url = url
+    return labels
+
+
+def url_fields(named: str) -> list[str]:
+    """The usual name also stands for the places where datatrove, Dolma and RedPajama keep the address."""
+    return [named, "URL", "metadata.url", "meta.url"] if named == USUAL_URL_FIELD else [named] * bool(named)
 
 
 def field_of(record: Any, name: str, default: Any = None) -> Any:

@@ -21,12 +21,13 @@ from jobs.data.rows import (
     Row,
     columns_for,
     decode,
+    labels_of,
     missing_field,
     most_bytes,
     row_of,
-    subset_of,
     takes_records,
     too_long,
+    url_fields,
 )
 from jobs.data.unsupported import HEAD_BYTES, NAMED_TEXT, PACKING
 
@@ -74,9 +75,13 @@ def _texts(batch: Any, settings: ReadingSettings, label: str) -> Iterator[tuple[
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         # Nothing has checked that the strings are UTF-8.
         column = column.cast(pa.large_binary())
-    holding = columns_for(batch.schema.names, [settings.subset_field])
+    holding = columns_for(batch.schema.names, _label_fields(settings))
     records = batch.select(holding).to_pylist() if holding else [{}] * len(batch)
-    return zip(column.to_pylist(), (subset_of(each, settings.subset_field) for each in records), strict=True)
+    return zip(column.to_pylist(), (labels_of(each, settings) for each in records), strict=True)
+
+
+def _label_fields(settings: ReadingSettings) -> list[str]:
+    return [settings.subset_field, *url_fields(settings.url_field)]
 
 
 def _batches(member: Member, settings: ReadingSettings) -> Iterator[Any]:
@@ -94,7 +99,7 @@ def _batches(member: Member, settings: ReadingSettings) -> Iterator[Any]:
             table = pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
             names = table.schema_arrow.names
             if not takes_records(settings) and columns_for(names, [settings.text_field]):
-                names = columns_for(names, [settings.text_field, settings.subset_field])
+                names = columns_for(names, [settings.text_field, *_label_fields(settings)])
             yield from table.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False)
             return
         if head.startswith(_ARROW_STREAM):

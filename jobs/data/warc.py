@@ -25,8 +25,8 @@ class _Rationed:
         return content
 
 
-def read_pages(member: Member, limit: int) -> Iterator[tuple[int, bytes | None]]:
-    """Each page's record number from 1, and its text, which is None if it has more than `limit` bytes."""
+def read_pages(member: Member, limit: int) -> Iterator[tuple[int, bytes | None, str]]:
+    """Each page's record number from 1, its text and its address. A text of over `limit` bytes is None."""
     from warcio.archiveiterator import WARCIterator
     from warcio.exceptions import ArchiveLoadFailed
 
@@ -38,9 +38,10 @@ def read_pages(member: Member, limit: int) -> Iterator[tuple[int, bytes | None]]
             if not record.rec_headers.get_header("Content-Length", "").isdecimal():
                 raise Damaged(_CUT)
             kinds.add(kind := _kind(record))
+            url = record.rec_headers.get_header("WARC-Target-URI", "").strip("<>")
             is_wanted = kind in _WITH_TEXT and record.length <= limit
             if kind in _WITH_TEXT and not is_wanted:
-                yield number, None
+                yield number, None, url
             stream.left = record.length + CHUNK
             content = record.raw_stream.read() if is_wanted else b""
             records.read_to_end()
@@ -48,7 +49,7 @@ def read_pages(member: Member, limit: int) -> Iterator[tuple[int, bytes | None]]
                 raise Damaged(_CUT)
             stream.left = CHUNK
             if is_wanted:
-                yield number, _WITH_TEXT[kind](content, limit)
+                yield number, _WITH_TEXT[kind](content, limit), url
     except ArchiveLoadFailed as error:
         raise Damaged(_CUT) from error
     if kinds - {"warcinfo"} and not kinds & _WITH_TEXT.keys():

@@ -9,7 +9,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.model import BaselineJob, ConvertedModel
 from jobs.contract.program import main
 from jobs.contract.records import measure
-from jobs.model.hub_download import download_model
+from jobs.hub_download import download_model
 from jobs.train.model.loading import prepare_process, skeleton
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model")

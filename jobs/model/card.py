@@ -3,10 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 
 from jobs.contract.model import STARTED_FROM, ConvertedModel, ConvertJob
+from jobs.contract.provenance import PROVENANCE, Environment, Provenance
 from jobs.contract.recipe import Recipe
 from jobs.contract.tokenizer_files import is_hub_id
 
@@ -30,6 +32,7 @@ _ALIGNED = {
     "reward": " It is a reward model, which scores a chat and writes no text.",
     "grpo": " It is aligned on rewards, by GRPO.",
 }
+_MAIN_PACKAGES = ("torch", "transformers")
 _NO_TOKENIZER = "It was trained without a tokenizer, so it takes and gives token ids.\n"
 _UNUSED_AT_0 = ("cooldown_steps", "from_step", "from_lr", "rewarms", "timed_cooldown")
 _ADDRESS = re.compile(r"(https?|s3|hf)://")
@@ -72,6 +75,7 @@ def model_card(job: ConvertJob, model: ConvertedModel, has_tokenizer: bool) -> s
         *[table("Data", _data(job, recipe, forked_at)), table("Settings", dict(_flatten(settings)))]
         * is_ours,
         table("Results", _results(job, model)),
+        *([_provenance(job.provenance)] if job.provenance else []),
     ]
     return "\n".join(sections)
 
@@ -125,6 +129,33 @@ def _results(job: ConvertJob, model: ConvertedModel) -> dict[str, object]:
         **{f"held-out {name}": score for name, score in (alignment.last if alignment else {}).items()},
         "relative error of the logits, against the checkpoint": model.logit_error,
     }
+
+
+def _provenance(known: Provenance) -> str:
+    files = [file for corpus in known.corpora for file in corpus.files]
+    last = known.environments[-1] if known.environments else Environment()
+    devices = f"{last.gpus_per_node} x {last.gpu or 'GPU'}" if last.gpus_per_node else f"{last.machine} CPUs"
+    rows = {
+        "parents": "; ".join(f"{e.relation} {e.name}" + f"@{e.step}" * bool(e.step) for e in known.parents),
+        "source files with a SHA-256": files and f"{sum(bool(f.sha256) for f in files):,} of {len(files):,}",
+        "sequences seen": _counted([known.sequences_seen]),
+        "documents removed": _counted(corpus.removed for corpus in known.corpora),
+        "redacted": _counted(corpus.redacted for corpus in known.corpora),
+        "skipped batches": sum(known.skipped_batches.values()),
+        "pretrain-flows": last.pretrain_flows,
+        **{name: last.packages.get(name) for name in _MAIN_PACKAGES},
+        "image": last.image,
+        "platform": known.platform,
+        "hardware": last.nodes and f"{last.nodes} x node with {devices}",
+        "GPU-hours": known.gpu_hours,
+        "node-hours": known.node_hours,
+    }
+    summary = table("Provenance", {name: value for name, value in rows.items() if value})
+    return f"{summary}\n`{PROVENANCE}` has each file's hash, all settings and all packages.\n"
+
+
+def _counted(parts: Iterable[dict[str, int]]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in sum(map(Counter, parts), Counter[str]()).items())
 
 
 def table(title: str, rows: Mapping[str, object]) -> str:

@@ -15,6 +15,7 @@ from jobs.contract.events import emit
 from jobs.contract.failures import Cause
 from jobs.contract.model import ADAPTER, FOLDER_LAYOUT, STARTED_FROM, ConvertedModel, ConvertJob
 from jobs.contract.program import main
+from jobs.contract.provenance import PROVENANCE
 from jobs.contract.recipe import Recipe
 from jobs.contract.records import measure
 from jobs.contract.tokenizer_files import CHAT_TEMPLATE, is_hub_id
@@ -85,9 +86,13 @@ def convert(job: ConvertJob) -> ConvertedModel:
         )
         _judge(job, model, reference)
         (folder / CARD).write_text(model_card(job, model, bool(tokenizer)), encoding="utf-8")
-        model.files = file_names(folder)
-        model.file_sizes = measure(folder, (name for name in model.files if name != CARD))
-        model.sha256 = sha256_of(folder, list(model.file_sizes))
+        model.sha256 = sha256_of(folder, [name for name in file_names(folder) if name != CARD])
+        if job.provenance:
+            (folder / PROVENANCE).write_bytes(
+                job.provenance.model_copy(update={"files": model.sha256}).encode()
+            )
+            model.sha256 |= sha256_of(folder, [PROVENANCE])
+        model.files, model.file_sizes = file_names(folder), measure(folder, model.sha256)
         keep_owners_files(Path(job.output), folder)
     return model
 

@@ -13,7 +13,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.model import ConvertJob, StartingWeightsJob
 from jobs.contract.program import main
 from jobs.contract.train import REFERENCE_FILE, StartingWeights
-from jobs.model.hub_download import download_model
+from jobs.hub_download import download_model
 from jobs.model.reference import Reference
 from jobs.model.sources.base import Source, open_source
 from jobs.model.sources.folder import open_folder, tensor_places, weight_files, write_plain

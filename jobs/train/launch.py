@@ -21,6 +21,7 @@ from jobs.contract.rounds import IN_PLACE, InPlace
 from jobs.contract.train import TrainJob
 from jobs.train import transport
 from jobs.train.data.local_shards import with_local_shards
+from jobs.train.environment_record import record_environment
 from jobs.train.node import raise_open_files_limit, use_own_kernel_cache
 from jobs.train.recovery.agent import stand_by
 from jobs.train.recovery.failures import explained_failures
@@ -42,6 +43,7 @@ def run_and_exit(
     In a job that restarts in place, `warm_up` is called once, and `work` in each worker of each round.
     """
     code = 0
+    record_environment()
     try:
         if (path := os.environ.get(IN_PLACE)) and FENCE not in os.environ:
             _stand_by(InPlace.decode(Path(path).read_bytes(), path), job_type, warm_up)
@@ -106,6 +108,9 @@ def prepare_node(placement: Placement, gpus: bool) -> None:
     if gpus:
         transport.log_to_files()
         record_collectives()
+    else:
+        # Otherwise the kernel takes half of a step's time, to fault in each large tensor page by page.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if placement.master_addr == "127.0.0.1" and sys.platform == "linux":
         # Otherwise gloo listens on whatever the host's name resolves to.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

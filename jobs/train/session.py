@@ -24,6 +24,7 @@ from jobs.train.checkpoints import store
 from jobs.train.checkpoints.resuming import starting_point
 from jobs.train.checkpoints.saving import Probe, Saves, Writer
 from jobs.train.checkpoints.snapshots import Label, Restored, Snapshots, State
+from jobs.train.data.bad_batch import tell_of_batch
 from jobs.train.data.mixture import Mixture
 from jobs.train.data.phase_edits import PhaseWatch, rephased
 from jobs.train.data.sequences import Sequences, WithoutSkipped, open_corpora, open_sequences
@@ -234,6 +235,8 @@ class TrainingSession:
         rolls_back, high = settings.on_spike == "roll_back", standing.trend.steps_high(standing.step)
         if high < settings.spike_steps:
             return rolls_back and high > 0
+        if self.world.leads:
+            tell_of_batch(self.job, standing.trend.high_since)
         if rolls_back:
             self._finish_saving()
             error = spike_error(self.job, self._kept_steps(), standing) if self.world.leads else None
@@ -354,6 +357,8 @@ class TrainingSession:
     def _require_finite(self, number: float, step: int, own: torch.Tensor | None = None) -> None:
         if not math.isfinite(number):
             self._finish_saving()
+            if self.world.leads and step:
+                tell_of_batch(self.job, step)
             is_origin = own is not None and not math.isfinite(own.item())
             origins = self.world.gather(Placement().node if is_origin else "")
             # Its advice reads the checkpoints' records, which one rank does for all.

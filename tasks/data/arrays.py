@@ -21,6 +21,11 @@ _PARTS = "settings"
 _LARGE_SOURCE = 1_000_000_000
 
 
+def as_inputs(files: Iterable[SourceFile]) -> list[Input]:
+    """The user's own files on the cluster."""
+    return [Input(path=f.location, label=f.location, size=f.size, version=f.version) for f in files]
+
+
 def job_needs(
     run: Run, source: Iterable[SourceFile], elements: Iterable[int], cores: int = 0, internet: bool = False
 ) -> JobSpec:

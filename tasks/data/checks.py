@@ -6,9 +6,12 @@ from collections import Counter
 from blocks.cluster import Files
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
+from jobs.contract.filters import registration_of
+from jobs.contract.languages import FASTTEXT_EXTRA
 from jobs.contract.shards import SourceFile
 from jobs.contract.suggest import did_you_mean
 from jobs.contract.tokenizer_files import is_model_file
+from tasks.data.curation_checks import check_rules_suit_format
 from tasks.data.origins import errors_of
 from tasks.data.plan import PACKED, DataPlan, data_plans
 from tasks.data.sources import PILE, SAMPLE, SYNTHETIC, addresses, is_local, kind_of, list_source
@@ -55,7 +58,7 @@ def _check_data(run: Run) -> None:
     if not run.dry:
         _check_named_files(run, plans)
     _check_disk(run, plans)
-    run.packages["data"] = _what_the_files_need(plans)
+    run.packages["data"] = _what_the_files_need(plans, run.dry)
     check_extras(run.cluster, run.packages["data"].extras)
 
 
@@ -109,6 +112,7 @@ def _check_tokenizer(plan: DataPlan) -> None:
 def _check_curation(plan: DataPlan) -> None:
     if (criteria := plan.origins.criteria) is None:
         return
+    check_rules_suit_format(plan.data)
     if criteria.error and criteria.error.cause != Cause.MISSING_INPUT:
         raise criteria.error
     if tokenized := [shard.files[0].location for shard in plan.shards if shard.tokenized]:
@@ -120,15 +124,24 @@ def _check_curation(plan: DataPlan) -> None:
         raise Mistake(f"data.curate: {tokenized[0]} is tokenized already, so it can't be curated. {fix}.")
 
 
-def _what_the_files_need(plans: list[DataPlan]) -> Packages:
+def _what_the_files_need(plans: list[DataPlan], is_dry: bool) -> Packages:
+    """A dry run takes any classifier for a file, so it asks for no extra on that account."""
     converts = any(map(is_model_file, plans[0].origins.tokenizer.record.files))
     extras = {"converters": "sentencepiece"} if converts else {}
     if any(_RAW_PAGES.search(file.location) for plan in plans for file in plan.origins.listing.record.files):
         extras["warc"] = "resiliparse"
-    if any(plan.curation and plan.curation.criteria.tasks for plan in plans):
-        extras["eval"] = "lm_eval"
     # "chat" has transformers without torch.
-    return Packages(("chat",) * converts, extras)
+    groups = ["chat"] * converts
+    for curation in filter(None, (plan.curation for plan in plans)):
+        criteria, quality = curation.criteria, curation.settings.quality
+        extras |= {"eval": "lm_eval"} if criteria.tasks else {}
+        for name in curation.settings.filters:
+            extras |= registration_of(name).extras
+        if criteria.has_fasttext_model and not is_dry:
+            extras |= FASTTEXT_EXTRA
+        elif quality:
+            groups += ["torch", "model"] if quality.model else ["quality"]
+    return Packages(tuple(groups), extras)
 
 
 def _check_disk(run: Run, plans: list[DataPlan]) -> None:

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from blocks.job import JobSpec
 from jobs.contract import curation as contract
-from jobs.contract.curation import KEYS_A_RANGE, Benchmarks, Confirmed, Scanned, Written, shard_file
-from jobs.contract.filters import OWN_FILTER
+from jobs.contract.curation import KEYS_A_RANGE, REASONS, Benchmarks, Confirmed, Scanned, Written, shard_file
 from jobs.contract.fingerprints import fingerprint
-from jobs.contract.shards import Drops, Input
-from tasks.data.arrays import Inputs, array_work, job_needs
+from jobs.contract.shards import Drops, Rewriting
+from tasks.data.arrays import Inputs, array_work, as_inputs, job_needs
 from tasks.data.identity import reading_identity, reading_of
 from tasks.data.origins import origins
+from tasks.data.quality import QualityPlan, Ranked
 from tasks.lineage.past import data_rules
 from tasks.runtime.context import Context
 from tasks.runtime.run import Run
@@ -34,6 +34,20 @@ class Curated(NamedTuple):
     names: list[str]
     scanned: list[Scanned]
     confirmed: list[Confirmed]
+    """With the final drop lists."""
+    ranked: Ranked | None = None
+
+    def removed(self, shard: int) -> dict[str, int]:
+        """By reason."""
+        confirmed, rules = self.confirmed[shard], self.scanned[shard].rules
+        later = {"exact": confirmed.exact, "near": confirmed.near, "quality": confirmed.low_quality}
+        return {reason: sum(rules.get(reason, {}).values()) + later.get(reason, 0) for reason in REASONS}
+
+    def drops(self) -> dict[int, Drops]:
+        return {
+            n: each.drops.model_copy(update={"removed": self.removed(n)})
+            for n, each in enumerate(self.confirmed)
+        }
 
 
 class CurationPlan:
@@ -55,18 +69,37 @@ class CurationPlan:
     @cached_property
     def identity(self) -> str:
         """The fingerprint of what is dropped. No later corpus has a part in it."""
-        return fingerprint(self._matches_identity, self.settings.dedup == "near" and self.settings.minhash)
+        return self.quality.identity if self.quality else self._confirmed_identity
+
+    @cached_property
+    def quality(self) -> QualityPlan | None:
+        if not (settings := self.settings.quality):
+            return None
+        needs, reading = self._needs(range(len(self.shards)), cores=4), reading_of(self._data)
+        return QualityPlan(
+            self._run, settings, self.criteria, self._confirmed_identity, needs, reading, self.rewriting
+        )
+
+    @property
+    def rewriting(self) -> Rewriting:
+        settings, sources = self.settings, self.criteria.filter_files
+        files = {
+            own[1]: sources.get(own[1], "") for own in settings.own_functions if own[0] in settings.redact
+        }
+        return Rewriting(filters=settings.filters, redact=settings.redact, files=files)
 
     @cached_property
     def scan_identity(self) -> str:
         settings, files = self.settings, self.criteria.filter_files
         # A filter's text counts, and not where its file lies.
-        filters = [
-            [files.get(own[1]), own[2]] if (own := OWN_FILTER.fullmatch(n)) else n for n in settings.filters
-        ]
+        sources = {own[0]: [files.get(own[1]), own[2]] for own in settings.own_functions}
+        filters = [sources.get(name, name) for name in settings.filters]
+        redact = [sources[name] for name in settings.redact if name in sources] + settings.redacted_kinds
+        domains = [sorted(self.criteria.domains), self.criteria.domain_files, self._data.needed_url_field]
+        more = [redact, domains] * bool(redact or settings.block_domains)
         hashing = settings.dedup == "near" and settings.minhash.model_dump(exclude={"similarity"})
         text = [self._origins.source, reading_identity(self._data)]
-        return fingerprint(VERSION, text, settings.dedup, hashing, filters, self._benchmarks_identity)
+        return fingerprint(VERSION, text, settings.dedup, hashing, filters, self._benchmarks_identity, *more)
 
     def scan(self, ctx: Context, texts: Inputs) -> list[Scanned]:
         """Index the benchmarks, if there are any, and then filter and sign each shard's documents."""
@@ -87,8 +120,8 @@ class CurationPlan:
 
     def unfinished(self) -> set[int]:
         """The shards whose text it still needs."""
-        scanned = self._run.intact(self._run.recorded(self.scan_work({}, None)))
-        return set(range(len(self.shards))) - (scanned.keys() & self.confirmed().keys())
+        done = self._run.intact(self._run.recorded(self.scan_work({}, None))).keys() & self.confirmed().keys()
+        return set(range(len(self.shards))) - (done & self.quality.scored() if self.quality else done)
 
     def confirmed(self) -> dict[int, Confirmed]:
         return self._run.intact(self._run.recorded(self.confirm_work({}, [], 0)))
@@ -101,10 +134,7 @@ class CurationPlan:
             self.settings.task_dir,
         )
         request = contract.BenchmarkRequest(
-            files=[
-                Input(path=f.location, label=f.location, size=f.size, version=f.version)
-                for f in self.criteria.benchmarks
-            ],
+            files=as_inputs(self.criteria.benchmarks),
             tasks=self.criteria.tasks,
             task_dir=task_dir and self._run.cluster.locate(task_dir),
             path=shard_file(folder, 0, "ngrams"),
@@ -125,10 +155,12 @@ class CurationPlan:
             lambda numbers: contract.ScanRequest(
                 shards={number: texts[number] for number in numbers},
                 folder=self._scans.folder,
-                reading=reading_of(self._data),
+                reading=reading_of(self._data).model_copy(update={"url_field": self._data.needed_url_field}),
                 settings=self.settings,
                 filter_files=self.criteria.filter_files,
                 benchmarks=benchmarks,
+                domains=self.criteria.domains,
+                domain_files=as_inputs(self.criteria.domain_files),
             ),
             self._scans.folder,
             Scanned,
@@ -148,7 +180,7 @@ class CurationPlan:
         )
 
     def confirm_work(self, texts: Inputs, scanned: list[Scanned], ranges: int) -> Work[Confirmed]:
-        folder = f"{self._run.data_dir}/drops/{self.identity}"
+        folder = f"{self._run.data_dir}/drops/{self._confirmed_identity}"
         return array_work(
             self._needs(range(len(self.shards))),
             "jobs.data.curation.confirm",
@@ -159,6 +191,7 @@ class CurationPlan:
                 folder=folder,
                 reading=reading_of(self._data),
                 settings=self.settings,
+                filter_files=self.rewriting.files,
             ),
             folder,
             Confirmed,
@@ -180,6 +213,10 @@ class CurationPlan:
         return fingerprint(
             VERSION, criteria.benchmarks, criteria.tasks, criteria.task_files, *["by field"] * by_field
         )
+
+    @property
+    def _confirmed_identity(self) -> str:
+        return fingerprint(self._matches_identity, self.settings.dedup == "near" and self.settings.minhash)
 
     @property
     def _matches_identity(self) -> str:

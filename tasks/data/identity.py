@@ -17,7 +17,8 @@ _NAMED_FILES = re.compile(r".*?(?: and (\d+) more)? \(sizes and versions \w+\)",
 
 
 def reading_of(data: DataSettings) -> ReadingSettings:
-    return ReadingSettings(**data.model_dump(include=set(ReadingSettings.model_fields)))
+    """Without the addresses, which only the scan needs."""
+    return ReadingSettings(**data.model_dump(include=ReadingSettings.model_fields.keys() - {"url_field"}))
 
 
 def reading_identity(data: DataSettings) -> dict[str, Any]:
@@ -79,8 +80,9 @@ def _curation(settings: CurateSettings) -> dict[str, str]:
         "curate.minhash": str(changed_values(settings.minhash) or ""),
         **{
             f"curate.{key}": ", ".join(sorted(PurePath(name).name for name in getattr(settings, key)))
-            for key in ("filters", "decontaminate")
+            for key in ("filters", "decontaminate", "block_domains", "redact")
         },
+        "curate.quality.keep": str(settings.quality.keep) if settings.quality else "",
     }
 
 

@@ -13,7 +13,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.records import R
-from tasks.data.criteria import Criteria, find_criteria
+from tasks.data.criteria import Criteria, criteria_name, find_criteria
 from tasks.data.lineage import lineage
 from tasks.data.remote import unseen
 from tasks.data.sources import Listing, Shard, addresses, divide, is_local, kind_of, list_source
@@ -102,7 +102,7 @@ def errors_of(corpus: str) -> Iterator[None]:
 
 
 def _criteria(run: Run, settings: CurateSettings) -> Seen[Criteria]:
-    name = f"criteria-{fingerprint(settings.filters, settings.decontaminate, settings.task_dir)}"
+    name = criteria_name(settings)
     return run.once(name, lambda: _look(run, name, Criteria, lambda run: find_criteria(run, settings)))
 
 
@@ -119,6 +119,7 @@ def _listing(run: Run, data: DataSettings) -> Seen[Listing]:
         else []
     )
     hub += [data.subset_field] * (bool(hub) and data.subset_field != PILE_SUBSETS)
+    hub += [data.needed_url_field] * bool(hub and data.needed_url_field)
     name = f"text-{fingerprint(named, data.shards, *hub)}"
     # Any commit to a data set, even to its README, would have all of it fetched again.
     is_pinned = kind_of(data) == "hub" and bool(

@@ -23,6 +23,7 @@ from jobs.contract.records import R
 from jobs.contract.shards import (
     Drops,
     Input,
+    Rewriting,
     ShardFiles,
     ShardRequest,
     SourceFile,
@@ -159,9 +160,14 @@ class DataPlan:
             if self.shards[number].tokenized:
                 prefix = files[0].path.removesuffix(".bin")
                 return ShardRequest(key=key, inputs=[], prefix=prefix, own_files=files)
-            own = drops[number] if drops else None
             return ShardRequest(
-                key=key, inputs=files, prefix=f"{folder}/{number:05d}", may_be_empty=True, drops=own
+                key=key,
+                inputs=files,
+                prefix=f"{folder}/{number:05d}",
+                may_be_empty=True,
+                drops=drops[number] if drops else None,
+                rewriting=self.curation.rewriting if self.curation else Rewriting(),
+                sources=self.archives([number])[number],
             )
 
         placeholder = contract.Counts(documents=1, tokens=10**9)
@@ -246,6 +252,7 @@ class DataPlan:
                 hub=hub,
                 text_field=data.text_field,
                 subset_field=data.subset_field,
+                url_field=data.needed_url_field,
                 format=data.format,
                 shards=wanted,
             )

@@ -186,6 +186,7 @@ def _hub_listing(run: Run, data: DataSettings, address: str, version: str) -> Li
     # Each job's part is a file of its own, and all that decides its content is in its key.
     read = data.text_field if data.format == "text" else "(whole chats)" if data_rules(run) else "(chats)"
     read += f"/{data.subset_field}" * (data.subset_field != PILE_SUBSETS)
+    read += f"/with {data.needed_url_field}" * bool(data.needed_url_field)
     key = f"{data.hub.config}/{data.hub.split}/{data.hub.jobs}/{version or hub_revision(data)}/{read}"
     parts = (f"{address.rstrip('/')}/{number:05d}.jsonl.zst" for number in numbers)
     return Listing(files=[SourceFile(location=part, key=key, version=version) for part in parts])

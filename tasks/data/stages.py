@@ -7,6 +7,7 @@ import posixpath
 
 from pydantic import BaseModel, Field
 
+from jobs.contract.curation import Scanned
 from jobs.contract.data import PILE_MIRROR, Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
@@ -15,6 +16,7 @@ from jobs.contract.shards import Drops, ShardFiles, StoredTokenizer, TokenizedSh
 from tasks.data.arrays import Inputs
 from tasks.data.checks import check_data, data_packages
 from tasks.data.curation import Curated
+from tasks.data.curation_checks import refuse_emptying, require_addresses
 from tasks.data.curation_report import report_curation
 from tasks.data.lineage import Lineage, check_tokenizer_fits, difference, lineage
 from tasks.data.origins import errors_of
@@ -118,7 +120,7 @@ def _remove_archives(ctx: Context, plan: DataPlan, texts: Inputs) -> None:
     for job in ctx.run.scheduler.live_jobs(NAME_PREFIX) if archives else ():
         tokenizes = job.folder.startswith(f"{data_dir}/tokens/") and f"/{plan.source}" in job.folder
         if tokenizes or job.folder.startswith(
-            tuple(f"{data_dir}/{n}/" for n in ("tokenizers", "signatures", "drops"))
+            tuple(f"{data_dir}/{n}/" for n in ("tokenizers", "signatures", "drops", "classifiers", "scores"))
         ):
             ctx.report.note(f"The archives in {plan.downloads_folder} are kept: job {job.id} may read them.")
             return
@@ -127,7 +129,7 @@ def _remove_archives(ctx: Context, plan: DataPlan, texts: Inputs) -> None:
 
 @stage(**_DECLARED, outputs=("documents", "kept"))
 def curate(ctx: Context, texts: Shards) -> Shards:
-    """List the documents that are duplicates, fail a filter or overlap a benchmark, for `tokenize` to drop.
+    """List the documents that are duplicates, fail a filter, overlap a benchmark or score low.
 
     Args:
         texts: What `extract` or `download` gave.
@@ -140,7 +142,7 @@ def _curate(ctx: Context, texts: Shards) -> Shards:
     files = _with_extracted(plans, texts)
     curated = _curate_corpora(ctx, plans, files)
     report_curation(ctx, curated)
-    drops = {name: {n: shard.drops for n, shard in enumerate(own.confirmed)} for name, own in curated.items()}
+    drops = {name: own.drops() for name, own in curated.items()}
     return Shards(source=texts.source, files=files, drops=drops)
 
 
@@ -158,9 +160,23 @@ def _curate_corpora(ctx: Context, plans: list[DataPlan], texts: dict[str, Inputs
             refuse_bad_records(
                 plan.data, {name: each.irregular for name, each in zip(names, scanned, strict=True)}
             )
+            _check_scan(ctx.run, plan, scanned)
         earlier = [shard for each in curation.compared[:-1] for shard in done[each.corpus].scanned]
-        done[plan.name] = Curated(names, scanned, curation.confirm(ctx, files, scanned, earlier))
+        confirmed, kinds = curation.confirm(ctx, files, scanned, earlier), curation.settings.redacted_kinds
+        ranked = curation.quality.rank(ctx, files, confirmed, kinds) if curation.quality else None
+        done[plan.name] = Curated(names, scanned, ranked.cut.shards if ranked else confirmed, ranked)
     return done
+
+
+def _check_scan(run: Run, plan: DataPlan, scanned: list[Scanned]) -> None:
+    """Data that has been trained on stays as it is, however little of it the filters left."""
+    assert plan.curation
+    if run.dry:
+        return
+    require_addresses(plan.data, scanned)
+    trained = lineage(run)
+    if not (trained and any(f"-{plan.curation.identity}/" in prefix for prefix in trained.corpus.prefixes)):
+        refuse_emptying(plan.curation.settings.max_removed, scanned)
 
 
 @stage(**_DECLARED, outputs=("prefixes", "documents", "tokens"))

@@ -130,7 +130,8 @@ def _data(own: Keys, theirs: Keys) -> Keys:
         dropped = {"corpora"} if theirs.get("corpora") else set(_OF_THE_SOURCE)
     elif "source" in own and not has_same_source:
         dropped = set(_OF_THE_SOURCE)
-    if own.get("format") == "chat" or own.get("source") == "synthetic":
+    turns_to_chats = own.get("format") == "chat" and theirs.get("format") != "chat"
+    if turns_to_chats or own.get("source") == "synthetic":
         dropped.add("curate")
     if own.get("format") == "text":
         dropped.add("chat_template")

@@ -24,6 +24,7 @@ from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import Checkpoint, TrainedModel, pin_path
 from tasks.data.tokenizer import tokenizer_name
 from tasks.lineage.base_model import base_model, generation_settings
+from tasks.lineage.provenance import provenance_of
 from tasks.lineage.training_state import job_that_trained, kept_checkpoints, run_folder_of, training_job
 from tasks.runtime.context import Context, NotDone
 from tasks.runtime.executor import ClusterExecutor
@@ -216,7 +217,15 @@ def _to_hugging_face(
     # The optimizer's state is two thirds of a checkpoint, and the check loads the rest.
     size = sum(size for size, _ in job.checkpoint.files.values()) / 3
     spec = JobSpec.module("jobs.model.convert", job, **on_gpus(ctx, 0, 1.5 * size))
-    work = Work(spec, folder, ConvertedModel, lambda _: preview, lambda _: tokenizer)
+
+    def with_provenance(_: object) -> JobSpec:
+        """It is gathered only for a job that is submitted."""
+        told = job.model_copy(
+            update={"provenance": None if ctx.run.dry else provenance_of(ctx.run, checkpoint)}
+        )
+        return replace(spec, inputs=JobSpec.module("jobs.model.convert", told).inputs)
+
+    work = Work(spec, folder, ConvertedModel, lambda _: preview, lambda _: tokenizer, narrow=with_provenance)
     try:
         return ctx.execute(work)[0]
     except NotDone:

@@ -205,7 +205,9 @@ def _shared_data(files: Files, workdir: str, runs: list[_Run], live: list[str]) 
     for folder in _hashed(files, _hashed(files, [f"{data}/tokens"])):
         if not any(run.reads(folder) for run in runs) and _holds_only_ours(files, folder):
             yield Removable(path=folder, why="tokens that no run uses")
-    for folder in _hashed(files, [f"{data}/{kind}" for kind in ("benchmarks", "signatures", "drops")]):
+    for folder in _hashed(
+        files, [f"{data}/{kind}" for kind in ("benchmarks", "signatures", "drops", "classifiers", "scores")]
+    ):
         if not any(run.reads(folder) for run in runs) and _holds_only_ours(files, folder):
             yield Removable(path=folder, why="curation that no run uses")
 

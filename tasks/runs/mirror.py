@@ -5,11 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from blocks.cluster import Files, Unreachable
-from blocks.containers import is_file
-from blocks.job import SETTINGS_FILE, Container, JobSpec, Resources
+from blocks.job import SETTINGS_FILE, JobSpec
 from jobs.contract.buckets import store_client
 from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from jobs.contract.failures import Cause
@@ -41,6 +40,7 @@ from tasks.lineage.training_state import (
 )
 from tasks.runs import mirror_lease
 from tasks.runtime.background import BackgroundWork, with_stage
+from tasks.runtime.beside_training import beside_training
 from tasks.runtime.context import Context
 from tasks.runtime.job_variables import environment
 from tasks.runtime.retries import with_retries
@@ -236,24 +236,7 @@ def _fetch(ctx: Context, mirror: Mirror, manifest: MirrorManifest, is_last_hope:
 
 
 def _work(run: Run, program: str, job: MirrorJob | RestoreJob, checkpoint_id: str) -> Work[Mirrored]:
-    try:
-        # Training may need one idle node to recover.
-        has_room = sum(node.state == "idle" for node in run.nodes.list(run.resources(_STAGE).partition)) > 1
-    except Mistake:
-        has_room = True
-    spec = JobSpec.module(
-        f"jobs.model.{program}",
-        job,
-        needs_internet=True,
-        resources=Resources(exclusive=False, cpus=0),
-        # It would otherwise wait for the end of training, which has every node.
-        on_login_node=not has_room,
-    )
-    if run.cluster.runs_on_host and (spec.on_login_node or getattr(run.cluster, "internet", "") == "login"):
-        container = run.cluster.container
-        # A login node can't start a registry's image, and the copy needs only a few small packages.
-        if container.image and container.runtime == "pyxis" and not is_file(container.image):
-            spec = replace(spec, container=Container())
+    spec = beside_training(run, _STAGE, JobSpec.module(f"jobs.model.{program}", job, needs_internet=True))
     folder = f"{run.dir}/mirror/{program}-{checkpoint_id}-{fingerprint(job.address, job.endpoint)}"
     return Work(spec, folder, Mirrored, lambda _: Mirrored())
 

@@ -11,7 +11,7 @@ from blocks.cluster import Files, Scheduler
 from blocks.job import Status
 from jobs.contract.errors import PretrainError
 from tasks.reporting.state import RunState
-from tasks.runtime.ledger import read_whole
+from tasks.runtime.ledger import Ledger, read_whole
 from tasks.runtime.work import Attempt, Outcome
 
 _ALSO_ASIDE = ("convert", "evaluate", "export")
@@ -54,7 +54,17 @@ def enter_cost(state: RunState, spans: Sequence[Span]) -> None:
 
 def spans_of(files: Files, state: RunState, scheduler: Scheduler | None = None) -> list[Span]:
     """Return the run's jobs, oldest first. Without a scheduler, one that has no outcome costs nothing yet."""
-    attempts, polled = list(_own_attempts(files, state)), {}
+    return _spans(files, list(_own_attempts(files, state)), scheduler)
+
+
+def spans_in(files: Files, ledger: Ledger, scheduler: Scheduler) -> list[Span]:
+    return _spans(files, [("", attempt, outcome) for attempt, outcome in ledger.history()], scheduler)
+
+
+def _spans(
+    files: Files, attempts: list[tuple[str, Attempt, Outcome | None]], scheduler: Scheduler | None
+) -> list[Span]:
+    polled = {}
     if scheduler and (unended := [attempt.job for _, attempt, outcome in attempts if not outcome]):
         with suppress(PretrainError):
             polled = scheduler.poll(unended)

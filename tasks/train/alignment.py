@@ -18,9 +18,8 @@ def check_alignment(run: Run) -> None:
         if data.format in ("pairs", "prompts"):
             raise Mistake(f"data.format: {data.format} is for train.engine: trl. Set that as well.")
         return
-    if data.special_tokens or data.curate:
-        key = "curate" if data.curate else "special_tokens"
-        raise Mistake(f"data.{key} is not for the trl engine. Leave it out.")
+    if data.special_tokens:
+        raise Mistake("data.special_tokens is not for the trl engine. Leave it out.")
     for file, name in train.trl.functions.values():
         _check_function(file, sent_files(run).contents.get(sent_name(file), b""), name)
     reward_bases(run)

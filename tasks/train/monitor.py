@@ -27,6 +27,7 @@ from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, metrics_
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.forecast import kept_forecast
 from tasks.train.history import publish_account, publish_charts
+from tasks.train.inspection import point_to_batch, show_batch
 from tasks.train.recovery import blame
 from tasks.train.recovery.in_place import failure_of_round, restarts_in_place
 from tasks.train.recovery.restarts import Growth, Replacement, enter_rounds, explain_hang
@@ -118,9 +119,8 @@ class TrainingObserver(Observer):
             metrics.resumed, self._has_read_start = event["step"], True
         elif kind in ("validation", "held_out"):
             self._validated(event["step"], event["loss"]) if "loss" in event else metrics.plot(event)
-        elif kind == "transport":
-            self._ctx.report.note(f"NCCL uses the network {event['network']}.")
-            self._ctx.outputs(transport=event["network"])
+        elif kind in ("transport", "batch"):
+            self._report(event)
         elif kind == "straggler":
             self._replacement.take(event)
         elif kind == "spike" and event["step"] > metrics.spiked:
@@ -133,6 +133,13 @@ class TrainingObserver(Observer):
             self._store()
         if kind in ("step", "phase"):
             self._phase, self._silent_since = event.get("name", "stepping"), time.monotonic()
+
+    def _report(self, event: Event) -> None:
+        if event["kind"] == "batch":
+            show_batch(self._ctx, event["step"], event["documents"])
+        else:
+            self._ctx.report.note(f"NCCL uses the network {event['network']}.")
+            self._ctx.outputs(transport=event["network"])
 
     def tick(self, statuses: dict[int, Status]) -> TransientError | None:
         now, status = time.monotonic(), statuses[0]
@@ -165,7 +172,10 @@ class TrainingObserver(Observer):
         self._enter_rounds()
         if failure.cause.is_bad_step and failure.step:
             limit = self._task.settings.max_skips
-            return blame.bad_step_verdict(failure, self._outcomes, self._task.identity, limit)
+            judged = blame.bad_step_verdict(failure, self._outcomes, self._task.identity, limit)
+            if judged.skips_under:
+                point_to_batch(self._ctx, judged.step, is_skipped=True)
+            return judged
         if failure.cause is Cause.HANG:
             assert self._attempt
             ranks_a_node = self._task.settings.processes_per_node

@@ -8,8 +8,11 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.train import Allowance, RewardModel, StartingWeights, TrainedModel, TrainJob, vocabulary_of
 from jobs.contract.validation import Health
+from tasks.data.origins import origins
+from tasks.data.sources import kind_of
 from tasks.lineage.base_model import base_model
 from tasks.lineage.past import past_of, visible
+from tasks.lineage.provenance import keep_ingredients
 from tasks.lineage.training_state import (
     IDENTITY_FILE,
     Identity,
@@ -116,6 +119,8 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         run.once("plan shown", lambda: _show_plans(ctx, training, corpus))
         start = _prepare_start(ctx, training, corpus, identity, health)
     job = _job(run, training, corpus, identity, start)
+    if unfinished and not run.dry:
+        run.once("ingredients kept", lambda: keep_ingredients(run, job, _hub_revisions(run)))
     inputs = sent_files(run).inputs() if training.engine.takes_files else {}
     inputs |= {IDENTITY_FILE: identity.encode(run.dir, run.files.workdir).decode()}
     trained = train_on(ctx, start.plan, job, start.excluded, inputs)
@@ -129,6 +134,11 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
             f"{ctx.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}"
         )
     return trained
+
+
+def _hub_revisions(run: Run) -> dict[str, str]:
+    on_hub = [name for name, data in run.settings.data.by_corpus().items() if kind_of(data) == "hub"]
+    return {name: origins(run, name).listing.record.files[0].version for name in on_hub}
 
 
 def _prepare_start(

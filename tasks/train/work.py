@@ -6,10 +6,12 @@ from pydantic import SecretStr
 
 from blocks.job import JobSpec, Resources
 from jobs.contract.fingerprints import changed_values, fingerprint
+from jobs.contract.provenance import IMAGE
 from jobs.contract.recipe import Recipe
 from jobs.contract.roles import Role, fields_with
 from jobs.contract.train import Checkpoint, TrainedModel, TrainJob, checkpoint_folder
 from jobs.contract.train_settings import TrainSettings
+from tasks.lineage.publishable import publishable_image
 from tasks.lineage.training_state import training_ledger
 from tasks.provision.training_site import training_container
 from tasks.runtime.context import Context
@@ -92,7 +94,9 @@ def _successor_of(task: TrainJob, time_limit: float) -> TrainJob | None:
 
 def training_job(run: Run, plan: TrainingPlan, task: TrainJob) -> JobSpec:
     """The engine's job with its agents, resources, image, interpreter and secrets."""
-    return as_training(run, plan, with_agents(run, plan, task))
+    job = as_training(run, plan, with_agents(run, plan, task))
+    image = (job.container or run.cluster.container).image
+    return replace(job, env=job.env | {IMAGE: publishable_image(image)}) if image else job
 
 
 def as_training(run: Run, plan: TrainingPlan, job: JobSpec) -> JobSpec:

@@ -6,19 +6,17 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 
 from jobs.contract import program
-from jobs.contract.atomic import output_file
 from jobs.contract.curation import EXAMPLES_A_RULE, Confirmed, ConfirmRequest, Example, shard_file
 from jobs.contract.placement import Placement
-from jobs.contract.shards import Drops
+from jobs.data.curation.applying import write_drops
 from jobs.data.curation.match import database, listed
 from jobs.data.curation.minhash import signature_type
-from jobs.data.curation.words import excerpt
-from jobs.data.digest import digest_of
+from jobs.data.curation.record_parts import part_count, text_of_records
+from jobs.data.curation.redaction import Redactor
 from jobs.data.documents import NUMBER, Reader
 
 _KEPT, _REMOVED, _NEAR, _EXACT = range(4)
@@ -38,26 +36,34 @@ def confirm_shard(request: ConfirmRequest) -> Confirmed:
     originals: dict[tuple[int, int], int] = {}
     for ids, firsts in _pairs(request, shard):
         own, theirs = _rows(signatures, ids, kind), _rows(signatures, firsts, kind)
-        agreeing = (own["hashes"] == theirs["hashes"]).sum(axis=1)
-        found = np.where(
-            agreeing >= request.settings.minhash.similarity * request.settings.minhash.hashes, _NEAR, _KEPT
-        )
+        found = np.where(_are_near(own["hashes"] == theirs["hashes"], request), _NEAR, _KEPT)
         found[(own["digest"] == theirs["digest"]).all(axis=1)] = _EXACT
         np.maximum.at(verdicts, ids & _DOCUMENT, found.astype(np.uint8))
         for verdict in (_NEAR, _EXACT):
             for place in sorted(np.flatnonzero(found == verdict), key=ids.__getitem__)[: 4 * EXAMPLES_A_RULE]:
                 originals.setdefault((verdict, int(ids[place] & _DOCUMENT)), int(firsts[place]))
-    path, dropped = shard_file(request.folder, element, "drops"), np.flatnonzero(verdicts).astype(NUMBER)
-    with output_file(Path(path)) as file:
-        file.write(dropped.data)
+    path, redactions = (
+        shard_file(request.folder, element, "drops"),
+        shard_file(scans[-1].folder, element, "redactions"),
+    )
     return Confirmed(
-        drops=Drops(path=path, digest=digest_of(path), documents=len(verdicts)),
-        dropped=len(dropped),
+        drops=write_drops(path, verdicts == _KEPT, redactions, request.settings.redacted_kinds),
+        dropped=np.count_nonzero(verdicts),
         exact=int((verdicts == _EXACT).sum()),
         near=int((verdicts == _NEAR).sum()),
         examples=_examples(
             request, element, {n: (v, first) for (v, n), first in originals.items() if verdicts[n] == v}
         ),
+    )
+
+
+def _are_near(agree: np.ndarray, request: ConfirmRequest) -> np.ndarray:
+    """A record's parts take turns in its signature, and each must be alike."""
+    count = part_count(request.reading.format)
+    parts = [agree[:, first::count] for first in range(count)]
+    least = request.settings.minhash.similarity
+    return np.all([part.sum(axis=1) >= least * part.shape[1] for part in parts], axis=0) & bool(
+        agree.shape[1]
     )
 
 
@@ -94,10 +100,12 @@ def _examples(request: ConfirmRequest, element: int, known: dict[int, tuple[int,
     ]
     examples: list[Example] = []
     first = size = 0
-    with closing(Reader(request.shards[element], request.reading).batches()) as batches:
+    reader = Reader(request.shards[element], request.reading, text_of_records(request.reading.format))
+    redactor = Redactor(request.settings.redact, request.filter_files)
+    with closing(reader.batches()) as batches, redactor.in_errors():
         while len(examples) < len(wanted) and size < _SEARCHED_BYTES and (batch := next(batches, None)):
             for number in (n for n in wanted if first <= n < first + len(batch.texts)):
-                (verdict, original), text = known[number], excerpt(batch.texts[number - first])
+                (verdict, original), text = known[number], redactor.example(batch.texts[number - first])
                 reason = "exact" if verdict == _EXACT else "near"
                 examples.append(
                     Example(reason=reason, document=number, text=text, original=divmod(original, 1 << 32))

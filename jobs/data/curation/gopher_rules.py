@@ -1,6 +1,6 @@
 """Gopher's rules of quality and repetition (Rae et al. 2021, appendix A), for many documents at once.
 
-They are for English prose.
+They were made for English prose, so a document that is known to be in another language is spared some.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jobs.contract.filters import Document
+from jobs.contract.languages import WITHOUT_SPACES
 from jobs.data.curation.words import (
     DIGIT,
     LETTER,
@@ -28,6 +30,14 @@ Rules = Iterator[tuple[str, np.ndarray]]
 _STOP_WORDS = words(Characters([b"the be to of and that have with"])).values
 _TOP_NGRAMS = {2: 0.20, 3: 0.18, 4: 0.16}
 _REPEATED_NGRAMS = {5: 0.15, 6: 0.14, 7: 0.13, 8: 0.12, 9: 0.11, 10: 0.10}
+_ONLY_FOR_ENGLISH = ("mean word length", "stop words")
+_ALSO_WITHOUT_SPACES = (
+    "bullet lines",
+    "lines that end in an ellipsis",
+    "repeated paragraphs",
+    "repeated lines",
+)
+"""The others count words."""
 _BULLET, _ELLIPSIS = "•".encode(), "…".encode()
 _LINE_FEED = ord("\n")
 _JUDGED_BYTES = 2 << 20
@@ -189,12 +199,16 @@ class Prose:
         return self._sum(reach[counted + size] - reach[counted], self._owners[counted])
 
 
-def first_broken_rules(rules_of: Callable[[Prose], Rules], texts: list[bytes]) -> list[str]:
-    """Return for each text the name of the first rule that it breaks, or "" if it breaks none."""
+def first_broken_rules(rules_of: Callable[[Prose], Rules], documents: list[Document]) -> list[str]:
+    """Return for each document the name of the first rule that it breaks, or "" if it breaks none."""
+    texts = [each.text for each in documents]
     judged = [
         t if len(t) <= _JUDGED_BYTES else t[:_JUDGED_BYTES].decode(errors="ignore").encode() for t in texts
     ]
-    rules = list(rules_of(Prose(judged)))
+    may_be_english = np.array([each.language in ("", "en") for each in documents])
+    has_spaces = np.array([each.language not in WITHOUT_SPACES for each in documents])
+    applies = dict.fromkeys(_ONLY_FOR_ENGLISH, may_be_english) | dict.fromkeys(_ALSO_WITHOUT_SPACES, np.True_)
+    rules = [(name, broken & applies.get(name, has_spaces)) for name, broken in rules_of(Prose(judged))]
     names = [*(f"gopher: {name}" for name, _ in rules), ""]
     first = np.argmax([*(broken for _, broken in rules), np.ones(len(texts), bool)], axis=0)
     return [names[number] for number in first.tolist()]

@@ -7,7 +7,7 @@ import numpy as np
 from jobs.contract.train import TrainJob
 from jobs.data.block_sums import Checked
 from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW, checked_tokens
-from jobs.train.data.order import Blend
+from jobs.train.data.order import Blend, Place
 
 IGNORED = -100
 """The label of a position that has no loss."""
@@ -21,6 +21,9 @@ class ChatShard:
     def _files(self) -> tuple[Checked, np.ndarray, np.ndarray]:
         flags = Checked(np.memmap(path := f"{self._prefix}.mask", np.uint8, "r"), path)[:]
         return checked_tokens(self._prefix), flags, np.append(np.flatnonzero(flags >= STARTS_ROW), len(flags))
+
+    def place(self, row: int) -> Place:
+        return Place(self._prefix, *self._files[2][row : row + 2].tolist())
 
     def chats(self, row: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """The tokens of each, and the same with `IGNORED` for those that aren't the assistant's."""
@@ -39,6 +42,10 @@ class ChatRows:
         self._blend = Blend(list(map(len, shares)), job.settings.weights, job.settings.seed)
         self._shards, self._shares = list(map(ChatShard, job.corpus.prefixes)), shares
         self.size, self._context = self._blend.size, job.recipe.model.context
+
+    def place(self, number: int) -> Place:
+        shard, row = self._blend[number]
+        return self._shards[shard].place(self._shares[shard][row])
 
     def __getitem__(self, number: int) -> np.ndarray:
         shard, row = self._blend[number]

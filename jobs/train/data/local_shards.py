@@ -46,7 +46,7 @@ def with_local_shards(job: J) -> J:
             copy + SUMS: source + SUMS for copy, source in sources.items() if Path(source + SUMS).exists()
         }
         _bring({Path(copy): Path(source) for copy, source in (sources | sums).items()})
-    return job.model_copy(update={"corpus": local})
+    return job.model_copy(update={"corpus": local, "shared_prefixes": job.corpus.prefixes})
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 
 from jobs.contract.mixture import Mixing, Shares, shares_after
 from jobs.contract.train import Checkpoint, TrainJob
+from jobs.train.data.order import Place
 from jobs.train.data.sequences import Sequences, batches_skipped
 
 
@@ -80,6 +81,10 @@ class Mixture:
     def __getitem__(self, number: int) -> np.ndarray:
         name, place = self.locate(number)
         return self._corpora[name][place]
+
+    def place(self, number: int) -> Place:
+        name, own = self.locate(number)
+        return self._corpora[name].place(own)._replace(corpus=name)
 
     def locate(self, number: int) -> tuple[str, int]:
         stretch = self._stretch_of(number)

@@ -7,9 +7,19 @@ of ranks can start at any step.
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 _WORD = (1 << 64) - 1
 _ROUNDS = 6
+
+
+class Place(NamedTuple):
+    """The tokens of a shard that a sequence is made of."""
+
+    prefix: str
+    start: int
+    stop: int
+    corpus: str = ""
 
 
 def mix(*numbers: int) -> int:

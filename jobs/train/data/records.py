@@ -9,7 +9,8 @@ import numpy as np
 from jobs.contract.alignment import RECORDS
 from jobs.contract.train import TrainJob
 from jobs.data.block_sums import Checked
-from jobs.train.data.order import Blend
+from jobs.train.data.chat_rows import ChatRows
+from jobs.train.data.order import Blend, Place
 
 _BYTES_AT_ONCE = 16 << 20
 
@@ -37,7 +38,11 @@ class Records:
     def __init__(self, job: TrainJob, shares: list[range]) -> None:
         self._blend = Blend(list(map(len, shares)), job.settings.weights, job.settings.seed)
         self._shards, self._shares = list(map(_Shard, job.corpus.prefixes)), shares
-        self.size = self._blend.size
+        self.size, self._rows = self._blend.size, ChatRows(job, shares)
+
+    def place(self, number: int) -> Place:
+        """The shard also holds each record as a row of chats."""
+        return self._rows.place(number)
 
     def __getitem__(self, number: int) -> Any:
         shard, row = self._blend[number]

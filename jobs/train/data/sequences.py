@@ -11,7 +11,7 @@ from jobs.contract.train import Checkpoint, TrainJob
 from jobs.data.block_sums import Checked
 from jobs.data.indexed import checked_tokens
 from jobs.train.data.chat_rows import ChatRows
-from jobs.train.data.order import Blend, mix
+from jobs.train.data.order import Blend, Place, mix
 from jobs.train.data.records import Records
 
 Part = Literal["train", "validation", "test"]
@@ -38,6 +38,9 @@ class Sequences(Protocol):
 
     def __getitem__(self, number: int) -> np.ndarray:
         """The context and one token more, which is the last label. Of chats, `ChatRows` says."""
+
+    def place(self, number: int) -> Place:
+        """Where that lies."""
 
 
 def open_sequences(job: TrainJob, part: Part) -> Sequences | None:
@@ -79,8 +82,14 @@ class WithoutSkipped:
         self._sequences, self._job, self._start = sequences, job, start.model_copy()
 
     def __getitem__(self, number: int) -> np.ndarray:
+        return self._sequences[self.in_first_order(number)]
+
+    def place(self, number: int) -> Place:
+        return self._sequences.place(self.in_first_order(number))
+
+    def in_first_order(self, number: int) -> int:
         size = self._job.recipe.global_batch_size
-        return self._sequences[number + batches_skipped(self._job, self._start, number // size + 1) * size]
+        return number + batches_skipped(self._job, self._start, number // size + 1) * size
 
 
 class _Mapped:
@@ -90,11 +99,14 @@ class _Mapped:
         self._context, self._vocab_size = job.recipe.model.context, job.vocab_size
         self._open: dict[str, Checked] = {}
 
-    def __getitem__(self, number: int) -> np.ndarray:
+    def place(self, number: int) -> Place:
         shard, window = self._blend[number]
         prefix, first, _ = self._ranges[shard]
-        start = first + window * self._context
-        tokens = self._tokens(prefix)[start : start + self._context + 1].astype(np.int64)
+        return Place(prefix, start := first + window * self._context, start + self._context + 1)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        prefix, start, stop, _ = self.place(number)
+        tokens = self._tokens(prefix)[start:stop].astype(np.int64)
         if tokens.min() < 0 or tokens.max() >= self._vocab_size:
             # On a GPU this would be a device-side assert, which looks like broken hardware.
             raise Mistake(
@@ -121,3 +133,6 @@ class _Synthetic:
 
     def __getitem__(self, number: int) -> np.ndarray:
         return np.random.default_rng((*self._key, number)).integers(self._vocab_size, size=self._length)
+
+    def place(self, number: int) -> Place:
+        return Place("", 0, self._length)

@@ -9,7 +9,7 @@ import xxhash
 from benchmarks import curation_jobs
 from benchmarks.planted_pairs import planted
 from jobs.contract.curate_settings import CurateSettings
-from jobs.data.curation import scan
+from jobs.data.curation import scan, signing
 from jobs.data.curation.words import folded, words
 from tests.data import interrupted
 from tests.data.curation.support import PROGRAMS, PROSE, Curated, launch
@@ -84,7 +84,7 @@ def test_a_long_text_of_few_ngrams_is_signed_like_a_short_one(tmp_path):
 
 def test_a_long_document_is_signed_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "_BATCH_BYTES", 5000)
-    monkeypatch.setattr(scan, "_PIECE_BYTES", 5000)
+    monkeypatch.setattr(signing, "_PIECE_BYTES", 5000)
     one, other = planted(random.Random(0), 0.95, 0.99, (9000,))
     found = Curated(tmp_path, ["short", one, "shifted " + other, one, one[:20_000]])
     assert (found.dropped, found.exact) == ([[2, 3]], 1)

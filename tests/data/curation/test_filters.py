@@ -9,7 +9,7 @@ from jobs.contract import filters
 from jobs.contract.curate_settings import CurateSettings
 from jobs.contract.curation import BenchmarkRequest
 from jobs.contract.errors import Mistake
-from jobs.contract.filters import build_filters, register_filter
+from jobs.contract.filters import Document, build_filters, register_filter
 from jobs.data.curation.benchmarks import index_benchmarks
 from tasks.runtime.job_code import code_archive
 from tests.data.curation.support import PROSE, Curated, index
@@ -36,7 +36,7 @@ BROKEN = {
 
 
 def gopher(texts, which="gopher"):
-    return build_filters([which], {})(texts)
+    return build_filters([which], {})(list(map(Document, texts)))
 
 
 def test_each_of_gophers_rules_removes_its_own_text_in_any_company():
@@ -57,12 +57,12 @@ def test_a_verdict_never_depends_on_the_neighbours():
 
 def test_a_filter_that_registers_itself_can_be_named_and_is_applied(tmp_path, monkeypatch):
     monkeypatch.setattr(filters, "_registry", list(filters._registry))
-    with pytest.raises(ValueError, match="is not one of gopher, "):
+    with pytest.raises(ValueError, match="is not one of fineweb, gopher, "):
         CurateSettings(filters=["no_shouting"])
 
     @register_filter("no_shouting")
     def no_shouting(name, files):
-        return lambda texts: ["shouting" if text.isupper() else "" for text in texts]
+        return lambda documents: ["shouting" if each.text.isupper() else "" for each in documents]
 
     found = Curated(tmp_path, ["quiet", "LOUD"], filters=["no_shouting"])
     assert (found.dropped, found.scanned[0]["rules"]) == ([[1]], {"filtered": {"shouting": 1}})

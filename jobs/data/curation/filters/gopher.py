@@ -1,4 +1,4 @@
-"""The filters that apply Gopher's rules of quality and repetition to English prose."""
+"""The filters that apply Gopher's rules of quality and repetition to prose."""
 
 import re
 from collections.abc import Mapping
@@ -15,11 +15,11 @@ def gopher(name: re.Match[str], files: Mapping[str, str]) -> Filter:
 def gopher_quality(name: re.Match[str], files: Mapping[str, str]) -> Filter:
     from jobs.data.curation.gopher_rules import Prose, first_broken_rules
 
-    return lambda texts: first_broken_rules(Prose.quality, texts)
+    return lambda documents: first_broken_rules(Prose.quality, documents)
 
 
 @register_filter("gopher_repetition")
 def gopher_repetition(name: re.Match[str], files: Mapping[str, str]) -> Filter:
     from jobs.data.curation.gopher_rules import Prose, first_broken_rules
 
-    return lambda texts: first_broken_rules(Prose.repetition, texts)
+    return lambda documents: first_broken_rules(Prose.repetition, documents)

@@ -17,7 +17,7 @@ def _check_bounds(name: re.Match[str]) -> None:
 )
 def length(name: re.Match[str], files: Mapping[str, str]) -> Filter:
     allowed = _allowed_lengths(name)
-    return lambda texts: ["" if _characters(text) in allowed else name[0] for text in texts]
+    return lambda documents: ["" if _characters(each.text) in allowed else name[0] for each in documents]
 
 
 def _allowed_lengths(name: re.Match[str]) -> range:

@@ -1,0 +1,63 @@
+"""Settings and names as they may be published: with no secret, and no path of the cluster."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+_ADDRESS = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]*://)(?:[^/\s@]*@)?(?P<rest>[^\s?]*)(?:\?\S*)?")
+_FOLDERS = re.compile(r"(?<![\w/.<*])(?<!:(?=//))(?:~\w*|\.{1,2}|file://)?(?:/[^/\n,;\"'=]+)*/(?=[^/\s])")
+_SECRET_KEY = re.compile(
+    r"(?i)(.*[._-])?(api_?key|access_?key|password|passwd|secret|auth|hub_token|hf_token)s?"
+)
+_PLACES = (
+    "source",
+    "mirror",
+    "good",
+    "decontaminate",
+    "task_dir",
+    "block_domains",
+    "filters",
+    "redact",
+    "python",
+)
+"""These are paths even where they are relative."""
+_LEFT_OUT = ("env", "script", "wandb", "mirror_endpoint", "files", "files_from")
+"""A script's command and variables may hold anything."""
+
+
+def publishable(value: Any, key: str = "") -> Any:
+    """The same settings, with each path cut to its last name and each address without its login and query."""
+    if isinstance(value, dict):
+        kept = (name for name in value if name not in _LEFT_OUT and not _SECRET_KEY.fullmatch(str(name)))
+        return {name: publishable(value[name], name) for name in kept}
+    if isinstance(value, list):
+        return [publishable(each, key) for each in value]
+    if not isinstance(value, str) or "{%" in value or "{{" in value:
+        return value
+    if "://" in value and not value.startswith("file://"):
+        return _ADDRESS.sub(r"\g<scheme>\g<rest>", value)
+    return (
+        value.rstrip("/").rpartition("/")[2]
+        if key in _PLACES
+        else _FOLDERS.sub("", value.rstrip("/") or value)
+    )
+
+
+def publishable_names(files: Sequence[str]) -> list[str]:
+    """An address stays. A path is cut to as few of its last names as tell it from the others."""
+    names, left = (
+        [publishable(each) for each in files],
+        [n for n, each in enumerate(files) if "://" not in each],
+    )
+    for depth in range(1, max((files[n].count("/") for n in left), default=0) + 2):
+        for number in left:
+            names[number] = "/".join(files[number].strip("/").split("/")[-depth:])
+        taken = Counter(names)
+        left = [number for number in left if taken[names[number]] > 1]
+    return names
+
+
+def publishable_image(image: str) -> str:
+    """enroot writes a registry's user in front, as USER@REGISTRY#IMAGE."""
+    return str(publishable(re.sub(r"^[^/#@:]+@(?=[^/]*#)", "", image)))
