@@ -166,7 +166,9 @@ def main() -> None:
     parser.add_argument(
         "--text", type=Path, nargs="*", default=[], help="Folders to take before site-packages."
     )
-    parser.add_argument("--html", type=Path, nargs="*", default=[], help="Folders of pages for FineWeb's chain.")
+    parser.add_argument(
+        "--html", type=Path, nargs="*", default=[], help="Folders of pages for FineWeb's chain."
+    )
     parser.add_argument("--megabytes", type=int, default=240, help="The filters get a quarter of it.")
     parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--only", choices=_PARTS, nargs="+", default=_PARTS)

@@ -19,9 +19,8 @@ def scan(launch: Launch, files: list[Path], folder: Path, settings: CurateSettin
     request = contract.ScanRequest(
         shards=_shards(files),
         folder=str(folder / "signatures"),
-        reading=ReadingSettings(),
         settings=settings,
-        **more,
+        **{"reading": ReadingSettings()} | more,
     )
     return launch("scan", request, len(files))
 
@@ -33,20 +32,25 @@ def join(
     settings: CurateSettings,
     scanned: list[Any],
     ranges: int = 0,
+    **more: Any,
 ) -> list[Any]:
+    """With `ranges`, there is a match job however few keys there are."""
+    keys = sum(each["keys"] for each in scanned)
     match = contract.MatchRequest(
         scans=[contract.ScanFolder(folder=str(folder / "signatures"), shards=len(files))],
-        ranges=ranges or -(-sum(each["keys"] for each in scanned) // contract.KEYS_A_RANGE),
+        ranges=ranges or -(-keys // contract.KEYS_A_RANGE),
+        is_small=not ranges and contract.is_small_join(keys, len(files)),
         folder=str(folder / "matches"),
     )
-    launch("match", match, match.ranges)
+    if not match.is_small:
+        launch("match", match, match.ranges)
     request = contract.ConfirmRequest(
         shards=_shards(files),
         documents={number: each["documents"] for number, each in enumerate(scanned)},
         match=match,
         folder=str(folder / "drops"),
-        reading=ReadingSettings(),
         settings=settings,
+        **{"reading": ReadingSettings()} | more,
     )
     return launch("confirm", request, len(files))
 

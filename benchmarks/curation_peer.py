@@ -21,7 +21,9 @@ def list_kept(documents, rank: int, world_size: int, folder: str) -> None:
 def main(work: str, source: str, output: str, cores: str, language_model: str) -> None:
     lid.cached_asset_path_or_download = lambda *given, **more: language_model
     reader, workers, listing = JsonlReader(source), int(cores), partial(list_kept, folder=output)
-    signatures, buckets, drops, passed = (f"{output}/{n}" for n in ("signatures", "buckets", "drops", "passed"))
+    signatures, buckets, drops, passed = (
+        f"{output}/{n}" for n in ("signatures", "buckets", "drops", "passed")
+    )
     gopher = [filters.GopherRepetitionFilter(), filters.GopherQualityFilter()]
     lines = [filters.C4QualityFilter(filter_no_terminal_punct=False), filters.FineWebQualityFilter()]
     joining = [
@@ -33,9 +35,22 @@ def main(work: str, source: str, output: str, cores: str, language_model: str) -
         "dedup": [([reader, signing], workers), *joining],
         "gopher": [([reader, *reversed(gopher), listing], workers)],
         "fineweb": [
-            ([reader, filters.LanguageFilter("en"), *gopher, *lines, JsonlWriter(passed, compression=None), signing], workers),
+            (
+                [
+                    reader,
+                    filters.LanguageFilter("en"),
+                    *gopher,
+                    *lines,
+                    JsonlWriter(passed, compression=None),
+                    signing,
+                ],
+                workers,
+            ),
             *joining,
-            ([JsonlReader(passed), dedup.MinhashDedupFilter(drops), formatters.PIIFormatter(), listing], workers),
+            (
+                [JsonlReader(passed), dedup.MinhashDedupFilter(drops), formatters.PIIFormatter(), listing],
+                workers,
+            ),
         ],
     }
     for number, (pipeline, tasks) in enumerate(steps[work]):

@@ -18,6 +18,7 @@ REASONS = ("exact", "near", "filtered", "contaminated", "language", "quality")
 EXAMPLES_A_RULE = 3
 KEYS_A_RANGE = 50_000_000
 """What one element of the join takes on."""
+_KEYS_OF_A_SMALL_JOIN = 10_000_000
 
 
 class Written(Record):
@@ -97,6 +98,8 @@ class MatchRequest(Settings):
     """The last is the corpus whose duplicates are sought."""
     ranges: int
     """0 where no duplicates are sought."""
+    is_small: bool = False
+    """There is no match job then, since each shard joins the keys sooner than a job would start."""
     folder: str
 
 
@@ -124,6 +127,10 @@ class Confirmed(Record):
 
     def sizes(self) -> dict[str, int | None]:
         return {self.drops.path: 4 * self.dropped}
+
+
+def is_small_join(keys: int, shards: int) -> bool:
+    return keys * shards <= _KEYS_OF_A_SMALL_JOIN
 
 
 def shard_file(folder: str, number: int, ending: str) -> str:

@@ -14,9 +14,9 @@ from jobs.contract.shards import Irregularities, ShardRequest, TokenizedShard, T
 from jobs.data.chat.masks import mask_chat
 from jobs.data.chat.records import BadChat, read_chat
 from jobs.data.chat.rendering import Template
-from jobs.data.masked_shards import MaskedShard
 from jobs.data.documents import replace_surrogates
 from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW
+from jobs.data.masked_shards import MaskedShard
 from jobs.data.rows import Problem
 from jobs.data.vocabulary import Vocabulary
 

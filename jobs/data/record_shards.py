@@ -15,9 +15,9 @@ from jobs.contract.alignment import RECORDS
 from jobs.contract.shards import Irregularities, ShardRequest, TokenizedShard, TokenizeRequest
 from jobs.data.chat.preferences import RIGHT_ANSWER_FIELDS, Wording, read_pair, read_prompt, shared_length
 from jobs.data.chat.records import BadChat
-from jobs.data.masked_shards import MaskedShard, summed_file
 from jobs.data.documents import replace_surrogates
 from jobs.data.indexed import LEARNED, STARTS_CHAT, STARTS_ROW
+from jobs.data.masked_shards import MaskedShard, summed_file
 from jobs.data.rows import Problem
 from jobs.data.vocabulary import Vocabulary
 

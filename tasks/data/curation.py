@@ -12,7 +12,16 @@ from typing import NamedTuple
 
 from blocks.job import JobSpec
 from jobs.contract import curation as contract
-from jobs.contract.curation import KEYS_A_RANGE, REASONS, Benchmarks, Confirmed, Scanned, Written, shard_file
+from jobs.contract.curation import (
+    KEYS_A_RANGE,
+    REASONS,
+    Benchmarks,
+    Confirmed,
+    Scanned,
+    Written,
+    is_small_join,
+    shard_file,
+)
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.shards import Drops, Rewriting
 from tasks.data.arrays import Inputs, array_work, as_inputs, job_needs
@@ -113,10 +122,12 @@ class CurationPlan:
         self, ctx: Context, texts: Inputs, scanned: list[Scanned], earlier: list[Scanned]
     ) -> list[Confirmed]:
         """Match its keys with each other and the `earlier` corpora's, and write each shard's drop list."""
-        ranges = -(-sum(shard.keys for shard in earlier + scanned) // KEYS_A_RANGE)
-        if ranges and len(self.confirmed()) < len(scanned):
-            ctx.execute(self.match_work(ranges))
-        return ctx.execute(self.confirm_work(texts, scanned, ranges))
+        keys = sum(shard.keys for shard in earlier + scanned)
+        match = self._matching(-(-keys // KEYS_A_RANGE))
+        match.is_small = is_small_join(keys, len(scanned)) and not self._run.dry
+        if keys and not match.is_small and len(self.confirmed()) < len(scanned):
+            ctx.execute(self.match_work(match))
+        return ctx.execute(self.confirm_work(texts, scanned, match))
 
     def unfinished(self) -> set[int]:
         """The shards whose text it still needs."""
@@ -124,7 +135,7 @@ class CurationPlan:
         return set(range(len(self.shards))) - (done & self.quality.scored() if self.quality else done)
 
     def confirmed(self) -> dict[int, Confirmed]:
-        return self._run.intact(self._run.recorded(self.confirm_work({}, [], 0)))
+        return self._run.intact(self._run.recorded(self.confirm_work({}, [], self._matching(0))))
 
     def benchmarks_work(self) -> Work[Benchmarks] | None:
         if not self.settings.decontaminate:
@@ -168,10 +179,9 @@ class CurationPlan:
             inputs=lambda number: [file.path for file in texts[number]],
         )
 
-    def match_work(self, ranges: int) -> Work[Written]:
-        request = self._matching(ranges)
+    def match_work(self, request: contract.MatchRequest) -> Work[Written]:
         return array_work(
-            self._needs(range(ranges), cores=4),
+            self._needs(range(request.ranges), cores=4),
             "jobs.data.curation.match",
             lambda _: request,
             request.folder,
@@ -179,7 +189,9 @@ class CurationPlan:
             lambda _: Written(),
         )
 
-    def confirm_work(self, texts: Inputs, scanned: list[Scanned], ranges: int) -> Work[Confirmed]:
+    def confirm_work(
+        self, texts: Inputs, scanned: list[Scanned], match: contract.MatchRequest
+    ) -> Work[Confirmed]:
         folder = f"{self._run.data_dir}/drops/{self._confirmed_identity}"
         return array_work(
             self._needs(range(len(self.shards))),
@@ -187,7 +199,7 @@ class CurationPlan:
             lambda numbers: contract.ConfirmRequest(
                 shards={number: texts[number] for number in numbers},
                 documents={number: scanned[number].documents for number in numbers},
-                match=self._matching(ranges),
+                match=match,
                 folder=folder,
                 reading=reading_of(self._data),
                 settings=self.settings,

@@ -13,7 +13,7 @@ from jobs.contract import program
 from jobs.contract.curation import EXAMPLES_A_RULE, Confirmed, ConfirmRequest, Example, shard_file
 from jobs.contract.placement import Placement
 from jobs.data.curation.applying import write_drops
-from jobs.data.curation.match import database, listed
+from jobs.data.curation.match import database, listed, pairs_query
 from jobs.data.curation.minhash import signature_type
 from jobs.data.curation.record_parts import part_count, text_of_records
 from jobs.data.curation.redaction import Redactor
@@ -72,11 +72,13 @@ def _pairs(request: ConfirmRequest, shard: int) -> Iterator[tuple[np.ndarray, np
     if not request.match.ranges:
         return
     files = listed([shard_file(request.match.folder, n, "pairs") for n in range(request.match.ranges)])
+    stored = (
+        f"SELECT DISTINCT id, first FROM read_parquet({files}, hive_partitioning = false) "
+        f"WHERE id BETWEEN {shard << 32} AND {(shard << 32) + _DOCUMENT}"
+    )
+    query = pairs_query(request.match, 0, range(shard, shard + 1)) if request.match.is_small else stored
     with database(request.folder, Placement().element, Placement().cpus) as db:
-        db.execute(
-            f"SELECT DISTINCT id, first FROM read_parquet({files}, hive_partitioning = false) "
-            f"WHERE id BETWEEN {shard << 32} AND {(shard << 32) + _DOCUMENT} ORDER BY first, id"
-        )
+        db.execute(f"{query} ORDER BY first, id")
         while pairs := db.fetchmany(_PAIRS_AT_ONCE):
             ids, firsts = np.array(pairs, np.int64).T
             yield ids, firsts

@@ -73,7 +73,10 @@ class Prose:
         yield "too many words", count > 100_000
         letters = self._sum(self._lengths * is_word)
         yield "mean word length", (letters < 3 * count) | (letters > 10 * count)
-        yield "hash symbols", np.array([text.count(b"#") for text in self._texts]) > 0.1 * tokens
+        yield (
+            "hash symbols",
+            np.array([b"#" in text and text.count(b"#") for text in self._texts]) > 0.1 * tokens,
+        )
         ellipses = [
             text.count(b"...") + (not text.isascii() and text.count(_ELLIPSIS)) for text in self._texts
         ]
@@ -85,9 +88,8 @@ class Prose:
             "words without letters",
             self._sum(self._holds((kinds == LETTER) | (kinds >= OWN_WORD))) < 0.8 * tokens,
         )
-        seen = [
-            np.bincount(self._owners[self._words.values == w], minlength=self._count) > 0 for w in _STOP_WORDS
-        ]
+        places = (np.flatnonzero(self._words.values == word) for word in _STOP_WORDS)
+        seen = [np.diff(each.searchsorted(self._words.borders)) > 0 for each in places]
         yield "stop words", np.sum(seen, axis=0) < 2
 
     def repetition(self) -> Rules:
@@ -130,7 +132,11 @@ class Prose:
         return holds
 
     def _sum(self, values: np.ndarray, owners: np.ndarray | None = None) -> np.ndarray:
-        return np.bincount(self._owners if owners is None else owners, values, self._count)
+        """For each document. Without `owners`, there is a value for each word."""
+        if owners is not None:
+            return np.bincount(owners, values, self._count)
+        sums = np.add.reduceat(np.append(values, False), self._words.borders[:-1], dtype=np.int64)
+        return sums * (self._words.counts > 0)
 
     def _line_ends(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """How many lines begin with a bullet, how many end in an ellipsis, and how many there are."""

@@ -25,7 +25,7 @@ _PAIRS = """
     ), shared AS (
         SELECT key, min(id) AS first FROM keys GROUP BY key HAVING count(*) > 1
     )
-    SELECT DISTINCT id, first FROM keys JOIN shared USING (key) WHERE id > first AND id >= {own} ORDER BY id
+    SELECT DISTINCT id, first FROM keys JOIN shared USING (key) WHERE id > first AND id BETWEEN {own} AND {last}
 """
 _MEMORY = "400MB"
 _MOST_THREADS = 4
@@ -35,17 +35,24 @@ _MOST_THREADS = 4
 def match_range(request: MatchRequest) -> Written:
     """Join the range of keys that this array element stands for."""
     placement = Placement()
-    files = [shard_file(scan.folder, n, "keys") for scan in request.scans for n in range(scan.shards)]
-    low, high = (-(1 << 63) + (n << 64) // request.ranges for n in (placement.element, placement.element + 1))
-    own = len(files) - request.scans[-1].shards << 32
-    pairs = _PAIRS.format(files=listed(files), low=low, high=high - 1, own=own)
+    shards = sum(scan.shards for scan in request.scans)
+    pairs = pairs_query(request, placement.element, range(shards - request.scans[-1].shards, shards))
     path = shard_file(request.folder, placement.element, "pairs")
     with output_file(Path(path)) as file, database(request.folder, placement.element, placement.cpus) as db:
         db.execute(
-            f"COPY ({pairs}) TO {quoted(file.name)} "
+            f"COPY ({pairs} ORDER BY id) TO {quoted(file.name)} "
             "(FORMAT parquet, USE_TMP_FILE false, ROW_GROUP_SIZE 16384)"
         )
     return Written(file_sizes={path: os.path.getsize(path)})
+
+
+def pairs_query(request: MatchRequest, part: int, shards: range) -> str:
+    """For one range of the keys, and for the documents of these shards."""
+    files = [shard_file(scan.folder, n, "keys") for scan in request.scans for n in range(scan.shards)]
+    low, high = (-(1 << 63) + (n << 64) // request.ranges for n in (part, part + 1))
+    return _PAIRS.format(
+        files=listed(files), low=low, high=high - 1, own=shards.start << 32, last=(shards.stop << 32) - 1
+    )
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from jobs.data.curation.words import Hashes, scrambled
 _EMPTY = np.uint64(2**64 - 1)
 _STAND_IN = np.uint64(2**63)
 """Set in the value of a bin that no n-gram fell into, so that one which did is less."""
-_GRAM_BITS = np.uint64(48)
+_GRAM_BITS = np.uint64(2**64 - 2**16)
 _HASHES_AT_ONCE = 1 << 15
 _HALF, _LOW = np.uint64(32), np.uint64(2**32 - 1)
 
@@ -29,37 +29,37 @@ def digests(words: Hashes) -> list[bytes]:
 
 def minima(grams: Hashes, bins: int) -> np.ndarray:
     """The least hash in each bin of each document. Those of a document's pieces combine by their minimum."""
-    found, owners = np.full((len(grams.counts), bins), _EMPTY), grams.owners()
-    places = ((grams.values & _LOW) * np.uint64(bins) >> _HALF).view(np.int64)
-    np.minimum.at(found.reshape(-1), places + owners * bins, grams.values >> np.uint64(1))
-    is_empty = (found == _EMPTY) & (grams.counts > 0)[:, None]
-    if (has_gaps := is_empty.any(axis=1)[owners]).any():
-        _densify(found, is_empty, _distinct(grams.values[has_gaps], owners[has_gaps], len(found)))
+    found = np.full((len(grams.counts), bins), _EMPTY)
+    places = grams.values & _LOW
+    places *= np.uint64(bins)
+    places >>= _HALF
+    places += np.repeat(np.arange(0, found.size, bins, np.uint64), grams.counts)
+    np.minimum.at(found.reshape(-1), places.view(np.int64), grams.values >> np.uint64(1))
+    _densify(found, grams)
     return found
 
 
-def _distinct(values: np.ndarray, owners: np.ndarray, documents: int) -> Hashes:
-    """Each document's n-grams once, or a long text that repeats a few would take all memory."""
-    keys = np.sort(owners.view(np.uint64) << _GRAM_BITS | values >> np.uint64(64) - _GRAM_BITS)
-    keys = keys[np.append(True, keys[1:] != keys[:-1])]
-    borders = keys.searchsorted(np.arange(documents + 1, dtype=np.uint64) << _GRAM_BITS)
-    return Hashes(scrambled(keys << np.uint64(64) - _GRAM_BITS), borders)
-
-
-def _densify(found: np.ndarray, is_empty: np.ndarray, grams: Hashes) -> None:
+def _densify(found: np.ndarray, grams: Hashes) -> None:
     """Empty bins would make short texts alike, so each gets an ordinary MinHash of all the n-grams.
 
     Borrowing from a full bin is cheaper, but then two n-grams in one bin can decide a whole signature.
     """
-    multipliers = scrambled(np.arange(1, found.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    gaps = np.argwhere(is_empty)
-    for some in np.array_split(gaps, min(len(gaps), grams.counts[gaps[:, 0]].sum() // _HASHES_AT_ONCE + 1)):
-        documents, bins = some.T
-        counts = grams.counts[documents]
-        firsts = np.cumsum(counts) - counts
-        values = grams.values[np.repeat(grams.borders[documents] - firsts, counts) + np.arange(counts.sum())]
-        least = np.minimum.reduceat(values * np.repeat(multipliers[bins], counts), firsts)
-        found[documents, bins] = least >> np.uint64(2) | _STAND_IN
+    is_empty = (found == _EMPTY) & (grams.counts > 0)[:, None]
+    gaps = is_empty.sum(axis=1)
+    if not len(documents := np.flatnonzero(gaps)):
+        return
+    values = scrambled(grams.values[np.repeat(gaps > 0, grams.counts)] & _GRAM_BITS)
+    multipliers = scrambled(np.nonzero(is_empty)[1].astype(np.uint64) + np.uint64(1)) | np.uint64(1)
+    least, first_gram, first_gap = [], 0, 0
+    for last_gram, last_gap in zip(
+        *(np.cumsum(e[documents]).tolist() for e in (grams.counts, gaps)), strict=True
+    ):
+        own = values[first_gram:last_gram]
+        # A long text that repeats a few n-grams would otherwise take all memory.
+        own = np.unique(own) if len(own) > _HASHES_AT_ONCE // (last_gap - first_gap) else own
+        least.append(np.minimum.reduce(multipliers[first_gap:last_gap, None] * own, 1))
+        first_gram, first_gap = last_gram, last_gap
+    found[is_empty] = np.concatenate(least) >> np.uint64(2) | _STAND_IN
 
 
 def shortened(found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

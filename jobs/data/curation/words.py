@@ -99,10 +99,11 @@ class Hashes(NamedTuple):
 
 def scrambled(values: np.ndarray) -> np.ndarray:
     """Every bit of the result depends on all of a value's, and no two values give the same."""
-    values = values ^ values >> _HALF
+    shifted = values >> _HALF
+    values = values ^ shifted
     for mixer in _MIXERS:
         values *= mixer
-        values ^= values >> _HALF
+        values ^= np.right_shift(values, _HALF, out=shifted)
     return values
 
 
@@ -123,8 +124,11 @@ def words(text: Characters, punctuation: bool = True) -> Hashes:
     if not punctuation:
         inside &= (text.kinds != PUNCTUATION) & (text.kinds != SYMBOL)
     kinds = text.kinds[text.leads]
+    if not (kinds >= OWN_WORD).any():
+        edges = np.flatnonzero(inside[1:] != inside[:-1]) + 1
+        return hash_spans(text, edges[::2], edges[1::2])
     cuts = np.zeros(len(inside), bool)
-    cuts[text.leads[(kinds == OWN_WORD) | (kinds == WORD_START)]] = True
+    cuts[text.leads[kinds >= OWN_WORD]] = True
     cuts[(text.leads + text.widths)[kinds == OWN_WORD]] = True
     return hash_spans(text, *spans(inside, cuts))
 
@@ -137,16 +141,17 @@ def spans(inside: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def hash_spans(text: Characters, starts: np.ndarray, stops: np.ndarray) -> Hashes:
-    eights = np.ndarray(len(text.content) - 7, "<u8", text.content, strides=(1,))
+    # As plain bytes, since numpy gathers numbers that aren't aligned three times as slowly.
+    eights = np.ndarray(len(text.content) - 7, "V8", text.content, strides=(1,))
     lengths = stops - starts
-    values = eights[starts] & _FIRST_BYTES[np.minimum(lengths, 8)]
+    values = eights[starts].view("<u8") & _FIRST_BYTES.take(lengths, mode="clip")
     long = np.flatnonzero(lengths > 8)
     if len(long):
         counts = (lengths[long] - 1) >> 3
         firsts = np.cumsum(counts) - counts
         offsets = (np.arange(counts.sum()) - np.repeat(firsts - 1, counts)) << 3
-        left = np.minimum(np.repeat(lengths[long], counts) - offsets, 8)
-        pieces = eights[np.repeat(starts[long], counts) + offsets] & _FIRST_BYTES[left]
+        masks = _FIRST_BYTES.take(np.repeat(lengths[long], counts) - offsets, mode="clip")
+        pieces = eights[np.repeat(starts[long], counts) + offsets].view("<u8") & masks
         values[long] += np.add.reduceat(scrambled(pieces + offsets.view(np.uint64) * _ODD), firsts)
     return Hashes(scrambled(values + _ODD), np.searchsorted(starts, text.borders))
 

@@ -21,7 +21,7 @@ NEAR = PROSE.replace("another.", "the other.")
 def test_the_first_copy_is_kept_across_shards_whatever_the_case_or_spacing(tmp_path):
     loud = "\u00a0" + PROSE.upper().replace(" ", " \r\n\t")
     shards = (["Straße É", PROSE, loud], [], [NEAR, "other", "STRASSE\u3000é", PROSE])
-    for ranges in (1, 3):
+    for ranges in (0, 1, 3):
         found = Curated(tmp_path / f"it's [{ranges}]", *shards, ranges=ranges)
         assert (found.dropped, found.exact, found.near) == ([[2], [], [0, 2, 3]], 3, 1)
     [near] = [each for each in found.confirmed[2]["examples"] if each["reason"] == "near"]
@@ -101,7 +101,7 @@ def test_a_kill_at_any_step_gives_the_same_result_as_none(tmp_path, program):
 
     files = [save(tmp_path / "a.jsonl", jsonl([PROSE, "short", NEAR, PROSE]))]
     curation_jobs.join(
-        keeping, files, tmp_path, settings, curation_jobs.scan(keeping, files, tmp_path, settings)
+        keeping, files, tmp_path, settings, curation_jobs.scan(keeping, files, tmp_path, settings), ranges=1
     )
     request = requests[program]
     whole = {path.name: path.read_bytes() for path in Path(request.folder).iterdir()}

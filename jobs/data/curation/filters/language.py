@@ -11,9 +11,9 @@ from jobs.contract.suggest import did_you_mean
 
 _LEAST_SCORE = 0.65
 """FineWeb's."""
-_SAMPLES = ((384, 0.25, 0.85), (1536, 0.5, 0.75), (8192, 1.0, 0.0))
+_SAMPLES = ((240, 0.25, 0.8), (960, 0.55, 0.72), (3000, 1.0, 0.0))
 """Bytes to read, and the scores between which that leaves a doubt. A few lines tell for most documents."""
-_PIECES = 6
+_PIECES = 4
 
 
 def model_file() -> str:
