@@ -1,4 +1,4 @@
-"""Near deduplication, Gopher's filters and FineWeb's chain beside datatrove, as whole processes on the same cores."""
+"""Deduplication and filters beside datatrove, as whole processes on the same cores."""
 
 import argparse
 import json

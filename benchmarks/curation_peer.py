@@ -1,4 +1,6 @@
-"""datatrove, from files to its decisions: PYTHON curation_peer.py dedup|gopher|fineweb INPUT OUTPUT CORES LID.
+"""datatrove, from files to its decisions.
+
+    PYTHON curation_peer.py dedup|gopher|fineweb INPUT OUTPUT CORES LID
 
 LID is the file of fastText's language model, which datatrove would download.
 """

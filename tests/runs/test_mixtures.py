@@ -66,7 +66,14 @@ def test_curated_corpora_give_the_tokens_of_what_is_kept_and_are_shared(study, c
     state = pretrain(study, run_file(study, data, evaluate={"tasks": ["hellaswag"]}))
     outputs, prefixes = state.stages["curate"].outputs, state.stages["tokenize"].outputs["prefixes"]
     assert (outputs["documents"], outputs["kept"]) == (10, 4)
-    assert outputs["removed"] == {"exact": 2, "near": 1, "filtered": 2, "contaminated": 1}
+    assert outputs["removed"] == {
+        "exact": 2,
+        "near": 1,
+        "filtered": 2,
+        "contaminated": 1,
+        "language": 0,
+        "quality": 0,
+    }
     assert outputs["corpora"]["code"]["removed"]["exact"] == 1
     assert_holds(prefixes, right_ids(small_tokenizer(), kept))
     # The corpus that was added at the end changed nothing of the first.

@@ -284,7 +284,8 @@ def garbage(monkeypatch):
 
 def test_a_lasting_spike_is_only_told_of_by_default(engine, garbage, capsys):
     assert engine(**garbage).steps == 80
-    assert [event["step"] for event in events_in(capsys.readouterr().out, "spike")] == [61]
+    log = capsys.readouterr().out
+    assert [event["step"] for kind in ("spike", "batch") for event in events_in(log, kind)] == [61, 61]
 
 
 @pytest.mark.thorough

@@ -25,7 +25,8 @@ _PAIRS = """
     ), shared AS (
         SELECT key, min(id) AS first FROM keys GROUP BY key HAVING count(*) > 1
     )
-    SELECT DISTINCT id, first FROM keys JOIN shared USING (key) WHERE id > first AND id BETWEEN {own} AND {last}
+    SELECT DISTINCT id, first FROM keys JOIN shared USING (key)
+    WHERE id > first AND id BETWEEN {own} AND {last}
 """
 _MEMORY = "400MB"
 _MOST_THREADS = 4

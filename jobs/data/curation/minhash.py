@@ -33,7 +33,7 @@ def minima(grams: Hashes, bins: int) -> np.ndarray:
     places = grams.values & _LOW
     places *= np.uint64(bins)
     places >>= _HALF
-    places += np.repeat(np.arange(0, found.size, bins, np.uint64), grams.counts)
+    places += np.repeat(np.arange(0, found.size, bins, dtype=np.uint64), grams.counts)
     np.minimum.at(found.reshape(-1), places.view(np.int64), grams.values >> np.uint64(1))
     _densify(found, grams)
     return found

@@ -118,6 +118,10 @@ def test_a_stuck_rank_is_named_and_a_bad_batch_is_skipped_reproducibly(
     python.chmod(0o755)
     with opened(mock(nodes=5), python=str(python), max_steps=24, hang_timeout=10, max_skips=1) as run:
         trained, outputs = train(run, corpus, None), run.report.state.stages["train"].outputs
+    assert (
+        run.report.state.stages["train"].facts["bad_batch"].text
+        == "pretrain-flows inspect run@20 --cluster mock --skipped"
+    )
     in_place, hang, *bad_steps = outputs["interruptions"]
     assert (in_place["cause"], in_place["job"]) == ("hang", hang["job"])
     assert re.search(r"Rank 0 on node-00 stopped at \S+ in stuck_on_a_disk", hang["detail"])

@@ -40,7 +40,7 @@ def train_classifier(request: TrainClassifierRequest) -> Classifier:
         if len(good) < _LEAST_EXAMPLES:
             raise Mistake(
                 f"{_KEY} holds {len(good)} different examples, and needs at least {_LEAST_EXAMPLES}. "
-                "Thousands give a far better classifier."
+                "Thousands give a far better classifier. In plain text, each 4 KiB is one example."
             )
         known = set(good)
         others = _sample(
@@ -66,7 +66,7 @@ def _good_pieces(file: Input, request: TrainClassifierRequest) -> Iterator[bytes
     """A record gives its text field, or else all of its text, so chats serve too."""
 
     def as_text(record: dict[str, Any]) -> Any:
-        texts = (field_of(record, name) for name in (request.reading.text_field, "text"))
+        texts = (field_of(record, name) for name in (request.reading.text_field, "text", "Text", "content"))
         return next((each for each in texts if isinstance(each, str)), None) or values_of(record)
 
     reading = request.reading.model_copy(update={"text_field": WHOLE_RECORD, "exclude_subsets": []})
