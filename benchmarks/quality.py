@@ -141,7 +141,7 @@ def junk(folder: Path, options: argparse.Namespace) -> None:
     path = _write(folder / "corpus.jsonl", corpus)
     kept = Ours(folder, _write(folder / "good.jsonl", examples), path, path).kept(1 - _JUNK_SHARE)
     print(
-        f"Junk is {is_junk.mean():.0%} of {len(corpus):,} documents, and {is_junk[kept].mean():.0%} of the kept."
+        f"Junk is {is_junk.mean():.0%} of {len(corpus):,} texts, and {is_junk[kept].mean():.0%} of the kept."
     )
     arms = {"all": corpus, "kept": [text for text, stays in zip(corpus, kept, strict=True) if stays]}
     for name, losses in _held_out_losses(folder, arms, held_out).items():

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import os
 import sys
 import time
@@ -40,6 +41,10 @@ def main(settings_type: type[S], work: Callable[[S], Record | None]) -> None:
 
 def run(work: Callable[[], Record | None]) -> None:
     """Publish what `work` returns. Of a job's several processes, all but one return None."""
+    if not gc.isenabled():
+        # No collection need look at what has been imported, not even the one as the interpreter ends.
+        gc.freeze()
+        gc.enable()
     try:
         if (record := work()) is not None:
             publish(record)

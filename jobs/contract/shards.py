@@ -127,6 +127,9 @@ class TokenizerRequest(Settings):
     reading: ReadingSettings = ReadingSettings()
     readings: dict[str, ReadingSettings] = Field(default_factory=dict)
     """By path, for the inputs that aren't read as `reading` says."""
+    redact: list[str] = Field(default_factory=list)
+    redact_files: dict[str, str] = Field(default_factory=dict)
+    """As `Rewriting` has them. A vocabulary is published, and would hold any address that recurs."""
     as_published: bool = False
     """Keep its other special tokens and its chat template, which a model has been trained with."""
     special_tokens: list[str] = Field(default_factory=list)

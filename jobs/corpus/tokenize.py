@@ -1,7 +1,6 @@
 """Tokenize JSON, CSV, Parquet, Arrow, WARC or text files, also compressed, into Megatron's .bin and .idx."""
 
 import argparse
-import gc
 import os
 import sys
 
@@ -9,10 +8,6 @@ import sys
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # pydantic would read every installed package's metadata in search of them.
 os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-if __name__ == "__main__":
-    # Until the first document is read. Loading makes many objects and no garbage.
-    gc.disable()
-
 from pydantic import ValidationError
 
 from jobs.contract import program

@@ -30,6 +30,7 @@ from jobs.contract.tokenizer_files import (
     tokenizer_digest,
 )
 from jobs.data.converters import convert_model
+from jobs.data.curation.redaction import Redactor
 from jobs.data.documents import Reader
 from jobs.data.input_checks import changed, inputs_unchanged
 
@@ -204,12 +205,13 @@ def _fetch(name: str, with_template: bool = False) -> list[str]:
 
 def _training_text(request: TokenizerRequest) -> Iterator[list[str]]:
     """The same amount from the start of each file."""
+    redactor = Redactor(request.redact, request.redact_files)
     for file in request.inputs:
         left = _TRAINING_BYTES // len(request.inputs)
         with closing(Reader([file], request.readings.get(file.path, request.reading)).batches()) as batches:
             for batch in batches:
                 pieces = []
-                for text in batch.texts:
+                for text, _ in map(redactor, batch.texts):
                     starts = range(0, min(len(text), left), _TRAINING_PIECE)
                     pieces += [text[at : at + _TRAINING_PIECE].decode(errors="ignore") for at in starts]
                     left -= len(text)

@@ -22,11 +22,12 @@ def check_rules_suit_format(data: DataSettings) -> None:
         raise Mistake(f"data.curate.{unsuited[0]} is for text, and the data's format is {data.format}.")
 
 
-def require_addresses(data: DataSettings, shards: list[Scanned]) -> None:
-    if data.needed_url_field and any(s.documents for s in shards) and not any(s.addressed for s in shards):
+def require_addresses(data: DataSettings, shards: dict[str, Scanned]) -> None:
+    lacking = (name for name, shard in shards.items() if shard.documents and not shard.addressed)
+    if data.needed_url_field and (name := next(lacking, "")):
         raise Mistake(
-            f'data.curate.block_domains would block nothing: no document has "{data.needed_url_field}". '
-            "Name the field with the address in data.url_field, or give this corpus block_domains: []."
+            f'data.curate.block_domains can\'t work: no document of {name} has "{data.needed_url_field}". '
+            "Name the field in data.url_field, or put such files in a corpus with block_domains: []."
         )
 
 

@@ -325,6 +325,13 @@ def tokenizer_work(
         as_published and data_rules(run)
     )
     more += [source.template_digest] * bool(as_published and source.template_digest)
+    curated = [name for name, own in corpora.items() if own.curate and own.curate.redact]
+    rewriting = curation_plan(run, curated[0]).rewriting if curated else Rewriting()
+    more += (
+        [fingerprint(data.curate.redacted_kinds, [*rewriting.files.values()])]
+        if curated and data.curate
+        else []
+    )
     parts = [source.identity, data.eod_token, *trained_on, *more]
     folder = f"{run.data_dir}/tokenizers/{fingerprint(*parts)}"
     # One that was trained without them is used on, or all the data would be tokenized again.
@@ -344,6 +351,8 @@ def tokenizer_work(
         inputs=[file for _, file in inputs],
         reading=reading_of(data),
         readings={file.path: reading_of(corpora[name]) for name, file in inputs if name},
+        redact=rewriting.redact,
+        redact_files=rewriting.files,
         as_published=as_published,
         special_tokens=special_tokens,
         chatml=chatml,

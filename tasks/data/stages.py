@@ -173,7 +173,7 @@ def _check_scan(run: Run, plan: DataPlan, scanned: list[Scanned]) -> None:
     assert plan.curation
     if run.dry:
         return
-    require_addresses(plan.data, scanned)
+    require_addresses(plan.data, dict(zip(shard_names(plan.shards), scanned, strict=True)))
     trained = lineage(run)
     if not (trained and any(f"-{plan.curation.identity}/" in prefix for prefix in trained.corpus.prefixes)):
         refuse_emptying(plan.curation.settings.max_removed, scanned)

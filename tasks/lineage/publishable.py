@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-_ADDRESS = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]*://)(?:[^/\s@]*@)?(?P<rest>[^\s?]*)(?:\?\S*)?")
+from jobs.contract.tokenizer_files import is_hub_id
+
+_ADDRESS = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]*://)(?:[^/?\s]*@)?(?P<rest>[^\s?]*)(?:\?\S*)?")
 _FOLDERS = re.compile(r"(?<![\w/.<*])(?<!:(?=//))(?:~\w*|\.{1,2}|file://)?(?:/[^/\n,;\"'=]+)*/(?=[^/\s])")
 _SECRET_KEY = re.compile(
-    r"(?i)(.*[._-])?(api_?key|access_?key|password|passwd|secret|auth|hub_token|hf_token)s?"
+    r"(?i)(.*[._-])?(api_?key|access_?key|password|passwd|secret|auth)s?"
+    r"|(.*\.)?((hub|hf|wandb|api|auth|access)_)?token"
 )
 _PLACES = (
     "source",
@@ -20,8 +23,13 @@ _PLACES = (
     "filters",
     "redact",
     "python",
+    "init_from",
+    "resume_from",
+    "tokenizer",
 )
 """These are paths even where they are relative."""
+_MAY_BE_ON_THE_HUB = ("init_from", "tokenizer")
+_MOST_NAMES = 2
 _LEFT_OUT = ("env", "script", "wandb", "mirror_endpoint", "files", "files_from")
 """A script's command and variables may hold anything."""
 
@@ -37,25 +45,20 @@ def publishable(value: Any, key: str = "") -> Any:
         return value
     if "://" in value and not value.startswith("file://"):
         return _ADDRESS.sub(r"\g<scheme>\g<rest>", value)
-    return (
-        value.rstrip("/").rpartition("/")[2]
-        if key in _PLACES
-        else _FOLDERS.sub("", value.rstrip("/") or value)
-    )
+    if key in _PLACES and not (key in _MAY_BE_ON_THE_HUB and is_hub_id(value)):
+        return value.rstrip("/").rpartition("/")[2]
+    return _FOLDERS.sub("", value.rstrip("/") or value)
 
 
 def publishable_names(files: Sequence[str]) -> list[str]:
-    """An address stays. A path is cut to as few of its last names as tell it from the others."""
-    names, left = (
-        [publishable(each) for each in files],
-        [n for n, each in enumerate(files) if "://" not in each],
-    )
-    for depth in range(1, max((files[n].count("/") for n in left), default=0) + 2):
-        for number in left:
-            names[number] = "/".join(files[number].strip("/").split("/")[-depth:])
-        taken = Counter(names)
-        left = [number for number in left if taken[names[number]] > 1]
-    return names
+    """An address stays. A path keeps its last name, and its folder's if others have that name too."""
+    lasts = Counter(each.rpartition("/")[2] for each in files)
+    return [
+        publishable(each)
+        if "://" in each
+        else "/".join(each.split("/")[-min(_MOST_NAMES, lasts[each.rpartition("/")[2]]) :])
+        for each in files
+    ]
 
 
 def publishable_image(image: str) -> str:

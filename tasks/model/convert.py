@@ -24,7 +24,6 @@ from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import Checkpoint, TrainedModel, pin_path
 from tasks.data.tokenizer import tokenizer_name
 from tasks.lineage.base_model import base_model, generation_settings
-from tasks.lineage.provenance import provenance_of
 from tasks.lineage.training_state import job_that_trained, kept_checkpoints, run_folder_of, training_job
 from tasks.runtime.context import Context, NotDone
 from tasks.runtime.executor import ClusterExecutor
@@ -34,6 +33,7 @@ from tasks.runtime.stage import stage
 from tasks.runtime.work import Packages, Work
 from tasks.settings import RunSettings
 from tasks.train.engines import engine_named
+from tasks.train.provenance import provenance_of
 from tasks.train.resolve import resolve
 
 USUAL_CONTEXT = 2048

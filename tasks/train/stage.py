@@ -8,11 +8,8 @@ from jobs.contract.data import Corpus
 from jobs.contract.errors import Mistake
 from jobs.contract.train import Allowance, RewardModel, StartingWeights, TrainedModel, TrainJob, vocabulary_of
 from jobs.contract.validation import Health
-from tasks.data.origins import origins
-from tasks.data.sources import kind_of
 from tasks.lineage.base_model import base_model
 from tasks.lineage.past import past_of, visible
-from tasks.lineage.provenance import keep_ingredients
 from tasks.lineage.training_state import (
     IDENTITY_FILE,
     Identity,
@@ -46,6 +43,7 @@ from tasks.train.mixture import (
 from tasks.train.plan import Training
 from tasks.train.plan_summary import show_plan
 from tasks.train.preflight import check_checkpoints, check_training, will_start
+from tasks.train.provenance import keep_ingredients
 from tasks.train.recovery.blame import failures_in, skips_in
 from tasks.train.recovery.heal import heal
 from tasks.train.recovery.spares import kept_off
@@ -120,7 +118,7 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
         start = _prepare_start(ctx, training, corpus, identity, health)
     job = _job(run, training, corpus, identity, start)
     if unfinished and not run.dry:
-        run.once("ingredients kept", lambda: keep_ingredients(run, job, _hub_revisions(run)))
+        run.once("ingredients kept", lambda: keep_ingredients(run, job))
     inputs = sent_files(run).inputs() if training.engine.takes_files else {}
     inputs |= {IDENTITY_FILE: identity.encode(run.dir, run.files.workdir).decode()}
     trained = train_on(ctx, start.plan, job, start.excluded, inputs)
@@ -134,11 +132,6 @@ def train(ctx: Context, corpus: Corpus, health: Health | None = None) -> Trained
             f"{ctx.settings.name} is trained", f"The loss went from {result}.\n{trained.checkpoint.path}"
         )
     return trained
-
-
-def _hub_revisions(run: Run) -> dict[str, str]:
-    on_hub = [name for name, data in run.settings.data.by_corpus().items() if kind_of(data) == "hub"]
-    return {name: origins(run, name).listing.record.files[0].version for name in on_hub}
 
 
 def _prepare_start(

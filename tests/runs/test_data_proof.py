@@ -220,5 +220,12 @@ def test_the_best_share_is_tokenized_redacted_and_another_share_reads_no_text_to
         "jobs.data.curation.quality.cut",
         "jobs.data.tokenize",
     ]
+    study.run(*keys, "name=own", "data.tokenizer=train", "data.vocab_size=900", "data.curate={redact: email}")
+    [trained] = (
+        each
+        for each in study.workdir.glob("data/tokenizers/*/files/tokenizer.json")
+        if "email" in each.read_text()
+    )
+    assert "Ġann" not in trained.read_text()
     with pytest.raises(Mistake, match=r"(?s)remove 82 of 82 documents.*max_removed"):
         study.run(*keys, "name=none", "data.curate.filters=language:zh")

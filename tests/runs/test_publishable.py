@@ -7,16 +7,25 @@ from tasks.lineage.publishable import publishable, publishable_image, publishabl
     ("given", "shown"),
     [
         ({"source": ["/fsx/ann/web/*.zst", "team/texts/"]}, {"source": ["*.zst", "texts"]}),
-        ({"source": "https://ann:pw@host/a/b.zst?sig=1"}, {"source": "https://host/a/b.zst"}),
+        ({"source": "https://ann:p@w@host/a/b.zst?sig=1"}, {"source": "https://host/a/b.zst"}),
         ({"source": "file:///fsx/ann/a.zst"}, {"source": "a.zst"}),
         (
             {"init_from": "Qwen/Qwen3-8B", "recipe": "gpt3/5b"},
             {"init_from": "Qwen/Qwen3-8B", "recipe": "gpt3/5b"},
         ),
+        ({"init_from": "/fsx/ann/lr=3e-4/ckpt"}, {"init_from": "ckpt"}),
         ({"tokenizer": "~/my models/tok/"}, {"tokenizer": "tok"}),
         ({"filters": ["/home/ann/keep.py:keep"]}, {"filters": ["keep.py:keep"]}),
         (
-            {"overrides": {"a": "--out=/fsx/ann/x", "hub_token": "t", "wandb.api_key": "k"}},
+            {
+                "overrides": {
+                    "a": "--out=/fsx/ann/x",
+                    "hub_token": "t",
+                    "token": "t",
+                    "wandb_token": "t",
+                    "wandb.api_key": "k",
+                }
+            },
             {"overrides": {"a": "--out=x"}},
         ),
         ({"script": {"command": "train --password x"}, "eod_token": "</s>"}, {"eod_token": "</s>"}),

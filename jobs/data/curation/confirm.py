@@ -22,7 +22,7 @@ from jobs.data.documents import NUMBER, Reader
 _KEPT, _REMOVED, _NEAR, _EXACT = range(4)
 _PAIRS_AT_ONCE = 1 << 16
 _DOCUMENT = (1 << 32) - 1
-_SEARCHED_BYTES = 16 << 20
+_SEARCHED_BYTES = 6 << 20
 """Examples come from this much of a shard's text."""
 
 

@@ -15,11 +15,11 @@ from jobs.data.formats import encoding_of
 from jobs.data.input_checks import inputs_unchanged
 from jobs.data.lines import as_utf8
 
-_HOST = re.compile(r"\s*(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/@\s]*@)?([^/:?#\s]+)")
-_ENTRY = re.compile(
-    r"""["'|]*(?:(?:0\.0\.0\.0|127\.0\.0\.1)\s+)?(?:https?://)?[*.]*(\w[\w.-]*)[/^"']*(?:\s*[,;#\t].*)?"""
-)
-"""A domain by itself, as an address, in a hosts file, in an ad blocker's list or in a table."""
+_HOST = re.compile(r"\s*(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#@\s]*@)?([^/:?#\s]+)")
+_DOMAIN = re.compile(r"(?:\|\||https?://)?(?:[*.]*((?:[\w-]+\.)+[^\W\d][\w-]*)|\*?\.([\w-]+))\.?(?:/|\^.*)?")
+"""By itself, as an address or as an ad blocker writes it. A top-level domain begins with a dot."""
+_NO_ENTRY = re.compile(r"\s*($|[#!\[]|@@|\S*#[@?$]?#|[\d.:a-f%lo]+\s+(ip6-|local|broadcasthost|0\.0\.0\.0))")
+"""Comments, an ad blocker's exceptions and rules for parts of a page, and a hosts file's own machine."""
 
 
 class Blocklist:
@@ -27,20 +27,21 @@ class Blocklist:
 
     def __init__(self, domains: Sequence[str], files: list[Input]) -> None:
         with inputs_unchanged(files):
-            given = (_domain(each, "data.curate.block_domains") for each in domains)
+            given = (name for each in domains for name in _domains_in(each, "data.curate.block_domains"))
             names = chain(given, *map(_listed, files))
-            self._hashes = np.sort(
-                np.fromiter((_hash(name.removeprefix("www.")) for name in names), np.uint64)
-            )
+            # www.gov.uk stands for gov.uk too, but not for all of its subdomains.
+            forms = (form for name in names for form in {name, re.sub(r"^www\.", "=", name)})
+            self._hashes = np.sort(np.fromiter(map(_hash, forms), np.uint64))
         if not len(self._hashes):
             raise Mistake(f"data.curate.block_domains: {files[0].label} holds no domain.")
 
     def __call__(self, urls: list[str]) -> list[bool]:
-        owners, hashes = [], []
+        owners, hashes = list[int](), list[int]()
         for number, url in enumerate(urls):
             labels = _in_ascii(found[1]).split(".") if (found := _HOST.match(url[:2000].lower())) else []
-            hashes += [_hash(".".join(labels[first:])) for first in range(len(labels))]
-            owners += [number] * len(labels)
+            forms = ["=" + ".".join(labels), *(".".join(labels[first:]) for first in range(len(labels)))]
+            hashes += map(_hash, forms)
+            owners += [number] * len(forms)
         wanted, blocked = np.array(hashes, np.uint64), np.zeros(len(urls), bool)
         places = np.minimum(self._hashes.searchsorted(wanted), len(self._hashes) - 1)
         blocked[np.array(owners, np.int64)[self._hashes[places] == wanted]] = True
@@ -52,16 +53,18 @@ def _listed(file: Input) -> Iterator[str]:
         for member in members(packed, file.label):
             stream = as_utf8(member.stream, encoding_of(member.stream.peek(4096), member.label))
             for number, line in enumerate(stream, 1):
-                if (entry := line.decode(errors="replace").strip()) and entry[0] not in "#![":
-                    yield _domain(entry, f"data.curate.block_domains: {member.label}, line {number}")
+                entry = line.decode(errors="replace").lower()
+                is_header = number == 1 and "." not in entry
+                if not (is_header or _NO_ENTRY.match(entry)):
+                    yield from _domains_in(entry, f"data.curate.block_domains: {member.label}, line {number}")
 
 
-def _domain(entry: str, place: str) -> str:
-    if not (found := _ENTRY.fullmatch(entry.lower())):
-        raise Mistake(
-            f"{place}: {entry!r:.80} is not a domain. Whole domains are blocked, and not single pages."
-        )
-    return _in_ascii(found[1])
+def _domains_in(entry: str, place: str) -> list[str]:
+    """A table's other cells, such as a rank, and a hosts file's addresses are passed over."""
+    cells = re.split(r"""[\s,;"']+""", entry.lower().partition(" #")[0])
+    if not (found := list(filter(None, map(_DOMAIN.fullmatch, cells)))):
+        raise Mistake(f"{place}: {entry.strip()!r:.80} is no domain. Single pages can't be blocked.")
+    return [_in_ascii(each[1] or each[2]) for each in found]
 
 
 def _in_ascii(host: str) -> str:

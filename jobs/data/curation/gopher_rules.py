@@ -207,7 +207,7 @@ class Prose:
 
 def first_broken_rules(rules_of: Callable[[Prose], Rules], documents: list[Document]) -> list[str]:
     """Return for each document the name of the first rule that it breaks, or "" if it breaks none."""
-    texts = [each.text for each in documents]
+    texts = [each.text.replace(b"\r\n", b"\n") if b"\r" in each.text else each.text for each in documents]
     judged = [
         t if len(t) <= _JUDGED_BYTES else t[:_JUDGED_BYTES].decode(errors="ignore").encode() for t in texts
     ]

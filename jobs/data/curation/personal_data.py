@@ -18,59 +18,76 @@ _EMAIL, _IPV4, _IPV6, _PHONE, _KEY = (
     b"REDACTED_KEY",
 )
 _ACCENT = rb"[\xc3-\xc5][\x80-\xbf]"
-_DOMAIN = re.compile(rb"@(?:(?:[A-Za-z0-9-]|%b){1,63}\.){1,8}([A-Za-z]{2,24})(?![A-Za-z0-9(])" % _ACCENT)
+_AFTER_THE_MAILBOX = rb"((?:(?:[A-Za-z0-9-]|%b){1,63}\.){1,8})([A-Za-z]{2,24})(?![A-Za-z0-9])" % _ACCENT
+_DOMAINS = [re.compile(at + _AFTER_THE_MAILBOX) for at in (b"@", b"%40")]
+_USUAL_ENDINGS = re.compile(rb"(?i)[a-z]{2}|com|org|net|edu|gov|mil|int|info|biz")
+_MODULES = (b"self.", b"np.", b"torch.")
+"""In code, `a@b.c` is a product of matrices."""
 _MAILBOX = re.compile(rb"(?:\w|%b)(?:[\w.%%+'-]|%b)*\Z" % (_ACCENT, _ACCENT))
 _FILE_ENDINGS = frozenset(b"png jpg jpeg gif svg webp js css json service socket timer".split())
 _DOTTED = re.compile(rb"\.(?<=\d\.)\d{1,3}\.\d{1,3}\.\d{1,3}(?![0-9A-Za-z]|\.\d)")
 _FIRST_OCTET = re.compile(rb"(?<![0-9A-Za-z])(?<!\d\.)\d{1,3}\Z")
 _BEFORE_A_VERSION = re.compile(
-    rb"(?i)(?:\b(?:version|ver|v|release|build|firmware|section|sec|chapter|clause|table|figure|ec|oid)"
-    rb"s?[ .:=\"']*|[=~<>]= ?|\xc2\xa7 ?|[a-z]-|(?:chrome|firefox|safari|edg)/)\Z"
+    rb"(?i)(?:(?:version|\b(?:ver|v|release|build|firmware|section|sec|chapter|clause|table|figure|ec|oid))"
+    rb"s?[ .:=\"'(-]*|\w[=~<>]=|\xc2\xa7 ?|(?:chrome|firefox|safari|edg)/)\Z"
 )
 _HEADING = re.compile(rb"(?m)^[ #]*\d\d?(?:\.\d\d?){3}\.? +[A-Z][a-z]")
 _COLONS = re.compile(rb":(?<=\b[23][0-9a-fA-F]{3}:)(?:[0-9a-fA-F]{0,4}:){1,6}[0-9a-fA-F]{1,4}(?!\w)")
+_WIDE_SEPARATORS = re.compile(rb"\xc2\xa0|\xe2\x80[\x89\x90-\x93\xaf]")
+"""No-break spaces and dashes."""
 _INTERNATIONAL = re.compile(
-    rb"\+(?<![\w+)]\+)[1-9]\d{0,14}(?:(?:[ ./-]?\(\d{1,4}\)[ .-]?|[ ./-])\d{1,10}){0,6}"
+    rb"\+(?<![\w+)]\+)[1-9]\d{0,14}(?:(?:[ ./_-]{0,3}\(\d{1,4}\)[ ._-]{0,3}|[ ./-]|_{2,3})\d{1,10}){0,6}"
 )
 _AMERICAN_ENDS = [
-    re.compile(rb"%b(?<=[2-9]\d\d%b)\d{4}(?!\w|[.-]\d)" % (each, each)) for each in (b"-", rb"\.")
+    re.compile(rb"%b(?<=[2-9]\d\d%b)\d{4}(?!\w|[.-]\d)" % (each, each)) for each in (b"-", rb"\.", b"___")
 ]
-_AREA_CODE = re.compile(rb"(?<![\w])(?<!\d[.-])(?:\+?1[ .-])?(?:\([2-9]\d\d\) ?|[2-9]\d\d[ .-])\d{3}\Z")
-_LABELLED = [
-    re.compile(
-        rb"%b[a-z]{0,5}(?: (?:number|no|is|us|me|at|on)\b){0,3}[ .:#]{1,4}(\(?\d(?:[ ./()-]{0,3}\d){6,14})"
-        % word
-    )
-    for word in (rb"phone", rb"tel(?<![a-z]tel)(?!l)", rb"fax", rb"call(?<![a-z]call)(?![a-z])", rb"mobil")
-]
+_AREA_CODE = re.compile(rb"(?<!\w)(?<!\d[.-])(?:\+?1[ .-])?(?:\([2-9]\d\d\) ?|[2-9]\d\d(?:[ .-]|___))\d{3}\Z")
+_BRACKETED = re.compile(rb"\((?<!\w\()[2-9]\d\d\)[ _]{0,3}[2-9]\d\d[ _]{1,3}\d{4}(?!\d)")
+_AFTER_A_LABEL = (
+    rb"[a-z]{0,5}(?: (?:number|no|is|us|me|at|on)\b){0,3}[ _.:#]{1,6}(\(?\d(?:[ _./()-]{0,3}\d){6,14})"
+)
+_LABELS = (
+    b"phone",
+    b"tel(?<![a-z]tel)(?!l)",
+    "tél".encode(),
+    b"fax",
+    b"call(?<![a-z]call)(?![a-z])",
+    b"mobil",
+)
+_LABELLED = [re.compile(label + _AFTER_A_LABEL) for label in _LABELS]
 _DATE_OR_DECIMAL = re.compile(
     rb"\+?\d+\.\d+|\d{4}-\d\d-\d\d.*|\d\d[./]\d\d[./]\d{4}.*|\d{4} ?- ?(?:19|20)\d\d"
 )
 _KEYS = {
     # The bytes that a match has before its first character, by the group that matched.
     re.compile(
-        rb"_(?:(?<=\bgh[pousr]_)([A-Za-z0-9]{36,255})|(?<=\bhf_)([A-Za-z0-9]{34,40})|(?<=\bgithub_)(pat_\w{60,255})"
-        rb"|(?<=\b[sr]k_)((?:live|test)_[A-Za-z0-9]{20,255})|(?<=\bnpm_)([A-Za-z0-9]{36}))"
+        rb"_(?:(?<=gh[pousr]_)([A-Za-z0-9]{36,255})|(?<=hf_)([A-Za-z0-9]{34,40})|(?<=github_)(pat_\w{60,255})"
+        rb"|(?<=[sr]k_)((?:live|test)_[A-Za-z0-9]{20,255})|(?<=npm_)([A-Za-z0-9]{36}))"
     ): (3, 2, 6, 2, 3),
     re.compile(
-        rb"-(?:(?<=\bsk-)((?=[\w-]{0,80}[A-Za-z0-9]{16})[\w-]{20,255})|(?<=\bxox[abeprs]-)([A-Za-z0-9-]{20,255})"
-        rb"|(?<=\b(?:glpat|nvapi)-)([\w-]{20,255})|(?<=\bpypi-)(AgE[\w-]{50,400}))"
+        rb"-(?:(?:(?<=\bsk-)|(?<=\\[nrt]sk-))((?=[\w-]{0,80}[A-Za-z0-9]{16})[\w-]{20,255})"
+        rb"|(?<=xox[abeprs]-)([A-Za-z0-9-]{20,255})|(?<=glpat-|nvapi-)([\w-]{20,255})"
+        rb"|(?<=pypi-)(AgE[\w-]{50,400}))"
     ): (2, 4, 5, 4),
-    re.compile(rb"A(?<!\wA)([KS]IA[A-Z0-9]{16}(?!\w)|Iza[\w-]{35})"): (0,),
-    re.compile(rb"(eyJ(?<![\w-]eyJ)[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,})"): (0,),
+    # AWS's own file of credentials has the secret in the next cell.
+    re.compile(rb"A(?<![A-Z]A)([KS]IA[A-Z0-9]{16}(?:[,:][A-Za-z0-9/+]{40})?(?!\w)|Iza[\w-]{35})"): (0,),
+    re.compile(rb"(eyJ[\w-]{10,500}\.eyJ[\w-]{10,8000}\.[\w-]{10,})"): (0,),
 }
-_AWS_SECRET = re.compile(rb"secret_?access_?key[\"' :=]{1,6}([a-z0-9/+]{40})(?![a-z0-9/+])")
+_AWS_SECRET = re.compile(rb"secret[_ -]?(?:access[_ -]?)?key[\\\"'\s:=]{1,40}([a-z0-9/+]{40})(?![a-z0-9/+])")
 _PRIVATE_KEY = re.compile(
     rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----\s*"
     # Up to its end line, or as far as its lines go where a page has cut it short.
-    rb"([\w\s+/=:,.\\\"'-]{16,16000}?(?=-----END)|[\w+/=]{16,}(?:\s+[\w+/=]{16,})*)"
+    rb"((?s:.{16,16000}?)(?=-----END [A-Z ]{0,20}PRIVATE)|[\w+/=]{16,}(?:\s+[\w+/=]{16,})*)"
 )
 
 
 def _emails(text: bytes) -> Spans:
-    for domain in _DOMAIN.finditer(text):
+    for domain in (each for pattern in _DOMAINS for each in pattern.finditer(text)):
         mailbox = _MAILBOX.search(text, max(0, domain.start() - 64), domain.start())
-        if mailbox and mailbox[0] != b"git" and domain[1].lower() not in _FILE_ENDINGS:
+        if not mailbox or mailbox[0] == b"git" or domain[2].lower() in _FILE_ENDINGS:
+            continue
+        is_code = len(mailbox[0]) < 3 or domain[1].startswith(_MODULES) or text.startswith(b"(", domain.end())
+        if _USUAL_ENDINGS.fullmatch(domain[2]) or not is_code:
             yield mailbox.start(), domain.end(), _EMAIL
 
 
@@ -101,9 +118,15 @@ def _is_public(address: bytes) -> bool:
 
 
 def _phones(text: bytes) -> Spans:
+    # As many underscores as they have bytes, so that all places stay.
+    text = text if text.isascii() else _WIDE_SEPARATORS.sub(lambda wide: b"_" * len(wide[0]), text)
+    yield from ((*number.span(), _PHONE) for number in _BRACKETED.finditer(text))
     for number in _INTERNATIONAL.finditer(text):
-        digits = len(number[0].translate(None, b"+ ./()-"))
-        if 9 <= digits <= 18 and not _DATE_OR_DECIMAL.fullmatch(number[0]):
+        digits = len(number[0].translate(None, b"+ _./()-"))
+        # With no separator, it is as often a term of a sum.
+        if (11 if digits == len(number[0]) - 1 else 9) <= digits <= 18 and not _DATE_OR_DECIMAL.fullmatch(
+            number[0]
+        ):
             yield *number.span(), _PHONE
     for end in (each for pattern in _AMERICAN_ENDS for each in pattern.finditer(text)):
         if area := _AREA_CODE.search(text, max(0, end.start() - 13), end.start()):

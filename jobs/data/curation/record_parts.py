@@ -4,16 +4,19 @@ Otherwise a long system prompt would make near duplicates of all its chats, and 
 """
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from jobs.data.chat.preferences import RIGHT_ANSWER_FIELDS, Turns, read_pair, read_prompt
+from jobs.data.chat.preferences import Turns, read_pair, read_prompt
 from jobs.data.chat.records import BadChat, Message, read_chat
 from jobs.data.documents import values_of
 
 BETWEEN_PARTS = " \u00a6\x1e"
 """It holds a word, so that an exact duplicate has each of its words in the same part."""
+_LABELS = ("id", "idx", "index", "uid", "uuid", "prompt_id", "source")
+_EDGE_WORDS = 8
 Parts = Callable[[dict[str, Any]], list[str]]
 
 
@@ -32,8 +35,10 @@ def _pair(record: dict[str, Any]) -> list[str]:
 
 
 def _prompt(record: dict[str, Any]) -> list[str]:
-    answers = " ".join(str(record[name]) for name in RIGHT_ANSWER_FIELDS if record.get(name) is not None)
-    return [*_system_and_rest(record, read_prompt(record)), answers]
+    """A reward may read any other column, such as the tests that an answer must pass."""
+    prompt = read_prompt(record)
+    others = {name: value for name, value in record.items() if name not in _LABELS and value != prompt}
+    return [*_system_and_rest(record, prompt), _dumped(others)]
 
 
 def _system_and_rest(record: dict[str, Any], prompt: Turns) -> list[str]:
@@ -63,6 +68,16 @@ _FORMATS: dict[str, tuple[Parts, int]] = {"chat": (_chat, 3), "pairs": (_pair, 4
 
 def part_count(data_format: str) -> int:
     return _FORMATS[data_format][1] if data_format in _FORMATS else 1
+
+
+def gist(parts: list[bytes]) -> bytes:
+    """What near duplicates must have exactly alike, since a few words there make another example.
+
+    A question about a long passage stands at its start or its end, and a result at the end of an answer.
+    """
+    asked, *answers = (part.lower().split() for part in parts[1:])
+    results = (re.findall(rb"\b\d+\b", b" ".join(each[-_EDGE_WORDS:])) for each in answers)
+    return b"|".join(map(b" ".join, [asked[:_EDGE_WORDS], asked[-_EDGE_WORDS:], *results]))
 
 
 def text_of_records(data_format: str) -> Callable[[Any], str]:

@@ -3,8 +3,9 @@
 A scan's NNNNN.redactions has a row for each document that changes: its number, and a count for each kind.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from jobs.contract.curate_settings import REDACTED_KINDS
 from jobs.contract.errors import Mistake
 from jobs.contract.filters import OWN_FUNCTION
 from jobs.data.curation.own_function import OwnFunction
-from jobs.data.curation.personal_data import replaced
 from jobs.data.curation.words import excerpt
 from jobs.data.documents import NUMBER
 
@@ -21,8 +21,9 @@ class Redactor:
     def __init__(self, entries: Sequence[str], files: Mapping[str, str]) -> None:
         named = filter(None, map(OWN_FUNCTION.fullmatch, entries))
         self._own = [OwnFunction("function", each[1], files[each[1]], each[2]) for each in named]
-        self._built_in = [kind for kind in REDACTED_KINDS if kind in entries]
-        self.kinds = [*(each.name for each in self._own), *self._built_in]
+        built_in = [kind for kind in REDACTED_KINDS if kind in entries]
+        self._built_in = list(map(_replacer, built_in))
+        self.kinds = [*(each.name for each in self._own), *built_in]
 
     def __call__(self, text: bytes) -> tuple[bytes, list[int]]:
         """The new text, and a count for each of `kinds`. A user's function counts 1 for any change."""
@@ -30,8 +31,8 @@ class Redactor:
         for function in self._own:
             before, text = text, function(text, str, "the new text").encode(errors="replace")
             counts.append(int(text != before))
-        for kind in self._built_in:
-            text, count = replaced(text, kind)
+        for replace in self._built_in:
+            text, count = replace(text)
             counts.append(count)
         return text, counts
 
@@ -46,10 +47,17 @@ class Redactor:
             yield
         except Mistake as error:
             words = str(error).encode(errors="replace")
-            for kind in self._built_in:
-                words = replaced(words, kind)[0]
+            for replace in self._built_in:
+                words = replace(words)[0]
             error.args = (words.decode(),)
             raise
+
+
+def _replacer(kind: str) -> Callable[[bytes], tuple[bytes, int]]:
+    # Only here, since compiling its patterns would slow the start of every job that reads text.
+    from jobs.data.curation.personal_data import replaced
+
+    return partial(replaced, kind=kind)
 
 
 def read_redactions(path: str, kinds: int) -> np.ndarray:

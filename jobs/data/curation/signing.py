@@ -1,5 +1,6 @@
 """The signatures of a batch of texts, and the benchmarks that they overlap."""
 
+import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from jobs.contract.curation import ScanRequest
 from jobs.data.curation import minhash
 from jobs.data.curation.benchmarks import Overlaps
-from jobs.data.curation.record_parts import BETWEEN_PARTS, part_count
+from jobs.data.curation.record_parts import BETWEEN_PARTS, gist, part_count
 from jobs.data.curation.words import Hashes, folded, ngrams, words
 
 _PIECE_BYTES = 4 << 20
@@ -51,13 +52,15 @@ class Signer:
 
     def _hashes_by_part(self, texts: list[bytes]) -> np.ndarray:
         """The parts take turns in the signature, so each band has all. A short one must be the same."""
-        parts = (part for text in texts for part in text.split(BETWEEN_PARTS.encode()))
+        records = [text.split(BETWEEN_PARTS.encode()) for text in texts]
+        parts = (part for record in records for part in record)
         own = words(folded([part[:_PIECE_BYTES].decode(errors="ignore").encode() for part in parts]))
         hashes, is_long = minhash.shortened(self._minima(own))
         places = np.arange(hashes.shape[1])
         whole = _digests(own).view("<u2")[:, places // self._parts % 8]
         by_part = np.where(is_long[:, None], hashes, whole).reshape(len(texts), self._parts, -1)
-        return by_part[:, places % self._parts, places]
+        gists = np.array([zlib.crc32(gist(record)) & 0xFFFF for record in records], np.uint16)
+        return by_part[:, places % self._parts, places] ^ gists[:, None]
 
 
 def _digests(own: Hashes) -> np.ndarray:

@@ -53,11 +53,11 @@ def _known_kinds() -> np.ndarray:
 class Characters:
     def __init__(self, texts: list[bytes]) -> None:
         # A line feed parts the documents, and the padding lets eight bytes be read from any place.
-        self.content = b"\n".join([b"", *texts, _PADDING])
+        self.content = bytearray(b"\n").join([b"", *texts, _PADDING])
         self.bytes = np.frombuffer(self.content, np.uint8)
         self.borders = np.cumsum([1, *(len(text) + 1 for text in texts)])
         """Where each document begins, and where one more would."""
-        self.kinds = np.frombuffer(bytearray(self.content.translate(_OF_ASCII)), np.uint8)
+        self.kinds = np.frombuffer(self.content.translate(_OF_ASCII), np.uint8)
         self.leads = np.flatnonzero(self.bytes >= 0xC0)
         """Where the characters beyond ASCII begin."""
         self.points, self.widths = self._decode()

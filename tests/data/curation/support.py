@@ -25,8 +25,8 @@ PROSE = (
 GERMAN = (
     "Die kleine Hafenstadt erwacht sehr früh, und die Fähre legt um sechs Uhr mit der Post ab. Entlang der "
     "Mauer flicken die Fischer ihre Netze, während sich Möwen um Abfälle streiten. Gegen Mittag hat der "
-    "Markt fast sein ganzes Brot verkauft. Kinder laufen durch enge Gassen nach Hause, die nach Teer riechen. "
-    "Am Abend kehren die Boote schwer beladen zurück, und überall werden nacheinander Lampen angezündet."
+    "Markt fast sein ganzes Brot verkauft. Kinder laufen durch enge Gassen nach Hause, die nach Teer "
+    "riechen. Am Abend kehren die Boote schwer beladen zurück, und überall werden Lampen angezündet."
 )
 ENGLISH = PROSE + " Nobody in the village would wish to live anywhere else. Some have tried, and came back."
 

@@ -9,6 +9,8 @@ from tests.data.support import save
 
 CHANCE = random.Random(0)
 LONG, NEARLY = planted(CHANCE, 0.95, 0.99, (300,))
+# A question's first and last words must be the same.
+LONG, NEARLY = (f"{PROSE[:60]} {each} {PROSE[:60]}" for each in (LONG, NEARLY))
 OTHER, _ = planted(CHANCE, 0.95, 0.99, (300,))
 
 
@@ -43,3 +45,11 @@ def test_prompts_with_another_right_answer_are_kept_and_a_benchmarks_are_not(tmp
     benchmarks = index(tmp_path, save(tmp_path / "b.jsonl", json.dumps({"question": PROSE}).encode()))
     prompts = [{"prompt": text, "answer": n} for text, n in ((LONG, 1), (NEARLY, 2), (NEARLY, 1), (PROSE, 3))]
     assert Curated(tmp_path, prompts, format="prompts", benchmarks=benchmarks).dropped == [[2, 3]]
+
+
+def test_a_few_words_that_make_another_example_keep_it(tmp_path):
+    asked = [f"{LONG} Is it long?", f"{LONG} Is it short?", f"Is it long? {LONG}", f"Is it short? {LONG}"]
+    sums = [chat("Add them.", f"{LONG} So it is {number}.") for number in (7, 13)]
+    assert Curated(tmp_path, [*(chat(each, "Yes.") for each in asked), *sums], format="chat").dropped == [[]]
+    tasks = [{"prompt": "Solve it.", "tests": f"assert f() == {n % 3}", "id": n} for n in range(4)]
+    assert Curated(tmp_path, tasks, format="prompts").dropped == [[3]]

@@ -10,7 +10,13 @@ from tests.data.curation.support import PROSE, Curated
 RANDOM = "".join(random.Random(0).choices("abcdefghijkLMNOPQRSTUVWXYZ0123456789", k=80))
 STAND_INS = {"email": "email@example.com", "ip": "192.0.2.1", "phone": "202-555-0100", "key": "REDACTED_KEY"}
 FOUND = {
-    "email": ["ann@mail.example.org", "o'brien+x@a-b.co.uk", "josé@correo.es", "A_1@EXAMPLE.COM"],
+    "email": [
+        "ann@mail.example.org",
+        "o'brien+x@a-b.co.uk",
+        "josé@correo.es",
+        "A_1@EXAMPLE.COM",
+        "ann%40gmail.com",
+    ],
     "ip": ["8.8.8.8", "93.184.216.34"],
     "phone": [
         "+49 30 901820",
@@ -19,6 +25,9 @@ FOUND = {
         "415.555.2671",
         "+442079460958",
         "1-800-555-2671",
+        "(415) 555 2671",
+        "+49\u00a030\u00a012345678",
+        "415\u2013555\u20132671",
     ],
     "key": [
         *(f"{start}{RANDOM[:36]}" for start in ("ghp_", "hf_", "sk-proj-", "sk_live_", "xoxb-", "nvapi-")),
@@ -31,6 +40,7 @@ LEFT_ALONE = [
     "10.0.0.1 192.168.1.1 127.0.0.1 0.0.0.0 255.255.255.0 224.0.0.1 fe80::1 999.1.1.1 2001:db8::2",
     "version 1.2.3.4, v4.3.2.1, numpy==1.2.3.4, 1.3.6.1.4.1, Chrome/120.0.0.0, see section 3.1.2.4",
     "3.1.2.4. Locking",
+    'y = x@self.weight +1000000007; AssemblyVersion("1.0.0.0")',
     "git@github.com:a/b.git icon@2x.png @app.route a@b.transpose(0) react@18.2.0",
     "2024-01-15 12:30:45 +0200, x+1234567890, +3.14159265358, 978-3-16-148410-0, 1990-2020, pages 123-4567",
     "the task-specific-fine-tuning-of-models, sk-learn-is-a-library-for-learning, hf_hub_download",
@@ -57,6 +67,13 @@ def test_what_is_known_by_its_surroundings_is_replaced():
         (pem, f"{RANDOM[:64]}\n{RANDOM[:10]}==", "REDACTED_KEY"),
         ("AWS_SECRET_ACCESS_KEY = '{}'", RANDOM[:40], "REDACTED_KEY"),
         ("Tel.: {} (office)", "030 / 901 820", "202-555-0100"),
+        ("Secret access key:   {}", RANDOM[:40], "REDACTED_KEY"),
+        (pem, f"> {RANDOM[:64]}<br>\n> {RANDOM[:10]}", "REDACTED_KEY"),
+        (r"x\n{}\n", f"AKIA{RANDOM[:16].upper()},{RANDOM[:40]}", "REDACTED_KEY"),
+        (r"x\n{}\n", f"sk-{RANDOM[:40]}", "REDACTED_KEY"),
+        ("{}(work)", "ann@gmail.com", "email@example.com"),
+        ("client-{0} or ip == {0}", "81.2.69.142", "192.0.2.1"),
+        ("Tél. : {}", "01 42 68 53 00", "202-555-0100"),
         ("Call me at {}!", "4155552671", "202-555-0100"),
         ("from [{}]:443", "2606:4700:4700::1111", "2001:db8::1"),
     ]:

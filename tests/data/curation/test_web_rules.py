@@ -54,6 +54,11 @@ def test_a_page_is_judged_by_all_of_its_text_and_may_be_in_two_of_the_languages(
     assert rules(["language:en,de"], ENGLISH * 3 + GERMAN * 2) == [""]
 
 
+def test_capitals_and_windows_line_ends_change_no_verdict():
+    assert rules(["language:en"], ENGLISH.upper()) == [""]
+    assert rules(["gopher", "fineweb"], PAGE.replace("\n", "\r\n\r\n")) == [""]
+
+
 def test_the_known_codes_are_the_models():
     assert FastTextModel(model_file()).scores(b"a").keys() == LANGUAGES
 
@@ -140,6 +145,7 @@ URLS = {
     "https://notspam.example/": False,
     "https://spam.example.org/": False,
     "https://good.example/?from=spam.example": False,
+    "http://spam.example?u=a@b.org": True,
     "": False,
 }
 
@@ -148,7 +154,9 @@ URLS = {
     "content",
     [
         b"spam.example\nxn--bcher-kva.example",
-        "# A list\r\n\r\nwww.SPAM.example \r\nhttps://bücher.example/\r\n".encode("utf-16"),
+        "rank,domain\n1,spam.example\n2,bücher.example".encode(),
+        "::1 localhost\n||spam.example^$third-party\ngood.example##.ad\nwww.bücher.example,www.org".encode(),
+        "# A list\r\n\r\nSPAM.example \r\nhttps://bücher.example/\r\n".encode("utf-16"),
         "\ufeff0.0.0.0 spam.example # ads\n||bücher.example^\n".encode(),
         gzip.compress('domain,why\n"*.spam.example",ads\nbücher.example,\n'.encode()),
     ],

@@ -49,7 +49,9 @@ def language(name: re.Match[str], files: Mapping[str, str]) -> Filter:
 
     def judge(document: Document) -> str:
         for size, low, high in _SAMPLES:
-            scores = model.scores(_sample(document.text, size), most=4, least=0.02)
+            sample = _sample(document.text, size)
+            # The model has seen few words in capitals.
+            scores = model.scores(sample.decode().lower().encode() if sample.isupper() else sample, 4, 0.02)
             # A sum, so that a page in two of the languages is kept.
             score = sum(scores.get(code, 0) for code in wanted)
             if len(document.text) <= size or not low < score < high:

@@ -23,6 +23,8 @@ from jobs.contract.provenance import (
     TokenizerProvenance,
 )
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, TrainJob
+from tasks.data.origins import origins
+from tasks.data.sources import PILE, kind_of
 from tasks.lineage.base_model import kept_base_model
 from tasks.lineage.publishable import publishable, publishable_names
 from tasks.lineage.training_state import job_that_trained, kept_checkpoints, run_folder_of, training_ledger
@@ -33,13 +35,14 @@ from tasks.runtime.run import Run
 _MOST_GENERATIONS = 16
 
 
-def keep_ingredients(run: Run, job: TrainJob, revisions: dict[str, str]) -> None:
-    """`revisions` has the commit of each corpus that is on the hub. A failure here never stops training."""
+def keep_ingredients(run: Run, job: TrainJob) -> None:
+    """A failure here never stops training."""
     with suppress(PretrainError):
         if not _kept_ingredients(run, run.dir, job.corpus):
-            found = _ingredients(run, job, run.settings.shown()["data"], 0)
+            found = _ingredients(run, job, _data_settings(run), 0)
             for corpus in found.corpora:
-                corpus.revision = revisions.get(corpus.name, "")
+                if (data := run.settings.data.by_corpus().get(corpus.name)) and kind_of(data) == "hub":
+                    corpus.revision = origins(run, corpus.name).listing.record.files[0].version
             run.write(f"{run.dir}/{PROVENANCE}", found)
 
 
@@ -48,10 +51,11 @@ def provenance_of(run: Run, checkpoint: Checkpoint, generation: int = 0) -> Prov
     if generation > _MOST_GENERATIONS or not (job := job_that_trained(run, checkpoint)):
         return None
     folder = run_folder_of(checkpoint.path)
-    data = run.settings.shown()["data"] if folder == run.dir else {}
+    data = _data_settings(run) if folder == run.dir else {}
     found = _kept_ingredients(run, folder, job.corpus) or _ingredients(run, job, data, generation)
     spans, mixing = _spans_up_to(run, folder, checkpoint), checkpoint.mixing
-    train = job.settings.model_dump(mode="json") | job.recipe.model_dump(mode="json")
+    unused = set() if checkpoint.alignment else {"trl"}
+    train = job.settings.model_dump(mode="json", exclude=unused) | job.recipe.model_dump(mode="json")
     skips = (
         {checkpoint.first_step + 1: job.settings.skip_batches}
         if job.fork and job.settings.skip_batches
@@ -78,6 +82,14 @@ def provenance_of(run: Run, checkpoint: Checkpoint, generation: int = 0) -> Prov
         node_hours=round(cost_of(spans).node_hours, 4),
         gpu_hours=round(cost_of(spans).gpu_hours, 4),
     )
+
+
+def _data_settings(run: Run) -> dict[str, Any]:
+    """Without the defaults for other kinds of source, by which a reader would think that those were used."""
+    data = run.settings.data
+    kinds = set(map(kind_of, data.by_corpus().values()))
+    is_used = {"source": not data.corpora, "mirror": PILE in kinds, "hub": "hub" in kinds}
+    return {key: value for key, value in run.settings.shown()["data"].items() if is_used.get(key, True)}
 
 
 def _shown(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
