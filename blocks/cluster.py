@@ -162,6 +162,9 @@ class Nodes(Protocol):
     def switches(self) -> dict[str, str]:
         """The switch that each node is plugged into, as far as the cluster tells."""
 
+    def domains(self) -> dict[str, str]:
+        """The NVLink domain of each node, as far as the cluster tells. Asked only of one that has any."""
+
 
 @dataclass(frozen=True)
 class Connection:

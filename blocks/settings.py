@@ -66,7 +66,12 @@ class ClusterSettings(Resources):
     workdir: str = Field(description="The folder, shared by all nodes, that holds runs and prepared data.")
     python: str = Field("", description="The jobs' interpreter, inside the container where there is one.")
     container: Container = Field(Container(), description="The image that jobs run in, and how.")
-    platform: str = Field("", description="A profile of network variables and mounts, such as aws-p5.")
+    platform: str = Field("", description="A profile of the GPUs and their network, such as aws-p5.")
+    nodes_per_domain: int | None = Field(
+        None,
+        ge=0,
+        description="How many nodes share an NVLink domain. 0: none do. null: as the platform has it.",
+    )
     env: dict[VariableName, VariableValue] = Field({}, description="Variables for all jobs. null unsets one.")
     local_disk: str = Field(
         "",

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from blocks.kubernetes.settings import KubernetesSettings
 from blocks.settings import ClusterSettings
 from blocks.slurm.settings import SlurmSettings
 from blocks.ssh.settings import SshSettings
@@ -108,7 +109,7 @@ def summary(run: Run) -> dict[str, Any]:
         "partition": cluster.partition,
         "image": cluster.container.image,
         "ssh": _ssh_command(cluster.ssh) if isinstance(cluster, SlurmSettings) and cluster.ssh.host else "",
-    }
+    } | ({"kubeconfig": cluster.kubeconfig} if isinstance(cluster, KubernetesSettings) else {})
 
 
 def _ssh_command(ssh: SshSettings) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from blocks.registered import AnyCluster, SlurmCluster
+from blocks.registered import AnyCluster, KubernetesCluster, SlurmCluster
 from flows.cluster_lifecycle import SETTINGS, bring_up, finish_bringing_up, summary, without_run
 from flows.hooks import cancel_if_asked
 from flows.own_flow import own_flow
@@ -33,7 +33,10 @@ def provision(cluster: AnyCluster) -> dict[str, Any]:
 
 @own_flow("teardown")
 def teardown(
-    cluster: SlurmCluster, confirm: str, delete_storage: bool = False, even_if_busy: bool = False
+    cluster: SlurmCluster | KubernetesCluster,
+    confirm: str,
+    delete_storage: bool = False,
+    even_if_busy: bool = False,
 ) -> None:
     """Remove what `provision` created.
 

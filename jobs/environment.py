@@ -13,6 +13,7 @@
 
 import json
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -30,7 +31,7 @@ from jobs.contract.atomic import write_atomically
 from jobs.contract.errors import NO_NETWORK, Mistake, PretrainError, TransientError
 from jobs.contract.events import emit
 from jobs.contract.failures import Cause
-from jobs.contract.placement import RECORDS, driver_version
+from jobs.contract.placement import ARCHITECTURE, RECORDS, driver_version
 
 OLDEST_PYTHON = (3, 10)
 _CUDA_13_DRIVER = 580
@@ -106,7 +107,28 @@ def _new_venv(folder: Path, requirements: list[str]) -> dict[str, Any]:
 def for_the_driver() -> list[str]:
     """Limit torch to a version that the driver can run. From 2.11, PyPI's torch is built for CUDA 13."""
     driver = driver_version()
-    return ["torch<2.11"] if driver and _release(driver) < (_CUDA_13_DRIVER,) else []
+    is_old = bool(driver) and _release(driver) < (_CUDA_13_DRIVER,)
+    if platform.machine() != "aarch64" or not (driver or os.environ.get(ARCHITECTURE)):
+        return ["torch<2.11"] if is_old else []
+    # On Arm, PyPI's earlier builds are for CPUs alone.
+    if is_old:
+        raise Mistake(
+            f"On Arm, PyPI's torch needs NVIDIA's driver {_CUDA_13_DRIVER} or newer, and this node has "
+            f"{driver}. Use a container, such as nvcr.io/nvidia/pytorch:25.06-py3, or your own `python`.",
+            Cause.ENVIRONMENT,
+        )
+    return ["torch>=2.11"]
+
+
+def require_architecture() -> None:
+    """Packages that are built on an x86 login node can't be loaded on Arm."""
+    if (wanted := os.environ.get(ARCHITECTURE)) and wanted != platform.machine():
+        raise Mistake(
+            f"The platform's nodes are {wanted}, but their packages would be installed on {platform.node()}, "
+            f"which is {platform.machine()}. Install on the nodes themselves (`internet: compute`, with a "
+            "`proxy` if they need one), or correct `platform` or `partition`.",
+            Cause.ENVIRONMENT,
+        )
 
 
 def add(folder: Path, requirements: list[str]) -> dict[str, Any]:
@@ -192,6 +214,7 @@ def main() -> None:
             raise Mistake(
                 f"The jobs need Python 3.10 or newer, and {sys.executable} is {sys.version.split()[0]}."
             )
+        require_architecture()
         work = {"venv": venv, "plain": plain, "add": add, "check": check, "describe": describe}[mode]
         record = json.dumps({"format": 1, **work(Path(folder), requirements)})
     except PretrainError as error:

@@ -22,6 +22,7 @@ from kubernetes.client.rest import RESTClientObject
 from kubernetes.stream.ws_client import websocket_proxycare
 
 from blocks.cluster import Unreachable
+from blocks.kubernetes import compute_domains
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import Object
 from blocks.kubernetes.workloads import KINDS
@@ -29,11 +30,19 @@ from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 
 ROLE_FILE = Path(__file__).parents[2] / "data/kubernetes/role.yaml"
+_RBAC = "rbac.authorization.k8s.io/v1"
 _VERSIONS = {
     **{resource: kind.api_version for kind in KINDS.values() for resource in (kind.resource, *kind.helpers)},
     "selfsubjectaccessreviews": "authorization.k8s.io/v1",
+    compute_domains.RESOURCE: compute_domains.API_VERSION,
+    **dict.fromkeys(("deployments", "daemonsets"), "apps/v1"),
+    **dict.fromkeys(("roles", "rolebindings", "clusterroles", "clusterrolebindings"), _RBAC),
+    "nicclusterpolicies": "mellanox.com/v1alpha1",
 }
-CLUSTER_WIDE = ("nodes", "selfsubjectaccessreviews")
+CLUSTER_WIDE = (
+    *("nodes", "namespaces", "selfsubjectaccessreviews"),
+    *("clusterroles", "clusterrolebindings", "nicclusterpolicies"),
+)
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _CONNECT_SECONDS = 15
 _ANSWER_SECONDS = 70
@@ -48,7 +57,7 @@ class Refused(Mistake):
 
 
 def resource_of(manifest: Object) -> str:
-    return f"{manifest['kind'].lower()}s"
+    return f"{manifest['kind'].lower()}s".replace("policys", "policies")
 
 
 class Api:
@@ -62,6 +71,14 @@ class Api:
     def now(self) -> float:
         """The time on the server's clock, which is the one that stamps its objects."""
         return time.time() + self._clock_offset
+
+    @property
+    def server(self) -> str:
+        return str(self._login.host)
+
+    def require_everywhere(self, resource: str) -> None:
+        """Raises `Refused` unless these may be listed in every namespace."""
+        self.call("GET", self._path(resource, anywhere=True), fieldSelector="metadata.name=pretrain-flows")
 
     def get(self, resource: str, name: str) -> Object | None:
         return self.unless(404, "GET", f"{self._path(resource)}/{name}")

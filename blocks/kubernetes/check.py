@@ -10,17 +10,16 @@ import yaml
 from kubernetes.utils import parse_quantity
 
 from blocks.cluster import Finding
+from blocks.kubernetes import compute_domains
 from blocks.kubernetes.api import CLUSTER_WIDE, ROLE_FILE, Api, Refused
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import Object
 from blocks.kubernetes.workloads import JOB, KINDS
+from blocks.platforms import domain_size
 from blocks.secrets import resolve_secret
 from jobs.contract.errors import Mistake
 
-_NVIDIA_CHART = (
-    "helm repo add nvidia https://helm.ngc.nvidia.com/nvidia && "
-    "helm install {0} nvidia/{0} --namespace {0} --create-namespace --wait"
-)
+_SETUP = "`pretrain-flows setup` installs NVIDIA's {}."
 _EFA_PLUGIN = (
     "helm repo add eks https://aws.github.io/eks-charts && "
     "helm install efa eks/aws-efa-k8s-device-plugin --namespace kube-system"
@@ -51,6 +50,7 @@ class _Check:
             "GPU operator": self._gpus,
             "network operator": self._network,
             "training operator": self._training,
+            **({"DRA driver": self._compute_domains} if domain_size(self._settings) else {}),
             **({"Kueue": self._kueue} if self._settings.queue else {}),
             **{f"claim {claim}": partial(self._claim, claim) for claim in claims},
             "pull secret": self._pull_secret,
@@ -67,6 +67,7 @@ class _Check:
         others = [kind for name, kind in KINDS.items() if kind is not JOB and name != self._settings.train_as]
         unused = {resource for kind in others for resource in (kind.resource, *kind.helpers)}
         unused |= set() if self._settings.queue else {"workloads"}
+        unused |= set() if domain_size(self._settings) else {compute_domains.RESOURCE}
         lacking = [
             f"{verb} {resource}"
             for role in roles
@@ -95,17 +96,19 @@ class _Check:
         settings = self._settings
         if not settings.gpus_per_node:
             return Finding(subject, True, "not needed: gpus_per_node is 0")
-        install = _NVIDIA_CHART.format("gpu-operator")
+        install = _SETUP.format("gpu-operator")
         return self._offered(subject, settings.gpu_resource, settings.gpus_per_node, install)
 
     def _network(self, subject: str) -> Finding:
-        install = _NVIDIA_CHART.format("network-operator")
+        install = _SETUP.format("network-operator")
         found = [
             self._offered(subject, resource, count, _EFA_PLUGIN if resource.endswith("/efa") else install)
             for resource, count in self._settings.devices.items()
         ]
         if found:
             return min(found, key=lambda finding: finding.ok)
+        if claims := self._settings.resource_claims:
+            return Finding(subject, True, f"jobs that span nodes claim {', '.join(claims)}")
         offered = {name for node in self._nodes() for name in node["status"].get("allocatable", {})}
         if fast := sorted(name for name in offered if re.search(r"/efa$|rdma|hostdev|mlnx", name)):
             return Finding(subject, True, f"nodes offer {', '.join(fast)}: name it in `devices` to use it")
@@ -132,6 +135,12 @@ class _Check:
         if served:
             return Finding(subject, True, f"{' and '.join(kind.name for kind in served)} installed")
         return Finding(subject, True, "not installed. Only `train_as` needs one of Kubeflow's")
+
+    def _compute_domains(self, subject: str) -> Finding:
+        if self._serves(compute_domains.API_VERSION, compute_domains.RESOURCE):
+            return Finding(subject, True, "ComputeDomain installed")
+        detail = "not installed, so pods can't use NVLink between nodes"
+        return Finding(subject, False, detail, _SETUP.format("DRA driver"))
 
     def _kueue(self, subject: str) -> Finding:
         if any(group["name"] == "kueue.x-k8s.io" for group in self._api.call("GET", "/apis")["groups"]):

@@ -8,6 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from blocks.kubernetes.setup_fields import SetupSettings
+from blocks.platforms import known_platform, load_platform
+from blocks.provision.fields import GKE_CLAIM, GKE_GIB, GKE_MACHINES, GKE_MOUNT
+from blocks.provision.settings import GkeSettings
 from blocks.settings import ClusterSettings
 from jobs.contract.settings import Duration, Settings
 
@@ -108,6 +112,9 @@ class KubernetesFields(ClusterSettings):
     devices: dict[str, Annotated[int, Field(ge=1)]] = Field(
         {}, description="Network devices for each pod that uses GPUs, such as vpc.amazonaws.com/efa: 32."
     )
+    resource_claims: list[str] = Field(
+        [], description="ResourceClaimTemplates, such as of RDMA devices, for GPU jobs that span nodes."
+    )
     switch_label: str = Field("", description="The label that names a node's switch. Empty: the usual ones.")
     host_network: bool = Field(False, description="Jobs that span nodes use the nodes' own network.")
     tolerations: list[Toleration] = Field([], description="Taints that pods put up with.")
@@ -136,16 +143,55 @@ class KubernetesFields(ClusterSettings):
         KubernetesController(), description="The pod that drives a detached run."
     )
 
+    provision: GkeSettings | None = Field(
+        None, description="A GKE cluster to create. It fills in `kubeconfig`, `volumes` and the GPUs' keys."
+    )
+    setup: SetupSettings = Field(SetupSettings(), description="What `pretrain-flows setup` installs.")
+
     @field_validator("annotations", "labels", "node_selector", mode="before")
     @classmethod
     def _flags_as_text(cls, values: Any) -> Any:
         return {key: _as_text(value) for key, value in values.items()} if isinstance(values, dict) else values
+
+    @field_validator("platform")
+    @classmethod
+    def _is_known(cls, platform: str) -> str:
+        return known_platform(platform)
 
     @field_validator("memory")
     @classmethod
     def _is_a_size(cls, size: str) -> str:
         as_quantity(size)
         return size
+
+    @model_validator(mode="after")
+    def _follows_provision(self) -> Self:
+        """Fill in all that is known before the cluster exists, so that plans and dry runs have it too."""
+        if not self.provision:
+            return self
+        if self.context or self.namespace not in ("", "default"):
+            raise ValueError(
+                "leave out context and namespace: provision has a kubeconfig of its own, and makes the "
+                "volume and the RDMA claim in the namespace default"
+            )
+        machine = GKE_MACHINES[self.provision.machine_type]
+        self.platform = self.platform or machine.platform
+        self.gpus_per_node = self.gpus_per_node or load_platform(machine.platform).gpus_per_node
+        self.node_selector = self.node_selector or {"cloud.google.com/gke-accelerator": machine.accelerator}
+        self.resource_claims = self.resource_claims or ["default-rdma"]
+        usual = [
+            Volume(claim=GKE_CLAIM, mount=GKE_MOUNT),
+            Volume(host_path=GKE_GIB, mount="/usr/local/gib", read_only=True),
+        ]
+        mounts = {volume.mount for volume in self.volumes}
+        self.volumes = [*self.volumes, *(volume for volume in usual if volume.mount not in mounts)]
+        return self
+
+    @property
+    def workdir_goes_with_cluster(self) -> bool:
+        """Whether it lies on a volume that the teardown of a provisioned cluster may not keep."""
+        volume = self.volume_of(self.workdir)
+        return volume is not None and volume.claim != GKE_CLAIM and not volume.nfs
 
     @model_validator(mode="after")
     def _can_run_a_pod(self) -> Self:
@@ -173,6 +219,9 @@ class KubernetesFields(ClusterSettings):
         return max(holders, key=lambda volume: len(volume.mount), default=None)
 
     def relative_to(self, folder: Path) -> Self:
-        if not self.kubeconfig or self.kubeconfig.startswith("~"):
-            return self
-        return self.model_copy(update={"kubeconfig": str(folder / self.kubeconfig)})
+        changes: dict[str, Any] = {}
+        if self.kubeconfig and not self.kubeconfig.startswith("~"):
+            changes["kubeconfig"] = str(folder / self.kubeconfig)
+        if (setup := self.setup.relative_to(folder)) != self.setup:
+            changes["setup"] = setup
+        return self.model_copy(update=changes) if changes else self

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import yaml
 
 from blocks.job import JobSpec
+from blocks.kubernetes.compute_domains import claim, compute_domain, together
 from blocks.kubernetes.fields import KubernetesFields, as_quantity
 from blocks.kubernetes.pod_spec import (
     ID_LABEL,
@@ -17,13 +18,14 @@ from blocks.kubernetes.pod_spec import (
     Object,
     given,
     literal,
+    node_selector,
     own_labels,
     pod_spec,
     pull_secret,
     secret,
 )
 from blocks.kubernetes.workloads import JOB, KINDS, PORT, Gang, kind_of
-from blocks.platforms import job_environment, load_platform
+from blocks.platforms import domain_size, job_environment, load_platform
 from jobs.contract.errors import Mistake
 
 ELEMENT_LABEL = "pretrain-flows/element"
@@ -105,7 +107,21 @@ class Manifests:
         # Kubeflow's operators make their own.
         needs_service = kind is JOB and any(job.node_count(element) > 1 for element in job.elements)
         objects = [each for element in job.elements for each in kind.objects(self._gang(element))]
-        return [self._service(), *objects] if needs_service else objects
+        domains = [
+            compute_domain(self._name(element), self._labels(element), job.node_count(element))
+            for element in job.elements
+            if self._uses_nvlink(element)
+        ]
+        return ([self._service()] if needs_service else []) + domains + objects
+
+    def _uses_nvlink(self, element: int) -> bool:
+        return bool(domain_size(self.settings) and self.job.gpus and self.job.node_count(element) > 1)
+
+    def _claims(self, element: int) -> list[str]:
+        spans_nodes = bool(self.job.gpus) and self.job.node_count(element) > 1
+        return self.settings.resource_claims * spans_nodes + [self._name(element)] * self._uses_nvlink(
+            element
+        )
 
     def _array(self) -> Object:
         count, metadata = len(self.job.elements), self._metadata(self.id)
@@ -193,11 +209,13 @@ class Manifests:
         spec = pod_spec(settings, self.id, image, container)
         if job.reserved:
             spec["tolerations"].append({"key": "node.kubernetes.io/unschedulable", "operator": "Exists"})
+        if templates := self._claims(elements[0]):
+            claim(spec, templates)
         if job.training and settings.local_disk:
             _mount_local_disk(spec, settings.local_disk)
         return spec | given(
             terminationGracePeriodSeconds=math.ceil(settings.grace_period),
-            nodeSelector=job.resources.node_selector,
+            nodeSelector=node_selector(settings, job.resources.node_selector),
             affinity=self._affinity(elements[0]),
             schedulerName=settings.scheduler_name,
             priorityClassName=settings.priority_class,
@@ -270,8 +288,10 @@ class Manifests:
         elif job.node_count(element) > 1:
             shunned = {"matchLabels": {ID_LABEL: self.id, ELEMENT_LABEL: str(element)}}
         apart = [{"labelSelector": shunned, "topologyKey": "kubernetes.io/hostname"}]
+        is_packed = self._uses_nvlink(element) and not job.pinned
         return given(
             nodeAffinity=terms and {required: {"nodeSelectorTerms": terms}},
+            podAffinity=is_packed and together({ID_LABEL: self.id, ELEMENT_LABEL: str(element)}),
             podAntiAffinity=shunned and {required: apart},
         )
 

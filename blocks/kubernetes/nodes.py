@@ -6,8 +6,9 @@ from kubernetes.utils import parse_quantity
 
 from blocks.cluster import RESERVED, Node
 from blocks.kubernetes.api import Api, Refused
+from blocks.kubernetes.compute_domains import DOMAIN_LABELS
 from blocks.kubernetes.fields import KubernetesFields
-from blocks.kubernetes.pod_spec import NAME_LABEL, Object, tolerations
+from blocks.kubernetes.pod_spec import NAME_LABEL, Object, node_selector, tolerations
 
 _REASON = "pretrain-flows/drain-reason"
 _SWITCH_LABELS = (
@@ -45,10 +46,18 @@ class KubernetesNodes:
                 self.resume(metadata["name"])
 
     def switches(self) -> dict[str, str]:
+        return self._by_label(
+            [self._settings.switch_label] if self._settings.switch_label else _SWITCH_LABELS
+        )
+
+    def domains(self) -> dict[str, str]:
+        return self._by_label(DOMAIN_LABELS)
+
+    def _by_label(self, keys: Sequence[str]) -> dict[str, str]:
+        """Each node's value of the first of these labels that any node has."""
         labels = {
             node["metadata"]["name"]: node["metadata"].get("labels", {}) for node in self._api.find("nodes")
         }
-        keys = [self._settings.switch_label] if self._settings.switch_label else _SWITCH_LABELS
         key = next((key for key in keys if any(key in each for each in labels.values())), "")
         return {name: each[key] for name, each in labels.items() if key in each}
 
@@ -58,20 +67,6 @@ class KubernetesNodes:
             "spec": {"unschedulable": reason is not None},
         }
         self._api.patch("nodes", name, changes)
-
-    def _busy(self) -> set[str]:
-        """The nodes that run a job of ours, or any pod with GPUs that we may see."""
-        live = "status.phase!=Succeeded,status.phase!=Failed"
-        try:
-            pods = self._api.find("pods", fields=live, anywhere=True)
-        except Refused:
-            pods = self._api.find("pods", fields=live)
-        return {
-            pod["spec"].get("nodeName", "")
-            for pod in pods
-            if NAME_LABEL in pod["metadata"].get("labels", {})
-            or self._settings.gpu_resource in _requests(pod["spec"])
-        }
 
     def _describe(self, node: Object, busy: set[str]) -> Node:
         name = node["metadata"]["name"]
@@ -88,12 +83,29 @@ class KubernetesNodes:
     def list(self, partition: str = "") -> list[Node]:
         """Kubernetes has no partitions: `node_selector` chooses the nodes."""
         settings = self._settings
-        pod = {"nodeSelector": settings.node_selector, "tolerations": tolerations(settings)}
+        pod = {
+            "nodeSelector": node_selector(settings, settings.node_selector),
+            "tolerations": tolerations(settings),
+        }
         usable = [node for node in self._api.find("nodes") if not obstacle(pod, node)]
         # Most GPU clusters have a few plain nodes for their own services.
         with_gpus = [node for node in usable if settings.gpu_resource in node["status"].get("capacity", {})]
-        busy = self._busy()
+        busy = {pod["spec"].get("nodeName", "") for pod in working_pods(settings, self._api)}
         return [self._describe(node, busy) for node in (settings.gpus_per_node and with_gpus) or usable]
+
+
+def working_pods(settings: KubernetesFields, api: Api) -> list[Object]:
+    """The unfinished pods of our jobs, and any with GPUs that we may see."""
+    live = "status.phase!=Succeeded,status.phase!=Failed"
+    try:
+        pods = api.find("pods", fields=live, anywhere=True)
+    except Refused:
+        pods = api.find("pods", fields=live)
+    return [
+        pod
+        for pod in pods
+        if NAME_LABEL in pod["metadata"].get("labels", {}) or settings.gpu_resource in _requests(pod["spec"])
+    ]
 
 
 def obstacle(pod: Object, node: Object) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from blocks.job import Container
 from blocks.kubernetes.fields import KubernetesFields, Volume
+from blocks.platforms import is_arm
 
 Object = dict[str, Any]
 
@@ -14,6 +15,7 @@ ID_LABEL = "pretrain-flows/id"
 """On every object of one submission, or of one helper pod."""
 NAME_LABEL = "pretrain-flows/name"
 """Shared by the submissions that are rivals for one attempt."""
+_ARCHITECTURE = "kubernetes.io/arch"
 CONTAINER = "pytorch"
 """Kubeflow accepts no other name."""
 NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
@@ -81,7 +83,14 @@ def pod_spec(
 def tolerations(settings: KubernetesFields) -> list[Object]:
     """Tolerate the user's taints and that of GPU nodes, which may be the only ones that reach the volume."""
     own = [given(**toleration.model_dump()) for toleration in settings.tolerations]
-    return [*own, {"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}]
+    # GKE taints its Arm nodes.
+    keys = [settings.gpu_resource, *[_ARCHITECTURE] * is_arm(settings)]
+    return [*own, *({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in keys)]
+
+
+def node_selector(settings: KubernetesFields, asked: dict[str, str]) -> dict[str, str]:
+    """Beside Arm GPU nodes there are mostly x86 ones, on which the jobs' packages wouldn't load."""
+    return {_ARCHITECTURE: "arm64"} | asked if is_arm(settings) else asked
 
 
 def secret(name: str, labels: dict[str, str], values: dict[str, str], kind: str = "Opaque") -> Object:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from blocks.cluster import Files, Unreachable
 from blocks.job import JobRef, JobSpec, Status
+from blocks.kubernetes import compute_domains
 from blocks.kubernetes.api import Api, Refused, resource_of
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.job_folder import CANCELLED, CLEANED, MANIFESTS, RELEASED, JobFolder, parse_manifests
@@ -16,6 +17,7 @@ from blocks.kubernetes.pod_spec import ID_LABEL, NAME_LABEL, Object, script
 from blocks.kubernetes.status import Submission
 from blocks.kubernetes.waiting import PendingPods
 from blocks.kubernetes.workloads import JOB, KINDS, Kind, kind_of
+from blocks.platforms import domain_size
 from blocks.secrets import resolve_secret
 from jobs.contract.errors import Mistake, PretrainError
 
@@ -43,7 +45,8 @@ class KubernetesScheduler:
         kind = kind_of(manifests.id)
         helpers = [manifest for manifest in workload if resource_of(manifest) in kind.helpers]
         # A TrainJob is refused while its runtime doesn't exist, and that holds all that could be wrong.
-        for manifest in {manifest["kind"]: manifest for manifest in helpers or workload}.values():
+        domains = [manifest for manifest in workload if resource_of(manifest) == compute_domains.RESOURCE]
+        for manifest in {manifest["kind"]: manifest for manifest in domains + (helpers or workload)}.values():
             self._rehearse(manifest, kind)
         folder = JobFolder(self._files, job.folder)
         folder.write("wrapper.sh", script("wrapper.sh"))
@@ -171,6 +174,11 @@ class KubernetesScheduler:
         try:
             self._api.create(manifest, dry=True)
         except Refused as error:
+            if error.status == 404 and resource_of(manifest) == compute_domains.RESOURCE:
+                raise Mistake(
+                    "This cluster lacks NVIDIA's DRA driver, without which pods can't use NVLink between "
+                    "nodes. `pretrain-flows setup` installs it."
+                ) from error
             if error.status == 404 and kind.operator:
                 advice = f"Remove `train_as`, or install it: {kind.install}"
                 raise Mistake(f"This cluster lacks {kind.operator}. {advice}") from error
@@ -195,6 +203,7 @@ class KubernetesScheduler:
         # With no id, the kind of its namesakes isn't known.
         others = [] if job.id else [each for each in KINDS.values() if each is not JOB]
         more = [resource for each in others for resource in (each.resource, *each.helpers)]
+        more += [compute_domains.RESOURCE] if domain_size(self._settings) else []
         for resource in ("services", "secrets", *kind.helpers, *more):
             self._api.delete_if_allowed(resource, selector)
 

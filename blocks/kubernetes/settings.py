@@ -37,5 +37,6 @@ class KubernetesSettings(KubernetesFields):
             # It asks for no cores or memory, since a job that wants all of a node's would wait for ever.
             resources=Resources(**Resources().model_dump() | {"node_selector": selector}),
         )
-        keys = self.model_dump(mode="json", exclude_unset=True, exclude={"kubeconfig", "context"})
+        local = {"kubeconfig", "context", "provision", "setup"}
+        keys = self.model_dump(mode="json", exclude_unset=True, exclude=local)
         return ControllerHost(job, keys | {"volumes_mounted": True}, "in a pod")

@@ -116,10 +116,7 @@ class TrainJob(Kind):
     name, api_version, prefix = "TrainJob", "trainer.kubeflow.org/v1alpha1", "tj-"
     helpers = ("trainingruntimes",)
     operator = "Kubeflow Trainer"
-    install = (
-        "kubectl apply --server-side -k "
-        "'github.com/kubeflow/trainer.git/manifests/overlays/manager?ref=v2.3.0'"
-    )
+    install = "pretrain-flows setup --cluster CLUSTER.yaml"
     container = "node"
     """Trainer accepts no other name."""
 

@@ -40,7 +40,7 @@ def _strikes(settings: MockFields) -> list[Strike]:
 class MockNodes:
     def __init__(self, settings: MockFields, spool: Spool) -> None:
         self._names, self._spool = settings.node_names(), spool
-        self.switches = settings.switches
+        self.switches, self.domains = settings.switches, settings.domains
         self._fault_keys = [strike.key for strike in _strikes(settings)]
 
     @_on_the_spool
@@ -242,6 +242,9 @@ class MockScheduler:
         switches = self._settings.switches()
         bad = {switches[fault.node] for fault in self._settings.faults if fault.kind == "bad_switch"}
         faults += [f"{node}=behind:{switch}" for node, switch in switches.items() if switch in bad]
+        domains = self._settings.domains()
+        faults += [f"{node}=in:{domain}" for node, domain in domains.items()]
+        faults += [f"{domains[f.node]}=to:{domains[f.peer]}" for f in self._settings.faults if f.peer]
         for node in self._settings.node_names() if fault_keys else []:
             if any(mark.state == "degraded" for mark in self._spool.marks(node, fault_keys)):
                 faults.append(f"{node}=gpu_memory")

@@ -12,6 +12,8 @@ from jobs.contract.atomic import write_atomically
 
 SIMULATED_FLOOR = 150.0
 """In GB/s, for messages of 1 GiB or more. Healthy simulated pairs reach about 186, and slow ones 70."""
+SIMULATED_NVLINK_FLOOR = 600.0
+"""The same within an NVLink domain, where healthy pairs reach about 720."""
 
 
 def install_tools(folder: Path) -> dict[str, str]:

@@ -1,8 +1,9 @@
 """The keys of the `provision` and `build_image` sections of a cluster file."""
 
+import ipaddress
 import re
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -11,6 +12,8 @@ from blocks.settings import VariableName
 from jobs.contract.settings import Duration, SecretReference, Settings
 
 _SHORTEST_IDLE = 600
+_WIDEST_PREFIX = 12
+_LONGEST_GKE_NAME = 24
 _WORD = r"^[A-Za-z0-9][A-Za-z0-9._-]*$"
 
 
@@ -52,7 +55,7 @@ class ProvisionSettings(Settings):
             raise ValueError("use up to 30 lower-case letters, digits and single dashes, from a letter on")
         return name
 
-    def provisioner(self, login: Login) -> Provisioner:
+    def provisioner(self, login: Login) -> Provisioner[Any]:
         raise NotImplementedError
 
     def goes_with_cluster(self, workdir: str) -> str:
@@ -218,22 +221,117 @@ class NepheleFields(ProvisionSettings):
         return "/nfs"
 
 
-class GcpToolkitFields(ProvisionSettings):
+class GcpSettings(ProvisionSettings):
+    """What the Cluster Toolkit is told of any cluster."""
+
+    project: str = Field(min_length=1, description="The id of the Google Cloud project.")
+    zone: str = Field(pattern=r"^[a-z]+-[a-z]+\d+-[a-z]$", description="The zone, such as us-central1-a.")
+    reservation: str = Field("", description="The name of a reservation that holds the GPU nodes.")
+    overrides: dict[str, Any] = Field({}, description="Merged over the blueprint, in the Toolkit's own keys.")
+
+    @property
+    def region(self) -> str:
+        return self.zone.rpartition("-")[0]
+
+
+class GcpToolkitFields(GcpSettings):
     local_paths = ("blueprint",)
 
     kind: Literal["gcp-toolkit"] = "gcp-toolkit"
-    project: str = Field(min_length=1, description="The id of the Google Cloud project.")
-    zone: str = Field(pattern=r"^[a-z]+-[a-z]+\d+-[a-z]$", description="The zone, such as us-central1-a.")
     machine_type: str = Field("a2-ultragpu-8g", pattern=_WORD, description="The GPU nodes' type.")
-    reservation: str = Field("", description="The name of a reservation that holds the GPU nodes.")
     storage_gib: int = Field(2560, ge=2560, description="The size of the Filestore that is mounted at /home.")
     blueprint: str = Field("", description="Your own blueprint, in place of the one that is rendered.")
-    overrides: dict[str, Any] = Field({}, description="Merged over the blueprint, in the Toolkit's own keys.")
 
     def why_nodes_stay(self) -> str:
         return "your own blueprint decides that, by node_count_dynamic_max and suspend_time" * bool(
             self.blueprint
         )
+
+
+class GkeMachine(NamedTuple):
+    accelerator: str
+    platform: str
+
+
+GKE_MACHINES = {
+    "a3-ultragpu-8g": GkeMachine("nvidia-h200-141gb", "gke-a3-ultra"),
+    "a4-highgpu-8g": GkeMachine("nvidia-b200", "gke-a4"),
+    "a4x-highgpu-4g": GkeMachine("nvidia-gb200", "gke-a4x"),
+}
+GKE_CLAIM, GKE_MOUNT = "shared", "/shared"
+GKE_GIB = "/home/kubernetes/bin/gib"
+"""Where each node keeps Google's NCCL plugin."""
+
+
+def narrow_network(cidr: str) -> str:
+    """The addresses as GKE writes them. Raises `ValueError` for more of them than any one team has."""
+    network = ipaddress.IPv4Network(cidr)
+    if network.prefixlen < _WIDEST_PREFIX:
+        raise ValueError(
+            f"{cidr} would open the control plane to much of the internet; give your own addresses, "
+            "as in 203.0.113.7/32"
+        )
+    return str(network)
+
+
+class GkeFields(GcpSettings):
+    kind: Literal["gke"] = Field(description="The kind of cluster.")
+    machine_type: Literal["a3-ultragpu-8g", "a4-highgpu-8g", "a4x-highgpu-4g"] = Field(
+        "a4-highgpu-8g", description="The GPU nodes' type: 8 H200, 8 B200 or 4 GB200."
+    )
+    authorized_networks: list[str] = Field(
+        min_length=1, description="The addresses that may reach the control plane, this machine's among them."
+    )
+    spot: bool = Field(False, description="Take Spot VMs, in place of a reservation.")
+    version: str = Field("1.35", pattern=r"^1\.(3[5-9]|[4-9]\d)$", description="The version of Kubernetes.")
+    storage_gib: int = Field(
+        2560, ge=2560, description="The size of the Filestore that is mounted at /shared."
+    )
+
+    @field_validator("authorized_networks", mode="before")
+    @classmethod
+    def _takes_one(cls, networks: Any) -> Any:
+        return [networks] if isinstance(networks, str) else networks
+
+    @field_validator("authorized_networks")
+    @classmethod
+    def _are_narrow(cls, networks: list[str]) -> list[str]:
+        return sorted(set(map(narrow_network, networks)))
+
+    @field_validator("project", "reservation")
+    @classmethod
+    def _is_no_expression(cls, text: str) -> str:
+        if not re.fullmatch(r"(\w[\w./:-]*)?", text):
+            raise ValueError(f"{text!r} isn't a name of Google Cloud's")
+        return text
+
+    @model_validator(mode="after")
+    def _can_be_had(self) -> Self:
+        if len(self.name) > _LONGEST_GKE_NAME:
+            raise ValueError(
+                f"name may have {_LONGEST_GKE_NAME} characters, as a service account's begins with it"
+            )
+        if bool(self.reservation) == self.spot:
+            raise ValueError(
+                "Google has these machines only by reservation or as Spot VMs: give reservation or spot"
+            )
+        if self.is_gb200 and self.spot:
+            raise ValueError(f"{self.machine_type} needs a reservation")
+        if self.nodes % self.pools:
+            raise ValueError(f"nodes must divide evenly among {self.pools} NVLink domains of up to 18 nodes")
+        return self
+
+    @property
+    def is_gb200(self) -> bool:
+        return self.machine_type == "a4x-highgpu-4g"
+
+    @property
+    def pools(self) -> int:
+        """A pool of GB200s is one NVLink domain."""
+        return -(-self.nodes // 18) if self.is_gb200 else 1
+
+    def why_nodes_stay(self) -> str:
+        return "GKE's autoscaler has no setting for how long a node may be idle"
 
 
 class ImageBuild(Settings):

@@ -8,23 +8,29 @@ from typing import Any
 
 import yaml
 
-from blocks.provision.fields import GcpToolkitFields
+from blocks.provision.fields import GcpSettings, GcpToolkitFields
 from blocks.provision.provisioner import PARTITION
 from blocks.provision.shapes import merged
 from jobs.contract.errors import Mistake
 
 Blueprint = dict[str, Any]
 LABEL = "pretrain-flows"
+_STORAGE = re.compile(r"file-system/(?!gke-persistent-volume)")
+"""A PersistentVolume only points to storage, and goes with its cluster."""
 _SLURM_NAME = "slurm_cluster_name"
 _SLURM = "community/modules/{}/schedmd-slurm-gcp-v6-{}"
 
 
 def render(settings: GcpToolkitFields) -> Blueprint:
-    base = _read(settings.blueprint) if settings.blueprint else _default(settings)
+    return completed(_read(settings.blueprint) if settings.blueprint else _default(settings), settings)
+
+
+def completed(base: Blueprint, settings: GcpSettings) -> Blueprint:
+    """The blueprint with the user's overrides, and with the variables by which it is found again."""
     ours = {
         "project_id": settings.project,
         "deployment_name": settings.name,
-        "region": settings.zone.rpartition("-")[0],
+        "region": settings.region,
         "zone": settings.zone,
         "labels": {LABEL: settings.name},
     }
@@ -59,14 +65,18 @@ def _shortened(name: str) -> str:
 
 
 def _controllers(blueprint: Blueprint) -> list[Blueprint]:
-    modules = (module for group in blueprint["deployment_groups"] for module in group["modules"])
-    return [module for module in modules if re.search(r"slurm-gcp-v\d+-controller", module["source"])]
+    return modules_from(blueprint, r"slurm-gcp-v\d+-controller")
+
+
+def modules_from(blueprint: Blueprint, source: str) -> list[Blueprint]:
+    modules = (each for group in blueprint["deployment_groups"] for each in group["modules"])
+    return [each for each in modules if re.search(source, each["source"])]
 
 
 def split_groups(blueprint: Blueprint) -> tuple[list[Blueprint], list[Blueprint]]:
     """The groups that hold storage or that it may stand on, and those after them."""
     groups = blueprint["deployment_groups"]
-    stores = [any("file-system/" in module["source"] for module in group["modules"]) for group in groups]
+    stores = [any(_STORAGE.search(each["source"]) for each in group["modules"]) for group in groups]
     kept = max((index + 1 for index, has_storage in enumerate(stores) if has_storage), default=0)
     return groups[:kept], groups[kept:]
 
@@ -78,15 +88,15 @@ def _read(path: str) -> Blueprint:
         raise Mistake(f"Can't read the blueprint {path}: {error}") from error
 
 
-def _module(name: str, source: str, *use: str, **settings: Any) -> Blueprint:
+def module(name: str, source: str, /, *use: str, **settings: Any) -> Blueprint:
     return {"id": name, "source": source, "use": list(use), "settings": settings}
 
 
 def _default(settings: GcpToolkitFields) -> Blueprint:
     storage = [
-        _module("network", "modules/network/vpc"),
-        _module("private_access", "modules/network/private-service-access", "network"),
-        _module(
+        module("network", "modules/network/vpc"),
+        module("private_access", "modules/network/private-service-access", "network"),
+        module(
             "home",
             "modules/file-system/filestore",
             *("network", "private_access"),
@@ -95,7 +105,7 @@ def _default(settings: GcpToolkitFields) -> Blueprint:
         ),
     ]
     cluster = [
-        _module(
+        module(
             "nodes",
             _SLURM.format("compute", "nodeset"),
             "network",
@@ -108,7 +118,7 @@ def _default(settings: GcpToolkitFields) -> Blueprint:
             allow_automatic_updates=False,
             **({"reservation_name": settings.reservation} if settings.reservation else {}),
         ),
-        _module(
+        module(
             "partition",
             _SLURM.format("compute", "partition"),
             "nodes",
@@ -117,8 +127,8 @@ def _default(settings: GcpToolkitFields) -> Blueprint:
             exclusive=False,
             **({"suspend_time": round(settings.idle_teardown)} if settings.idle_teardown else {}),
         ),
-        _module("login", _SLURM.format("scheduler", "login"), "network", machine_type="n2-standard-4"),
-        _module(
+        module("login", _SLURM.format("scheduler", "login"), "network", machine_type="n2-standard-4"),
+        module(
             "controller",
             _SLURM.format("scheduler", "controller"),
             *("network", "partition", "home", "login"),

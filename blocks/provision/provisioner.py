@@ -1,7 +1,7 @@
 """What a cloud must do to give a stage a cluster. Any call may raise `TransientError` or `Mistake`."""
 
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
@@ -46,14 +46,25 @@ class Access:
     """It has only just come up, so its services may still be starting."""
 
 
-class Provisioner(Protocol):
-    def plan(self, report: ProvisionReport) -> Access:
+@dataclass(frozen=True)
+class KubernetesAccess:
+    """How to reach a Kubernetes cluster that exists."""
+
+    kubeconfig: str
+    new: bool = False
+
+
+AnyAccess = TypeVar("AnyAccess", Access, KubernetesAccess, covariant=True)
+
+
+class Provisioner(Protocol[AnyAccess]):
+    def plan(self, report: ProvisionReport) -> AnyAccess:
         """Show all that `create` would make, and return placeholders. Needs no tool or credentials."""
 
-    def create(self, report: ProvisionReport) -> Access:
+    def create(self, report: ProvisionReport) -> AnyAccess:
         """Make what is missing and adopt the rest. Safe to repeat after a crash at any point."""
 
-    def find(self) -> Access:
+    def find(self) -> AnyAccess:
         """Reach what exists, and change nothing."""
 
     def inventory(self, storage: bool) -> list[str]:

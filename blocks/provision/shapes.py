@@ -40,7 +40,7 @@ def require_same(subject: str, existing: dict[str, Any], wanted: dict[str, Any])
 def not_ours(subject: str) -> Mistake:
     return Mistake(
         f"{subject} exists, but wasn't made from this cluster file, and was left as it is. Choose another "
-        "provision.name, or leave `provision` out and reach the cluster with an `ssh` section.",
+        "provision.name, or leave `provision` out and say how to reach the cluster.",
         Cause.NOT_OURS,
     )
 

@@ -73,13 +73,20 @@ class Workshop:
     timeout: float
     secrets: Mapping[str, str] = field(repr=False)
 
-    def run(self, *command: str, answer: str = "", env: Mapping[str, str] | None = None) -> None:
+    def run(
+        self,
+        *command: str,
+        answer: str = "",
+        env: Mapping[str, str] | None = None,
+        forced: Mapping[str, str] | None = None,
+    ) -> None:
+        """The user's own variables win over `env`, and `forced` wins over those."""
         title, log = " ".join(command[:2]), self.folder / "pretrain-flows.log"
         with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as output:
             process = subprocess.Popen(
                 [sys.executable, "-I", "-S", interruptible.__file__, *command],
                 cwd=self.folder,
-                env={**(env or {}), **os.environ, **self.secrets},
+                env={**(env or {}), **os.environ, **(forced or {}), **self.secrets},
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,

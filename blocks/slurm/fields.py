@@ -7,12 +7,11 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from blocks.job import JobSpec
-from blocks.platforms import load_platform
+from blocks.platforms import known_platform
 from blocks.provision.fields import ImageBuild
 from blocks.provision.settings import AnyProvision
 from blocks.settings import ClusterSettings
 from blocks.ssh.settings import SshSettings
-from jobs.contract.errors import Mistake
 from jobs.contract.settings import Settings, TimeLimit
 
 
@@ -59,11 +58,7 @@ class SlurmFields(ClusterSettings):
     @field_validator("platform")
     @classmethod
     def _is_known(cls, platform: str) -> str:
-        try:
-            load_platform(platform)
-        except Mistake as error:
-            raise ValueError(str(error)) from error
-        return platform
+        return known_platform(platform)
 
     @field_validator("proxy")
     @classmethod

@@ -144,12 +144,19 @@ class SlurmNodes:
                 self._delete(reservation)
 
     def switches(self) -> dict[str, str]:
+        return self._topology("SwitchName", "BlockName")
+
+    def domains(self) -> dict[str, str]:
+        return self._topology("BlockName")
+
+    def _topology(self, *keys: str) -> dict[str, str]:
+        """The lowest switch or block of each node, under the first of these keys that its line has."""
         lines = self._commands.attempt("scontrol", "show", "topology").output.splitlines()
         entries = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]
         return {
             node: name
             for entry in entries
-            if (name := entry.get("SwitchName") or entry.get("BlockName")) and entry.get("Level", "0") == "0"
+            if (name := next(filter(None, map(entry.get, keys)), "")) and entry.get("Level", "0") == "0"
             for node in expand(entry.get("Nodes", ""))
         }
 

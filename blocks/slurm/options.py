@@ -3,8 +3,10 @@
 import math
 import re
 
+from blocks.domains import segment_size
 from blocks.job import JobSpec, Resources
 from blocks.slurm.nodes import reservation_name
+from blocks.slurm.parse import fold
 from jobs.contract.errors import Mistake
 
 _SBATCH_OURS = (
@@ -23,11 +25,28 @@ def slurm_log(folder: str, index: int | str) -> str:
     return f"{folder}/slurm-{index}.out"
 
 
-def sbatch_options(job: JobSpec) -> list[str]:
-    resources = job.resources
-    pinned = [node for element in job.elements for node in job.pinned.get(element, ())]
+def pinned_nodes(job: JobSpec) -> list[str]:
+    return [node for element in job.elements for node in job.pinned.get(element, ())]
+
+
+def is_pinned_by_exclusion(job: JobSpec, domain: int) -> bool:
+    """Whether the job gets its nodes by excluding all others, which the scheduler then puts in `excluded`.
+
+    Slurm's block topology refuses a `--nodelist` that spans blocks where one would do, and before 25.11 also
+    one beside `--segment`.
+    """
+    return bool(domain) and len(pinned_nodes(job)) > 1
+
+
+def sbatch_options(job: JobSpec, domain: int = 0) -> list[str]:
+    """`domain` is how many nodes share an NVLink domain."""
+    resources, pinned = job.resources, pinned_nodes(job)
+    by_exclusion = is_pinned_by_exclusion(job, domain)
     limit = f"%{resources.max_parallel}" if resources.max_parallel else ""
     extra = _extra("sbatch_args", resources.sbatch_args, _SBATCH_OURS)
+    if domain and (pinned or job.nodes == 1):
+        # The user's size is for training, and wouldn't divide these.
+        extra = [option for option in extra if not option.startswith("--segment=")]
     # sbatch keeps only the last --exclude, so the user's would bring back the nodes that failed.
     exclusions = {
         option: match[1] for option in extra if (match := re.fullmatch("(?:--exclude=|-x)(.+)", option))
@@ -39,8 +58,13 @@ def sbatch_options(job: JobSpec) -> list[str]:
         "open-mode": "append",
         "array": f"0-{len(job.elements) - 1}{limit}" if is_array(job) else "",
         "nodes": len(pinned) or job.nodes,
-        "nodelist": ",".join(pinned),
-        "exclude": "" if pinned else ",".join([*job.excluded, *exclusions.values()]),
+        "nodelist": "" if by_exclusion else ",".join(pinned),
+        "exclude": fold(job.excluded) * by_exclusion
+        if pinned
+        else ",".join([*job.excluded, *exclusions.values()]),
+        "segment": int(by_exclusion)
+        if pinned
+        else domain and job.nodes > 1 and segment_size(job.nodes, domain),
         "ntasks-per-node": job.tasks_per_node,
         "cpus-per-task": _cpus_per_task(job),
         # An exclusive node's memory would otherwise stay at the site's default for one core.

@@ -8,6 +8,7 @@ from dataclasses import replace
 from blocks import containers
 from blocks.cluster import Files, Unreachable
 from blocks.job import JobRef, JobSpec, Status
+from blocks.platforms import domain_size
 from blocks.secrets import resolve_secret
 from blocks.slurm import login_node, options, script
 from blocks.slurm.commands import Commands, words_of
@@ -22,6 +23,8 @@ from jobs.contract.failures import Cause
 _QUEUE_FULL = re.compile(r"(Max|Grp)Submit|queue (is )?full", re.IGNORECASE)
 _ALREADY = re.compile(r"already (finished|complet)|Invalid job id", re.IGNORECASE)
 _FIXES = {
+    r"segment|topology": "Jobs keep to NVLink domains by --segment, which needs Slurm 24.05 and "
+    "topology/block. Set `nodes_per_domain` to the size of its blocks, or to 0 to do without.",
     r"QOSMin": "Give this stage a `partition` or `qos` that takes jobs without GPUs, under `resources`.",
     r"time limit|MaxWall": "Change `time_limit`, or choose another partition or `qos`.",
     r"account": "Correct `account`: `sacctmgr show assoc user=$USER` lists yours.",
@@ -51,6 +54,9 @@ class SlurmScheduler:
 
     def submit(self, job: JobSpec) -> str:
         job = self._without_unknown_exclusions(job)
+        if options.is_pinned_by_exclusion(job, domain_size(self._cluster)):
+            others = {row.name for row in node_rows(self.commands)}.difference(options.pinned_nodes(job))
+            job = replace(job, excluded=tuple(sorted(others)))
         path = f"{job.folder}/{script.SCRIPT_FILE}"
         self._files.write(path, script.render(self._cluster, job).encode())
         if options.is_shared(job):
@@ -126,7 +132,8 @@ class SlurmScheduler:
 
     def _sbatch(self, job: JobSpec, path: str) -> str:
         # The script has the same options, but a user's SBATCH_ variables would win over those.
-        result = self.commands.attempt("sbatch", "--parsable", *options.sbatch_options(job), path)
+        asked = options.sbatch_options(job, domain_size(self._cluster))
+        result = self.commands.attempt("sbatch", "--parsable", *asked, path)
         if result.code == 0:
             if ids := re.findall(
                 r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", result.output, re.MULTILINE

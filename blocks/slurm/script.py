@@ -7,7 +7,7 @@ import jinja2
 
 from blocks import containers
 from blocks.job import Container, JobSpec
-from blocks.platforms import job_environment, load_platform
+from blocks.platforms import domain_size, job_environment, load_platform
 from blocks.sharing import sharing_command
 from blocks.slurm import options
 from blocks.slurm.fields import SlurmFields
@@ -56,10 +56,11 @@ def render(cluster: SlurmFields, job: JobSpec) -> str:
             raise Mistake(f"{name} holds a NUL character, which no program can be given.")
     on_login_node = cluster.runs_on_login_node(job)
     platform = load_platform(cluster.platform)
+    asked = [] if on_login_node else options.sbatch_options(job, domain_size(cluster))
     srun, launcher = _launch(cluster, job, on_login_node)
     return _TEMPLATES.get_template("login.sh" if on_login_node else "batch.sh").render(
         job=job,
-        directives=[] if on_login_node else [_directive(option) for option in options.sbatch_options(job)],
+        directives=[_directive(option) for option in asked],
         secrets_file=SECRETS_FILE,
         sharing=_Code(sharing_command(cluster.workdir)),
         exported=[f"{k}={v}" for k, v in variables.items() if v is not None and _FOR_LAUNCHERS.fullmatch(k)],

@@ -1,5 +1,5 @@
 # A Kubernetes cluster with GPU nodes and a volume that all of them share.
-# Try it with:  pretrain-flows check --cluster cluster.yaml
+# Make it ready with `pretrain-flows setup --cluster cluster.yaml`, or only try it with `check`.
 kind: kubernetes
 kubeconfig: ~/.kube/config   # leave it out when the flow itself runs in a pod
 namespace: default
@@ -13,6 +13,7 @@ volumes:
 workdir: /shared/runs
 python: python3
 gpus_per_node: 8
+# platform: aws-p6-b200                     # the GPUs, for the plan, and their network's variables
 # devices: {vpc.amazonaws.com/efa: 32}      # or {rdma/rdma_shared_device_a: 1} for InfiniBand
 # security_context: {capabilities: {add: [IPC_LOCK]}}
 # node_selector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}

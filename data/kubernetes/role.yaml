@@ -1,4 +1,5 @@
-# All that pretrain-flows needs:  kubectl apply --namespace NAMESPACE -f role.yaml
+# All that pretrain-flows needs. `pretrain-flows setup` applies it, and so does
+#   kubectl apply --namespace NAMESPACE -f role.yaml
 # To run it as yourself, bind the Role to your own user in place of the service account.
 apiVersion: v1
 kind: ServiceAccount
@@ -14,6 +15,8 @@ rules:
   # Only for `train_as: trainjob`.
   - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [create, list, deletecollection]}
   - {apiGroups: [trainer.kubeflow.org], resources: [trainingruntimes], verbs: [create, deletecollection]}
+  # Only where nodes share NVLink domains.
+  - {apiGroups: [resource.nvidia.com], resources: [computedomains], verbs: [create, deletecollection]}
   # Only for `queue`: why Kueue doesn't admit a job.
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
   - {apiGroups: [""], resources: [pods], verbs: [create, list, deletecollection]}

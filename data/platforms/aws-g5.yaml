@@ -1,4 +1,5 @@
 # AWS g5.48xlarge (8 A10G), with EFA. The container or the host needs libfabric and the aws-ofi-nccl plugin.
+gpu: A10G
 env:
   FI_PROVIDER: efa
   # Newer NGC images choose Spectrum-X's plugin, which hides AWS's.

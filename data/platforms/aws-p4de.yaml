@@ -1,4 +1,5 @@
 # AWS p4de.24xlarge (8 A100 of 80 GB), with EFA. The container or the host needs libfabric and the aws-ofi-nccl plugin.
+gpu: A100
 env:
   FI_PROVIDER: efa
   # Newer NGC images choose Spectrum-X's plugin, which hides AWS's.

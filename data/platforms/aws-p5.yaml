@@ -1,4 +1,5 @@
 # AWS p5.48xlarge (8 H100), with EFA. The container or the host needs libfabric and the aws-ofi-nccl plugin.
+gpu: H100
 env:
   FI_PROVIDER: efa
   # Newer NGC images choose Spectrum-X's plugin, which hides AWS's.

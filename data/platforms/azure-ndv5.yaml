@@ -1,5 +1,6 @@
 # Azure ND H100 v5 and ND H200 v5, with InfiniBand. The values are those of Microsoft's HPC image, whose
 # /etc/nccl.conf a container doesn't see.
+gpu: H100
 env:
   NCCL_TOPO_FILE: /opt/microsoft/ndv5-topo.xml
   NCCL_IB_PCI_RELAXED_ORDERING: 1

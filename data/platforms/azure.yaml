@@ -1,4 +1,5 @@
 # Azure ND A100 v4, with InfiniBand. Microsoft's HPC image holds the topology file.
+gpu: A100
 env:
   NCCL_TOPO_FILE: /opt/microsoft/ndv4-topo.xml
   NCCL_IB_PCI_RELAXED_ORDERING: 2

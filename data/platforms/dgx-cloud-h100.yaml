@@ -1,5 +1,6 @@
 # NVIDIA DGX Cloud's Slurm clusters of H100s on Azure. NVIDIA's guide gives these variables for A100 and H100
 # alike, but its topology file describes the A100 machine.
+gpu: H100
 env:
   NCCL_SOCKET_IFNAME: eth0
   NCCL_IB_PCI_RELAXED_ORDERING: 1

@@ -1,4 +1,5 @@
 # NVIDIA DGX Cloud's Slurm clusters, with InfiniBand.
+gpu: A100
 env:
   NCCL_TOPO_FILE: /cm/shared/etc/ndv4-topo.xml
   NCCL_SOCKET_IFNAME: eth0

@@ -1,4 +1,5 @@
 # Google Cloud A3 Mega (8 H100) as the Cluster Toolkit sets it up, with GPUDirect-TCPXO.
+gpu: H100
 env:
   NCCL_NET_PLUGIN: null
   NCCL_SOCKET_IFNAME: enp0s12

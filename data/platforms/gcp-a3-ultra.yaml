@@ -1,4 +1,5 @@
 # Google Cloud A3 Ultra (8 H200) as current Cluster Toolkits set it up, with the gIB plugin in /usr/local/gib.
+gpu: H200
 env:
   NCCL_NET: gIB
   NCCL_NET_PLUGIN: null

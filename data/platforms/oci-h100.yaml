@@ -1,4 +1,5 @@
 # Oracle Cloud's BM.GPU.H100.8, with RoCE. The values are those of the health checks of Oracle's HPC stack.
+gpu: H100
 env:
   NCCL_IB_HCA: "=mlx5_0,mlx5_1,mlx5_3,mlx5_4,mlx5_5,mlx5_6,mlx5_7,mlx5_8,mlx5_9,mlx5_10,mlx5_12,mlx5_13,mlx5_14,mlx5_15,mlx5_16,mlx5_17"
   NCCL_IB_GID_INDEX: 3

@@ -1,4 +1,5 @@
 # Oracle Cloud's BM.GPU.H200.8, with RoCE. The values are those of the health checks of Oracle's HPC stack.
+gpu: H200
 env:
   NCCL_IB_HCA: "=mlx5_0,mlx5_3,mlx5_4,mlx5_5,mlx5_6,mlx5_9,mlx5_10,mlx5_11"
   NCCL_IB_GID_INDEX: 3

@@ -1,4 +1,5 @@
 # Oracle Cloud's bare-metal A100 nodes, with RoCE. NCCL needs no topology file there.
+gpu: A100
 env:
   # The leading = asks for exact names, so that mlx5_1 doesn't match mlx5_13, which isn't on the RDMA network.
   NCCL_IB_HCA: "=mlx5_0,mlx5_5,mlx5_6,mlx5_7,mlx5_8,mlx5_1,mlx5_2,mlx5_3,mlx5_4,mlx5_9,mlx5_10,mlx5_11,mlx5_12,mlx5_14,mlx5_15,mlx5_16,mlx5_17"

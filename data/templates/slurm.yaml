@@ -10,9 +10,9 @@ ssh:
 workdir: /shared/me/runs  # On a disk that all nodes share.
 partition: gpu
 # account: my-team
-gpus_per_node: 8  # 0 trains on CPUs.
+gpus_per_node: {{ gpus }}  # 0 trains on CPUs.
 {% if platform %}
-platform: {{ platform }}  # Its network variables, topology file and mounts.
+platform: {{ platform }}  # Its GPUs, network variables, topology file and mounts.
 {% endif %}
 
 # With neither of these, the first run builds an environment in the workdir.

@@ -119,6 +119,11 @@ _COMMANDS = {
     "provision": _Command(
         "clusters", "Create a cluster in a cloud.", ["provision --cluster cluster.yaml --dry-run"]
     ),
+    "setup": _Command(
+        "setup",
+        "Install the operators that a Kubernetes cluster lacks.",
+        ["setup --cluster cluster.yaml --dry-run"],
+    ),
     "teardown": _Command(
         "clusters", "Delete a cluster that `provision` created.", ["teardown --cluster cluster.yaml --yes"]
     ),

@@ -4,7 +4,7 @@ import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -21,7 +21,9 @@ from tasks.provision.stage import check_teardown, inventory, locate, provisioned
 from tasks.reporting.console import printable
 from tasks.runs import opening
 from tasks.runs.unmirrored import storage_warning
+from tasks.settings import RunSettings
 
+Wait = Annotated[str, Parameter(help="How long a test job may wait in the queue. 5m by default.")]
 _INDENT = " " * 22
 _GPU_HELP = (
     "Also train a tiny model, in training's image, on two nodes' GPUs, or on their CPUs if there are none."
@@ -33,7 +35,7 @@ def check(
     /,
     *,
     cluster: Cluster = "",
-    wait: Annotated[str, Parameter(help="How long a test job may wait in the queue. 5m by default.")] = "5m",
+    wait: Wait = "5m",
     gpu: Annotated[bool, Parameter(help=_GPU_HELP, negative=())] = False,
     as_json: JsonFlag = False,
 ) -> int:
@@ -41,24 +43,34 @@ def check(
 
     Example: pretrain-flows check --cluster cluster.yaml
     """
+    start_within = waiting_time(wait)
+    settings, named = named_run(run_file, cluster, ())
+    result = checked(locate(named), start_within, settings if gpu else None, quiet=as_json)
+    if as_json:
+        print_json(result)
+    return 0 if result["status"] == "pass" else 1
+
+
+def waiting_time(wait: str) -> float:
     try:
-        start_within = parse_duration(wait)
+        return parse_duration(wait)
     except ValueError as error:
         raise Mistake(f"--wait: {error}.") from error
-    settings, named = named_run(run_file, cluster, ())
+
+
+def checked(
+    cluster: ClusterSettings, start_within: float, training: RunSettings | None, quiet: bool
+) -> dict[str, Any]:
+    """Print each finding as it is made, and return all as `--json` has them."""
     # As after Ctrl-C, the test job is then cancelled and its folder removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     findings = []
-    for finding in check_cluster(
-        locate(named).relative_to(Path.cwd()), start_within, settings if gpu else None
-    ):
+    for finding in check_cluster(cluster.relative_to(Path.cwd()), start_within, training):
         findings.append(finding)
-        if not as_json:
+        if not quiet:
             print(printable(_line(finding)), flush=True)
     passed = all(finding.ok for finding in findings)
-    if as_json:
-        print_json({"status": "pass" if passed else "fail", "findings": [asdict(f) for f in findings]})
-    return 0 if passed else 1
+    return {"status": "pass" if passed else "fail", "findings": [asdict(finding) for finding in findings]}
 
 
 def _line(finding: Finding) -> str:
@@ -94,7 +106,7 @@ def provision(*, cluster: Cluster, dry_run: DryRunFlag = False, as_json: JsonFla
     if as_json:
         print_json(result)
     else:
-        print(printable("\n".join(f"{key + ':':<11}{value}" for key, value in result.items() if value)))
+        print(printable("\n".join(f"{key + ':':<10} {value}" for key, value in result.items() if value)))
     return 0
 
 
@@ -121,11 +133,11 @@ def teardown(
         _confirm(name, doomed, delete_storage)
     try:
         with on_console():
-            from blocks.registered import SlurmCluster, as_block
+            from blocks.registered import KubernetesCluster, SlurmCluster, as_block
             from flows.provision import teardown as flow
 
             block = as_block(named)
-            assert isinstance(block, SlurmCluster)
+            assert isinstance(block, SlurmCluster | KubernetesCluster)
             flow(block, name, delete_storage, even_if_busy=True)
     except (KeyboardInterrupt, SystemExit):
         return fail("Stopped, and some of the cluster may be left. The same command carries on.")

@@ -11,7 +11,7 @@ from jinja2 import Template
 
 from blocks.kinds import load_cluster
 from blocks.local_files import LocalFiles
-from blocks.platforms import platform_names
+from blocks.platforms import load_platform, platform_names
 from flows.cli.local_prefect import use_prefect
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import refuse_bare_minutes
@@ -24,14 +24,15 @@ _CLUSTER_FILES = {
     "mock": "templates/mock.yaml",
     "slurm": "templates/slurm.yaml",
     "kubernetes": "examples/kubernetes.cluster.yaml",
-    **dict.fromkeys(platform_names(), "templates/slurm.yaml"),
+    **{name: "templates/slurm.yaml" for name in platform_names() if not name.startswith("gke-")},
     "dgx-cloud": "examples/dgx-cloud.cluster.yaml",
     "parallelcluster": "examples/parallelcluster.cluster.yaml",
     "hyperpod": "examples/hyperpod.cluster.yaml",
     "nephele": "examples/azure.cluster.yaml",
     "gcp-toolkit": "examples/gcp.cluster.yaml",
+    "gke": "examples/gke.cluster.yaml",
 }
-_PLATFORM_HELP = f"One of {', '.join(_CLUSTER_FILES)}. The last four create the cluster."
+_PLATFORM_HELP = f"One of {', '.join(_CLUSTER_FILES)}. The last five create the cluster."
 
 
 def init(
@@ -47,7 +48,8 @@ def init(
     run_file, cluster_file = folder / "run.yaml", folder / "cluster.yaml"
     if existing := [str(path) for path in (run_file, cluster_file) if path.exists()]:
         raise Mistake(f"{existing[0]} exists. Move it away, or name another folder.")
-    values = {"mock": platform == "mock", "platform": platform if platform in platform_names() else ""}
+    profile = platform if platform in platform_names() else ""
+    values = {"mock": platform == "mock", "platform": profile, "gpus": load_platform(profile).gpus_per_node}
     for path, source in ((run_file, "templates/run.yaml"), (cluster_file, _CLUSTER_FILES[platform])):
         text = files("data").joinpath(source).read_text("utf-8")
         content = Template(text, trim_blocks=True, keep_trailing_newline=True).render(values)

@@ -53,6 +53,8 @@ class InPlace(Record):
     start_seconds: float = 600
     save_seconds: float = 1800
     replace_stragglers: bool = True
+    domains: dict[str, str] = {}
+    """Each node's NVLink domain, where nodes share any."""
 
 
 class Participant(Record):

@@ -300,12 +300,17 @@ class TrainSettings(Settings):
     allow_sockets: bool = operational(
         False, BUILT_IN, description="Train on if NCCL uses TCP in place of the fast network."
     )
-    gpu_memory_gb: float = operational(80, ALL, gt=0, description="A GPU's memory in GiB, for the plan.")
+    gpu_memory_gb: float = operational(
+        80, ALL, gt=0, description="A GPU's memory in GiB, for the plan. Left out: the platform's, if known."
+    )
     mfu: float = operational(
         0, BUILT_IN, ge=0, le=1, description="The MFU that plans count on, as `tune` writes it. 0: assumed."
     )
     gpu_tflops: float = operational(
-        0, BUILT_IN, ge=0, description="A GPU's peak bf16 TFLOP/s, for MFU. 0: by its name."
+        0,
+        BUILT_IN,
+        ge=0,
+        description="A GPU's peak bf16 TFLOP/s, for MFU. 0: the platform's, or by its name.",
     )
 
     checkpoint_every: Annotated[int | str, BeforeValidator(_interval_or_auto)] = operational(

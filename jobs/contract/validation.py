@@ -50,6 +50,9 @@ class ValidationSettings(Settings):
     min_bandwidth: float = Field(
         0, ge=0, description="The least bus bandwidth of two nodes, in GB/s. 0: the platform's floor."
     )
+    min_bandwidth_across: float = Field(
+        0, ge=0, description="The same for two nodes in different NVLink domains. 0: the platform's floor."
+    )
     min_share_of_median: float = Field(
         0, ge=0, lt=1, description="A node is slow under this share of the median. 0: 0.85, or 0.1 on CPUs."
     )
@@ -123,6 +126,11 @@ class BadSwitch(BaseModel):
     reason: str
     nodes: list[str]
     """Those behind it, which aren't blamed."""
+    kind: Literal["switch", "NVLink domain", "link"] = "switch"
+    """A link joins two NVLink domains, and has the nodes of one, without which a job doesn't cross it."""
+
+    def title(self, name: str) -> str:
+        return f"{self.kind[0].upper()}{self.kind[1:]} {name}"
 
 
 class Health(Record):

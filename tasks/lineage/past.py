@@ -17,6 +17,7 @@ from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import first_default, is_improved
 from jobs.contract.recipe import Recipe
 from jobs.contract.train_settings import AUTO_RECIPE
+from tasks.lineage.hardware import for_the_cluster
 from tasks.lineage.inheritance import find_parent, forked_recipe, inherit
 from tasks.lineage.training_state import (
     Identity,
@@ -115,7 +116,8 @@ def _likely_identity(run: Run) -> Identity | None:
 
 def _take_over(run: Run, past: Past) -> None:
     settings = inherit(run.asked, past.parent) if past.parent else run.asked.completed()
-    run.start_over(as_begun(settings, past.begun.defaults) if past.begun else settings)
+    settings = as_begun(settings, past.begun.defaults) if past.begun else settings
+    run.start_over(for_the_cluster(settings, run.cluster))
     run.once("past", lambda: past)
 
 

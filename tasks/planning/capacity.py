@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 
 from pydantic import Field, field_validator
 
+from blocks.gpus import Gpu
 from blocks.job import Resources
+from blocks.platforms import gpu_of
 from blocks.settings import ClusterSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.pace import GPU_SECONDS_A_FAILURE
@@ -55,6 +57,8 @@ class Capacity:
     price: float
     budget: BudgetSettings
     max_time: float = 0
+    gpu: Gpu | None = None
+    """The cluster's, if its file tells."""
     notes: tuple[str, ...] = ()
     """Why it is less than was asked for."""
 
@@ -86,8 +90,8 @@ class Capacity:
 
 def capacity_of(request: PlanRequest, settings: RunSettings, cluster: ClusterSettings) -> Capacity:
     """A limit of the request's takes the place of the run file's in the same unit. The others still hold."""
-    per_node = cluster.overridden_by(settings.resources.get("train", Resources())).gpus_per_node
-    if not (per_node := per_node or cluster.simulated_gpus):
+    resources = cluster.overridden_by(settings.resources.get("train", Resources()))
+    if not (per_node := resources.gpus_per_node or cluster.simulated_gpus):
         raise Mistake("plan: the cluster file has no gpus_per_node, so there is nothing to plan for.")
     asked = request.model_dump(include={"gpu_hours", "cost"}, exclude_defaults=True)
     replaced = {*asked, *["gpu_hours"] * bool(request.days)}
@@ -102,9 +106,8 @@ def capacity_of(request: PlanRequest, settings: RunSettings, cluster: ClusterSet
     if request.days:
         limits["gpu_hours"] = min(limits.get("gpu_hours") or math.inf, 24 * request.days * nodes * per_node)
     budget = BudgetSettings(**{name: limit for name, limit in limits.items() if limit})
-    capacity = Capacity(
-        nodes - spares, spares, per_node, cluster.node_hour_price, budget, settings.train.max_time
-    )
+    price, gpu = cluster.node_hour_price, gpu_of(cluster, resources)
+    capacity = Capacity(nodes - spares, spares, per_node, price, budget, settings.train.max_time, gpu)
     return replace(capacity, notes=tuple(_why_less(capacity, gpus, kept if replaced else {})))
 
 

@@ -13,6 +13,7 @@ from blocks.parsing import parse_settings
 from blocks.provision.shapes import merged
 from jobs.contract.errors import Mistake
 from jobs.contract.train_settings import AUTO_RECIPE, TrainSettings
+from tasks.lineage.hardware import with_gpu
 from tasks.planning.capacity import Capacity
 from tasks.recipes import rules
 from tasks.recipes.shapes import Size, size_of
@@ -99,7 +100,7 @@ def _seconds_a_token(plan: TrainingPlan) -> float:
 
 def affordable_tokens(size: Size, given: Keys, capacity: Capacity) -> float:
     """Before there is a layout, which may change the MFU a little."""
-    settings = TrainSettings(gpu_tflops=given.get("gpu_tflops", 0))
+    settings = with_gpu(TrainSettings(gpu_tflops=given.get("gpu_tflops", 0)), capacity.gpu)
     mfu = given.get("mfu") or (estimates.EXPERTS_MFU if size.parameters.in_experts else estimates.DENSE_MFU)
     return capacity.stepping_seconds / estimates.seconds_a_step(
         size.flops_per_token, settings, capacity.gpus, mfu
@@ -130,7 +131,11 @@ def design(given: Keys, capacity: Capacity, most_tokens: float, is_exact: bool =
     else:
         course["optimizer"] = {"warmup_steps": rules.fitted_warmup(plan.recipe.optimizer.warmup_steps, steps)}
     keys = keys | merged(course, keys)
-    return Design(keys, make_plan(parse_settings(TrainSettings, keys), capacity.gpus_per_node), capacity)
+    return Design(keys, _plan_of(keys, capacity), capacity)
+
+
+def _plan_of(keys: Keys, capacity: Capacity) -> TrainingPlan:
+    return make_plan(with_gpu(parse_settings(TrainSettings, keys), capacity.gpu), capacity.gpus_per_node)
 
 
 def _laid_out(given: Keys, size: Size, capacity: Capacity, tokens: float) -> tuple[Keys, TrainingPlan]:
@@ -147,7 +152,7 @@ def _laid_out(given: Keys, size: Size, capacity: Capacity, tokens: float) -> tup
         layout = {"tensor_parallel": tensor, "micro_batch_size": rows}
         keys = given | merged(_hyperparameters(given, size, capacity.gpus // tensor, tokens) | layout, given)
         try:
-            plan = make_plan(parse_settings(TrainSettings, keys), capacity.gpus_per_node)
+            plan = _plan_of(keys, capacity)
             plan.engine.check(plan)
         except Mistake as refusal:
             error = refusal if tensor == 1 else error

@@ -84,7 +84,6 @@ def _explained(plan: Plan, written: dict[str, Any]) -> list[Row]:
             _GIVEN if is_given else f"that of the recipe {written['recipe']}" if "recipe" in written else ours
         )
 
-    peak = settings.gpu_tflops or estimates.ASSUMED_TFLOPS
     lines = {
         "model": (
             f"{in_short(figures['parameters'])}: {figures['layers']} layers, {figures['hidden']:,} wide",
@@ -120,7 +119,8 @@ def _explained(plan: Plan, written: dict[str, Any]) -> list[Row]:
         "duration": (
             f"{format_duration(figures['seconds'])}, {figures['gpu_hours']:,.0f} GPU-hours",
             f"{'a measured' if settings.mfu else 'an assumed'} MFU of {100 * figures['mfu']:.2g}% of "
-            f"{peak:g} TFLOP/s, and {capacity.goodput:.0%} goodput at Llama 3's rate of failures",
+            f"{estimates.format_peak(settings)}, and {capacity.goodput:.0%} goodput at Llama 3's rate of "
+            "failures",
         ),
         "cost": (format_money(figures["cost"] or 0), f"at {format_money(capacity.price)} a node-hour"),
     }

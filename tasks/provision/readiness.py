@@ -1,4 +1,4 @@
-"""What Slurm says of a cluster, where the cloud only knows that its machines are on."""
+"""What its scheduler says of a cluster, where the cloud only knows that its machines are on."""
 
 from collections.abc import Callable, Collection
 
@@ -36,6 +36,17 @@ def await_slurm(cluster: SlurmSettings, count: int, report: ProvisionReport) -> 
         report.note(f"Only {len(up)} of {count} nodes have joined Slurm.")
 
 
+def await_gpus(list_nodes: Callable[[], list[Node]], count: int, report: ProvisionReport) -> None:
+    """A Kubernetes node offers its GPUs only once its driver is installed."""
+
+    def look() -> Pending | None:
+        up = sum(node.state != "down" and node.gpus > 0 for node in list_nodes())
+        return None if up >= count else Pending(f"{up} of {count} nodes offer GPUs")
+
+    if timeout := _timeout_of(lambda: wait("the GPU nodes", look, report, STARTUP_SECONDS)):
+        report.note(str(timeout))
+
+
 def await_nodes(
     list_nodes: Callable[[], list[Node]], names: Collection[str], report: ProvisionReport
 ) -> None:
@@ -50,12 +61,21 @@ def await_nodes(
 
 def unfinished_jobs(cluster: SlurmSettings, report: ProvisionReport) -> list[str]:
     """Anyone's, in any partition. A cluster that doesn't answer is an error, not an idle one."""
+
+    def names() -> list[str]:
+        with connected(cluster) as connection:
+            assert isinstance(connection.scheduler, SlurmScheduler)
+            return connection.scheduler.all_jobs()
+
+    return lasting(names, report)
+
+
+def lasting(list_jobs: Callable[[], list[str]], report: ProvisionReport) -> list[str]:
+    """The jobs that are still there once those that were ending have had time to."""
     jobs: list[str] = []
 
     def look() -> Pending | None:
-        with connected(cluster) as connection:
-            assert isinstance(connection.scheduler, SlurmScheduler)
-            jobs[:] = connection.scheduler.all_jobs()
+        jobs[:] = list_jobs()
         return Pending(f"{len(jobs)} jobs are running or waiting") if jobs else None
 
     timeout = _timeout_of(lambda: wait("the cluster's jobs", look, report, FINISHING_SECONDS))

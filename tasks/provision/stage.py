@@ -2,9 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from blocks.kubernetes.settings import KubernetesSettings
 from blocks.provision.fields import ProvisionSettings
-from blocks.provision.provisioner import Access, Login, Provisioner, ProvisionReport, Repairer
+from blocks.provision.provisioner import (
+    Access,
+    KubernetesAccess,
+    Login,
+    Provisioner,
+    ProvisionReport,
+    Repairer,
+)
 from blocks.secrets import resolve_secret
 from blocks.settings import ClusterSettings
 from blocks.slurm.settings import SlurmSettings
@@ -18,30 +27,42 @@ from tasks.runtime.context import Context
 from tasks.runtime.run import Run
 
 
+def _section(cluster: ClusterSettings) -> ProvisionSettings | None:
+    return cluster.provision if isinstance(cluster, SlurmSettings | KubernetesSettings) else None
+
+
 def wanted(cluster: ClusterSettings) -> bool:
     """Whether the cluster file asks for a cluster or an image to be made."""
-    return isinstance(cluster, SlurmSettings) and bool(cluster.provision or cluster.build_image.base)
+    return bool(_section(cluster) or (isinstance(cluster, SlurmSettings) and cluster.build_image.base))
 
 
 def provision(cluster: ClusterSettings, report: ProvisionReport, dry: bool) -> ClusterSettings:
     """Create what is missing, and return the settings that reach it."""
-    if not isinstance(cluster, SlurmSettings) or not wanted(cluster):
-        return cluster
-    _check_image(cluster)
-    if not cluster.provision:
-        return with_image(cluster)
-    provisioner = _provisioner(cluster, cluster.provision)
-    _tell_costs(cluster.provision, cluster.node_hour_price, report)
+    if isinstance(cluster, SlurmSettings):
+        _check_image(cluster)
+    if not (section := _section(cluster)):
+        return locate(cluster)
+    provisioner = _provisioner(cluster, section)
+    _tell_costs(section, cluster.node_hour_price, report)
     if dry:
-        return _reached(cluster, provisioner.plan(report))
+        reached = _reached(cluster, provisioner.plan(report))
+        if isinstance(cluster, KubernetesSettings):
+            report.note(
+                "`setup` then installs what the cluster lacks of the operators, roles and pull secret."
+            )
+        return reached
     if cluster.ngc_key:
         # Its absence would otherwise show only once the nodes are being paid for.
         resolve_secret(cluster.ngc_key)
     with _with_costs(provisioner):
         access = provisioner.create(report)
         reached = _reached(cluster, access)
-        if access.new:
-            readiness.await_slurm(reached, cluster.provision.nodes, report)
+        if isinstance(reached, KubernetesSettings):
+            from tasks.provision.kubernetes import make_ready
+
+            make_ready(reached, section.nodes * access.new, report)
+        elif access.new and isinstance(reached, SlurmSettings):
+            readiness.await_slurm(reached, section.nodes, report)
     return reached
 
 
@@ -61,11 +82,9 @@ def _tell_costs(settings: ProvisionSettings, price: float, report: ProvisionRepo
 
 def locate(cluster: ClusterSettings) -> ClusterSettings:
     """The settings that reach what exists. Creates nothing."""
-    if not isinstance(cluster, SlurmSettings):
-        return cluster
-    if not cluster.provision:
-        return with_image(cluster)
-    return _reached(cluster, _provisioner(cluster, cluster.provision).find())
+    if section := _section(cluster):
+        return _reached(cluster, _provisioner(cluster, section).find())
+    return with_image(cluster) if isinstance(cluster, SlurmSettings) else cluster
 
 
 def prepare_image(ctx: Context) -> None:
@@ -103,16 +122,19 @@ def replace_faulty(run: Run, health: Health) -> bool:
 
 
 def provisioned_name(cluster: ClusterSettings) -> str:
-    if not isinstance(cluster, SlurmSettings) or not cluster.provision:
+    if not (section := _section(cluster)):
         raise Mistake("The cluster has no `provision` section, and only what that created is ever removed.")
-    return cluster.provision.name
+    return section.name
 
 
 def check_teardown(cluster: ClusterSettings, delete_storage: bool) -> None:
     """Refuse a teardown that would take results with it. Needs no connection."""
-    if not isinstance(cluster, SlurmSettings) or not cluster.provision or delete_storage:
+    if not (section := _section(cluster)) or delete_storage:
         return
-    if folder := cluster.provision.goes_with_cluster(cluster.workdir):
+    folder = section.goes_with_cluster(cluster.workdir)
+    if isinstance(cluster, KubernetesSettings) and cluster.workdir_goes_with_cluster:
+        folder = cluster.workdir
+    if folder:
         raise Mistake(
             f"{folder} is on the cluster's own machines, so a teardown would delete it. "
             "Copy your results off, and then run `pretrain-flows teardown --delete-storage`."
@@ -121,19 +143,17 @@ def check_teardown(cluster: ClusterSettings, delete_storage: bool) -> None:
 
 def inventory(cluster: ClusterSettings, storage: bool) -> list[str]:
     """What a teardown would remove, in words."""
-    if not isinstance(cluster, SlurmSettings) or not cluster.provision:
-        return []
-    return _provisioner(cluster, cluster.provision).inventory(storage)
+    return _provisioner(cluster, section).inventory(storage) if (section := _section(cluster)) else []
 
 
 def teardown(
     cluster: ClusterSettings, report: ProvisionReport, delete_storage: bool, even_if_busy: bool = False
 ) -> None:
     """Remove what `provision` made. Another run may be training there, so by default it must be idle."""
-    if not isinstance(cluster, SlurmSettings) or not cluster.provision:
+    if not (section := _section(cluster)):
         return
     check_teardown(cluster, delete_storage)
-    provisioner = _provisioner(cluster, cluster.provision)
+    provisioner = _provisioner(cluster, section)
     with _with_costs(provisioner):
         if not even_if_busy:
             _require_idle(cluster, provisioner, report)
@@ -144,11 +164,16 @@ def teardown(
         report.note(_listed("Kept, until `pretrain-flows teardown --delete-storage`:", kept))
 
 
-def _provisioner(cluster: SlurmSettings, settings: ProvisionSettings) -> Provisioner:
-    return settings.provisioner(Login(cluster.ssh.user, cluster.ssh.key_file))
+def _provisioner(cluster: ClusterSettings, settings: ProvisionSettings) -> Provisioner[Any]:
+    if isinstance(cluster, SlurmSettings):
+        return settings.provisioner(Login(cluster.ssh.user, cluster.ssh.key_file))
+    return settings.provisioner(Login())
 
 
-def _reached(cluster: SlurmSettings, access: Access) -> SlurmSettings:
+def _reached(cluster: ClusterSettings, access: Access | KubernetesAccess) -> ClusterSettings:
+    if isinstance(access, KubernetesAccess):
+        return cluster.model_copy(update={"kubeconfig": access.kubeconfig})
+    assert isinstance(cluster, SlurmSettings)
     ssh = cluster.ssh
     filled = {
         "host": access.host,
@@ -167,22 +192,31 @@ def _check_image(cluster: SlurmSettings) -> None:
         raise Mistake("build_image makes a .sqsh file, which needs container.runtime to be pyxis.")
 
 
-def _require_idle(cluster: SlurmSettings, provisioner: Provisioner, report: ProvisionReport) -> None:
+def _require_idle(cluster: ClusterSettings, provisioner: Provisioner[Any], report: ProvisionReport) -> None:
     try:
         access = provisioner.find()
     except Mistake as mistake:
         if mistake.cause != Cause.NOT_PROVISIONED:
             raise
         return
-    if busy := readiness.unfinished_jobs(_reached(cluster, access), report):
+    if busy := _unfinished(_reached(cluster, access), report):
         raise Mistake(
             f"The cluster wasn't torn down, as other jobs are running or waiting: {len(busy)} of them.",
             Cause.BUSY,
         )
 
 
+def _unfinished(cluster: ClusterSettings, report: ProvisionReport) -> list[str]:
+    if isinstance(cluster, KubernetesSettings):
+        from tasks.provision.kubernetes import unfinished_pods
+
+        return unfinished_pods(cluster, report)
+    assert isinstance(cluster, SlurmSettings)
+    return readiness.unfinished_jobs(cluster, report)
+
+
 @contextmanager
-def _with_costs(provisioner: Provisioner) -> Iterator[None]:
+def _with_costs(provisioner: Provisioner[Any]) -> Iterator[None]:
     """Add to a failure what it leaves behind."""
     try:
         yield
@@ -192,7 +226,7 @@ def _with_costs(provisioner: Provisioner) -> Iterator[None]:
         raise
 
 
-def _left_behind(provisioner: Provisioner) -> str:
+def _left_behind(provisioner: Provisioner[Any]) -> str:
     try:
         left = provisioner.inventory(storage=True)
     except PretrainError:

@@ -8,8 +8,11 @@ import hashlib
 from dataclasses import replace
 
 from blocks.job import PYTHON, JobSpec
+from blocks.platforms import is_arm
+from blocks.settings import ClusterSettings
+from blocks.slurm.fields import SlurmFields
 from jobs.contract.fingerprints import fingerprint
-from jobs.contract.placement import WORKDIR
+from jobs.contract.placement import ARCHITECTURE, WORKDIR
 from jobs.contract.records import Record
 from tasks.runtime.context import Context
 from tasks.runtime.job_code import code_archive, environment_command, requirements
@@ -17,6 +20,8 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.runtime.submission import job_name
 from tasks.runtime.work import Packages, Work
+
+_LOGIN_NODE = "login node"
 
 
 class Environment(Record):
@@ -56,14 +61,18 @@ def _with_environment(ctx: Context, job: JobSpec) -> JobSpec:
     wanted = _wanted(ctx, job, mode)
     # An image file may be replaced under its name.
     file = run.files.stat(image) if image.startswith("/") else None
-    identity = fingerprint(mode, python, image, file and (file.size, int(file.modified)), wanted)
+    # Beside Arm GPU nodes, the login node and other partitions are often x86, so each builds its own.
+    places = [_place(cluster, job)] if is_arm(cluster) else []
+    is_for_arm = places == [_place(cluster, JobSpec((), resources=run.resources("train")))]
+    identity = fingerprint(mode, python, image, file and (file.size, int(file.modified)), wanted, *places)
     folder = f"{cluster.workdir}/environments/{identity}"
     # The job's own time limit may be a probe's few minutes, which is too short to install torch.
     modest = {"exclusive": False, "cpus": min(job.resources.cpus, 2), "time_limit": cluster.time_limit}
     builder = JobSpec(
         environment_command(python or ("python3" if image else ""), mode, folder, wanted),
         container=job.container,
-        on_login_node=job.on_login_node,
+        on_login_node=job.on_login_node or places == [_LOGIN_NODE],
+        env={ARCHITECTURE: "aarch64"} if is_for_arm else {},
         excluded=job.excluded,
         needs_internet=mode != "check",
         resources=job.resources.model_copy(update=modest),
@@ -78,6 +87,13 @@ def _with_environment(ctx: Context, job: JobSpec) -> JobSpec:
         (built,) = own.execute(work)
     packages = (built.packages,) if built.packages else ()
     return replace(job, python=built.python or job.python, python_path=(*job.python_path, *packages))
+
+
+def _place(cluster: ClusterSettings, job: JobSpec) -> str:
+    """Jobs with the same place run on the same kind of node."""
+    if isinstance(cluster, SlurmFields) and cluster.runs_on_login_node(job):
+        return _LOGIN_NODE
+    return fingerprint(job.resources.partition, job.resources.constraint, job.resources.node_selector)
 
 
 def _wanted(ctx: Context, job: JobSpec, mode: str) -> list[str]:

@@ -26,7 +26,7 @@ EXPERTS_MFU = 0.2
 NETWORK_BYTES_A_SECOND = 350e9
 """About the bus bandwidth of a collective across H100 nodes with 3,200 Gbit/s each."""
 ASSUMED_TFLOPS = 989
-"""An H100's."""
+"""An H100's, for a cluster file that names no GPU."""
 _OVERHEAD = 3 * GIB
 """The CUDA context, NCCL's buffers and kernels' workspaces."""
 
@@ -88,6 +88,12 @@ def checkpoints_at_once(recipe: Recipe, settings: TrainSettings) -> int:
 
 def seconds_a_step(flops: int, settings: TrainSettings, gpus: int, mfu: float) -> float:
     return flops / (gpus * (settings.gpu_tflops or ASSUMED_TFLOPS) * 1e12 * mfu)
+
+
+def format_peak(settings: TrainSettings) -> str:
+    if settings.gpu_tflops:
+        return f"{settings.gpu_tflops:g} TFLOP/s"
+    return f"{ASSUMED_TFLOPS} TFLOP/s (an H100's: the cluster file names no platform)"
 
 
 def format_size(count: float) -> str:

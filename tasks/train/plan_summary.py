@@ -235,7 +235,7 @@ def _describe_needs(plan: TrainingPlan, figures: dict[str, Any]) -> dict[str, st
         lines["duration"] = (
             f"about {format_duration(figures['seconds'])} ({figures['gpu_hours']:,.0f} GPU-hours) at "
             f"{'a measured ' * bool(settings.mfu)}{100 * plan.assumed_mfu:.2g}% of "
-            f"{settings.gpu_tflops or estimates.ASSUMED_TFLOPS:g} TFLOP/s"
+            f"{estimates.format_peak(settings)}"
         )
     if figures["cost"] is not None:
         lines["cost"] = f"about {format_money(figures['cost'])}"

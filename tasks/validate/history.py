@@ -81,11 +81,9 @@ class History(BaseModel):
         if settings.nccl and health.status != "error":
             known, self.bad_switches = self.bad_switches, list(health.switches)
             health.changes += [
-                f"Switch {n} is at fault: {s.reason}" for n, s in health.switches.items() if n not in known
+                f"{s.title(n)} is at fault: {s.reason}" for n, s in health.switches.items() if n not in known
             ]
-            health.changes += [
-                f"Switch {name} no longer fails" for name in known if name not in health.switches
-            ]
+            health.changes += [f"{name} no longer fails" for name in known if name not in health.switches]
 
     def _follow_hardware(self, name: str, node: NodeHealth) -> list[str]:
         if not node.hardware:

@@ -1,18 +1,20 @@
-"""Run the rounds of all_reduce: between neighbours, across switches, and over the whole fleet.
+"""Run the rounds of all_reduce: between neighbours, across switches or domains, and over the whole fleet.
 
 Switches are paired and blamed by the same rules as nodes, through all_reduces between their nodes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
 from jobs.contract.failures import Cause
 from jobs.contract.records import Record
 from jobs.contract.validation import BadSwitch, Health, NodeHealth, Pair, ValidationSettings
 from tasks.validate.checks import Checks, Result
+from tasks.validate.crossings import Crossings, next_crossings
 from tasks.validate.node_checks import NodeFindings
-from tasks.validate.pairing import Evidence, Group, Rules, by_switch, next_round, verdicts
+from tasks.validate.pairing import Evidence, Group, Rules, by_switch, describe_failure, next_round, verdicts
 from tasks.validate.plan import ValidationPlan, list_fleet, unavailable
 from tasks.validate.probes import Probe, choose_probe
 
@@ -20,6 +22,9 @@ _FLEET_SHARE = 0.5
 _SHARE_OF_MEDIAN = 0.7
 _SHARE_OF_NEIGHBOURS = 0.6
 _WORST_FIRST = ("wrong", "error", "pass", "not_run")
+_NEVER_CROSSED = "no all_reduce across NVLink domains ran on it, so its network wasn't tested"
+_PairUp = Callable[[set[str], list[Pair]], list[Group]]
+"""From the free nodes and the results so far to the next round's groups."""
 
 
 class _Round(Record):
@@ -43,8 +48,10 @@ def add_sweep(
     gone: dict[str, NodeHealth] = {}
     probe = choose_probe(checks, settings, participants, plan.gpus) if len(participants) >= 2 else None
     if probe:
-        probe = replace(probe, rules=replace(probe.rules, switches=plan.switches))
-        measured, gone = _sweep(checks, probe, list(participants), settings.nccl_timeout)
+        rules = replace(probe.rules, switches=plan.domains or plan.switches, stay_together=bool(plan.domains))
+        probe, names = replace(probe, rules=rules), list(participants)
+        pair_up = partial(next_round, names, rules=rules)
+        measured, gone = _sweep(checks, probe, names, pair_up, "round", settings.nccl_timeout)
         evidence, health.method = Evidence(measured, probe.rules), probe.method
     else:
         evidence = Evidence([], Rules())
@@ -59,6 +66,56 @@ def add_sweep(
         health.nodes[name] = _combined(health.nodes[name], verdict)
     if probe and plan.switches and not cause:
         _add_switches(checks, probe, health, settings.nccl_timeout)
+    if probe and plan.domains and not cause:
+        _add_failed_domains(health, plan.domains)
+        # A node with no partner in its own domain is tested only across.
+        paired = {name for pair in measured for name in pair.nodes}
+        alone = {name: found.nodes[name] for name in participants if name not in paired}
+        _add_crossings(checks, probe, health, alone, settings.nccl_timeout)
+
+
+def _add_failed_domains(health: Health, domains: Mapping[str, str]) -> None:
+    """Name the domains within which no pair passes, while pairs in others do."""
+    for name, members in by_switch([node for node in health.nodes if node in domains], domains).items():
+        pairs = [pair for pair in health.pairs if pair.nodes[0] in members and pair.result != "not_run"]
+        tested = sorted({node for pair in pairs for node in pair.nodes})
+        # Of two or three nodes, a bad one or two would do the same.
+        if len(tested) > 3 and all(pair.result != "pass" for pair in pairs):
+            seen = f"{pairs[0].nodes[0]} {describe_failure(pairs[0].nodes[0], pairs[0])}"
+            reason = f"no all_reduce passes within it, as {seen}. Check its NVLink switches and IMEX"
+            health.switches[name] = BadSwitch(kind="NVLink domain", reason=reason, nodes=tested)
+            for node in (health.nodes[each] for each in tested if not health.nodes[each].bad):
+                node.suspect, node.reason = True, f"its NVLink domain {name} is at fault"
+
+
+def _add_crossings(
+    checks: Checks, probe: Probe, health: Health, alone: Mapping[str, NodeHealth], deadline: float
+) -> None:
+    """Pairs within an NVLink domain have said nothing of the network."""
+    nodes = {name: alone.get(name, node) for name, node in health.nodes.items()}
+    domains = {n: domain for n, domain in probe.rules.switches.items() if nodes[n].verdict == "healthy"}
+    if len(set(domains.values())) < 2:
+        return
+    rules = Rules(floor=probe.floor_across_domains, share_of_median=probe.rules.share_of_median)
+    pair_up = partial(next_crossings, domains, rules=rules)
+    measured, gone = _sweep(checks, probe, list(domains), pair_up, "across", deadline)
+    found = Crossings(domains, measured, rules)
+    health.pairs += [pair.model_copy(update={"round": health.rounds + pair.round}) for pair in found.pairs]
+    health.rounds += max((pair.round for pair in measured), default=0)
+    health.switches |= found.faults()
+    tested = found.evidence.passed | found.evidence.failures.keys()
+    for name in domains:
+        verdict = gone[name] if name in gone and gone[name].bad else found.verdict(name)
+        if name not in tested and not verdict:
+            verdict = NodeHealth(verdict="untested", check="nccl", reason=_NEVER_CROSSED)
+        if verdict:
+            verdict.bandwidth = health.nodes[name].bandwidth
+            health.nodes[name] = _combined(nodes[name], verdict)
+    behind = {node for fault in health.switches.values() for node in fault.nodes}
+    sound = tuple(name for name in domains if health.nodes[name].verdict == "healthy" and name not in behind)
+    if len({domains[name] for name in sound}) > 1:
+        speeds = [pair.bandwidth or 0 for pair in found.pairs if pair.result == "pass"]
+        _add_fleet(checks, probe, health, sound, deadline, median(speeds) if speeds and probe.method else 0)
 
 
 def _add_switches(checks: Checks, probe: Probe, health: Health, deadline: float) -> None:
@@ -125,25 +182,25 @@ def _add_fleet(
 
 
 def _sweep(
-    checks: Checks, probe: Probe, nodes: list[str], deadline: float
+    checks: Checks, probe: Probe, nodes: list[str], pair_up: _PairUp, name: str, deadline: float
 ) -> tuple[list[Pair], dict[str, NodeHealth]]:
     run = checks.run
     measured: list[Pair] = []
     gone: dict[str, NodeHealth] = {}
     number = 1
     while True:
-        path = f"{checks.folder}/round-{number}.json"
+        path = f"{checks.folder}/{name}-{number}.json"
         if (planned := run.read(path, _Round)) is None:
             lost = _newly_unavailable(checks, [pair for pair in measured if pair.round == number - 1])
-            groups = next_round(nodes, set(nodes) - gone.keys() - lost.keys(), measured, probe.rules)
+            groups = pair_up(set(nodes) - gone.keys() - lost.keys(), measured)
             planned = run.create(path, _Round(groups=groups, gone=lost))
         gone |= planned.gone
         if not planned.groups:
             return measured, gone
         checks.ctx.report.progress(
-            None, f"all_reduce round {number}, on {sum(map(len, planned.groups))} nodes"
+            None, f"all_reduce {name} {number}, on {sum(map(len, planned.groups))} nodes"
         )
-        results = probe.run(checks, planned.groups, f"round-{number}", deadline)
+        results = probe.run(checks, planned.groups, f"{name}-{number}", deadline)
         measured += [probe.measure(result, number) for result in results]
         number += 1
 

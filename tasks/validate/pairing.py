@@ -32,6 +32,11 @@ class Rules:
     round_robin: bool = False
     switches: Mapping[str, str] = field(default_factory=dict)
     """By node. Partners share one where they can, so that a bad uplink blames no node."""
+    stay_together: bool = False
+    """Partners always share one, as in NVLink domains, between which the bandwidth is another."""
+
+    def allows(self, group: Group) -> bool:
+        return not self.stay_together or len({self.switches.get(node) for node in group}) == 1
 
 
 class Evidence:
@@ -105,18 +110,19 @@ def next_round(
     done = max((pair.round for pair in measured), default=0)
     # Three nodes have no median until each pair has run: a slow one may be in the first two.
     every_pair = rules.round_robin or (len(nodes) == 3 and not rules.floor and rules.group_size == 2)
-    if every_pair and (groups := _round_robin(nodes, free, measured)):
+    if every_pair and (groups := _round_robin(nodes, free, measured, rules)):
         return groups
     if done == 0:
         present = [node for node in nodes if node in free]
         size = max(2, min(rules.group_size, len(present)))
-        return _first_groups(present, size, rules.switches) or _first_groups(present, size, {})
+        fallback = (2, rules.switches) if rules.stay_together else (size, {})
+        return _first_groups(present, size, rules.switches) or _first_groups(present, *fallback)
     if done < _USUAL_ROUNDS:
         # Retest against the fastest: with many slow nodes, most pairs are slow, and so is the median.
-        return _retests(nodes, free, Evidence(measured, rules, quantile=0.9), rules.switches, confirm=True)
+        return _retests(nodes, free, Evidence(measured, rules, quantile=0.9), rules, confirm=True)
     evidence = Evidence(measured, rules)
     return (
-        _retests(nodes, free, evidence, rules.switches, confirm=False)
+        _retests(nodes, free, evidence, rules, confirm=False)
         if done < _MOST_ROUNDS and evidence.passed
         else []
     )
@@ -137,7 +143,9 @@ def _first_groups(nodes: Sequence[str], size: int, switches: Mapping[str, str]) 
     ]
 
 
-def _round_robin(nodes: Sequence[str], free: Collection[str], measured: Sequence[Pair]) -> list[Group]:
+def _round_robin(
+    nodes: Sequence[str], free: Collection[str], measured: Sequence[Pair], rules: Rules
+) -> list[Group]:
     """The first round of the circle method that hasn't been run. A pair that didn't run gets one more try."""
     tries = Counter(frozenset(pair.nodes) for pair in measured)
     done = {frozenset(p.nodes) for p in measured if p.result != "not_run" or tries[frozenset(p.nodes)] > 1}
@@ -145,7 +153,7 @@ def _round_robin(nodes: Sequence[str], free: Collection[str], measured: Sequence
     for _ in seats[1:]:
         facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
         groups: list[Group] = [(a, b) for a, b in facing if a in free and b in free]
-        if groups := [group for group in groups if frozenset(group) not in done]:
+        if groups := [group for group in groups if frozenset(group) not in done and rules.allows(group)]:
             return groups
         seats = [seats[0], seats[-1], *seats[1:-1]]
     return []
@@ -155,11 +163,11 @@ def _retests(
     nodes: Sequence[str],
     free: Collection[str],
     evidence: Evidence,
-    switches: Mapping[str, str],
+    rules: Rules,
     confirm: bool,
 ) -> list[Group]:
     """Give each node in doubt a new partner: one that has passed, or failing that another in doubt."""
-    place = {node: number for number, node in enumerate(nodes)}
+    place, switches = {node: number for number, node in enumerate(nodes)}, rules.switches
     ran = [pair for pair in evidence.pairs if pair.result != "not_run"]
     tried = {frozenset(pair.nodes) for pair in ran}
     missed = Counter(node for pair in evidence.pairs if pair.result == "not_run" for node in pair.nodes)
@@ -183,7 +191,11 @@ def _retests(
         for pool in (good, waiting):
             new = (n for n in pool if frozenset((node, n)) not in tried and (not beside or n in beside))
             # Nodes with neighbouring names tend to share a switch, as the pairs of the first round did.
-            ranked = {n: (switches.get(n) in crossed, abs(place[n] - place[node])) for n in new}
+            ranked = {
+                n: (switches.get(n) in crossed, abs(place[n] - place[node]))
+                for n in new
+                if rules.allows((node, n))
+            }
             if partner := min(ranked, key=ranked.__getitem__, default=""):
                 pool.remove(partner)
                 groups.append((node, partner))
@@ -238,20 +250,20 @@ def _common_cause(evidence: Evidence, failing: int, tested: int) -> str:
 def _verdict(node: str, evidence: Evidence, pairs: list[Pair]) -> NodeHealth:
     failures = evidence.failures.get(node, [])
     if node in evidence.blamed:
-        return _blame(node, evidence)
+        return blame(node, evidence)
     if node in evidence.passed and (pair := evidence.unexplained.get(node)):
-        failure = _describe_failure(node, pair)
+        failure = describe_failure(node, pair)
         reason = f"all_reduce {failure}. It didn't recur, so any of these nodes may be the cause"
         return NodeHealth(verdict="faulty", check="nccl", reason=reason, suspect=True)
     if node in evidence.passed:
         odd = [pair for pair in failures if set(pair.nodes) <= evidence.passed - evidence.blamed]
-        warnings = [f"it passed, but all_reduce {_describe_failure(node, pair)}" for pair in odd[:3]]
+        warnings = [f"it passed, but all_reduce {describe_failure(node, pair)}" for pair in odd[:3]]
         return NodeHealth(verdict="healthy", warnings=warnings)
     missed = [pair for pair in pairs if pair.result == "not_run"]
     # If its own retests never ran, failures beside nodes that are to blame are all that is known of it.
     is_excused = missed and all(p.result != "wrong" and evidence.blamed & set(p.nodes) for p in failures)
     if failures and not is_excused:
-        failure = _describe_failure(node, failures[-1])
+        failure = describe_failure(node, failures[-1])
         reason = f"too few good nodes to tell if it is at fault: all_reduce {failure}"
         return NodeHealth(verdict="untested", check="nccl", reason=reason, suspect=True)
     reason = (
@@ -262,10 +274,10 @@ def _verdict(node: str, evidence: Evidence, pairs: list[Pair]) -> NodeHealth:
     return NodeHealth(verdict="untested", check="nccl", reason=reason)
 
 
-def _blame(node: str, evidence: Evidence) -> NodeHealth:
+def blame(node: str, evidence: Evidence) -> NodeHealth:
     failures = evidence.failures_with_good_nodes(node)
     worst = max(reversed(failures), key=lambda pair: pair.result == "wrong")
-    reason = f"all_reduce {_describe_failure(node, worst)}; it failed in {len(evidence.failures[node])} tests"
+    reason = f"all_reduce {describe_failure(node, worst)}; it failed in {len(evidence.failures[node])} tests"
     sockets_are_usual = any(pair.on_sockets for pair in evidence.pairs if pair.result == "pass")
     if worst.result != "wrong" and node in worst.on_sockets and not sockets_are_usual:
         return NodeHealth(verdict="misconfigured", check="nccl", reason=f"{reason}. {_SOCKET_FIX}")
@@ -274,7 +286,7 @@ def _blame(node: str, evidence: Evidence) -> NodeHealth:
     return NodeHealth(verdict="faulty", check="nccl", reason=reason)
 
 
-def _describe_failure(node: str, pair: Pair) -> str:
+def describe_failure(node: str, pair: Pair) -> str:
     others = [other for other in pair.nodes if other != node]
     partners = others[0] if len(others) == 1 else f"{len(others)} nodes from {others[0]} to {others[-1]}"
     return f"{'was slow' if pair.result == 'slow' else 'failed'} with {partners}: {pair.detail}"

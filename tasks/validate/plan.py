@@ -8,6 +8,7 @@ from dataclasses import replace
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
 from blocks.cluster import RESERVED, Node
+from blocks.platforms import domain_size
 from jobs.contract.errors import Mistake
 from jobs.contract.records import Record
 from jobs.contract.suggest import did_you_mean
@@ -38,6 +39,8 @@ class ValidationPlan(Record):
     notes: list[str] = []
     switches: dict[str, str] = {}
     """By node."""
+    domains: dict[str, str] = {}
+    """Each node's NVLink domain. Where there are any, they take the place of `switches`."""
 
     @property
     def reopened(self) -> dict[str, str]:
@@ -129,7 +132,8 @@ def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str])
         for name, reason in forgotten.items()
         if name not in plan.nodes and (name not in fleet or fleet[name].reason in ("", RESERVED))
     }
-    plan.switches = _switches(run, plan.nodes) if settings.nccl else {}
+    if settings.nccl:
+        _add_topology(run, plan, len(fleet))
     if without_gpus:
         plan.notes.append(f"Left out, since they offer no GPU: {fold(without_gpus)}.")
     if not gpus:
@@ -137,9 +141,22 @@ def make_plan(run: Run, settings: ValidationSettings, forgotten: dict[str, str])
     return plan
 
 
-def _switches(run: Run, nodes: list[str]) -> dict[str, str]:
-    known = run.nodes.switches()
-    return {node: known[node] for node in nodes if node in known}
+def _add_topology(run: Run, plan: ValidationPlan, fleet: int) -> None:
+    if not (size := domain_size(run.cluster)):
+        known = run.nodes.switches()
+        plan.switches = {node: known[node] for node in plan.nodes if node in known}
+    elif known := run.nodes.domains():
+        # A node whose domain isn't named is held only to the bandwidth between domains.
+        plan.domains = {node: known.get(node, f"of {node}") for node in plan.nodes}
+    elif fleet <= size:
+        plan.domains = dict.fromkeys(plan.nodes, "of all nodes")
+        plan.notes.append("The cluster names no NVLink domains, so all nodes are taken to share one.")
+    else:
+        raise Mistake(
+            f"the cluster's {fleet} nodes lie in NVLink domains of {size}, but it doesn't say in which, so a "
+            "slow pair can't be told from one that spans two.\nSlurm needs topology/block for that, and "
+            "Kubernetes the label nvidia.com/gpu.clique. Or set validation.nccl to false."
+        )
 
 
 def _choose(fleet: dict[str, Node], named: list[str], count: int) -> list[Node]:
@@ -187,10 +204,11 @@ def plan_after_failure(run: Run, nodes: Sequence[str], partners: int, paired: bo
         n.name for n in fleet.values() if n.state == "idle" and n.gpus >= plan.gpus and n.name not in nodes
     ]
     if plan.nodes and partners:
-        switches = run.nodes.switches()
+        switches = run.nodes.domains() if domain_size(run.cluster) else run.nodes.switches()
         idle.sort(key=lambda name: switches.get(name) != switches.get(plan.nodes[0]))
         plan.nodes += idle[:partners]
-    plan.switches = _switches(run, plan.nodes) if paired else {}
+    if paired:
+        _add_topology(run, plan, len(fleet))
     return plan
 
 

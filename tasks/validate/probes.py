@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from blocks.job import JobSpec
-from blocks.mock.hardware import SIMULATED_FLOOR
-from blocks.platforms import Floor, load_platform
+from blocks.mock.hardware import SIMULATED_FLOOR, SIMULATED_NVLINK_FLOOR
+from blocks.platforms import Floor, domain_size, load_platform
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
 from jobs.contract.validation import Pair, ValidationSettings
@@ -23,7 +23,6 @@ from tasks.validate.checks import Checks, Result, resources_of, script_job
 from tasks.validate.pairing import Group, Rules
 
 _GPU_MIB, _CPU_MIB = 1024, 4
-_GPUS_OF_PUBLISHED_FLOORS = 8
 _MARK = re.compile(r"probe\.sh (began|ended by itself) on (\S+)\n?")
 _BUILD_DEADLINE = 1800
 
@@ -35,6 +34,7 @@ class Probe:
     ranks_per_node: int
     method: str
     """Nights can be compared only under one method. Empty on CPUs, whose speed is noise."""
+    floor_across_domains: float = 0
 
     def run(self, checks: Checks, groups: Sequence[Group], name: str, deadline: float) -> list[Result]:
         return checks.on(groups, name, self.job, deadline, _began)
@@ -94,7 +94,7 @@ def choose_probe(
         program = _all_reduce_perf(checks, settings, nodes)
     real_gpus = resources_of(run).gpus_per_node
     ranks = gpus if program else real_gpus
-    floor = _floor(run, ranks, simulated=run.cluster.simulated and bool(program))
+    floor, across = _floors(run, ranks, simulated=run.cluster.simulated and bool(program))
     mib = settings.message_mib or floor.mib or (_GPU_MIB if ranks else _CPU_MIB)
     # On two nodes, trees report more than the wire carries. A published floor keeps its own algorithm.
     algorithm = floor.algorithm if floor.bandwidth else "Ring"
@@ -114,13 +114,21 @@ def choose_probe(
         round_robin=settings.round_robin,
     )
     method = fingerprint(bool(program), ranks, mib, algorithm, settings.group_size) if ranks else ""
-    return Probe(job, rules, max(ranks, 1), method)
+    across = settings.min_bandwidth_across or (across if mib >= floor.mib else 0)
+    return Probe(job, rules, max(ranks, 1), method, across)
 
 
-def _floor(run: Run, gpus: int, simulated: bool) -> Floor:
+def _floors(run: Run, gpus: int, simulated: bool) -> tuple[Floor, float]:
+    """The floor for two neighbours, and the least bandwidth between NVLink domains."""
+    platform, has_domains = load_platform(run.cluster.platform), bool(domain_size(run.cluster))
     if simulated:
-        return Floor(bandwidth=SIMULATED_FLOOR, mib=_GPU_MIB)
-    return load_platform(run.cluster.platform).floor if gpus >= _GPUS_OF_PUBLISHED_FLOORS else Floor()
+        within = SIMULATED_NVLINK_FLOOR if has_domains else SIMULATED_FLOOR
+        return Floor(bandwidth=within, mib=_GPU_MIB), SIMULATED_FLOOR
+    if gpus < platform.gpus_per_node:
+        return Floor(), 0
+    if platform.nodes_per_domain and not has_domains:
+        return platform.floor.model_copy(update={"bandwidth": platform.floor_across_domains}), 0
+    return platform.floor, platform.floor_across_domains
 
 
 def _sizes(mib: int) -> Sequence[str]:

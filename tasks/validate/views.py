@@ -20,7 +20,10 @@ def headline(health: Health) -> str:
     for verdict in _WORST_FIRST[:-1]:
         if names := [name for name, node in health.nodes.items() if node.verdict == verdict]:
             parts.append(f"{verdict}: {fold(names)}")
-    parts += [f"bad switch: {', '.join(health.switches)}"] if health.switches else []
+    for kind in dict.fromkeys(each.kind for each in health.switches.values()):
+        parts.append(
+            f"bad {kind}: {', '.join(n for n, each in health.switches.items() if each.kind == kind)}"
+        )
     return "; ".join(parts) + _simulated(health)
 
 
@@ -34,7 +37,8 @@ def findings(health: Health) -> list[str]:
             nodes.setdefault(text, []).append(name)
     lines = [f"{fold(names)} {text}" for text, names in nodes.items()]
     lines += [
-        f"Switch {name} ({fold(s.nodes)}) is at fault: {s.reason}" for name, s in health.switches.items()
+        f"{each.title(name)}{f' ({fold(each.nodes)})' * (each.kind != 'link')} is at fault: {each.reason}"
+        for name, each in health.switches.items()
     ]
     done = {"Drained": health.drained, "Returned to service": health.resumed}
     return lines + [f"{what}: {fold(names)}." for what, names in done.items() if names] + health.notes

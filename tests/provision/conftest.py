@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from blocks.provision import waiting
 from tasks.provision import readiness
+from tests.clusters.kubernetes.fixtures import charts, kubernetes_lab  # noqa: F401
 from tests.clusters.slurm.fixtures import slurm, slurm_session  # noqa: F401
 from tests.provision.lab import STAND_INS, Lab
 

@@ -30,7 +30,20 @@ class Findings:
 
 def first_round(settings: InPlace, participants: Sequence[Participant], port: int, now: float) -> Round:
     size = max(each for each in settings.files if each <= len(participants))
-    return Round(began=now, members=list(participants[:size]), port=port, spares=len(participants) - size)
+    members = _even_in_domains(participants, size, settings.domains)
+    return Round(began=now, members=members, port=port, spares=len(participants) - size)
+
+
+def _even_in_domains(
+    participants: Sequence[Participant], size: int, domains: Mapping[str, str]
+) -> list[Participant]:
+    """Leave the spares in the fullest NVLink domains, and give each domain's members ranks in a row."""
+    by_domain: defaultdict[str, list[Participant]] = defaultdict(list)
+    for participant in participants:
+        by_domain[domains.get(participant.node, "")].append(participant)
+    for _ in participants[size:]:
+        max(by_domain.values(), key=lambda members: (len(members), members[-1].id if members else "")).pop()
+    return [participant for members in by_domain.values() for participant in members]
 
 
 def next_round(settings: InPlace, last: Round, found: Findings, now: float) -> Round:
@@ -131,19 +144,26 @@ def _choose_members(
     size = max((each for each in settings.files if each <= len(usable)), default=0)
     ranks = {participant.id: rank for rank, participant in enumerate(before)}
     # The spare that has stood by longest is warm, and a node that has just come may still be starting.
-    chosen = sorted(
+    ranked = sorted(
         usable,
         key=lambda participant: (
             participant.id in suspects,
             participant.id not in ranks,
             participant.first_round,
         ),
-    )[:size]
-    staying = {
-        ranks[participant.id]: participant for participant in chosen if ranks.get(participant.id, size) < size
-    }
-    others = (participant for participant in chosen if ranks.get(participant.id, size) >= size)
-    return [staying.get(rank) or next(others) for rank in range(size)]
+    )
+    seated = {ranks[each.id]: each for each in ranked[:size] if ranks.get(each.id, size) < size}
+    taken = {each.id for each in seated.values()}
+    others = [each for each in ranked if each.id not in taken]
+    # A spare from the same NVLink domain keeps the rank's neighbours on NVLink.
+    for rank, gone in enumerate(before[:size]):
+        if rank not in seated and (domain := settings.domains.get(gone.node)):
+            near = (each for each in others if settings.domains.get(each.node) == domain)
+            if spare := next((each for each in near if each.id not in suspects), None):
+                seated[rank] = spare
+                others.remove(spare)
+    rest = iter(others)
+    return [seated.get(rank) or next(rest) for rank in range(size)]
 
 
 def _newest_whole(found: Findings, ranks: int) -> tuple[Part | None, list[Participant]]:

@@ -125,7 +125,7 @@ def _investigate(
         if health.switches:
             enter_switches(ctx.run, ledger, health)
             findings += [
-                f"Switch {name} is at fault: {each.reason}." for name, each in health.switches.items()
+                f"{each.title(name)} is at fault: {each.reason}." for name, each in health.switches.items()
             ]
         if not (findings or fault.culprit):
             findings = [f"The checks find no node to blame. {health.cause}".strip()]

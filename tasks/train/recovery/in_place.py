@@ -7,7 +7,9 @@ from importlib.resources import files as packaged
 from itertools import islice
 
 from blocks.cluster import Files
+from blocks.domains import has_even_spares
 from blocks.job import SETTINGS_FILE, JobSpec
+from blocks.platforms import domain_size
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Failure
 from jobs.contract.rounds import CHECK_SCRIPT, IN_PLACE, InPlace, Restart, Round, round_path
@@ -38,6 +40,18 @@ def check_in_place(run: Run, settings: TrainSettings) -> None:
         raise Mistake(
             "train.spares: Kubeflow ends a job that loses a pod. Take `train_as` out of the cluster file."
         )
+    _check_spares_in_domains(settings.nodes, settings.spares, domain_size(run.cluster))
+
+
+def _check_spares_in_domains(nodes: int, spares: int, domain: int) -> None:
+    if domain < 2 or has_even_spares(nodes, spares, domain):
+        return
+    counts = (count for count in range(1, nodes + spares + 1) if has_even_spares(nodes, count, domain))
+    raise Mistake(
+        f"train.spares: {nodes} nodes and {spares} spares can't be cut into equal parts that each fit an "
+        f"NVLink domain of {domain} and hold a spare.\n"
+        f"Set it to {min(counts, key=lambda count: abs(count - spares), default=0)}, or change train.nodes."
+    )
 
 
 def with_agents(run: Run, plan: TrainingPlan, task: TrainJob) -> JobSpec:
@@ -65,6 +79,7 @@ def with_agents(run: Run, plan: TrainingPlan, task: TrainJob) -> JobSpec:
         start_seconds=settings.startup_timeout / 3,
         save_seconds=settings.allowance("saving"),
         replace_stragglers=settings.replace_stragglers,
+        domains=run.nodes.domains() if domain_size(run.cluster) and not run.dry else {},
     )
     script = packaged("tasks.validate").joinpath("scripts", CHECK_SCRIPT).read_bytes()
     inputs = {told.files[size]: text for size, text in smaller.items()}

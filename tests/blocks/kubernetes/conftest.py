@@ -1,7 +1,7 @@
 import pytest
 
 from tests.blocks.kubernetes.driver import Driver
-from tests.clusters.kubernetes.fixtures import kubernetes, kubernetes_lab  # noqa: F401
+from tests.clusters.kubernetes.fixtures import charts, kubernetes, kubernetes_lab  # noqa: F401
 
 
 @pytest.fixture

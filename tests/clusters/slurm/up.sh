@@ -79,7 +79,7 @@ NodeName=$nodes NodeHostname=$nodes NodeAddr=$(sed 's/.*/127.0.0.1/' <<<"$names"
 PartitionName=gpu Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 PartitionName=small Nodes=ALL MaxNodes=2 MaxTime=10 State=UP
 PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
-${TOPOLOGY:+TopologyPlugin=topology/tree}
+${TOPOLOGY:+TopologyPlugin=topology/$([[ $TOPOLOGY == Block* ]] && echo block || echo tree)}
 ${EXTRA_CONF:-}
 EOF
 }
