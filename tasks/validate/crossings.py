@@ -7,13 +7,19 @@ otherwise that of the link between the two, or of a domain none of whose links p
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import combinations
 
 from jobs.contract.validation import BadSwitch, NodeHealth, Pair
 from tasks.validate.pairing import Evidence, Group, Rules, blame, by_switch, describe_failure
 
 Link = tuple[str, ...]
 """Two domains, in order."""
-_MOST_ROUNDS = 4
+_USUAL_ROUNDS = 4
+_MOST_FAILURES = 4
+"""After so many, a node that is neither cleared nor blamed stays a suspect."""
+_MOST_PASSES = 2
+"""Those of a node that has given wrong values once, in search of a second time."""
+_UNTESTED = "it had no all_reduce with a good node of another NVLink domain, so its network is untested"
 _FAILED = ("slow", "wrong", "error")
 
 
@@ -26,6 +32,7 @@ class Crossings:
         self._domains, self.evidence = domains, Evidence(measured, rules, quantile)
         self.pairs = self.evidence.pairs
         self.sound = {self.link(pair.nodes) for pair in self.pairs if pair.result == "pass"}
+        self.connected = {domain for link in self.sound for domain in link}
         self.blamed = {
             node
             for node in self.evidence.blamed
@@ -44,11 +51,10 @@ class Crossings:
     def faults(self) -> dict[str, BadSwitch]:
         """The domains and links that are at fault, by name."""
         members = by_switch(list(self._domains), self._domains)
-        connected = {domain for link in self.sound for domain in link}
         found = {}
         for domain in members:
             links = [link for link in self.failing if domain in link]
-            if self.sound and domain not in connected and len(links) > 1:
+            if self.sound and domain not in self.connected and len(links) > 1:
                 reason = f"all_reduce fails with {len(links)} other domains, {self._example(links[0])}"
                 found[domain] = BadSwitch(kind="NVLink domain", reason=reason, nodes=members[domain])
         for link in [link for link in self.failing if found.keys().isdisjoint(link)]:
@@ -58,7 +64,7 @@ class Crossings:
         return found
 
     def verdict(self, node: str) -> NodeHealth | None:
-        """None if they say nothing of the node itself."""
+        """None for a node of a domain that is cut off, which is the domain's fault."""
         evidence = self.evidence
         if node in self.blamed:
             found = blame(node, evidence)
@@ -68,8 +74,13 @@ class Crossings:
             for pair in evidence.failures.get(node, [])
             if self.link(pair.nodes) in self.sound and self.blamed.isdisjoint(pair.nodes)
         ]
+        if not own and node in evidence.passed:
+            return NodeHealth(verdict="healthy")
         if not own:
-            return NodeHealth(verdict="healthy") if node in evidence.passed else None
+            is_behind_a_fault = node in evidence.failures and self._domains[node] not in self.connected
+            return (
+                None if is_behind_a_fault else NodeHealth(verdict="untested", check="nccl", reason=_UNTESTED)
+            )
         worst = max(own, key=lambda pair: pair.result == "wrong")
         failure = f"across NVLink domains, all_reduce {describe_failure(node, worst)}"
         if worst.result == "wrong":
@@ -94,11 +105,11 @@ def next_crossings(
     missed = Counter(node for pair in measured if pair.result == "not_run" for node in pair.nodes)
     present = [node for node in domains if node in free and missed[node] < 2]
     pairing = _Pairing(domains, present, known)
-    done = max((pair.round for pair in measured), default=0)
-    is_open = done < _MOST_ROUNDS
-    # New nodes go on after that, since a small domain takes many rounds to meet all of a large one.
-    doubted = [node for node in present if pairing.is_new(node) or (is_open and pairing.is_in_doubt(node))]
-    return [*(pairing.for_links() if is_open else ()), *pairing.for_nodes(doubted)]
+    is_early = max((pair.round for pair in measured), default=0) < _USUAL_ROUNDS
+    # A small domain takes many rounds to meet all of a large one, and a node may fail in the last of them.
+    doubted = [node for node in present if pairing.is_new(node) or pairing.is_in_doubt(node, is_early)]
+    groups = [*pairing.for_failing_links(), *pairing.for_nodes(doubted)]
+    return [*groups, *pairing.for_untested_links()] if is_early else groups
 
 
 class _Pairing:
@@ -116,15 +127,29 @@ class _Pairing:
     def is_new(self, node: str) -> bool:
         return not self._tests[node]
 
-    def is_in_doubt(self, node: str) -> bool:
-        return node not in self._trusted and node not in self._known.blamed
+    def is_in_doubt(self, node: str, is_early: bool) -> bool:
+        known = self._known
+        failures = known.evidence.failures.get(node, [])
+        if node in self._trusted or node in known.blamed or len(failures) >= _MOST_FAILURES:
+            return False
+        can_tell = self._domains[node] in known.connected
+        return is_early or (can_tell and self._tests[node] - len(failures) < _MOST_PASSES)
 
-    def for_links(self) -> Iterator[Group]:
-        """Try each failing link between two nodes that have passed elsewhere, which settles it."""
+    def for_failing_links(self) -> Iterator[Group]:
+        """Try each again between two nodes that have passed elsewhere, which settles it."""
         for link, failures in self._known.failing.items():
-            ends = [next((n for n in self._idle[end] if n in self._trusted), "") for end in link]
-            if all(ends) and not any(self._trusted.issuperset(pair.nodes) for pair in failures[1:]):
-                yield self._take(*ends)
+            if not any(self._trusted.issuperset(pair.nodes) for pair in failures[1:]):
+                yield from self._between_good_nodes(link)
+
+    def for_untested_links(self) -> Iterator[Group]:
+        for link in combinations(sorted(self._idle), 2):
+            if link not in self._known.sound and link not in self._known.failing:
+                yield from self._between_good_nodes(link)
+
+    def _between_good_nodes(self, link: Link) -> Iterator[Group]:
+        ends = [next((node for node in self._idle[end] if node in self._trusted), "") for end in link]
+        if all(ends):
+            yield self._take(*ends)
 
     def for_nodes(self, nodes: list[str]) -> Iterator[Group]:
         waiting = by_switch(nodes, self._domains)
@@ -152,6 +177,9 @@ class _Pairing:
 
         others = (n for domain, idle in self._idle.items() if domain != self._domains[node] for n in idle)
         fit = [n for n in others if n not in known.blamed and self._tried[frozenset((node, n))] < 2]
+        if not is_new and self._domains[node] in known.connected:
+            # It is better to wait a round than to fail again for a link's sake.
+            fit = [n for n in fit if known.link((node, n)) not in known.failing]
         return min(fit, key=order, default="")
 
     def _take(self, *nodes: str) -> Group:

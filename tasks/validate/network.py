@@ -22,7 +22,6 @@ _FLEET_SHARE = 0.5
 _SHARE_OF_MEDIAN = 0.7
 _SHARE_OF_NEIGHBOURS = 0.6
 _WORST_FIRST = ("wrong", "error", "pass", "not_run")
-_NEVER_CROSSED = "no all_reduce across NVLink domains ran on it, so its network wasn't tested"
 _PairUp = Callable[[set[str], list[Pair]], list[Group]]
 """From the free nodes and the results so far to the next round's groups."""
 
@@ -103,11 +102,8 @@ def _add_crossings(
     health.pairs += [pair.model_copy(update={"round": health.rounds + pair.round}) for pair in found.pairs]
     health.rounds += max((pair.round for pair in measured), default=0)
     health.switches |= found.faults()
-    tested = found.evidence.passed | found.evidence.failures.keys()
     for name in domains:
         verdict = gone[name] if name in gone and gone[name].bad else found.verdict(name)
-        if name not in tested and not verdict:
-            verdict = NodeHealth(verdict="untested", check="nccl", reason=_NEVER_CROSSED)
         if verdict:
             verdict.bandwidth = health.nodes[name].bandwidth
             health.nodes[name] = _combined(nodes[name], verdict)

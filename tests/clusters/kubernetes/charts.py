@@ -105,7 +105,7 @@ class Charts:
 
     def helm(self, *arguments):
         command = [HELM, "--kubeconfig", self.lab.state / "kubeconfig", *arguments]
-        done = subprocess.run(command, text=True, capture_output=True, env=os.environ | self.variables)
+        done = subprocess.run(command, text=True, capture_output=True, env=self.variables)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
