@@ -29,7 +29,7 @@ class Floor(Settings):
 
 class Platform(Settings):
     gpu: str = Field("", description="A name of `blocks.gpus.GPUS`. Empty: it varies.")
-    gpus_per_node: int = Field(8, description="The floors hold for this many.")
+    gpus_per_node: int = Field(8, description="Those of a whole node. The floors hold for so many.")
     architecture: Literal["x86_64", "aarch64"] = Field("x86_64", description="That of the GPU nodes' CPUs.")
     nodes_per_domain: int = Field(0, description="How many nodes share an NVLink domain. 0: none do.")
     env: dict[VariableName, VariableValue] = Field({}, description="Variables for all jobs.")

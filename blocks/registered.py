@@ -13,6 +13,7 @@ from blocks.mock.settings import MockSettings
 from blocks.parsing import parse_settings
 from blocks.provision.registered import (
     GcpToolkitProvisioner,
+    GkeProvisioner,
     HyperPodProvisioner,
     NepheleProvisioner,
     ParallelClusterProvisioner,
@@ -52,6 +53,7 @@ BLOCKS: tuple[type[BaseBlock], ...] = (
     HyperPodProvisioner,
     NepheleProvisioner,
     GcpToolkitProvisioner,
+    GkeProvisioner,
 )
 
 

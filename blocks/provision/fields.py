@@ -12,6 +12,7 @@ from blocks.settings import VariableName
 from jobs.contract.settings import Duration, SecretReference, Settings
 
 _SHORTEST_IDLE = 600
+_USUAL_HEAD, _ARM_HEAD = "m5.8xlarge", "m7g.8xlarge"
 _WIDEST_PREFIX = 12
 _LONGEST_GKE_NAME = 24
 _WORD = r"^[A-Za-z0-9][A-Za-z0-9._-]*$"
@@ -121,7 +122,9 @@ class AwsSettings(ProvisionSettings):
 class ParallelClusterFields(AwsSettings):
     kind: Literal["parallelcluster"] = "parallelcluster"
     instance_type: str = Field("p5.48xlarge", pattern=_WORD, description="The GPU nodes' type.")
-    head_type: str = Field("m5.8xlarge", pattern=_WORD, description="The head node's type.")
+    head_type: str = Field(
+        _USUAL_HEAD, pattern=_WORD, description=f"The head node's type. {_ARM_HEAD} beside GB200 nodes."
+    )
     os: Literal["ubuntu2204", "ubuntu2404"] = Field("ubuntu2204", description="The nodes' system.")
     public_subnet: str = Field("", description="With `subnet`: the head node's. Empty puts it in `subnet`.")
     ssh_from: str = Field(
@@ -151,6 +154,9 @@ class ParallelClusterFields(AwsSettings):
             raise ValueError("capacity_block needs the block's id in capacity_reservation")
         if self.public_subnet and not self.subnet:
             raise ValueError("public_subnet goes with subnet and security_group")
+        if self.instance_type.startswith("p6e-gb") and self.head_type == _USUAL_HEAD:
+            # ParallelCluster gives all nodes one image, so the head node must be Arm too.
+            self.head_type = _ARM_HEAD
         return self
 
     def why_nodes_stay(self) -> str:
@@ -275,7 +281,7 @@ def narrow_network(cidr: str) -> str:
 
 
 class GkeFields(GcpSettings):
-    kind: Literal["gke"] = Field(description="The kind of cluster.")
+    kind: Literal["gke"] = "gke"
     machine_type: Literal["a3-ultragpu-8g", "a4-highgpu-8g", "a4x-highgpu-4g"] = Field(
         "a4-highgpu-8g", description="The GPU nodes' type: 8 H200, 8 B200 or 4 GB200."
     )

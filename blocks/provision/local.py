@@ -21,6 +21,12 @@ class _WithoutAnchors(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style="|" if "\n" in data else None)
+
+
+_WithoutAnchors.add_representer(str, _WithoutAnchors.represent_str)
+
 
 def as_yaml(config: Any) -> str:
     return yaml.dump(config, Dumper=_WithoutAnchors, sort_keys=False, allow_unicode=True)

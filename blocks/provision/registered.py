@@ -1,8 +1,9 @@
-"""The provisioners as Prefect blocks. A saved one can be the `provision` of any number of Slurm clusters."""
+"""The provisioners as Prefect blocks. A saved one can be the `provision` of any number of clusters."""
 
 from blocks.base_block import BaseBlock
 from blocks.provision.settings import (
     GcpToolkitSettings,
+    GkeSettings,
     HyperPodSettings,
     NepheleSettings,
     ParallelClusterSettings,
@@ -31,3 +32,9 @@ class GcpToolkitProvisioner(GcpToolkitSettings, BaseBlock):
     """Creates a Slurm cluster on Google Cloud with the Cluster Toolkit."""
 
     _block_type_name = "GCP Toolkit Provisioner"
+
+
+class GkeProvisioner(GkeSettings, BaseBlock):
+    """Creates a Kubernetes cluster on Google Cloud with the Cluster Toolkit."""
+
+    _block_type_name = "GKE Provisioner"

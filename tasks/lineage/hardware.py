@@ -1,9 +1,5 @@
 """What the cluster's GPUs settle of a run's settings."""
 
-from typing import Any, TypeVar
-
-from pydantic import BaseModel
-
 from blocks.gpus import Gpu
 from blocks.job import Resources
 from blocks.platforms import gpu_of
@@ -11,25 +7,32 @@ from blocks.settings import ClusterSettings
 from jobs.contract.train_settings import TrainSettings
 from tasks.settings import RunSettings
 
-M = TypeVar("M", bound=BaseModel)
-
 
 def for_the_cluster(settings: RunSettings, cluster: ClusterSettings) -> RunSettings:
     """Return the run's settings with the memory and speed of the GPUs that it will train on."""
     resources = cluster.overridden_by(settings.resources.get("train", Resources()))
     if cluster.simulated or not resources.gpus_per_node or not (gpu := gpu_of(cluster, resources)):
         return settings
-    return _filled(settings, train=with_gpu(settings.train, gpu))
+    completed = settings.model_copy(update={"train": with_gpu(settings.train, gpu)})
+    completed.model_fields_set.intersection_update(settings.model_fields_set)
+    return completed
 
 
 def with_gpu(settings: TrainSettings, gpu: Gpu | None) -> TrainSettings:
     """Return the settings with this GPU's memory and speed, where the user gave none."""
     if gpu is None:
         return settings
-    memory = settings.gpu_memory_gb if "gpu_memory_gb" in settings.model_fields_set else float(gpu.memory_gib)
-    return _filled(settings, gpu_memory_gb=memory, gpu_tflops=settings.gpu_tflops or float(gpu.tflops))
+    values = {} if settings.gpu_tflops else {"gpu_tflops": float(gpu.tflops)}
+    if not _gives_memory(settings):
+        values["gpu_memory_gb"] = float(gpu.memory_gib)
+    filled = settings.model_copy(update=values)
+    # They aren't the user's, so no engine refuses them, and no fork on other GPUs inherits them.
+    filled.model_fields_set.difference_update(values)
+    return filled
 
 
-def _filled(section: M, **values: Any) -> M:
-    # Not `model_copy`, after which a fork on other GPUs would inherit these as the user's own.
-    return section.model_construct(section.model_fields_set.copy(), **dict(section) | values)
+def _gives_memory(settings: TrainSettings) -> bool:
+    """Prefect's form sends every field, so there the default says nothing."""
+    fields, given = TrainSettings.model_fields, settings.model_fields_set
+    is_default = settings.gpu_memory_gb == fields["gpu_memory_gb"].default
+    return not is_default or ("gpu_memory_gb" in given and given != fields.keys())

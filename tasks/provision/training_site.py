@@ -27,5 +27,5 @@ def network_fix(run: Run) -> str:
         return ""
     if fix := load_platform(run.cluster.platform).network_fix:
         return fix
-    devices = ", ".join(getattr(run.cluster, "devices", ()))
+    devices = ", ".join([*getattr(run.cluster, "devices", ()), *getattr(run.cluster, "resource_claims", ())])
     return devices and f"The training image needs the libraries and the NCCL plugin for {devices}."

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pydantic import SecretStr
 
 from blocks.job import JobSpec, Resources
+from blocks.platforms import load_platform
 from jobs.contract.fingerprints import changed_values, fingerprint
 from jobs.contract.recipe import Recipe
 from jobs.contract.roles import Role, fields_with
@@ -20,7 +21,6 @@ from tasks.train.monitor import TrainingObserver
 from tasks.train.recovery.in_place import with_agents
 
 _CORES_A_GPU = 4
-_GPUS_OF_A_WHOLE_NODE = 8
 
 
 def extent_folder(run: Run, folder: str, identity: str, recipe: Recipe, settings: TrainSettings) -> str:
@@ -114,7 +114,7 @@ def _cores(run: Run, plan: TrainingPlan) -> Resources:
     given, processes = run.resources("train"), plan.settings.processes_per_node
     if given.cpus or given.exclusive or run.cluster.simulated:
         return Resources()
-    if plan.gpus_per_node >= _GPUS_OF_A_WHOLE_NODE:
+    if plan.gpus_per_node >= load_platform(run.cluster.platform).gpus_per_node:
         return Resources(exclusive=True)
     return Resources(cpus=processes * (_CORES_A_GPU if plan.gpus_per_node else 1))
 

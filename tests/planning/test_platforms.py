@@ -9,6 +9,9 @@ from blocks.slurm.settings import SlurmSettings
 from flows.pipeline import show_pipeline
 from jobs import environment
 from jobs.contract.errors import Mistake
+from jobs.contract.train_settings import TrainSettings
+from tasks.lineage.hardware import for_the_cluster
+from tasks.lineage.inheritance import heritable
 from tasks.reporting.report import Display, displaying
 from tasks.settings import RunSettings
 from tests.planning.test_plan import KEYS, planned
@@ -40,6 +43,14 @@ def test_a_model_that_is_too_large_for_an_h100_fits_a_b200():
             dry(platform, **train)
 
 
+def test_prefects_form_gets_the_platforms_gpu_too_and_a_fork_does_not_inherit_it():
+    whole = RunSettings(train=TrainSettings().model_dump())
+    completed = for_the_cluster(whole, slurm(platform="gcp-a4"))
+    assert (completed.train.gpu_memory_gb, completed.train.gpu_tflops) == (179, 2250)
+    assert not {"gpu_tflops", "gpu_memory_gb"} & heritable(completed)["train"].keys()
+    assert (whole.train.gpu_memory_gb, "gpu_tflops" in whole.train.model_fields_set) == (80, True)
+
+
 def test_the_same_days_buy_more_on_blackwell_and_the_run_file_is_tied_to_no_gpu():
     (hopper, _), (blackwell, keys) = (
         planned(cluster=slurm(platform=p), gpus=64, days=5) for p in ("aws-p5", "gcp-a4")
@@ -63,6 +74,11 @@ def test_the_same_days_buy_more_on_blackwell_and_the_run_file_is_tied_to_no_gpu(
 def test_the_gpu_is_told_from_whatever_names_it(keys, name):
     cluster = slurm(**keys)
     assert gpu_of(cluster, cluster.overridden_by(Resources())) == GPUS.get(name)
+
+
+def test_a_parallelcluster_of_gb200s_gets_an_arm_head_node():
+    aws = {"kind": "parallelcluster", "name": "a", "region": "us-east-1", "zone": "us-east-1a"}
+    assert slurm(provision=aws | {"instance_type": "p6e-gb200.36xlarge"}).provision.head_type == "m7g.8xlarge"
 
 
 def test_every_platform_names_a_known_gpu():

@@ -110,6 +110,20 @@ def test_it_is_adopted_and_a_teardown_keeps_the_storage(lab, only_the_cloud):
     assert "--only storage,cluster" in lab.calls("gcluster destroy")[-1]
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("flows")
+def test_a_saved_block_is_torn_down_by_the_flow(lab, only_the_cloud, prefect_server):
+    from blocks.provision.registered import GkeProvisioner
+    from blocks.registered import KubernetesCluster
+    from flows.provision import teardown as flow
+
+    GkeProvisioner(**EXAMPLE["provision"]).save("gke", overwrite=True)
+    KubernetesCluster(**EXAMPLE | {"provision": GkeProvisioner.load("gke")}).save("gke", overwrite=True)
+    provision(cluster := KubernetesCluster.load("gke"), lab.report, dry=False)
+    flow(cluster, confirm="pretrain")
+    assert (cluster.volumes, len(lab.calls("gcluster destroy"))) == (gke().volumes, 1)
+
+
 def test_a_cluster_that_is_not_ours_is_never_touched(lab, only_the_cloud):
     listed(lab / "clusters.json", labels={})
     for action in (lambda: provision(gke(), lab.report, dry=False), lambda: locate(gke())):

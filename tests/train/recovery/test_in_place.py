@@ -164,6 +164,17 @@ def test_one_spare_outlasts_the_loss_of_rank_0_of_another_node_and_a_hang(mock, 
     assert seen.messages == [*(f"run restarts ({cause})" for cause in causes), "run is trained"]
 
 
+@pytest.mark.thorough
+def test_a_spare_of_its_own_nvlink_domain_takes_the_place_of_a_lost_node(mock, corpus, undisturbed):
+    cluster = mock(nodes=4, nodes_per_domain=2, faults=[{"kind": "dies", "node": "node-02", "at_step": 22}])
+    with opened(cluster, spares=2, snapshot_every=5) as run:
+        trained = train(run, corpus, None)
+        assert [[member.node[-1] for member in each.members] for each in rounds_of(run)] == [
+            *map(list, ["02", "03", ""])
+        ]
+    assert largest_difference(trained.checkpoint.path, undisturbed.checkpoint.path) == 0
+
+
 def test_with_no_spare_a_crash_and_a_hang_restart_on_the_same_nodes_and_a_slow_disk_is_no_hang(
     mock, corpus, undisturbed, planted
 ):
