@@ -19,7 +19,7 @@ from blocks.platforms import domain_size
 from blocks.secrets import resolve_secret
 from jobs.contract.errors import Mistake
 
-_SETUP = "`pretrain-flows setup` installs NVIDIA's {}."
+_SETUP = "`pretrain-flows setup` installs NVIDIA's {}. If that is there already, look at its pods."
 _EFA_PLUGIN = (
     "helm repo add eks https://aws.github.io/eks-charts && "
     "helm install efa eks/aws-efa-k8s-device-plugin --namespace kube-system"

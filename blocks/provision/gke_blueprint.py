@@ -134,7 +134,7 @@ def _pool(settings: GkeFields) -> list[Blueprint]:
 
 
 def _add_ons(settings: GkeFields) -> list[Blueprint]:
-    installer = jinja2.Template(local.template("gib-installer.yaml")).render(
+    installer = jinja2.Template(local.template("gib-installer.yaml.jinja")).render(
         accelerator=GKE_MACHINES[settings.machine_type].accelerator,
         image=_GIB_IMAGE.format("-arm64" * settings.is_gb200),
         folder=GKE_GIB,

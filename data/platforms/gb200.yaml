@@ -7,3 +7,7 @@ env:
   # As Megatron-Bridge sets them, so that RDMA reaches a GPU through its link to the Grace CPU.
   NCCL_NET_GDR_LEVEL: PHB
   NCCL_NET_GDR_C2C: 1
+  PMIX_MCA_gds: ^ds12
+network_fix: >-
+  The training image needs rdma-core for InfiniBand or RoCE, and its container the devices in /dev/infiniband. Check
+  that `ibv_devinfo` lists them there, and NCCL_IB_HCA.

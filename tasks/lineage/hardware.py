@@ -23,16 +23,9 @@ def with_gpu(settings: TrainSettings, gpu: Gpu | None) -> TrainSettings:
     if gpu is None:
         return settings
     values = {} if settings.gpu_tflops else {"gpu_tflops": float(gpu.tflops)}
-    if not _gives_memory(settings):
+    if "gpu_memory_gb" not in settings.model_fields_set:
         values["gpu_memory_gb"] = float(gpu.memory_gib)
     filled = settings.model_copy(update=values)
     # They aren't the user's, so no engine refuses them, and no fork on other GPUs inherits them.
     filled.model_fields_set.difference_update(values)
     return filled
-
-
-def _gives_memory(settings: TrainSettings) -> bool:
-    """Prefect's form sends every field, so there the default says nothing."""
-    fields, given = TrainSettings.model_fields, settings.model_fields_set
-    is_default = settings.gpu_memory_gb == fields["gpu_memory_gb"].default
-    return not is_default or ("gpu_memory_gb" in given and given != fields.keys())

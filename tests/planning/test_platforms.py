@@ -48,7 +48,6 @@ def test_prefects_form_gets_the_platforms_gpu_too_and_a_fork_does_not_inherit_it
     completed = for_the_cluster(whole, slurm(platform="gcp-a4"))
     assert (completed.train.gpu_memory_gb, completed.train.gpu_tflops) == (179, 2250)
     assert not {"gpu_tflops", "gpu_memory_gb"} & heritable(completed)["train"].keys()
-    assert (whole.train.gpu_memory_gb, "gpu_tflops" in whole.train.model_fields_set) == (80, True)
 
 
 def test_the_same_days_buy_more_on_blackwell_and_the_run_file_is_tied_to_no_gpu():

@@ -72,13 +72,13 @@ def test_check_names_each_thing_that_is_missing_and_how_to_get_it(kubernetes, dr
         queue="research",
     )
     kubernetes.kubectl(
-        "patch", "role", "pretrain-flows", "--type=json", "-p", '[{"op": "remove", "path": "/rules/6"}]'
+        "patch", "role", "pretrain-flows", "--type=json", "-p", '[{"op": "remove", "path": "/rules/7"}]'
     )
 
     expected = {
         "permissions": "missing: get pods/exec, create pods/exec",
-        "GPU operator": "helm install gpu-operator nvidia/gpu-operator",
-        "network operator": "helm install network-operator nvidia/network-operator",
+        "GPU operator": "`pretrain-flows setup` installs NVIDIA's gpu-operator",
+        "network operator": "`pretrain-flows setup` installs NVIDIA's network-operator",
         "training operator": "kubectl apply --server-side -k",
         "Kueue": "not installed",
         "claim unbound": "is not bound (Pending)",
