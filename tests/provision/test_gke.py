@@ -111,6 +111,7 @@ def test_it_is_adopted_and_a_teardown_keeps_the_storage(lab, only_the_cloud):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.xdist_group("flows")
 def test_a_saved_block_is_torn_down_by_the_flow(lab, only_the_cloud, prefect_server):
     from blocks.provision.registered import GkeProvisioner
