@@ -94,6 +94,7 @@ class Charts:
     @property
     def variables(self):
         homes = {f"HELM_{name}_HOME": str(self.folder / "home") for name in ("CACHE", "CONFIG", "DATA")}
+        homes["KUBECACHEDIR"] = str(self.folder / "home")
         return homes | {"PATH": f"{HELM.parent}{os.pathsep}{os.environ['PATH']}"}
 
     def section(self, **changes):
