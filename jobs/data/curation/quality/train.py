@@ -27,7 +27,7 @@ _PIECE_BYTES, _MOST_BYTES, _MOST_EXAMPLES = 4096, 32_000_000, 200_000
 """The last two are for each side, and keep the job under 1 GB."""
 _SAMPLED_FROM_BYTES = 2_000_000_000
 _LEAST_EXAMPLES, _HELD_OUT_SHARE = 10, 0.1
-_PENALTY, _ITERATIONS, _TEXTS_AT_ONCE = 1e-4, 25, 256
+_PENALTY, _ITERATIONS, _TEXTS_AT_ONCE = 1e-5, 25, 256
 
 
 def train_classifier(request: TrainClassifierRequest) -> Classifier:
