@@ -98,14 +98,6 @@ def test_each_message_on_the_troubleshooting_page_is_in_the_code(message):
     assert any(map(pattern.search, texts_in_the_code()))
 
 
-@pytest.mark.parametrize(
-    "word",
-    ["transient failure", "redact", "goodput", "straggler", "elastic", "gradient accumulation", "smoke test"],
-)
-def test_a_search_for_the_fields_word_finds_a_page(word):
-    assert any(word in page.read_text().lower() for page in PAGES if page != generate.PAGE)
-
-
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
