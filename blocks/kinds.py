@@ -7,10 +7,9 @@ from typing import Any
 from blocks.kubernetes.settings import KubernetesSettings
 from blocks.local_paths import with_secrets_beside
 from blocks.mock.settings import MockSettings
-from blocks.parsing import parse_settings
+from blocks.parsing import parse_settings, read_settings
 from blocks.settings import ClusterSettings
 from blocks.slurm.settings import SlurmSettings
-from blocks.yaml_file import read_yaml
 from jobs.contract.errors import Mistake
 from jobs.contract.suggest import did_you_mean
 
@@ -39,7 +38,7 @@ def load_cluster(reference: str, folder: Path = Path()) -> ClusterSettings:
     path = folder / Path(reference).expanduser()
     if not path.exists() and (suggestion := did_you_mean(reference, ["mock"])) and not path.suffix:
         raise Mistake(f'"{reference}" is neither a cluster file nor a saved block.{suggestion}')
-    values = with_secrets_beside(path.parent, read_yaml(path), *_SECRETS)
+    values = with_secrets_beside(path.parent, read_settings(path, *KINDS.values()), *_SECRETS)
     return parse_cluster(values, str(path)).relative_to(path.absolute().parent)
 
 

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from blocks.yaml_file import DEEPEST, parse_value
+from blocks.yaml_file import DEEPEST, parse_value, read_yaml
 from jobs.contract.errors import Mistake
 from jobs.contract.suggest import did_you_mean
 
@@ -28,6 +29,51 @@ def parse_settings(model: type[M], values: Any, source: str = "") -> M:
                 break
         lines = [f"{source}: {text}" if source else text for text in by_key.values()]
         raise Mistake("\n".join(lines)) from None
+
+
+def read_settings(path: Path, *models: type[BaseModel]) -> dict[str, Any]:
+    """A settings file's values, with each dotted key, as messages and `--set` spell them, in its section."""
+    return dict(_nested(list(models), read_yaml(path), f"{path}: "))
+
+
+def _nested(annotations: list[Any], value: Any, place: str) -> Any:
+    if isinstance(value, list):
+        return [_nested(_inside(annotations, 0), item, place) for item in value]
+    if not isinstance(value, dict):
+        return value
+    section: dict[Any, Any] = {}
+    for key, item in value.items():
+        first, rest = _first_step(annotations, key)
+        own = _nested(_inside(annotations, first), {rest: item} if rest else item, f"{place}{first}.")
+        section = _joined(section, {first: own}, place)
+    return section
+
+
+def _first_step(annotations: list[Any], key: Any) -> tuple[Any, str]:
+    """A dot in a name of the user's own, such as a corpus's or a label's, divides nothing."""
+    first, _, rest = str(key).partition(".")
+    inner = _inside(annotations, first) if rest else []
+    fields = {name for each in inner for model in models_in(each) for name in model.model_fields}
+    if any(get_origin(each) is dict for each in annotations):
+        divides = rest.partition(".")[0] in fields
+    else:
+        divides = bool(fields) or any(get_origin(each) is dict for each in inner)
+    return (first, rest) if divides else (key, "")
+
+
+def _inside(annotations: list[Any], step: Any) -> list[Any]:
+    return [inner for outer in annotations for inner in _step_into(outer, step)]
+
+
+def _joined(section: dict[Any, Any], more: dict[Any, Any], place: str) -> dict[Any, Any]:
+    for key, value in more.items():
+        if section.get(key) is None:
+            section[key] = value
+        elif isinstance(section[key], dict) and isinstance(value, dict):
+            section[key] = _joined(dict(section[key]), value, f"{place}{key}.")
+        elif value is not None:
+            raise Mistake(f"{place}{key} is given twice.")
+    return section
 
 
 def with_assignments(values: dict[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
@@ -91,7 +137,7 @@ def _written_path(values: Any, location: Sequence[Any]) -> list[Any]:
 def _better_key(model: type[BaseModel], path: list[Any]) -> str:
     annotations: list[Any] = [model]
     for step in path[:-1]:
-        annotations = [inner for outer in annotations for inner in _step_into(outer, step)]
+        annotations = _inside(annotations, step)
     siblings = [
         name for annotation in annotations for each in models_in(annotation) for name in each.model_fields
     ]

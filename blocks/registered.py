@@ -70,9 +70,7 @@ def load_saved(reference: str) -> AnyCluster:
         block: AnyCluster = synchronously(_BY_KIND[kind].load, name)
     except (ValueError, RuntimeError) as error:
         check_saved({"block_document_slug": reference})
-        raise Mistake(
-            f'Prefect has no block "{reference}". `pretrain-flows save-cluster` makes one.'
-        ) from error
+        raise Mistake(f'Prefect couldn\'t load the block "{reference}": {error}') from error
     return block
 
 
@@ -98,14 +96,21 @@ def check_values(slug: str, values: dict[str, Any], source: str = "") -> None:
 
 
 def check_saved(reference: Any) -> None:
-    """Raise `Mistake` if Prefect failed to load this `$ref` because of what the block holds."""
+    """Raise `Mistake` if Prefect failed to load this `$ref` since the block is gone or holds an error."""
     named = reference if isinstance(reference, dict) else {"block_document_id": reference}
-    with suppress(ObjectNotFound, KeyError), get_client(sync_client=True) as client:
-        if slug := named.get("block_document_slug"):
-            kind, _, name = slug.partition("/")
-            document = client.read_block_document_by_name(name, kind)
-        else:
-            document = client.read_block_document(named["block_document_id"])
+    kind, _, name = (slug := named.get("block_document_slug", "")).partition("/")
+    with suppress(KeyError), get_client(sync_client=True) as client:
+        try:
+            if slug:
+                document = client.read_block_document_by_name(name, kind)
+            else:
+                document = client.read_block_document(named["block_document_id"])
+        except ObjectNotFound as error:
+            raise Mistake(
+                f'Prefect has no block "{slug}". `pretrain-flows save-cluster` makes one.'
+                if slug
+                else "The cluster's block has been deleted. Choose one in the form, or start `serve` again."
+            ) from error
         if document.block_type:
             kind = document.block_type.slug
             check_values(kind, document.data, f"The block {kind}/{document.name}")

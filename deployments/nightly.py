@@ -10,8 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from blocks.kinds import load_cluster, names_block
 from blocks.local_paths import with_secrets_beside
-from blocks.parsing import parse_settings
-from blocks.yaml_file import read_yaml
+from blocks.parsing import parse_settings, read_settings
 from flows.validation_run import ValidationRun, check_offline
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import Settings
@@ -67,7 +66,8 @@ class Schedules(Settings):
 def load_schedules(file: Path | None) -> list[Schedule]:
     """Checked as far as they can be without Prefect. With no file, the mock is validated every night."""
     folder = file.parent if file else Path()
-    values = with_secrets_beside(folder, read_yaml(file) if file else {}, "schedules.*.validation.heartbeat")
+    written = read_settings(file, Schedules) if file else {}
+    values = with_secrets_beside(folder, written, "schedules.*.validation.heartbeat")
     schedules = parse_settings(Schedules, values, str(file or "")).schedules
     for schedule in schedules:
         if names_block(schedule.cluster):
@@ -111,14 +111,15 @@ def nightly_deployment(schedule: Schedule) -> "RunnerDeployment":
 
 
 def _as_parameter(reference: str) -> Any:
-    """A saved block stays a reference, so that each night uses it as it then is. A file is copied."""
+    """A file is copied. A saved block goes by name, so each night takes it as it is, even if made anew."""
     from blocks.registered import as_block, saved_mock
 
     if reference == "mock":
-        return saved_mock()
+        saved_mock()
+        return {"$ref": {"block_document_slug": "mock-cluster/mock"}}
     cluster = as_block(load_cluster(reference))
     if names_block(reference):
-        return cluster
+        return {"$ref": {"block_document_slug": reference}}
     written = cluster.model_dump(mode="json", exclude_unset=True) | {"kind": cluster.kind}
     written.pop("block_type_slug", None)
     return written

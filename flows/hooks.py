@@ -9,6 +9,7 @@ from uuid import UUID
 from prefect.blocks.core import Block
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter
+from prefect.context import FlowRunContext
 from prefect.logging.loggers import flow_run_logger
 from prefect.runtime import flow_run as current_flow_run
 from prefect.states import Cancelled
@@ -18,9 +19,11 @@ from blocks.base_block import synchronously
 from blocks.cluster import Connection
 from blocks.connecting import connected
 from blocks.kinds import KINDS, load_cluster, parse_cluster
+from blocks.parsing import parse_settings
 from blocks.provision.provisioner import NotProvisioned
-from blocks.registered import AnyCluster
+from blocks.registered import AnyCluster, saved_name
 from blocks.settings import ClusterSettings
+from flows.run_file import read_grid, read_pasted
 from jobs.contract.data import DataSettings
 from jobs.contract.errors import Mistake, PretrainError
 from jobs.contract.failures import Cause
@@ -33,7 +36,14 @@ from tasks.settings import RunSettings
 _PLACE, _OWNER = "pretrain-flows.place", "pretrain-flows.flow-run"
 
 
-def cluster_of(settings: RunSettings, cluster: ClusterSettings | None) -> ClusterSettings:
+def cluster_of(
+    settings: RunSettings, cluster: ClusterSettings | None, flow_run: Any = None
+) -> ClusterSettings:
+    """A deployment's form starts on the saved mock, so there a run file that names a cluster wins over it."""
+    flow_run = flow_run or getattr(FlowRunContext.get(), "flow_run", None)
+    is_preset = cluster and cluster.simulated and saved_name(cluster) == "mock"
+    if is_preset and flow_run and flow_run.deployment_id and settings.cluster != "mock":
+        cluster = None
     return (cluster or load_cluster(settings.cluster)).relative_to(Path.cwd())
 
 
@@ -50,7 +60,7 @@ def cancel_if_asked(flow_run: Any, read_settings: Callable[[], RunSettings], tit
     if not someone_cancelled(flow_run):
         return
     try:
-        name, named = _remembered(flow_run) or _from_parameters(flow_run, read_settings())
+        name, named = remembered(flow_run) or _from_parameters(flow_run, read_settings())
         with connected(cluster := locate(named)) as connection:
             cancel_flow_run(flow_run, cluster, connection, name, title)
     except NotProvisioned:
@@ -73,7 +83,7 @@ def remember_for_cancel(name: str, cluster: ClusterSettings) -> None:
             client.update_flow_run_labels(UUID(flow_run_id), {_PLACE: place, _OWNER: flow_run_id})
 
 
-def _remembered(flow_run: Any) -> tuple[str, ClusterSettings] | None:
+def remembered(flow_run: Any) -> tuple[str, ClusterSettings] | None:
     with get_client(sync_client=True) as client:
         labels = client.read_flow_run(flow_run.id).labels or {}
     # A subflow starts with its parent's labels.
@@ -84,7 +94,7 @@ def _remembered(flow_run: Any) -> tuple[str, ClusterSettings] | None:
 
 
 def _from_parameters(flow_run: Any, settings: RunSettings) -> tuple[str, ClusterSettings]:
-    return settings.name, cluster_of(settings, stored_cluster(flow_run.parameters))
+    return settings.name, cluster_of(settings, stored_cluster(flow_run.parameters), flow_run)
 
 
 def cancel_flow_run(
@@ -138,7 +148,10 @@ def _settings(parameters: dict[str, Any]) -> RunSettings:
 
 
 def with_grid(settings: Any, grid: Any) -> RunSettings:
-    given = RunSettings.model_validate(settings)
-    return (
-        RunSettings.model_validate(given.model_dump(exclude_unset=True) | {"sweep": grid}) if grid else given
-    )
+    """The sweep's form gives both as text, and a program as settings."""
+    given = read_pasted(settings) if isinstance(settings, str) else RunSettings.model_validate(settings)
+    if isinstance(grid, str):
+        grid = grid.strip() and given.sweep.model_dump(exclude_unset=True) | {"vary": read_grid(grid)}
+    if not grid:
+        return given
+    return parse_settings(RunSettings, given.model_dump(exclude_unset=True) | {"sweep": grid})

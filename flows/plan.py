@@ -1,15 +1,15 @@
 """The `plan` flow, whose artifacts hold a plan and its run file."""
 
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from blocks.parsing import parse_settings
 from blocks.registered import AnyCluster
+from flows.hooks import cluster_of
 from flows.own_flow import ending, own_flow
 from flows.planning import plan_of
-from flows.short_form import read_pasted
+from flows.run_file import read_pasted
 from tasks.planning.capacity import PlanRequest
 from tasks.planning.summary import choices_of, in_short
 from tasks.reporting.views import Table, Text
@@ -42,7 +42,8 @@ def plan(
     """
     budget = {"gpus": gpus, "days": days, "gpu_hours": gpu_hours, "cost": cost}
     request = parse_settings(PlanRequest, budget | {"parameters": parameters or 0, "tokens": tokens or 0})
-    summary, _ = plan_of(request, read_pasted(run_file), cluster.relative_to(Path.cwd()))
+    settings = read_pasted(run_file)
+    summary, _ = plan_of(request, settings, cluster_of(settings, cluster))
     report = new_report(RunSettings(name="plan"), planned=False).of("plan")
     report.publish(Table(key="rules", title="The plan", rows=summary["rules"]))
     report.publish(Table(key="choices", title="Other choices", rows=choices_of(summary)))

@@ -7,9 +7,10 @@ if __name__ == "__main__":
     main("pretrain")
 
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Annotated, Any, ParamSpec
 
 from prefect import Flow
+from pydantic import WithJsonSchema
 
 from blocks.registered import AnyCluster, as_block
 from blocks.settings import ClusterSettings
@@ -23,6 +24,8 @@ from tasks.settings import RunSettings, SweepSettings
 
 # Empty rather than `RunSettings()`, whose name would be filled into the form before the data is chosen.
 _DEFAULTS: Any = {}
+# A form with a field for every setting is 20,000 pixels tall. Programs may still send the sections.
+_AS_TEXT = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "object"}]})
 P = ParamSpec("P")
 
 
@@ -38,7 +41,8 @@ def run_to_its_end(settings: RunSettings, cluster: ClusterSettings | None) -> di
     if "cached" in facts:
         return ending(state.summary(), facts["cached"].text, "Cached")
     if state.runs:
-        return ending(state.summary(), f"All {len(state.runs)} runs are done.")
+        best = f" The best is {facts['best'].text}." if "best" in facts else ""
+        return ending(state.summary(), f"All {len(state.runs)} runs are done.{best}")
     keys = ["loss", "held_out_loss", "goodput", *(["nodes"] if warnings_of(state) else [])]
     told = [facts[key] for key in keys if key in facts]
     return ending(state.summary(), " ".join(f"{fact.label}: {fact.text}." for fact in told))
@@ -59,18 +63,20 @@ def pretrain(cluster: AnyCluster | None = None, settings: RunSettings = _DEFAULT
 
 @_flow("sweep")
 def sweep(
-    cluster: AnyCluster | None = None, grid: SweepSettings = _DEFAULTS, settings: RunSettings = _DEFAULTS
+    cluster: AnyCluster | None = None,
+    grid: Annotated[str | SweepSettings, _AS_TEXT] = "",
+    settings: Annotated[str | RunSettings, _AS_TEXT] = "",
 ) -> dict[str, Any]:
     """Run the pipeline for each combination of some settings' values, each as a subflow.
 
     Args:
         cluster: Where the jobs run. Without one, the mock in ./runs.
-        grid: The values to try, and how many runs are under way at once.
-        settings: What the runs share, the same as a run file. Starting it again carries on.
+        grid: The values to try for each key, such as {train.optimizer.lr: [3e-4, 6e-4]}.
+        settings: What the runs share. Paste a run file, or give its path. Starting it again carries on.
     """
     settings = with_grid(settings, grid)
     if not settings.sweep.vary:
-        raise Mistake("A sweep needs values to try, such as --vary train.optimizer.lr=3e-4,6e-4.")
+        raise Mistake("A sweep needs values to try, such as {train.optimizer.lr: [3e-4, 6e-4]}.")
     return run_to_its_end(settings, cluster)
 
 

@@ -1,14 +1,18 @@
 """Reading a run file, whose paths on this machine start from its own folder."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from blocks.kinds import names_block
 from blocks.local_paths import with_paths_beside, with_secrets_beside
-from blocks.parsing import parse_settings, with_assignments
+from blocks.parsing import parse_settings, read_settings, with_assignments
 from blocks.yaml_file import read_yaml
 from jobs.contract.alignment import TrlSettings
+from jobs.contract.errors import Mistake
 from jobs.contract.filters import OWN_FUNCTION
 from jobs.contract.script import ScriptSettings
 from jobs.contract.train_settings import AUTO_RECIPE
@@ -26,13 +30,42 @@ def read_run_file(
     The file is read as if it lay in the folder `beside`.
     """
     folder = beside or (file.parent if file else Path())
-    written = _located(read_yaml(file), folder) if file else {}
+    written = _located(read_settings(file, RunSettings), folder) if file else {}
     values = _with_filters_beside(Path(), with_assignments(written, assignments))
     settings = parse_settings(RunSettings, values, source="" if assignments or not file else str(file))
     senders: list[CustomStage | ScriptSettings | TrlSettings] = [*settings.custom_stages]
     for each in senders + [settings.train.sender] * bool(settings.train.sender.sent_files):
         each.files_from = str((folder / Path(each.files_from).expanduser()).absolute())
     return settings, folder if values.get("cluster") == written.get("cluster") else Path()
+
+
+def read_pasted(run_file: str, given: Sequence[str] = ()) -> RunSettings:
+    """A form's run file, which may be its text, its path or nothing."""
+    text = run_file.strip()
+    if "\n" in text or ": " in text:
+        with _as_file(run_file, "run_file") as pasted:
+            return read_run_file(pasted, given, beside=Path())[0]
+    settings, folder = read_run_file(Path(text).expanduser() if text else None, given)
+    if settings.cluster != "mock" and not names_block(settings.cluster):
+        settings.cluster = str(folder / Path(settings.cluster).expanduser())
+    return settings
+
+
+def read_grid(text: str) -> dict[str, Any]:
+    """A form's values to try, written as a run file's `sweep.vary`."""
+    with _as_file(text, "grid") as pasted:
+        return read_yaml(pasted)
+
+
+@contextmanager
+def _as_file(text: str, name: str) -> Iterator[Path]:
+    """Errors then name the form's field, and a line in it."""
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, name)).write_text(text, encoding="utf-8")
+        try:
+            yield path
+        except Mistake as error:
+            raise Mistake(str(error).replace(f"{folder}/", ""), error.cause) from None
 
 
 def _located(written: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -1,9 +1,6 @@
 """The pipeline behind a form of seven fields."""
 
 import json
-from collections.abc import Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 from prefect.runtime import flow_run as current_flow_run
@@ -13,7 +10,7 @@ from blocks.registered import AnyCluster
 from flows.hooks import cancel_if_asked
 from flows.own_flow import own_flow
 from flows.pretrain import run_to_its_end
-from flows.run_file import read_run_file
+from flows.run_file import read_pasted
 from jobs.contract.errors import Mistake
 from jobs.contract.train_settings import RECIPES
 from tasks.settings import RunSettings
@@ -41,19 +38,6 @@ def settings_of(
     return read_pasted(run_file, given)
 
 
-def read_pasted(run_file: str, given: Sequence[str] = ()) -> RunSettings:
-    """A form's run file, which may be its text, its path or nothing."""
-    text = run_file.strip()
-    if "\n" not in text and ": " not in text:
-        return read_run_file(Path(text).expanduser() if text else None, given)[0]
-    with TemporaryDirectory() as folder:
-        (pasted := Path(folder, "run_file")).write_text(run_file, encoding="utf-8")
-        try:
-            return read_run_file(pasted, given, beside=Path())[0]
-        except Mistake as error:
-            raise Mistake(str(error).replace(f"{folder}/", ""), error.cause) from None
-
-
 def _run_name() -> str:
     return str(current_flow_run.parameters["name"]).strip() or "unnamed"
 
@@ -76,7 +60,7 @@ def train_a_model(
     """The whole pipeline, from a short form. `pretrain` has a field for every setting.
 
     Args:
-        cluster: Where the jobs run.
+        cluster: Where the jobs run. If you leave the mock here, a cluster that the run file names is used.
         name: Names the run, in place of Run Name. A new name trains a new model, and the same one carries on.
         data: Paths on the cluster or addresses, one on each line. Empty: the run file's, or the sample.
         recipe: The model and how it is trained. Without a run file, tiny. Any other needs data.

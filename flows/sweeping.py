@@ -49,17 +49,17 @@ def sweep_over(run: Run, call: Member) -> None:
     # Those with live jobs first, since they are under way whatever the limit.
     live = [job.folder for job in run.scheduler.live_jobs(NAME_PREFIX)]
     members.sort(key=lambda each: not any(folder.startswith(f"{workdir}/{each.name}/") for folder in live))
-    run.report.of("train").mark("running")
-    errors = _side_by_side(run, members, call)
-    is_cancelled = bool(errors) and run.patiently(run.dispatcher.markers.cancelled)
-    run.report.of("train").mark("cancelled" if is_cancelled else "failed" if errors else "done")
+    with (report := run.report.of("train")).running():
+        errors, did_work = _side_by_side(run, members, call)
+        is_cancelled = bool(errors) and run.patiently(run.dispatcher.markers.cancelled)
+        report.mark("cancelled" if is_cancelled else "failed" if errors else "done" if did_work else "cached")
     rows = run.patiently(
         lambda: compare_runs(Connection(run.scheduler, run.files, run.nodes), workdir, names, errors)
     )
     for row in (row for row in rows if is_cancelled and row.error == _NOT_STARTED):
         row.status = "cancelled"
     run.report.state.runs = [row.model_dump(mode="json") for row in rows]
-    publish_comparison(run.report.of("train"), rows)
+    publish_comparison(report, rows)
     run.dispatcher.raise_if_stopping()
     if errors:
         told = "".join(f"\n  {name}: {error.splitlines()[0]}" for name, error in errors.items())
@@ -79,13 +79,14 @@ def _pin_parent_of(sweep: Run, member: RunSettings) -> None:
                 pin_fork(run, find_fork(run, resolve(run)) or (base.checkpoint if base else None))
 
 
-def _side_by_side(run: Run, members: list[RunSettings], call: Member) -> dict[str, str]:
-    """The error of each run that didn't finish."""
+def _side_by_side(run: Run, members: list[RunSettings], call: Member) -> tuple[dict[str, str], bool]:
+    """Return the error of each run that didn't finish, and whether any run had something to do."""
     waiting, errors = iter(members), {member.name: _NOT_STARTED for member in members}
+    displays, ended = {each.name: _Member(run.report.of(each.name)) for each in members}, list[str]()
 
     def work() -> None:
         for member in waiting:
-            with suppress(Cancelled), displaying_only(_Member(run.report.of(member.name))):
+            with suppress(Cancelled), displaying_only(displays[member.name]):
                 run.patiently(run.dispatcher.raise_if_stopping)
                 try:
                     with as_part_of(run, f"{run.cluster.workdir}/{member.name}"):
@@ -94,6 +95,8 @@ def _side_by_side(run: Run, members: list[RunSettings], call: Member) -> dict[st
                 except Exception as error:
                     errors[member.name] = str(error) if isinstance(error, PretrainError) else repr(error)
                     run.report.of(member.name).note(errors[member.name])
+                ended.append(member.name)
+                run.report.of("train").progress(len(ended) / len(members), f"{len(ended)} runs have ended")
 
     count = min(len(members), run.settings.sweep.at_once)
     # As daemons, since a flow that is stopped leaves the jobs running and doesn't wait for them.
@@ -104,7 +107,7 @@ def _side_by_side(run: Run, members: list[RunSettings], call: Member) -> dict[st
         while thread.is_alive():
             thread.join(1)
             run.report.heartbeat()
-    return errors
+    return errors, any(display.did_work for display in displays.values())
 
 
 class _Member(Display):
@@ -112,15 +115,19 @@ class _Member(Display):
 
     def __init__(self, report: Report) -> None:
         self._report, self._statuses = report, dict[str, str]()
+        # Prefect logs to whichever flow or task is calling, and that would be the run's own subflow.
+        self._sweeps_context = copy_context()
+        self.did_work = False
 
     def changed(self, state: RunState) -> None:
         for name, stage in state.stages.items():
             before, self._statuses[name] = self._statuses.get(name), stage.status
             if before == "running" and stage.status not in ("running", "skipped"):
-                self._report.note(f"{name}: {stage.status}")
+                self.did_work |= stage.status == "done"
+                self.note(name, stage.status)
 
     def note(self, stage: str, text: str) -> None:
-        self._report.note(f"{stage}: {text}")
+        self._sweeps_context.copy().run(self._report.note, f"{stage}: {text}")
 
     def progress(self, stage: str, fraction: float | None, text: str) -> None:
-        self._report.progress(None, f"{stage}: {text}")
+        self._sweeps_context.copy().run(self._report.progress, None, f"{stage}: {text}")

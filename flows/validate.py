@@ -56,7 +56,9 @@ def validate(cluster: AnyCluster | None = None, settings: ValidationRun = Valida
     """
     own, chosen = settings.of_cluster(saved_name(cluster)), cluster_of(settings.as_run(), cluster)
     remember_for_cancel(own.as_run().name, chosen)
-    health = run_validation(own, chosen)
+    health = run_validation(own, chosen, saved_name(cluster))
     if health.status == "fail":
         return ending(health, headline(health), "FoundFault", alarming=True)
+    if health.out_of_service:
+        return ending(health, headline(health), "NodesDown", alarming=True)
     return ending(health, headline(health))

@@ -61,9 +61,15 @@ def show_validation(settings: ValidationRun, cluster: ClusterSettings) -> None:
     validate(dry_run(settings.as_run(), cluster, [validate], new_report(settings.as_run())))
 
 
-def run_validation(settings: ValidationRun, cluster: ClusterSettings) -> Health:
-    """Raises `Unfit`, which holds the findings, if the validation itself failed."""
+def run_validation(settings: ValidationRun, cluster: ClusterSettings, block: str = "") -> Health:
+    """Raises `Unfit`, which holds the findings, if the validation itself failed.
+
+    `block` is the name under which the cluster is saved, if it is.
+    """
     report = new_report(settings.as_run(), title=settings.title)
+    name = settings.cluster_name or block
+    place = f"{cluster.kind}, in {cluster.workdir}" if cluster.workdir else cluster.kind
+    report.of("validate").headline("cluster", f"{name} ({place})" if name else place)
     try:
         with open_run(settings.as_run(), locate(cluster), [validate], report) as run:
             run.cluster_name = settings.cluster_name

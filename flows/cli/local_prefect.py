@@ -25,11 +25,13 @@ def use_prefect(port: int = 0) -> str:
     from prefect.settings import get_current_settings
 
     _log_in()
-    if url := get_current_settings().api.url:
+    url = get_current_settings().api.url
+    # A command's own server shares its database with `serve`, whose UI therefore shows the run too.
+    if not url or password.is_own_serve(url):
+        os.environ[FOLDER_VARIABLE] = str(get_current_settings().home.absolute() / "reports")
+    if url:
         _require_answer(url)
         return str(url)
-    if port:
-        os.environ[FOLDER_VARIABLE] = str(get_current_settings().home.absolute() / "reports")
     env = _start_server(port)
     os.environ.update(env)
     reload_settings()

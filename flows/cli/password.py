@@ -42,11 +42,17 @@ def lasting_password(port: int) -> str:
     return password_file().read_text().strip()
 
 
+def is_own_serve(url: str) -> bool:
+    with suppress(FileNotFoundError):
+        port = _address_file().read_text()
+        return url.rstrip("/") in {f"http://{host}:{port}/api" for host in ("127.0.0.1", "localhost")}
+    return False
+
+
 def find_password(url: str) -> bool:
     """Set the variable if `url` is the user's own `serve`. No other server gets to see that password."""
     with suppress(FileNotFoundError):
-        own = {f"http://{host}:{_address_file().read_text()}/api" for host in ("127.0.0.1", "localhost")}
-        if url.rstrip("/") in own:
+        if is_own_serve(url):
             os.environ[VARIABLE] = password_file().read_text().strip()
             return True
     return False

@@ -34,7 +34,7 @@ from jobs.contract.errors import Cancelled, Mistake, PretrainError
 from tasks.provision.stage import locate, wanted
 from tasks.reporting.console import new_console, print_rows, print_summary
 from tasks.reporting.state import RunState
-from tasks.runs.comparing import caveat, table_of
+from tasks.runs.comparison_table import caveat, table_of
 from tasks.runs.opening import admitted
 from tasks.settings import RunSettings
 

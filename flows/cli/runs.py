@@ -21,6 +21,7 @@ from flows.cli.common import (
 )
 from flows.cli.local_prefect import use_prefect
 from flows.cli.output import print_json
+from flows.cli.run_table import watch_runs
 from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import format_duration, format_money
@@ -29,12 +30,11 @@ from tasks.reporting.redaction import Redactor
 from tasks.reporting.summary import Row
 from tasks.runs.comparing import (
     begun_members,
-    caveat,
     compare_runs,
     render_comparison,
-    table_of,
     with_members,
 )
+from tasks.runs.comparison_table import caveat, table_of
 from tasks.runs.control import cancel_run
 from tasks.runs.listing import Listed, list_runs
 from tasks.runs.log_view import stage_log
@@ -43,9 +43,19 @@ from tasks.runs.stored import stored_state
 from tasks.runtime.cost import enter_cost, spans_of
 
 
-def runs(*, cluster: Cluster = "", as_json: JsonFlag = False) -> None:
+def runs(
+    *,
+    cluster: Cluster = "",
+    watch: Annotated[bool, Parameter(help="Keep a live table of their progress, until Ctrl-C.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """List the runs in a cluster's workdir, the most recently changed first."""
+    if watch and as_json:
+        raise Mistake("--watch is for a terminal. For a program, call `runs --json` as often as you need.")
     with reached_cluster(cluster) as (located, connection):
+        if watch:
+            watch_runs(located, connection)
+            return
         found = list_runs(connection, located.workdir, located.node_hour_price)
     if as_json:
         print_json({"runs": [run.model_dump() for run in found]})

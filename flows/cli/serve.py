@@ -11,7 +11,7 @@ from cyclopts import Parameter
 from deployments.nightly import load_schedules, nightly_deployment
 from flows.cli.local_prefect import configured_server, use_prefect
 from flows.cli.password import configured_password, password_file
-from tasks.reporting.console import new_console
+from tasks.reporting.console import new_console, printable
 
 
 def serve(
@@ -32,7 +32,9 @@ def serve(
         from prefect.runner import Runner
         from prefect.settings import get_current_settings
 
+        from blocks.base_block import synchronously
         from deployments.catalog import deploy, on_demand, register_blocks
+        from flows.left_running import mark_left_running
 
         deployments = [*on_demand(register_blocks()), *map(nightly_deployment, schedules)]
     names = ", ".join(deployment.name for deployment in deployments)
@@ -44,8 +46,7 @@ def serve(
     # Not `prefect.serve`, which would store them only after the address is shown. Storing them twice can
     # find SQLite locked for long, while the server schedules their runs.
     runner = Runner(query_seconds=2, pause_on_shutdown=True)
-    for deployment in deployments:
-        runner.add_deployment(deployment)
+    ids = [synchronously(runner.add_deployment, deployment) for deployment in deployments]
     address = (get_current_settings().ui_url or api.removesuffix("/api")).rstrip("/")
     print(f"Serving {names}.\nOpen {address} and choose Deployments, then train-a-model.", flush=True)
     if is_own_server and not has_password:
@@ -53,6 +54,8 @@ def serve(
     print("Ctrl-C stops serving and the schedules. A real cluster's jobs keep running.", flush=True)
     with suppress(KeyboardInterrupt, TerminationSignal):
         asyncio.run(runner.start())
+    for message in mark_left_running(ids):
+        print(printable(message))
 
 
 def _keep_scratch_in(folder: Path) -> None:

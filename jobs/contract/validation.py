@@ -98,6 +98,8 @@ class NodeHealth(BaseModel):
     """The check that it didn't pass."""
     suspect: bool = False
     """It has failed a test, but wasn't shown to be the cause. Training avoids it, and it isn't drained."""
+    out_of_service: bool = False
+    """It is untested because the scheduler has it as down or drained."""
     bandwidth: float | None = None
     """Its best bus bandwidth, in GB/s."""
     hardware: str = ""
@@ -156,6 +158,10 @@ class Health(Record):
     resumed: list[str] = []
     folder: StoredPath = ""
     """Where its logs are, on the cluster."""
+
+    @property
+    def out_of_service(self) -> list[str]:
+        return [name for name, node in self.nodes.items() if node.out_of_service]
 
     @property
     def avoid(self) -> dict[str, str]:

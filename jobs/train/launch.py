@@ -22,6 +22,7 @@ from jobs.contract.train import TrainJob
 from jobs.train import transport
 from jobs.train.data.local_shards import with_local_shards
 from jobs.train.environment_record import record_environment
+from jobs.train.gpu_sampling import start_sampling
 from jobs.train.node import raise_open_files_limit, use_own_kernel_cache
 from jobs.train.recovery.agent import stand_by
 from jobs.train.recovery.failures import explained_failures
@@ -47,11 +48,18 @@ def run_and_exit(
     try:
         if (path := os.environ.get(IN_PLACE)) and FENCE not in os.environ:
             _stand_by(InPlace.decode(Path(path).read_bytes(), path), job_type, warm_up)
+        elif _is_first_on_its_node():
+            start_sampling()
         program.main(job_type, work)
     except SystemExit as ending:
         code = int(ending.code or 0)
     sys.stdout.flush()
     os._exit(code)
+
+
+def _is_first_on_its_node() -> bool:
+    was_started_by_ours = FENCE in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    return not was_started_by_ours and os.environ.get("PF_LOCAL_RANK", "0") == "0"
 
 
 def _stand_by(settings: InPlace, job_type: type[J], warm_up: Callable[[J], object]) -> None:

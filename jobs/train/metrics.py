@@ -15,6 +15,7 @@ from jobs.contract.fingerprints import fingerprint
 from jobs.contract.pace import RoundTiming
 from jobs.contract.placement import Placement
 from jobs.contract.train import TrainJob
+from jobs.train.gpu_sampling import GpuMetrics
 
 _PEAK_TFLOPS = {
     "GB200": 2500,
@@ -94,6 +95,7 @@ class Metrics:
         self._job, self._peak = job, peak_tokens_per_second
         self._recent_seconds: list[float] = []
         self._sinks: list[Any] = []
+        self._gpus = GpuMetrics()
         emit("resumed", step=resumed)
         kinds: list[Any] = [_TensorBoard, _Wandb] if job.settings.wandb.project else [_TensorBoard]
         for kind in kinds:
@@ -136,7 +138,8 @@ class Metrics:
         short = {name: float(f"{value:.7g}") for name, value in values.items()}
         more = scored._asdict() if scored else {}
         emit("step", step=step, total=total, **short, **more, time=round(time.time(), 3))
-        self._each(lambda sink: sink.log(step, values | more.get("scores", {})))
+        logged = values | more.get("scores", {}) | self._gpus.take()
+        self._each(lambda sink: sink.log(step, logged))
 
     def held_out(self, step: int, scores: dict[str, float]) -> None:
         emit("held_out", step=step, scores=scores)

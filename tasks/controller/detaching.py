@@ -72,9 +72,9 @@ def detach(run: Run, connection: Connection, server: dict[str, str]) -> None:
         job=job,
     )
     if (found := on_duty(connection, run.dir)) and carried == Carried() and _is_carrying_out(found[0], order):
-        _await_following(ctx, found[0])
+        _await_following(ctx, connection, found[0])
     else:
-        _await_following(ctx, _start(ctx, connection, order, carried, host.where))
+        _await_following(ctx, connection, _start(ctx, connection, order, carried, host.where))
 
 
 def _carried(run: Run, server: dict[str, str]) -> Carried:
@@ -145,9 +145,8 @@ def _start(ctx: Context, connection: Connection, order: Order, carried: Carried,
             break
     with _withdrawn_on_error(ctx, controller):
         attempt = controller.submit(_placed(order, controller.folder), carried)
+        _yield_to_a_later_one(connection, run.dir, controller)
         for other in controllers(connection, run.dir):
-            if other.folder > controller.folder and other.ledger.is_claimed(1):
-                raise Mistake("Another --detach came at the same time, and its controller has the run.")
             if other.folder < controller.folder:
                 if other.dismiss():
                     ctx.report.note(
@@ -159,6 +158,16 @@ def _start(ctx: Context, connection: Connection, order: Order, carried: Carried,
     return controller
 
 
+def _yield_to_a_later_one(connection: Connection, run_dir: str, own: Controller) -> None:
+    if any(
+        each.folder > own.folder and each.ledger.is_claimed(1) for each in controllers(connection, run_dir)
+    ):
+        raise Mistake(
+            "Another --detach came at the same time, and its controller has the run. "
+            "`pretrain-flows status` shows it."
+        )
+
+
 @contextmanager
 def _withdrawn_on_error(ctx: Context, controller: Controller) -> Iterator[None]:
     try:
@@ -168,7 +177,7 @@ def _withdrawn_on_error(ctx: Context, controller: Controller) -> Iterator[None]:
         raise
 
 
-def _await_following(ctx: Context, controller: Controller) -> None:
+def _await_following(ctx: Context, connection: Connection, controller: Controller) -> None:
     run = ctx.run
     while True:
         # In this order, so that a run that is over in a moment isn't taken for one that never began.
@@ -179,6 +188,7 @@ def _await_following(ctx: Context, controller: Controller) -> None:
         if ended or not live or run.dispatcher.markers.cancelled():
             with _withdrawn_on_error(ctx, controller):
                 run.dispatcher.raise_if_stopping()
+                _yield_to_a_later_one(connection, run.dir, controller)
                 raise Mistake(_why_not(ctx, controller, jobs))
         status = live[0].status
         waits = f"job {live[0].attempt.job.id} is waiting: {status.reason}"

@@ -6,8 +6,8 @@ from typing import Any
 
 import data
 from blocks.local_paths import with_paths_beside
-from blocks.parsing import parse_settings
-from blocks.yaml_file import DEEPEST, read_yaml
+from blocks.parsing import parse_settings, read_settings
+from blocks.yaml_file import DEEPEST
 from jobs.contract.errors import Mistake
 from jobs.contract.recipe import Recipe
 from jobs.contract.suggest import did_you_mean
@@ -28,7 +28,9 @@ def load_recipe(name: str) -> Recipe:
     else:
         hint = did_you_mean(name, recipe_names()) or f" There are {', '.join(recipe_names())}."
         raise Mistake(f'train.recipe: there is no recipe "{name}".{hint}')
-    return parse_settings(Recipe, with_paths_beside(path.parent, read_yaml(path), "model.config"), str(path))
+    return parse_settings(
+        Recipe, with_paths_beside(path.parent, read_settings(path, Recipe), "model.config"), str(path)
+    )
 
 
 def read_config(config: str | dict[str, Any]) -> dict[str, Any]:

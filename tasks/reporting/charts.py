@@ -12,12 +12,13 @@ _COLOURS = ("#3b82f6", "#ea580c", "#16a34a", "#a855f7", "#ef4444", "#0891b2", "#
 _DASHES = ("none", "6 3", "2 3")
 _MOST_POINTS = 800
 _MOST_LABELS = 48
+_CELL_WIDTH, _CELL_HEIGHT, _FAR = 48, 22, 0.3
 
 
 def draw(view: LineChart | HeatMap, narrow: bool = False) -> str:
     """A `narrow` line chart is for a phone, on which the usual one's text would shrink by half."""
     if isinstance(view, HeatMap):
-        return _heat_map(view)
+        return _pairs(view) if view.usual is None else _grid(view, view.usual)
     return _line_chart(view, _NARROW_WIDTH if narrow else _WIDTH)
 
 
@@ -76,7 +77,7 @@ def _line_chart(chart: LineChart, across: int) -> str:
     return _svg(across, _HEIGHT + 22 + 18 * row, chart.title, parts)
 
 
-def _heat_map(heat_map: HeatMap) -> str:
+def _pairs(heat_map: HeatMap) -> str:
     names = sorted({name for row, column, _ in heat_map.cells for name in (row, column)})
     size = min(40.0, 640 / max(1, len(names)))
     margin = 16 + 7 * max(map(len, names), default=0)
@@ -101,3 +102,24 @@ def _heat_map(heat_map: HeatMap) -> str:
     key = f"Green: {best:.3g} {heat_map.unit}. Red: half of that or less. Grey: not measured."
     parts.append(_text(8, margin + side + 20, key, "start"))
     return _svg(max(440, margin + side + 10), margin + side + 30, heat_map.title, parts)
+
+
+def _grid(heat_map: HeatMap, usual: float) -> str:
+    rows = list(dict.fromkeys(row for row, _, _ in heat_map.cells))
+    columns = sorted({column for _, column, _ in heat_map.cells}, key=lambda name: (len(name), name))
+    margin = 16 + 7 * max(map(len, rows), default=0)
+    lefts = {name: margin + index * _CELL_WIDTH for index, name in enumerate(columns)}
+    tops = {name: (1 + index) * _CELL_HEIGHT for index, name in enumerate(rows)}
+    parts = [_text(left + _CELL_WIDTH / 2, 15, name) for name, left in lefts.items()]
+    parts += [_text(margin - 6, top + 15, name, "end") for name, top in tops.items()]
+    for row, column, value in heat_map.cells:
+        hue = 120 * max(0.0, 1 - abs(value - usual) / (_FAR * usual or 1))
+        parts.append(
+            f'<rect x="{lefts[column]}" y="{tops[row]}" width="{_CELL_WIDTH - 1}" '
+            f'height="{_CELL_HEIGHT - 1}" fill="hsl({hue:.0f},65%,62%)"/>'
+        )
+        parts.append(_text(lefts[column] + _CELL_WIDTH / 2, tops[row] + 15, f"{value:.0f}", fill="#111"))
+    bottom = (1 + len(rows)) * _CELL_HEIGHT
+    key = f"Green: the median, {usual:.0f} {heat_map.unit}. Red: {_FAR:.0%} or more from it."
+    parts.append(_text(8, bottom + 18, key, "start"))
+    return _svg(max(440, margin + len(columns) * _CELL_WIDTH + 10), bottom + 28, heat_map.title, parts)

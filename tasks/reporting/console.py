@@ -117,17 +117,21 @@ class ConsoleDisplay(Display):
 
 
 def print_rows(rows: Sequence[Row], console: Console) -> None:
+    _print_unwrapped(rows_as_table(rows), console)
+
+
+def rows_as_table(rows: Sequence[Row]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for column in rows[0]:
         is_number = any(isinstance(row[column], int | float) for row in rows)
-        table.add_column(Text(printable(column)), justify="right" if is_number else "left")
+        table.add_column(Text(printable(column)), justify="right" if is_number else "left", overflow="fold")
     for row in rows:
         cells = (
             f"{v:,.4g}" if isinstance(v, float) else f"{v:,}" if isinstance(v, int) else v or ""
             for v in row.values()
         )
         table.add_row(*(Text(printable(cell), _STYLES.get(cell, "")) for cell in cells))
-    _print_unwrapped(table, console)
+    return table
 
 
 def _print_unwrapped(table: Table, console: Console) -> None:

@@ -46,7 +46,7 @@ def page_as_artifact(page: Page, key: str, link: str) -> Artifact:
 
 class Artifacts:
     def __init__(self, flow_run: UUID | None = None) -> None:
-        """`flow_run` is for a process other than the flow's, which then replaces what that has left."""
+        """`flow_run` is for a hook or a retry, which then replaces what the flow's process has left."""
         self._flow_run, self._ids = flow_run, dict[str | None, UUID]()
 
     def put(self, artifact: Artifact) -> None:
@@ -54,6 +54,7 @@ class Artifacts:
         content = {"data": data, "description": artifact.description}
         with get_client(sync_client=True) as client:
             if known := self._ids.get(artifact.key) or self._left(artifact.key):
+                self._ids[artifact.key] = known
                 try:
                     return client.update_artifact(known, ArtifactUpdate(**content))
                 except (ObjectNotFound, PrefectHTTPStatusError):

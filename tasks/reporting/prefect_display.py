@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from prefect import artifacts
+from prefect.artifacts import ProgressArtifact
 from prefect.assets import Asset, AssetProperties
-from prefect.context import AssetContext, TaskRunContext
+from prefect.context import AssetContext, FlowRunContext, TaskRunContext
 from prefect.events import emit_event
 from prefect.logging import get_logger, get_run_logger
 from prefect.states import AwaitingRetry, Retrying
@@ -24,6 +24,7 @@ from tasks.reporting.served_reports import serve_report
 from tasks.reporting.state import RunState, StageState
 from tasks.reporting.summary import goodput_facts, stage_rows
 from tasks.reporting.views import Page, Table, View
+from tasks.settings import SWEEP_SUFFIX
 
 _NEVER = -float("inf")
 _PROGRESS_SECONDS = 2.0
@@ -64,10 +65,12 @@ class PrefectDisplay(Display):
         """A `title` begins the artifacts' keys in place of the name. `flow_run` is for a hook."""
         self._run_name, self._flow_run = run_name, flow_run
         self._prefix = _as_key(title or run_name) or "run"
-        self._artifacts = Artifacts(flow_run)
+        own = getattr(FlowRunContext.get(), "flow_run", None)
+        retried = own.id if own and own.run_count > 1 else None
+        self._artifacts = Artifacts(flow_run or retried)
+        self._shows_old_ending = bool(retried)
         self._statuses: dict[str, str] = {}
         self._reported = ""
-        self._bars: dict[str, Any] = {}
         self._filled: set[str] = set()
         self._bar_at: dict[str, float] = {}
         self._logged_at: dict[str, float] = {}
@@ -79,11 +82,12 @@ class PrefectDisplay(Display):
             before, self._statuses[name] = self._statuses.get(name), stage.status
             if before == "running" and stage.status in ("done", "cached"):
                 _logger().info("%s", _results(name, stage))
-        for name in self._bars.keys() - self._filled:
+        for name in self._bar_at.keys() - self._filled:
             if name in state.stages and state.stages[name].status == "done":
                 self._filled.add(name)
-                self._store(artifacts.update_progress_artifact, self._bars[name], 100, f"{name} is done")
-        if state.status != "running" and state.follower is None:
+                self._show_bar(name, 100, f"{name} is done")
+        if self._shows_old_ending or (state.status != "running" and state.follower is None):
+            self._shows_old_ending = False
             self.publish(
                 "", Table(key="stages", title=f"{state.name}: {state.status}", rows=stage_rows(state))
             )
@@ -92,19 +96,24 @@ class PrefectDisplay(Display):
         now = time.monotonic()
         if now - self._logged_at.get(stage, _NEVER) > _PROGRESS_LOG_SECONDS:
             self._logged_at[stage] = now
-            _logger().info("%s", text)
+            _logger().info("%s", self._named(stage, text))
         if fraction is None or now - self._bar_at.get(stage, _NEVER) < _PROGRESS_SECONDS:
             return
         self._bar_at[stage] = now
-        percent, description = round(100 * fraction, 1), as_markdown_text(f"{stage}: {text}")
+        self._show_bar(stage, round(100 * fraction, 1), f"{stage}: {text}")
+
+    def _show_bar(self, stage: str, percent: float, text: str) -> None:
         key = f"{self._prefix}-{_as_key(stage)}-progress"
-        if stage in self._bars:
-            self._store(artifacts.update_progress_artifact, self._bars[stage], percent, description)
-        elif bar := self._store(artifacts.create_progress_artifact, percent, key, description):
-            self._bars[stage] = bar
+        bar = ProgressArtifact(progress=percent, key=key, description=as_markdown_text(text))
+        self._store(self._artifacts.put, bar)
 
     def note(self, stage: str, text: str) -> None:
-        _logger().info("%s", text)
+        _logger().info("%s", self._named(stage, text))
+
+    def _named(self, stage: str, text: str) -> str:
+        """Prefect shows a stage as its task, but has no such label for a run of a sweep."""
+        is_member = self._run_name.endswith(SWEEP_SUFFIX) and stage and stage not in self._statuses
+        return f"{stage}: {text}" if is_member else text
 
     def warn(self, stage: str, text: str) -> None:
         _logger().warning("%s", text)

@@ -48,6 +48,9 @@ class Display:
 
     def publish(self, stage: str, view: View) -> None: ...
 
+    def withdraw_views(self, stage: str) -> None:
+        """What the stage has published so far no longer holds."""
+
     def page(self, stage: str, page: Page) -> None:
         """The run's report has been written."""
 
@@ -191,6 +194,9 @@ class Report:
     def publish(self, view: View) -> None:
         shown = {name: self.redact.within(value) for name, value in view if name not in ("key", "kind")}
         self._tell("publish", view.model_copy(update=shown))
+
+    def withdraw_views(self) -> None:
+        self._tell("withdraw_views")
 
     def page(self, page: Page) -> None:
         self._tell("page", page)

@@ -6,7 +6,7 @@ from pathlib import Path
 from uuid import UUID, uuid4
 
 FOLDER_VARIABLE = "PF_SERVED_REPORTS"
-"""Set by `serve`, for its server and the flows that it runs."""
+"""Set for the server of `serve`, and for every flow whose run its UI shows."""
 ROUTE = "/reports/"
 
 

@@ -136,9 +136,15 @@ def _node_failures(state: RunState) -> str:
 
 def warnings_of(state: RunState) -> list[str]:
     """A few words each, for what a run that ended well would otherwise hide."""
-    bad, failed = found_bad(state), outputs_of(state, "validate").get("status") == "fail"
-    found = f"{len(bad)} bad node{'s' * (len(bad) > 1)}" if bad else "bad switch" if failed else ""
-    return list(filter(None, [found, "node failure" * bool(_node_failures(state))]))
+    validated = outputs_of(state, "validate")
+    bad, down = len(found_bad(state)), len(validated.get("out_of_service", ()))
+    warnings = {
+        f"{bad} bad node{'s' * (bad > 1)}": bad,
+        "bad switch": validated.get("switches") or (validated.get("status") == "fail" and not bad),
+        f"{down} node{'s' * (down > 1)} down or drained": down,
+        "node failure": _node_failures(state),
+    }
+    return [text for text, holds in warnings.items() if holds]
 
 
 def output_paths(stage: StageState) -> list[str]:

@@ -17,6 +17,8 @@ class _View(Record):
 class Table(_View):
     kind: Literal["table"] = "table"
     rows: list[dict[str, str | int | float | None]]
+    best: dict[str, float] = {}
+    """The value to mark in each of these columns."""
 
 
 class Text(_View):
@@ -39,6 +41,8 @@ class HeatMap(_View):
     unit: str
     cells: list[tuple[str, str, float]]
     """Row, column and value. Pairs that weren't measured are left out."""
+    usual: float | None = None
+    """What cells are coloured against. Without it, the cells are pairs of nodes, and more is better."""
 
 
 View = Table | Text | LineChart | HeatMap

@@ -9,13 +9,12 @@ from blocks.cluster import Connection
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.model import HELD_OUT_METRICS
-from jobs.contract.settings import format_money
 from tasks.lineage.training_state import flat
 from tasks.reporting.charts import draw
 from tasks.reporting.report import Report
 from tasks.reporting.state import RUN_FILE, RunState, StageState
-from tasks.reporting.summary import Row
 from tasks.reporting.views import LineChart, Table, Text, View
+from tasks.runs.comparison_table import best_run, best_values, caveat, metric_label, table_of
 from tasks.runs.grid import stored_members
 from tasks.runs.html import template
 from tasks.runs.likeness import last_training, unlike
@@ -40,11 +39,7 @@ class Curve(NamedTuple):
     def title(self) -> str:
         if self.stage == "train":
             return f"{self.series} loss"
-        return _metric_label(self.series)
-
-
-def _metric_label(metric: str) -> str:
-    return "held-out loss" if metric == "loss" else metric
+        return metric_label(self.series)
 
 
 class Compared(BaseModel):
@@ -64,6 +59,10 @@ class Compared(BaseModel):
     node_hours: float = 0
     gpu_hours: float = 0
     cost: float | None = None
+    jobs: int = 0
+    began: float | None = None
+    ended: float | None = None
+    """From its first job's submission to its last one's end, in Unix time."""
     curves: dict[Curve, list[tuple[float, float]]] = Field({}, exclude=True)
 
 
@@ -107,18 +106,6 @@ def _differing(rows: list[Compared]) -> KeysView[str]:
     return dict.fromkeys(k for k in keys if any(each.get(k) != known[0].get(k) for each in known)).keys()
 
 
-def caveat(runs: Sequence[Mapping[str, Any]]) -> str:
-    """A sentence for people where the runs' losses can't be compared. `runs` are as `--json` gives them."""
-    if not (reasons := dict.fromkeys(reason for run in runs for reason in run.get("unlike", ()))):
-        return ""
-    advice = (
-        "Compare their bits per byte."
-        if list(reasons) == ["tokenizer"]
-        else "Bits per byte makes up only for a tokenizer. To score them on one text, use evaluate.text."
-    )
-    return f"These runs differ in their {' and '.join(reasons)}, so their losses can't be compared. {advice}"
-
-
 def begun_members(connection: Connection, sweep_dir: str) -> list[str]:
     workdir, names = sweep_dir.rpartition("/")[0], stored_members(connection.files, sweep_dir)
     found = connection.files.stat_many([f"{workdir}/{name}/{RUN_FILE}" for name in names]) if names else {}
@@ -149,7 +136,7 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
     # An older release's settings lack the newer keys, which it had at their defaults.
     has_settings = state.settings and "baseline" not in state.stages
     settings = flat(RunSettings().shown()) | flat(state.settings) if has_settings else {}
-    cost = cost_of(spans_of(connection.files, state, connection.scheduler))
+    cost = cost_of(spans := spans_of(connection.files, state, connection.scheduler))
     return Compared(
         name=run_dir.rpartition("/")[2],
         status=state.status,
@@ -165,34 +152,11 @@ def _look_at(connection: Connection, run_dir: str) -> Compared:
         node_hours=round(cost.node_hours, 4),
         gpu_hours=round(cost.gpu_hours, 4),
         cost=round(cost.node_hours * state.node_hour_price, 2) if state.node_hour_price else None,
+        jobs=len(spans),
+        began=min((span.submitted for span in spans), default=None),
+        ended=max((span.end for span in spans), default=None),
         curves=curves,
     )
-
-
-def table_of(runs: Sequence[Mapping[str, Any]]) -> list[Row]:
-    """`runs` are as `--json` gives them."""
-    keys = dict.fromkeys(key for run in runs for key in run["settings"])
-    results = dict.fromkeys(key for run in runs for key in run["evaluation"])
-    lags = any(run.get("evaluated_step") not in (None, run["step"]) for run in runs)
-    return [
-        {
-            "run": run["name"],
-            "status": run["status"],
-            **{key: str(run["settings"].get(key, "")) for key in keys},
-            "step": run["step"],
-            "final loss": run["final_loss"],
-            "validation loss": run["validation_loss"],
-            **({"validation bits per byte": run.get("bits_per_byte")} if caveat(runs) else {}),
-            **({"evaluated at step": run.get("evaluated_step")} if lags else {}),
-            **{_metric_label(key): run["evaluation"].get(key) for key in results},
-            "node-hours": run.get("node_hours"),
-            "GPU-hours": run["gpu_hours"],
-            **(
-                {"cost": format_money(run.get("cost") or 0)} if any(each.get("cost") for each in runs) else {}
-            ),
-        }
-        for run in runs
-    ]
 
 
 def _views(runs: Sequence[Compared]) -> list[View]:
@@ -200,7 +164,7 @@ def _views(runs: Sequence[Compared]) -> list[View]:
     views: list[View] = (
         [Text(key="runs-unlike", title="Unlike losses", text=text)] if (text := caveat(rows)) else []
     )
-    views.append(Table(key="runs", title="Runs", rows=table_of(rows)))
+    views.append(Table(key="runs", title="Runs", rows=table_of(rows), best=best_values(rows)))
     for number, curve in enumerate(dict.fromkeys(curve for run in runs for curve in run.curves)):
         series, title = {run.name: run.curves.get(curve, []) for run in runs}, curve.title
         views.append(
@@ -210,6 +174,8 @@ def _views(runs: Sequence[Compared]) -> list[View]:
 
 
 def publish_comparison(report: Report, runs: Sequence[Compared]) -> None:
+    if best := best_run([dict(run) for run in runs]):
+        report.headline("best", f"{best.run}, with a {best.measure} of {best.value:g}", "Best run")
     for view in _views(runs):
         report.publish(view)
 

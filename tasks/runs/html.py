@@ -98,10 +98,13 @@ def _happened(state: RunState, spans: Sequence[Span]) -> Facts:
     facts = {"outcome": Fact(label="Outcome", text=_outcome(state))}
     if isinstance(state, Standing) and state.status != "done":
         facts |= {key: fact for key, fact in state.facts().items() if key in ("training", "checkpoint")}
-    if spans:
-        began = min(span.submitted for span in spans)
-        took = format_duration(max(0.0, max(span.end for span in spans) - began))
-        text = f"{took} from {_clock(began)}, in {len(spans):,} job{'s' * (len(spans) > 1)}"
+    # A sweep's own jobs are only those of its validation.
+    periods = [(span.submitted, span.end, 1) for span in spans]
+    periods += [(run["began"], run["ended"], run["jobs"]) for run in state.runs if run.get("jobs")]
+    if periods:
+        starts, ends, counts = zip(*periods, strict=True)
+        took, jobs = format_duration(max(0.0, max(ends) - min(starts))), sum(counts)
+        text = f"{took} from {_clock(min(starts))}, in {jobs:,} job{'s' * (jobs > 1)}"
         facts["duration"] = Fact(label="Time", text=text)
     return facts
 

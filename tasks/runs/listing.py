@@ -1,7 +1,7 @@
 """A workdir's runs, in the same few round trips however many there are."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from pydantic import BaseModel
@@ -11,6 +11,8 @@ from blocks.disk_errors import where_allowed
 from jobs.contract.events import parse_event
 from jobs.contract.train import CHECKPOINT_RECORD, Checkpoint, is_checkpoint_name
 from tasks.reporting.state import HEARTBEAT_SECONDS, RUN_FILE, RunState, StageState
+from tasks.reporting.views import LineChart
+from tasks.runtime.ledger import read_whole
 from tasks.runtime.submission import NAME_PREFIX
 
 _TAIL_BYTES = 4096
@@ -23,6 +25,13 @@ class Listed(BaseModel):
     state: str
     step: int | None = None
     loss: float | None = None
+    stage: str = ""
+    """The last stage that is running."""
+    max_steps: int | None = None
+    tokens_per_second: float | None = None
+    seconds_left: float | None = None
+    goodput: float | None = None
+    gpus: dict[str, float | bool] | None = None
     owner: str = ""
     age_seconds: float = 0
     """Since it last changed."""
@@ -65,12 +74,13 @@ def is_followed(state: RunState | None) -> bool:
     )
 
 
-def list_runs(connection: Connection, workdir: str, price: float = 0) -> list[Listed]:
-    """The most recently changed first."""
+def list_runs(connection: Connection, workdir: str, price: float = 0, sized: bool = True) -> list[Listed]:
+    """The most recently changed first. To be `sized`, every file of every run must be looked at."""
     files, states = connection.files, stored_states(connection.files, workdir)
     folders = {name: f"{workdir}/{name}" for name in states}
     live = [job.folder for job in connection.scheduler.live_jobs(NAME_PREFIX)]
-    usage, newest = files.usage(list(folders.values())), _newest_checkpoints(files, folders.values())
+    usage = files.usage(list(folders.values())) if sized else {}
+    newest = _newest_checkpoints(files, folders.values())
     watched = [f"{folder}/{name}" for folder in folders.values() for name in (RUN_FILE, "checkpoints")]
     changed = files.stat_many(watched)
     logs = files.tail_many(
@@ -123,7 +133,19 @@ def _add_progress(row: Listed, state: RunState | None, newest: Checkpoint | None
         row.step, row.loss = newest.step, next(reversed(newest.recent_losses), None)
     trained = state.stages.get("train", StageState()).outputs if state else {}
     if "final_loss" in trained and row.step in (None, trained.get("steps")):
-        row.step, row.loss = trained["steps"], trained["final_loss"]
+        row.step, row.max_steps, row.loss = trained["steps"], trained["steps"], trained["final_loss"]
+    row.goodput = trained.get("goodput")
+    if state and row.state == "running":
+        running = [name for name, stage in state.stages.items() if stage.status == "running"]
+        row.stage, row.gpus = "".join(running[-1:]), trained.get("gpus") if logs else None
     for line in (line for log in logs for line in log.decode(errors="replace").splitlines()):
         if (event := parse_event(line)) and event["kind"] == "step":
-            row.step, row.loss = event["step"], event["loss"]
+            row.step, row.max_steps, row.loss = event["step"], event.get("total"), event["loss"]
+            row.tokens_per_second, row.seconds_left = map(event.get, ("tokens_per_second", "seconds_left"))
+
+
+def loss_curves(files: Files, workdir: str, names: Sequence[str]) -> dict[str, list[float]]:
+    """Each run's training losses, as of the last time that a flow plotted them."""
+    paths = {f"{workdir}/{name}/views/train.train-loss.json": name for name in names}
+    charts = read_whole(files, list(paths), LineChart)
+    return {paths[path]: [y for _, y in chart.series.get("training", [])] for path, chart in charts.items()}

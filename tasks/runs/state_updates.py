@@ -62,7 +62,10 @@ class FreshReport(Display):
     """Writes the report again and again, so that a run of weeks has one before its end."""
 
     def __init__(self, run: Run, stored: StoredDisplay) -> None:
-        self._run, self._stored, self._due = run, stored, time.monotonic() + _FIRST_SECONDS
+        # The report that is there says "cancelled" or "failed", which must not stand beside a live job.
+        is_outdated = stored.found and stored.found.status in ("cancelled", "failed")
+        self._run, self._stored = run, stored
+        self._due = time.monotonic() + (0 if is_outdated else _FIRST_SECONDS)
 
     def heartbeat(self, state: RunState) -> None:
         if state.follower and time.monotonic() > self._due:

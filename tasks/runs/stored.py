@@ -51,6 +51,12 @@ class ViewsDisplay(Display):
             if view.key.startswith(self._prefix):
                 self._files.write(f"{self._run_dir}/views/{stage}.{view.key}.json", view.encode())
 
+    def withdraw_views(self, stage: str) -> None:
+        with suppress(PretrainError):
+            names = self._files.list(folder := f"{self._run_dir}/views")
+            if own := [f"{folder}/{name}" for name in names if name.startswith(f"{stage}.")]:
+                self._files.remove_many(own)
+
 
 class StoredDisplay(ViewsDisplay):
     """A lost write is made good by the next one, so a broken connection or a full disk stops nothing here."""
@@ -70,6 +76,8 @@ class StoredDisplay(ViewsDisplay):
         stages = stored.stages | {
             name: self._merged(name, own, stored.stages.get(name, own)) for name, own in state.stages.items()
         }
+        if _only_validates(state, stored):
+            stages["validate"] = state.stages["validate"]
         kept = {
             name: getattr(state, name) or getattr(stored, name)
             for name in ("request", "node_hours", "gpu_hours")
@@ -107,6 +115,12 @@ class StoredDisplay(ViewsDisplay):
         return own.model_copy(
             update={"ledgers": ledgers[-_KEPT_LEDGERS:], "earlier_jobs": earlier[-_KEPT_JOBS:]}
         )
+
+
+def _only_validates(state: RunState, stored: RunState) -> bool:
+    """Each such validation reports on itself. Those of a run that trains are a part of its cost."""
+    has_other_work = any(stage.ledgers for name, stage in stored.stages.items() if name != "validate")
+    return state.settings.get("stages") == ["validate"] and not has_other_work
 
 
 def stored_views(files: Files, run_dir: str) -> dict[str, list[View]]:

@@ -65,6 +65,8 @@ class Account:
                 waiting = "restart"
         self._until(end, _last_kind(entry) if waiting == "detection" else waiting)
         times = [*(each.began for each in metrics.rounds), end]
+        # A spare is paid for from the job's start, and not only once the first round has named it.
+        times[0] = min(times[0], started)
         for each, (first, last) in zip(metrics.rounds, pairwise(times), strict=True):
             self.spare_seconds += each.spares * max(0.0, last - first)
 

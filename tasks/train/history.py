@@ -13,6 +13,7 @@ from tasks.runtime.ledger import Ledger
 from tasks.runtime.run import Run
 from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, kept_steps, read_attempts
 from tasks.train.goodput import UNKNOWN_OUTPUTS, Account, account_for
+from tasks.train.gpu_views import publish_gpus
 
 _LISTED = 200
 _PLOTTED = 2000
@@ -66,6 +67,7 @@ def summarize(ctx: Context, ledger: Ledger) -> None:
         return
     publish_charts(ctx, [entry.metrics for entry in history])
     publish_account(ctx, history)
+    publish_gpus(ctx, history[-1].attempt)
     rows = interruptions(history)
     if rows:
         title = "Interruptions" + (f": the last {_LISTED} of {len(rows):,}" if len(rows) > _LISTED else "")

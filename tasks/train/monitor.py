@@ -26,6 +26,7 @@ from tasks.runtime.work import Attempt, Observer
 from tasks.train.attempt_metrics import AttemptHistory, AttemptMetrics, metrics_path, read_attempts
 from tasks.train.engines.base import TrainingPlan
 from tasks.train.forecast import kept_forecast
+from tasks.train.gpu_views import publish_gpus
 from tasks.train.history import publish_account, publish_charts
 from tasks.train.inspection import point_to_batch, show_batch
 from tasks.train.recovery import blame
@@ -33,7 +34,7 @@ from tasks.train.recovery.in_place import failure_of_round, restarts_in_place
 from tasks.train.recovery.restarts import Growth, Replacement, enter_rounds, explain_hang
 
 _PLOTTED_STEPS = 500
-_PUBLISH_SECONDS = 60
+_FIRST_PUBLISH_SECONDS, _PUBLISH_SECONDS = 30, 60
 _AGENTS_SECONDS = 180
 """What a job that restarts in place gets beyond an allowance, to end its workers and check its nodes."""
 _TIMEOUT_SETTINGS = {"starting": "startup_timeout", "saving": "save_timeout"}
@@ -100,7 +101,7 @@ class TrainingObserver(Observer):
         self._slowdown = Slowdown(self._metrics.best_rate)
         self._latest: Event | None = None
         self._seconds: deque[float] = deque(maxlen=50)
-        self._phase, self._published = "starting", time.monotonic()
+        self._phase, self._publish_at = "starting", time.monotonic() + _FIRST_PUBLISH_SECONDS
         self._silent_since: float | None = None
         self._has_read_start = False
         self._enter_rounds()
@@ -152,8 +153,8 @@ class TrainingObserver(Observer):
         (is_training.clear if status.state is State.WAITING else is_training.set)()
         self._show()
         self._replacement.consider(self._metrics.restarts.values())
-        if now - self._published > _PUBLISH_SECONDS:
-            self._published = now
+        if now > self._publish_at:
+            self._publish_at = now + _PUBLISH_SECONDS
             self._store()
             self._publish()
         # Time in the queue, or suspended, is no hang.
@@ -215,6 +216,7 @@ class TrainingObserver(Observer):
         assert self._attempt
         publish_charts(self._ctx, [*self._earlier, self._metrics])
         publish_account(self._ctx, [*self._history, AttemptHistory(self._attempt, None, self._metrics)])
+        publish_gpus(self._ctx, self._attempt)
 
     def _follow_rounds(self, event: Event) -> None:
         metrics, number = self._metrics, event.get("round") or 0

@@ -207,8 +207,9 @@ def _check_layout(plan: TrainingPlan) -> None:
     may_idle = plan.settings.init_from and not plan.settings.global_batch_size
     if recipe.global_batch_size < plan.data_parallel_size and not may_idle:
         raise Mistake(
-            f"train.global_batch_size ({recipe.global_batch_size}) is less than the "
-            f"{plan.data_parallel_size} copies of the model. Raise it, or lower train.nodes."
+            f"train.nodes is {plan.nodes}, and train.global_batch_size ({recipe.global_batch_size}) is less "
+            f"than the {plan.data_parallel_size} copies of the model that they hold. "
+            "Use fewer nodes, or a larger batch."
         )
 
 

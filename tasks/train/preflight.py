@@ -1,11 +1,15 @@
 """What is checked before anything is submitted."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from blocks.mock.settings import MockSettings
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Cause
 from jobs.contract.script import SCRIPT_FOLDER
 from jobs.contract.train import Checkpoint
+from jobs.contract.train_settings import TrainSettings
 from tasks.data.plan import DataPlan
 from tasks.data.sources import SYNTHETIC, kind_of
 from tasks.lineage.past import past_of, visible
@@ -47,7 +51,8 @@ def check_training(run: Run) -> None:
     # A sweep trains nothing itself, and its runs may set what it leaves out.
     if is_new := past.is_new and not run.settings.sweep.vary:
         refuse_slips(run, training)
-    plan, settings = training.plan, training.plan.settings
+    with _blaming_missing_nodes(run):
+        plan, settings = training.plan, training.plan.settings
     check_mixture(run.settings)
     check_in_place(run, settings)
     _check_host_memory(run, plan)
@@ -62,7 +67,7 @@ def check_training(run: Run) -> None:
         if not (settings.rehearse or settings.mirror):
             check_checkpoints(run)
         _check_disk(run, plan)
-        _check_node_count(run, plan)
+        _check_node_count(run, settings, _listed_nodes(run))
         _check_weights(run)
     if is_new:
         refuse_the_sample_unasked(run)
@@ -185,18 +190,38 @@ def _check_data_fits(run: Run, plan: TrainingPlan) -> None:
             raise Mistake(f"On GPUs, attention within documents needs {key}: 0 in train.model.config.")
 
 
-def _check_node_count(run: Run, plan: TrainingPlan) -> None:
-    resources, settings = run.resources("train"), plan.settings
+@contextmanager
+def _blaming_missing_nodes(run: Run) -> Iterator[None]:
+    """That training can't be laid out on nodes which don't exist is beside the point."""
+    try:
+        yield
+    except Mistake:
+        _check_node_count(run, run.settings.train, _known_nodes(run) or _listed_nodes(run))
+        raise
+
+
+def _known_nodes(run: Run) -> int:
+    """The mock's settings say how many it has, so that even a dry run can tell."""
+    return len(run.cluster.node_names()) if isinstance(run.cluster, MockSettings) else 0
+
+
+def _listed_nodes(run: Run) -> int:
+    """0 where it isn't known."""
+    resources = run.resources("train")
     chosen_elsewhere = any(
         word.startswith(("-p", "--partition", "-M", "--cluster")) for word in resources.sbatch_args
     )
     if chosen_elsewhere or getattr(run.cluster, "autoscaling", False):
-        return
+        return 0
     try:
-        count = len(run.nodes.list(resources.partition))
+        return len(run.nodes.list(resources.partition))
     except Mistake:
         # Listing nodes may take a permission that training doesn't.
-        return
+        return 0
+
+
+def _check_node_count(run: Run, settings: TrainSettings, count: int) -> None:
+    resources = run.resources("train")
     if 0 < count < (needed := settings.min_nodes or settings.nodes):
         where = f'partition "{resources.partition}"' if resources.partition else "the cluster"
         key = "min_nodes" if settings.min_nodes else "nodes"

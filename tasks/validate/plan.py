@@ -176,7 +176,7 @@ def _obstacle(node: Node, drained: str, settings: ValidationSettings, gpus: int)
     if drained and node.state != "down":
         if not (settings.drain and settings.runs(drained_for(drained))):
             reason = f"it is drained ({drained}). A validation with --drain and that check tests it again"
-            return NodeHealth(verdict="untested", reason=reason, suspect=True)
+            return NodeHealth(verdict="untested", reason=reason, suspect=True, out_of_service=True)
     elif node.state != "idle":
         return unavailable(node)
     if node.gpus < gpus:
@@ -213,9 +213,8 @@ def plan_after_failure(run: Run, nodes: Sequence[str], partners: int, paired: bo
 
 
 def unavailable(node: Node) -> NodeHealth:
-    return NodeHealth(
-        verdict="untested", reason=f"it is {node.state}" + (f" ({node.reason})" if node.reason else "")
-    )
+    reason = f"it is {node.state}" + (f" ({node.reason})" if node.reason else "")
+    return NodeHealth(verdict="untested", reason=reason, out_of_service=node.state in ("down", "drained"))
 
 
 def fold(names: list[str]) -> str:

@@ -53,6 +53,7 @@ def validate(ctx: Context, anew: bool = True) -> Health:
         _show_jobs(ctx, tries_training)
         return Health()
     folder, plan = open_validation(run, settings)
+    ctx.report.withdraw_views()
     checks = Checks(ctx, folder, settings.start_within)
     with drain.reopening_drained(run.nodes, plan, settings.drain):
         health = examine(ctx, settings, plan, folder)
@@ -91,9 +92,7 @@ def _conclude(ctx: Context, health: Health) -> Health:
         return rivals.health
     history = latest_conclusion(ctx.run).history
     history.enter(health, ctx.settings.validation)
-    news = history.unsent + health.changes
-    if len(news) > _LINES_A_MESSAGE:
-        news[_LINES_A_MESSAGE:] = [f"and {len(news) - _LINES_A_MESSAGE} more"]
+    news = _shortened(history.unsent + health.changes)
     if news and ctx.settings.notify:
         body = "\n".join([*news, f"Logs: {health.folder}"])
         subject = f"{views.title(ctx.settings.name, ctx.run.cluster_name)}: {views.headline(health)}"
@@ -102,9 +101,19 @@ def _conclude(ctx: Context, health: Health) -> Health:
     return ctx.run.create(path, conclusion).health
 
 
+def _shortened(lines: list[str]) -> list[str]:
+    more = len(lines) - _LINES_A_MESSAGE
+    return lines[:_LINES_A_MESSAGE] + [f"and {more} more"] * (more > 0)
+
+
 def _show(ctx: Context, health: Health) -> None:
     for line in views.findings(health):
-        (ctx.report.warn if health.status == "fail" else ctx.report.note)(line)
+        (ctx.report.warn if health.status == "fail" or health.out_of_service else ctx.report.note)(line)
+    # To a first validation everything is new, and its findings have said it.
+    if health.changes and health.folder != next_folder(ctx.run, []):
+        text = "; ".join(_shortened(health.changes))
+        ctx.report.note(f"Since the last validation: {text}")
+        ctx.report.headline("changes", text, label="Since the last validation", section="nodes")
     ctx.report.publish(views.node_table(health))
     if (heat_map := views.heat_map(health)).cells:
         ctx.report.publish(heat_map)
@@ -115,6 +124,7 @@ def _show(ctx: Context, health: Health) -> None:
         ctx.report.event("validation.found-fault", nodes=bad, switches=switches, logs=health.folder)
     verdicts = {name: node.verdict for name, node in health.nodes.items()}
     ctx.outputs(status=health.status, simulated=health.simulated, nodes=verdicts, logs=health.folder)
+    ctx.outputs(out_of_service=health.out_of_service, switches=switches)
 
 
 def _require_fit_for_training(run: Run, health: Health) -> None:

@@ -18,8 +18,12 @@ def headline(health: Health) -> str:
     counts = Counter(node.verdict for node in health.nodes.values())
     parts = [f"{counts['healthy']} of {len(health.nodes)} nodes healthy"]
     for verdict in _WORST_FIRST[:-1]:
-        if names := [name for name, node in health.nodes.items() if node.verdict == verdict]:
+        if names := [
+            n for n, node in health.nodes.items() if node.verdict == verdict and not node.out_of_service
+        ]:
             parts.append(f"{verdict}: {fold(names)}")
+    if health.out_of_service:
+        parts.append(f"down or drained: {fold(health.out_of_service)}")
     for kind in dict.fromkeys(each.kind for each in health.switches.values()):
         parts.append(
             f"bad {kind}: {', '.join(n for n, each in health.switches.items() if each.kind == kind)}"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jobs.contract.errors import Mistake
-from tasks.runs.comparing import table_of
+from tasks.runs.comparison_table import table_of
 from tests.runs.study import Study
 from tests.train.fine_tuning.samples import load, logits_apart, tune
 

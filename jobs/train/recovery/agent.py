@@ -25,6 +25,7 @@ from jobs.contract.pace import may_replace_straggler
 from jobs.contract.placement import ATTEMPT, FENCE, ROUND, Placement
 from jobs.contract.rounds import GROW_MARKER, Alarm, InPlace, Participant, Round, round_path
 from jobs.contract.train import REPLACE_MARKER
+from jobs.train.gpu_sampling import start_sampling
 from jobs.train.recovery import forks
 from jobs.train.recovery.hang_dumps import NODE_DUMPS
 from jobs.train.recovery.heartbeat import Ring, own_address
@@ -58,6 +59,7 @@ def stand_by(settings: InPlace, warm_up: Callable[[], None]) -> None:
     os.close(into)
     (log := BackloggedLog(1)).install()
     workers = Workers(ours, output)
+    start_sampling(lambda: bool(workers.running))
     try:
         program.run(lambda: sys.exit(Agent(settings, workers).run()))
     finally:
