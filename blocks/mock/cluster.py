@@ -18,6 +18,7 @@ from blocks.mock.fields import GPU_DEFECTS, TRAINING_FAULTS, MockFields
 from blocks.mock.hardware import install_tools
 from blocks.mock.processes import CANCEL_SIGNAL, SUPERVISOR, kill_survivors, send, supervisors
 from blocks.mock.spool import NodeMark, Order, Snapshot, Spool, Strike, exists, is_locked, load, try_lock
+from blocks.mock.warm import warmed
 from jobs.contract.atomic import PRIVATE, write_atomically
 from jobs.contract.errors import Mistake
 from jobs.contract.fingerprints import fingerprint
@@ -213,12 +214,13 @@ class MockScheduler:
         fault_keys = [strike.key for strike in strikes]
         python_path = os.pathsep.join(filter(None, [*job.python_path, os.environ.get("PYTHONPATH")]))
         simulation = install_tools(self._spool.root / "bin") | {"PF_MOCK_FAULTS": self._defects(fault_keys)}
+        argv = list(job.argv(settings.interpreter()))
         if job.training:
             simulation[MOCK_DEFECTS] = self._gpu_defects(job)
         return Order(
             name=job.name,
             folder=job.folder,
-            argv=job.argv(settings.interpreter()),
+            argv=argv if job.gpus else warmed(argv, settings.job_env(job) | job.secrets),
             env=simulation | {"PYTHONPATH": python_path} | settings.job_env(job),
             elements=list(job.elements),
             nodes=job.nodes,

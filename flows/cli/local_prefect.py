@@ -1,6 +1,7 @@
 """Prefect for a command: quiet, and with a server of the command's own where none is configured."""
 
 import atexit
+import importlib
 import os
 import socket
 import subprocess
@@ -16,6 +17,8 @@ from jobs.contract.errors import Mistake
 from tasks.prefect.internals import deliver_logs_and_events, reload_settings
 from tasks.prefect.server import server_answers
 from tasks.reporting.served_reports import FOLDER_VARIABLE
+
+_SLOW_IMPORTS = ("prefect.flow_engine", "prefect.task_engine", "prefect.artifacts")
 
 
 @cache
@@ -126,6 +129,9 @@ def _start_server(port: int) -> dict[str, str]:
         server = _spawn(listener, env, log, with_ui=bool(port))
         atexit.register(_stop, server)
         assert server.stdout
+        # The command needs these next, and would otherwise wait twice.
+        for module in _SLOW_IMPORTS:
+            importlib.import_module(module)
         if server.stdout.readline() != b"ready\n":
             log.seek(0)
             ending = log.read().decode(errors="replace").strip().splitlines()[-5:]

@@ -13,6 +13,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from blocks.connecting import connected
+from blocks.mock.warm import warming
 from blocks.settings import ClusterSettings
 from flows.cli.common import (
     Assignments,
@@ -36,7 +37,10 @@ from tasks.reporting.console import new_console, print_rows, print_summary
 from tasks.reporting.state import RunState
 from tasks.runs.comparison_table import caveat, table_of
 from tasks.runs.opening import admitted
+from tasks.runtime.run import Run
 from tasks.settings import RunSettings
+from tasks.train.preflight import will_start
+from tasks.train.resolve import resolve
 
 
 def pretrain(
@@ -75,9 +79,19 @@ def pretrain(
             ):
                 return watch(located, settings.name, arguments, as_json)
             if not wanted(named):
-                stack.enter_context(admitted(settings, named, all_stages()))
+                run = stack.enter_context(admitted(settings, named, all_stages()))
+                if _will_train_on_this_machine(run):
+                    stack.enter_context(warming())
             conclusion = Conclusion(partial(_conclude, settings, arguments, as_json))
             return conclusion.of(lambda: _call_flow(settings, named))
+
+
+def _will_train_on_this_machine(run: Run) -> bool:
+    is_plain_mock = run.cluster.simulated and not (run.cluster.python or run.cluster.env)
+    is_ours = run.settings.train.engine == "torch" and not run.resources("train").gpus_per_node
+    with suppress(PretrainError):
+        return is_plain_mock and is_ours and run.selected("train") and will_start(run, resolve(run))
+    return False
 
 
 def _existing(cluster: ClusterSettings) -> ClusterSettings | None:

@@ -72,6 +72,13 @@ class Operator:
         values = merged(self.values(), wishes.values)
         return Chart(self.name, self.namespace, source, repository, wishes.version or self.version, values)
 
+    def _discovery(self, enabled: bool) -> Object:
+        """The values for Node Feature Discovery, without whose labels an operator ignores a node."""
+        # Helm replaces a list whole, so this repeats the chart's own toleration.
+        control_plane = {"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}
+        worker = {"tolerations": [control_plane, *tolerations(self.settings)]}
+        return {"nfd": {"enabled": enabled}, "node-feature-discovery": {"worker": worker}}
+
     def is_to_install(self) -> bool:
         if release := self.release():
             return release.is_unfinished and self.wishes.install is not False
@@ -99,7 +106,23 @@ class GpuOperator(Operator):
 
     def values(self) -> Object:
         # Its driver pods stand down by themselves on a node whose image has a driver.
-        return {"nfd": {"enabled": not self.survey.running(_NODE_FEATURE_DISCOVERY, but_for=self.name)}}
+        values = self._discovery(not self.survey.running(_NODE_FEATURE_DISCOVERY, but_for=self.name))
+        values["daemonsets"] = {"tolerations": tolerations(self.settings)}
+        if rancher := self.survey.ranchers_distribution:
+            places = {
+                "CONTAINERD_SOCKET": "/run/k3s/containerd/containerd.sock",
+                "CONTAINERD_CONFIG": f"/var/lib/rancher/{rancher}/agent/etc/containerd/config.toml",
+            }
+            values["toolkit"] = {"env": [{"name": name, "value": path} for name, path in places.items()]}
+        return values
+
+    def supplies_driver(self) -> bool:
+        """The label `gpu.deploy.driver` is "true" also where the operator's driver is turned off."""
+        if self.survey.has_label("nvidia.com/gpu.deploy.driver", "pre-installed"):
+            return False
+        if self.is_to_install() or ((release := self.release()) and release.is_ours):
+            return bool(self.chart().values.get("driver", {}).get("enabled", True))
+        return bool(self.survey.running("driver"))
 
 
 class NetworkOperator(Operator):
@@ -125,7 +148,7 @@ class NetworkOperator(Operator):
         gpus = GpuOperator(self.settings, self.survey)
         is_coming = gpus.is_to_install() and gpus.chart().values.get("nfd", {}).get("enabled", True)
         is_there = self.survey.running(_NODE_FEATURE_DISCOVERY, but_for=self.name)
-        return {"nfd": {"enabled": not (is_coming or is_there)}}
+        return self._discovery(not (is_coming or is_there))
 
     def policy(self) -> Object:
         """The operator does nothing without one. Ours offers the NICs, and leaves their driver alone."""
@@ -166,7 +189,7 @@ class DraDriver(Operator):
             "kubeletPlugin": {"tolerations": tolerations(self.settings)},
         }
         if not self.survey.is_gke:
-            is_operators = self.survey.has_label("nvidia.com/gpu.deploy.driver", "true")
+            is_operators = GpuOperator(self.settings, self.survey).supplies_driver()
             return values | {"nvidiaDriverRoot": "/run/nvidia/driver" if is_operators else "/"}
         # GKE has none of the labels that the chart looks for, and keeps the critical priorities to itself.
         term = {"matchExpressions": [{"key": "cloud.google.com/gke-accelerator", "operator": "Exists"}]}

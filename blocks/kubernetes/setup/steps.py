@@ -9,7 +9,7 @@ from blocks.kubernetes.api import Api, Refused, resource_of
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import Object
 from blocks.kubernetes.setup.helm import Chart, Helm
-from blocks.kubernetes.setup.operators import OPERATORS, NetworkOperator, Operator
+from blocks.kubernetes.setup.operators import OPERATORS, DraDriver, GpuOperator, NetworkOperator, Operator
 from blocks.kubernetes.setup.own_objects import outdated_part, own_objects
 from blocks.kubernetes.setup.survey import Survey
 from blocks.provision import local
@@ -66,6 +66,9 @@ class Setup:
                 report.note(f"{step.subject}: {step.detail}")
                 step.act(shop)
                 subjects.remove(step.subject)
+                if step.subject == GpuOperator.title and DraDriver.title in subjects:
+                    # Only then do the nodes' labels say whose driver they have.
+                    self.await_devices(report)
                 # A chart's values depend on what those before it have done.
                 steps = self.steps() if step.chart and subjects else steps
 

@@ -48,5 +48,13 @@ class Survey:
         return self.has_label("cloud.google.com/gke-nodepool")
 
     @property
+    def ranchers_distribution(self) -> str:
+        """`rke2` or `k3s`, whose containerd isn't where NVIDIA's toolkit looks. Otherwise empty."""
+        versions = " ".join(
+            node["status"].get("nodeInfo", {}).get("kubeletVersion", "") for node in self.nodes
+        )
+        return found[1] if (found := re.search(r"\+(rke2|k3s)", versions)) else ""
+
+    @property
     def is_aws(self) -> bool:
         return any(node["spec"].get("providerID", "").startswith("aws:") for node in self.nodes)

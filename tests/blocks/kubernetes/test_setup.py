@@ -174,17 +174,43 @@ def test_only_what_is_missing_and_of_use_is_installed(keys, survey, expected):
 
 
 def test_the_charts_bring_no_second_copy_of_what_they_share():
-    def values(survey):
-        return [kind(cluster(), survey).chart().values for kind in (GpuOperator, NetworkOperator, Trainer)]
+    def brought(survey):
+        gpus, network, trainer = (
+            k(cluster(), survey).chart().values for k in (GpuOperator, NetworkOperator, Trainer)
+        )
+        return [gpus["nfd"]["enabled"], network["nfd"]["enabled"], trainer["jobset"]["install"]]
 
-    on, off = {"nfd": {"enabled": True}}, {"nfd": {"enabled": False}}
-    assert values(found()) == [on, off, {"jobset": {"install": True}}]
-    assert values(found("r/node-feature-discovery:v1", "r/jobset:v1")) == [
-        off,
-        off,
-        {"jobset": {"install": False}},
-    ]
-    assert values(found("r/k8s-device-plugin:v1"))[1] == on
+    assert brought(found()) == [True, False, True]
+    assert brought(found("r/node-feature-discovery:v1", "r/jobset:v1")) == [False, False, False]
+    assert brought(found("r/k8s-device-plugin:v1"))[1]
+
+
+def test_the_operators_reach_tainted_nodes_and_ranchers_containerd():
+    taint, survey = {"key": "dedicated", "value": "gpu", "effect": "NoSchedule"}, found()
+    assert "toolkit" not in GpuOperator(cluster(), survey).values()
+    survey.nodes[0]["status"] = {"nodeInfo": {"kubeletVersion": "v1.34.1+rke2r1"}}
+    gpus, network = (
+        kind(cluster(tolerations=[taint]), survey).values() for kind in (GpuOperator, NetworkOperator)
+    )
+    for pods in (gpus["daemonsets"], *(each["node-feature-discovery"]["worker"] for each in (gpus, network))):
+        assert {"dedicated", "nvidia.com/gpu"} <= {each["key"] for each in pods["tolerations"]}
+    assert gpus["toolkit"]["env"][1]["value"].startswith("/var/lib/rancher/rke2/")
+
+
+@pytest.mark.parametrize(
+    ("values", "images", "label", "root"),
+    [
+        ({}, [], "", "/run/nvidia/driver"),
+        ({}, [], "pre-installed", "/"),
+        ({"driver": {"enabled": False}}, [], "true", "/"),
+        ({}, ["r/gpu-operator:v1"], "true", "/"),
+        ({}, ["r/gpu-operator:v1", "nvcr.io/nvidia/driver:580"], "true", "/run/nvidia/driver"),
+    ],
+)
+def test_the_dra_driver_looks_where_the_gpus_driver_is(values, images, label, root):
+    settings = cluster(platform="gb200", setup={"gpu_operator": {"values": values}})
+    survey = found(*images, labels={"nvidia.com/gpu.deploy.driver": label} if label else {})
+    assert DraDriver(settings, survey).values()["nvidiaDriverRoot"] == root
 
 
 def test_setup_is_refused_for_another_kind_of_cluster(cli):
