@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+UV := $(BIN)/uv pip install --quiet --system-certs --python .venv --constraint constraints.txt
+# Empty, it leaves each module to be compiled at its first import.
+COMPILE = yes
 
-.PHONY: run dev test test-all quick test-nemo2 test-new-slurm test-torches test-lowest chaos lint docs
+.PHONY: run dev test test-rest test-all quick test-nemo2 test-new-slurm test-torches test-lowest chaos lint docs
 
 # The whole pipeline on the mock cluster. Pass options as in: make run ARGS="--set train.max_steps=300"
 run: .venv/installed
@@ -11,17 +14,25 @@ run: .venv/installed
 dev: .venv/installed-dev
 
 LEFT_OUT = nemo2 or thorough
-# More workers than a small machine has cores, since the real clusters' tests mostly wait.
-test: dev
-	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder --max-worker-restart 0 -m "not ($(LEFT_OUT))" $(ARGS)
+QUICK = not (slow or slurm or kubernetes or megatron)
+FIRST = pipeline or $(QUICK)
+PYTEST = $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --max-worker-restart 0
 
-# Before a release. With these, CI would take over its limit of 55 minutes.
-test-all: LEFT_OUT = nemo2
-test-all: test
+# The quick tests and the whole default pipeline. They need no root and no other program.
+test: dev
+	$(PYTEST) -n 3 -m "($(FIRST)) and not ($(LEFT_OUT))" $(ARGS)
+
+# What CI runs next. More workers than a small machine has cores, since the real clusters' tests mostly wait.
+test-rest: dev
+	$(PYTEST) -n 4 -m "not ($(FIRST) or $(LEFT_OUT))" $(ARGS)
+
+# Before a release. With the thorough tests, CI would take over its limit of 55 minutes.
+test-all: dev
+	$(PYTEST) -n 4 -m "not nemo2" $(ARGS)
 
 # For the edit loop: no torch, no Prefect server and no real cluster.
 quick: dev
-	$(BIN)/pytest -q -n 2 -m "not (slow or slurm or kubernetes or megatron or nemo2)" $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "$(QUICK) and not ($(LEFT_OUT))" $(ARGS)
 
 # NeMo 2 itself, on CPUs. Its venv takes minutes to build, so CI leaves it out.
 test-nemo2: dev
@@ -62,11 +73,16 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Name one with: make PYTHON=python3.11")'
 	@$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
-	@echo "Installing into .venv, which takes a few minutes the first time." >&2
-	@$(INSTALL) --editable . >&2
+# Only pip reads pip.conf, which may offer a smaller build of torch than PyPI's.
+$(BIN)/uv: | $(BIN)/python
+	@echo "Installing into .venv, which takes a minute or two the first time." >&2
+	@$(PIP) --no-deps $(if $(COMPILE),,--no-compile) torch >&2
+	@$(PIP) uv >&2
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	@$(UV) $(if $(COMPILE),--compile-bytecode) --editable . >&2
 	@touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[dev]"
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(UV) $(if $(COMPILE),--compile-bytecode) --editable ".[dev]"
 	@touch $@ .venv/installed

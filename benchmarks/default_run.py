@@ -1,6 +1,9 @@
 """The default pipeline as a new user meets it: a first run, a second, and a misspelt key.
 
-The peer is an empty Prefect flow on Prefect's own temporary server, which is what any flow pays.
+    python -m benchmarks.default_run [CHECKOUT]
+
+One peer is an empty Prefect flow on Prefect's own temporary server, which is what any flow pays. The other
+is the first run of another checkout, such as the last release's, with the same packages.
 """
 
 import os
@@ -12,7 +15,7 @@ import time
 _EMPTY_FLOW = "from prefect import flow; flow(lambda: None, name='empty')()"
 
 
-def seconds(folder: str, *arguments: str, code: int = 0) -> float:
+def seconds(folder: str, *arguments: str, code: int = 0, checkout: str = "") -> float:
     env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
     env |= {
         "PREFECT_HOME": f"{folder}/prefect",
@@ -20,6 +23,7 @@ def seconds(folder: str, *arguments: str, code: int = 0) -> float:
         "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "120",
         "DO_NOT_TRACK": "1",
     }
+    env |= {"PYTHONPATH": os.path.abspath(checkout)} if checkout else {}
     began = time.monotonic()
     done = subprocess.run([sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True)
     if done.returncode != code:
@@ -37,6 +41,10 @@ def main() -> None:
         }
     for name, taken in times.items():
         print(f"{name:<20}{taken:6.1f} s{taken / times['empty Prefect flow']:7.2f} times the empty flow")
+    for checkout in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            theirs = seconds(folder, "-m", "flows.pretrain", checkout=checkout)
+        print(f"{checkout}: {theirs:.1f} s, of which our first run takes {times['first run'] / theirs:.2f}")
 
 
 if __name__ == "__main__":

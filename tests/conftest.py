@@ -44,6 +44,7 @@ os.environ.update(
 RUNNING_KUBERNETES = pytest.StashKey()
 # A worker takes a whole group of tests, so each cluster, server and model is made once. The slowest go first.
 SLOWEST_GROUPS = [
+    "pipeline",
     "kubernetes",
     "slurm",
     "gpu-settings",

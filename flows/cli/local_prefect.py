@@ -149,6 +149,8 @@ def _spawn(
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_API_AUTH_STRING": env[password.VARIABLE],
     }
+    # Only the UI lists all types of block, and saving a block registers its own.
+    own |= {} if with_ui else {"PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
     return subprocess.Popen(
         [
             sys.executable,

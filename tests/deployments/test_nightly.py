@@ -105,8 +105,9 @@ def test_clusters_that_share_a_workdir_have_their_own_names_and_histories(prefec
 @pytest.mark.slow
 def test_a_saved_cluster_stays_a_reference_and_a_bad_schedule_is_refused(prefect_server, tmp_path):
     from blocks.registered import MockCluster
+    from flows.validate import validate
 
-    saved = MockCluster(workdir=str(tmp_path), nodes=3).save("saved", overwrite=True)
+    MockCluster(workdir=str(tmp_path), nodes=3).save("saved", overwrite=True)
     wrong = [
         {"cluster": "mock", "cron": "nightly"},
         {"name": "b", "cluster": "mock", "notify": "slack-webhook/no"},
@@ -115,7 +116,11 @@ def test_a_saved_cluster_stays_a_reference_and_a_bad_schedule_is_refused(prefect
     stored = prefect_api.request(
         "GET", f"{prefect_server}/deployments/{nightly_deployment(good).apply()}"
     ).json()
-    assert stored["parameters"]["cluster"] == {"$ref": {"block_document_id": str(saved)}}
+    MockCluster.delete("saved")
+    with pytest.raises(Mistake, match='no block "mock-cluster/saved"'):
+        validate.validate_parameters(stored["parameters"])
+    MockCluster(workdir=str(tmp_path), nodes=5).save("saved")
+    assert validate.validate_parameters(stored["parameters"])["cluster"].nodes == 5
     for schedule, words in zip(bad, ["not a cron line", "no block"], strict=True):
         with pytest.raises(Mistake, match=words):
             nightly_deployment(schedule)

@@ -114,3 +114,7 @@ def test_check_gpu_tries_all_that_training_needs_on_two_nodes_of_cpus(slurm, cli
     assert (code, list(findings)[-1], findings["gloo"]["ok"]) == (1, "gloo", False)
     assert "GLOO_SOCKET_IFNAME" in findings["gloo"]["fix"]
     assert not list(Path(slurm.folder, "work").glob("*/check-*"))
+
+
+def test_too_many_nodes_are_blamed_on_the_cluster_and_not_on_the_batch(cli):
+    assert "the cluster has 8 nodes" in cli("pretrain", "--set", "train.nodes=64").stderr

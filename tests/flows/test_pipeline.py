@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.pipeline, pytest.mark.xdist_group("pipeline")]
 PROJECT = Path(__file__).parents[2]
 WORK = ("download", "extract", "tokenize", "train", "convert", "evaluate", "export")
 
@@ -102,6 +102,15 @@ def test_logs_and_the_report_can_be_read(first_run, cli):
     report = (folder / "copy/report.html").read_text()
     assert all(part in report for part in ("Timeline", "node-07", "<polyline", "GPU-hours", "perplexity"))
     assert list((folder / "copy/tensorboard").rglob("events.out.tfevents.*"))
+
+
+def test_the_gpus_are_shown_as_simulated_in_the_report_and_in_tensorboard(first_run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = first_run[0] / "runs/sample"
+    report = (run / "report.html").read_text()
+    assert all(f"GPU {name} (simulated)" in report for name in ("use", "memory", "temperature", "power"))
+    assert "gpu_simulated/use" in EventAccumulator(str(run / "tensorboard")).Reload().Tags()["scalars"]
 
 
 def test_another_model_under_the_same_name_is_refused_and_loses_nothing(first_run, again):

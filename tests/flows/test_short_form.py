@@ -45,3 +45,13 @@ def test_a_pasted_address_is_stored_without_its_signature():
 
     stored = train_a_model.serialize_parameters({"run_file": "data:\n  source: https://host/a?sig=hunter2\n"})
     assert stored == {"run_file": "data:\n  source: https://host/a?[secret]\n"}
+
+
+def test_the_sweeps_form_takes_the_example_in_its_hint_and_a_run_file():
+    from flows.hooks import with_grid
+    from flows.pretrain import sweep
+
+    hint = sweep.parameters.properties["grid"]["description"]
+    settings = with_grid("name: gpt\nsweep: {at_once: 3}", hint[hint.index("{") : -1])
+    assert (settings.name, settings.sweep.at_once) == ("gpt-sweep", 3)
+    assert settings.sweep.vary == {"train.optimizer.lr": [3e-4, 6e-4]}

@@ -11,7 +11,10 @@ from tests.torches import TORCHES, python_with
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torches")]
 
 
-@pytest.mark.parametrize("torch", TORCHES)
+# In CI the older ones have the same settings traced and converted, in test_gpu_settings.py.
+@pytest.mark.parametrize(
+    "torch", [*(pytest.param(each, marks=pytest.mark.thorough) for each in TORCHES[:-1]), TORCHES[-1]]
+)
 def test_real_text_becomes_a_model_compiled_in_bf16_on_two_nodes(torch, tmp_path, cli, prefect_server):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from blocks.kinds import load_cluster
 from tests.conftest import free_port, unavailable, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ui")]
@@ -308,6 +309,35 @@ def test_the_short_form_needs_a_name_and_says_when_there_was_nothing_to_do(serve
     assert re.match('Nothing new was done.*"from-the-form".*another name', state["message"])
 
 
+def test_a_pasted_run_file_goes_to_the_cluster_that_it_names(served):
+    address = served[2]
+    flow_run = start(
+        address, "train-a-model/train-a-model", name="far", run_file="cluster: slurm-cluster/prod"
+    )
+    assert 'no block "slurm-cluster/prod"' in wait_for_state(address, flow_run, "FAILED")["message"]
+    assert not (served[0] / "runs/far").exists()
+
+
+def test_the_sweeps_form_is_short(served, page):
+    deployment = api(served[2], "deployments/name/sweep/sweep")
+    page.goto(f"{served[2]}/v2/deployments/deployment/{deployment['id']}/run")
+    page.get_by_role("tab", name="SlurmCluster").wait_for()
+    assert page.get_by_role("button", name="Submit").bounding_box()["y"] < 1400
+    assert not page.get_by_text("Property is type").count()
+
+
+def test_a_command_beside_serve_links_its_report_and_a_drained_node_stands_out(served, page, cli):
+    folder, _, address = served
+    (folder / "small.yaml").write_text("kind: mock\nnodes: 3\nworkdir: small")
+    load_cluster("small.yaml", folder).connect().nodes.drain("node-02", "fan")
+    env = {"PREFECT_API_URL": f"{address}/api", "PREFECT_HOME": str(folder / "prefect")}
+    assert cli("validate", "--cluster=small.yaml", "--dcgm", cwd=folder, env=env).returncode == 0
+    [flow_run] = api(address, "flow_runs/filter", {"flow_runs": {"name": {"any_": ["validation-small"]}}})
+    assert flow_run["state_name"] == "NodesDown"
+    open_report(page, address, flow_run["id"], "validation-small")
+    assert page.locator("h1 .warning").all_inner_texts() == ["1 node down or drained"]
+
+
 def test_the_plan_deployment_gives_a_run_file(served):
     address = served[2]
     flow_run = start(address, "plan/plan", gpus=64, days=10, parameters="7B")
@@ -411,8 +441,20 @@ def test_cancel_stops_the_job_retry_carries_on_and_stopping_serve_does_not_stop_
         shown = cli("logs", *named, cwd=folder).stdout
         assert ("/0002-" in shown, "[resumed]" in shown, "[resumed] step=0" in shown) == (True, True, False)
         assert re.search(r"resumes from step [1-9]", as_text(log_of(address, flow_run, "resumes from")))
+
+        def titles():
+            return {each["key"]: each["description"] for each in of_flow_run(address, "artifacts", flow_run)}
+
+        wait_for(lambda: titles()["endless-report"].endswith("running"))
+        assert titles()["endless-stages"].endswith("running")
+        assert len(titles()) == len(of_flow_run(address, "artifacts", flow_run))
         process.terminate()
         process.wait(120)
         assert training()["status"] == "running"
+        with closing(sqlite3.connect(folder / "prefect/prefect.db")) as database:
+            said = "SELECT s.name, s.message FROM flow_run r JOIN flow_run_state s ON s.id = r.state_id"
+            state, message = database.execute(f"{said} WHERE r.id = ?", [flow_run]).fetchone()
+        assert state == "Unfollowed"
+        assert "`pretrain-flows cancel endless --cluster mock-cluster/mock`" in message
     finally:
         cli("cancel", *named, cwd=folder)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -37,10 +38,24 @@ def test_a_sweep_that_is_killed_tokenizes_once_and_runs_no_job_twice(study, pref
     assert len(study.starts("jobs.data")) == len({line.split()[0] for line in study.starts("jobs.data")}) == 2
     assert [run["name"] for run in command("compare", "gpt-sweep", "--json")["runs"]] == NAMES
 
+    report = (study.workdir / "gpt-sweep/report.html").read_text()
+    assert f"{NAMES[2]}, with a validation loss of" in report
+    assert int(re.search(r", in (\d+) jobs<", report)[1]) >= 5
+
     # Another test's nightly runs may be scheduled, and would sort first.
     latest = {"flow_runs": {"start_time": {"is_null_": False}}, "sort": "START_TIME_DESC", "limit": 4}
     flows = prefect_api.request("POST", f"{prefect_server}/flow_runs/filter", json=latest).json()
     assert sorted(bool(each["parent_task_run_id"]) for each in flows) == [False, True, True, True]
+    own = {
+        "logs": {"flow_run_id": {"any_": [each["id"] for each in flows if not each["parent_task_run_id"]]}}
+    }
+    assert (
+        f"{NAMES[2]}: train: done"
+        in prefect_api.request("POST", f"{prefect_server}/logs/filter", json=own).text
+    )
+    assert (
+        study.run(*TRAIN, "sweep.vary={train.optimizer.lr: [3e-4, 1e-3]}").stages["train"].status == "cached"
+    )
 
 
 @pytest.mark.slow

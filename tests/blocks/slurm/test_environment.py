@@ -80,10 +80,10 @@ def test_the_jobs_ranges_are_the_projects():
     lists = job_code.package_lists()
     assert set(job_code.requirements()) <= set(project["dependencies"])
     assert all(needs == project["optional-dependencies"][name] for name, needs in lists["extras"].items())
-    curated = {"curate": {"quality": {"good": "/good.jsonl"}}}
-    kinds = RunSettings(data={"format": "chat"}), RunSettings(data=curated, train={"engine": "script"})
+    kinds = RunSettings(data={"format": "chat"}), RunSettings(data={"curate": {}}, train={"engine": "script"})
     named = {group for each in all_stages() for settings in kinds for group in each.packages(settings).groups}
-    assert named | set(mirror.PACKAGES.groups) == set(lists["groups"]) - {"base", "gpus"}
+    # `quality` is asked for once the data has been looked at, and no stage needs `gpus`.
+    assert named | set(mirror.PACKAGES.groups) == set(lists["groups"]) - {"base", "quality", "gpus"}
     assert lists["groups"]["torch"][0].startswith(f"torch>={OLDEST_TORCH},")
 
 
