@@ -20,6 +20,22 @@ def _open_schema(schema: dict[str, Any], model: type[Any]) -> None:
     schema["additionalProperties"] = True
 
 
+def _for_both_uis(schema: Any) -> Any:
+    """Spells unions as V1 needs them. V2 shows tabs for each of these spellings."""
+    if isinstance(schema, list):
+        return [_for_both_uis(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    spelt = {key: value if key == "default" else _for_both_uis(value) for key, value in schema.items()}
+    if isinstance(spelt.get("type"), list):
+        # One list of types leaves V1's whole form blank.
+        spelt["anyOf"] = [{"type": each} for each in spelt.pop("type")]
+    elif any("$ref" in each or "oneOf" in each for each in spelt.get("anyOf", ())):
+        # V1 loses an optional section, or demands its keys. It doesn't know oneOf, so it asks for JSON.
+        spelt["oneOf"] = spelt.pop("anyOf")
+    return spelt
+
+
 def _rank(cluster: type[ClusterSettings], name: str) -> int:
     scheduler, _, rest = (cluster.model_fields[name].description or "").partition(": ")
     if (
@@ -43,7 +59,7 @@ class BaseBlock(Block):
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """A cluster's form begins with what is its own, and ends with what only other schedulers heed."""
-        schema = super().model_json_schema(*args, **kwargs)
+        schema: dict[str, Any] = _for_both_uis(super().model_json_schema(*args, **kwargs))
         if issubclass(cls, ClusterSettings):
             fields = schema.get("properties", {})
             for position, name in enumerate(sorted(fields, key=lambda name: _rank(cls, name))):

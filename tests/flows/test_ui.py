@@ -329,7 +329,7 @@ def test_a_typo_in_a_block_is_refused_and_the_night_after_an_edit_stands_out(ser
     page.get_by_role("option", name="slow_link").click()
     page.get_by_label("Node (Optional)", exact=True).fill("node-3")
     page.get_by_role("button", name="Save").click()
-    page.get_by_text('Did you mean "node-03"?').wait_for()
+    assert 'Did you mean "node-03"?' in reason_on_screen(page)
     typo = {"data": {"faults": [{"kind": "slow_link", "node": "node-3"}]}}
     assert httpx.patch(document, json=typo, timeout=60, auth=LOGINS[address]).status_code == 422
     assert not api(address, f"block_documents/{mock['id']}")["data"].get("faults")
@@ -351,6 +351,54 @@ def test_a_typo_in_a_block_is_refused_and_the_night_after_an_edit_stands_out(ser
     page.get_by_text("FoundFault").first.wait_for()
     page.goto(f"{address}/reports/{night}")
     assert page.locator("h1 .warning").all_inner_texts() == ["1 bad node"]
+
+
+def reason_on_screen(page):
+    reason = page.locator("form [role=alert]")
+    box = reason.bounding_box()
+    assert 0 <= box["y"] <= page.viewport_size["height"] - box["height"]
+    return reason.inner_text()
+
+
+def test_a_new_block_says_why_it_is_refused_and_the_next_save_saves(served, page):
+    address = served[2]
+    page.goto(f"{address}/v2/blocks/catalog/slurm-cluster/create")
+    page.get_by_label("Name", exact=True).fill("corrected")
+    page.get_by_label("Workdir", exact=True).fill("/shared")
+    user, save = page.get_by_label("User (Optional)").first, page.get_by_role("button", name="Save")
+    user.fill("me")
+    save.click()
+    assert "give ssh.host" in reason_on_screen(page)
+    vague = page.get_by_text("Unknown error")
+    vague.wait_for(state="attached")
+    assert not vague.is_visible()
+    user.fill("")
+    save.click()
+    page.wait_for_url("**/blocks/block/*")
+    assert not page.get_by_text("Not saved").count()
+
+
+def test_json_that_the_form_would_drop_is_refused(served):
+    values = {"kind": "mock", "env": {"__prefect_kind": "json", "value": "{A: 1"}}
+    with pytest.raises(httpx.HTTPStatusError) as refusal:
+        api(served[2], "ui/schemas/validate", {"schema": values, "values": values})
+    assert refusal.value.response.json()["detail"].startswith("env: Invalid JSON")
+
+
+def test_the_v1_form_shows_a_block_and_saves_it_with_its_provision(served, page):
+    address = served[2]
+    kind = api(address, "block_types/slug/slurm-cluster")["id"]
+    (schema,) = api(address, "block_schemas/filter", {"block_schemas": {"block_type_id": {"any_": [kind]}}})
+    provision = {"kind": "hyperpod", "name": "pod", "region": "us-east-1", "zone": "use1-az4"}
+    data = {"workdir": "/fsx", "time_limit": "2h", "provision": provision}
+    new = {"name": "in-v1", "block_type_id": kind, "block_schema_id": schema["id"], "data": data}
+    block = api(address, "block_documents/", new)["id"]
+    page.goto(f"{address}/blocks/block/{block}/edit")
+    page.locator(".schema-form-input", has_text="Workdir").locator("textarea").fill("/fsx/runs")
+    page.get_by_role("button", name="Save").click()
+    page.wait_for_url(f"**/{block}")
+    saved = api(address, f"block_documents/{block}")["data"]
+    assert {key: saved[key] for key in data} == data | {"workdir": "/fsx/runs"}
 
 
 def test_cancelling_a_run_that_has_hardly_begun_logs_no_error(served):
