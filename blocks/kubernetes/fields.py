@@ -146,7 +146,7 @@ class KubernetesFields(ClusterSettings):
     provision: GkeSettings | None = Field(
         None, description="A GKE cluster to create. It fills in `kubeconfig`, `volumes` and the GPUs' keys."
     )
-    setup: SetupSettings = Field(SetupSettings(), description="What `pretrain-flows setup` installs.")
+    setup: SetupSettings = Field(SetupSettings(), description="The charts of `pretrain-flows setup`.")
 
     @field_validator("annotations", "labels", "node_selector", mode="before")
     @classmethod
