@@ -15,6 +15,8 @@ GPUS_FOLDER = "gpus"
 class GpuReading(BaseModel):
     """A value is None where the GPU doesn't give it."""
 
+    index: int = 0
+    """As `nvidia-smi` numbers it."""
     use: float | None = None
     memory_gib: float | None = None
     temperature: float | None = None

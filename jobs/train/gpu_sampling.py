@@ -31,7 +31,7 @@ from jobs.contract.placement import ATTEMPT, MOCK_DEFECTS, Placement
 
 _SAMPLE_SECONDS, _KEPT_SAMPLES = 5.0, 60
 _SIMULATED_GPUS = 8
-_SIMULATED = GpuReading(use=95, memory_gib=62, temperature=66, power=610)
+_SIMULATED = {"use": 95, "memory_gib": 62, "temperature": 66, "power": 610}
 
 Sample = Callable[[], list[GpuReading]]
 
@@ -49,7 +49,7 @@ def _keep_sampling(placement: Placement, is_training: Callable[[], bool]) -> Non
         sample = _simulated if simulated else open_nvml()
     except Exception as error:
         if not placement.node_rank:
-            emit("note", text=f"The GPUs aren't sampled, which needs nvidia-ml-py and a driver: {error}")
+            emit("note", text=f"The GPUs aren't sampled through nvidia-ml-py: {error}")
         return
     samples, due = deque[list[GpuReading]](maxlen=_KEPT_SAMPLES), 0.0
     while True:
@@ -65,47 +65,53 @@ def _keep_sampling(placement: Placement, is_training: Callable[[], bool]) -> Non
 
 
 def open_nvml() -> Sample:
-    """Return the function that reads the GPUs which this job may use."""
+    """Return the function that reads the GPUs which this job may use. A lost one hides no other."""
     import pynvml
 
-    def asked(question: Callable[[], float]) -> float | None:
+    questions: dict[str, Callable[[Any], float]] = {
+        "use": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+        "memory_gib": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used / 2**30,
+        "temperature": lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
+        "power": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    }
+
+    def ask(question: Callable[[Any], Any], index: int) -> Any:
         with suppress(pynvml.NVMLError):
-            return question()
+            return question(pynvml.nvmlDeviceGetHandleByIndex(index))
         return None
 
-    def read(gpu: Any) -> GpuReading:
-        return GpuReading(
-            use=asked(lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu),
-            memory_gib=asked(lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu).used / 2**30),
-            temperature=asked(lambda: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU)),
-            power=asked(lambda: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000),
-        )
-
     pynvml.nvmlInit()
-    gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
     # NVML ignores this variable, and would show a neighbour's GPUs on a shared node.
-    if visible := [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]:
-        gpus = [
-            gpu
-            for index, gpu in enumerate(gpus)
-            if str(index) in visible or pynvml.nvmlDeviceGetUUID(gpu).startswith(tuple(visible))
-        ]
-    return lambda: [read(gpu) for gpu in gpus]
+    visible = tuple(os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split())
+    own = [
+        index
+        for index in range(pynvml.nvmlDeviceGetCount())
+        if not visible
+        or str(index) in visible
+        or (ask(pynvml.nvmlDeviceGetUUID, index) or "").startswith(visible)
+    ]
+    if not own:
+        raise LookupError("none of the job's devices is a whole GPU, as under MIG.")
+    return lambda: [
+        GpuReading(index=index, **{name: ask(question, index) for name, question in questions.items()})
+        for index in own
+    ]
 
 
 def _simulated() -> list[GpuReading]:
     # Not the module's own generator, which may belong to a trainer in this process.
     noise = random.Random()
     return [
-        GpuReading(**{name: value * noise.uniform(0.96, 1.04) for name, value in _SIMULATED})
-        for _ in range(_SIMULATED_GPUS)
+        GpuReading(
+            index=index, **{name: value * noise.uniform(0.96, 1.04) for name, value in _SIMULATED.items()}
+        )
+        for index in range(_SIMULATED_GPUS)
     ]
 
 
 def _medians(readings: Sequence[GpuReading]) -> GpuReading:
-    return GpuReading(
-        **{name: round(median(values), 1) for name in MEASURES if (values := values_of(readings, name))}
-    )
+    medians = {name: round(median(values), 1) for name in MEASURES if (values := values_of(readings, name))}
+    return GpuReading(index=readings[0].index, **medians)
 
 
 def _store(report: NodeGpus) -> None:

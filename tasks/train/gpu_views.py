@@ -39,9 +39,9 @@ def heat_map(reports: list[NodeGpus], measure: str) -> HeatMap:
         unit=unit,
         usual=usual,
         cells=[
-            (report.node, str(index), value)
+            (report.node, str(gpu.index), value)
             for report in shown
-            for index, gpu in enumerate(report.gpus)
+            for gpu in report.gpus
             if (value := getattr(gpu, measure)) is not None
         ],
     )

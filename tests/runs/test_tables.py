@@ -1,5 +1,6 @@
 """The tables of `runs --watch` and `compare`."""
 
+import io
 import os
 import pty
 import select
@@ -8,23 +9,25 @@ import subprocess
 import sys
 
 import pytest
+from rich.console import Console
 
-from flows.cli.run_table import sparkline
+from flows.cli.run_table import Look, screen, sparkline, watched_row
 from tasks.runs.comparing import Compared, render_comparison
 from tasks.runs.comparison_table import best_run, best_values, table_of
+from tasks.runs.listing import Listed
 from tests.conftest import wait_for
 
 
 @pytest.mark.slow
 def test_the_live_table_follows_a_run_until_ctrl_c(study, undisturbed):
     study.copy(undisturbed[0])
-    screen, terminal = pty.openpty()
+    output, terminal = pty.openpty()
     argv = [sys.executable, "-m", "flows.cli", "runs", "--watch", "--cluster", "cluster.yaml"]
     env, shown = os.environ | {"COLUMNS": "140", "TERM": "xterm"}, bytearray()
 
     def has(*words):
-        while select.select([screen], [], [], 0)[0]:
-            shown.extend(os.read(screen, 1 << 16))
+        while select.select([output], [], [], 0)[0]:
+            shown.extend(os.read(output, 1 << 16))
         return all(word.encode() in shown for word in words)
 
     with subprocess.Popen(argv, cwd=study.folder, env=env, stdout=terminal, stderr=terminal) as watching:
@@ -39,6 +42,18 @@ def test_the_live_table_follows_a_run_until_ctrl_c(study, undisturbed):
         finally:
             watching.send_signal(signal.SIGINT)
     assert (watching.returncode, has("Traceback")) == (0, False)
+
+
+@pytest.mark.parametrize(("width", "has_gpus"), [(80, False), (150, True)])
+def test_each_run_has_one_line_under_a_warning_that_stays_in_sight(width, has_gpus):
+    figures = {"step": 1234567, "max_steps": 2000000, "loss": 2.5, "tokens_per_second": 1234567, "cost": 9876}
+    gpus = {"use": 95, "temperature": 70, "simulated": True}
+    run = Listed(name="gpt-lr-0.0003-seed-1", status="running", state="running", gpus=gpus, **figures)
+    console = Console(width=width, height=24, file=io.StringIO())
+    console.print(screen(Look([watched_row(run, range(50))] * 30, 30, "timed out"), console))
+    warning, _, *lines = console.file.getvalue().splitlines()
+    assert ("out of date" in warning, len(lines)) == (True, 21)
+    assert all("1,234,567 (61%)" in line and ("simulated 95%" in line) == has_gpus for line in lines)
 
 
 def test_a_sparkline_has_at_most_ten_bars_whatever_the_losses():

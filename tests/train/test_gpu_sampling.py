@@ -14,13 +14,13 @@ from tasks.reporting.charts import draw
 from tasks.train.gpu_views import heat_map
 from tests.conftest import unavailable
 
-# Three GPUs, of which the last has fallen off the bus and none gives its power.
+# Three GPUs, of which the first and the last have fallen off the bus, and none gives its power.
 LIBRARY = """
 #include <stdio.h>
 #define LOST if (gpu == 3) return 15;
 int nvmlInitWithFlags(int flags) { return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) { *gpu = index + 1; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned at, long *gpu) { *gpu = at + 1; return at ? 0 : 15; }
 int nvmlDeviceGetUUID(long gpu, char *name, unsigned size) { sprintf(name, "GPU-%ldabc", gpu); return 0; }
 int nvmlDeviceGetUtilizationRates(long gpu, unsigned *use) { LOST use[0] = 90 + gpu; return 0; }
 int nvmlDeviceGetMemoryInfo(long gpu, long *memory) { LOST memory[2] = gpu << 34; return 0; }
@@ -48,9 +48,10 @@ def test_a_node_reports_its_own_gpus_and_a_lost_one_stops_nothing(tmp_path, visi
     compiler = shutil.which("gcc") or unavailable("Needs gcc.")
     build = [compiler, "-shared", "-fPIC", "-x", "c", "-o", tmp_path / "libnvidia-ml.so.1", "-"]
     subprocess.run(build, input=LIBRARY, text=True, check=True)
+    assert "as under MIG" in sample(tmp_path, CUDA_VISIBLE_DEVICES="MIG-1234").stdout
     assert sample(tmp_path, CUDA_VISIBLE_DEVICES=visible).stderr == ""
     report = NodeGpus(**json.loads((tmp_path / "gpus/gpu-7.json").read_text()))
-    assert report.gpus == [GpuReading(use=92, memory_gib=32, temperature=62), GpuReading()]
+    assert report.gpus == [GpuReading(index=1, use=92, memory_gib=32, temperature=62), GpuReading(index=2)]
     assert not report.simulated
 
 
@@ -61,7 +62,9 @@ def test_without_the_library_training_only_says_so(tmp_path):
 
 def test_a_large_jobs_map_keeps_its_odd_node_and_drops_a_silent_one():
     def node(number, temperature=60, age=0):
-        gpus = [GpuReading(use=90, temperature=60)] * 7 + [GpuReading(use=50, temperature=temperature)]
+        gpus = [GpuReading(use=90, temperature=60)] * 7 + [
+            GpuReading(index=7, use=50, temperature=temperature)
+        ]
         return NodeGpus(node=f"<n{number:03}>", time=time.time() - age, gpus=gpus)
 
     reports = still_training([node(0, 88), node(1, 99, age=3600), *map(node, range(2, 501))])
