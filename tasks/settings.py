@@ -108,6 +108,15 @@ class BudgetSettings(Settings):
     node_hours: float = Field(0, ge=0, description="0: no limit.")
     cost: float = Field(0, ge=0, description="At the cluster's `node_hour_price`. 0: no limit.")
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_plain(cls, value: Any) -> Any:
+        if isinstance(value, bool) or re.fullmatch(r"[1-9]\d{0,2}\.\d\d0", str(value)):
+            raise ValueError(
+                f'"{value}" is unclear. Write a plain number with no thousands mark, such as 2500'
+            )
+        return value
+
     @property
     def limits(self) -> dict[str, float]:
         return {name: limit for name, limit in self if limit}

@@ -3,6 +3,7 @@ import pytest
 from blocks.kinds import load_cluster
 from blocks.parsing import parse_settings, with_assignments
 from blocks.yaml_file import read_yaml
+from flows.run_file import read_run_file
 from jobs.contract.errors import Mistake
 from jobs.contract.settings import parse_duration
 from tasks.settings import RunSettings
@@ -127,3 +128,10 @@ def test_a_missing_file_suggests_its_neighbour(tmp_path):
     (tmp_path / "cluster.yaml").touch()
     with pytest.raises(Mistake, match=r"doesn't exist\. Did you mean .*cluster\.yaml"):
         load_cluster("cluster.yml", tmp_path)
+
+
+@pytest.mark.parametrize("written", ["100,000", "$100000", "100.000", "2.500", "100k", "true"])
+def test_a_budget_that_could_be_misread_is_refused(tmp_path, written):
+    (file := tmp_path / "run.yaml").write_text(f"budget:\r\n  cost: {written}\r\n", encoding="utf-8-sig")
+    with pytest.raises(Mistake, match=r"budget\.cost: "):
+        read_run_file(file)
