@@ -100,7 +100,7 @@ def test_a_pytorchjob_ends_as_a_job_would(kubernetes, drive):
 
 def test_a_trainjob_is_accepted_strictly_and_ends_as_a_job_would(kubernetes, drive):
     driver, two = drive(train_as="trainjob", local_disk="/tmp/own"), {"training": True, "nodes": 2}
-    with pytest.raises(Mistake, match=r"lacks Kubeflow Trainer.*kubeflow/trainer"):
+    with pytest.raises(Mistake, match=r"lacks Kubeflow Trainer.*pretrain-flows setup"):
         driver.submit("true", training=True)
 
     with trainjob_crds(kubernetes.lab), stand_in_operator(kubernetes, "trainjobs"):
