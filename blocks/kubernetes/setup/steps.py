@@ -9,7 +9,7 @@ from blocks.kubernetes.api import Api, Refused, resource_of
 from blocks.kubernetes.fields import KubernetesFields
 from blocks.kubernetes.pod_spec import Object
 from blocks.kubernetes.setup.helm import Chart, Helm
-from blocks.kubernetes.setup.operators import OPERATORS, DraDriver, GpuOperator, NetworkOperator, Operator
+from blocks.kubernetes.setup.operators import OPERATORS, DraDriver, NetworkOperator, Operator
 from blocks.kubernetes.setup.own_objects import outdated_part, own_objects
 from blocks.kubernetes.setup.survey import Survey
 from blocks.provision import local
@@ -60,15 +60,17 @@ class Setup:
         folder = local.state_folder("setup", fingerprint(self._api.server))
         # A Helm that has outlived a killed run holds this folder, and may finish its step meanwhile.
         with workshop(folder, report, _HELM_WAITS * self._settings.setup.timeout + 60) as shop:
-            steps = self.steps()
+            steps, has_waited = self.steps(), False
             while step := next((each for each in steps if each.act and each.subject in subjects), None):
+                if step.subject == DraDriver.title and not has_waited:
+                    # Only once they offer GPUs do the nodes' labels say whose driver they have.
+                    self.await_devices(report)
+                    steps, has_waited = self.steps(), True
+                    continue
                 assert step.act
                 report.note(f"{step.subject}: {step.detail}")
                 step.act(shop)
                 subjects.remove(step.subject)
-                if step.subject == GpuOperator.title and DraDriver.title in subjects:
-                    # Only then do the nodes' labels say whose driver they have.
-                    self.await_devices(report)
                 # A chart's values depend on what those before it have done.
                 steps = self.steps() if step.chart and subjects else steps
 
