@@ -30,7 +30,9 @@ def test_the_live_table_follows_a_run_until_ctrl_c(study, undisturbed):
             shown.extend(os.read(output, 1 << 16))
         return all(word.encode() in shown for word in words)
 
-    with subprocess.Popen(argv, cwd=study.folder, env=env, stdout=terminal, stderr=terminal) as watching:
+    # A test that runs in the background would hand down an ignored SIGINT.
+    command = ["env", "--default-signal=INT", *argv]
+    with subprocess.Popen(command, cwd=study.folder, env=env, stdout=terminal, stderr=terminal) as watching:
         try:
             wait_for(lambda: has("gpt", "60 (100%)", "goodput", "█", "▁"), what="the finished run")
             long = ("name=live", "train.max_steps=1000000", "stages=download,extract,tokenize,train")
@@ -41,6 +43,11 @@ def test_the_live_table_follows_a_run_until_ctrl_c(study, undisturbed):
                     subprocess.run([*argv[:3], "cancel", "live", *argv[5:]], cwd=study.folder, check=True)
         finally:
             watching.send_signal(signal.SIGINT)
+            try:
+                # It can't end while nobody reads what it draws.
+                wait_for(lambda: has() and watching.poll() is not None, 60, "its end")
+            finally:
+                watching.kill()
     assert (watching.returncode, has("Traceback")) == (0, False)
 
 

@@ -64,6 +64,11 @@ def require_cached(run, workdir):
         outputs = json.loads(outputs.replace(str(run.parent / "runs"), str(workdir)))
         # CHANGELOG.md names the one output that is no longer given.
         outputs.pop("useful_share", None)
+        # Earlier releases left the spares' start-up out of this one.
+        if hours := outputs.get("spare_node_hours"):
+            start_up = outputs["lost_seconds"]["start_up"] / 3600
+            assert hours < after["stages"][stage]["outputs"]["spare_node_hours"] <= hours + start_up
+            del outputs["spare_node_hours"]
         assert {key: after["stages"][stage]["outputs"][key] for key in outputs} == outputs
 
 
