@@ -57,11 +57,19 @@ SLOWEST_GROUPS = [
     "engines",
     "alignment",
     "recovery",
+    "stored",
     "train",
+    "layouts",
+    "sizes",
     "planning",
     "ui",
     "slurm-endings",
 ]
+# Otherwise one worker would still be at tests/train minutes after the others have ended.
+APART_FROM_THEIR_FOLDER = {
+    **dict.fromkeys(("test_layouts", "test_long_context", "test_muon"), "layouts"),
+    **dict.fromkeys(("test_balancing", "test_gpu_check", "test_sizes"), "sizes"),
+}
 
 
 def _group(item):
@@ -69,7 +77,7 @@ def _group(item):
     if own := item.get_closest_marker("xdist_group"):
         return own.args[0]
     clusters = [name for name in ("kubernetes", "slurm") if item.get_closest_marker(name)]
-    return clusters[0] if clusters else item.path.parent.name
+    return clusters[0] if clusters else APART_FROM_THEIR_FOLDER.get(item.path.stem, item.path.parent.name)
 
 
 def pytest_collection_modifyitems(items):

@@ -101,7 +101,8 @@ class Pacing:
             left, taken = max_time - self.seconds - longest_save, step - first_step
         if timed := self._job.recipe.optimizer.timed_cooldown:
             is_timed = allowance and len(self._paces) >= _STEPS_TO_TELL
-            steps = int(max(0.0, left + allowance.grace) / pace) if allowance and is_timed else None
+            # At least one, or the run would end without ever reaching its last rate.
+            steps = max(1, int((left + allowance.grace) / pace)) if allowance and is_timed else None
         else:
             steps = timed_cooldown_steps(max_time, left, pace, taken)
         if steps is None:

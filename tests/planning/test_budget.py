@@ -69,6 +69,8 @@ def test_a_restart_during_the_cooldown_shortens_it(tmp_path, monkeypatch):
         votes.append(paced.vote(step, 0, 0, leads=True).cool_down)
     # Of its 40 seconds, 16 are gone.
     assert (votes, paced.cooldown_steps) == ([False] * 5 + [True], 24)
+    clock[0] += 60
+    assert (paced.vote(907, 0, 0, leads=True).cool_down, paced.cooldown_steps) == (True, 1)
 
 
 def test_a_sweeps_runs_share_its_budget():
