@@ -25,7 +25,15 @@ TRAINING_IMPORTS = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
 )
-_MORE_IMPORTS = ("torch.utils.tensorboard", "onnxscript.function_libs.torch_lib.ops", "onnxscript.optimizer")
+_MORE_IMPORTS = (
+    "torch.utils.tensorboard",
+    "onnxscript.function_libs.torch_lib.ops",
+    "onnxscript.optimizer",
+    "onnxscript.rewriter",
+    "networkx",
+    "torch._inductor.remote_cache",
+    "torch.onnx._internal.exporter._compat",
+)
 _JOBS = (
     "jobs.train.engines.torch.pretrain",
     "jobs.model.convert",
