@@ -99,3 +99,13 @@ def gpu_of(cluster: ClusterSettings, resources: Resources) -> Gpu | None:
 def job_environment(cluster: ClusterSettings, job: JobSpec) -> dict[str, str | None]:
     """A job's variables: the profile's, then the job's, then the user's. None is one to unset."""
     return {**load_platform(cluster.platform).env, **job.env, **cluster.env}
+
+
+def segment_size(nodes: int, domain: int) -> int:
+    """The largest equal parts that fit a domain. Slurm takes no unequal ones."""
+    return max(size for size in range(1, min(nodes, domain) + 1) if nodes % size == 0)
+
+
+def has_even_spares(nodes: int, spares: int, domain: int) -> bool:
+    """Whether each segment has as many spares as the next."""
+    return spares % ((nodes + spares) // segment_size(nodes + spares, domain)) == 0

@@ -3,8 +3,8 @@
 import math
 import re
 
-from blocks.domains import segment_size
 from blocks.job import JobSpec, Resources
+from blocks.platforms import segment_size
 from blocks.slurm.nodes import reservation_name
 from blocks.slurm.parse import fold
 from jobs.contract.errors import Mistake

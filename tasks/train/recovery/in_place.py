@@ -7,9 +7,8 @@ from importlib.resources import files as packaged
 from itertools import islice
 
 from blocks.cluster import Files
-from blocks.domains import has_even_spares
 from blocks.job import SETTINGS_FILE, JobSpec
-from blocks.platforms import domain_size
+from blocks.platforms import domain_size, has_even_spares
 from jobs.contract.errors import Mistake
 from jobs.contract.failures import Failure
 from jobs.contract.rounds import CHECK_SCRIPT, IN_PLACE, InPlace, Restart, Round, round_path
